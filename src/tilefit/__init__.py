@@ -1,0 +1,7 @@
+"""tilefit: a machine-learning compiler and runtime. What is exported here is all that is public."""
+
+from tilefit.api import Function, Model, Module, compile, load
+from tilefit.errors import Error
+from tilefit.version import __version__
+
+__all__ = ["Error", "Function", "Model", "Module", "__version__", "compile", "load"]

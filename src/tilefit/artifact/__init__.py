@@ -1,0 +1,1 @@
+"""Compiled modules, and the file that holds one."""

@@ -1,0 +1,104 @@
+"""The `.tfit` file: a preamble, a JSON header, code, and weights that are mapped in place."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import struct
+import zlib
+from pathlib import Path
+
+from tilefit.artifact.atomic import write_atomically
+from tilefit.artifact.contents import Contents, decode_header, encode_header
+from tilefit.errors import Error, reason
+
+MAGIC = b"\x89TFIT\r\n\x1a"
+FORMAT_VERSION = 1
+
+# Magic and version; the lengths of header, code and weights; their CRCs; the CRC of all before it.
+_PREAMBLE = struct.Struct("<8sI3Q3I")
+_CHECKSUM = struct.Struct("<I")
+_HEADER_START = _PREAMBLE.size + _CHECKSUM.size
+_WEIGHT_ALIGNMENT = 4096
+
+
+def write_module(contents: Contents, path: Path) -> None:
+    sizes = {
+        "image": len(contents.image),
+        "objects": {n: len(o) for n, o in contents.objects.items()},
+    }
+    described = {"module": encode_header(contents.header), "code": sizes}
+    header = json.dumps(described, separators=(",", ":")).encode()
+    code = b"".join([contents.image, *contents.objects.values()])
+    # The padding counts as code, so that every byte is under a checksum.
+    code += bytes(-(_HEADER_START + len(header) + len(code)) % _WEIGHT_ALIGNMENT)
+    parts: list[bytes | memoryview] = [header, code, contents.weights]
+    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, *map(len, parts), *map(zlib.crc32, parts))
+    write_atomically(path, [preamble, _CHECKSUM.pack(zlib.crc32(preamble)), *parts])
+
+
+def is_module(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
+
+
+def _map(path: Path) -> memoryview:
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size == 0:
+                raise Error(f"{path}: the file is empty")
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except OSError as error:
+        raise Error(f"{path}: {reason(error)}") from None
+
+
+def read_module(path: Path, *, verify_weights: bool = False) -> Contents:
+    data = _map(path)
+    if not MAGIC.startswith(data[: len(MAGIC)]):
+        raise Error(f"{path}: the file is not a tilefit module; `tilefit compile` makes one")
+    if len(data) < _HEADER_START:
+        raise Error(f"{path}: the module is cut short; copy or compile it again")
+    _, version, *numbers = _PREAMBLE.unpack_from(data)
+    lengths, checksums = numbers[:3], numbers[3:]
+
+    def check(name: str, part: memoryview, checksum: int) -> None:
+        if zlib.crc32(part) != checksum:
+            problem = f"the module is damaged: wrong checksum for its {name}"
+            raise Error(f"{path}: {problem}; copy or compile it again")
+
+    if version > FORMAT_VERSION:
+        problem = (
+            f"the module has format version {version}, and this release reads {FORMAT_VERSION}"
+        )
+        raise Error(f"{path}: {problem}; upgrade tilefit")
+    check("header", data[: _PREAMBLE.size], *_CHECKSUM.unpack_from(data, _PREAMBLE.size))
+    expected = _HEADER_START + sum(lengths)
+    if len(data) != expected:
+        problem = "cut short" if len(data) < expected else "too long"
+        counts = f"{len(data):,} bytes, not {expected:,}"
+        raise Error(f"{path}: the module is {problem}: {counts}; copy or compile it again")
+    _, header, code, weights = _cut(data, [_HEADER_START, *lengths])
+    check("header", header, checksums[0])
+    check("code", code, checksums[1])
+    if verify_weights:
+        check("weights", weights, checksums[2])
+    try:
+        described = json.loads(bytes(header))
+        sizes = described["code"]
+        image, *objects = map(bytes, _cut(code, [sizes["image"], *sizes["objects"].values()]))
+        named = dict(zip(sizes["objects"], objects, strict=True))
+        return Contents(decode_header(described["module"]), image, named, weights)
+    except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
+        raise Error(f"{path}: the module's header makes no sense: {reason(error)}") from None
+
+
+def _cut(data: memoryview, lengths: list[int]) -> list[memoryview]:
+    parts = []
+    for length in lengths:
+        parts.append(data[:length])
+        data = data[length:]
+    return parts

@@ -1,0 +1,52 @@
+"""Sends kernels, entry points and the thread pool to LLVM."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+from importlib.resources import files
+from string import Template
+
+from tilefit.backends import workers
+from tilefit.backends.cpu.entry import entry_functions
+from tilefit.backends.cpu.kernel import kernel_function
+from tilefit.ir.kernel import Kernel
+from tilefit.ir.program import Program
+from tilefit.runtime.abi import Frame, Pool, Slot
+from tilefit.targets.cpu import CpuTarget
+
+_PAUSE = {
+    "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
+    "aarch64": ("declare void @llvm.aarch64.isb(i32)", "call void @llvm.aarch64.isb(i32 15)"),
+}
+
+
+def _module(functions: str, target: CpuTarget) -> str:
+    # Unwind tables give each frame's size, provided that there is no red zone or frame pointer.
+    bits = 8 * target.vector_bytes
+    return (
+        f'{functions}\nattributes #0 = {{ nounwind uwtable noredzone "no-realign-stack" '
+        f'"frame-pointer"="none" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}\n'
+    )
+
+
+def kernel_module(kernel: Kernel, target: CpuTarget) -> str:
+    return _module(kernel_function(kernel), target)
+
+
+def entry_module(program: Program, target: CpuTarget) -> str:
+    return _module(entry_functions(program), target)
+
+
+def pool_module(target: CpuTarget) -> str:
+    declaration, pause = _PAUSE[target.architecture]
+    words = {
+        f"{table.__name__.upper()}_{name}": int(word)
+        for table in (Frame, Pool, Slot)
+        for name, word in table.__members__.items()
+    }
+    source = Template(files(__package__).joinpath("pool.ll").read_text(encoding="utf-8"))
+    return _module(source.substitute(words, PAUSE=pause) + declaration, target)
+
+
+def assemble(module: str, target: CpuTarget) -> Future[bytes]:
+    return workers.assemble(f"{target.architecture}-unknown-linux-gnu", target.llvm_cpu, module)

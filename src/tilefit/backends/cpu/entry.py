@@ -1,0 +1,73 @@
+"""A program as LLVM functions: `void tilefit_entry(frame)` makes every launch in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilefit.backends.llvm_text import Function, Value, integer
+from tilefit.backends.llvm_values import Values
+from tilefit.errors import InternalError
+from tilefit.ir.kernel import Read
+from tilefit.ir.program import Launch, Place, Program, Signature
+from tilefit.runtime.abi import ENTRY, Frame, frame_layout
+
+# Short functions keep stack frames small, and compile time linear in the number of launches.
+_LAUNCHES_PER_PART = 12
+_FRAME = Value("ptr", "%frame")
+
+
+def entry_functions(program: Program) -> str:
+    entry = Function()
+    declared = dict.fromkeys(
+        f"declare hidden void @{k.name}(ptr, i64, i64, ptr)" for k in program.kernels
+    )
+    declared["declare hidden void @tilefit_launch(ptr, ptr, ptr, i64, i64)"] = None
+    definitions = []
+    for number, first in enumerate(range(0, len(program.launches), _LAUNCHES_PER_PART)):
+        part = _Part(program.signature, program.launches[first : first + _LAUNCHES_PER_PART])
+        header = f"void @{ENTRY}_{number}({_FRAME})"
+        definitions.append(part.function.definition(header))
+        declared |= part.function.globals
+        entry.line(f"call {header}")
+    entry.line("ret void")
+    return "\n".join([*declared, *definitions, entry.definition(f"void @{ENTRY}({_FRAME})")])
+
+
+class _Part(Values):
+    def __init__(self, signature: Signature, launches: Sequence[Launch]) -> None:
+        super().__init__(Function())
+        self.symbols, self.layout = signature.symbols, frame_layout(signature)
+        most = max(len(launch.arguments) + len(launch.kernel.symbols) for launch in launches)
+        self.arguments = self.function.emit("ptr", f"alloca [{1 + most} x i64]")
+        self.function.line(f"store {_FRAME}, {self.arguments}")
+        for launch in launches:
+            self._launch(launch)
+        self.function.line("ret void")
+
+    def read(self, read: Read) -> Value:
+        raise InternalError("a program reads no tensor")
+
+    def _address(self, place: Place) -> Value:
+        function = self.function
+        if place.region in ("input", "output"):
+            assert isinstance(place.position, int)
+            slots = self.layout.inputs if place.region == "input" else self.layout.outputs
+            return function.word(_FRAME, slots[place.position], "ptr")
+        region = function.word(
+            _FRAME, Frame.ARENA if place.region == "arena" else Frame.WEIGHTS, "ptr"
+        )
+        return function.offset(region, "i8", self.index(place.position))
+
+    def _launch(self, launch: Launch) -> None:
+        function, kernel = self.function, launch.kernel
+        function.scope.known.clear()  # a value kept across a call would need a stack slot
+        for symbol, slot in zip(self.symbols, self.layout.symbols, strict=True):
+            self.bound[symbol] = function.word(_FRAME, slot, "i64")
+        words = [*map(self._address, launch.arguments), *map(self.index, kernel.symbols)]
+        for position, word in enumerate(words, 1):
+            function.line(
+                f"store {word}, {function.offset(self.arguments, 'i64', integer(position))}"
+            )
+        tasks, cycles = self.index(kernel.task.extent), self.index(kernel.cycles)
+        call = f"{_FRAME}, ptr @{kernel.name}, {self.arguments}, {tasks}, {cycles}"
+        function.line(f"call void @tilefit_launch({call})")

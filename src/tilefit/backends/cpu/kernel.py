@@ -1,0 +1,180 @@
+"""A kernel as an LLVM function: `void kernel(arguments, first_task, end_task, scratch)`.
+
+The arguments are 64-bit words: the call's frame, each buffer's address, then each symbol's value.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilefit.backends.llvm_text import Function, Scope, Value, integer, literal, mangled, type_of
+from tilefit.backends.llvm_values import Values
+from tilefit.ir import kernel as k
+from tilefit.ir.dtypes import BOOL, U8, DType
+from tilefit.ir.index import Axis, Index
+from tilefit.ir.term import Term
+from tilefit.runtime.abi import Frame
+
+
+def kernel_function(kernel: k.Kernel) -> str:
+    emitter = _Emitter(kernel)
+    function = emitter.function
+    emitter.loop(kernel.task, Value("i64", "%first"), Value("i64", "%end"), kernel.body)
+    function.line("ret void")
+    header = f"void @{kernel.name}(ptr %arguments, i64 %first, i64 %end, ptr %scratch)"
+    return "\n".join([*function.globals, function.definition(header)])
+
+
+def _in_memory(dtype: DType) -> DType:
+    return U8 if dtype is BOOL else dtype
+
+
+class _Emitter(Values):
+    def __init__(self, kernel: k.Kernel) -> None:
+        super().__init__(Function())
+        function, arguments = self.function, Value("ptr", "%arguments")
+        self.unchanging = set(kernel.parameters[1:])
+        self.pointers = {
+            b: function.word(arguments, n, "ptr") for n, b in enumerate(kernel.parameters, 1)
+        }
+        for position, symbol in enumerate(kernel.symbols, 1 + len(kernel.parameters)):
+            self.bound[symbol] = function.word(arguments, position, "i64")
+        offset = 0
+        for buffer in kernel.scratch:
+            self.pointers[buffer] = function.offset(Value("ptr", "%scratch"), "i8", integer(offset))
+            offset += buffer.bytes
+
+    def address(self, buffer: k.Buffer, index: Index) -> Value:
+        pointer = self.pointers[buffer]
+        for part in self.parts(index):
+            pointer = self.function.offset(pointer, type_of(_in_memory(buffer.dtype)), part)
+        return pointer
+
+    def read(self, read: k.Read) -> Value:
+        function, dtype = self.function, _in_memory(read.dtype)
+        type_, pointer = type_of(dtype, read.width), self.address(read.buffer, read.address)
+        if read.mask is not None and read.mask.lanes > 1:
+            name = f"llvm.masked.load.{mangled(dtype, read.width)}.p0"
+            mask, zeros = self.scalar(read.mask), literal(0, dtype, read.width)
+            instruction = function.call_text(type_, name, pointer, mask, zeros)
+        else:
+            if read.mask is not None:
+                function.globals["@zeros = private constant [128 x i8] zeroinitializer"] = None
+                pointer = function.select(self.scalar(read.mask), pointer, Value("ptr", "@zeros"))
+            instruction = f"load {type_}, {pointer}, align 1"
+        value = (function.pure if read.buffer in self.unchanging else function.emit)(
+            type_, instruction
+        )
+        if read.dtype is BOOL:
+            zeros = literal(0, dtype, read.width)
+            return function.binary("icmp ne", value, zeros, type_of(BOOL, read.width))
+        return value
+
+    def write(self, write: k.Write) -> None:
+        function, place = self.function, write.place
+        dtype, value = _in_memory(place.dtype), self.scalar(write.value, place.width)
+        if place.dtype is BOOL:
+            value = function.convert("zext", value, type_of(dtype, place.width))
+        pointer = self.address(place.buffer, place.address)
+        if place.mask is None:
+            function.line(f"store {value}, {pointer}, align 1")
+        else:
+            name = f"llvm.masked.store.{mangled(dtype, place.width)}.p0"
+            function.line(function.call_text("void", name, value, pointer, self.scalar(place.mask)))
+
+    def block(self, block: Sequence[k.Statement]) -> None:
+        for statement in block:
+            self.evaluated = {}
+            self.statement(statement)
+
+    def statement(self, statement: k.Statement) -> None:
+        function = self.function
+        match statement:
+            case k.Assign(register, value):
+                self.bound[register] = self.scalar(value, register.lanes)
+            case k.Write():
+                self.write(statement)
+            case k.View(view, source, offset, condition, otherwise):
+                pointer = self.address(source, offset)
+                if condition is not None and otherwise is not None:
+                    pointer = function.select(
+                        self.scalar(condition), pointer, self.pointers[otherwise]
+                    )
+                self.pointers[view] = pointer
+            case k.Prefetch(buffer, address):
+                hints = (Value("i32", hint) for hint in "021")  # for reading, into L2, as data
+                function.line(
+                    function.call_text(
+                        "void", "llvm.prefetch.p0", self.address(buffer, address), *hints
+                    )
+                )
+            case k.Fault(message):
+                frame = function.word(Value("ptr", "%arguments"), 0, "ptr")
+                slot = function.offset(frame, "i64", integer(Frame.FAULT))
+                function.line(
+                    f"store atomic {function.text_constant(message)}, {slot} monotonic, align 8"
+                )
+            case k.For(axis, start, stop, body):
+                self.loop(axis, self.index(start), self.index(stop), body)
+            case k.If():
+                self.branch(statement)
+
+    def _changed_by(self, block: Sequence[k.Statement]) -> list[Term]:
+        assigned = (s.register for s in k.statements(block) if isinstance(s, k.Assign))
+        return [register for register in dict.fromkeys(assigned) if register in self.bound]
+
+    def _nested(
+        self, block: Sequence[k.Statement], scope: Scope, bound: dict[Term, Value]
+    ) -> dict[Term, Value]:
+        """Emit a block into its own scope. Returns what is bound at its end."""
+        outer, self.bound = self.bound, self.bound | bound
+        self.function.scopes.append(scope)
+        self.block(block)
+        self.function.scopes.pop()
+        inner, self.bound = self.bound, outer
+        return inner
+
+    def _join(
+        self, label: str, changed: list[Term], *arrivals: tuple[str, dict[Term, Value]]
+    ) -> None:
+        self.function.line(f"{label}:")
+        self.function.scope.label = label
+        for register in changed:
+            type_ = self.bound[register].type
+            sources = ", ".join(f"[{bound[register].ref}, %{source}]" for source, bound in arrivals)
+            self.bound[register] = self.function.emit(type_, f"phi {type_} {sources}")
+
+    def loop(self, axis: Axis, start: Value, stop: Value, body: Sequence[k.Statement]) -> None:
+        function, changed = self.function, self._changed_by(body)
+        head, after, following = (
+            function.fresh("loop"),
+            function.fresh("after"),
+            function.fresh("%next"),
+        )
+        before, first = function.scope.label, self.bound | {axis: start}
+        depth = function.depth + 1
+        carried = {x: Value(first[x].type, function.fresh("%v"), depth) for x in (axis, *changed)}
+        scope = Scope(head, function.scope.floor)
+        last = self._nested(body, scope, carried) | {axis: Value("i64", following)}
+        enters = function.emit("i1", f"icmp slt {start}, {stop.ref}")
+        function.line(f"br {enters}, label %{head}, label %{after}\n{head}:")
+        for variable, value in carried.items():
+            sources = f"[{first[variable].ref}, %{before}], [{last[variable].ref}, %{scope.label}]"
+            function.line(f"{value.ref} = phi {value.type} {sources}")
+        function.scope.lines += scope.lines
+        function.line(f"{following} = add nsw {carried[axis]}, 1")
+        ends = function.emit("i1", f"icmp eq i64 {following}, {stop.ref}")
+        function.line(f"br {ends}, label %{after}, label %{head}")
+        self._join(after, changed, (before, first), (scope.label, last))
+
+    def branch(self, branch: k.If) -> None:
+        function, after = self.function, self.function.fresh("after")
+        labels = function.fresh("then"), function.fresh("else")
+        function.line(f"br {self.scalar(branch.condition)}, label %{labels[0]}, label %{labels[1]}")
+        arrivals = []
+        for label, block in zip(labels, (branch.body, branch.otherwise), strict=True):
+            scope = Scope(label, function.depth + 1)
+            bound = self._nested(block, scope, {})
+            function.scope.lines += [f"{label}:", *scope.lines, f"br label %{after}"]
+            arrivals.append((scope.label, bound))
+        self._join(after, self._changed_by([branch]), *arrivals)

@@ -1,0 +1,135 @@
+"""Writes one LLVM function as text.
+
+LLVM's optimiser is skipped to save compile time, so the two things that we need from it happen
+here: equal instructions are emitted once, and each is placed outside the loops that it can leave.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tilefit.ir.dtypes import BOOL, F32, DType
+
+
+class Value(NamedTuple):
+    type: str
+    ref: str
+    depth: int = 0  # of the scope that defines it
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+
+def type_of(dtype: DType, lanes: int = 1) -> str:
+    if dtype.is_float:
+        element = "float" if dtype is F32 else "double"
+    else:
+        element = "i1" if dtype is BOOL else f"i{8 * dtype.size}"
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def mangled(dtype: DType, lanes: int) -> str:
+    """A type as the names of intrinsics spell it."""
+    element = f"f{8 * dtype.size}" if dtype.is_float else type_of(dtype)
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
+def literal(value: float, dtype: DType, lanes: int = 1) -> Value:
+    text = f"0x{struct.pack('>d', value).hex()}" if dtype.is_float else str(int(value))
+    return Value(type_of(dtype, lanes), text if lanes == 1 else f"splat ({type_of(dtype)} {text})")
+
+
+def integer(value: int) -> Value:
+    return Value("i64", str(value))
+
+
+@dataclass
+class Scope:
+    """The body of a function, loop or branch."""
+
+    label: str  # of the block that is being written
+    floor: int  # the outermost depth that instructions may move out to
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, Value] = field(default_factory=dict)
+
+
+class Function:
+    def __init__(self) -> None:
+        self.scopes = [Scope("entry", 0)]
+        self.globals: dict[str, None] = {}
+        self._names = 0
+
+    @property
+    def depth(self) -> int:
+        return len(self.scopes) - 1
+
+    @property
+    def scope(self) -> Scope:
+        return self.scopes[-1]
+
+    def fresh(self, stem: str) -> str:
+        self._names += 1
+        return f"{stem}{self._names}"
+
+    def line(self, text: str) -> None:
+        self.scope.lines.append(text)
+
+    def recall(self, key: Hashable) -> Value | None:
+        return next((scope.known[key] for scope in self.scopes if key in scope.known), None)
+
+    def emit(self, type_: str, instruction: str, depth: int | None = None) -> Value:
+        """An instruction whose place in the order matters."""
+        depth = self.depth if depth is None else depth
+        value = Value(type_, self.fresh("%v"), depth)
+        self.scopes[depth].lines.append(f"{value.ref} = {instruction}")
+        return value
+
+    def pure(self, type_: str, instruction: str, *operands: Value) -> Value:
+        """An instruction that is safe anywhere after its operands. With none, it stays here."""
+        value = self.recall(instruction)
+        if value is None:
+            variables = [operand.depth for operand in operands if operand.ref[0] == "%"]
+            # A vector of i1 that crosses blocks is packed and unpacked at some cost.
+            stays = not variables or type_.endswith("x i1>")
+            depth = self.depth if stays else max(self.scope.floor, *variables)
+            value = self.scopes[depth].known[instruction] = self.emit(type_, instruction, depth)
+        return value
+
+    def binary(self, op: str, left: Value, right: Value, type_: str | None = None) -> Value:
+        return self.pure(type_ or left.type, f"{op} {left}, {right.ref}", left, right)
+
+    def convert(self, op: str, value: Value, type_: str) -> Value:
+        return self.pure(type_, f"{op} {value} to {type_}", value)
+
+    def select(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        instruction = f"select {condition}, {if_true}, {if_false}"
+        return self.pure(if_true.type, instruction, condition, if_true, if_false)
+
+    def call_text(self, type_: str, name: str, *arguments: Value) -> str:
+        self.globals[f"declare {type_} @{name}({', '.join(a.type for a in arguments)})"] = None
+        return f"call {type_} @{name}({', '.join(map(str, arguments))})"
+
+    def intrinsic(self, type_: str, name: str, *arguments: Value) -> Value:
+        return self.pure(type_, self.call_text(type_, f"llvm.{name}", *arguments), *arguments)
+
+    def offset(self, pointer: Value, element: str, count: Value) -> Value:
+        """A constant offset stays with its use, where it folds into the addressing mode."""
+        if count.ref == "0":
+            return pointer
+        operands = (pointer, count) if count.ref[0] == "%" else ()
+        return self.pure("ptr", f"getelementptr {element}, {pointer}, {count}", *operands)
+
+    def word(self, table: Value, position: int, type_: str) -> Value:
+        return self.emit(type_, f"load {type_}, {self.offset(table, 'i64', integer(position))}")
+
+    def text_constant(self, text: str) -> Value:
+        name, data = self.fresh("@text"), text.encode(errors="replace") + b"\0"
+        escaped = "".join(f"\\{byte:02x}" for byte in data)
+        self.globals[f'{name} = private constant [{len(data)} x i8] c"{escaped}"'] = None
+        return Value("ptr", name)
+
+    def definition(self, header: str) -> str:
+        return "\n".join([f"define hidden {header} #0 {{", "entry:", *self.scope.lines, "}\n"])

@@ -1,0 +1,228 @@
+"""Index and scalar expressions as LLVM instructions."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import reduce
+
+from tilefit.backends.llvm_text import Function, Value, integer, literal, mangled, type_of
+from tilefit.errors import InternalError
+from tilefit.ir import index as ix
+from tilefit.ir.dtypes import BOOL, I32, DType
+from tilefit.ir.index import Index
+from tilefit.ir.kernel import LanesBelow, Read, Register, Shuffle, Stack
+from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue, Scalar
+from tilefit.ir.term import Term
+
+_FLOAT_INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "round": "roundeven"}
+_FLOAT_INTRINSICS |= {name: name for name in ("sqrt", "floor", "ceil", "trunc")}
+_FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+
+
+class Values(ABC):
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.bound: dict[Term, Value] = {}  # symbols, loop axes and registers
+        self.evaluated: dict[Term, Value] = {}  # within one statement
+
+    @abstractmethod
+    def read(self, read: Read) -> Value: ...
+
+    def index(self, index: Index) -> Value:
+        if isinstance(index, int):
+            return integer(index)
+        value = self.bound.get(index) or self.function.recall(index)
+        if value is None:
+            value = self._index(index)
+            if not any(isinstance(variable, Dynamic) for variable in index.free):
+                self.function.scopes[value.depth].known[index] = value
+        return value
+
+    def parts(self, index: Index) -> list[Value]:
+        """Values that add up to the index: one for each loop depth, outermost first, and a constant."""
+        function, by_depth = self.function, dict[int, Value]()
+        items = ix.terms(index)
+        offset = items.pop((), 0)
+        for atoms, k in items.items():
+            factors = sorted(map(self.index, atoms), key=lambda factor: factor.depth)
+            factors = factors if k == 1 else [integer(k), *factors]
+            part = reduce(lambda a, b: function.binary("mul", b, a), factors)
+            earlier = by_depth.get(part.depth)
+            by_depth[part.depth] = function.binary("add", earlier, part) if earlier else part
+        return [*(by_depth[depth] for depth in sorted(by_depth)), *[integer(offset)] * bool(offset)]
+
+    def _index(self, index: ix.Expr) -> Value:
+        function = self.function
+        match index:
+            case ix.Sum():
+                return reduce(lambda a, b: function.binary("add", a, b), self.parts(index))
+            case ix.Division():
+                return self._division(index)
+            case ix.Min(options) | ix.Max(options):
+                name = "smin.i64" if isinstance(index, ix.Min) else "smax.i64"
+                return reduce(
+                    lambda a, b: function.intrinsic("i64", name, a, b), map(self.index, options)
+                )
+            case ix.Broadcast(options):
+                return reduce(
+                    lambda a, b: function.select(
+                        function.binary("icmp eq", a, integer(1), "i1"), b, a
+                    ),
+                    map(self.index, options),
+                )
+            case Dynamic(value):
+                return self.scalar(value)
+        raise InternalError(f"{index} has no value here")
+
+    def _division(self, division: ix.Division) -> Value:
+        function, op = self.function, "div" if isinstance(division, ix.FloorDiv) else "rem"
+        dividend, divisor = self.index(division.dividend), self.index(division.divisor)
+        if not isinstance(division.divisor, int):  # it may be hoisted out of a loop that never runs
+            divisor = function.intrinsic("i64", "smax.i64", divisor, integer(1))
+        if ix.at_most(0, division.dividend):
+            return function.binary(f"u{op}", dividend, divisor)
+        # For negative x, floor(x / n) is ~(~x / n).
+        sign = function.binary("ashr", dividend, integer(63))
+        flipped = function.binary("udiv", function.binary("xor", dividend, sign), divisor)
+        quotient = function.binary("xor", flipped, sign)
+        if op == "div":
+            return quotient
+        return function.binary("sub", dividend, function.binary("mul", quotient, divisor))
+
+    def scalar(self, scalar: Scalar, lanes: int | None = None) -> Value:
+        """The value, spread over `lanes` if it has only one."""
+        if isinstance(scalar, Const):
+            return literal(scalar.value, scalar.dtype, lanes or 1)
+        if scalar not in self.evaluated:
+            self.evaluated[scalar] = self._scalar(scalar)
+        value = self.evaluated[scalar]
+        return value if lanes in (None, scalar.lanes) else self._splat(value, lanes or 1)
+
+    def _splat(self, value: Value, lanes: int) -> Value:
+        first = self._insert(Value(f"<{lanes} x {value.type}>", "poison"), value, 0)
+        instruction = f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
+        return self.function.pure(first.type, instruction, first)
+
+    def _insert(self, vector: Value, value: Value, lane: int) -> Value:
+        instruction = f"insertelement {vector}, {value}, i32 {lane}"
+        return self.function.pure(vector.type, instruction, vector, value)
+
+    def _scalar(self, scalar: Scalar) -> Value:
+        function, type_ = self.function, type_of(scalar.dtype, scalar.lanes)
+        match scalar:
+            case Apply(op, operands):
+                values = [self.scalar(operand, scalar.lanes) for operand in operands]
+                if op == "select":
+                    return function.select(*values)
+                if op == "bitcast":
+                    return function.convert(op, values[0], type_)
+                if op == "cast":
+                    return self._cast(values[0], operands[0].dtype, scalar.dtype, scalar.lanes)
+                return (self._float if operands[0].dtype.is_float else self._integer)(
+                    scalar, values
+                )
+            case Register():
+                return self.bound[scalar]
+            case IndexValue(index):
+                return self.index(index)
+            case Read():
+                return self.read(scalar)
+            case Stack(items) if all(isinstance(item, Const) for item in items):
+                return _vector([self.scalar(item) for item in items])
+            case Stack(items):
+                vector = Value(type_, "poison")
+                for lane, item in enumerate(items):
+                    vector = self._insert(vector, self.scalar(item), lane)
+                return vector
+            case Shuffle(source, (lane,)):
+                vector = self.scalar(source)
+                return function.pure(type_, f"extractelement {vector}, i32 {lane}", vector)
+            case Shuffle(source, picks):
+                vector, order = self.scalar(source), _vector([literal(p, I32) for p in picks])
+                return function.pure(type_, f"shufflevector {vector}, {vector}, {order}", vector)
+            case LanesBelow(int(count), width):
+                return _vector([literal(lane < count, BOOL) for lane in range(width)])
+            case LanesBelow(count, width):
+                limit = function.convert("trunc", self.index(ix.clamp(count, 0, width)), "i32")
+                lanes = _vector([literal(lane, I32) for lane in range(width)])
+                return function.binary("icmp slt", lanes, self._splat(limit, width), type_)
+        raise InternalError(f"no instruction for {type(scalar).__name__}")
+
+    def _cast(self, value: Value, source: DType, target: DType, lanes: int) -> Value:
+        type_, grows = type_of(target, lanes), source is BOOL or source.size < target.size
+        if source.is_float and not target.is_float:
+            name = f"fpto{target.kind[0]}i.sat.{mangled(target, lanes)}.{mangled(source, lanes)}"
+            return self.function.intrinsic(type_, name, value)
+        if source.is_float:
+            op = "fpext" if grows else "fptrunc"
+        elif target.is_float:
+            op = "sitofp" if source.kind == "signed" else "uitofp"
+        else:
+            op = ("sext" if source.kind == "signed" else "zext") if grows else "trunc"
+        return value if type_ == value.type else self.function.convert(op, value, type_)
+
+    def _float(self, scalar: Apply, values: Sequence[Value]) -> Value:
+        function, op, (x, *_), y = self.function, scalar.op, values, values[-1]
+        test_type = type_of(BOOL, scalar.lanes)
+        if op in _FLOAT_INTRINSICS:
+            name = f"{_FLOAT_INTRINSICS[op]}.{mangled(scalar.dtype, scalar.lanes)}"
+            return function.intrinsic(x.type, name, *values)
+        if op in _FLOAT_TESTS:
+            return function.binary(f"fcmp {_FLOAT_TESTS[op]}", x, y, test_type)
+        if op == "neg":
+            return function.pure(x.type, f"fneg {x}", x)
+        if op in ("min", "max"):
+            # This select is one instruction on x86, and keeps a NaN in x.
+            y_wins = function.binary("fcmp olt" if op == "max" else "fcmp ogt", x, y, test_type)
+            result, bound = function.select(y_wins, y, x), scalar.operands[1]
+            if isinstance(bound, Const) and bound.value == bound.value:
+                return result
+            return function.select(function.binary("fcmp uno", y, y, test_type), y, result)
+        if op in ("add", "sub", "mul", "div"):
+            return function.binary(f"f{op}", x, y)
+        raise InternalError(f"no instruction for {op}")
+
+    def _integer(self, scalar: Apply, values: Sequence[Value]) -> Value:
+        function, op, (x, *_), y = self.function, scalar.op, values, values[-1]
+        dtype, lanes = scalar.operands[0].dtype, scalar.lanes
+        sign, zero = "s" if dtype.kind == "signed" else "u", literal(0, dtype, lanes)
+        match op:
+            case "lt" | "le" | "eq" | "ne":
+                test = sign + op if op[0] == "l" else op
+                return function.binary(f"icmp {test}", x, y, type_of(BOOL, lanes))
+            case "min" | "max":
+                return function.intrinsic(x.type, f"{sign}{op}.{mangled(dtype, lanes)}", x, y)
+            case "abs":
+                name = f"abs.{mangled(dtype, lanes)}"
+                return x if sign == "u" else function.intrinsic(x.type, name, x, literal(0, BOOL))
+            case "neg":
+                return function.binary("sub", zero, x)
+            case "not":
+                return function.binary("xor", x, literal(-1, dtype, lanes))
+            case "shr":
+                return function.binary("ashr" if sign == "s" else "lshr", x, y)
+            case "fma":
+                return function.binary("add", function.binary("mul", x, values[1]), y)
+            case "div" | "rem":
+                return self._divide(op, x, y, dtype, lanes)
+        return function.binary(op, x, y)
+
+    def _divide(self, op: str, x: Value, y: Value, dtype: DType, lanes: int) -> Value:
+        """A divisor of 0 or -1 could trap, so those two take another way."""
+        function, signed = self.function, dtype.kind == "signed"
+        zero, one, minus_one = (literal(n, dtype, lanes) for n in (0, 1, -1))
+        test_type = type_of(BOOL, lanes)
+        traps = function.binary("icmp eq", y, zero, test_type)
+        if signed:
+            traps = function.binary(
+                "or", traps, function.binary("icmp eq", y, minus_one, test_type)
+            )
+        result = function.binary(("s" if signed else "u") + op, x, function.select(traps, one, y))
+        return (
+            function.select(traps, function.binary("mul", x, y), result) if op == "div" else result
+        )
+
+
+def _vector(constants: Sequence[Value]) -> Value:
+    return Value(f"<{len(constants)} x {constants[0].type}>", f"<{', '.join(map(str, constants))}>")

@@ -1,0 +1,1 @@
+"""The `tilefit` command. Each command's module has `configure(parser)` and `execute(options)`."""

@@ -1,0 +1,55 @@
+"""Time a model or a module. Inputs that are not given are random."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from argparse import ArgumentParser, Namespace
+
+import numpy as np
+
+from tilefit.cli.calling import Call, add_call_flags, conclude, prepare
+from tilefit.errors import quote
+from tilefit.ir.dtypes import Array, type_text
+from tilefit.ir.index import Index
+
+_SECONDS = 1.0
+_FEWEST_RUNS = 3
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_call_flags(parser)
+
+
+def _complete_inputs(call: Call) -> list[Array]:
+    """A dynamic extent is that of a given input, or else 1. Integers are 0 or 1, as indices may be."""
+    ports, generator = call.signature.inputs, np.random.default_rng(0)
+    extents: dict[Index, int] = {}
+    for port, given in zip(ports, call.inputs, strict=False):
+        extents.update(zip(port.shape, given.shape, strict=False))
+    inputs = list(call.inputs)
+    for port in ports[len(inputs) :]:
+        shape = tuple(n if isinstance(n, int) else extents.get(n, 1) for n in port.shape)
+        values = (
+            generator.standard_normal(shape)
+            if port.dtype.is_float
+            else generator.integers(2, size=shape)
+        )
+        inputs.append(np.asarray(values, port.dtype.numpy))
+        print(f"input {quote(port.name)}: random {type_text(shape, port.dtype)}")
+    return inputs
+
+
+def execute(options: Namespace) -> int:
+    call = prepare(options)
+    inputs = _complete_inputs(call)
+    results = call.run(inputs)  # pages in the weights and starts the threads
+    times: list[float] = []
+    deadline = time.perf_counter() + _SECONDS
+    while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call.run(inputs)
+        times.append((time.perf_counter() - start) * 1e3)
+    spread = f"min {min(times):.4g}, max {max(times):.4g}, {len(times)} runs"
+    print(f"median {statistics.median(times):.4g} ms ({spread})")
+    return conclude(call, results, options)

@@ -1,0 +1,103 @@
+"""What `run` and `benchmark` share: finding the function, its inputs, and judging its results."""
+
+from __future__ import annotations
+
+import math
+import sys
+from argparse import ArgumentParser, Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilefit import api
+from tilefit.artifact.file import is_module, read_module
+from tilefit.cli.comparing import difference
+from tilefit.cli.compiling import add_compiler_flags, compile_model
+from tilefit.cli.values import parse_value, save_value
+from tilefit.errors import Error, quote
+from tilefit.ir.dtypes import Array
+from tilefit.ir.program import Signature
+
+
+def add_call_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL_OR_MODULE", help="an ONNX file or a .tfit module")
+    add("--function", default="main", help="which function to call")
+    add("--device", help="where to run; the default is the target's device")
+    add("--threads", type=int, metavar="N", help="the default is as many as this process may use")
+    for flag, metavar, about in (
+        (
+            "--input",
+            "VALUE",
+            "the inputs, in order: @x.npy, 2x3xf32=@x.bin, 2x3xf32=7, '3xi32=1 2 3'",
+        ),
+        ("--output", "@FILE.npy", "where to save the results, in order"),
+        ("--expect", "VALUE", "the expected results, in order; a mismatch gives exit status 1"),
+    ):
+        add(flag, action="extend", nargs="+", default=[], metavar=metavar, help=about)
+    add("--rtol", type=float, default=1e-3, help="relative tolerance of --expect (default 1e-3)")
+    add("--atol", type=float, default=1e-4, help="absolute tolerance of --expect (default 1e-4)")
+    add_compiler_flags(parser)
+
+
+@dataclass(frozen=True)
+class Call:
+    function: api.Function
+    signature: Signature
+    inputs: list[Array]
+    expected: list[Array]
+
+    def run(self, inputs: list[Array]) -> tuple[Array, ...]:
+        results = self.function(*inputs)
+        return results if isinstance(results, tuple) else (results,)
+
+
+def prepare(options: Namespace) -> Call:
+    if not (0 <= options.rtol < math.inf and 0 <= options.atol < math.inf):
+        raise Error("--rtol and --atol must be numbers from 0 up")
+    for output in options.output:
+        if not output.startswith("@"):
+            raise Error(f"--output {quote(output)} is not of the form @FILE.npy")
+    path = options.model
+    if is_module(path) or path.suffix.lower() == ".tfit":
+        contents = read_module(path)
+        target = options.target not in (None, "cpu", contents.header.target)
+        if target or options.limit or options.shape or options.dump_ir:
+            flags = "--target, --limit, --shape and --dump-ir"
+            raise Error(
+                f"{path}: the module is compiled for {contents.header.target}; {flags} need the source model"
+            )
+    else:
+        contents = compile_model(options)
+    function = api.load(api.Module(contents), options.device, threads=options.threads)[
+        options.function
+    ]
+    signature = next(s for s in contents.header.signatures if options.function in s.names)
+    for flag, values, ports in (
+        ("--input", options.input, signature.inputs),
+        ("--output", options.output, signature.outputs),
+        ("--expect", options.expect, signature.outputs),
+    ):
+        if len(values) > len(ports):
+            listed = ", ".join(f"{quote(port.name)}: {port.type_text}" for port in ports) or "none"
+            raise Error(
+                f"{len(values)} values for {flag}, and the model has {len(ports)}: {listed}"
+            )
+    inputs = list(map(parse_value, options.input, (port.dtype for port in signature.inputs)))
+    expected = list(map(parse_value, options.expect, (port.dtype for port in signature.outputs)))
+    return Call(function, signature, inputs, expected)
+
+
+def conclude(call: Call, results: tuple[Array, ...], options: Namespace) -> int:
+    """Save and check the results as the flags ask. Returns the exit status."""
+    for output, result in zip(options.output, results, strict=False):
+        save_value(Path(output[1:]), result)
+    status = 0
+    for port, result, expected in zip(call.signature.outputs, results, call.expected, strict=False):
+        if problem := difference(result, expected, options.rtol, options.atol):
+            print(f"mismatch: result {quote(port.name)} {problem}", file=sys.stderr)
+            status = 1
+        else:
+            print(
+                f"result {quote(port.name)} matches (rtol {options.rtol:g}, atol {options.atol:g})"
+            )
+    return status

@@ -1,0 +1,24 @@
+"""Compile a model to a module file."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from tilefit.artifact.file import write_module
+from tilefit.cli.compiling import add_compiler_flags, compile_model
+from tilefit.errors import Error
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.tfit")
+    add_compiler_flags(parser)
+
+
+def execute(options: Namespace) -> int:
+    model, output = options.model, options.output
+    if model.exists() and output.exists() and output.samefile(model):
+        raise Error(f"{output}: the module would overwrite the model")
+    write_module(compile_model(options), output)
+    return 0

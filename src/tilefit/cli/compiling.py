@@ -1,0 +1,61 @@
+"""The flags that steer the compiler, for each command that takes a source model."""
+
+from __future__ import annotations
+
+import re
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tilefit.artifact.contents import Contents
+from tilefit.errors import Error, quote
+
+
+def add_compiler_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--target", help="what to compile for; the default, cpu, is this machine")
+    add("--limit", action="append", metavar="stack=BYTES", help="change a budget of the target")
+    add("--shape", action="append", metavar="NAME=1x3x224x224", help="fix the shape of an input")
+    add("--dump-ir", type=Path, metavar="DIR", help="write the IR after each pass there")
+
+
+def _settings(flag: str, items: list[str] | None, form: str, example: str) -> dict[str, str]:
+    settings = {}
+    for item in items or ():
+        name, _, value = item.rpartition("=")
+        if not name or not re.fullmatch(form, value, re.ASCII):
+            raise Error(f"{flag} {quote(item)} is not of the form {example}")
+        settings[name] = value
+    return settings
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[str, float], None]]:
+    if not sys.stderr.isatty():
+        yield lambda step, fraction: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = TextColumn("{task.description:22}"), BarColumn(), TaskProgressColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda step, fraction: bar.update(task, description=step, completed=fraction)
+
+
+def compile_model(options: Namespace) -> Contents:
+    from tilefit.compiler.driver import compile_source
+    from tilefit.compiler.observer import Observer
+
+    limits = _settings("--limit", options.limit, r"\d{1,18}", "stack=4096")
+    shapes = _settings("--shape", options.shape, r"(\d{1,18}(x\d{1,18})*)?", "NAME=1x3x224x224")
+    with _progress_bar() as progress:
+        return compile_source(
+            options.model,
+            options.target or "cpu",
+            {name: int(value) for name, value in limits.items()},
+            {name: [int(n) for n in value.split("x") if n] for name, value in shapes.items()},
+            Observer(progress, options.dump_ir),
+        )

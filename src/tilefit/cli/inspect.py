@@ -1,0 +1,94 @@
+"""Show a module's signature, kernels and budgets."""
+
+from __future__ import annotations
+
+import json
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tilefit.artifact.atomic import make_folder, write_atomically
+from tilefit.artifact.contents import Contents, KernelReport
+from tilefit.artifact.file import read_module
+from tilefit.cli.tables import print_table
+from tilefit.errors import quote
+from tilefit.ir.program import Port
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("module", type=Path, metavar="MODULE", help="a .tfit module")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--verify", action="store_true", help="also check the weights' checksum")
+    parser.add_argument("--extract", type=Path, metavar="DIR", help="write the object files there")
+
+
+def _report(contents: Contents) -> dict[str, Any]:
+    def ports(listed: tuple[Port, ...]) -> list[dict[str, str]]:
+        return [{"name": port.name, "type": port.type_text} for port in listed]
+
+    header = contents.header
+    arena = header.signatures[0].arena_bytes
+    return {
+        "producer": header.producer,
+        "target": header.target,
+        "limits": header.limits,
+        "functions": [
+            {"names": each.names, "inputs": ports(each.inputs), "outputs": ports(each.outputs)}
+            for each in header.signatures
+        ],
+        "weight_bytes": len(contents.weights),
+        "arena_bytes": arena if isinstance(arena, int) else None,
+        "arena_formula": str(arena),
+        "scratch_bytes": header.scratch_bytes,
+        "kernels": [asdict(kernel) for kernel in header.kernels],
+    }
+
+
+def _sources(kernel: KernelReport) -> str:
+    others = [source.partition(" ")[0] for source in kernel.sources[1:]]
+    return " + ".join([*kernel.sources[:1], *others[:4], *["..."] * (len(others) > 4)])
+
+
+def _print_text(contents: Contents) -> None:
+    header = contents.header
+    print(f"target   {header.target}, compiled by {header.producer}")
+    for signature in header.signatures:
+        print(f"function {' or '.join(map(quote, signature.names))}")
+        for kind, ports in (("input ", signature.inputs), ("result", signature.outputs)):
+            for port in ports:
+                print(f"  {kind} {quote(port.name)}: {port.type_text}")
+        arena = signature.arena_bytes
+        print(f"  arena  {f'{arena:,}' if isinstance(arena, int) else arena} B")
+    print(f"weights  {len(contents.weights):,} B")
+    print(f"scratch  {header.scratch_bytes:,} B for each thread")
+    largest = max(kernel.stack_bytes or 0 for kernel in header.kernels)
+    print(f"stack    {largest:,} B in the largest frame, of {header.limits['stack']:,} B allowed\n")
+    print_table(
+        ("kernel", "launches", "stack", "plan", "first used for"),
+        (
+            (
+                k.name,
+                k.launches or "",
+                k.stack_bytes or 0,
+                k.plan + " (fallback)" * k.fallback,
+                _sources(k),
+            )
+            for k in header.kernels
+        ),
+    )
+
+
+def execute(options: Namespace) -> int:
+    contents = read_module(options.module, verify_weights=options.verify)
+    if options.extract:
+        make_folder(options.extract)
+        for name, content in contents.objects.items():
+            write_atomically(options.extract / Path(name).name, [content])
+    if options.json:
+        print(json.dumps(_report(contents), indent=2))
+        return 0
+    _print_text(contents)
+    if options.verify:
+        print("\nThe checksums of header, code and weights are right.")
+    return 0

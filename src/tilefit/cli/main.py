@@ -1,0 +1,65 @@
+"""Picks the command, and turns its outcome into an exit status."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tilefit.cli import benchmark, compile, inspect, run, targets
+from tilefit.errors import Error, InternalError, reason
+from tilefit.version import __version__
+
+_COMMANDS = {
+    "compile": compile,
+    "run": run,
+    "benchmark": benchmark,
+    "inspect": inspect,
+    "targets": targets,
+}
+_BAD_INPUT, _INTERNAL_FAULT, _INTERRUPTED, _CLOSED_PIPE = 2, 3, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}\n  see `{self.prog} --help`")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviation that works today would break when a later release adds a flag.
+    parser = _Parser("tilefit", description="Compile and run ONNX models.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"tilefit {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        about = module.__doc__
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        module.configure(command)
+        command.set_defaults(execute=module.execute)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        options = _parser().parse_args(arguments)
+        status: int = options.execute(options)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _CLOSED_PIPE
+    except MemoryError:
+        print("error: there is not enough memory", file=sys.stderr)
+        return _BAD_INPUT
+    except Exception as error:
+        if isinstance(error, Error) and not isinstance(error, InternalError):
+            print(f"error: {error}", file=sys.stderr)
+            return _BAD_INPUT
+        if os.environ.get("TILEFIT_TRACEBACK"):
+            raise
+        print(f"internal error: {reason(error)}", file=sys.stderr)
+        print("  this is a fault in tilefit; TILEFIT_TRACEBACK=1 shows where", file=sys.stderr)
+        return _INTERNAL_FAULT
+    return status

@@ -1,0 +1,23 @@
+"""Run a model or a module once."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from tilefit.cli.calling import add_call_flags, conclude, prepare
+from tilefit.cli.values import format_value
+from tilefit.errors import quote
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_call_flags(parser)
+
+
+def execute(options: Namespace) -> int:
+    call = prepare(options)
+    results = call.run(call.inputs)
+    status = conclude(call, results, options)
+    handled = max(len(options.output), len(options.expect))
+    for port, result in zip(call.signature.outputs[handled:], results[handled:], strict=True):
+        print(f"result {quote(port.name)}: {format_value(result)}")
+    return status

@@ -1,0 +1,121 @@
+"""Tensors on the command line: `@x.npy`, `2x3xf32=@x.bin`, `2x3xf32=7`, `2xi32=[1 2]`, `5`."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tilefit.artifact.atomic import write_atomically
+from tilefit.errors import Error, quote, reason
+from tilefit.ir.dtypes import BF16, BOOL, BY_NAME, Array, DType, type_text
+
+_TYPED = re.compile(r"((?:\d+x)*)([a-z]+\d+)\s*(?:=(.*))?", re.DOTALL | re.ASCII)
+_NPY_MAGIC = b"\x93NUMPY"
+_MOST_PRINTED = 64
+
+
+def parse_value(text: str, default: DType) -> Array:
+    """`default` is the type of a bare number."""
+    if text.startswith("@"):
+        return _from_npy(_read(text[1:]), text[1:], default)
+    try:
+        typed = _TYPED.fullmatch(text.strip())
+        if typed is None:
+            if not re.fullmatch(
+                r"[-+]?([\d.]+(e[-+]?\d+)?|inf|nan)|true|false", text.strip(), re.I
+            ):
+                hint = f"@{text}" if text.endswith(".npy") else "@x.npy, 2x3xf32=7 or '3xf32=1 2 3'"
+                raise ValueError(f"write it as {hint}")
+            return _from_elements(text, (), default)
+        extents, name, content = typed.groups()
+        if name not in BY_NAME:
+            raise ValueError(f"the element types are {', '.join(BY_NAME)}")
+        shape, dtype = tuple(int(extent) for extent in extents.split("x")[:-1]), BY_NAME[name]
+        if content and content.startswith("@"):
+            return _from_file(content[1:], shape, dtype)
+        return _from_elements(content, shape, dtype) if content else np.zeros(shape, dtype.numpy)
+    except (ValueError, OverflowError, MemoryError) as error:
+        raise Error(f"bad value {quote(text)}: {reason(error)}") from None
+
+
+def _read(name: str) -> bytes:
+    try:
+        return Path(name).read_bytes()
+    except OSError as error:
+        raise Error(f"{name}: {reason(error)}") from None
+
+
+def _from_npy(content: bytes, name: str, wanted: DType) -> Array:
+    if not content.startswith(_NPY_MAGIC):
+        raise Error(
+            f"{name}: the file is not a .npy array; give raw data a type, as in 2x3xf32=@{name}"
+        )
+    try:
+        array: Array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+    except Exception as error:  # a damaged header raises whatever Python's own parser does
+        raise Error(f"{name}: the array is cut short or damaged: {reason(error)}") from None
+    # The format has no name for bf16, which NumPy saves as pairs of bytes.
+    return array.view(BF16.numpy) if wanted is BF16 and array.dtype == "V2" else array
+
+
+def _from_file(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    content, wanted = _read(name), type_text(shape, dtype)
+    if content.startswith(_NPY_MAGIC):
+        array = _from_npy(content, name, dtype)
+        if type_text(array.shape, array.dtype) != wanted:
+            raise Error(f"{name}: the array is {type_text(array.shape, array.dtype)}, not {wanted}")
+        return array
+    size = math.prod(shape) * dtype.size
+    if len(content) != size:
+        raise Error(f"{name}: the file has {len(content):,} bytes, and {wanted} takes {size:,}")
+    return np.frombuffer(content, dtype.numpy).reshape(shape)
+
+
+def _number(word: str, dtype: DType) -> float:
+    if dtype is BOOL and word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    try:
+        number = float(word) if dtype.is_float else int(word)
+    except ValueError:
+        raise ValueError(f"{quote(word)} is no {dtype}") from None
+    if not dtype.is_float and not dtype.lowest <= number <= dtype.highest:
+        raise ValueError(f"{number} does not fit in {dtype}")
+    return number
+
+
+def _from_elements(text: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    numbers = [_number(word, dtype) for word in re.findall(r"[^\s,\[\]]+", text)]
+    if len(numbers) not in (1, math.prod(shape)):
+        raise ValueError(f"it has {len(numbers)} elements, not {math.prod(shape)}")
+    with np.errstate(over="ignore"):
+        values = np.array(numbers, dtype.numpy)
+    return np.full(shape, values[0], dtype.numpy) if len(numbers) == 1 else values.reshape(shape)
+
+
+def format_value(array: Array) -> str:
+    """As `parse_value` reads it. A large array shows only its first elements."""
+
+    def nested(part: Array) -> str:
+        if part.ndim <= 1:
+            return " ".join(str(int(x) if part.dtype == bool else x) for x in part.flat)
+        return "".join(f"[{nested(row)}]" for row in part)
+
+    if array.size > _MOST_PRINTED:
+        shown = nested(array.reshape(-1)[:8]) + " ... (--output @FILE.npy saves all of it)"
+    else:
+        shown = nested(array) if array.size else ""
+    return f"{type_text(array.shape, array.dtype)}={shown}"
+
+
+def save_value(path: Path, array: Array) -> None:
+    """As a .npy file, or as raw bytes if the name ends in .bin."""
+    content = io.BytesIO()
+    if path.suffix.lower() == ".bin":
+        content.write(array.tobytes())
+    else:
+        np.save(content, array, allow_pickle=False)
+    write_atomically(path, [content.getbuffer()])

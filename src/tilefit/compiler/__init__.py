@@ -1,0 +1,1 @@
+"""Drives a model down the pipeline, from its source to a module's contents."""

@@ -1,0 +1,35 @@
+"""Where a compilation starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tilefit.artifact.contents import Contents
+from tilefit.backends import workers
+from tilefit.compiler.observer import Observer
+from tilefit.compiler.options import resolve_shapes, resolve_target
+from tilefit.errors import Error, InternalError, reason
+
+
+def compile_source(
+    source: object,
+    target: str,
+    limits: Mapping[str, int],
+    shapes: Mapping[str, Sequence[int]],
+    observer: Observer,
+) -> Contents:
+    resolved, fixed = resolve_target(target, limits), resolve_shapes(shapes)
+    observer.progress("Reading the model", 0)
+    workers.start()
+    # Imported only now, so that the workers load LLVM meanwhile.
+    from tilefit.compiler.pipeline import compile_graph
+    from tilefit.compiler.source import read_graph
+
+    try:
+        return compile_graph(read_graph(source, fixed), resolved, observer)
+    except Error:
+        raise
+    except MemoryError:
+        raise Error("there is not enough memory to compile this model") from None
+    except Exception as error:
+        raise InternalError(f"{type(error).__name__}: {reason(error)}") from error

@@ -1,0 +1,41 @@
+"""The errors that users see, and the source locations that they name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+class Error(Exception):
+    """Base of every error that tilefit raises on purpose."""
+
+
+class InternalError(Error):
+    """A fault in tilefit itself, never in the user's input."""
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where an op stands in the user's model."""
+
+    file: str
+    op: str
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.label}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.op} {quote(self.name)}" if self.name else self.op
+
+
+def quote(text: object, limit: int = 80) -> str:
+    """Users' text, made safe for one line of a terminal."""
+    text = str(text)
+    return repr(text if len(text) <= limit else "..." + text[3 - limit :])
+
+
+def reason(error: BaseException) -> str:
+    """One line that says why a library or the system refused."""
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return text.strip().splitlines()[0][:200]

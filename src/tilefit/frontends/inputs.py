@@ -1,0 +1,62 @@
+"""A model's inputs, with the user's fixed shapes applied."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilefit.errors import Error, quote
+from tilefit.ir.dtypes import DType, type_text
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index, Symbol
+
+
+@dataclass(frozen=True)
+class DeclaredInput:
+    """An extent is a number, a name that other extents may share, or None. So may the rank be."""
+
+    name: str
+    dtype: DType
+    extents: Sequence[int | str | None] | None
+
+
+def make_inputs(
+    declared: Sequence[DeclaredInput], shapes: Mapping[str, Sequence[int]], file: str
+) -> dict[str, Tensor]:
+    names = [item.name for item in declared]
+    for name in shapes:
+        if name not in names:
+            known = ", ".join(map(quote, names)) or "none"
+            raise Error(f"{file}: a shape is given for {quote(name)}, but the inputs are {known}")
+    fixed: dict[str, int] = {}
+    for item in declared:
+        if item.name in shapes:
+            _fix_named_extents(item, shapes[item.name], fixed, file)
+    inputs = {}
+    for item in declared:
+        extents = shapes.get(item.name, item.extents)
+        if extents is None:
+            raise Error(f"{file}: input {quote(item.name)} has no rank; give it one with --shape")
+        shape: list[Index] = []
+        for position, extent in enumerate(extents):
+            extent = f"{item.name}.{position}" if extent is None else extent
+            shape.append(fixed.get(extent, Symbol(extent)) if isinstance(extent, str) else extent)
+        inputs[item.name] = Tensor(item.dtype, tuple(shape))
+    return inputs
+
+
+def _fix_named_extents(
+    item: DeclaredInput, shape: Sequence[int], fixed: dict[str, int], file: str
+) -> None:
+    if item.extents is None:
+        return
+    own = type_text(tuple("?" if n is None else n for n in item.extents), item.dtype)
+    given = type_text(tuple(shape), item.dtype)
+    problem = f"{file}: input {quote(item.name)} is {own}, so it cannot be {given}"
+    if len(shape) != len(item.extents):
+        raise Error(problem)
+    for extent, size in zip(item.extents, shape, strict=True):
+        if isinstance(extent, int) and extent != size:
+            raise Error(problem)
+        if isinstance(extent, str) and fixed.setdefault(extent, size) != size:
+            raise Error(f"{problem}: {quote(extent)} is already fixed at {fixed[extent]}")

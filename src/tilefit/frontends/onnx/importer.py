@@ -1,0 +1,151 @@
+"""Walks an ONNX graph, checks each node against its schema, and lowers it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import onnx
+
+import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
+from tilefit.errors import Error, Location, quote, reason
+from tilefit.frontends.inputs import DeclaredInput, make_inputs
+from tilefit.frontends.known_values import KnownValues
+from tilefit.frontends.onnx.reader import Source
+from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, TYPE_CODES, Node, element_type
+from tilefit.ir.graph import Graph, Tensor, constant
+from tilefit.ops.builder import GraphBuilder, fail
+
+_DEFAULT_DOMAINS = ("", "ai.onnx")
+
+
+def import_model(source: Source, shapes: Mapping[str, Sequence[int]]) -> Graph:
+    model, graph = source.model, source.model.graph
+    if not model.HasField("graph") or not graph.output:
+        raise Error(f"{source.name}: the file is not an ONNX model, or is cut short")
+    _refuse_unsupported(source)
+    opset = _opset(source)
+    values = {tensor.name: constant(source.array(tensor)) for tensor in graph.initializer}
+    declared = [_declare(value, source) for value in graph.input if value.name not in values]
+    inputs = make_inputs(declared, shapes, source.name)
+    values |= inputs
+
+    def lookup(name: str) -> Tensor:
+        return values.get(name) or fail(f"nothing defines {quote(name)} before it is used")
+
+    with GraphBuilder(Location(source.name, "graph")) as builder:
+        known = KnownValues(builder.producers)
+        for proto in graph.node:
+            builder.location = Location(source.name, proto.op_type, _label(proto))
+            operands = [lookup(name) if name else None for name in proto.input]
+            _check_schema(proto, operands, opset)
+            attributes = {item.name: _attribute(item, source) for item in proto.attribute}
+            wanted = max((n + 1 for n, name in enumerate(proto.output) if name), default=0)
+            results = LOWERINGS[proto.op_type](Node(opset, operands, attributes, wanted, known))
+            results = [results] if isinstance(results, Tensor) else results
+            if wanted > len(results):
+                fail(f"output {len(results)} is not supported")
+            values.update(zip(proto.output, results, strict=False))
+        builder.location = Location(source.name, "graph")
+        outputs = {value.name: lookup(value.name) for value in graph.output}
+        if len(outputs) < len(graph.output):
+            fail("an output is listed twice")
+        return builder.finish(list(dict.fromkeys(["main", graph.name or "main"])), inputs, outputs)
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return node.name or next(iter(node.output), "")
+
+
+def _opset(source: Source) -> int:
+    versions = [i.version for i in source.model.opset_import if i.domain in _DEFAULT_DOMAINS]
+    if not versions:
+        raise Error(f"{source.name}: the model names no opset; the file may be cut short")
+    newest = onnx.defs.onnx_opset_version()
+    if not OLDEST_OPSET <= versions[0] <= newest:
+        problem = f"opset {versions[0]} is not supported, only {OLDEST_OPSET} to {newest}"
+        raise Error(f"{source.name}: {problem}; onnx.version_converter can convert the model")
+    return versions[0]
+
+
+def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from _all_nodes(attribute.g)
+
+
+def _refuse_unsupported(source: Source) -> None:
+    counts: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    for node in _all_nodes(source.model.graph):
+        op = node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
+        if op not in LOWERINGS:
+            op = quote(op)[1:-1]
+            counts[op] += 1
+            first.setdefault(op, quote(_label(node)))
+    if not counts:
+        return
+    if len(counts) > 6:
+        details = [", ".join(f"{op} ({count})" for op, count in sorted(counts.items()))]
+    else:
+        times = {op: "once" if n == 1 else f"{n} times, first" for op, n in counts.items()}
+        details = [f"{op}: used {times[op]} at {first[op]}" for op in sorted(counts)]
+    heading = f"{source.name}: {len(counts)} unsupported operator{'s' * (len(counts) > 1)}"
+    raise Error("\n  ".join([heading, *details]))
+
+
+def _declare(value: onnx.ValueInfoProto, source: Source) -> DeclaredInput:
+    subject = f"{source.name}: input {quote(value.name)}"
+    if not value.type.HasField("tensor_type"):
+        raise Error(f"{subject} is not a tensor")
+    tensor = value.type.tensor_type
+    extents = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    ]
+    extents = [None if extent in ("?", "-1") else extent for extent in extents]
+    dtype = element_type(tensor.elem_type, subject)
+    return DeclaredInput(value.name, dtype, extents if tensor.HasField("shape") else None)
+
+
+@cache
+def _checker_context(opset: int) -> Any:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
+    return context
+
+
+@cache
+def _input_types(op_type: str, opset: int) -> list[tuple[str, set[str]]]:
+    schema = onnx.defs.get_schema(op_type, opset)
+    return [(formal.type_str, set(formal.types)) for formal in schema.inputs]
+
+
+def _check_schema(node: onnx.NodeProto, operands: Sequence[Tensor | None], opset: int) -> None:
+    if node.op_type == "Constant":  # the checker would copy its data
+        return
+    try:
+        onnx.checker.check_node(node, _checker_context(opset))
+    except onnx.checker.ValidationError as error:
+        fail(reason(error))
+    formals = _input_types(node.op_type, opset)
+    bound: dict[str, Tensor] = {}
+    for position, operand in enumerate(operands):
+        if operand is not None:
+            variable, allowed = formals[min(position, len(formals) - 1)]
+            name = onnx.TensorProto.DataType.Name(TYPE_CODES[operand.dtype]).lower()
+            if f"tensor({name})" not in allowed:
+                fail(f"input {position} cannot be {operand} in opset {opset}")
+            if bound.setdefault(variable, operand).dtype is not operand.dtype:
+                fail(f"the element types of {bound[variable]} and {operand} differ")
+
+
+def _attribute(attribute: onnx.AttributeProto, source: Source) -> Any:
+    if attribute.type == onnx.AttributeProto.TENSOR:
+        return source.array(attribute.t)
+    value = onnx.helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

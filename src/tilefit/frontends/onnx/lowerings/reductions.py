@@ -1,0 +1,146 @@
+"""Reductions, softmax and normalisations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tilefit.frontends.onnx.table import Node, lowers
+from tilefit.ir.dtypes import F32, F64
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import floordiv
+from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
+from tilefit.ir.scalar import Scalar, apply, index_value
+from tilefit.ops import reductions as ops
+from tilefit.ops.builder import fail, normalize_axis, require_at_most, require_equal
+from tilefit.ops.elementwise import broadcast_to, convert, elementwise
+from tilefit.ops.movement import narrow, reshape, squeeze
+
+Reduction = Callable[[Tensor, Sequence[int]], Tensor]
+
+
+def _sum_of(term: Callable[[Scalar], Scalar]) -> Reduction:
+    return lambda x, axes: ops.reduce(SUM, elementwise(term, x), axes)
+
+
+def _in_floats(inner: Reduction, last: str | None = None) -> Reduction:
+    def reduction(x: Tensor, axes: Sequence[int]) -> Tensor:
+        result = inner(x if x.dtype.is_float else convert(x, F64), axes)
+        return elementwise(partial(apply, last), result) if last else result
+
+    return reduction
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceL1": _sum_of(abs),
+    "ReduceL2": _in_floats(_sum_of(lambda x: x * x), "sqrt"),
+    "ReduceLogSum": _in_floats(partial(ops.reduce, SUM), "log"),
+    "ReduceLogSumExp": _in_floats(ops.log_sum_exp),
+    "ReduceMax": partial(ops.reduce, MAX),
+    "ReduceMean": ops.mean,
+    "ReduceMin": partial(ops.reduce, MIN),
+    "ReduceProd": partial(ops.reduce, PRODUCT),
+    "ReduceSum": partial(ops.reduce, SUM),
+    "ReduceSumSquare": _sum_of(lambda x: x * x),
+}
+
+
+def _reduce(reduction: Reduction, node: Node) -> Tensor:
+    x = node[0]
+    axes = node.numbers(1, "axes") or ([] if node.get("noop_with_empty_axes") else range(x.rank))
+    result = convert(reduction(x, axes), x.dtype)
+    return result if node.get("keepdims", 1) else squeeze(result, axes)
+
+
+def _over_image(reduction: Reduction, node: Node) -> Tensor:
+    return convert(reduction(node[0], range(2, node[0].rank)), node[0].dtype)
+
+
+def _position(reducer: Reducer, node: Node) -> Tensor:
+    x = node[0]
+    axis = normalize_axis(node.get("axis", 0), x.rank)
+    last = x.shape[axis] - 1
+    require_at_most(1, x.shape[axis], "the axis is empty")
+    if node.get("select_last_index"):
+        backwards = ops.position_of(reducer, narrow(x, axis, last, last + 1, -1), axis)
+        result = elementwise(lambda position: index_value(last) - position, backwards)
+    else:
+        result = ops.position_of(reducer, x, axis)
+    return result if node.get("keepdims", 1) else squeeze(result, [axis])
+
+
+def _axes_from(node: Node, default: int) -> range:
+    return range(normalize_axis(node.get("axis", default), node[0].rank), node[0].rank)
+
+
+def _softmax(function: Reduction, node: Node) -> Tensor:
+    return function(node[0], _axes_from(node, 1) if node.opset < 13 else [node.get("axis", -1)])
+
+
+for _name, _reduction in _REDUCTIONS.items():
+    lowers(_name)(partial(_reduce, _reduction))
+lowers("GlobalAveragePool")(partial(_over_image, ops.mean))
+lowers("GlobalMaxPool")(partial(_over_image, partial(ops.reduce, MAX)))
+lowers("ArgMax")(partial(_position, ARGMAX))
+lowers("ArgMin")(partial(_position, ARGMIN))
+lowers("Softmax")(partial(_softmax, ops.softmax))
+lowers("LogSoftmax")(partial(_softmax, ops.log_softmax))
+
+
+def _scale_and_shift(x: Tensor, like: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+    terms = [broadcast_to(convert(t, x.dtype), x.shape) for t in (scale, shift) if t]
+    formula = (lambda x, a, b: x * a + b) if shift else Scalar.__mul__
+    return elementwise(formula, x, *terms, dtype=like.dtype)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """`values`, shaped to broadcast along axis 1 of `x`."""
+    if x.rank < 2:
+        fail(f"{x} has no channel axis")
+    require_equal(values.size, x.shape[1], "the channel counts differ")
+    return reshape(values, (x.shape[1], *(1,) * (x.rank - 2)))
+
+
+@lowers("LayerNormalization")
+def layer_normalization(node: Node) -> tuple[Tensor, ...]:
+    normal, *statistics = ops.standardize(node[0], _axes_from(node, -1), node.get("epsilon", 1e-5))
+    result = _scale_and_shift(normal, node[0], node[1], node.optional(2))
+    return result, *(convert(statistic, F32) for statistic in statistics)
+
+
+@lowers("RMSNormalization")
+def rms_normalization(node: Node) -> Tensor:
+    normal, _ = ops.rms_normalize(node[0], _axes_from(node, -1), node.get("epsilon", 1e-5))
+    return convert(_scale_and_shift(normal, normal, node[1], None), node[1].dtype)
+
+
+@lowers("InstanceNormalization")
+def instance_normalization(node: Node) -> Tensor:
+    x = node[0]
+    normal, _, _ = ops.standardize(x, range(2, x.rank), node.get("epsilon", 1e-5))
+    return _scale_and_shift(normal, x, per_channel(node[1], x), per_channel(node[2], x))
+
+
+@lowers("GroupNormalization")
+def group_normalization(node: Node) -> Tensor:
+    x, groups = node[0], node.get("num_groups")
+    if x.rank < 2 or groups < 1:
+        fail(f"{x} cannot have {groups} groups")
+    grouped = reshape(x, (x.shape[0], groups, floordiv(x.shape[1], groups), *x.shape[2:]))
+    normal, _, _ = ops.standardize(grouped, range(2, grouped.rank), node.get("epsilon", 1e-5))
+    if node.opset >= 21:  # before that, a scale belongs to a group
+        normal = reshape(normal, x.shape)
+    scale, shift = (per_channel(node[position], normal) for position in (1, 2))
+    return reshape(_scale_and_shift(normal, x, scale, shift), x.shape)
+
+
+@lowers("BatchNormalization")
+def batch_normalization(node: Node) -> Tensor:
+    if node.get("training_mode") or node.get("spatial", 1) != 1:
+        fail("only inference with one statistic for each channel is supported")
+    x, epsilon = node[0], node.get("epsilon", 1e-5)
+    scale, shift, mean, variance = (
+        per_channel(convert(node[position], x.dtype.compute), x) for position in range(1, 5)
+    )
+    factor = elementwise(lambda s, v: s / apply("sqrt", v + epsilon), scale, variance)
+    return elementwise(lambda x, m, f, b: (x - m) * f + b, x, mean, factor, shift, dtype=x.dtype)

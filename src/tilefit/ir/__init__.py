@@ -1,0 +1,1 @@
+"""The three levels (graph, kernel, program) and the expressions that they share."""

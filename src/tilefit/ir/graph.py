@@ -1,0 +1,172 @@
+"""The graph level: tensors in SSA form, each defined by a `Compute`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from tilefit.errors import Location
+from tilefit.ir.address import axes_over, linearize, only_axes, recombine
+from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, DType, type_text
+from tilefit.ir.index import Axis, Index, Shape, Symbol, product
+from tilefit.ir.scalar import Scalar, const
+from tilefit.ir.term import find, walk
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A row-major array. A constant has its `data`."""
+
+    dtype: DType
+    shape: Shape
+    data: Array | None = None
+
+    def __repr__(self) -> str:
+        return type_text(self.shape, self.dtype)
+
+    def __getitem__(self, indices: Index | Sequence[Index]) -> Scalar:
+        return load(self, indices if isinstance(indices, Sequence) else (indices,))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @cached_property
+    def size(self) -> Index:
+        return product(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Scalar):
+    tensor: Tensor
+    indices: tuple[Index, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype.compute
+
+    @property
+    def children(self) -> Sequence[Index]:
+        return self.indices
+
+    @cached_property
+    def address(self) -> Index:
+        return linearize(self.indices, self.tensor.shape)
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        return load(self.tensor, children)
+
+
+def constant(data: Array) -> Tensor:
+    return Tensor(BY_NUMPY_NAME[data.dtype.name], tuple(data.shape), data)
+
+
+def load(tensor: Tensor, indices: Sequence[Index]) -> Scalar:
+    if tensor.size == 0:  # never evaluated
+        return const(0, tensor.dtype)
+    at = tuple(0 if n == 1 else recombine(i) for i, n in zip(indices, tensor.shape, strict=True))
+    if tensor.data is not None:
+        fixed = [i for i, n in zip(at, tensor.data.shape, strict=True) if _inside(i, n)]
+        if len(fixed) == len(at):
+            return const(tensor.data[at].item(), tensor.dtype)  # type: ignore[index]
+    return Load(tensor, at)
+
+
+def _inside(index: Index, extent: int) -> bool:
+    return isinstance(index, int) and 0 <= index < extent
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    """`result[indices] = body`, at each point of `axes`.
+
+    No two points write one element. Elements that no point writes come from `base`; without one
+    they are undefined, and a later node fills them in. That is all there is to concatenation.
+
+    `panel` is set on a contraction once its right operand is packed, that many columns wide.
+    """
+
+    result: Tensor
+    axes: tuple[Axis, ...]
+    indices: tuple[Index, ...]
+    body: Scalar
+    origins: tuple[Location, ...]
+    base: Tensor | None = None
+    panel: int | None = None
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return find(Load, self.body)
+
+    @cached_property
+    def address(self) -> Index:
+        """Where in the flat result the body is stored."""
+        return linearize(self.indices, self.result.shape)
+
+    @cached_property
+    def operands(self) -> list[Tensor]:
+        loaded = [access.tensor for access in self.loads]
+        return list(dict.fromkeys([*loaded, self.base] if self.base else loaded))
+
+    @cached_property
+    def is_static(self) -> bool:
+        """Whether no symbol has a say in the result."""
+        terms = list(walk(self.body, *self.indices, *self.result.shape, *self.axes))
+        extents = [extent for term in terms for extent in term.extents]
+        return not any(isinstance(term, Symbol) for term in terms) and not find(Symbol, *extents)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each element is just the body at that element's indices."""
+        return self.base is None and self.indices == axes_over("i", self.result.shape)
+
+
+def plain_compute(result: Tensor, body: Scalar, origins: tuple[Location, ...]) -> Compute:
+    """`body` is in terms of `axes_over("i", result.shape)`."""
+    indices = axes_over("i", result.shape)
+    return Compute(result, only_axes(indices), indices, body, origins)
+
+
+def copy_of(source: Tensor, origins: tuple[Location, ...]) -> Compute:
+    body = source[axes_over("i", source.shape)]
+    return plain_compute(Tensor(source.dtype, source.shape), body, origins)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A fact about dynamic extents that each call must meet: `violation` is zero."""
+
+    violation: Index
+    message: str
+    extents: tuple[Index, ...]
+
+    def describe(self, extents: Iterable[object]) -> str:
+        values = " and ".join(map(str, extents))
+        return f"{self.message}: {values}" if values else self.message
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A function. Nodes come in order of use, and each output is the result of its own node."""
+
+    names: tuple[str, ...]
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    nodes: list[Compute]
+    requirements: list[Requirement] = field(default_factory=list)
+
+    def with_nodes(self, nodes: Iterable[Compute]) -> Graph:
+        """This graph with other nodes, less those that no output needs."""
+        return replace(self, nodes=needed_by(self.outputs.values(), list(nodes)))
+
+
+def needed_by(tensors: Iterable[Tensor], nodes: Sequence[Compute]) -> list[Compute]:
+    wanted = set(tensors)
+    kept = []
+    for node in reversed(nodes):
+        if node.result in wanted:
+            kept.append(node)
+            wanted.update(node.operands)
+    return kept[::-1]

@@ -1,0 +1,484 @@
+"""Integer expressions, for symbolic extents and for the indices into them.
+
+An `Index` is a plain `int`, or a polynomial over atoms in one canonical form. Every atom knows its
+own range, so expressions simplify as they are built, with no context.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from tilefit.ir.term import Term
+
+MAX_DYNAMIC_EXTENT = 2**31 - 1
+
+Index: TypeAlias = "int | Expr"
+Shape: TypeAlias = "tuple[Index, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Polynomial: TypeAlias = "dict[Monomial, int]"
+
+
+class Expr(Term):
+    def __add__(self, other: Index) -> Index:
+        return total((self, other))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Index) -> Index:
+        return total((self, -other))
+
+    def __rsub__(self, other: Index) -> Index:
+        return total((other, -self))
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __mul__(self, other: Index) -> Index:
+        if other == 1:
+            return self
+        result: Polynomial = {}
+        for left, a in terms(self).items():
+            for right, b in terms(other).items():
+                both = tuple(sorted(left + right, key=str)) if left and right else left or right
+                result[both] = result.get(both, 0) + a * b
+        return polynomial(result)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Index) -> Index:
+        return floordiv(self, other)
+
+    def __rfloordiv__(self, other: Index) -> Index:
+        return floordiv(other, self)
+
+    def __mod__(self, other: Index) -> Index:
+        return mod(self, other)
+
+    def __rmod__(self, other: Index) -> Index:
+        return mod(other, self)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    @cached_property
+    def text(self) -> str:
+        """Also the sort key of the canonical form, which therefore is the same in every run."""
+        return self.format([str(child) for child in self.children])
+
+    def format(self, children: list[str]) -> str:
+        return f"{type(self).__name__.lower()}({', '.join(children)})"
+
+    @cached_property
+    def interval(self) -> tuple[int, int]:
+        """The least and greatest value, as numbers."""
+        raise NotImplementedError
+
+    @cached_property
+    def bounds(self) -> tuple[Index, Index]:
+        """The least and greatest value, in terms of symbols."""
+        return self.interval if self.free else (self, self)
+
+
+class Atom(Expr):
+    """Whatever a polynomial cannot see into."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Symbol(Atom):
+    """An extent that is known only when the model is called."""
+
+    name: str
+
+    def format(self, children: list[str]) -> str:
+        return self.name if self.name.isidentifier() else repr(self.name)
+
+    @cached_property
+    def interval(self) -> tuple[int, int]:
+        return 0, MAX_DYNAMIC_EXTENT
+
+
+class Ranged(Atom):
+    """An atom that takes values from 0 to below its extent."""
+
+    extent: Index
+
+    @property
+    def extents(self) -> Sequence[Index]:
+        return (self.extent,)
+
+    @cached_property
+    def interval(self) -> tuple[int, int]:
+        return 0, max(interval(self.extent)[1] - 1, 0)
+
+    @cached_property
+    def bounds(self) -> tuple[Index, Index]:
+        return 0, self.extent - 1 if self.extent != 0 else 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Axis(Ranged):
+    """A dimension of an iteration space."""
+
+    name: str
+    extent: Index
+
+    def format(self, children: list[str]) -> str:
+        return f"${self.name}"
+
+    @cached_property
+    def free(self) -> frozenset[Term]:
+        return frozenset((self,))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sum(Expr):
+    items: tuple[tuple[Monomial, int], ...]
+
+    @cached_property
+    def children(self) -> Sequence[Atom]:
+        return tuple(dict.fromkeys(atom for monomial, _ in self.items for atom in monomial))
+
+    def rebuild(self, children: Sequence[Any]) -> Index:
+        new = dict(zip(self.children, children, strict=True))
+        return total(product([new[atom] for atom in atoms]) * k for atoms, k in self.items)
+
+    def format(self, children: list[str]) -> str:
+        names = dict(zip(self.children, children, strict=True))
+        text = ""
+        for atoms, k in self.items:
+            factors = [names[atom] for atom in atoms]
+            if abs(k) != 1 or not atoms:
+                factors.append(str(abs(k)))
+            text += (" - " if k < 0 else " + ") + "*".join(factors)
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+    @cached_property
+    def interval(self) -> tuple[int, int]:
+        low = high = 0
+        for atoms, k in self.items:
+            span = (k, k)
+            for atom in atoms:
+                corners = [a * b for a in span for b in atom.interval]
+                span = (min(corners), max(corners))
+            low, high = low + span[0], high + span[1]
+        return low, high
+
+    @cached_property
+    def bounds(self) -> tuple[Index, Index]:
+        lows: list[Index] = []
+        highs: list[Index] = []
+        for atoms, k in self.items:
+            if all(atom.interval[0] >= 0 for atom in atoms):
+                low, high = (product([atom.bounds[end] for atom in atoms]) * k for end in (0, 1))
+                low, high = (low, high) if k > 0 else (high, low)
+            else:
+                low, high = interval(polynomial({atoms: k}))
+            lows.append(low)
+            highs.append(high)
+        return total(lows), total(highs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Division(Atom):
+    """The divisor is never negative. Zero, as an empty tensor gives it, counts as one."""
+
+    dividend: Index
+    divisor: Index
+
+    @property
+    def children(self) -> Sequence[Index]:
+        return self.dividend, self.divisor
+
+
+class FloorDiv(Division):
+    def rebuild(self, children: Sequence[Any]) -> Index:
+        return floordiv(*children)
+
+    @cached_property
+    def interval(self) -> tuple[int, int]:
+        corners = [a // max(b, 1) for a in interval(self.dividend) for b in interval(self.divisor)]
+        return min(corners), max(corners)
+
+    @cached_property
+    def bounds(self) -> tuple[Index, Index]:
+        if not self.free or _varies(self.divisor):
+            return super().bounds
+        high = bounds(self.dividend)[1]
+        whole = exact_quotient(high + 1, self.divisor)
+        return self.interval[0], floordiv(high, self.divisor) if whole is None else whole - 1
+
+
+class Mod(Division):
+    def rebuild(self, children: Sequence[Any]) -> Index:
+        return mod(*children)
+
+    @cached_property
+    def interval(self) -> tuple[int, int]:
+        return 0, max(interval(self.divisor)[1] - 1, 0)
+
+    @cached_property
+    def bounds(self) -> tuple[Index, Index]:
+        return (0, bounds(self.divisor)[1] - 1) if self.free else (self, self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Choice(Atom):
+    """An atom whose value is one of its options."""
+
+    options: tuple[Index, ...]
+
+    @property
+    def children(self) -> Sequence[Index]:
+        return self.options
+
+    @cached_property
+    def interval(self) -> tuple[int, int]:
+        lows, highs = zip(*map(interval, self.options), strict=True)
+        pick_low = max if isinstance(self, Max) else min
+        pick_high = min if isinstance(self, Min) else max
+        return pick_low(lows), pick_high(highs)
+
+
+class Min(Choice):
+    def rebuild(self, children: Sequence[Any]) -> Index:
+        return minimum(*children)
+
+
+class Max(Choice):
+    def rebuild(self, children: Sequence[Any]) -> Index:
+        return maximum(*children)
+
+
+class Broadcast(Choice):
+    """The extent that its options broadcast to: the first that is not one."""
+
+    def rebuild(self, children: Sequence[Any]) -> Index:
+        return broadcast(*children)
+
+
+def terms(index: Index) -> Polynomial:
+    if isinstance(index, int):
+        return {(): index} if index else {}
+    if isinstance(index, Sum):
+        return dict(index.items)
+    assert isinstance(index, Atom), index
+    return {(index,): 1}
+
+
+def polynomial(items: Mapping[Monomial, int]) -> Index:
+    kept = [item for item in items.items() if item[1]]
+    if not kept:
+        return 0
+    if len(kept) == 1:
+        atoms, k = kept[0]
+        if not atoms:
+            return k
+        if k == 1 and len(atoms) == 1:
+            return atoms[0]
+    kept.sort(key=lambda item: (not item[0], [atom.text for atom in item[0]]))
+    return Sum(tuple(kept))
+
+
+def total(parts: Iterable[Index]) -> Index:
+    result: Polynomial = {}
+    for part in parts:
+        for atoms, k in terms(part).items():
+            result[atoms] = result.get(atoms, 0) + k
+    return polynomial(result)
+
+
+def product(factors: Iterable[Index]) -> Index:
+    result: Index = 1
+    for factor in factors:
+        result = result * factor
+    return result
+
+
+def interval(index: Index) -> tuple[int, int]:
+    return (index, index) if isinstance(index, int) else index.interval
+
+
+def bounds(index: Index) -> tuple[Index, Index]:
+    return (index, index) if isinstance(index, int) else index.bounds
+
+
+def at_most(small: Index, large: Index) -> bool:
+    """Whether `small <= large` is certain."""
+    gap = large - small
+    if interval(gap)[0] >= 0:
+        return True
+    gap = bounds(gap)[0]
+    if interval(gap)[0] >= 0:
+        return True
+    for atoms, k in terms(gap).items():
+        if len(atoms) == 1 and isinstance(atom := atoms[0], Min | Max):
+            cases = (at_most(0, gap + (option - atom) * k) for option in atom.options)
+            return any(cases) if isinstance(atom, Max) == (k > 0) else all(cases)
+    return False
+
+
+def in_range(index: Index, extent: Index) -> bool:
+    return at_most(0, index) and at_most(index + 1, extent)
+
+
+def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
+    """Polynomial long division; None if it leaves a remainder."""
+    if divisor == 0:
+        return None
+
+    def leading(index: Index) -> tuple[Monomial, int]:
+        return min(terms(index).items(), key=lambda item: (-len(item[0]), list(map(str, item[0]))))
+
+    factors, scale = leading(divisor)
+    quotient: Index = 0
+    while dividend != 0:
+        atoms, k = leading(dividend)
+        if k % scale or any(atoms.count(atom) < factors.count(atom) for atom in factors):
+            return None
+        left = list(atoms)
+        for atom in factors:
+            left.remove(atom)
+        step = polynomial({tuple(left): k // scale})
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
+
+
+def _varies(index: Index) -> bool:
+    return not isinstance(index, int) and bool(index.free)
+
+
+def by_variable(index: Index) -> dict[Monomial, Index]:
+    """Group terms by their varying atoms; the coefficients hold only symbols."""
+    groups: dict[Monomial, Polynomial] = {}
+    for atoms, k in terms(index).items():
+        varying = tuple(atom for atom in atoms if atom.free)
+        groups.setdefault(varying, {})[tuple(atom for atom in atoms if not atom.free)] = k
+    return {varying: polynomial(items) for varying, items in groups.items()}
+
+
+def stride_along(index: Index, axis: Axis) -> Index | None:
+    """How much `index` grows with each step of `axis`; None if that is not one fixed amount."""
+    stride: Index = 0
+    for varying, coefficient in by_variable(index).items():
+        if varying == (axis,):
+            stride = coefficient
+        elif any(axis in atom.free for atom in varying):
+            return None
+    return stride
+
+
+def _take_multiples(index: Index, divisor: Index) -> tuple[Index, Index]:
+    """`index` as `quotient * divisor + rest`, with as much in the quotient as is plain to see."""
+    if isinstance(divisor, int):
+        whole = {m: k // divisor for m, k in terms(index).items() if not m or k % divisor == 0}
+        quotient = polynomial(whole)
+    else:
+        parts = ((m, exact_quotient(k, divisor)) for m, k in by_variable(index).items())
+        quotient = total(product(m) * k for m, k in parts if k is not None)
+    return quotient, index - quotient * divisor
+
+
+def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
+    if divisor in (0, 1):
+        return dividend, 0
+    if isinstance(dividend, int) and isinstance(divisor, int):
+        return divmod(dividend, divisor)
+    quotient, rest = _take_multiples(dividend, divisor)
+    if rest == 0 or in_range(rest, divisor):
+        return quotient, rest
+    # (f*x + y) // (f*d) is x // d when 0 <= y < f.
+    for coefficient in by_variable(rest).values():
+        factor = coefficient
+        if isinstance(factor, int) and isinstance(divisor, int):
+            factor = math.gcd(factor, divisor)
+        smaller = exact_quotient(divisor, factor) if factor != 1 and at_most(0, factor) else None
+        if smaller is not None and smaller != 1:
+            x, y = _take_multiples(rest, factor)
+            if y == 0 or in_range(y, factor):
+                inner_quotient, inner_rest = _divide(x, smaller)
+                return quotient + inner_quotient, inner_rest * factor + y
+    offset = terms(rest).get((), 0)
+    inner = rest - offset
+    result: Index = FloorDiv(rest, divisor)
+    remainder: Index = Mod(rest, divisor)
+    if isinstance(inner, FloorDiv):
+        result = floordiv(inner.dividend + offset * inner.divisor, inner.divisor * divisor)
+    elif isinstance(inner, Mod) and exact_quotient(inner.divisor, divisor) is not None:
+        remainder = mod(inner.dividend + offset, divisor)
+    return quotient + result, remainder
+
+
+def floordiv(dividend: Index, divisor: Index) -> Index:
+    return _divide(dividend, divisor)[0]
+
+
+def mod(dividend: Index, divisor: Index) -> Index:
+    return _divide(dividend, divisor)[1]
+
+
+def ceildiv(dividend: Index, divisor: Index) -> Index:
+    return floordiv(dividend + divisor - 1, divisor)
+
+
+def _flatten(kind: type[Choice], options: Iterable[Index]) -> list[Index]:
+    flat = (o.options if isinstance(o, kind) else (o,) for o in options)
+    return sorted(dict.fromkeys(option for group in flat for option in group), key=str)
+
+
+def _extreme(kind: type[Choice], options: Iterable[Index]) -> Index:
+    def beats(a: Index, b: Index) -> bool:
+        return at_most(a, b) if kind is Min else at_most(b, a)
+
+    kept: list[Index] = []
+    for option in _flatten(kind, options):
+        if not any(beats(other, option) for other in kept):
+            kept = [other for other in kept if not beats(option, other)] + [option]
+    return kept[0] if len(kept) == 1 else kind(tuple(kept))
+
+
+def minimum(*options: Index) -> Index:
+    return _extreme(Min, options)
+
+
+def maximum(*options: Index) -> Index:
+    return _extreme(Max, options)
+
+
+def clamp(index: Index, low: Index, high: Index) -> Index:
+    return minimum(maximum(index, low), high)
+
+
+def broadcast(*extents: Index) -> Index:
+    options = [extent for extent in _flatten(Broadcast, extents) if extent != 1]
+    fixed = [extent for extent in options if isinstance(extent, int)]
+    if fixed or len(options) <= 1:
+        return (fixed or options or [1])[0]
+    return Broadcast(tuple(options))
+
+
+def evaluate(index: Index, values: Mapping[Symbol, int]) -> int:
+    """The value of an extent, given those of its symbols."""
+    if isinstance(index, int):
+        return index
+    if isinstance(index, Symbol):
+        return values[index]
+    if isinstance(index, Sum):
+        return sum(k * math.prod(evaluate(a, values) for a in atoms) for atoms, k in index.items)
+    assert isinstance(index, Division | Choice), index
+    result = index.rebuild([evaluate(child, values) for child in index.children])
+    assert isinstance(result, int)
+    return result
+
+
+class _Typical(dict[Symbol, int]):
+    def __missing__(self, symbol: Symbol) -> int:
+        return 96
+
+
+def estimate(extent: Index) -> int:
+    """A typical value, for choices that affect only speed."""
+    return evaluate(extent, _Typical())

@@ -1,0 +1,159 @@
+"""Each level as text, for people to read."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tilefit.errors import Location, quote
+from tilefit.ir import kernel as k
+from tilefit.ir.graph import Compute, Graph, Load, Tensor
+from tilefit.ir.index import Axis, Expr
+from tilefit.ir.program import Program
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Within
+from tilefit.ir.term import Term, walk
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "shl": "<<", "shr": ">>"}
+
+
+def _space(axes: Sequence[Axis]) -> str:
+    return ", ".join(f"{axis} < {axis.extent}" for axis in axes)
+
+
+def _origins(origins: Sequence[Location]) -> str:
+    return "  # " + ", ".join(origin.label for origin in origins) if origins else ""
+
+
+class _Expressions:
+    """Prints terms. A shared term gets a line of its own, which keeps the text linear."""
+
+    def __init__(self, tensors: dict[Tensor, str], *roots: Term | int) -> None:
+        self.tensors = tensors
+        self.shared: list[str] = []
+        self.texts: dict[Term, str] = {}
+        order = list(walk(*roots))
+        uses = Counter(child for term in order for child in term.children)
+        for term in order:
+            text = self._text(term, [self[child] for child in term.children])
+            if uses[term] > 1 and isinstance(term, Apply | Reduce | Within | Checked):
+                self.shared.append(f"t{len(self.shared)} = {text}")
+                text = f"t{len(self.shared) - 1}"
+            self.texts[term] = text
+
+    def __getitem__(self, term: Term | int) -> str:
+        return str(term) if isinstance(term, int) else self.texts[term]
+
+    def _text(self, term: Term, parts: list[str]) -> str:
+        listed = ", ".join(parts)
+        match term:
+            case Dynamic():
+                return f"index({listed})"
+            case Expr():
+                return term.format(parts)
+            case Const(value):
+                return f"{value:.9g}" if isinstance(value, float) else str(value)
+            case Apply(op) if op in _INFIX:
+                return f"({parts[0]} {_INFIX[op]} {parts[1]})"
+            case Apply(op):
+                return f"{op}<{term.dtype}>({listed})" if "cast" in op else f"{op}({listed})"
+            case IndexValue():
+                return f"i64({listed})"
+            case Checked(_, extent):
+                return f"checked({listed} < {extent})"
+            case Within(bounds):
+                tests = " and ".join(f"0 <= {self[index]} < {extent}" for index, extent in bounds)
+                return f"({parts[0]} if {tests} else {parts[1]})"
+            case Reduce(reducer, axes, values, pick):
+                return f"{reducer.name}[{_space(axes)}]({listed})" + f".{pick}" * (len(values) > 1)
+            case Load(tensor):
+                return f"{self.tensors[tensor]}[{listed}]"
+            case k.Register(name):
+                return name
+            case k.Read(buffer, _, width):
+                lanes = f" :{width}" if width > 1 else ""
+                return f"{buffer.name}[{' if '.join([parts[0] + lanes, *parts[1:]])}]"
+            case k.Shuffle(_, picks):
+                return f"{listed}.lanes{list(picks)}"
+            case k.LanesBelow():
+                return f"(lane < {listed})"
+        return f"<{listed}>"
+
+
+def format_graph(graph: Graph) -> str:
+    names: dict[Tensor, str] = {}
+
+    def define(tensor: Tensor) -> str:
+        names[tensor] = f"%{len(names)}"
+        return f"  {names[tensor]}: {tensor}"
+
+    lines = [f"graph {graph.names[0]}"]
+    lines += [f"{define(tensor)} = input {quote(name)}" for name, tensor in graph.inputs.items()]
+    lines += [f"  require {need.violation} == 0  # {need.message}" for need in graph.requirements]
+    for node in graph.nodes:
+        lines += [f"{define(t)} = constant" for t in node.operands if t not in names]
+        base = f" over {names[node.base]}" if node.base else ""
+        panel = f" in panels of {node.panel}" if node.panel else ""
+        head = f"{define(node.result)} = compute({_space(node.axes)}){base}{panel}"
+        lines += [head + _origins(node.origins), *_compute_body(node, names)]
+    lines += [f"  output {quote(name)} = {names[tensor]}" for name, tensor in graph.outputs.items()]
+    return "\n".join(lines) + "\n"
+
+
+def _compute_body(node: Compute, names: dict[Tensor, str]) -> list[str]:
+    texts = _Expressions(names, node.body)
+    store = f"[{', '.join(map(str, node.indices))}] = {texts[node.body]}"
+    return [f"    {line}" for line in (*texts.shared, store)]
+
+
+def format_kernel(kernel: k.Kernel) -> str:
+    parameters = ", ".join(f"{buffer.name}: {buffer.dtype}" for buffer in kernel.parameters)
+    lines = [f"kernel {kernel.name}({parameters})  # {kernel.plan}"]
+    lines += [f"  scratch {b.name}: {b.size}x{b.dtype}" for b in kernel.scratch]
+    lines += [f"  parallel {_space([kernel.task])}:", *_block(kernel.body, "    ")]
+    return "\n".join(lines) + "\n"
+
+
+def _block(block: Sequence[k.Statement], indent: str) -> Iterator[str]:
+    for statement in block:
+        texts = _Expressions({}, *k.expressions(statement))
+        yield from (indent + line for line in (*texts.shared, _statement(statement, texts)))
+        if isinstance(statement, k.For | k.If):
+            yield from _block(statement.body, indent + "  ")
+        if isinstance(statement, k.If) and statement.otherwise:
+            yield indent + "else:"
+            yield from _block(statement.otherwise, indent + "  ")
+
+
+def _statement(statement: k.Statement, texts: _Expressions) -> str:
+    match statement:
+        case k.Assign(register, value):
+            return f"{register.name} = {texts[value]}"
+        case k.Write(place, value):
+            return f"{texts[place]} = {texts[value]}"
+        case k.View(view, source, offset, condition, otherwise):
+            text = f"view {view.name} = {source.name}[{texts[offset]}:]"
+            if condition is not None and otherwise:
+                text += f" if {texts[condition]} else {otherwise.name}"
+            return text
+        case k.Prefetch(buffer, address):
+            return f"prefetch {buffer.name}[{texts[address]}]"
+        case k.Fault(message):
+            return f"fault {message!r}"
+        case k.For(axis, start, stop):
+            return f"for {axis} in {texts[start]} .. {texts[stop]}:"
+        case k.If(condition):
+            return f"if {texts[condition]}:"
+
+
+def format_program(program: Program) -> str:
+    signature = program.signature
+    lines = [f"program {signature.names[0]}"]
+    for kind, ports in (("input", signature.inputs), ("output", signature.outputs)):
+        lines += [f"  {kind} {n} {quote(p.name)}: {p.type_text}" for n, p in enumerate(ports)]
+    lines.append(f"  arena {signature.arena_bytes} bytes")
+    for launch in program.launches:
+        places = ", ".join(f"{place.region}[{place.position}]" for place in launch.arguments)
+        lines.append(f"  {launch.kernel.name}({places}){_origins(launch.origins)}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,96 @@
+"""Reductions. They are scalar expressions too, so all fusion is substitution."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tilefit.ir.dtypes import BOOL, I64, DType
+from tilefit.ir.index import Axis, Index
+from tilefit.ir.scalar import Scalar, apply, const, is_nan, select
+from tilefit.ir.term import Term
+
+State = tuple[Scalar, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """A way to combine values, associative and commutative so that any order will do."""
+
+    name: str
+    identity: Callable[[DType], State]
+    combine: Callable[[State, State], State]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Scalar):
+    """Component `pick` of `values` combined over `axes`."""
+
+    reducer: Reducer
+    axes: tuple[Axis, ...]
+    values: State
+    pick: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.values[self.pick].dtype
+
+    @property
+    def identities(self) -> State:
+        return self.reducer.identity(self.values[0].dtype)
+
+    @property
+    def children(self) -> Sequence[Scalar]:
+        return self.values
+
+    @property
+    def extents(self) -> Sequence[Index]:
+        return [axis.extent for axis in self.axes]
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        return Reduce(self.reducer, self.axes, tuple(children), self.pick)
+
+    @cached_property
+    def free(self) -> frozenset[Term]:
+        inside = frozenset().union(*(value.free for value in self.values))
+        return frozenset(term for term in inside if term.free.isdisjoint(self.axes))
+
+
+def reduce(reducer: Reducer, axes: Sequence[Axis], values: State, pick: int = 0) -> Scalar:
+    return Reduce(reducer, tuple(axes), values, pick) if axes else values[pick]
+
+
+def _simple(op: str, boolean_op: str, identity: Callable[[DType], float]) -> Reducer:
+    return Reducer(
+        op,
+        lambda dtype: (const(identity(dtype), dtype),),
+        lambda a, b: (apply(boolean_op if a[0].dtype is BOOL else op, a[0], b[0]),),
+    )
+
+
+def _arg_extreme(name: str, largest: bool) -> Reducer:
+    """Carries (value, position). NaN beats every number, and the lower position wins a tie."""
+
+    def identity(dtype: DType) -> State:
+        return const(dtype.lowest if largest else dtype.highest, dtype), const(I64.highest, I64)
+
+    def combine(a: State, b: State) -> State:
+        wins = a[0] < b[0] if largest else b[0] < a[0]
+        ties = apply("eq", a[0], b[0])
+        if a[0].dtype.is_float:
+            wins |= is_nan(b[0]) & ~is_nan(a[0])
+            ties |= is_nan(b[0]) & is_nan(a[0])
+        wins |= ties & (b[1] < a[1])
+        return select(wins, b[0], a[0]), select(wins, b[1], a[1])
+
+    return Reducer(name, identity, combine)
+
+
+SUM = _simple("add", "or", lambda dtype: 0)
+PRODUCT = _simple("mul", "and", lambda dtype: 1)
+MAX = _simple("max", "or", lambda dtype: dtype.lowest)
+MIN = _simple("min", "and", lambda dtype: dtype.highest)
+ARGMAX = _arg_extreme("argmax", largest=True)
+ARGMIN = _arg_extreme("argmin", largest=False)

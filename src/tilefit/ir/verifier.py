@@ -1,0 +1,153 @@
+"""The rules of each level. A broken rule is a fault in a pass, never in the user's model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilefit.errors import InternalError
+from tilefit.ir import kernel as k
+from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.graph import Compute, Graph, Load
+from tilefit.ir.index import Axis, Index, Symbol, at_most, interval
+from tilefit.ir.program import Program
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import (
+    ARITY,
+    BITWISE,
+    ROUNDING,
+    TRANSCENDENTAL,
+    Apply,
+    Checked,
+    Dynamic,
+    Within,
+)
+from tilefit.ir.term import Term, find, free, walk
+
+
+def _check(holds: object, rule: str) -> None:
+    if not holds:
+        raise InternalError(f"invalid IR: {rule}")
+
+
+def _verify_term(term: Term) -> None:
+    match term:
+        case Apply(op, operands):
+            _check(len(operands) == ARITY.get(op), f"{op} with {len(operands)} operands")
+            _check(len({x.lanes for x in operands} - {1}) <= 1, f"{op} mixes vector widths")
+            if op == "select":
+                _check(operands[0].dtype is BOOL, "a condition is not i1")
+                operands = operands[1:]
+            dtype = operands[0].dtype
+            _check(all(x.dtype is dtype for x in operands), f"{op} mixes types")
+            _check(dtype.is_float or op not in ROUNDING | TRANSCENDENTAL, f"{op} of {dtype}")
+            _check(not dtype.is_float or op not in (*BITWISE, "rem"), f"{op} of {dtype}")
+        case Within(_, value, fill):
+            _check(value.dtype is fill.dtype, "a fill value has another type")
+        case Dynamic(value) | Checked(value):
+            _check(value.dtype is I64 and value.lanes == 1, "an index is not one i64")
+
+
+def _unbound(term: Term | int, bound: set[Any]) -> list[Term]:
+    return [x for x in free(term) if isinstance(x, Axis | k.Register) and x not in bound]
+
+
+def _may_be_inside(index: Index, extent: Index) -> bool:
+    return interval(index)[1] >= 0 and interval(index)[0] < interval(extent)[1]
+
+
+def _verify_compute(node: Compute) -> None:
+    axes = set(node.axes)
+    _check(len({axis.name for axis in axes}) == len(node.axes), "two axes share a name")
+    _check(node.body.dtype is node.result.dtype.compute, "the body has not the result's type")
+    _check(len(node.indices) == node.result.rank, "the store has not the result's rank")
+    _check(not any(_unbound(term, axes) for term in (node.body, *node.indices)), "unbound axis")
+    stored = frozenset().union(*map(free, node.indices))
+    _check(node.result.size == 0 or stored >= axes, "several points write one element")
+    if node.base:
+        same = (node.base.dtype, node.base.shape) == (node.result.dtype, node.result.shape)
+        _check(same, "the base has not the result's type")
+    for term in walk(node.body):
+        _verify_term(term)
+        if isinstance(term, Reduce):
+            _check(axes.isdisjoint(term.axes), "a reduction hides an axis")
+    for access in walk(node.body, prune=lambda term: isinstance(term, Within)):
+        if isinstance(access, Load):
+            inside = map(_may_be_inside, access.indices, access.tensor.shape)
+            _check(all(inside), "a load is always out of range")
+
+
+def verify_graph(graph: Graph) -> None:
+    defined = set(graph.inputs.values())
+    symbols = set(find(Symbol, *(extent for tensor in defined for extent in tensor.shape)))
+    for node in graph.nodes:
+        try:
+            _check(all(t in defined or t.data is not None for t in node.operands), "undefined use")
+            _check(node.result not in defined and node.result.data is None, "second definition")
+            _check(symbols.issuperset(find(Symbol, *node.result.shape)), "unknown symbol")
+            _verify_compute(node)
+        except InternalError as error:
+            raise InternalError(", ".join([str(error), *map(str, node.origins[:1])])) from None
+        defined.add(node.result)
+    results = set(graph.outputs.values()) & {node.result for node in graph.nodes}
+    _check(len(results) == len(graph.outputs), "an output has no node of its own")
+
+
+def verify_kernel(kernel: k.Kernel) -> None:
+    _verify_block(kernel.body, {kernel.task, *kernel.parameters, *kernel.scratch}, set())
+
+
+def _verify_block(block: Sequence[k.Statement], outer: set[Any], valid: set[Term]) -> None:
+    scope = set(outer)
+    for statement in block:
+        evaluated = k.expressions(statement)
+        _check(not any(_unbound(term, scope) for term in evaluated), "use outside its scope")
+        for term in walk(*evaluated, prune=valid.__contains__):
+            if term not in valid:
+                _verify_kernel_term(term, scope)
+                valid.add(term)
+        match statement:
+            case k.Assign(place, value) | k.Write(place, value):
+                _check(value.dtype is place.dtype, "a store changes the type")
+                _check(value.lanes in (1, place.lanes), "a store changes the width")
+                scope.add(place)
+            case k.View(view, source):
+                _check(source in scope and view.dtype is source.dtype, "view of no such buffer")
+                scope.add(view)
+            case k.For(axis, _, _, body):
+                _check(axis not in scope, "a loop hides an axis")
+                _verify_block(body, scope | {axis}, valid)
+            case k.If(condition, body, otherwise):
+                _check(
+                    condition.dtype is BOOL and condition.lanes == 1, "a branch is not on one i1"
+                )
+                _verify_block(body, scope, valid)
+                _verify_block(otherwise, scope, valid)
+
+
+def _verify_kernel_term(term: Term, scope: set[Any]) -> None:
+    _verify_term(term)
+    _check(not isinstance(term, Load | Reduce | Within | Checked), "a graph term in a kernel")
+    if isinstance(term, k.Read):
+        _check(term.buffer in scope, f"no buffer {term.buffer.name}")
+        if term.buffer.size is not None:
+            _check(at_most(term.address + term.width, term.buffer.size), "access beyond scratch")
+
+
+def verify_program(program: Program) -> None:
+    signature = program.signature
+    counts = {"input": len(signature.inputs), "output": len(signature.outputs)}
+    written = set()
+    for launch in program.launches:
+        kernel, result = launch.kernel, launch.arguments[0]
+        _check(len(launch.arguments) == len(kernel.parameters), f"arguments of {kernel.name}")
+        _check(set(kernel.symbols) <= set(signature.symbols), f"unknown symbol in {kernel.name}")
+        _check(result.region in ("arena", "output"), f"{kernel.name} writes read-only memory")
+        for place in launch.arguments[1:]:
+            _check(place.region in ("input", "weights") or place in written, "read before write")
+        for place in launch.arguments:
+            if place.region in counts:
+                _check(place.position in range(counts[place.region]), f"no such {place.region}")
+            elif place.region == "arena":
+                _check(at_most(place.position, signature.arena_bytes), "beyond the arena")
+        written.add(result)

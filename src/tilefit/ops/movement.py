@@ -1,0 +1,203 @@
+"""Ops that move elements and compute none. Most are index arithmetic that fusion absorbs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilefit.ir import index as ix
+from tilefit.ir.address import axes_over, delinearize, linearize, only_axes
+from tilefit.ir.dtypes import I64
+from tilefit.ir.graph import Compute, Tensor
+from tilefit.ir.index import Index
+from tilefit.ir.scalar import Scalar, cast, checked, const, dynamic, select, within
+from tilefit.ir.scalar import index_value as value_of
+from tilefit.ops.builder import (
+    builder,
+    compute,
+    fail,
+    normalize_axes,
+    normalize_axis,
+    replaced,
+    require,
+    require_at_most,
+    require_equal,
+)
+
+
+def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
+    require_equal(x.size, ix.product(shape), "the element counts differ")
+    source = [n for n in x.shape if n != 1]
+
+    def element(*at: Index) -> Scalar:
+        if source != [n for n in shape if n != 1]:
+            return x[delinearize(linearize(at, shape), x.shape)]
+        moving = (index for index, n in zip(at, shape, strict=True) if n != 1)
+        return x[[0 if n == 1 else next(moving) for n in x.shape]]
+
+    return compute(shape, element, x.dtype)
+
+
+def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    rank = x.rank + len(axes)
+    new, old = normalize_axes(axes, rank), iter(x.shape)
+    return reshape(x, [1 if axis in new else next(old) for axis in range(rank)])
+
+
+def squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    gone = normalize_axes(axes, x.rank)
+    for axis in gone:
+        require(x.shape[axis] - 1, f"axis {axis} is not of extent 1", x.shape[axis])
+    kept = [axis for axis in range(x.rank) if axis not in gone]
+    return compute(
+        [x.shape[axis] for axis in kept],
+        lambda *at: x[[at[kept.index(axis)] if axis in kept else 0 for axis in range(x.rank)]],
+        x.dtype,
+    )
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    if sorted(order) != list(range(x.rank)):
+        fail(f"{list(order)} is not an order of the axes of {x}")
+    return compute(
+        [x.shape[axis] for axis in order],
+        lambda *at: x[[at[order.index(axis)] for axis in range(x.rank)]],
+        x.dtype,
+    )
+
+
+def narrow(x: Tensor, axis: int, start: Index, length: Index, step: int = 1) -> Tensor:
+    """`length` elements along `axis`, all of which must exist."""
+    shape = replaced(x.shape, axis, length)
+    return compute(shape, lambda *at: x[replaced(at, axis, start + at[axis] * step)], x.dtype)
+
+
+def slice_axis(x: Tensor, axis: int, start: Index, stop: Index, step: int) -> Tensor:
+    """As Python slices: negative ends count from the back, and both are clamped."""
+    extent = x.shape[axis]
+
+    def resolve(end: Index, low: Index, high: Index) -> Index:
+        return ix.clamp(end + extent * ix.clamp(-end, 0, 1), low, high)
+
+    if step > 0:
+        start, stop = resolve(start, 0, extent), resolve(stop, 0, extent)
+    else:
+        start, stop = resolve(start, 0, extent - 1), resolve(stop, -1, extent - 1)
+    span = ix.maximum(stop - start if step > 0 else start - stop, 0)
+    return narrow(x, axis, start, ix.ceildiv(span, abs(step)), step)
+
+
+def tile(x: Tensor, repeats: Sequence[Index]) -> Tensor:
+    if len(repeats) != x.rank:
+        fail(f"{len(repeats)} repeat counts for {x}")
+    shape = [extent * count for extent, count in zip(x.shape, repeats, strict=True)]
+    return compute(shape, lambda *at: x[list(map(ix.mod, at, x.shape))], x.dtype)
+
+
+def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
+    first = parts[0]
+    axis = normalize_axis(axis, first.rank)
+    for part in parts[1:]:
+        if part.rank != first.rank:
+            fail(f"the ranks of {first} and {part} differ")
+        for other in set(range(first.rank)) - {axis}:
+            require_equal(first.shape[other], part.shape[other], f"extents of axis {other} differ")
+    parts = [part for part in parts if part.shape[axis] != 0] or [first]
+    if len(parts) == 1:
+        return parts[0]
+    shape = replaced(first.shape, axis, ix.total(part.shape[axis] for part in parts))
+    offset: Index = 0
+    result = None
+    for part in parts:
+        at = axes_over("i", part.shape)
+        place = replaced(at, axis, at[axis] + offset)
+        origins = (builder().location,)
+        node = Compute(Tensor(first.dtype, shape), only_axes(at), place, part[at], origins, result)
+        result = builder().add(node)
+        offset += part.shape[axis]
+    assert result is not None
+    return result
+
+
+def pad(
+    x: Tensor, before: Sequence[Index], after: Sequence[Index], mode: str, fill: Scalar
+) -> Tensor:
+    """Negative amounts crop. `mode` is constant, edge, reflect or wrap."""
+    shape = [a + n + b for a, n, b in zip(before, x.shape, after, strict=True)]
+    grown = [a for a in range(x.rank) if not (ix.at_most(before[a], 0) and ix.at_most(after[a], 0))]
+    if mode != "constant":
+        for axis in grown:
+            require_at_most(1, x.shape[axis], "an empty axis cannot give its elements to padding")
+
+    def fold(index: Index, extent: Index) -> Index:
+        if mode == "edge":
+            return ix.clamp(index, 0, extent - 1)
+        if mode == "wrap":
+            return ix.mod(index, extent)
+        if mode != "reflect":
+            fail(f"unknown padding mode {mode!r}")
+        period = 2 * extent - 2
+        return ix.minimum(ix.mod(index, period), period - ix.mod(index, period))
+
+    def element(*at: Index) -> Scalar:
+        source = [index - offset for index, offset in zip(at, before, strict=True)]
+        if mode == "constant":
+            return within([(source[axis], x.shape[axis]) for axis in grown], x[source], fill)
+        return x[[fold(i, x.shape[axis]) if axis in grown else i for axis, i in enumerate(source)]]
+
+    return compute(shape, element, x.dtype)
+
+
+def _position(indices: Tensor, at: Sequence[Index], extent: Index) -> Index:
+    """An index that comes from data: counted from the back if negative, then checked."""
+    require(ix.clamp(1 - extent, 0, 1) * indices.size, "it takes elements from an empty axis")
+    value = cast(indices[at], I64)
+    if indices.data is not None and indices.data.size and isinstance(extent, int):
+        for worst in (int(indices.data.min()), int(indices.data.max())):
+            if not -extent <= worst < extent:
+                fail(f"index {worst} is out of range for an extent of {extent}")
+    if indices.data is not None and indices.data.size == 1:
+        only = int(indices.data.item())
+        require_at_most(max(only + 1, -only), extent, f"index {only} needs a longer axis")
+        return only + extent if only < 0 else only
+    value = select(value < const(0, I64), value + value_of(extent), value)
+    return dynamic(checked(value, extent, builder().location), extent)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    end = axis + indices.rank
+
+    def element(*at: Index) -> Scalar:
+        return x[(*at[:axis], _position(indices, at[axis:end], x.shape[axis]), *at[end:])]
+
+    return compute(replaced(x.shape, axis, *indices.shape), element, x.dtype)
+
+
+def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    if indices.rank != x.rank:
+        fail(f"the ranks of {x} and {indices} differ")
+    for other in set(range(x.rank)) - {axis}:
+        require_at_most(indices.shape[other], x.shape[other], "the indices outgrow the data")
+
+    def element(*at: Index) -> Scalar:
+        return x[replaced(at, axis, _position(indices, at, x.shape[axis]))]
+
+    return compute(indices.shape, element, x.dtype)
+
+
+def take_nd(x: Tensor, indices: Tensor, batch_rank: int) -> Tensor:
+    """The last axis of `indices` holds coordinates in the axes of `x` that follow the batch."""
+    depth = indices.shape[-1] if indices.rank > batch_rank >= 0 else None
+    if not isinstance(depth, int) or batch_rank + depth > x.rank:
+        fail(f"{indices} does not hold coordinates in {x}")
+    for axis in range(batch_rank):
+        require_equal(x.shape[axis], indices.shape[axis], "the batch extents differ")
+    end = indices.rank - 1
+
+    def element(*at: Index) -> Scalar:
+        extents = enumerate(x.shape[batch_rank : batch_rank + depth])
+        coordinates = [_position(indices, (*at[:end], n), extent) for n, extent in extents]
+        return x[(*at[:batch_rank], *coordinates, *at[end:])]
+
+    return compute((*indices.shape[:-1], *x.shape[batch_rank + depth :]), element, x.dtype)

@@ -1,0 +1,82 @@
+"""Reductions over axes, and the normalisations built from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilefit.ir.dtypes import I64
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index, product
+from tilefit.ir.reduction import MAX, SUM, Reducer
+from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
+from tilefit.ops.builder import compute, normalize_axes, normalize_axis, over, replaced
+from tilefit.ops.elementwise import elementwise
+
+
+def reduce(reducer: Reducer, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Reduced axes stay, with extent 1. Narrow floats give f32, as do the other ops here."""
+    reduced = sorted(normalize_axes(axes, x.rank))
+
+    def element(*at: Index) -> Scalar:
+        def term(*inner: Index) -> Scalar:
+            moving = dict(zip(reduced, inner, strict=True))
+            return x[[moving.get(axis, index) for axis, index in enumerate(at)]]
+
+        return over(reducer, [x.shape[axis] for axis in reduced], term)
+
+    return compute([1 if axis in reduced else n for axis, n in enumerate(x.shape)], element)
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    total = reduce(SUM, x, axes)
+    count = cast(index_value(product(x.shape[axis] for axis in axes)), total.dtype)
+    return elementwise(lambda value: value / count, total)
+
+
+def position_of(reducer: Reducer, x: Tensor, axis: int) -> Tensor:
+    """The position along `axis` that ARGMAX or ARGMIN picks."""
+    axis = normalize_axis(axis, x.rank)
+
+    def element(*at: Index) -> Scalar:
+        def term(position: Index) -> tuple[Scalar, Scalar]:
+            return x[replaced(at, axis, position)], index_value(position)
+
+        return over(reducer, [x.shape[axis]], term, pick=1)
+
+    return compute(replaced(x.shape, axis, 1), element, I64)
+
+
+def _exp_shifted(x: Tensor, largest: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    weights = elementwise(lambda value, shift: apply("exp", value - shift), x, largest)
+    return weights, reduce(SUM, weights, axes)
+
+
+def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    weights, total = _exp_shifted(x, reduce(MAX, x, axes), axes)
+    return elementwise(lambda weight, total: weight * (1 / total), weights, total, dtype=x.dtype)
+
+
+def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    largest = reduce(MAX, x, axes)
+    _, total = _exp_shifted(x, largest, axes)
+    return elementwise(lambda v, m, t: v - m - apply("log", t), x, largest, total, dtype=x.dtype)
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    shift = elementwise(lambda m: select(abs(m) < m.dtype.highest, m, 0), reduce(MAX, x, axes))
+    _, total = _exp_shifted(x, shift, axes)
+    return elementwise(lambda shift, total: shift + apply("log", total), shift, total)
+
+
+def rms_normalize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
+    """`x` over its root mean square, and the factor that does that."""
+    square = mean(elementwise(lambda value: value * value, x), axes)
+    factor = elementwise(lambda value: 1 / apply("sqrt", value + epsilon), square)
+    return elementwise(Scalar.__mul__, x, factor), factor
+
+
+def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1; its mean; and its inverse standard deviation."""
+    centre = mean(x, axes)
+    result, factor = rms_normalize(elementwise(Scalar.__sub__, x, centre), axes, epsilon)
+    return result, centre, factor

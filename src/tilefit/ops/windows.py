@@ -1,0 +1,132 @@
+"""Convolution and pooling, on tensors of shape (batch, channel, *spatial)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilefit.ir.dtypes import DType
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index, at_most, ceildiv, floordiv, maximum, minimum, mod
+from tilefit.ir.reduction import SUM, Reducer
+from tilefit.ir.scalar import Bound, Scalar, const, within
+from tilefit.ops.builder import compute, fail, over, require, require_at_most, require_equal
+from tilefit.ops.elementwise import elementwise
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides along one axis."""
+
+    size: Index
+    stride: int = 1
+    dilation: int = 1
+    before: Index = 0
+    after: Index = 0
+    round_up: bool = False
+
+    @property
+    def span(self) -> Index:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, extent: Index) -> Index:
+        padded = extent + self.before + self.after
+        slack = self.stride - 1 if self.round_up else 0
+        require_at_most(self.span, padded + slack, "the window is larger than the padded input")
+        count = floordiv(padded + slack - self.span, self.stride) + 1
+        # Rounding up adds no window that starts beyond the input.
+        return minimum(count, ceildiv(extent + self.before, self.stride)) if slack else count
+
+    def position(self, step: Index, tap: Index) -> Index:
+        return step * self.stride + tap * self.dilation - self.before
+
+    @property
+    def may_overhang(self) -> bool:
+        return self.round_up or not at_most(maximum(self.before, self.after), 0)
+
+
+def _counts(x: Tensor, windows: Sequence[Window]) -> list[Index]:
+    return [window.count(extent) for window, extent in zip(windows, x.shape[2:], strict=True)]
+
+
+def _tap(
+    x: Tensor, windows: Sequence[Window], at: Sequence[Index], taps: Sequence[Index], fill: Scalar
+) -> Scalar:
+    """What the window at `at` (batch, channel, *steps) holds at `taps`."""
+    positions = list(map(Window.position, windows, at[2:], taps))
+    bounds = zip(windows, positions, x.shape[2:], strict=True)
+    padded = [(position, extent) for window, position, extent in bounds if window.may_overhang]
+    return within(padded, x[*at[:2], *positions], fill)
+
+
+def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    """`weights` has shape (output channel, input channel within its group, *taps)."""
+    outputs, inputs = weights.shape[:2]
+    require_equal(x.shape[1], inputs * groups, "the channel counts of input and weights differ")
+    require(mod(outputs, groups), "the groups do not divide the output channels", groups, outputs)
+
+    def element(batch: Index, output: Index, *steps: Index) -> Scalar:
+        first = floordiv(output, floordiv(outputs, groups)) * inputs
+
+        def term(channel: Index, *taps: Index) -> Scalar:
+            value = _tap(x, windows, (batch, first + channel, *steps), taps, const(0, x.dtype))
+            return value * weights[output, channel, *taps]
+
+        return over(SUM, weights.shape[1:], term)
+
+    return compute((x.shape[0], outputs, *_counts(x, windows)), element, x.dtype)
+
+
+def convolve_transposed(
+    x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
+) -> Tensor:
+    """`weights` has shape (input channel, output channel within its group, *taps)."""
+    require_equal(x.shape[1], weights.shape[0], "the channel counts of input and weights differ")
+    require(mod(x.shape[1], groups), "the groups do not divide the channels", groups, x.shape[1])
+    inputs, outputs = floordiv(x.shape[1], groups), weights.shape[1]
+    sides = list(zip(windows, x.shape[2:], strict=True))
+    extents = [(n - 1) * w.stride + w.span - w.before - w.after for w, n in sides]
+
+    def element(batch: Index, output: Index, *positions: Index) -> Scalar:
+        def term(channel: Index, *taps: Index) -> Scalar:
+            channel += floordiv(output, outputs) * inputs
+            bounds: list[Bound] = []
+            for (window, extent), position, tap in zip(sides, positions, taps, strict=True):
+                offset = position - window.position(0, tap)
+                bounds += [(offset // window.stride, extent), (offset % window.stride, 1)]
+            value = within(bounds, x[batch, channel, *(step for step, _ in bounds[::2])], 0)
+            return value * weights[channel, mod(output, outputs), *taps]
+
+        return over(SUM, (inputs, *weights.shape[2:]), term)
+
+    return compute((x.shape[0], outputs * groups, *extents), element, x.dtype)
+
+
+def pool(
+    reducer: Reducer, x: Tensor, windows: Sequence[Window], dtype: DType | None = None
+) -> Tensor:
+    if x.rank != len(windows) + 2:
+        fail(f"a window of {len(windows)} axes does not suit {x}")
+    (fill,) = reducer.identity(x.dtype)
+    sizes = [window.size for window in windows]
+
+    def element(*at: Index) -> Scalar:
+        return over(reducer, sizes, lambda *taps: _tap(x, windows, at, taps, fill))
+
+    return compute((*x.shape[:2], *_counts(x, windows)), element, dtype)
+
+
+def average_pool(x: Tensor, windows: Sequence[Window], *, count_padding: bool) -> Tensor:
+    total = pool(SUM, x, windows)
+
+    def count(*steps: Index) -> Scalar:
+        def counted(*taps: Index) -> Scalar:
+            bounds = []
+            for window, extent, step, tap in zip(windows, x.shape[2:], steps, taps, strict=True):
+                before, after = (window.before, window.after) if count_padding else (0, 0)
+                bounds.append((window.position(step, tap) + before, before + extent + after))
+            return within(bounds, const(1, x.dtype), 0)
+
+        return over(SUM, [window.size for window in windows], counted)
+
+    return elementwise(Scalar.__truediv__, total, compute(total.shape[2:], count), dtype=x.dtype)

@@ -1,0 +1,75 @@
+"""The scalar ops, on arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilefit.ir.dtypes import BF16, F16, Array, DType
+
+
+def _divide(x: Array, y: Array) -> Any:
+    return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
+
+
+def _erf(x: Array) -> Any:
+    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+def cast(x: Array, dtype: DType) -> Array:
+    if x.dtype.kind != "f" or not dtype.is_integer:
+        return x.astype(dtype.numpy)
+    limits = [x <= dtype.lowest, x >= dtype.highest, np.isnan(x)]
+    values = [np.array(limit, dtype.numpy) for limit in (dtype.lowest, dtype.highest, 0)]
+    return np.select(limits, values, x.astype(dtype.numpy))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": _divide,
+    "rem": np.fmod,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "fma": lambda x, y, z: x * y + z,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "trunc": np.trunc,
+    "round": np.rint,
+    "round_f16": lambda x: x.astype(F16.numpy),
+    "round_bf16": lambda x: x.astype(BF16.numpy),
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "erf": _erf,
+    "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
+    "pow": np.power,
+    "select": np.where,
+}
+
+
+def apply(op: str, operands: list[Array], dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        if op == "cast":
+            return cast(operands[0], dtype)
+        if op == "bitcast":
+            return operands[0].view(dtype.numpy)
+        return np.asarray(FUNCTIONS[op](*operands), dtype.numpy)

@@ -1,0 +1,1 @@
+"""Loads and runs modules. It needs neither the compiler nor any model format's library."""

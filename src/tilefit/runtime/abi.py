@@ -1,0 +1,66 @@
+"""What compiled code and the runtime agree on: tables of 64-bit words.
+
+Stored modules depend on these positions. A change needs a new `VERSION`, with the old one kept.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from tilefit.ir.program import Signature
+
+VERSION = 1
+ENTRY = "tilefit_entry"
+WORKER = "tilefit_worker"
+MOST_THREADS = 256
+
+
+class Frame(IntEnum):
+    """One call. The symbols' values follow, then the addresses of the inputs and the outputs."""
+
+    FAULT = 0  # a kernel leaves the address of an error message here
+    POOL = 1
+    THREADS = 2
+    WEIGHTS = 3
+    ARENA = 4
+    SCRATCH = 5
+    SCRATCH_BYTES = 6  # for each thread
+    WORDS = 7
+
+
+class Pool(IntEnum):
+    """The thread pool. Words that different threads write have cache lines to themselves."""
+
+    SLEEP = 0  # int sleep(signal, 1)
+    WAKE = 1  # void wake(signal)
+    YIELD = 2  # int yield()
+    BUSY = 16
+    LAUNCH = 32  # six words
+    THREADS = 38
+    UNFINISHED = 48
+    SLOTS = 64
+
+
+class Slot(IntEnum):
+    """One thread of the pool. Slot 0 is the caller's."""
+
+    PIECES = 0
+    EPOCH = 1
+    PARKED = 2
+    SIGNAL = 3
+    POOL = 4
+    NUMBER = 5
+    WORDS = 16
+
+
+class FrameLayout(NamedTuple):
+    symbols: range
+    inputs: range
+    outputs: range
+
+
+def frame_layout(signature: Signature) -> FrameLayout:
+    symbols = range(Frame.WORDS, Frame.WORDS + len(signature.symbols))
+    inputs = range(symbols.stop, symbols.stop + len(signature.inputs))
+    return FrameLayout(symbols, inputs, range(inputs.stop, inputs.stop + len(signature.outputs)))

@@ -1,0 +1,113 @@
+"""The CPU that we run on: its instructions, and how much of it this process may use."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import platform
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from tilefit.errors import Error
+from tilefit.runtime.system import Executable
+from tilefit.targets.cpu import TARGETS, CpuTarget
+
+# void cpuid(uint32_t leaf, uint32_t out[4]), for subleaf 0:
+#   push rbx; mov eax, edi; xor ecx, ecx; cpuid; mov [rsi], eax; mov [rsi+4], ebx;
+#   mov [rsi+8], ecx; mov [rsi+12], edx; pop rbx; ret
+_CPUID = bytes.fromhex("53 89f8 31c9 0fa2 8906 895e04 894e08 89560c 5b c3")
+# uint32_t saved_registers(void): xor ecx, ecx; xgetbv; ret
+_XGETBV = bytes.fromhex("31c9 0f01d0 c3")
+
+_EBX, _ECX = 1, 2
+_HAS_XGETBV = 27
+_YMM, _ZMM = 0x06, 0xE6  # the registers that the system must save for the feature to be usable
+_FEATURES = {  # leaf, register, bit, saved registers
+    "sse3": (1, _ECX, 0, 0),
+    "ssse3": (1, _ECX, 9, 0),
+    "fma": (1, _ECX, 12, _YMM),
+    "sse4.1": (1, _ECX, 19, 0),
+    "sse4.2": (1, _ECX, 20, 0),
+    "movbe": (1, _ECX, 22, 0),
+    "popcnt": (1, _ECX, 23, 0),
+    "avx": (1, _ECX, 28, _YMM),
+    "f16c": (1, _ECX, 29, _YMM),
+    "bmi": (7, _EBX, 3, 0),
+    "avx2": (7, _EBX, 5, _YMM),
+    "bmi2": (7, _EBX, 8, 0),
+    "avx512f": (7, _EBX, 16, _ZMM),
+    "avx512dq": (7, _EBX, 17, _ZMM),
+    "avx512cd": (7, _EBX, 28, _ZMM),
+    "avx512bw": (7, _EBX, 30, _ZMM),
+    "avx512vl": (7, _EBX, 31, _ZMM),
+    "lzcnt": (0x80000001, _ECX, 5, 0),
+}
+
+
+def architecture() -> str:
+    name = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+@cache
+def features() -> frozenset[str]:
+    """Asks the CPU itself, since /proc describes the wrong one under an emulator."""
+    if architecture() != "x86_64":
+        return frozenset()
+    code = Executable(_CPUID + _XGETBV)
+
+    def cpuid(leaf: int) -> list[int]:
+        registers = (ctypes.c_uint32 * 4)()
+        ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_void_p)(code.address)(leaf, registers)
+        return list(registers)
+
+    leaves = {leaf: cpuid(leaf) for leaf in (1, 7, 0x80000001) if leaf <= cpuid(leaf & 1 << 31)[0]}
+    saved = 0
+    if leaves[1][_ECX] >> _HAS_XGETBV & 1:
+        saved = ctypes.CFUNCTYPE(ctypes.c_uint32)(code.address + len(_CPUID))()
+    return frozenset(
+        name
+        for name, (leaf, register, bit, needed) in _FEATURES.items()
+        if leaf in leaves and leaves[leaf][register] >> bit & 1 and saved & needed == needed
+    )
+
+
+def runs(target: CpuTarget) -> bool:
+    return target.architecture == architecture() and features().issuperset(target.features)
+
+
+def best_target() -> CpuTarget:
+    usable = [target for target in TARGETS.values() if runs(target)]
+    if not usable:
+        raise Error(f"no target suits this {architecture()} CPU; see `tilefit targets`")
+    return usable[-1]
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU quotas, in cores, of our control groups and those above them."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            numbers = " ".join(_read(folder / name) for name in files).split()
+            if len(numbers) == 2 and all(number.isdigit() for number in numbers):
+                yield int(numbers[0]) / int(numbers[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def cpu_allowance(root: Path = Path("/")) -> int:
+    """How many threads can run at once, given our affinity and a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(min([cores or 1, *map(math.floor, _quotas(root))]), 1)

@@ -1,0 +1,44 @@
+"""The process's one pool of native threads. Its code comes with the first module that needs it."""
+
+from __future__ import annotations
+
+import os
+import threading
+
+import numpy as np
+
+from tilefit.runtime import system
+from tilefit.runtime.abi import MOST_THREADS, Pool, Slot
+
+
+class _ThreadPool:
+    def __init__(self) -> None:
+        self.words = system.allocate(8 * (Pool.SLOTS + MOST_THREADS * Slot.WORDS)).view(np.uint64)
+        self.address = system.address_of(self.words)
+        self.words[[Pool.SLEEP, Pool.WAKE, Pool.YIELD]] = system.waiting_functions()
+        self.reset()
+        system.keep_forever(self.words)
+
+    def reset(self) -> None:
+        """A forked child has none of the workers. It starts its own at its next call."""
+        self.words[Pool.BUSY :] = 0
+        self.threads = 1
+        self.lock = threading.Lock()
+
+    def grow(self, threads: int, code: system.Executable, worker: int) -> None:
+        with self.lock:
+            for number in range(self.threads, threads):
+                slot = self.words[Pool.SLOTS + number * Slot.WORDS :]
+                slot[[Slot.SIGNAL, Slot.POOL, Slot.NUMBER]] = (
+                    system.new_signal(),
+                    self.address,
+                    number,
+                )
+                system.keep_forever(code)
+                # If this fails, the other threads take the missing one's share.
+                system.start_thread(code.address + worker, system.address_of(slot))
+                self.threads = number + 1
+
+
+POOL = _ThreadPool()
+os.register_at_fork(after_in_child=POOL.reset)

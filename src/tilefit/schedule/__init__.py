@@ -1,0 +1,1 @@
+"""From graph nodes to kernels, and from tensors to places in memory."""

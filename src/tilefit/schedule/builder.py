@@ -1,0 +1,105 @@
+"""A small language for writing kernels, so that a schedule reads like the loops that it emits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+
+from tilefit.ir.address import delinearize
+from tilefit.ir.dtypes import BOOL, U64
+from tilefit.ir.index import Axis, Index, at_most, minimum, product
+from tilefit.ir.kernel import Assign, For, If, Register, Statement
+from tilefit.ir.scalar import Bound, Const, Scalar, cast, const, index_value, undecided
+
+
+def holds(bounds: Sequence[Bound]) -> Scalar:
+    """The condition that `0 <= index < extent` for every bound."""
+    open_bounds = undecided(bounds)
+    if not open_bounds:
+        return const(open_bounds is not None, BOOL)
+    tests = (cast(index_value(i), U64) < cast(index_value(n), U64) for i, n in open_bounds)
+    return reduce(Scalar.__and__, tests)
+
+
+def less(left: Index, right: Index) -> Scalar:
+    if at_most(right, left) or at_most(left + 1, right):
+        return const(not at_most(right, left), BOOL)
+    return index_value(left) < index_value(right)
+
+
+class KernelBuilder:
+    def __init__(self) -> None:
+        self.body: list[Statement] = []
+        self.task = Axis("task", 1)
+        self._block = self.body
+        self._names = 0
+
+    def name(self, stem: str) -> str:
+        self._names += 1
+        return f"{stem}{self._names}"
+
+    def add(self, statement: Statement) -> None:
+        self._block.append(statement)
+
+    def parallel(self, *extents: Index) -> tuple[Index, ...]:
+        """Share this space out between threads. Gives the indices of one task."""
+        self.task = Axis("task", product(extents))
+        return delinearize(self.task if self.task.extent != 1 else 0, extents)
+
+    @contextmanager
+    def _inside(self, block: list[Statement]) -> Iterator[None]:
+        outer, self._block = self._block, block
+        yield
+        self._block = outer
+
+    def loop(
+        self, stem: str, extent: Index, start: Index = 0, stop: Index | None = None
+    ) -> Iterator[Index]:
+        """`for i in loop(...)` emits its body once, inside a loop over part of `range(extent)`."""
+        stop = extent if stop is None else minimum(stop, extent)
+        if at_most(stop, start):
+            return
+        if stop - start == 1:
+            yield start
+            return
+        statement = For(Axis(self.name(stem), extent), start, stop, [])
+        self.add(statement)
+        with self._inside(statement.body):
+            yield statement.axis
+
+    def block_of(self, stem: str, extent: Index, block: Index, size: int) -> Iterator[Index]:
+        """A loop over one of the blocks of `size` that `range(extent)` falls into."""
+        return self.loop(stem, extent, block * size, (block + 1) * size)
+
+    def loops(self, axes: Sequence[Axis]) -> Iterator[dict[Axis, Index]]:
+        if not axes:
+            yield {}
+            return
+        for first in self.loop("r", axes[0].extent):
+            for rest in self.loops(axes[1:]):
+                yield {axes[0]: first, **rest}
+
+    def branch(
+        self,
+        condition: Scalar,
+        if_true: Callable[[], object],
+        if_false: Callable[[], object] = lambda: None,
+    ) -> None:
+        if isinstance(condition, Const):
+            (if_true if condition.value else if_false)()
+            return
+        statement = If(condition, [], [])
+        self.add(statement)
+        with self._inside(statement.body):
+            if_true()
+        with self._inside(statement.otherwise):
+            if_false()
+
+    def let(self, stem: str, value: Scalar, lanes: int | None = None) -> Register:
+        register = Register(self.name(stem), value.dtype, lanes or value.lanes)
+        self.assign(register, value)
+        return register
+
+    def assign(self, register: Register, value: Scalar) -> None:
+        self.add(Assign(register, value))

@@ -1,0 +1,357 @@
+"""The contraction family: matrix products and convolutions, as register tiles over packed panels.
+
+A tile broadcasts scalars from `height` rows of the left operand against one panel of the right.
+The depth falls into segments: stretches of its innermost axis, one for each tap of a window. In a
+segment each row is a plain pointer, aimed at a row of fill values if the tap lies in the padding.
+A left operand that is more than a load is first computed into scratch.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from tilefit.ir.address import axes_in, delinearize, spread, volume
+from tilefit.ir.index import (
+    Axis,
+    Index,
+    ceildiv,
+    clamp,
+    estimate,
+    maximum,
+    minimum,
+    product,
+    stride_along,
+)
+from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
+from tilefit.ir.scalar import Apply, Const, Dynamic, Within, apply, const
+from tilefit.ir.term import find, rewrite, substitute
+from tilefit.schedule.builder import KernelBuilder, holds, less
+from tilefit.schedule.cpu import tiles
+from tilefit.schedule.cpu.map import plain_plan
+from tilefit.schedule.cpu.sweep import Vector, op_cycles, sweep
+from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Plan
+from tilefit.schedule.vectorize import Lanes
+from tilefit.targets.cpu import CpuTarget
+from tilefit.transforms.recognize import Contraction
+
+_UNROLL = int(os.environ.get("UN", 4))
+
+
+@dataclass(frozen=True)
+class ContractionPlan(Plan):
+    found: Contraction
+    lanes: int
+    height: int  # rows in a tile
+    width: int  # columns in a panel
+    segment: int  # the most depth in a segment
+    segments: int  # in a block of depth
+    tiles: int  # in a task
+    panels: int  # in a task
+    prefetch: bool
+
+    def describe(self) -> str:
+        block = f"{self.tiles * self.height}x{self.panels * self.width}"
+        staged = ", staged" if self.is_staged else ""
+        return f"contraction: tiles of {self.height}x{self.width}, blocks of {block}x{self.segment * self.segments}{staged}"
+
+    def cycles(self) -> Index:
+        work = volume(self.found.total.axes) + 2 * op_cycles(self.nest.body)
+        return volume(self.nest.axes) * work // (2 * self.lanes)
+
+    @cached_property
+    def direct(self) -> Within | None:
+        return _direct_operand(self.found)
+
+    @property
+    def is_staged(self) -> bool:
+        return self.direct is None
+
+    @property
+    def is_padded(self) -> bool:
+        return self.direct is not None and bool(self.direct.bounds)
+
+    @cached_property
+    def segment_shape(self) -> list[Index]:
+        *taps, inner = self.found.total.axes
+        return [*(tap.extent for tap in taps), ceildiv(inner.extent, self.segment)]
+
+    @cached_property
+    def blocks(self) -> Index:
+        return maximum(ceildiv(product(self.segment_shape), self.segments), 1)
+
+    @cached_property
+    def sums(self) -> Buffer:
+        """One tile on its way to the epilogue, or a task's tiles between blocks of depth."""
+        count = 1 if self.blocks == 1 else self.tiles * self.panels
+        return Buffer("sums", self.found.total.dtype, count * self.height * self.width)
+
+    @cached_property
+    def rows(self) -> Buffer:
+        """A task's share of the left operand if that is staged, and else one row of padding."""
+        count = self.tiles * self.height * self.segments if self.is_staged else 1
+        return Buffer("rows", self.found.total.dtype, count * self.row_pitch)
+
+    @property
+    def row_pitch(self) -> int:
+        return -(-self.segment // self.lanes) * self.lanes
+
+    def scratch(self) -> tuple[Buffer, ...]:
+        return (self.sums, self.rows) if self.is_staged or self.is_padded else (self.sums,)
+
+    def emit(self, builder: KernelBuilder) -> None:
+        _Emitter(self, builder).task()
+
+
+def _direct_operand(found: Contraction) -> Within | None:
+    """The left operand as a guarded read, if a pointer can walk it through a segment."""
+    lhs, inner = found.lhs, found.total.axes[-1]
+    guard = lhs if isinstance(lhs, Within) else Within((), lhs, const(0, lhs.dtype))
+    if not isinstance(guard.value, Read) or not isinstance(guard.fill, Const) or find(Dynamic, lhs):
+        return None
+    stride = stride_along(guard.value.address, inner)
+    if stride is None or (guard.bounds and stride != 1):
+        return None
+    return None if any(inner in axes_in(index) for index, _ in guard.bounds) else guard
+
+
+class _Emitter:
+    def __init__(self, plan: ContractionPlan, builder: KernelBuilder) -> None:
+        self.plan, self.builder, self.found = plan, builder, plan.found
+        self.lanes = Lanes(builder, plan.lanes)
+        (self.column,), self.inner = self.found.columns, self.found.total.axes[-1]
+        self.row_count = volume(self.found.rows)
+        self.tile_count = ceildiv(self.row_count, plan.height)
+        self.panel_count = ceildiv(self.column.extent, plan.width)
+        down, across = ceildiv(self.tile_count, plan.tiles), ceildiv(self.panel_count, plan.panels)
+        # Neighbouring tasks go to one thread, so each thread should read part of the larger operand.
+        if estimate(self.row_count) < estimate(self.column.extent) * float(
+            os.environ.get("ORD", 1)
+        ):
+            batch, self.across, self.down = builder.parallel(volume(self.found.batch), across, down)
+        else:
+            batch, self.down, self.across = builder.parallel(volume(self.found.batch), down, across)
+        self.batch = spread(batch, self.found.batch)
+
+    def task(self) -> None:
+        plan, builder = self.plan, self.builder
+        if plan.direct is not None and plan.is_padded:
+            for vector in builder.loop("v", plan.row_pitch // plan.lanes):
+                builder.add(
+                    Write(Read(plan.rows, vector * plan.lanes, plan.lanes, None), plan.direct.fill)
+                )
+        for block in builder.loop("block", plan.blocks):
+            if plan.is_staged:
+                self._stage(block)
+            for panel in builder.block_of("panel", self.panel_count, self.across, plan.panels):
+                for tile in builder.block_of("tile", self.tile_count, self.down, plan.tiles):
+                    self._tile_of_any_height(block, panel, tile, self._heights())
+                    finish = partial(self._epilogue, panel, tile)
+                    builder.branch(less(plan.blocks - 2, block), finish)
+
+    def _heights(self) -> list[int]:
+        """Shorter tiles for the last rows, which would otherwise be computed several times."""
+        height, rest = self.plan.height, self.row_count % self.plan.height
+        if not isinstance(rest, int):
+            return sorted({1, -(-height // 2), height})
+        is_wasteful = rest and (height - rest) * 50 > estimate(self.row_count)
+        return [rest, height] if is_wasteful else [height]
+
+    def _tile_of_any_height(
+        self, block: Index, panel: Index, tile: Index, heights: list[int]
+    ) -> None:
+        shortest, *taller = heights
+        self.builder.branch(
+            less(self.row_count - tile * self.plan.height, shortest + 1) if taller else less(0, 1),
+            partial(self._tile, block, panel, tile, shortest),
+            partial(self._tile_of_any_height, block, panel, tile, taller),
+        )
+
+    def _segments(self, block: Index) -> Iterator[tuple[Index, dict[Axis, Index], Index]]:
+        """For each segment of a block: its slot, where in the depth it starts, and its length."""
+        plan, shape = self.plan, self.plan.segment_shape
+        for segment in self.builder.block_of("segment", product(shape), block, plan.segments):
+            *taps, piece = delinearize(segment, shape)
+            start = dict(zip(self.found.total.axes, (*taps, piece * plan.segment), strict=True))
+            length = minimum(plan.segment, self.inner.extent - piece * plan.segment)
+            yield segment % plan.segments, start, length
+
+    def _at_row(self, row: Index) -> dict[Axis, Index]:
+        return self.batch | spread(row, self.found.rows)
+
+    def _staged_at(self, row: Index, slot: Index) -> Index:
+        plan = self.plan
+        return (row % (plan.tiles * plan.height) * plan.segments + slot) * plan.row_pitch
+
+    def _stage(self, block: Index) -> None:
+        plan, builder, lanes = self.plan, self.builder, self.lanes
+        for row in builder.block_of("row", self.row_count, self.down, plan.tiles * plan.height):
+            for slot, start, length in self._segments(block):
+                vectors = plan.row_pitch // plan.lanes
+                for vector in builder.loop("v", vectors, stop=ceildiv(length, plan.lanes)):
+                    k = vector * plan.lanes + lanes.lane
+                    at = self._at_row(row) | start | {self.inner: start[self.inner] + k}
+                    value = lanes.value(substitute(self.found.lhs, at), ((k, length),))
+                    lanes.write(Read(plan.rows, self._staged_at(row, slot) + k, 1, None), value)
+
+    def _row_pointer(
+        self, row: Index, slot: Index, start: dict[Axis, Index]
+    ) -> tuple[Buffer, Index]:
+        """A view of one row of the left operand in one segment, and its stride."""
+        plan, view = self.plan, Buffer(self.builder.name("row"), self.found.total.dtype)
+        if plan.direct is None:
+            self.builder.add(View(view, plan.rows, self._staged_at(row, slot)))
+            return view, 1
+        at, read = self._at_row(row) | start, plan.direct.value
+        assert isinstance(read, Read)
+        inside = holds([(substitute(index, at), extent) for index, extent in plan.direct.bounds])
+        guard = (inside, plan.rows) if plan.direct.bounds else ()
+        self.builder.add(View(view, read.buffer, substitute(read.address, at), *guard))
+        return view, stride_along(read.address, self.inner) or 0
+
+    def _sums_at(self, panel: Index, tile: Index) -> Index:
+        plan = self.plan
+        slot = 0 if plan.blocks == 1 else panel % plan.panels * plan.tiles + tile % plan.tiles
+        return slot * plan.height * plan.width
+
+    def _tile(self, block: Index, panel: Index, tile: Index, height: int) -> None:
+        plan, builder, zero = self.plan, self.builder, const(0, self.found.total.dtype)
+        columns = range(0, plan.width, plan.lanes)
+        sums = [[builder.let("sum", zero, plan.lanes) for _ in columns] for _ in range(height)]
+        places = {
+            total: Read(
+                plan.sums, self._sums_at(panel, tile) + r * plan.width + c, plan.lanes, None
+            )
+            for r, row in enumerate(sums)
+            for c, total in zip(columns, row, strict=True)
+        }
+
+        def resume() -> None:
+            for total, place in places.items():
+                builder.assign(total, place)
+
+        builder.branch(less(0, block), resume)
+        rows = [minimum(tile * plan.height + r, self.row_count - 1) for r in range(height)]
+        for slot, start, length in self._segments(block):
+            pointers = [self._row_pointer(row, slot, start) for row in rows]
+            rhs = substitute(self.found.rhs, self.batch | start | {self.column: panel * plan.width})
+            assert isinstance(rhs, Read)
+            step = partial(self._multiply, sums, pointers, rhs)
+            ahead = self._prefetch_start(block, panel, tile, slot, rhs)
+            for group in builder.loop("k", ceildiv(plan.segment, _UNROLL), stop=length // _UNROLL):
+                if plan.prefetch:
+                    builder.add(Prefetch(rhs.buffer, ahead + group * self._prefetch_step))
+                for k in range(_UNROLL):
+                    step(group * _UNROLL + k)
+            for rest in builder.loop("k", plan.segment, length // _UNROLL * _UNROLL, length):
+                step(rest)
+        for total, place in places.items():
+            builder.add(Write(place, total))
+
+    def _multiply(
+        self,
+        sums: Sequence[Sequence[Register]],
+        pointers: Sequence[tuple[Buffer, Index]],
+        rhs: Read,
+        k: Index,
+    ) -> None:
+        plan, builder = self.plan, self.builder
+        first = rhs.address + k * plan.width
+        columns = range(0, plan.width, plan.lanes)
+        right = [
+            builder.let("right", Read(rhs.buffer, first + c, plan.lanes, None)) for c in columns
+        ]
+        for row, (view, stride) in zip(sums, pointers, strict=True):
+            left = builder.let("left", Read(view, k * stride, 1, None), plan.lanes)
+            for total, vector in zip(row, right, strict=True):
+                builder.assign(total, apply("fma", left, vector, total))
+
+    @property
+    def _prefetch_step(self) -> int:
+        """The tiles of a task share out the next panel, which hides the wait for memory."""
+        return min(
+            -(-self.plan.width * _UNROLL // self.plan.tiles), 64 // self.found.total.dtype.size
+        )
+
+    def _prefetch_start(
+        self, block: Index, panel: Index, tile: Index, slot: Index, rhs: Read
+    ) -> Index:
+        plan = self.plan
+        panel_size = volume(self.found.total.axes) * plan.width
+        block_size = plan.segments * plan.segment * plan.width
+        # After a task's last panel comes its first, in the next block of depth.
+        wraps = clamp(panel % plan.panels + 2 - plan.panels, 0, 1) * clamp(
+            plan.blocks - 1 - block, 0, 1
+        )
+        next_panel = panel_size + wraps * (block_size - plan.panels * panel_size)
+        share = tile % plan.tiles * (plan.segment // _UNROLL) * self._prefetch_step
+        return rhs.address + next_panel + share
+
+    def _epilogue(self, panel: Index, tile: Index) -> None:
+        plan, builder, lanes = self.plan, self.builder, self.lanes
+        first_row, first_column = tile * plan.height, panel * plan.width
+
+        def store(columns: Index) -> None:
+            for r in builder.loop("row", plan.height, stop=self.row_count - first_row):
+
+                def step(vectors: Sequence[Vector], r: Index = r) -> None:
+                    for vector in vectors:
+                        at = self._at_row(first_row + r) | {
+                            self.column: first_column + vector.position
+                        }
+                        waiting = self._sums_at(panel, tile) + r * plan.width + vector.position
+                        total = lanes.value(Read(plan.sums, waiting, 1, None))
+                        body = rewrite(
+                            plan.nest.body, {self.found.total: builder.let("sum", total)}.get
+                        )
+                        lanes.write(
+                            substitute(plan.nest.store, at), substitute(body, at), vector.bounds
+                        )
+
+                if isinstance(columns, int):
+                    sweep(lanes, columns, plan.width // plan.lanes, step)
+                    continue
+                for v in builder.loop(
+                    "v", plan.width // plan.lanes, stop=ceildiv(columns, plan.lanes)
+                ):
+                    position = v * plan.lanes + lanes.lane
+                    step([Vector(position, ((position, columns),))])
+
+        rest = self.column.extent % plan.width
+        is_whole = (
+            less(first_column + plan.width - 1, self.column.extent) if rest != 0 else less(0, 1)
+        )
+        builder.branch(is_whole, partial(store, plan.width), partial(store, rest))
+
+
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+    (total,), width = nest.reductions, nest.panel
+    assert isinstance(total.values[0], Apply) and width is not None
+    lhs, rhs = total.values[0].operands
+    found = Contraction.of(total, lhs, rhs, nest.axes)
+    sizes, lanes = tiles.Sizes.of(found), target.lanes(total.dtype)
+    depth = tiles.depth_block(sizes, width, target)
+    if _direct_operand(found) is None:
+        depth = min(depth, 512)
+    *taps, inner = total.axes
+    segment = depth
+    if isinstance(inner.extent, int):
+        segment = -(-inner.extent // -(-inner.extent // depth))
+        segment = segment if segment == inner.extent else -(-segment // lanes) * lanes
+    count = max(estimate(volume(taps) * ceildiv(inner.extent, segment)), 1)
+    segments = -(-count // -(-count // max(depth // segment, 1)))
+    cycles = partial(tiles.panel_cycles, sizes, vectors=width // lanes)
+    for height in sorted(tiles.fitting_heights(width // lanes, target), key=cycles):
+        work = cycles(height) * sizes.batch * sizes.columns / width
+        shape = tiles.task_shape(sizes, height, width, segment * segments, work, target)
+        prefetch = (
+            sizes.depth * sizes.columns * sizes.element_bytes > target.l2_bytes // 4
+            and not os.environ.get("NOPF")
+        )
+        yield ContractionPlan(
+            nest, found, lanes, height, width, segment, segments, *shape, prefetch
+        )
+    yield plain_plan(nest)

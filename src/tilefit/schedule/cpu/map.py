@@ -1,0 +1,181 @@
+"""The map family: each lane computes one element, with any reductions that it needs.
+
+It covers elementwise ops, copies, gathers, pools, depthwise convolutions and column reductions.
+With one lane and no unrolling it is the plain plan, which can run any of those or a contraction.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilefit.ir.address import axes_in, points, spread, typical_stride, volume
+from tilefit.ir.index import Axis, Index, bounds, ceildiv, estimate, stride_along
+from tilefit.ir.kernel import Read
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import Bound, Dynamic, Scalar, Within, within
+from tilefit.ir.term import Term, find, rewrite, substitute
+from tilefit.schedule.builder import KernelBuilder, holds
+from tilefit.schedule.cpu.sweep import (
+    Vector,
+    accumulate,
+    lane_count,
+    nest_cycles,
+    start_state,
+    sweep,
+)
+from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Plan
+from tilefit.schedule.vectorize import Lanes
+from tilefit.targets.cpu import CpuTarget
+
+_TASK_ELEMENTS = 2048
+_TRANSPOSE_TILE = 32
+_MOST_UNROLLED_TAPS = 25
+_NO_AXIS = Axis("none", 1)
+
+
+@dataclass(frozen=True)
+class MapPlan(Plan):
+    """A task is `rows` steps along `second` by `chunk` elements along `vector`."""
+
+    vector: Axis
+    second: Axis
+    lanes: int
+    unroll: int
+    chunk: int
+    rows: int
+    taps: int  # how many steps of a reduction are unrolled
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.lanes == 1 and self.taps == 1 and self.vector.extent != 1
+
+    def describe(self) -> str:
+        return f"map: {self.unroll}x{self.lanes} lanes, tasks of {self.rows}x{self.chunk}"
+
+    def cycles(self) -> Index:
+        return nest_cycles(self.nest, self.lanes)
+
+    def emit(self, builder: KernelBuilder) -> None:
+        lanes = Lanes(builder, self.lanes)
+        outer = [axis for axis in self.nest.axes if axis not in (self.vector, self.second)]
+        position, block, chunk = builder.parallel(
+            volume(outer),
+            ceildiv(self.second.extent, self.rows),
+            ceildiv(self.vector.extent, self.chunk),
+        )
+
+        def row_of(body: Scalar, at: dict[Axis, Index]) -> None:
+            def step(vectors: Sequence[Vector]) -> None:
+                self._elements(lanes, body, at, vectors)
+
+            sweep(lanes, self.vector.extent, self.unroll, step, (chunk, self.chunk))
+
+        for row in builder.block_of("row", self.second.extent, block, self.rows):
+            at = {**spread(position, outer), self.second: row}
+            inside, unguarded = self._interior
+            builder.branch(
+                holds([(substitute(index, at), extent) for index, extent in inside]),
+                lambda at=at: row_of(unguarded, at),  # type: ignore[misc]
+                lambda at=at: row_of(self.nest.body, at),  # type: ignore[misc]
+            )
+
+    @cached_property
+    def _interior(self) -> tuple[list[Bound], Scalar]:
+        """Where a window meets no padding, and the body for there."""
+        taps = [axis for total in self.nest.reductions for axis in total.axes]
+        conditions: dict[Bound, list[Bound]] = {}
+        for guard in find(Within, *self.nest.reductions) if self.taps > 1 else []:
+            for index, extent in guard.bounds:
+                fixed = substitute(index, dict.fromkeys(taps, 0))
+                reach = index - fixed
+                is_regular = axes_in(reach).issubset(taps) and not find(Dynamic, index)
+                if is_regular and self.vector not in axes_in(index):
+                    conditions[index, extent] = [(fixed + end, extent) for end in bounds(reach)]
+
+        def unguard(term: Term) -> Scalar | None:
+            if not isinstance(term, Within):
+                return None
+            kept = [bound for bound in term.bounds if bound not in conditions]
+            return within(kept, rewrite(term.value, unguard), rewrite(term.fill, unguard))
+
+        return list(itertools.chain(*conditions.values())), rewrite(self.nest.body, unguard)
+
+    def _elements(
+        self, lanes: Lanes, body: Scalar, at: dict[Axis, Index], vectors: Sequence[Vector]
+    ) -> None:
+        places = [{**at, self.vector: vector.position} for vector in vectors]
+        known: list[dict[Term, Scalar]] = [{} for _ in vectors]
+        for total in find(Reduce, body):
+            states = [start_state(lanes, total) for _ in vectors]
+            looped, unrolled = self._split_taps(total.axes)
+            for outer in lanes.builder.loops(looped):
+                for taps in itertools.product(*(range(estimate(a.extent)) for a in unrolled)):
+                    step = {**outer, **dict(zip(unrolled, taps, strict=True))}
+                    for n, vector in enumerate(vectors):
+                        terms = (rewrite(value, known[n].get) for value in total.values)
+                        terms = (substitute(term, places[n] | step) for term in terms)
+                        values = tuple(lanes.value(term, vector.bounds) for term in terms)
+                        accumulate(lanes, total, states[n], values)
+            for results, state in zip(known, states, strict=True):
+                results[total] = state[total.pick]
+        for vector, place, results in zip(vectors, places, known, strict=True):
+            value = substitute(rewrite(body, results.get), place)
+            lanes.write(substitute(self.nest.store, place), value, vector.bounds)
+
+    def _split_taps(self, axes: Sequence[Axis]) -> tuple[Sequence[Axis], Sequence[Axis]]:
+        for first in range(len(axes)):
+            count = volume(axes[first:])
+            if isinstance(count, int) and 0 < count <= self.taps:
+                return axes[:first], axes[first:]
+        return axes, ()
+
+
+def _lane_cost(nest: Nest, axis: Axis, lanes: int) -> float:
+    """Cycles for each element if `axis` runs across the lanes."""
+    cost = 2.0
+    for access in (nest.store, *find(Read, nest.body)):
+        repeats = points(axes_in(access) - set(nest.axes))
+        cost += repeats * (1 if stride_along(access.address, axis) in (0, 1) else 1.5 * lanes)
+    extent = max(estimate(axis.extent), 1)
+    return cost * -(-extent // lanes) / extent
+
+
+def plain_plan(nest: Nest) -> MapPlan:
+    vector = nest.axes[-1] if nest.axes else _NO_AXIS
+    return MapPlan(nest, vector, _NO_AXIS, 1, 1, 256, 1, 1)
+
+
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+    if nest.axes:
+        best = _vector_plan(nest, lane_count(nest, target))
+        yield best
+        yield replace(best, unroll=1, taps=1)
+    yield plain_plan(nest)
+
+
+def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
+    vector = min(reversed(nest.axes), key=lambda axis: _lane_cost(nest, axis, lanes))
+    while lanes > 2 and isinstance(vector.extent, int) and vector.extent <= lanes // 2:
+        lanes //= 2
+    others = [axis for axis in nest.axes if axis is not vector]
+    second = others[-1] if others else _NO_AXIS
+    depth = max((points(total.axes) for total in nest.reductions), default=1)
+    is_looped = any(not isinstance(volume(total.axes), int) for total in nest.reductions)
+    unroll = 4 if is_looped or depth > _MOST_UNROLLED_TAPS else 1
+    step = lanes * unroll
+    task = max(_TASK_ELEMENTS // max(depth, 1), 8 * step)
+    chunk = task
+    # An access that strides along the vectors is walked in tiles, so that its lines are reused.
+    for access in (nest.store, *find(Read, nest.body)):
+        crossing = [axis for axis in others if stride_along(access.address, axis) == 1]
+        if crossing and typical_stride(access.address, vector) > lanes:
+            second, chunk = crossing[0], _TRANSPOSE_TILE
+    chunk = -(-chunk // step) * step
+    rows = max(task // max(min(chunk, estimate(vector.extent)), 1), 1)
+    return MapPlan(
+        nest, vector, second, lanes, unroll, chunk, rows, _MOST_UNROLLED_TAPS // unroll + 1
+    )

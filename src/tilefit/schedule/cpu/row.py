@@ -1,0 +1,153 @@
+"""The row family: reductions along a row, then whatever follows them on that row.
+
+It covers softmax, every normalisation, and dot products. A task is one row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilefit.ir.address import axes_in, points, spread, volume
+from tilefit.ir.index import Axis, Index
+from tilefit.ir.kernel import Register, Shuffle
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import Apply, Scalar, is_costly, within
+from tilefit.ir.term import Term, rewrite, substitute, walk
+from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.cpu.sweep import (
+    Vector,
+    accumulate,
+    lane_count,
+    nest_cycles,
+    start_state,
+    sweep,
+)
+from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Plan
+from tilefit.schedule.vectorize import Lanes
+from tilefit.targets.cpu import CpuTarget
+
+
+@dataclass(frozen=True)
+class RowPlan(Plan):
+    lanes: int
+    unroll: int
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.lanes == 1
+
+    def describe(self) -> str:
+        return f"row: {len(self.nest.reductions)} reductions, {self.unroll}x{self.lanes} lanes"
+
+    def cycles(self) -> Index:
+        return nest_cycles(self.nest, self.lanes) + volume(self._outer) * 40
+
+    @cached_property
+    def _outer(self) -> tuple[Axis, ...]:
+        reductions = self.nest.reductions
+        return tuple(a for a in self.nest.axes if any(a in total.free for total in reductions))
+
+    @cached_property
+    def _inner(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.nest.axes if axis not in self._outer)
+
+    def emit(self, builder: KernelBuilder) -> None:
+        lanes = Lanes(builder, self.lanes)
+        (row,) = builder.parallel(volume(self._outer))
+        at = spread(row, self._outer)
+        known: dict[Term, Scalar] = {}
+        kept = self._kept()
+        for total in self.nest.reductions:
+            keep = kept[1] if kept and kept[0] is total else None
+            known[total] = self._reduce(lanes, total, at, known, keep)
+        if kept:
+            known[substitute(kept[1], self._onto_row(kept[0]))] = self.nest.store
+        body, store = substitute(rewrite(self.nest.body, known.get), at), self.nest.store
+        if not self._inner:
+            Lanes(builder, 1).write(substitute(store, at), body)
+            return
+        *outer, last = self._inner
+        for place in builder.loops(outer):
+
+            def step(vectors: Sequence[Vector], place: dict[Axis, Index] = place) -> None:
+                for vector in vectors:
+                    point = {**at, **place, last: vector.position}
+                    lanes.write(substitute(store, point), substitute(body, point), vector.bounds)
+
+            sweep(lanes, last.extent, 1, step)
+
+    def _onto_row(self, total: Reduce) -> dict[Axis, Axis]:
+        return dict(zip(total.axes, self._inner, strict=True))
+
+    def _kept(self) -> tuple[Reduce, Scalar] | None:
+        """A costly value that a reduction and the result both need. It waits in the result's row."""
+
+        def unconditional(value: Scalar) -> list[Term]:
+            return list(walk(value, prune=lambda term: not isinstance(term, Apply)))
+
+        final = set(unconditional(self.nest.body))
+        for total in self.nest.reductions:
+            if [a.extent for a in total.axes] == [a.extent for a in self._inner]:
+                for term in reversed(unconditional(total.values[0])):
+                    if (
+                        isinstance(term, Scalar)
+                        and is_costly(term)
+                        and term.dtype is self.nest.store.dtype
+                        and axes_in(term).issuperset(total.axes)
+                        and substitute(term, self._onto_row(total)) in final
+                    ):
+                        return total, term
+        return None
+
+    def _reduce(
+        self,
+        lanes: Lanes,
+        total: Reduce,
+        at: dict[Axis, Index],
+        known: dict[Term, Scalar],
+        keep: Scalar | None,
+    ) -> Register:
+        *outer, last = total.axes
+        unroll = 1 if any(map(is_costly, walk(*total.values))) else self.unroll
+        unroll = min(unroll, max(points([last]) // lanes.count, 1))
+        states = [start_state(lanes, total) for _ in range(unroll)]
+
+        def step(vectors: Sequence[Vector]) -> None:
+            for vector, state in zip(vectors, states, strict=False):
+                point, ready = {**at, **place, last: vector.position}, dict(known)
+                if keep is not None:
+                    value = substitute(rewrite(keep, known.get), point)
+                    ready[keep] = lanes.builder.let("kept", lanes.value(value, vector.bounds))
+                    waits_at = substitute(
+                        self.nest.store, {v: k for k, v in self._onto_row(total).items()}
+                    )
+                    lanes.write(substitute(waits_at, point), ready[keep], vector.bounds)
+                terms = (substitute(rewrite(value, ready.get), point) for value in total.values)
+                masked = map(within, [vector.bounds] * len(state), terms, total.identities)
+                accumulate(lanes, total, state, tuple(map(lanes.value, masked)))
+
+        for place in lanes.builder.loops(outer):  # noqa: B007  (`step` reads it)
+            sweep(lanes, last.extent, unroll, step)
+        for other in states[1:]:
+            accumulate(lanes, total, states[0], tuple(other))
+        return _across_lanes(lanes.builder, total, states[0])
+
+
+def _across_lanes(builder: KernelBuilder, total: Reduce, state: Sequence[Register]) -> Register:
+    while half := state[0].lanes // 2:
+        low, high = (
+            tuple(Shuffle(part, tuple(range(start, start + half))) for part in state)
+            for start in (0, half)
+        )
+        state = [builder.let("acc", value) for value in total.reducer.combine(low, high)]
+    return state[total.pick]
+
+
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+    lanes = lane_count(nest, target)
+    yield RowPlan(nest, lanes, 4)
+    yield RowPlan(nest, lanes, 1)
+    yield RowPlan(nest, 1, 1)

@@ -1,0 +1,95 @@
+"""What the CPU schedules share: walking an axis in vectors, and accumulating along the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilefit.ir.address import volume
+from tilefit.ir.index import Index, ceildiv, total
+from tilefit.ir.kernel import Register
+from tilefit.ir.reduction import SUM, Reduce, State
+from tilefit.ir.scalar import Apply, Scalar, apply, is_costly
+from tilefit.ir.term import find, walk
+from tilefit.schedule.builder import less
+from tilefit.schedule.nest import Nest
+from tilefit.schedule.vectorize import Bounds, Lanes
+from tilefit.targets.cpu import CpuTarget
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Positions along an axis, in terms of the lane. A tail has bounds that mask its excess."""
+
+    position: Index
+    bounds: Bounds = ()
+
+
+def sweep(
+    lanes: Lanes,
+    extent: Index,
+    unroll: int,
+    body: Callable[[Sequence[Vector]], None],
+    chunk: tuple[Index, int] | None = None,
+) -> None:
+    """Call `body` on up to `unroll` vectors at a time, to cover `range(extent)`.
+
+    `chunk` is (which, size), to cover one chunk only. The size is a multiple of a whole step.
+    """
+    builder, width, step = lanes.builder, lanes.count, lanes.count * unroll
+    whole = extent // step
+    which, size = chunk or (0, 0)
+    steps = builder.block_of("v", whole, which, size // step) if chunk else builder.loop("v", whole)
+    for index in steps:
+        body([Vector(index * step + n * width + lanes.lane) for n in range(unroll)])
+
+    def masked(vector: Index) -> Vector:
+        position = whole * step + vector * width + lanes.lane
+        return Vector(position, ((position, extent),))
+
+    def tail() -> None:
+        vectors = ceildiv(extent % step, width)
+        if isinstance(vectors, int):
+            body([masked(vector) for vector in range(vectors)])
+            return
+        for vector in builder.loop("tail", unroll, stop=vectors):
+            body([masked(vector)])
+
+    if extent % step != 0:
+        builder.branch(less(extent - 1, (which + 1) * size) if chunk else less(0, 1), tail)
+
+
+def accumulate(lanes: Lanes, total: Reduce, state: Sequence[Register], values: State) -> None:
+    """Combine lowered `values` into `state`."""
+    term = values[0]
+    if total.reducer is SUM and isinstance(term, Apply) and term.op == "mul":
+        combined: State = (apply("fma", *term.operands, state[0]),)
+    else:
+        combined = total.reducer.combine(tuple(state), values)
+    if len(state) > 1:  # each part is computed from the old values of all
+        combined = tuple(lanes.builder.let("next", value) for value in combined)
+    for register, value in zip(state, combined, strict=True):
+        lanes.builder.assign(register, value)
+
+
+def start_state(lanes: Lanes, total: Reduce) -> list[Register]:
+    return [lanes.builder.let("acc", identity, lanes.count) for identity in total.identities]
+
+
+def lane_count(nest: Nest, target: CpuTarget) -> int:
+    """As many lanes as a register holds of the narrowest type that the nest computes in."""
+    return max(target.lanes(term.dtype) for term in find(Scalar, nest.body, nest.store))
+
+
+def op_cycles(value: Scalar) -> int:
+    """Rough cycles for one vector of a value, leaving out the reductions in it."""
+    terms = walk(value, prune=lambda term: isinstance(term, Reduce))
+    return 1 + sum(16 if is_costly(term) else 1 for term in terms if isinstance(term, Scalar)) // 2
+
+
+def nest_cycles(nest: Nest, lanes: int) -> Index:
+    work = [volume(nest.axes) * op_cycles(nest.body)]
+    for each in nest.reductions:
+        rows = [axis for axis in nest.axes if axis in each.free]
+        work.append(volume((*rows, *each.axes)) * op_cycles(each.values[0]))
+    return total(work) // lanes

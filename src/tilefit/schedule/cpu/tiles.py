@@ -1,0 +1,103 @@
+"""The cost model that ranks register tiles and cache blocks for contractions.
+
+Costs are cycles on a core that, each cycle, starts two vector multiply-adds and two loads.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from tilefit.ir.address import points
+from tilefit.targets.cpu import CpuTarget
+from tilefit.transforms.recognize import Contraction
+
+_FMA_LATENCY = 4
+_TILE_OVERHEAD = 40  # setting up row pointers, and leaving the inner loop
+_MOST_ROWS = 8  # each needs an address register
+_OUTER_CACHE_BYTES_PER_CYCLE = 16
+_THREADS_TO_FEED = 4
+
+
+def _ceil(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A contraction's typical extents."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    element_bytes: int
+
+    @staticmethod
+    def of(found: Contraction) -> Sizes:
+        spaces = (found.batch, found.rows, found.columns, found.total.axes)
+        batch, rows, columns, depth = (max(points(axes), 1) for axes in spaces)
+        return Sizes(batch, rows, columns, depth, found.total.dtype.size)
+
+
+def fitting_heights(vectors: int, target: CpuTarget) -> range:
+    """The tile heights that need no spill: accumulators, a row of the panel and a broadcast."""
+    spare = target.vector_registers - vectors - (1 if target.has_fma else 2)
+    return range(1, min(spare // vectors, _MOST_ROWS) + 1)
+
+
+def tile_cycles(height: int, vectors: int, depth: int) -> float:
+    step = max(height * vectors / 2, (height + vectors) / 2, _FMA_LATENCY)
+    # A load is never quite free, and one from the panel may miss the first cache.
+    return depth * (step + 0.04 * height + 0.16 * vectors) + _TILE_OVERHEAD + height * vectors
+
+
+def panel_cycles(sizes: Sizes, height: int, vectors: int) -> float:
+    whole, rest = divmod(sizes.rows, height)
+    last = tile_cycles(rest, vectors, sizes.depth) if rest else 0
+    return whole * tile_cycles(height, vectors, sizes.depth) + last
+
+
+def panel_width(found: Contraction, target: CpuTarget) -> int:
+    sizes, lanes = Sizes.of(found), target.lanes(found.total.dtype)
+    if "NV" in os.environ:
+        return int(os.environ["NV"]) * lanes
+
+    def cycles(vectors: int) -> float:
+        best = min(panel_cycles(sizes, h, vectors) for h in fitting_heights(vectors, target))
+        return best * _ceil(sizes.columns, vectors * lanes)
+
+    return min(range(1, 7), key=cycles) * lanes
+
+
+def depth_block(sizes: Sizes, width: int, target: CpuTarget) -> int:
+    """How much of the depth to take at a time, so that a panel of it stays in the cache."""
+    return int(os.environ.get("KB", 131072)) // (width * sizes.element_bytes)
+
+
+def task_shape(
+    sizes: Sizes, height: int, width: int, depth: int, cycles: float, target: CpuTarget
+) -> tuple[int, int]:
+    """The tiles and panels in a task. Large tasks reread less; small ones share out more evenly."""
+    tiles, panels = _ceil(sizes.rows, height), _ceil(sizes.columns, width)
+    depth_bytes = sizes.depth * sizes.element_bytes
+
+    def cost(shape: tuple[int, int]) -> float:
+        down, across = _ceil(tiles, shape[0]), _ceil(panels, shape[1])
+        rows, columns = shape[0] * height, shape[1] * width
+        rows_fit = rows * min(depth, sizes.depth) * sizes.element_bytes <= target.l2_bytes // int(
+            os.environ.get("L2F", 2)
+        )
+        rereads = sizes.rows * (across if rows_fit else panels) + sizes.columns * down
+        traffic = sizes.batch * rereads * depth_bytes / _OUTER_CACHE_BYTES_PER_CYCLE
+        tasks = sizes.batch * down * across
+        too_large = rows * columns * sizes.element_bytes > target.l2_bytes // 4
+        return traffic + cycles * _THREADS_TO_FEED / 2 / tasks + 100 * tasks + too_large * 1e30
+
+    def even_parts(count: int) -> list[int]:
+        return sorted({_ceil(count, _ceil(count, size)) for size in _BLOCK_SIZES})
+
+    return min(((t, p) for t in even_parts(tiles) for p in even_parts(panels)), key=cost)
+
+
+_BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)

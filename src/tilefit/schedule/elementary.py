@@ -1,0 +1,176 @@
+"""Elementary functions in ops that every target has. They have no branches, so they vectorise.
+
+The f32 coefficients are minimax fits. f64 uses longer series, and f32 borrows those where its own
+precision would not do.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tilefit.ir.dtypes import BF16, F16, F32, F64, I32, I64
+from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
+from tilefit.schedule.narrow_floats import from_bits, to_bits
+
+_INTEGER = {F32: I32, F64: I64}
+_FRACTION_BITS = {F32: 23, F64: 52}
+_BIAS = {F32: 127, F64: 1023}
+# ln 2 in two parts, the first so short that its small multiples are exact.
+_LN2 = {
+    F32: (0.693359375, -2.1219444005469057e-4),
+    F64: (0.6931471803691238, 1.9082149292705877e-10),
+}
+_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
+
+_EXP_TAIL = {  # (exp(r) - 1 - r) / r², for |r| <= ln(2) / 2
+    F32: [0.5, 0.16666577, 0.0416665542, 0.00836317853, 0.00139262326],
+    F64: [1 / math.factorial(n) for n in range(2, 14)],
+}
+_TANH = (
+    [1.0, 0.133797177, 0.00349403427, 2.05834772e-05, 1.33190673e-08],
+    [1.0, 0.467130329, 0.025871072, 0.000328309239, 7.76201734e-07],
+)
+_ERF = (
+    [1.12837915, 0.190407301, 0.0527488387, 0.00376565434, 0.000284883842, 2.05008437e-06],
+    [1.0, 0.502076817, 0.114109461, 0.014969291, 0.00116254511, 3.80917435e-05],
+)
+_SCALED_ERFC = [  # erfc(x) exp(x²), in powers of (x - 3) / (x + 3), for 0.5 <= x <= 6
+    0.17900115118138996, -0.3262335600430372, 0.24560380171233034, -0.1501159365007762,
+    0.07166583719803825, -0.024392499318644647, 0.00426913633030078, 0.0007077464341732944,
+    -0.0005970619006496577, 4.5255450137204264e-05, 6.405619751562886e-05, -1.286250964392893e-05,
+    -7.978617409848513e-06, 2.1309688021902763e-06, 1.2720098781727768e-06,
+    -3.0148123408224923e-07, -2.9858079203052165e-07, -5.746921306443855e-08,
+]  # fmt: skip
+
+
+def _fma(a: Scalar, b: Scalar | float, c: Scalar | float) -> Scalar:
+    return apply("fma", a, b, c)
+
+
+def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    result: Scalar = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = _fma(result, x, coefficient)
+    return result
+
+
+def _clamp(x: Scalar, low: float, high: float) -> Scalar:
+    return apply("min", apply("max", x, low), high)
+
+
+def _with_sign(magnitude: Scalar, sign: Scalar) -> Scalar:
+    integer = _INTEGER[sign.dtype]
+    sign_bit = bitcast(sign, integer) & integer.lowest
+    return bitcast(bitcast(magnitude, integer) | sign_bit, sign.dtype)
+
+
+def _nearest_multiple(x: Scalar, unit: float) -> tuple[Scalar, Scalar]:
+    """`round(x / unit)` as a float and as an integer, from the low bits of a large sum."""
+    magic = const(1.5 * 2.0 ** _FRACTION_BITS[x.dtype], x.dtype)
+    shifted, integer = _fma(x, 1 / unit, magic), _INTEGER[x.dtype]
+    return shifted - magic, bitcast(shifted, integer) - bitcast(magic, integer)
+
+
+def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """`exp(x)` is `(1 + first) * 2 ** second`."""
+    count, exponent = _nearest_multiple(x, math.log(2))
+    high, low = _LN2[x.dtype]
+    rest = _fma(count, -low, _fma(count, -high, x))
+    return _fma(rest * rest, _polynomial(rest, _EXP_TAIL[x.dtype]), rest), exponent
+
+
+def _power_of_two(exponent: Scalar) -> Scalar:
+    dtype = F32 if exponent.dtype is I32 else F64
+    return bitcast(exponent + _BIAS[dtype] << _FRACTION_BITS[dtype], dtype)
+
+
+def exp(x: Scalar) -> Scalar:
+    least, most = (-104.0, 89.0) if x.dtype is F32 else (-746.0, 710.0)
+    # Masked attention scores end here. Underflowing to zero is slow on some CPUs, so skip it.
+    vanishes = x < least
+    fraction, exponent = _exp_parts(select(vanishes, 0, apply("min", x, most)))
+    half = _power_of_two(exponent >> 1)  # in two steps, to reach both ends of the range
+    return select(
+        vanishes, 0, _fma(fraction, half, half) * _power_of_two(exponent - (exponent >> 1))
+    )
+
+
+def log(x: Scalar) -> Scalar:
+    dtype, integer, bits = x.dtype, _INTEGER[x.dtype], _FRACTION_BITS[x.dtype]
+    is_subnormal = x < 2.0 ** (1 - _BIAS[dtype])
+    pattern = bitcast(select(is_subnormal, x * 2.0**bits, x), integer)
+    exponent = pattern - bitcast(const(math.sqrt(0.5), dtype), integer) >> bits
+    mantissa = bitcast(pattern - (exponent << bits), dtype)
+    count = cast(cast(exponent, I32), dtype) - select(is_subnormal, const(bits, dtype), 0)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = [2 / (2 * n + 1) for n in range(5 if dtype is F32 else 11)]
+    high, low = _LN2[dtype]
+    result = _fma(count, high, _fma(count, low, ratio * _polynomial(ratio * ratio, series)))
+    result = select(x < math.inf, result, x)
+    return select(x <= 0, select(x < 0, const(math.nan, dtype), -math.inf), result)
+
+
+def _saturating_ratio(x: Scalar, limit: float, fit: tuple[list[float], list[float]]) -> Scalar:
+    x = _clamp(x, -limit, limit)
+    ratio = x * _polynomial(x * x, fit[0]) / _polynomial(x * x, fit[1])
+    return select(abs(x) >= limit, _with_sign(const(1, F32), x), _clamp(ratio, -1, 1))
+
+
+def tanh(x: Scalar) -> Scalar:
+    if x.dtype is F32:
+        return _saturating_ratio(x, 9.02, _TANH)
+    fraction, exponent = _exp_parts(2 * apply("min", abs(x), 20))
+    scale = _power_of_two(exponent)
+    grown = _fma(fraction, scale, scale - 1)
+    return _with_sign(grown / (grown + 2), x)
+
+
+def erf(x: Scalar) -> Scalar:
+    if x.dtype is F32:
+        return _saturating_ratio(x, 3.92, _ERF)
+    size = apply("min", abs(x), 6)
+    series = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]
+    near = size * (2 / math.sqrt(math.pi)) * _polynomial(size * size, series)
+    far = 1 - exp(-size * size) * _polynomial((size - 3) / (size + 3), _SCALED_ERFC)
+    return _with_sign(select(size < 0.5, near, far), x)
+
+
+def _sine(x: Scalar, quarter_turns: int) -> Scalar:
+    terms = 5 if x.dtype is F32 else 9
+    rest = cast(x, F64)
+    count, quadrant = _nearest_multiple(rest, math.pi / 2)
+    for part in _HALF_PI:
+        rest = _fma(count, -part, rest)
+    # Far beyond the exact range, keep the result a number from -1 to 1. Infinity gives NaN.
+    rest = cast(_clamp(rest, -1, 1), x.dtype)
+    quadrant = cast(quadrant, _INTEGER[x.dtype]) + quarter_turns
+    odd, even = ([(-1) ** n / math.factorial(2 * n + k) for n in range(terms)] for k in (1, 0))
+    sine, cosine = rest * _polynomial(rest * rest, odd), _polynomial(rest * rest, even)
+    result = select(apply("eq", quadrant & 1, 0), sine, cosine)
+    return select(apply("eq", quadrant & 2, 0), result, -result)
+
+
+def power(x: Scalar, y: Scalar) -> Scalar:
+    size = cast(exp(cast(y, F64) * log(cast(abs(x), F64))), x.dtype)
+    is_whole = apply("eq", apply("floor", y), y)
+    is_odd = is_whole & apply("ne", apply("floor", y * 0.5), y * 0.5)
+    result = select(is_odd, _with_sign(size, x), size)
+    result = select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
+    is_one = (
+        apply("eq", y, 0) | apply("eq", x, 1) | apply("eq", x, -1) & apply("eq", abs(y), math.inf)
+    )
+    return select(is_one, 1, result)
+
+
+EXPANSIONS: dict[str, Callable[..., Scalar]] = {
+    "exp": exp,
+    "log": log,
+    "tanh": tanh,
+    "erf": erf,
+    "sin": lambda x: _sine(x, 0),
+    "cos": lambda x: _sine(x, 1),
+    "pow": power,
+    "round_f16": lambda x: from_bits(to_bits(x, F16), F16),
+    "round_bf16": lambda x: from_bits(to_bits(x, BF16), BF16),
+}

@@ -1,0 +1,99 @@
+"""Gives each tensor its place: in an input, an output, the weights, or the arena."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilefit.ir import index as ix
+from tilefit.ir.dtypes import Array
+from tilefit.ir.graph import Graph, Tensor
+from tilefit.ir.index import Index
+from tilefit.ir.program import Place
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    places: dict[Tensor, Place]
+    arena_bytes: Index
+    weights: list[tuple[int, Array]]
+    weight_bytes: int
+
+
+@dataclass(eq=False)
+class _Block:
+    """Storage, from the step that first writes it to the last that reads it."""
+
+    size: Index
+    first: int
+    last: int
+    offset: Index = 0
+    span: tuple[int, int] = (0, 0)  # where it lies at typical sizes
+
+
+def _aligned_bytes(tensor: Tensor) -> Index:
+    size = ix.ceildiv(tensor.size * tensor.dtype.size, ALIGNMENT)
+    if any(atom.interval[0] < 0 for atoms in ix.terms(size) for atom in atoms):
+        size = ix.Max((0, size))  # `_cover` needs terms that are never negative
+    return size * ALIGNMENT
+
+
+def _cover(extents: list[Index]) -> Index:
+    """A polynomial that is at least each of these, whatever the symbols are."""
+    polynomials = [ix.terms(extent) for extent in extents]
+    monomials = dict.fromkeys(monomial for each in polynomials for monomial in each)
+    return ix.polynomial({m: max(each.get(m, 0) for each in polynomials) for m in monomials})
+
+
+def _arrange(blocks: list[_Block], steps: int) -> Index:
+    """Place the largest blocks first, each in the lowest gap. Returns the size of the arena.
+
+    Typical sizes decide which block lies above which; offsets then follow for all sizes.
+    """
+    live: list[list[_Block]] = [[] for _ in range(steps)]
+
+    def neighbours(block: _Block) -> list[_Block]:
+        return list(dict.fromkeys(b for step in live[block.first : block.last + 1] for b in step))
+
+    for block in sorted(blocks, key=lambda block: -ix.estimate(block.size)):
+        size, start = max(ix.estimate(block.size), ALIGNMENT), 0
+        for low, high in sorted(other.span for other in neighbours(block)):
+            if start + size <= low:
+                break
+            start = max(start, high)
+        block.span = (start, start + size)
+        for step in live[block.first : block.last + 1]:
+            step.append(block)
+    for block in sorted(blocks, key=lambda block: block.span):
+        below = [other for other in neighbours(block) if other.span < block.span]
+        block.offset = _cover([other.offset + other.size for other in below])
+    return _cover([block.offset + block.size for block in blocks])
+
+
+def plan_memory(graph: Graph) -> MemoryPlan:
+    places = {tensor: Place("input", n) for n, tensor in enumerate(graph.inputs.values())}
+    places |= {tensor: Place("output", n) for n, tensor in enumerate(graph.outputs.values())}
+    # A node completes its base in place, so the pieces of a concatenation share the last one's.
+    owner: dict[Tensor, Tensor] = {}
+    for node in reversed(graph.nodes):
+        if node.base:
+            owner[node.base] = owner.get(node.result, node.result)
+    blocks: dict[Tensor, _Block] = {}
+    weights: list[tuple[int, Array]] = []
+    weight_bytes = 0
+    for step, node in enumerate(graph.nodes):
+        for tensor in (*node.operands, node.result):
+            tensor = owner.get(tensor, tensor)
+            if tensor in places:
+                continue
+            if tensor.data is None:
+                blocks.setdefault(tensor, _Block(_aligned_bytes(tensor), step, step)).last = step
+            else:
+                places[tensor] = Place("weights", weight_bytes)
+                weights.append((weight_bytes, tensor.data))
+                weight_bytes += ix.estimate(_aligned_bytes(tensor))
+    arena_bytes = _arrange(list(blocks.values()), len(graph.nodes))
+    places |= {tensor: Place("arena", block.offset) for tensor, block in blocks.items()}
+    places |= {piece: places[whole] for piece, whole in owner.items()}
+    return MemoryPlan(places, arena_bytes, weights, weight_bytes)

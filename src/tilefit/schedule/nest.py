@@ -1,0 +1,104 @@
+"""A node as a loop nest over flat buffers. Nodes with equal nests share one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Literal
+
+from tilefit.ir.address import outermost_first
+from tilefit.ir.dtypes import U16
+from tilefit.ir.graph import Compute, Load, Tensor
+from tilefit.ir.index import Axis, Expr, Index, stride_along
+from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import Scalar
+from tilefit.ir.term import Term, find, rewrite, substitute
+from tilefit.schedule.narrow_floats import from_bits, to_bits
+from tilefit.transforms.axes import respace_body, swap_axes
+from tilefit.transforms.recognize import main_address, reduces_along_memory, row_axes
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`store = body` at each point of `axes`, which are in the order of the stored addresses."""
+
+    family: Literal["map", "row", "contraction"]
+    buffers: tuple[Buffer, ...]
+    axes: tuple[Axis, ...]
+    store: Read
+    body: Scalar
+    panel: int | None
+
+    @cached_property
+    def reductions(self) -> list[Reduce]:
+        """Inner ones come first."""
+        return find(Reduce, self.body)
+
+
+def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
+    """The nest, and the tensor behind each of its buffers. The result comes first."""
+    tensors = [node.result, *dict.fromkeys(access.tensor for access in node.loads)]
+    buffers = {
+        tensor: Buffer(f"in{n - 1}" if n else "out", tensor.dtype if _is_native(tensor) else U16)
+        for n, tensor in enumerate(tensors)
+    }
+
+    def step(term: Term) -> Scalar | None:
+        if isinstance(term, Load):
+            read = Read(buffers[term.tensor], rewrite(term.address, step), 1, None)
+            return read if _is_native(term.tensor) else from_bits(read, term.tensor.dtype)
+        if isinstance(term, Reduce) and not node.panel:
+            values = tuple(rewrite(value, step) for value in term.values)
+            return Reduce(
+                term.reducer, outermost_first(term.axes, main_address(term)), values, term.pick
+            )
+        return None
+
+    body = rewrite(node.body, step)
+    if not _is_native(node.result):
+        body = to_bits(body, node.result.dtype)
+    is_row = reduces_along_memory(node) or (find(Reduce, body) and row_axes(node) != node.axes)
+    nest = Nest(
+        "contraction" if node.panel else "row" if is_row else "map",
+        tuple(buffers.values()),
+        outermost_first(node.axes, node.address),
+        Read(buffers[node.result], node.address, 1, None),
+        body,
+        node.panel,
+    )
+    return _merge_axes(nest), tensors
+
+
+def _is_native(tensor: Tensor) -> bool:
+    return tensor.dtype is tensor.dtype.compute
+
+
+def _indices(nest: Nest) -> list[Index]:
+    scalars = find(Scalar, nest.store, nest.body)
+    return [child for term in scalars for child in term.children if isinstance(child, Expr)]
+
+
+def _mergeable(outer: Axis, inner: Axis, indices: Sequence[Index]) -> bool:
+    strides = ((stride_along(index, outer), stride_along(index, inner)) for index in indices)
+    return all(step is not None and jump == step * inner.extent for jump, step in strides)
+
+
+def _merge_axes(nest: Nest) -> Nest:
+    """Join neighbouring axes that every access walks as one."""
+    indices = _indices(nest)
+    for axes in (nest.axes, *(total.axes for total in nest.reductions)):
+        for outer, inner in pairwise(axes):
+            if _mergeable(outer, inner, indices):
+                both = Axis(inner.name, outer.extent * inner.extent)
+                old: dict[Axis, Index] = {outer: 0, inner: both}
+                merged = replace(
+                    nest,
+                    axes=swap_axes(nest.axes, old, [both]),
+                    store=substitute(nest.store, old),
+                    body=respace_body(nest.body, old, [both]),
+                )
+                return _merge_axes(merged)
+    return nest

@@ -1,0 +1,54 @@
+"""What every schedule offers the planner."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from tilefit.ir.index import Index
+from tilefit.ir.kernel import Buffer, Kernel
+from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.nest import Nest
+
+
+@dataclass(frozen=True)
+class Plan(ABC):
+    """One way to run a nest: a schedule family with its tile sizes."""
+
+    nest: Nest
+
+    @property
+    def is_fallback(self) -> bool:
+        """Whether this is its family's plain plan, which needs next to nothing."""
+        return False
+
+    def scratch(self) -> tuple[Buffer, ...]:
+        """The planner sums these and the kernel allocates them, so the two cannot disagree.
+
+        Their sizes depend on the tiles, and never grow with the tensors.
+        """
+        return ()
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def cycles(self) -> Index:
+        """Roughly how long one thread would take."""
+
+    @abstractmethod
+    def emit(self, builder: KernelBuilder) -> None: ...
+
+    def kernel(self, name: str) -> Kernel:
+        builder = KernelBuilder()
+        self.emit(builder)
+        return Kernel(
+            name,
+            self.nest.buffers,
+            self.scratch(),
+            builder.task,
+            builder.body,
+            self.cycles(),
+            self.describe(),
+            self.is_fallback,
+        )

@@ -1,0 +1,22 @@
+"""Offers the plans that fit a target's budget, best first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilefit.schedule.cpu import contraction, map, row
+from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Plan
+from tilefit.targets.cpu import CpuTarget
+
+_FAMILIES = {"map": map.candidates, "row": row.candidates, "contraction": contraction.candidates}
+
+
+def plans(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+    """The last plan is always a plain one, which needs no scratch and little stack.
+
+    Only the binary can tell a plan's stack frame, so the caller takes the next if that is over.
+    """
+    for plan in _FAMILIES[nest.family](nest, target):
+        if sum(buffer.bytes for buffer in plan.scratch()) <= target.l2_bytes:
+            yield plan

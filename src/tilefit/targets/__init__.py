@@ -1,0 +1,1 @@
+"""Targets, as data: their limits, caches and instructions."""

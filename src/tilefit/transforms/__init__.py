@@ -1,0 +1,1 @@
+"""Graph rewrites, one to a file. `tilefit.compiler` lists them in order."""

@@ -1,0 +1,56 @@
+"""Evaluates what depends on constants alone, and computes equal nodes once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+from tilefit.ir.address import points
+from tilefit.ir.graph import Compute, Graph, Load, Tensor, constant
+from tilefit.ir.index import estimate
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import Scalar
+from tilefit.ir.term import Term, find, rewrite
+from tilefit.reference.interpreter import run_node
+
+_ALWAYS_WORTH_STORING = 1024
+
+
+def evaluate(node: Compute) -> Tensor | None:
+    """The node's result as a constant, if it is one."""
+    if all(operand.data is not None for operand in node.operands) and node.is_static:
+        return constant(run_node(node, {}, {}))
+    return None
+
+
+def redirect(body: Scalar, sources: Mapping[Tensor, Tensor]) -> Scalar:
+    def step(term: Term) -> Scalar | None:
+        if isinstance(term, Load) and term.tensor in sources:
+            return sources[term.tensor][[rewrite(index, step) for index in term.indices]]
+        return None
+
+    return rewrite(body, step)
+
+
+def _only_spreads(node: Compute) -> bool:
+    """Whether storing the result would cost more than computing it where it is used."""
+    operands = sum(estimate(operand.size) for operand in node.operands)
+    return points(node.axes) > operands + _ALWAYS_WORTH_STORING and not find(Reduce, node.body)
+
+
+def fold(graph: Graph) -> Graph:
+    sources: dict[Tensor, Tensor] = {}
+    first: dict[Hashable, Tensor] = {}
+    nodes = []
+    for node in graph.nodes:
+        # The node stays, since an output or a base needs it. Otherwise it ends up unused.
+        node = replace(node, body=redirect(node.body, sources))
+        nodes.append(node)
+        base = node.base and sources.get(node.base, node.base)
+        key = (node.result.dtype, node.result.shape, node.indices, node.body, base)
+        if key not in first:
+            folded = None if _only_spreads(node) else evaluate(replace(node, base=base))
+            first[key] = folded or node.result
+        if first[key] is not node.result:
+            sources[node.result] = first[key]
+    return graph.with_nodes(nodes)

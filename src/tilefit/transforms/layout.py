@@ -1,0 +1,76 @@
+"""Orders the dimensions of each intermediate tensor in the way that its producer writes best.
+
+A contraction wants its columns innermost, which makes images channels-last. Every other node
+follows its largest operand, so an order spreads through the graph without copies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from tilefit.ir.address import axes_in, points, typical_stride
+from tilefit.ir.graph import Compute, Graph, Load, Tensor
+from tilefit.ir.scalar import Scalar
+from tilefit.ir.term import Term, rewrite
+from tilefit.transforms.recognize import contraction, main_load
+
+T = TypeVar("T")
+Order = tuple[int, ...]
+
+
+def _permute(items: Sequence[T], order: Order) -> tuple[T, ...]:
+    return tuple(items[dimension] for dimension in order)
+
+
+def _preferred_order(node: Compute) -> Order:
+    moving = [axes_in(index) for index in node.indices]
+    dimensions = range(node.result.rank)
+    if found := contraction(node):
+        return tuple(sorted(dimensions, key=lambda d: not moving[d].isdisjoint(found.columns)))
+    access = main_load(node.body)
+    if access is None or access.tensor.data is not None:
+        return tuple(dimensions)
+    strides = {
+        dimension: min(typical_stride(access.address, axis) for axis in shared)
+        for dimension in dimensions
+        if (shared := moving[dimension] & access.free)
+    }
+    followed = iter(sorted(strides, key=lambda dimension: -strides[dimension]))
+    return tuple(next(followed) if d in strides else d for d in dimensions)
+
+
+def choose_layouts(graph: Graph) -> Graph:
+    completed_by = {node.base: node for node in graph.nodes if node.base}
+    orders: dict[Tensor, Order] = {}
+    permuted: dict[Tensor, Tensor] = {}
+
+    def step(term: Term) -> Scalar | None:
+        if isinstance(term, Load) and term.tensor in permuted:
+            indices = [rewrite(index, step) for index in term.indices]
+            return permuted[term.tensor][_permute(indices, orders[term.tensor])]
+        return None
+
+    def choose(first: Compute) -> Order:
+        """The pieces of a concatenation share one order."""
+        pieces = [first]
+        while pieces[-1].result in completed_by:
+            pieces.append(completed_by[pieces[-1].result])
+        if any(piece.result in graph.outputs.values() for piece in pieces):
+            return tuple(range(first.result.rank))
+        largest = max(pieces, key=lambda piece: points(piece.axes))
+        return _preferred_order(replace(largest, body=rewrite(largest.body, step)))
+
+    nodes = []
+    for node in graph.nodes:
+        result, identity = node.result, tuple(range(node.result.rank))
+        order = orders.get(node.base, identity) if node.base else choose(node)
+        if order != identity:
+            orders[result] = order
+            permuted[result] = Tensor(result.dtype, _permute(result.shape, order))
+        base = node.base and permuted.get(node.base, node.base)
+        body, indices = rewrite(node.body, step), _permute(node.indices, order)
+        result = permuted.get(result, result)
+        nodes.append(replace(node, result=result, indices=indices, body=body, base=base))
+    return graph.with_nodes(nodes)

@@ -1,0 +1,96 @@
+"""Tells contractions and row reductions by their structure, whichever ops they came from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
+from tilefit.ir.dtypes import BOOL
+from tilefit.ir.graph import Compute, Load
+from tilefit.ir.index import Axis, Index
+from tilefit.ir.reduction import SUM, Reduce
+from tilefit.ir.scalar import Apply, Scalar
+from tilefit.ir.term import find
+
+_FEWEST_GROUP_COLUMNS = 4
+_SHORTEST_ROW = 8
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of `lhs * rhs`. Only `lhs` sees `rows`, only `rhs` sees `columns`, both see `batch`."""
+
+    total: Reduce
+    lhs: Scalar
+    rhs: Scalar
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+
+    @staticmethod
+    def of(total: Reduce, lhs: Scalar, rhs: Scalar, axes: Sequence[Axis]) -> Contraction:
+        rows = tuple(axis for axis in axes if axis not in rhs.free)
+        columns = tuple(axis for axis in axes if axis in rhs.free and axis not in lhs.free)
+        batch = tuple(axis for axis in axes if axis in rhs.free and axis in lhs.free)
+        return Contraction(total, lhs, rhs, batch, rows, columns)
+
+
+def is_constant(value: Scalar) -> bool:
+    return all(access.tensor.data is not None for access in find(Load, value))
+
+
+def contraction(node: Compute) -> Contraction | None:
+    """The node as a contraction, turned so that its columns suit vector lanes."""
+    reductions = find(Reduce, node.body)
+    if len(reductions) != 1 or not reductions[0].free.issuperset(node.axes):
+        return None
+    total, term = reductions[0], reductions[0].values[0]
+    if total.reducer is not SUM or total.dtype is BOOL or not isinstance(term, Apply):
+        return None
+    if term.op != "mul" or not node.axes:
+        return None
+    if not all(factor.free.issuperset(total.axes) for factor in term.operands):
+        return None
+    axes = outermost_first(node.axes, node.address)
+    lhs, rhs = term.operands
+    # Weights go in the lanes, since packing them is free. Failing that, the stored rows do.
+    if is_constant(lhs) != is_constant(rhs):
+        swap = is_constant(lhs)
+    else:
+        swap = axes[-1] not in rhs.free
+    found = Contraction.of(total, *((rhs, lhs) if swap else (lhs, rhs)), axes)
+    enough_columns = points(found.columns) >= (_FEWEST_GROUP_COLUMNS if found.batch else 2)
+    return found if enough_columns and (found.rows or is_constant(found.rhs)) else None
+
+
+def main_load(value: Scalar) -> Load | None:
+    """The load that moves the most data, which decides the best order to walk in."""
+
+    def weight(access: Load) -> tuple[int, bool]:
+        return points(axes_in(access)), access.tensor.data is None
+
+    return max(find(Load, value), key=weight, default=None)
+
+
+def main_address(value: Scalar) -> Index:
+    access = main_load(value)
+    return 0 if access is None else access.address
+
+
+def row_axes(node: Compute) -> tuple[Axis, ...]:
+    """The axes that the node's reductions depend on."""
+    reductions = find(Reduce, node.body)
+    return tuple(axis for axis in node.axes if any(axis in each.free for each in reductions))
+
+
+def reduces_along_memory(node: Compute) -> bool:
+    """Whether vectors are best laid along the reductions, and not across them."""
+    reductions = find(Reduce, node.body)
+    if not reductions:
+        return False
+    address, rows = main_address(reductions[0]), row_axes(node)
+    if points(contiguous_run(address, rows)) >= _SHORTEST_ROW:
+        return False
+    run = contiguous_run(address, reductions[0].axes)
+    return points(run) >= _SHORTEST_ROW or (bool(run) and (rows != node.axes or not rows))
