@@ -97,9 +97,9 @@ class Values(ABC):
         if scalar not in self.evaluated:
             self.evaluated[scalar] = self._scalar(scalar)
         value = self.evaluated[scalar]
-        return value if lanes in (None, scalar.lanes) else self._splat(value, lanes or 1)
+        return value if lanes in (None, scalar.lanes) else self.splat(value, lanes or 1)
 
-    def _splat(self, value: Value, lanes: int) -> Value:
+    def splat(self, value: Value, lanes: int) -> Value:
         first = self._insert(Value(f"<{lanes} x {value.type}>", "poison"), value, 0)
         instruction = f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
         return self.function.pure(first.type, instruction, first)
@@ -146,7 +146,7 @@ class Values(ABC):
             case LanesBelow(count, width):
                 limit = function.convert("trunc", self.index(ix.clamp(count, 0, width)), "i32")
                 lanes = _vector([literal(lane, I32) for lane in range(width)])
-                return function.binary("icmp slt", lanes, self._splat(limit, width), type_)
+                return function.binary("icmp slt", lanes, self.splat(limit, width), type_)
         raise InternalError(f"no instruction for {type(scalar).__name__}")
 
     def _cast(self, value: Value, source: DType, target: DType, lanes: int) -> Value:

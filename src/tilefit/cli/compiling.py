@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import sys
 from argparse import ArgumentParser, Namespace
@@ -45,13 +46,23 @@ def _progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield lambda step, fraction: bar.update(task, description=step, completed=fraction)
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """The compiler makes many objects and few cycles, so collecting only costs time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def compile_model(options: Namespace) -> Contents:
     from tilefit.compiler.driver import compile_source
     from tilefit.compiler.observer import Observer
 
     limits = _settings("--limit", options.limit, r"\d{1,18}", "stack=4096")
     shapes = _settings("--shape", options.shape, r"(\d{1,18}(x\d{1,18})*)?", "NAME=1x3x224x224")
-    with _progress_bar() as progress:
+    with _without_collector(), _progress_bar() as progress:
         return compile_source(
             options.model,
             options.target or "cpu",

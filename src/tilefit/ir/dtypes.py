@@ -73,8 +73,9 @@ BY_NUMPY_NAME = {t.numpy_name: t for t in BY_NAME.values()}
 
 
 def type_text(shape: tuple[object, ...], dtype: object) -> str:
-    """A tensor's type as messages print it: `3x2xf32`."""
+    """A tensor's type as messages print it: `3x2xf32`, or `(batch)x2xf32`."""
     if isinstance(dtype, np.dtype):
         dtype = BY_NUMPY_NAME.get(dtype.name, dtype)
     extents = [str(extent) for extent in shape]
-    return "x".join([f"({text})" if " " in text else text for text in extents] + [str(dtype)])
+    parts = [text if text.isdigit() or text == "?" else f"({text})" for text in extents]
+    return "x".join([*parts, str(dtype)])

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over, linearize, only_axes, recombine
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, DType, type_text
 from tilefit.ir.index import Axis, Index, Shape, Symbol, product
 from tilefit.ir.scalar import Scalar, const

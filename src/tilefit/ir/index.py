@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
+from tilefit.ir.cached import cached_property
 from tilefit.ir.term import Term
 
 MAX_DYNAMIC_EXTENT = 2**31 - 1

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, DType
 from tilefit.ir.index import Axis, Index, Symbol
 from tilefit.ir.scalar import Scalar

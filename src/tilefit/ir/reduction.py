@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, I64, DType
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.scalar import Scalar, apply, const, is_nan, select

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilefit.errors import Location
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, F32, I64, DType
 from tilefit.ir.index import Index, Ranged, at_most, in_range
-from tilefit.ir.term import Term
+from tilefit.ir.term import Term, find
 
 Operand: TypeAlias = "Scalar | float"
 Bound: TypeAlias = "tuple[Index, Index]"
@@ -313,7 +313,8 @@ def undecided(bounds: Iterable[Bound]) -> tuple[Bound, ...] | None:
 
 def within(bounds: Iterable[Bound], value: Scalar, fill: Operand) -> Scalar:
     value, fill = _scalars((value, fill))
-    if isinstance(value, Within) and value.fill is fill:
+    # Bounds are all tested at once, so those that load data stay under their own guard.
+    if isinstance(value, Within) and value.fill is fill and not find(Dynamic, *value.children[2:]):
         bounds, value = (*bounds, *value.bounds), value.value
     kept = undecided(bounds)
     if kept is None or value is fill:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
+
+from tilefit.ir.cached import cached_property
 
 T = TypeVar("T")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilefit.errors import InternalError
 from tilefit.ir import kernel as k
+from tilefit.ir.address import volume
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis, Index, Symbol, at_most, interval
@@ -72,7 +73,7 @@ def _verify_compute(node: Compute) -> None:
         if isinstance(term, Reduce):
             _check(axes.isdisjoint(term.axes), "a reduction hides an axis")
     for access in walk(node.body, prune=lambda term: isinstance(term, Within)):
-        if isinstance(access, Load):
+        if isinstance(access, Load) and volume(node.axes) != 0:
             inside = map(_may_be_inside, access.indices, access.tensor.shape)
             _check(all(inside), "a load is always out of range")
 
@@ -89,6 +90,10 @@ def verify_graph(graph: Graph) -> None:
         except InternalError as error:
             raise InternalError(", ".join([str(error), *map(str, node.origins[:1])])) from None
         defined.add(node.result)
+    bases = [node.base for node in graph.nodes if node.base]
+    visible = {access.tensor for node in graph.nodes for access in node.loads}
+    visible.update(graph.inputs.values(), graph.outputs.values())
+    _check(len(set(bases) - visible) == len(bases), "a base has another use, so cannot be reused")
     results = set(graph.outputs.values()) & {node.result for node in graph.nodes}
     _check(len(results) == len(graph.outputs), "an output has no node of its own")
 

@@ -82,11 +82,14 @@ def sigmoid(x: Scalar) -> Scalar:
     return 1 / (1 + apply("exp", -x))
 
 
+def log1p(x: Scalar) -> Scalar:
+    """For finite x above -1. `log(1 + x)` alone would lose a small x to rounding."""
+    total = 1 + x
+    return apply("log", total) + (x - (total - 1)) / total
+
+
 def softplus(x: Scalar) -> Scalar:
-    small = apply("exp", -abs(x))
-    total = 1 + small
-    # log(1 + e) alone would lose e to rounding.
-    return apply("max", x, 0) + apply("log", total) + (small - (total - 1)) / total
+    return apply("max", x, 0) + log1p(apply("exp", -abs(x)))
 
 
 def gelu(x: Scalar, *, with_tanh: bool) -> Scalar:

@@ -8,7 +8,11 @@ from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar
 from tilefit.ops.builder import compute, fail, over, require_equal
 from tilefit.ops.elementwise import broadcast_indices, broadcast_shapes
-from tilefit.ops.movement import squeeze, unsqueeze
+from tilefit.ops.movement import squeeze, transpose, unsqueeze
+
+
+def transpose_matrices(x: Tensor) -> Tensor:
+    return transpose(x, [*range(x.rank)[:-2], *range(x.rank)[:-3:-1]])
 
 
 def matmul(lhs: Tensor, rhs: Tensor) -> Tensor:

@@ -125,6 +125,11 @@ def pad(
     shape = [a + n + b for a, n, b in zip(before, x.shape, after, strict=True)]
     grown = [a for a in range(x.rank) if not (ix.at_most(before[a], 0) and ix.at_most(after[a], 0))]
     if mode != "constant":
+        for axis, (first, last) in enumerate(zip(before, after, strict=True)):
+            if not ix.at_most(0, ix.minimum(first, last)):  # what is cropped cannot be repeated
+                start, cut = ix.maximum(-first, 0), ix.maximum(-last, 0)
+                x = narrow(x, axis, start, x.shape[axis] - start - cut)
+        before = [ix.maximum(amount, 0) for amount in before]
         for axis in grown:
             require_at_most(1, x.shape[axis], "an empty axis cannot give its elements to padding")
 

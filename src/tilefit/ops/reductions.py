@@ -10,7 +10,7 @@ from tilefit.ir.index import Index, product
 from tilefit.ir.reduction import MAX, SUM, Reducer
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
 from tilefit.ops.builder import compute, normalize_axes, normalize_axis, over, replaced
-from tilefit.ops.elementwise import elementwise
+from tilefit.ops.elementwise import elementwise, log1p
 
 
 def reduce(reducer: Reducer, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -57,9 +57,16 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    largest = reduce(MAX, x, axes)
-    _, total = _exp_shifted(x, largest, axes)
-    return elementwise(lambda v, m, t: v - m - apply("log", t), x, largest, total, dtype=x.dtype)
+    shifted = elementwise(Scalar.__sub__, x, reduce(MAX, x, axes))
+    # The largest terms are exactly 1. Counting them apart keeps a tiny rest from rounding away.
+    ones = elementwise(lambda v: cast(apply("eq", v, 0), v.dtype), shifted)
+    rest = elementwise(lambda v: select(apply("eq", v, 0), 0, apply("exp", v)), shifted)
+    logarithm = elementwise(
+        lambda count, rest: log1p(count - 1 + rest),
+        reduce(SUM, ones, axes),
+        reduce(SUM, rest, axes),
+    )
+    return elementwise(Scalar.__sub__, shifted, logarithm, dtype=x.dtype)
 
 
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:

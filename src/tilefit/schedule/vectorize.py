@@ -80,9 +80,13 @@ class _Lowering:
         """The index in lane 0."""
 
         def step(term: Term) -> Index | None:
-            return (
-                Dynamic(self.value(term.value), term.extent) if isinstance(term, Dynamic) else None
-            )
+            if not isinstance(term, Dynamic):
+                return None
+            # A bound on an index cannot guard the loads that give that index.
+            earlier = [bound for bound in self.bounds or () if term not in free(bound[0])]
+            is_bounded = len(earlier) < len(self.bounds or ())
+            lowering = _Lowering(self.lanes, earlier) if is_bounded else self
+            return Dynamic(lowering.value(term.value), term.extent)
 
         return rewrite(substitute(index, {self.lanes.lane: 0}), step)
 
@@ -135,7 +139,7 @@ class _Lowering:
                 steps = Stack(tuple(const(stride * lane, I64) for lane in range(self.count)))
                 first = index_value(self._index(index))
                 return first + steps if stride else first
-            case Read(buffer, address):
+            case Read(buffer, address, 1):
                 stride = self._stride(address)
                 if stride not in (0, 1):
                     return self._lane_by_lane(scalar)

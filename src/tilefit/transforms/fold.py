@@ -35,7 +35,8 @@ def redirect(body: Scalar, sources: Mapping[Tensor, Tensor]) -> Scalar:
 def _only_spreads(node: Compute) -> bool:
     """Whether storing the result would cost more than computing it where it is used."""
     operands = sum(estimate(operand.size) for operand in node.operands)
-    return points(node.axes) > operands + _ALWAYS_WORTH_STORING and not find(Reduce, node.body)
+    allowance = 0 if isinstance(node.body, Load) else _ALWAYS_WORTH_STORING
+    return points(node.axes) > operands + allowance and not find(Reduce, node.body)
 
 
 def fold(graph: Graph) -> Graph:

@@ -79,7 +79,9 @@ def _with_depth_innermost(found: Contraction, outliner: Outliner) -> Scalar:
 
     def innerness(dimension: int) -> int:
         moving = axes_in(access.indices[dimension])
-        return 0 if moving.isdisjoint(depth) else 2 if moving.isdisjoint(found.rows) else 1
+        if moving.isdisjoint(depth):
+            return 0
+        return 2 if moving.isdisjoint(found.rows) and moving & depth <= set(unguarded) else 1
 
     source = access.tensor
     dimensions = [d for d in range(source.rank) if source.shape[d] != 1 or innerness(d)]

@@ -7,7 +7,7 @@ from functools import partial
 
 from tilefit.ir.address import axes_in, axis, contiguous_run, only_axes, outermost_first, points
 from tilefit.ir.graph import Compute, Graph
-from tilefit.ir.index import ceildiv
+from tilefit.ir.index import at_most, ceildiv
 from tilefit.ir.reduction import Reduce, reduce
 from tilefit.ir.scalar import Scalar, within
 from tilefit.ir.term import Term, find, rewrite, substitute
@@ -77,8 +77,10 @@ def _in_two_stages(total: Reduce, node: Compute, outliner: Outliner) -> Scalar:
     if lanes == axes:
         return total
     outer, *inner = (item for item in axes if item not in lanes)
-    if not inner:
-        size = _CHUNK if run and not lanes else _CHUNK // 16
+    size = _CHUNK if run and not lanes else _CHUNK // 16
+    if not inner and at_most(outer.extent, size):
+        inner, kept = [outer], lanes
+    elif not inner:
         chunk = axis(f"{outer.name}h", ceildiv(outer.extent, size))
         inner = list(only_axes([axis(f"{outer.name}l", size)]))
         at = {outer: chunk * size + inner[0]}

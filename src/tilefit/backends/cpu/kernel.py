@@ -10,10 +10,13 @@ from collections.abc import Sequence
 from tilefit.backends.llvm_text import Function, Scope, Value, integer, literal, mangled, type_of
 from tilefit.backends.llvm_values import Values
 from tilefit.ir import kernel as k
-from tilefit.ir.dtypes import BOOL, U8, DType
+from tilefit.ir.dtypes import BOOL, I32, U8, DType
 from tilefit.ir.index import Axis, Index
+from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term
 from tilefit.runtime.abi import Frame
+
+_HIDDEN_ZERO = 'call i32 asm "", "=r,0"(i32 0)'
 
 
 def kernel_function(kernel: k.Kernel) -> str:
@@ -50,12 +53,26 @@ class _Emitter(Values):
             pointer = self.function.offset(pointer, type_of(_in_memory(buffer.dtype)), part)
         return pointer
 
+    def lane_mask(self, mask: Scalar) -> Value:
+        """A mask for memory, either wholly constant or with no lane that LLVM can foresee.
+
+        Where LLVM 22 finds half of a computed mask to be false, it may load that half unmasked.
+        """
+        function, value = self.function, self.scalar(mask)
+        if value.ref[0] != "%":
+            return value
+        zero = function.recall(_HIDDEN_ZERO) or function.emit("i32", _HIDDEN_ZERO, depth=0)
+        function.scopes[0].known[_HIDDEN_ZERO] = zero
+        zeros = self.splat(zero, mask.lanes)
+        never = function.binary("icmp slt", zeros, literal(0, I32, mask.lanes), value.type)
+        return function.binary("xor", value, never)
+
     def read(self, read: k.Read) -> Value:
         function, dtype = self.function, _in_memory(read.dtype)
         type_, pointer = type_of(dtype, read.width), self.address(read.buffer, read.address)
         if read.mask is not None and read.mask.lanes > 1:
             name = f"llvm.masked.load.{mangled(dtype, read.width)}.p0"
-            mask, zeros = self.scalar(read.mask), literal(0, dtype, read.width)
+            mask, zeros = self.lane_mask(read.mask), literal(0, dtype, read.width)
             instruction = function.call_text(type_, name, pointer, mask, zeros)
         else:
             if read.mask is not None:
@@ -80,7 +97,9 @@ class _Emitter(Values):
             function.line(f"store {value}, {pointer}, align 1")
         else:
             name = f"llvm.masked.store.{mangled(dtype, place.width)}.p0"
-            function.line(function.call_text("void", name, value, pointer, self.scalar(place.mask)))
+            function.line(
+                function.call_text("void", name, value, pointer, self.lane_mask(place.mask))
+            )
 
     def block(self, block: Sequence[k.Statement]) -> None:
         for statement in block:

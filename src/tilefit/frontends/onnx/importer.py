@@ -27,7 +27,7 @@ def import_model(source: Source, shapes: Mapping[str, Sequence[int]]) -> Graph:
         raise Error(f"{source.name}: the file is not an ONNX model, or is cut short")
     _refuse_unsupported(source)
     opset = _opset(source)
-    values = {tensor.name: constant(source.array(tensor)) for tensor in graph.initializer}
+    values = {name: constant(array) for name, array in source.initializers().items()}
     declared = [_declare(value, source) for value in graph.input if value.name not in values]
     inputs = make_inputs(declared, shapes, source.name)
     values |= inputs
@@ -64,10 +64,17 @@ def _opset(source: Source) -> int:
     if not versions:
         raise Error(f"{source.name}: the model names no opset; the file may be cut short")
     newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= versions[0] <= newest:
-        problem = f"opset {versions[0]} is not supported, only {OLDEST_OPSET} to {newest}"
+    opset, ops = versions[0], {node.op_type for node in source.model.graph.node}
+    if opset > newest or (opset < OLDEST_OPSET and not all(_is_unchanged(op, opset) for op in ops)):
+        problem = f"opset {opset} is not supported, only {OLDEST_OPSET} to {newest}"
         raise Error(f"{source.name}: {problem}; onnx.version_converter can convert the model")
-    return versions[0]
+    return opset
+
+
+def _is_unchanged(op_type: str, opset: int) -> bool:
+    """Whether the operator in an older opset is already that of the oldest one we support."""
+    defined = onnx.defs.has(op_type, OLDEST_OPSET)
+    return defined and onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version <= opset
 
 
 def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

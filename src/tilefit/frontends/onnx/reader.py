@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from onnx import numpy_helper
 
 from tilefit.errors import Error, quote, reason
 from tilefit.frontends.onnx.table import element_type
+from tilefit.frontends.onnx.wire import split_weights
 from tilefit.ir.dtypes import Array
 
 
@@ -20,13 +23,20 @@ class Source:
     model: onnx.ModelProto
     name: str
     folder: Path | None
+    raw_data: Sequence[memoryview | None] = ()  # of each initializer, if it was taken out
 
-    def array(self, tensor: onnx.TensorProto) -> Array:
+    def initializers(self) -> dict[str, Array]:
+        tensors = zip_longest(self.model.graph.initializer, self.raw_data)
+        return {tensor.name: self.array(tensor, raw) for tensor, raw in tensors}
+
+    def array(self, tensor: onnx.TensorProto, raw: memoryview | None = None) -> Array:
         subject = f"{self.name}: tensor {quote(tensor.name)}"
         dtype = element_type(tensor.data_type, subject).numpy
         try:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external(tensor, dtype, subject)
+            if raw is not None:
+                return np.frombuffer(raw, dtype).reshape(tensor.dims)
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError) as error:
             raise Error(f"{subject} is damaged: {reason(error)}") from None
@@ -50,12 +60,13 @@ class Source:
             raise Error(f"{subject}: {reason(error)}") from None
 
 
-def parse(content: bytes, name: str, folder: Path | None) -> Source:
+def parse(content: memoryview, name: str, folder: Path | None) -> Source:
     model = onnx.ModelProto()
     try:
-        model.ParseFromString(content)
-    except DecodeError:
+        structure, raw_data = split_weights(content)
+        model.ParseFromString(structure)
+    except (DecodeError, ValueError):
         # Every writer puts the IR version, field 1, first.
         problem = "is cut short or damaged" if content[:1] == b"\x08" else "is not an ONNX model"
         raise Error(f"{name}: the file {problem}") from None
-    return Source(model, name, folder)
+    return Source(model, name, folder, raw_data)

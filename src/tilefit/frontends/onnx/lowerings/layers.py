@@ -14,8 +14,7 @@ from tilefit.ir.scalar import Scalar
 from tilefit.ops import windows as ops
 from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import broadcast_to, elementwise
-from tilefit.ops.matrix import matmul
-from tilefit.ops.movement import transpose
+from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.windows import Window
 
 
@@ -38,10 +37,10 @@ def _plus(x: Tensor, addend: Tensor) -> Tensor:
 
 @lowers("Gemm")
 def gemm(node: Node) -> Tensor:
-    if node[0].rank != 2 or node[1].rank != 2:
+    if node[1].rank != 2 or (node[0].rank != 2 and node.opset < 29):
         fail(f"both operands must be matrices: {node[0]} and {node[1]}")
-    lhs = transpose(node[0], (1, 0)) if node.get("transA") else node[0]
-    rhs = transpose(node[1], (1, 0)) if node.get("transB") else node[1]
+    lhs = transpose_matrices(node[0]) if node.get("transA") else node[0]
+    rhs = transpose_matrices(node[1]) if node.get("transB") else node[1]
     result, beta = _scaled(matmul(lhs, rhs), node.get("alpha", 1.0)), node.get("beta", 1.0)
     return _plus(result, _scaled(node[2], beta)) if node.optional(2) and beta else result
 

@@ -1,0 +1,38 @@
+"""The benchmark, in one command: `python benchmarks/run.py [--help]`.
+
+It keeps its own environment and the exported models in a cache outside the checkout.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilefit" / "benchmarks"
+PEERS = ["onnxruntime", "iree-base-compiler", "iree-base-runtime"]
+EXPORTERS = ["torch==2.13.0", "transformers", "diffusers"]
+
+
+def main() -> int:
+    python, ready = CACHE / "venv/bin/python", CACHE / "venv/ready"
+
+    def install(*arguments: str) -> None:
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
+
+    if not ready.exists():
+        print(f"setting up {CACHE}", file=sys.stderr)
+        venv.create(CACHE / "venv", with_pip=True)
+        install(*PEERS, *EXPORTERS, str(HERE.parent))
+        install("--no-deps", "openvino")  # its one dependency that we lack is telemetry
+        ready.touch()
+    install("--no-deps", "--force-reinstall", str(HERE.parent))
+    command = [python, HERE / "compare.py", CACHE, *sys.argv[1:]]
+    return subprocess.run(command, check=False).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
