@@ -16,6 +16,7 @@ import tilefit
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import compile_graph, optimize
 from tilefit.compiler.source import read_graph
+from tilefit.frontends.options import ImportOptions
 from tilefit.reference.interpreter import run_graph
 from tilefit.runtime import host
 from tilefit.targets.cpu import TARGETS
@@ -121,15 +122,15 @@ def onnx_runtime(model, inputs):
 
 
 def interpret(model, inputs):
-    return run_graph(read_graph(model, {}), inputs)
+    return run_graph(read_graph(model, ImportOptions()), inputs)
 
 
 def optimized(model, target=TARGETS["cpu:x86-64-v3"]):
-    return optimize(read_graph(model, {}), target, Observer())
+    return optimize(read_graph(model, ImportOptions()), target, Observer())
 
 
 def compile_for(model, target=HOST):
-    return tilefit.Module(compile_graph(read_graph(model, {}), target, Observer()))
+    return tilefit.Module(compile_graph(read_graph(model, ImportOptions()), target, Observer()))
 
 
 def kernels(module):

@@ -6,6 +6,7 @@ from support import Net, assert_close, check, kernels, onnx_runtime, optimized
 
 from tilefit.compiler.passes import graph_passes
 from tilefit.compiler.source import read_graph
+from tilefit.frontends.options import ImportOptions
 from tilefit.ir.printer import format_graph
 from tilefit.reference.interpreter import run_graph
 from tilefit.schedule.memory import plan_memory
@@ -105,7 +106,7 @@ def test_every_pass_keeps_the_meaning(groups):
     x = net.Resize(net.Sigmoid(net.Reshape(normal, net.Shape(x))), "", [1.0, 1.0, 2.0, 2.0])
     result = net.Conv(x, net.weights(8, 16, 3, 3), group=2, pads=[1] * 4)
     model, inputs = net.model(result), net.feed()
-    graph, expected = read_graph(model, {}), onnx_runtime(model, inputs)
+    graph, expected = read_graph(model, ImportOptions()), onnx_runtime(model, inputs)
     for run_pass in graph_passes(TARGETS["cpu:x86-64-v3"]).values():
         graph = run_pass(graph)
         assert_close(run_graph(graph, inputs), expected)

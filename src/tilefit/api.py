@@ -81,8 +81,10 @@ def compile(
     """
     from tilefit.compiler.driver import compile_source
     from tilefit.compiler.observer import Observer
+    from tilefit.frontends.options import ImportOptions
 
-    return Module(compile_source(source, target, limits or {}, shapes or {}, Observer()))
+    options = ImportOptions(shapes or {})
+    return Module(compile_source(source, target, limits or {}, options, Observer()))
 
 
 def load(

@@ -6,12 +6,13 @@ import gc
 import re
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from tilefit.artifact.contents import Contents
 from tilefit.errors import Error, quote
+from tilefit.frontends.options import ImportOptions
 
 
 def add_compiler_flags(parser: ArgumentParser) -> None:
@@ -56,17 +57,28 @@ def _without_collector() -> Iterator[None]:
         gc.enable()
 
 
-def compile_model(options: Namespace) -> Contents:
+def compile_with_progress(
+    source: object,
+    target: str,
+    limits: Mapping[str, int],
+    options: ImportOptions,
+    dump_folder: Path | None = None,
+) -> Contents:
     from tilefit.compiler.driver import compile_source
     from tilefit.compiler.observer import Observer
 
+    with _without_collector(), _progress_bar() as progress:
+        return compile_source(source, target, limits, options, Observer(progress, dump_folder))
+
+
+def compile_model(options: Namespace) -> Contents:
     limits = _settings("--limit", options.limit, r"\d{1,18}", "stack=4096")
     shapes = _settings("--shape", options.shape, r"(\d{1,18}(x\d{1,18})*)?", "NAME=1x3x224x224")
-    with _without_collector(), _progress_bar() as progress:
-        return compile_source(
-            options.model,
-            options.target or "cpu",
-            {name: int(value) for name, value in limits.items()},
-            {name: [int(n) for n in value.split("x") if n] for name, value in shapes.items()},
-            Observer(progress, options.dump_ir),
-        )
+    extents = {name: [int(n) for n in value.split("x") if n] for name, value in shapes.items()}
+    return compile_with_progress(
+        options.model,
+        options.target or "cpu",
+        {name: int(value) for name, value in limits.items()},
+        ImportOptions(extents),
+        options.dump_ir,
+    )

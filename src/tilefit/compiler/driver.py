@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
 from tilefit.artifact.contents import Contents
 from tilefit.backends import workers
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_shapes, resolve_target
 from tilefit.errors import Error, InternalError, reason
+from tilefit.frontends.options import ImportOptions
 
 
 def compile_source(
     source: object,
     target: str,
     limits: Mapping[str, int],
-    shapes: Mapping[str, Sequence[int]],
+    options: ImportOptions,
     observer: Observer,
 ) -> Contents:
-    resolved, fixed = resolve_target(target, limits), resolve_shapes(shapes)
+    resolved = resolve_target(target, limits)
+    options = replace(options, shapes=resolve_shapes(options.shapes))
     observer.progress("Reading the model", 0)
     workers.start()
     # Imported only now, so that the workers load LLVM meanwhile.
@@ -26,7 +29,7 @@ def compile_source(
     from tilefit.compiler.source import read_graph
 
     try:
-        return compile_graph(read_graph(source, fixed), resolved, observer)
+        return compile_graph(read_graph(source, options), resolved, observer)
     except Error:
         raise
     except MemoryError:

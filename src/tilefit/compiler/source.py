@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -12,6 +11,7 @@ from tilefit.artifact.file import MAGIC
 from tilefit.errors import Error, reason
 from tilefit.frontends.onnx import reader
 from tilefit.frontends.onnx.importer import import_model
+from tilefit.frontends.options import ImportOptions
 from tilefit.ir.graph import Graph
 from tilefit.runtime.system import allocate
 
@@ -58,5 +58,5 @@ def _open(source: object) -> reader.Source:
     return _parse(content, str(path), path.parent)
 
 
-def read_graph(source: object, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    return import_model(_open(source), shapes)
+def read_graph(source: object, options: ImportOptions) -> Graph:
+    return import_model(_open(source), options.shapes)

@@ -1,0 +1,17 @@
+"""What the user asks of a front end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tilefit.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of inputs, by name
+    # Each type on the left is read as the one on the right, everywhere, in signatures too.
+    demotions: Mapping[DType, DType] = field(default_factory=dict)
+    zero_fill_elided: bool = False  # weights that the file leaves out are zeros, not an error
+    name: str | None = None  # for messages, if the source is not a path
