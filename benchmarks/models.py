@@ -1,6 +1,7 @@
-"""The benchmark models, exported from PyTorch to ONNX with one seeded input each.
+"""The benchmark models, exported from PyTorch, each with one seeded input.
 
-Run as `python models.py NAME FOLDER`; it writes `NAME.onnx` and `NAME.npz` there.
+Run as `python models.py NAME FOLDER [FORM ...]`. It writes `NAME.npz` there, and `NAME.onnx` or,
+for the forms linalg, torch and raw, `NAME.FORM.mlir`.
 """
 
 from __future__ import annotations
@@ -93,7 +94,26 @@ def _one_output(model: Any, field: str, **inputs: Any) -> Example:
     return wrapper, inputs
 
 
-def export(name: str, folder: Path) -> None:
+def _to_onnx(model: Any, inputs: dict[str, Any], path: Path) -> None:
+    import torch
+
+    names = {"input_names": list(inputs), "output_names": ["output"]}
+    torch.onnx.export(
+        model, tuple(inputs.values()), str(path), opset_version=17, dynamo=False, **names
+    )
+
+
+def _to_mlir(model: Any, inputs: dict[str, Any], form: str, path: Path) -> None:
+    from torch_mlir import fx
+
+    for layer in model.modules():  # torch-mlir finds only the buffers that are saved
+        layer._non_persistent_buffers_set.clear()
+    level = "linalg-on-tensors" if form == "linalg" else form
+    module = fx.export_and_import(model, *inputs.values(), output_type=level)
+    path.write_text(str(module))
+
+
+def export(name: str, folder: Path, forms: list[str]) -> None:
     import torch
 
     torch.manual_seed(0)
@@ -102,17 +122,13 @@ def export(name: str, folder: Path) -> None:
     np.savez(folder / f"{name}.npz", **{key: value.numpy() for key, value in inputs.items()})
     unfinished = folder / f"{name}.partial"
     with torch.no_grad():
-        torch.onnx.export(
-            model.eval(),
-            tuple(inputs.values()),
-            str(unfinished),
-            input_names=list(inputs),
-            output_names=["output"],
-            opset_version=17,
-            dynamo=False,
-        )
-    unfinished.replace(folder / f"{name}.onnx")
+        for form in forms:
+            if form == "onnx":
+                _to_onnx(model.eval(), inputs, unfinished)
+            else:
+                _to_mlir(model.eval(), inputs, form, unfinished)
+            unfinished.replace(folder / f"{name}.{form if form == 'onnx' else form + '.mlir'}")
 
 
 if __name__ == "__main__":
-    export(sys.argv[1], Path(sys.argv[2]))
+    export(sys.argv[1], Path(sys.argv[2]), sys.argv[3:] or ["onnx"])
