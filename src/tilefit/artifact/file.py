@@ -24,6 +24,11 @@ _WEIGHT_ALIGNMENT = 4096
 
 
 def write_module(contents: Contents, path: Path) -> None:
+    write_atomically(path, encode_module(contents))
+
+
+def encode_module(contents: Contents) -> list[bytes | memoryview]:
+    """The file's bytes, in parts so that the weights are not copied."""
     sizes = {
         "image": len(contents.image),
         "objects": {n: len(o) for n, o in contents.objects.items()},
@@ -35,7 +40,7 @@ def write_module(contents: Contents, path: Path) -> None:
     code += bytes(-(_HEADER_START + len(header) + len(code)) % _WEIGHT_ALIGNMENT)
     parts: list[bytes | memoryview] = [header, code, contents.weights]
     preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, *map(len, parts), *map(zlib.crc32, parts))
-    write_atomically(path, [preamble, _CHECKSUM.pack(zlib.crc32(preamble)), *parts])
+    return [preamble, _CHECKSUM.pack(zlib.crc32(preamble)), *parts]
 
 
 def is_module(path: Path) -> bool:
@@ -44,6 +49,12 @@ def is_module(path: Path) -> bool:
             return file.read(len(MAGIC)) == MAGIC
     except OSError:
         return False
+
+
+def is_iree_module(data: memoryview) -> bool:
+    """A `.vmfb` is a FlatBuffer with a length in front, bare or as the first file of a zip."""
+    start = bytes(data[:64])
+    return start[8:12] == b"IREE" or (start[:2] == b"PK" and start[30:39] == b"module.fb")
 
 
 def _map(path: Path) -> memoryview:
@@ -57,7 +68,14 @@ def _map(path: Path) -> memoryview:
 
 
 def read_module(path: Path, *, verify_weights: bool = False) -> Contents:
-    data = _map(path)
+    return decode_module(_map(path), path, verify_weights=verify_weights)
+
+
+def decode_module(data: memoryview, path: Path | str, *, verify_weights: bool = False) -> Contents:
+    """`data` must start at a page, since the weights are used in place. `path` is for messages."""
+    if is_iree_module(data):
+        problem = "the file is a module that IREE compiled, which tilefit cannot run"
+        raise Error(f"{path}: {problem}; compile its source with `tilefit iree compile`")
     if not MAGIC.startswith(data[: len(MAGIC)]):
         raise Error(f"{path}: the file is not a tilefit module; `tilefit compile` makes one")
     if len(data) < _HEADER_START:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 from tilefit.cli import benchmark, compile, inspect, run, targets
+from tilefit.cli.iree import command as iree
 from tilefit.errors import Error, InternalError, reason
 from tilefit.version import __version__
 
@@ -18,6 +21,7 @@ _COMMANDS = {
     "benchmark": benchmark,
     "inspect": inspect,
     "targets": targets,
+    "iree": iree,
 }
 _BAD_INPUT, _INTERNAL_FAULT, _INTERRUPTED, _CLOSED_PIPE = 2, 3, 130, 141
 
@@ -29,21 +33,40 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     # An abbreviation that works today would break when a later release adds a flag.
-    parser = _Parser("tilefit", description="Compile and run ONNX models.", allow_abbrev=False)
+    parser = _Parser(
+        "tilefit", description="Compile and run ONNX and MLIR models.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"tilefit {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.set_defaults(execute=module.execute, bad_input_status=_BAD_INPUT)
         module.configure(command)
-        command.set_defaults(execute=module.execute)
     return parser
 
 
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Python's own format names our source lines, which mean nothing to a user."""
+
+    def show(message: Warning | str, *details: object, **named: object) -> None:
+        print(f"warning: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        if not sys.warnoptions:
+            warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = show
+        yield
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    bad_input: int = _BAD_INPUT
     try:
         options = _parser().parse_args(arguments)
-        status: int = options.execute(options)
+        bad_input = options.bad_input_status
+        with _plain_warnings():
+            status: int = options.execute(options)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -52,11 +75,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _CLOSED_PIPE
     except MemoryError:
         print("error: there is not enough memory", file=sys.stderr)
-        return _BAD_INPUT
+        return bad_input
     except Exception as error:
         if isinstance(error, Error) and not isinstance(error, InternalError):
             print(f"error: {error}", file=sys.stderr)
-            return _BAD_INPUT
+            return bad_input
         if os.environ.get("TILEFIT_TRACEBACK"):
             raise
         print(f"internal error: {reason(error)}", file=sys.stderr)

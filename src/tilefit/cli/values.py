@@ -13,7 +13,7 @@ from tilefit.artifact.atomic import write_atomically
 from tilefit.errors import Error, quote, reason
 from tilefit.ir.dtypes import BF16, BOOL, BY_NAME, Array, DType, type_text
 
-_TYPED = re.compile(r"((?:\d+x)*)([a-z]+\d+)\s*(?:=(.*))?", re.DOTALL | re.ASCII)
+TYPED = re.compile(r"((?:\d+x)*)([a-z]+\d+)\s*(?:=(.*))?", re.DOTALL | re.ASCII)
 _NPY_MAGIC = b"\x93NUMPY"
 _MOST_PRINTED = 64
 
@@ -21,9 +21,9 @@ _MOST_PRINTED = 64
 def parse_value(text: str, default: DType) -> Array:
     """`default` is the type of a bare number."""
     if text.startswith("@"):
-        return _from_npy(_read(text[1:]), text[1:], default)
+        return read_npy(open_value(text[1:]), text[1:], default)
     try:
-        typed = _TYPED.fullmatch(text.strip())
+        typed = TYPED.fullmatch(text.strip())
         if typed is None:
             if not re.fullmatch(
                 r"[-+]?([\d.]+(e[-+]?\d+)?|inf|nan)|true|false", text.strip(), re.I
@@ -36,43 +36,53 @@ def parse_value(text: str, default: DType) -> Array:
             raise ValueError(f"the element types are {', '.join(BY_NAME)}")
         shape, dtype = tuple(int(extent) for extent in extents.split("x")[:-1]), BY_NAME[name]
         if content and content.startswith("@"):
-            return _from_file(content[1:], shape, dtype)
+            return read_typed(open_value(content[1:]), content[1:], shape, dtype)
         return _from_elements(content, shape, dtype) if content else np.zeros(shape, dtype.numpy)
     except (ValueError, OverflowError, MemoryError) as error:
         raise Error(f"bad value {quote(text)}: {reason(error)}") from None
 
 
-def _read(name: str) -> bytes:
+def open_value(name: str) -> io.BytesIO:
     try:
-        return Path(name).read_bytes()
+        return io.BytesIO(Path(name).read_bytes())
     except OSError as error:
         raise Error(f"{name}: {reason(error)}") from None
 
 
-def _from_npy(content: bytes, name: str, wanted: DType) -> Array:
-    if not content.startswith(_NPY_MAGIC):
+def _is_at_npy(file: io.BytesIO) -> bool:
+    return file.getvalue().startswith(_NPY_MAGIC, file.tell())
+
+
+def read_npy(file: io.BytesIO, name: str, wanted: DType) -> Array:
+    """The next array of the file."""
+    if not _is_at_npy(file):
         raise Error(
             f"{name}: the file is not a .npy array; give raw data a type, as in 2x3xf32=@{name}"
         )
     try:
-        array: Array = np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+        array: Array = np.lib.format.read_array(file, allow_pickle=False)
     except Exception as error:  # a damaged header raises whatever Python's own parser does
         raise Error(f"{name}: the array is cut short or damaged: {reason(error)}") from None
     # The format has no name for bf16, which NumPy saves as pairs of bytes.
     return array.view(BF16.numpy) if wanted is BF16 and array.dtype == "V2" else array
 
 
-def _from_file(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
-    content, wanted = _read(name), type_text(shape, dtype)
-    if content.startswith(_NPY_MAGIC):
-        array = _from_npy(content, name, dtype)
+def read_typed(
+    file: io.BytesIO, name: str, shape: tuple[int, ...], dtype: DType, *, whole: bool = True
+) -> Array:
+    """The next array of a .npy or a raw file. Raw data must end there, if `whole`."""
+    wanted = type_text(shape, dtype)
+    if _is_at_npy(file):
+        array = read_npy(file, name, dtype)
         if type_text(array.shape, array.dtype) != wanted:
             raise Error(f"{name}: the array is {type_text(array.shape, array.dtype)}, not {wanted}")
         return array
     size = math.prod(shape) * dtype.size
-    if len(content) != size:
-        raise Error(f"{name}: the file has {len(content):,} bytes, and {wanted} takes {size:,}")
-    return np.frombuffer(content, dtype.numpy).reshape(shape)
+    left = len(file.getvalue()) - file.tell()
+    if left < size or (whole and left > size):
+        amount = f"{left:,} bytes{' left' * (file.tell() > 0)}"
+        raise Error(f"{name}: the file has {amount}, and {wanted} takes {size:,}")
+    return np.frombuffer(file.read(size), dtype.numpy).reshape(shape)
 
 
 def _number(word: str, dtype: DType) -> float:

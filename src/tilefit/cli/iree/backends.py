@@ -1,0 +1,126 @@
+"""Turns IREE's names for backends, devices and chips into the name of a target."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from tilefit.cli.iree.cpu_targets import cpu_target
+from tilefit.cli.iree.flags import Given, choose
+from tilefit.compiler.options import resolve_target
+from tilefit.errors import Error
+
+_BACKENDS = {
+    name: backend
+    for backend, names in {
+        "cpu": "llvm-cpu local dylib-llvm-aot dylib vmvx vmvx-inline",
+        "cuda": "cuda",
+        "rocm": "rocm hip amdgpu",
+        "vulkan": "vulkan-spirv vulkan",
+        "metal": "metal-spirv metal",
+        "webgpu": "webgpu-spirv webgpu",
+    }.items()
+    for name in names.split()
+}
+
+# The word in a flag's name that ties it to some backends.
+_OWNERS = {
+    "llvmcpu|llvm|vmvx|local": {"cpu"},
+    "cuda": {"cuda"},
+    "rocm|hip|rocdl": {"rocm"},
+    "llvmgpu": {"cuda", "rocm"},
+    "vulkan": {"vulkan"},
+    "spirv|metal|webgpu": {"vulkan", "metal", "webgpu"},
+    "gpu": {"cuda", "rocm", "vulkan", "metal", "webgpu"},
+}
+
+
+@dataclass(frozen=True)
+class _Gpu:
+    default: str  # the target when no chip is named
+    sample: str  # a target that exists if the back end does
+    chips: dict[str, str]  # our name for each pattern of IREE's; any other name is kept
+
+
+_GPUS = {
+    "cuda": _Gpu(
+        "cuda",
+        "cuda:sm_80",
+        {
+            "sm_70": "volta|v100",
+            "sm_75": "turing|t4|rtx20.*",
+            "sm_80": "ampere|a100",
+            "sm_86": "rtx30.*",
+            "sm_89": "ada|rtx40.*",
+            "sm_90": "hopper|h100|sm_90a",
+        },
+    ),
+    "rocm": _Gpu(
+        "rocm",
+        "rocm:gfx942",
+        {
+            "gfx908": "cdna1|mi100",
+            "gfx90a": "cdna2|mi2.*",
+            "gfx942": "cdna3|mi3[02].*",
+            "gfx950": "cdna4|mi35.*",
+            "gfx1030": "rdna2",
+            "gfx1100": "rdna3|rx7900.*|w7[89]00",
+            "gfx1201": "rdna4|rx9070.*|r9700",
+        },
+    ),
+    "vulkan": _Gpu(
+        "vulkan:baseline",
+        "vulkan:baseline",
+        {
+            "rdna3": "rdna3.*|gfx11.*|rx7.*|w7.*",
+            "ampere": "ampere.*|sm_8.*|rtx30.*|a100",
+            "adreno": "adreno.*",
+            "valhall": "valhall.*|mali-g.*",
+            "lavapipe": "llvmpipe|lavapipe",
+            # Every Vulkan device runs the baseline.
+            "baseline": r"(rdna|cdna|gfx|rx|rtx|sm_|vp_|turing|pascal|ada|arc|m1|cpu|unknown).*",
+        },
+    ),
+}
+
+
+def named_backend(given: Given) -> str | None:
+    found = set()
+    for flag in ("iree-hal-target-backends", "iree-hal-target-device"):
+        found |= _backends_in(given, flag)
+    if len(found) > 1:
+        raise Error(f"a module has one target, and the flags name {' and '.join(sorted(found))}")
+    if _backends_in(given, "iree-hal-local-target-device-backends") - {"cpu"}:
+        raise Error("the backend of the local device can only be llvm-cpu or vmvx")
+    return found.pop() if found else None
+
+
+def _backends_in(given: Given, flag: str) -> set[str]:
+    items = filter(None, ",".join(given.every(flag)).split(","))
+    # A device may have a name and an ordinal: `gpu=hip[0]`.
+    names = (re.sub(r"^\w+=|\[\d+\]$", "", item.strip()) for item in items)
+    return {_BACKENDS[choose(f"--{flag}", name, _BACKENDS)] for name in names}
+
+
+def is_for_another(flag: str, backend: str) -> bool:
+    for words, owners in _OWNERS.items():
+        if re.match(rf"iree-(hal-|codegen-)?({words})-", flag):
+            return backend not in owners
+    return False
+
+
+def target_name(given: Given, backend: str | None) -> str:
+    if backend in (None, "cpu"):
+        # IREE's modules run on any CPU unless one is named, and scripts count on that.
+        return cpu_target(given, default_cpu="generic" if backend else "host")
+    if backend not in _GPUS:
+        raise Error(f"tilefit has no {backend} back end; `tilefit targets` lists what there is")
+    gpu, chip = _GPUS[backend], given.text(f"iree-{backend}-target").lower()
+    known = (name for name, pattern in gpu.chips.items() if re.fullmatch(pattern, chip))
+    target = f"{backend}:{next(known, chip)}" if chip else gpu.default
+    try:
+        resolve_target(gpu.sample, {})
+    except Error:
+        problem = f"cannot compile for {target}: this release has only CPU targets"
+        raise Error(f"{problem}; use --iree-hal-target-backends=llvm-cpu") from None
+    return target

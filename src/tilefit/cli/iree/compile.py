@@ -1,0 +1,58 @@
+"""Compile MLIR text or an ONNX file to a module, as iree-compile does."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from pathlib import Path
+
+from tilefit.artifact.file import encode_module
+from tilefit.cli.compiling import compile_with_progress
+from tilefit.cli.iree import streams
+from tilefit.cli.iree.backends import is_for_another, named_backend, target_name
+from tilefit.cli.iree.compile_flags import ROWS, TYPE_CHANGES
+from tilefit.cli.iree.flags import Given, Syntax, listed, note_ignored
+from tilefit.errors import Error
+from tilefit.frontends.options import ImportOptions
+from tilefit.ir.dtypes import BY_NAME, DType
+
+SYNTAX = Syntax("compile", "MODEL", ROWS)
+_STACK_LIMIT = "iree-llvmcpu-stack-allocation-limit"
+
+
+def _demotions(given: Given) -> dict[DType, DType]:
+    """IREE makes the changes one after another, so f64 may end as f16."""
+    final = {dtype: dtype for dtype in BY_NAME.values()}
+    for name, (changes, default) in TYPE_CHANGES.items():
+        if given.switch(f"iree-input-{name}", default):
+            final = {old: changes.get(new, new) for old, new in final.items()}
+    return {old: new for old, new in final.items() if old is not new}
+
+
+def _report_unused(given: Given, backend: str, target: str) -> None:
+    names = dict.fromkeys(setting.spelling for setting in given.settings)
+    foreign = [name for name in names if is_for_another(name, backend)]
+    if foreign:
+        problem = f"flags for another backend have no effect on {target}"
+        warnings.warn(f"{problem}: {listed(foreign)}", stacklevel=1)
+    note_ignored([name for name in given.ignored if name not in foreign], "steer IREE's passes")
+
+
+def execute(given: Given) -> int:
+    model, output = given.operand or streams.STANDARD, given.text("o", streams.STANDARD)
+    if output == streams.STANDARD and sys.stdout.isatty():
+        raise Error("a module is binary, and standard output is a terminal; name a file with -o")
+    streams.check_distinct(model, output)
+    named = named_backend(given)
+    backend, target = named or "cpu", target_name(given, named)
+    has_limit = backend == "cpu" and given.text(_STACK_LIMIT)
+    limits = {"stack": given.count(_STACK_LIMIT, 0)} if has_limit else {}
+    options = ImportOptions(
+        demotions=_demotions(given),
+        zero_fill_elided=given.switch("iree-util-zero-fill-elided-attrs"),
+        name=streams.display_name(model),
+    )
+    _report_unused(given, backend, target)
+    source = streams.read_all(model) if model == streams.STANDARD else Path(model)
+    streams.write_all(output, encode_module(compile_with_progress(source, target, limits, options)))
+    return 0

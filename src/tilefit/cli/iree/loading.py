@@ -1,0 +1,142 @@
+"""What run-module and benchmark-module share: the module, its device, a function and its inputs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilefit import api
+from tilefit.artifact.contents import Contents
+from tilefit.artifact.file import decode_module, read_module
+from tilefit.cli.iree import streams
+from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, choose, note_ignored
+from tilefit.cli.iree.tensors import IGNORED, read_values
+from tilefit.errors import Error, quote
+from tilefit.ir.dtypes import F32, F64, Array
+from tilefit.ir.program import Signature
+from tilefit.runtime import host, system
+from tilefit.runtime.arguments import as_array, in_order
+
+LOADING_FLAGS = (
+    Flag("module= module_file=", "the module, or - for standard input"),
+    Flag("function= entry_function=", "the function; the default is the only one, or else main"),
+    Flag(
+        "input= function_input=",
+        "for each argument: 2x3xf32=7, '3xi32=1 2 3', 2x3xf32=@x.bin, @x.npy, or a number",
+    ),
+    Flag("device= driver=", "local-task, or local-sync for one thread"),
+    Flag("device_allocator=", "caching or debug; tilefit always reuses its memory"),
+    Flag("task_topology_group_count=", "how many threads to use"),
+    Flag("task_topology_max_group_count=", "the most threads to use"),
+    Flag("task_topology_cpu_ids=", "use as many threads as this lists CPUs"),
+    Flag("list_devices", "print the devices, and run nothing"),
+    Refused("list_drivers dump_devices dump_task_topologies", "see `tilefit targets`"),
+    Refused("parameters=", "weights are kept in the module, not in parameter archives"),
+    Refused("executable_plugin=", "tilefit generates every kernel itself"),
+    Refused(
+        "trace_execution instrument_file= print_device_statistics dispatch_statistics "
+        "device_profiling_mode= device_profiling_file= device_profiling_output= "
+        "device_replay_output= device_capture_tool=",
+        "tilefit does not trace or profile a run",
+    ),
+    Ignored(
+        "module_mode= parameter_mode= device_lead_allocator= print_statistics task_worker_*= "
+        "task_abort_on_failure task_topology_mode= task_topology_nodes= task_topology_favor= "
+        "task_topology_performance_level= task_topology_distribution= task_topology_snapshot= "
+        "device_profiling_*= device_replay_*= device_capture_*= cuda_* hip_* rocm_* vulkan_*"
+    ),
+)
+
+_SERIAL_DRIVERS = ("local-sync", "dylib-sync", "vmvx-sync")
+_DEVICES = dict.fromkeys(("local-task", "dylib", "vmvx", *_SERIAL_DRIVERS), "cpu")
+_DEVICES |= {"cuda": "cuda", "hip": "rocm", "rocm": "rocm", "amdgpu": "rocm", "vulkan": "vulkan"}
+
+
+def list_devices(given: Given) -> bool:
+    """Returns whether that is all the user asked for."""
+    if not given.every("list_devices"):
+        return False
+    for driver in ("local-sync", "local-task"):
+        if given.text("list_devices", driver) == driver:
+            print(f"{driver}://")
+    return True
+
+
+def _only(given: Given, name: str) -> str:
+    values = set(given.every(name))
+    if len(values) > 1:
+        raise Error(f"--{name} has {len(values)} different values, and tilefit takes one")
+    return given.text(name)
+
+
+def _device(uri: str) -> tuple[str, str]:
+    """IREE's driver, and our name for the device."""
+    driver, _, path = uri.partition("?")[0].partition("://")
+    device = _DEVICES[choose("--device", driver, _DEVICES)]
+    if not re.fullmatch(r"[0-9]*", path):
+        raise Error(f"--device {quote(uri)}: name the device by its number, as in {driver}://0")
+    return driver, f"{device}:{path}" if path else device
+
+
+def _threads(given: Given) -> int:
+    listed_cpus = re.findall(r"[^,]+", ",".join(given.every("task_topology_cpu_ids")))
+    exact = given.count("task_topology_group_count", 0) or len(listed_cpus)
+    allowance = host.cpu_allowance()
+    return exact or min(allowance, given.count("task_topology_max_group_count", allowance, least=1))
+
+
+def _read(name: str) -> Contents:
+    if name != streams.STANDARD and Path(name).is_file():
+        return read_module(Path(name))
+    content = streams.read_all(name)  # a pipe cannot be mapped
+    aligned = system.allocate(len(content)).data[: len(content)]
+    aligned[:] = content
+    return decode_module(aligned, streams.display_name(name))
+
+
+class Loaded:
+    """The module that the flags name, on their device."""
+
+    def __init__(self, given: Given) -> None:
+        name, uri = _only(given, "module"), _only(given, "device")
+        if not name:
+            raise Error("name the module with --module=FILE, or --module=- for standard input")
+        for allocator in given.every("device_allocator"):
+            choose("--device_allocator", re.split("[:=]", allocator)[0], ("caching", "debug"))
+        driver, device = _device(uri) if uri else (None, None)
+        threads = 1 if driver in _SERIAL_DRIVERS else _threads(given)
+        contents = _read(name)
+        self.signatures = contents.header.signatures
+        self._model = api.load(api.Module(contents), device, threads=threads)
+        note_ignored(given.ignored, "tune IREE's runtime")
+
+    def find(self, name: str) -> tuple[str, Signature]:
+        """A function with the name to print for it. An empty name asks for the default."""
+        if not name and len(self.signatures) == 1:
+            return self.signatures[0].names[0], self.signatures[0]
+        for signature in self.signatures:
+            if (name or "main") in signature.names:
+                return name or "main", signature
+        known = ", ".join(quote(each) for signature in self.signatures for each in signature.names)
+        if name:
+            raise Error(f"there is no function {quote(name)}, only {known}")
+        raise Error(f"choose one of the module's functions with --function: {known}")
+
+    def call(self, name: str, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        results = self._model[name](*inputs)
+        return results if isinstance(results, tuple) else (results,)
+
+
+def read_inputs(given: Given, signature: Signature) -> list[Array]:
+    """Laid out as compiled code reads them, so that a timed call copies nothing."""
+    values = in_order(signature, read_values(given.every("input"), signature.inputs), {})
+    inputs = []
+    for port, value in zip(signature.inputs, values, strict=True):
+        if value is None:
+            raise Error(f"input {quote(port.name)} cannot be {IGNORED}")
+        if port.dtype is F32 and value.dtype == F64.numpy:
+            hint = "iree-compile turns f64 into f32, unless --iree-input-demote-f64-to-f32=false"
+            raise Error(f"input {quote(port.name)} must be {port.type_text}, not f64\n  {hint}")
+        inputs.append(as_array(port, value))
+    return inputs

@@ -1,0 +1,127 @@
+"""Prints, saves and checks a function's results, in IREE's words."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tilefit.artifact.atomic import write_atomically
+from tilefit.cli.iree.flags import Flag, Given
+from tilefit.cli.iree.tensors import format_element, format_tensor, read_values
+from tilefit.cli.values import open_value
+from tilefit.errors import Error, quote
+from tilefit.ir.dtypes import BF16, F16, F32, F64, Array, type_text
+from tilefit.ir.program import Signature
+
+_THRESHOLDS = {F16: 1e-3, BF16: 1e-2, F32: 1e-4, F64: 1e-4}
+_RTOL = 1e-5
+_MOST_PRINTED = 1024
+
+RESULT_FLAGS = (
+    Flag(
+        "output= function_output=",
+        "for each result: @FILE writes it, +FILE appends it, - prints it, and nothing drops it",
+    ),
+    Flag("expected_output=", "for each result: a value as for --input, or (ignored)"),
+    *(
+        Flag(f"expected_{dtype}_threshold=", f"absolute tolerance; the default is {threshold:g}")
+        for dtype, threshold in _THRESHOLDS.items()
+    ),
+    Flag("expected_rtol=", f"relative tolerance; the default is {_RTOL:g}"),
+    Flag("equality_mode=", "approximate, or exact for no tolerance"),
+    Flag(
+        "output_max_element_count= print_max_element_count=",
+        f"how many elements of a result to print; the default is {_MOST_PRINTED}",
+    ),
+)
+
+
+class ResultHandler:
+    """Reads its flags before the call, so that a slip in them costs no run."""
+
+    def __init__(self, given: Given, signature: Signature) -> None:
+        ports = signature.outputs
+        self._outputs = given.every("output")
+        if self._outputs and len(self._outputs) != len(ports):
+            counts = f"{len(ports)} results, and {len(self._outputs)} --output flags"
+            raise Error(f"the function has {counts}; an empty --output= drops a result")
+        for output in self._outputs:
+            if output not in ("", "-") and not (output.startswith(("@", "+")) and output[1:]):
+                raise Error(f"--output {quote(output)} is not @FILE, +FILE, - or empty")
+        self._expected = read_values(given.every("expected_output"), ports)
+        self._most_printed = given.count("output_max_element_count", _MOST_PRINTED)
+        mode = given.choice("equality_mode", ("approximate", "absolute", "exact"), "approximate")
+        self._rtol = given.number("expected_rtol", _RTOL) * (mode == "approximate")
+        self._atols = {
+            dtype.numpy_name: given.number(f"expected_{dtype}_threshold", atol) * (mode != "exact")
+            for dtype, atol in _THRESHOLDS.items()
+        }
+
+    def conclude(self, results: Sequence[Array]) -> int:
+        """Returns the exit status."""
+        self._write(results)
+        if self._expected:
+            return 0 if self._check(results) else 1
+        if not self._outputs:
+            for number, result in enumerate(results):
+                print(f"result[{number}]: hal.buffer_view\n{self._format(result)}")
+        return 0
+
+    def _format(self, array: Array) -> str:
+        return format_tensor(array, self._most_printed)
+
+    def _write(self, results: Sequence[Array]) -> None:
+        files: dict[Path, io.BytesIO] = {}
+        for output, result in zip(self._outputs, results, strict=False):
+            if output == "-":
+                print(f"hal.buffer_view\n{self._format(result)}")
+            elif output:
+                path = Path(output[1:])
+                if output.startswith("@"):
+                    files[path] = io.BytesIO()
+                elif path not in files:
+                    files[path] = open_value(output[1:]) if path.is_file() else io.BytesIO()
+                files[path].seek(0, io.SEEK_END)
+                if path.suffix.lower() == ".npy":
+                    np.save(files[path], result, allow_pickle=False)
+                else:
+                    files[path].write(result.tobytes())
+        for path, file in files.items():
+            write_atomically(path, [file.getbuffer()])
+
+    def _check(self, results: Sequence[Array]) -> bool:
+        if len(self._expected) != len(results):
+            counts = f"{len(self._expected)} list elements but {len(results)}"
+            print(f"[FAILED] expected {counts} provided")
+            return False
+        all_match = True
+        for number, (result, expected) in enumerate(zip(results, self._expected, strict=True)):
+            if expected is not None and (problem := self._difference(result, expected)):
+                wanted = type_text(expected.shape, expected.dtype)
+                claim = f"expected that the view is equal to contents of a view of {wanted}"
+                print(f"[FAILED] result[{number}]: {problem}; {claim}")
+                print(f"  expected:\n{self._format(expected)}\n  actual:\n{self._format(result)}")
+                all_match = False
+        if all_match:
+            print("[SUCCESS] all function outputs matched their expected values.")
+        return all_match
+
+    def _difference(self, actual: Array, expected: Array) -> str | None:
+        own, wanted = (type_text(array.shape, array.dtype) for array in (actual, expected))
+        if own != wanted:
+            return f"metadata is {own}; expected that the view matches {wanted}"
+        if actual.dtype.name in self._atols:
+            atol = self._atols[actual.dtype.name]
+            with np.errstate(all="ignore"):
+                wide_actual, wide_expected = actual.astype(np.float64), expected.astype(np.float64)
+                right = np.isclose(wide_actual, wide_expected, self._rtol, atol, equal_nan=True)
+        else:
+            right = actual == expected
+        if right.all():
+            return None
+        first = int(np.argmin(right))
+        got, due = (format_element(array.flat[first]) for array in (actual, expected))
+        return f"element at index {first} ({got}) does not match the expected ({due})"

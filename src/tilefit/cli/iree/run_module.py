@@ -1,0 +1,19 @@
+"""Run a function of a module once, as iree-run-module does."""
+
+from __future__ import annotations
+
+from tilefit.cli.iree.flags import Given, Syntax
+from tilefit.cli.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
+from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler
+
+SYNTAX = Syntax("run-module", "", (*LOADING_FLAGS, *RESULT_FLAGS))
+
+
+def execute(given: Given) -> int:
+    if list_devices(given):
+        return 0
+    loaded = Loaded(given)
+    name, signature = loaded.find(given.text("function"))
+    inputs, handler = read_inputs(given, signature), ResultHandler(given, signature)
+    print(f"EXEC @{name}", flush=True)
+    return handler.conclude(loaded.call(name, inputs))

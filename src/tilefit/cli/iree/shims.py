@@ -1,0 +1,49 @@
+"""Write iree-compile and the other tools into a folder, to be put on PATH."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from tilefit.artifact.atomic import make_folder, write_atomically
+from tilefit.cli.iree.command import TOOLS
+from tilefit.cli.iree.flags import Given, Syntax
+from tilefit.errors import Error, reason
+
+SYNTAX = Syntax("shims", "DIR", ())
+_HEADING = b"#!/bin/sh\n# Written by `tilefit iree shims`.\n"
+
+
+def _is_shim(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_HEADING)) == _HEADING
+
+
+def _script(tool: str) -> bytes:
+    # -P keeps a numpy.py in the user's folder from being imported.
+    command = shlex.join([sys.executable, "-P", "-m", "tilefit", "iree", tool])
+    return _HEADING + os.fsencode(f'exec {command} "$@"\n')
+
+
+def execute(given: Given) -> int:
+    if not given.operand:
+        raise Error("name the folder to write the tools into: tilefit iree shims DIR")
+    folder = Path(given.operand)
+    paths = {tool: folder / f"iree-{tool}" for tool in TOOLS}
+    try:
+        for path in paths.values():
+            if os.path.lexists(path) and not _is_shim(path):
+                raise Error(f"{path} exists and is not one of tilefit's shims; name another folder")
+        make_folder(folder)
+        for tool, path in paths.items():
+            write_atomically(path, [_script(tool)])
+            mode = path.stat().st_mode
+            path.chmod(mode | (mode & 0o444) >> 2)  # whoever may read it may run it
+    except OSError as error:
+        raise Error(f"{error.filename}: {reason(error)}") from None
+    print(f'export PATH={shlex.quote(str(folder.resolve()))}:"$PATH"')
+    return 0
