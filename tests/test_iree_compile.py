@@ -36,6 +36,7 @@ def target_of(flags):
     [
         ("", HOST.name),
         (CPU, HOST.name),
+        ("--iree-llvmcpu-target-cpu=generic --iree-llvmcpu-target-cpu-features=host", HOST.name),
         ("-iree-hal-target-backends dylib-llvm-aot -iree-llvm-target-cpu-features host", HOST.name),
         ("--iree-hal-target-device=a=local[0] --iree-llvmcpu-target-cpu=host", HOST.name),
         (f"{X86} --iree-llvmcpu-target-cpu=generic", "cpu:x86-64-v2"),
@@ -77,6 +78,7 @@ def test_an_unnamed_cpu_gets_portable_code():
         ),
         ("device=hip[1] --iree-hip-target=mi250x", "rocm:gfx90a"),
         ("backends=vulkan -iree-vulkan-target-triple=rdna3-7900-windows", "vulkan:rdna3"),
+        ("device=hip --iree-rocm-target=gfx90a:sramecc+:xnack-", "rocm:gfx90a"),
         ("backends=vulkan-spirv", "vulkan:baseline"),
     ],
 )

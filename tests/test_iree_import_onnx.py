@@ -63,6 +63,20 @@ def test_branches_become_regions():
     check_three_steps(real, net, net.model(choice))
 
 
+def test_the_models_own_functions_are_inlined():
+    net = Net()
+    model = net.model(net.Square(net.Add(net.input("x", (9, 9)), net.weights(9, 9))))
+    body = [helper.make_node("Mul", ["a", "a"], ["b"])]
+    model.functions.append(
+        helper.make_function("own", "Square", "a", "b", body, model.opset_import)
+    )
+    model.opset_import.append(helper.make_opsetid("own", 1))
+    model.graph.node[-1].domain = "own"
+    onnx.save(model, "m.onnx")
+    ours("import-onnx m.onnx -o m.mlir")
+    check_three_steps(real, net, model)
+
+
 def test_the_text_is_that_of_the_real_importer():
     def normal(text):
         text = re.sub(r" *%none = .*\n| +$", "", text, flags=re.MULTILINE)

@@ -115,7 +115,8 @@ def target_name(given: Given, backend: str | None) -> str:
         return cpu_target(given, default_cpu="generic" if backend else "host")
     if backend not in _GPUS:
         raise Error(f"tilefit has no {backend} back end; `tilefit targets` lists what there is")
-    gpu, chip = _GPUS[backend], given.text(f"iree-{backend}-target").lower()
+    # ROCm reports a chip with its modes, as in gfx942:sramecc+:xnack-.
+    gpu, chip = _GPUS[backend], given.text(f"iree-{backend}-target").lower().partition(":")[0]
     known = (name for name, pattern in gpu.chips.items() if re.fullmatch(pattern, chip))
     target = f"{backend}:{next(known, chip)}" if chip else gpu.default
     try:

@@ -88,7 +88,7 @@ _REFUSED = (
     ),
     Refused(
         "iree-hal-substitute-executable-*= iree-hal-preprocess-executables-with= "
-        "iree-hal-executable-object-search-path= iree-link-bitcode= iree-load-plugin=",
+        "iree-link-bitcode= iree-load-plugin=",
         "tilefit generates every kernel itself",
     ),
     Refused(
@@ -135,13 +135,13 @@ _IGNORED = (
     Ignored(_under(_PASSES, _ENDINGS_WITH_VALUES)),
     Ignored(_under(_PASSES, "*")),
     Ignored(
-        "verify iree-plugin= iree-native-bindings-support "
+        "verify iree-enable-* iree-plugin= iree-native-bindings-support "
         + _under(
             "iree-hal",
             "benchmark-dispatch-repeat-count= default-device= executable-debug-level= "
             "local-host-device-backends= external-resources-mappable *indirect-command-buffers "
             "link-executables memoization cuda-llvm-target-feature= cuda-use-ptxas-*= "
-            "cuda-use-ptxas cuda-disable-* cuda-enable-*",
+            "cuda-use-ptxas cuda-disable-* cuda-enable-* executable-object-search-path=",
         )
     ),
     Ignored(

@@ -86,7 +86,7 @@ def cpu_target(given: Given, default_cpu: str) -> str:
         raise Error(f"no target suits this {architecture} CPU; see `tilefit targets`")
     cpu, changes = given.text(_CPU), given.text(_FEATURES)
     if changes == "host":
-        cpu, changes = cpu or "host", ""
+        cpu, changes = "host", ""
     elif not cpu:
         cpu = "generic" if changes or given.text(_TRIPLE) else default_cpu
         if cpu == "generic" and not changes and len(candidates) > 1:

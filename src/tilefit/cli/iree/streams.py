@@ -17,7 +17,7 @@ def display_name(name: str) -> str:
 
 
 def read_all(name: str) -> bytes:
-    if name == STANDARD and sys.stdin.isatty():
+    if name == STANDARD and (sys.stdin is None or sys.stdin.isatty()):
         raise Error("no input: name a file, or pipe one to standard input")
     try:
         content = sys.stdin.buffer.read() if name == STANDARD else Path(name).read_bytes()

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tilefit.cli.values import TYPED, open_value, parse_value, read_npy, read_typed
-from tilefit.errors import Error
+from tilefit.errors import Error, quote, reason
 from tilefit.ir.dtypes import BOOL, BY_NAME, BY_NUMPY_NAME, F32, Array, DType, type_text
 from tilefit.ir.program import Port
 
@@ -32,7 +32,10 @@ def read_values(texts: Sequence[str], ports: Sequence[Port]) -> list[Array | Non
             for file in files.each_array(text):
                 values.append(_as_type(read_npy(file, text[1:], wanted()), wanted()))
         else:
-            values.append(_as_type(_parse(text, wanted(), files), wanted()))
+            try:
+                values.append(_as_type(_parse(text, wanted(), files), wanted()))
+            except ValueError as error:  # a shape that NumPy cannot hold
+                raise Error(f"bad value {quote(text)}: {reason(error)}") from None
     files.warn_of_unread_data()
     return values
 
