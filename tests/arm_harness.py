@@ -2,13 +2,15 @@
 
 import struct
 import subprocess
+from functools import partial
 
 import numpy as np
 from support import tool
 
 from tilefit.runtime import abi
 from tilefit.runtime.abi import Pool, Slot
-from tilefit.runtime.arguments import resolve
+from tilefit.runtime.control import run_function
+from tilefit.runtime.cpu import resolve_sizes
 
 BASE, PAGE = 0x400000, 4096
 CLONE, WRITE, EXIT_GROUP = 220, 64, 94
@@ -30,9 +32,17 @@ def call(function, argument):
 
 
 def run_on_arm(module, inputs, folder):
-    contents, memory = module._contents, bytearray(2 * PAGE)
-    header, (signature,) = contents.header, contents.header.signatures
-    sizes = resolve(signature, [array.shape for array in inputs])
+    contents = module._contents
+    return run_function(
+        contents.header.functions[0].body, inputs, partial(run_graph, contents, folder)
+    )
+
+
+def run_graph(contents, folder, number, inputs, symbols):
+    memory = bytearray(2 * PAGE)
+    header, entry = contents.header, contents.header.entries[number]
+    extents = [symbols[symbol] for symbol in entry.symbols]
+    sizes = resolve_sizes(entry, extents)
 
     def place(data):
         address = BASE + len(memory)
@@ -46,21 +56,21 @@ def run_on_arm(module, inputs, folder):
     words[[slot + Slot.POOL, slot + Slot.NUMBER]] = pool, 1
     place(words.tobytes())
     results = [
-        np.empty(s, p.dtype.numpy) for s, p in zip(sizes.outputs, signature.outputs, strict=True)
+        np.empty(s, p.dtype.numpy) for s, p in zip(sizes.outputs, entry.outputs, strict=True)
     ]
     buffers = [place(array.tobytes()) for array in (*inputs, *results)]
     regions = map(
         place, (contents.weights, bytes(sizes.arena_bytes), bytes(2 * header.scratch_bytes))
     )
     frame = place(
-        np.uint64([0, pool, 2, *regions, header.scratch_bytes, *sizes.symbols, *buffers]).tobytes()
+        np.uint64([0, pool, 2, *regions, header.scratch_bytes, *extents, *buffers]).tobytes()
     )
     stack = place(bytes(1 << 16)) + (1 << 16)
 
     worker = call(image + header.symbols[abi.WORKER], pool + 8 * slot)
     skip_worker_unless_child = 0xB5000000 | (len(worker) + 1) << 5
     code = [*system_call(CLONE, THREAD_FLAGS, stack), skip_worker_unless_child, *worker]
-    code += call(image + header.entries[0], frame)
+    code += call(image + header.symbols[abi.entry_name(number)], frame)
     for address, result in zip(buffers[len(inputs) :], results, strict=True):
         code += system_call(WRITE, 1, address, result.nbytes)
     code += system_call(EXIT_GROUP, 0)

@@ -14,10 +14,10 @@ from onnx import helper, numpy_helper
 
 import tilefit
 from tilefit.compiler.observer import Observer
-from tilefit.compiler.pipeline import compile_graph, optimize
-from tilefit.compiler.source import read_graph
+from tilefit.compiler.pipeline import compile_unit, optimize
+from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
-from tilefit.reference.interpreter import run_graph
+from tilefit.reference.interpreter import run_unit
 from tilefit.runtime import host
 from tilefit.targets.cpu import TARGETS
 
@@ -122,15 +122,15 @@ def onnx_runtime(model, inputs):
 
 
 def interpret(model, inputs):
-    return run_graph(read_graph(model, ImportOptions()), inputs)
+    return run_unit(read_model(model, ImportOptions()), inputs)
 
 
 def optimized(model, target=TARGETS["cpu:x86-64-v3"]):
-    return optimize(read_graph(model, ImportOptions()), target, Observer())
+    return optimize(read_model(model, ImportOptions()).graphs[0], target, Observer())
 
 
 def compile_for(model, target=HOST):
-    return tilefit.Module(compile_graph(read_graph(model, ImportOptions()), target, Observer()))
+    return tilefit.Module(compile_unit(read_model(model, ImportOptions()), target, Observer()))
 
 
 def kernels(module):

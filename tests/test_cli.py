@@ -76,7 +76,7 @@ def test_inspect(command):
         "fallback",
     }
     assert all(keys <= set(k) and k["stack_bytes"] <= 2048 for k in report["kernels"])
-    assert {"contraction_0", "tilefit_entry", "tilefit_worker"} <= {
+    assert {"contraction_0", "tilefit_entry0", "tilefit_worker"} <= {
         k["name"] for k in report["kernels"]
     }
     assert Path("objects/contraction_0.o").read_bytes().startswith(b"\x7fELF")
@@ -97,9 +97,12 @@ def test_targets(command):
 
 def test_dump_ir_writes_all_three_levels(command):
     command("compile m.onnx -o m.tfit --dump-ir ir")
-    assert "compute($i0 < n, $i1 < 2)  # MatMul 'n0'" in Path("ir/00-import.txt").read_text()
+    assert "compute($i0 < n, $i1 < 2)  # MatMul 'n0'" in Path("ir/graph0/00-import.txt").read_text()
     assert "fma(" in Path("ir/kernels/contraction_0.txt").read_text()
-    assert "contraction_0(output[0], input[0], weights[0])" in Path("ir/program.txt").read_text()
+    assert (
+        "contraction_0(output[0], input[0], weights[0])"
+        in Path("ir/graph0/program.txt").read_text()
+    )
 
 
 @pytest.mark.parametrize(
@@ -141,7 +144,7 @@ def test_bad_input_gets_a_few_lines_and_status_2(command, line, message):
 
 
 def test_an_internal_fault_gets_status_3(command, monkeypatch):
-    monkeypatch.setattr(pipeline, "plan_memory", lambda graph: 1 / 0)
+    monkeypatch.setattr(pipeline, "plan_memory", lambda *_: 1 / 0)
     assert command("compile m.onnx -o m.tfit", 3).startswith("internal error: ZeroDivisionError")
 
 

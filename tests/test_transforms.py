@@ -5,11 +5,11 @@ import pytest
 from support import Net, assert_close, check, kernels, onnx_runtime, optimized
 
 from tilefit.compiler.passes import graph_passes
-from tilefit.compiler.source import read_graph
+from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.printer import format_graph
 from tilefit.reference.interpreter import run_graph
-from tilefit.schedule.memory import plan_memory
+from tilefit.schedule.memory import Weights, plan_memory
 from tilefit.targets.cpu import TARGETS
 
 
@@ -58,7 +58,7 @@ def test_equal_layers_share_a_kernel_and_dead_buffers_are_reused():
         x = net.Tanh(net.MatMul(x, net.weights(64, 64)))
     (kernel,) = kernels(check(net, x))
     assert kernel.launches == 20
-    assert plan_memory(optimized(net.model(x))).arena_bytes == 2 * 16 * 64 * 4
+    assert plan_memory(optimized(net.model(x)), Weights()).arena_bytes == 2 * 16 * 64 * 4
 
 
 def test_images_become_channels_last():
@@ -106,10 +106,10 @@ def test_every_pass_keeps_the_meaning(groups):
     x = net.Resize(net.Sigmoid(net.Reshape(normal, net.Shape(x))), "", [1.0, 1.0, 2.0, 2.0])
     result = net.Conv(x, net.weights(8, 16, 3, 3), group=2, pads=[1] * 4)
     model, inputs = net.model(result), net.feed()
-    graph, expected = read_graph(model, ImportOptions()), onnx_runtime(model, inputs)
+    graph, expected = read_model(model, ImportOptions()).graphs[0], onnx_runtime(model, inputs)
     for run_pass in graph_passes(TARGETS["cpu:x86-64-v3"]).values():
         graph = run_pass(graph)
-        assert_close(run_graph(graph, inputs), expected)
+        assert_close(run_graph(graph, inputs, {}), expected)
     check(net, result)
 
 
@@ -117,12 +117,12 @@ def test_the_printed_graph():
     net = Net()
     result = net.Relu(net.MatMul(net.input("x", ("rows", 40)), net.weights(40, 32)))
     assert format_graph(optimized(net.model(result))) == (
-        "graph main\n"
-        "  %0: (rows)x40xf32 = input 'x'\n"
+        "graph\n"
+        "  %0: (rows)x40xf32 = input\n"
         "  %1: 2x40x16xf32 = constant\n"
         "  %2: (rows)x32xf32 = compute($i0 < rows, $n < 32) in panels of 16"
         "  # MatMul 'n0', Relu 'n1'\n"
         "    [$i0, $n] = max(add[$r0_0 < 40]"
         "((%0[$i0, $r0_0] * %1[floordiv($n, 16), $r0_0, mod($n, 16)])), 0)\n"
-        "  output 't1_0' = %2\n"
+        "  output %2\n"
     )

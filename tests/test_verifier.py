@@ -9,7 +9,7 @@ from tilefit.ir.dtypes import F32, I32
 from tilefit.ir.graph import Compute, Graph, Tensor
 from tilefit.ir.index import Axis
 from tilefit.ir.kernel import Assign, Buffer, For, Kernel, Read, Register, Write
-from tilefit.ir.program import Launch, Place, Port, Program, Signature
+from tilefit.ir.program import Entry, Launch, Place, Program
 from tilefit.ir.scalar import Apply, const
 from tilefit.ir.verifier import verify_graph, verify_kernel, verify_program
 
@@ -20,7 +20,7 @@ ZERO = const(0, F32)
 
 
 def graph(node):
-    return Graph(("main",), {"x": X}, {"y": Y}, [node])
+    return Graph((X,), (Y,), [node])
 
 
 def kernel(*body):
@@ -28,9 +28,9 @@ def kernel(*body):
 
 
 def program(*places):
-    signature = Signature(("main",), (), (Port("y", F32, (4,)),), (), 64)
+    entry = Entry((), 0, (Y,), (), 64)
     copy = replace(kernel(), parameters=(OUT, Buffer("in0", F32)))
-    return Program(signature, [Launch(copy, places, ())])
+    return Program(entry, [Launch(copy, places, ())])
 
 
 def test_valid_ir_passes():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
 from tilefit.errors import Error, quote
-from tilefit.runtime.arguments import as_array, in_order
-from tilefit.runtime.cpu import CpuFunction, CpuModule
+from tilefit.runtime.arguments import as_array, check_shapes, in_order
+from tilefit.runtime.control import run_function
+from tilefit.runtime.cpu import CpuModule
 
 if TYPE_CHECKING:
     import onnx
@@ -35,14 +37,17 @@ class Module:
 class Function:
     """One function of a loaded model. Several threads may call it at once."""
 
-    def __init__(self, function: CpuFunction) -> None:
-        self._function = function
+    def __init__(self, module: CpuModule, number: int) -> None:
+        self._module, self._body = module, module.header.functions[number].body
+        self._signature = module.header.signatures[number]
+        self._check_shapes = lru_cache(256)(partial(check_shapes, self._signature))
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run on arrays, given by position or by name. One result is an array, several a tuple."""
-        signature = self._function.signature
-        values = in_order(signature, inputs, named)
-        outputs = self._function(list(map(as_array, signature.inputs, values)))
+        values = in_order(self._signature, inputs, named)
+        arrays = list(map(as_array, self._signature.inputs, values))
+        self._check_shapes(tuple([array.shape for array in arrays]))
+        outputs = run_function(self._body, arrays, self._module.run)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -52,7 +57,7 @@ class Model:
     def __init__(self, module: CpuModule) -> None:
         self._functions: dict[str, Function] = {}
         for number, signature in enumerate(module.header.signatures):
-            self._functions |= dict.fromkeys(signature.names, Function(CpuFunction(module, number)))
+            self._functions |= dict.fromkeys(signature.names, Function(module, number))
         is_only = len(module.header.signatures) == 1
         self._default = next(iter(self._functions)) if is_only else "main"
 

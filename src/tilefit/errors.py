@@ -15,18 +15,33 @@ class InternalError(Error):
 
 @dataclass(frozen=True)
 class Location:
-    """Where an op stands in the user's model."""
+    """Where an op stands in the user's model: under a name, or at a line of text."""
 
     file: str
     op: str
     name: str = ""
+    line: int = 0
+    column: int = 0
+    excerpt: str = ""  # the line, clipped
+    caret: int = 0  # the column within the excerpt, from 0
 
     def __str__(self) -> str:
+        if self.line:
+            return f"{self.file}:{self.line}:{self.column}" + f": {self.op}" * bool(self.op)
         return f"{self.file}: {self.label}"
 
     @property
     def label(self) -> str:
+        if self.line:
+            return f"{self.op} at line {self.line}"
         return f"{self.op} {quote(self.name)}" if self.name else self.op
+
+    def error(self, message: str) -> Error:
+        if not self.line:
+            return Error(f"{self}: {message}")
+        number = f"{self.line:5}"
+        pointer = f"{' ' * len(number)} | {' ' * self.caret}^"
+        return Error(f"{self}: {message}\n{number} | {self.excerpt}\n{pointer}")
 
 
 def quote(text: object, limit: int = 80) -> str:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
-from tilefit.ir import index as ix
-from tilefit.ir.dtypes import BY_NAME
-from tilefit.ir.graph import Requirement
-from tilefit.ir.index import Index
-from tilefit.ir.program import Port, Signature
+from tilefit.artifact.expressions import Decoder, Encoder
+from tilefit.ir.control import Function
+from tilefit.ir.program import Entry, Signature
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,13 @@ class Header:
     limits: dict[str, int | None]
     abi: int
     symbols: dict[str, int]  # where the runtime enters the image
-    signatures: tuple[Signature, ...]  # the nth is entered at the nth of `entries`
-    entries: tuple[int, ...]
+    functions: tuple[Function, ...]
+    entries: tuple[Entry, ...]  # one for each graph that the functions call
     kernels: tuple[KernelReport, ...]
+
+    @cached_property
+    def signatures(self) -> tuple[Signature, ...]:
+        return tuple(map(Signature.of, self.functions))
 
     @property
     def scratch_bytes(self) -> int:
@@ -56,83 +59,22 @@ class Contents:
     weights: memoryview
 
 
-_OPERATORS: dict[str, Any] = {
-    "floordiv": ix.floordiv,
-    "mod": ix.mod,
-    "min": ix.minimum,
-    "max": ix.maximum,
-    "broadcast": ix.broadcast,
-    "add": lambda *parts: ix.total(parts),
-    "mul": lambda *factors: ix.product(factors),
-}
-
-
-def _encode_index(index: Index) -> Any:
-    """A number, a symbol's name, or a list of an operator and its operands."""
-    if isinstance(index, int | ix.Symbol):
-        return index if isinstance(index, int) else index.name
-    if isinstance(index, ix.Sum):
-        return ["add", *(["mul", k, *map(_encode_index, atoms)] for atoms, k in index.items)]
-    assert isinstance(index, ix.Division | ix.Choice), index
-    return [type(index).__name__.lower(), *map(_encode_index, index.children)]
-
-
-def _decode_index(data: Any) -> Index:
-    if isinstance(data, int | str):
-        return data if isinstance(data, int) else ix.Symbol(data)
-    result: Index = _OPERATORS[data[0]](*map(_decode_index, data[1:]))
-    return result
-
-
-def _encode_signature(signature: Signature) -> dict[str, Any]:
-    def port(port: Port) -> dict[str, Any]:
-        shape = [_encode_index(extent) for extent in port.shape]
-        return {"name": port.name, "type": port.dtype.name, "shape": shape}
-
-    def requirement(need: Requirement) -> dict[str, Any]:
-        extents = [_encode_index(extent) for extent in need.extents]
-        return {"zero": _encode_index(need.violation), "message": need.message, "extents": extents}
-
-    return {
-        "names": signature.names,
-        "inputs": [port(each) for each in signature.inputs],
-        "outputs": [port(each) for each in signature.outputs],
-        "requirements": [requirement(each) for each in signature.requirements],
-        "arena_bytes": _encode_index(signature.arena_bytes),
-    }
-
-
-def _decode_signature(data: dict[str, Any]) -> Signature:
-    def port(data: dict[str, Any]) -> Port:
-        return Port(data["name"], BY_NAME[data["type"]], tuple(map(_decode_index, data["shape"])))
-
-    def requirement(data: dict[str, Any]) -> Requirement:
-        extents = tuple(map(_decode_index, data["extents"]))
-        return Requirement(_decode_index(data["zero"]), data["message"], extents)
-
-    return Signature(
-        tuple(data["names"]),
-        tuple(map(port, data["inputs"])),
-        tuple(map(port, data["outputs"])),
-        tuple(map(requirement, data["requirements"])),
-        _decode_index(data["arena_bytes"]),
-    )
-
-
 def encode_header(header: Header) -> dict[str, Any]:
-    return vars(header) | {
-        "signatures": [_encode_signature(signature) for signature in header.signatures],
+    encode = Encoder()
+    return {field.name: getattr(header, field.name) for field in fields(header)} | {
+        "functions": encode(header.functions),
+        "entries": encode(header.entries),
         "kernels": [asdict(kernel) for kernel in header.kernels],
     }
 
 
 def decode_header(data: dict[str, Any]) -> Header:
+    decode = Decoder()
+    kernels = (kernel | {"sources": tuple(kernel["sources"])} for kernel in data["kernels"])
     decoded: dict[str, Any] = {
         "features": tuple(data["features"]),
-        "entries": tuple(data["entries"]),
-        "signatures": tuple(map(_decode_signature, data["signatures"])),
-        "kernels": tuple(
-            KernelReport(**k | {"sources": tuple(k["sources"])}) for k in data["kernels"]
-        ),
+        "functions": decode(data["functions"]),
+        "entries": decode(data["entries"]),
+        "kernels": tuple(KernelReport(**kernel) for kernel in kernels),
     }
     return Header(**data | decoded)

@@ -21,7 +21,7 @@ from tilefit.ir.program import Signature
 def add_call_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL_OR_MODULE", help="an ONNX file or a .tfit module")
-    add("--function", default="main", help="which function to call")
+    add("--function", help="which function to call; the default is the only one, or else main")
     add("--device", help="where to run; the default is the target's device")
     add("--threads", type=int, metavar="N", help="the default is as many as this process may use")
     for flag, metavar, about in (
@@ -68,10 +68,14 @@ def prepare(options: Namespace) -> Call:
             )
     else:
         contents = compile_model(options)
+    signatures = contents.header.signatures
+    options.function = options.function or (
+        signatures[0].names[0] if len(signatures) == 1 else "main"
+    )
     function = api.load(api.Module(contents), options.device, threads=options.threads)[
         options.function
     ]
-    signature = next(s for s in contents.header.signatures if options.function in s.names)
+    signature = next(s for s in signatures if options.function in s.names)
     for flag, values, ports in (
         ("--input", options.input, signature.inputs),
         ("--output", options.output, signature.outputs),

@@ -13,6 +13,7 @@ from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.artifact.file import read_module
 from tilefit.cli.tables import print_table
 from tilefit.errors import quote
+from tilefit.ir.index import Index, maximum
 from tilefit.ir.program import Port
 
 
@@ -23,12 +24,16 @@ def configure(parser: ArgumentParser) -> None:
     parser.add_argument("--extract", type=Path, metavar="DIR", help="write the object files there")
 
 
+def _arena_bytes(contents: Contents) -> Index:
+    return maximum(0, *(entry.arena_bytes for entry in contents.header.entries))
+
+
 def _report(contents: Contents) -> dict[str, Any]:
     def ports(listed: tuple[Port, ...]) -> list[dict[str, str]]:
         return [{"name": port.name, "type": port.type_text} for port in listed]
 
     header = contents.header
-    arena = header.signatures[0].arena_bytes
+    arena = _arena_bytes(contents)
     return {
         "producer": header.producer,
         "target": header.target,
@@ -58,8 +63,10 @@ def _print_text(contents: Contents) -> None:
         for kind, ports in (("input ", signature.inputs), ("result", signature.outputs)):
             for port in ports:
                 print(f"  {kind} {quote(port.name)}: {port.type_text}")
-        arena = signature.arena_bytes
-        print(f"  arena  {f'{arena:,}' if isinstance(arena, int) else arena} B")
+    arena = _arena_bytes(contents)
+    print(
+        f"arena    {f'{arena:,} B' if isinstance(arena, int) else 'grows with the dynamic extents'}"
+    )
     print(f"weights  {len(contents.weights):,} B")
     print(f"scratch  {header.scratch_bytes:,} B for each thread")
     largest = max(kernel.stack_bytes or 0 for kernel in header.kernels)

@@ -25,11 +25,11 @@ def compile_source(
     observer.progress("Reading the model", 0)
     workers.start()
     # Imported only now, so that the workers load LLVM meanwhile.
-    from tilefit.compiler.pipeline import compile_graph
-    from tilefit.compiler.source import read_graph
+    from tilefit.compiler.pipeline import compile_unit
+    from tilefit.compiler.source import read_model
 
     try:
-        return compile_graph(read_graph(source, options), resolved, observer)
+        return compile_unit(read_model(source, options), resolved, observer)
     except Error:
         raise
     except MemoryError:

@@ -51,3 +51,24 @@ class KernelJob:
                 return binary
             if not self._start_next():
                 raise limit_error(f"kernel {self._name}", frame, self._target)
+
+
+class KernelJobs:
+    """The kernels of a module. Equal nests share one."""
+
+    def __init__(self, target: CpuTarget, observer: Observer) -> None:
+        self._target, self._observer = target, observer
+        self._jobs: dict[Nest, KernelJob] = {}
+
+    def job(self, nest: Nest) -> KernelJob:
+        if nest not in self._jobs:
+            name = f"{nest.family}_{len(self._jobs)}"
+            self._jobs[nest] = KernelJob(name, nest, self._target, self._observer)
+        return self._jobs[nest]
+
+    def finish(self, observer: Observer) -> dict[str, ObjectFile]:
+        objects = {}
+        for number, job in enumerate(self._jobs.values()):
+            observer.progress("Generating code", number / len(self._jobs))
+            objects[job.kernel.name] = job.finish()
+        return objects

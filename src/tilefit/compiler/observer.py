@@ -14,6 +14,13 @@ class Observer:
     progress: Callable[[str, float], None] = lambda step, fraction: None
     dump_folder: Path | None = None
 
+    def within(self, folder: str, start: float, share: float) -> Observer:
+        """For a part of the work: its IR goes in a folder, and its progress counts as a share."""
+        return Observer(
+            lambda step, fraction: self.progress(step, start + share * fraction),
+            self.dump_folder and self.dump_folder / folder,
+        )
+
     def dump(self, name: str, text: Callable[[], str]) -> None:
         if self.dump_folder is None:
             return

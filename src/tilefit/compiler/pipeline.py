@@ -1,4 +1,4 @@
-"""From a graph to a module's contents: passes, kernels, memory, the program, and linking."""
+"""From graphs to a module's contents: passes, kernels, memory, the program, and linking."""
 
 from __future__ import annotations
 
@@ -11,18 +11,21 @@ from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.backends.cpu.codegen import assemble, entry_module, pool_module
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import ObjectFile, read_object
-from tilefit.compiler.fitting import KernelJob, limit_error
+from tilefit.compiler.fitting import KernelJobs, limit_error
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.passes import graph_passes
 from tilefit.ir.address import volume
-from tilefit.ir.graph import Graph, Tensor
-from tilefit.ir.index import Index
-from tilefit.ir.printer import format_graph, format_program
-from tilefit.ir.program import Launch, Port, Program, Signature
+from tilefit.ir.control import Unit
+from tilefit.ir.graph import Compute, Graph
+from tilefit.ir.index import Symbol
+from tilefit.ir.printer import format_function, format_graph, format_program
+from tilefit.ir.program import Entry, Launch, Program
+from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_graph, verify_program
 from tilefit.runtime import abi, system
-from tilefit.schedule.memory import MemoryPlan, plan_memory
-from tilefit.schedule.nest import Nest, flatten
+from tilefit.schedule.memory import Weights, plan_memory
+from tilefit.schedule.nest import flatten
+from tilefit.schedule.serial_nests import flatten_serial
 from tilefit.targets.cpu import CpuTarget
 from tilefit.version import __version__
 
@@ -32,72 +35,88 @@ _MOST_SOURCES = 32
 def optimize(graph: Graph, target: CpuTarget, observer: Observer) -> Graph:
     passes = {"import": lambda graph: graph, **graph_passes(target)}
     for number, (name, run) in enumerate(passes.items()):
-        observer.progress("Optimising the graph", 0.2 + 0.2 * number / len(passes))
+        observer.progress("Optimising the graph", 0.4 * number / len(passes))
         graph = run(graph)
         observer.dump(f"{number:02}-{name}.txt", partial(format_graph, graph))
         verify_graph(graph)
     return graph
 
 
-def compile_graph(graph: Graph, target: CpuTarget, observer: Observer) -> Contents:
-    pool = assemble(pool_module(target), target)
-    graph = optimize(graph, target, observer)
+class _Scheduled:
+    """A graph whose kernels are on their way through LLVM."""
 
-    jobs: dict[Nest, KernelJob] = {}
-    steps = []
-    for number, node in enumerate(graph.nodes):
-        observer.progress("Scheduling kernels", 0.4 + 0.3 * number / len(graph.nodes))
-        if volume(node.axes) != 0:
-            nest, tensors = flatten(node)
-            if nest not in jobs:
-                jobs[nest] = KernelJob(f"{nest.family}_{len(jobs)}", nest, target, observer)
-            steps.append((jobs[nest], tensors, node.origins))
+    def __init__(
+        self, graph: Graph, jobs: KernelJobs, weights: Weights, observer: Observer
+    ) -> None:
+        self.graph, self.observer = graph, observer
+        self.steps = []
+        for number, node in enumerate(graph.nodes):
+            observer.progress("Scheduling kernels", 0.4 + 0.6 * number / len(graph.nodes))
+            nest, tensors = flatten(node) if isinstance(node, Compute) else flatten_serial(node)
+            if volume(nest.axes) != 0:
+                self.steps.append((jobs.job(nest), tensors, node.origins))
+        self.memory = plan_memory(graph, weights)
 
+    def program(self) -> Program:
+        """Call this once the kernels are final."""
+        graph, places, arena_bytes = self.graph, self.memory.places, self.memory.arena_bytes
+        launches = [
+            Launch(job.kernel, tuple(places[tensor] for tensor in tensors), origins)
+            for job, tensors, origins in self.steps
+        ]
+        extents = [extent for tensor in graph.outputs for extent in tensor.shape]
+        extents += [e for need in graph.requirements for e in (need.violation, *need.extents)]
+        for kernel in dict.fromkeys(launch.kernel for launch in launches):
+            extents += [*kernel.symbols, kernel.task.extent, kernel.cycles]
+        symbols = sorted(find(Symbol, *extents, arena_bytes), key=str)
+        entry = Entry(
+            tuple(symbols), len(graph.inputs), graph.outputs, tuple(graph.requirements), arena_bytes
+        )
+        program = Program(entry, launches)
+        self.observer.dump("program.txt", partial(format_program, program))
+        verify_program(program)
+        return program
+
+
+def compile_unit(unit: Unit, target: CpuTarget, observer: Observer) -> Contents:
+    observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
+    code = {"pool": assemble(pool_module(target), target)}
+    jobs, weights, scheduled = KernelJobs(target, observer), Weights(), []
+    for number, graph in enumerate(unit.graphs):
+        share = 0.5 / len(unit.graphs)
+        part = observer.within(f"graph{number}", 0.2 + number * share, share)
+        scheduled.append(_Scheduled(optimize(graph, target, part), jobs, weights, part))
     observer.progress("Packing weights", 0.7)
-    memory = plan_memory(graph)
-    weights = _gather_weights(memory)
-
-    objects: dict[str, ObjectFile] = {}
-    for number, job in enumerate(jobs.values()):
-        observer.progress("Generating code", 0.8 + 0.2 * number / len(jobs))
-        objects[job.kernel.name] = job.finish()
-    launches = [
-        Launch(job.kernel, tuple(memory.places[tensor] for tensor in tensors), origins)
-        for job, tensors, origins in steps
-    ]
-    program = Program(_signature(graph, memory.arena_bytes), launches)
-    observer.dump("program.txt", partial(format_program, program))
-    verify_program(program)
-    objects["entry"] = read_object(assemble(entry_module(program, target), target).result())
-    objects["pool"] = read_object(pool.result())
-    return _package(program, objects, weights, target)
+    packed = _gather(weights)
+    objects = jobs.finish(observer.within("", 0.8, 0.2))
+    programs = [each.program() for each in scheduled]
+    for number, program in enumerate(programs):
+        name = abi.entry_name(number)
+        code[name] = assemble(entry_module(program, name, target), target)
+    objects |= {name: read_object(future.result()) for name, future in code.items()}
+    return _package(unit, programs, objects, packed, target)
 
 
-def _gather_weights(memory: MemoryPlan) -> memoryview:
+def _gather(weights: Weights) -> memoryview:
     """Folded constants are still views of the model's own. This is the one copy that packs them."""
-    weights = system.allocate(memory.weight_bytes)
-    for offset, data in memory.weights:
-        np.ndarray(data.shape, data.dtype, weights, offset)[...] = data
-    return weights.data.toreadonly()
+    memory = system.allocate(weights.size)
+    for tensor, offset in weights.offsets.items():
+        assert tensor.data is not None
+        np.ndarray(tensor.data.shape, tensor.data.dtype, memory, offset)[...] = tensor.data
+    return memory.data.toreadonly()
 
 
-def _signature(graph: Graph, arena_bytes: Index) -> Signature:
-    def ports(tensors: dict[str, Tensor]) -> tuple[Port, ...]:
-        return tuple(Port(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
-
-    inputs, outputs = ports(graph.inputs), ports(graph.outputs)
-    return Signature(graph.names, inputs, outputs, tuple(graph.requirements), arena_bytes)
-
-
-def _reports(program: Program, frames: dict[str, int]) -> list[KernelReport]:
+def _reports(programs: list[Program], frames: dict[str, int]) -> list[KernelReport]:
     launches: defaultdict[str, list[Launch]] = defaultdict(list)
-    for launch in program.launches:
+    for launch in (launch for program in programs for launch in program.launches):
         launches[launch.kernel.name].append(launch)
     reports = []
     for name, frame in frames.items():
         if name not in launches:
             reports.append(
-                KernelReport(name, "entry" if name.startswith(abi.ENTRY) else "thread pool", frame)
+                KernelReport(
+                    name, "entry" if name.startswith(abi.ENTRY_PREFIX) else "thread pool", frame
+                )
             )
             continue
         first, count = launches[name][0], len(launches[name])
@@ -112,13 +131,17 @@ def _reports(program: Program, frames: dict[str, int]) -> list[KernelReport]:
 
 
 def _package(
-    program: Program, objects: dict[str, ObjectFile], weights: memoryview, target: CpuTarget
+    unit: Unit,
+    programs: list[Program],
+    objects: dict[str, ObjectFile],
+    weights: memoryview,
+    target: CpuTarget,
 ) -> Contents:
     frames = {name: size for file in objects.values() for name, size in file.frames.items()}
     for name, frame in frames.items():
         if frame > target.stack_limit:
             raise limit_error(name, frame, target)
-    image, functions = link(list(objects.values()))
+    image, starts = link(list(objects.values()))
     header = Header(
         producer=f"tilefit {__version__}",
         target=target.name,
@@ -126,9 +149,11 @@ def _package(
         features=target.features,
         limits={"shared": None, "stack": target.stack_limit},
         abi=abi.VERSION,
-        symbols={abi.WORKER: functions[abi.WORKER]},
-        signatures=(program.signature,),
-        entries=(functions[abi.ENTRY],),
-        kernels=tuple(_reports(program, frames)),
+        symbols={
+            name: starts[name] for name in (abi.WORKER, *map(abi.entry_name, range(len(programs))))
+        },
+        functions=tuple(unit.functions),
+        entries=tuple(program.entry for program in programs),
+        kernels=tuple(_reports(programs, frames)),
     )
     return Contents(header, image, {f"{n}.o": file.content for n, file in objects.items()}, weights)

@@ -12,7 +12,7 @@ from tilefit.errors import Error, reason
 from tilefit.frontends.onnx import reader
 from tilefit.frontends.onnx.importer import import_model
 from tilefit.frontends.options import ImportOptions
-from tilefit.ir.graph import Graph
+from tilefit.ir.control import Unit
 from tilefit.runtime.system import allocate
 
 _FOREIGN = {
@@ -58,5 +58,5 @@ def _open(source: object) -> reader.Source:
     return _parse(content, str(path), path.parent)
 
 
-def read_graph(source: object, options: ImportOptions) -> Graph:
-    return import_model(_open(source), options.shapes)
+def read_model(source: object, options: ImportOptions) -> Unit:
+    return import_model(_open(source), options)

@@ -17,10 +17,11 @@ import numpy as np
 
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, Array, DType
-from tilefit.ir.graph import Compute, Load, Tensor
+from tilefit.ir.graph import Compute, Load, Node, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within, const
+from tilefit.ir.serial import Argument
 from tilefit.ir.term import rewrite, substitute
 from tilefit.reference import semantics
 from tilefit.reference.interpreter import run_node
@@ -52,7 +53,7 @@ def nearest_fraction(value: float) -> Fraction:
 
 
 class KnownValues:
-    def __init__(self, producers: dict[Tensor, Compute]) -> None:
+    def __init__(self, producers: dict[Tensor, Node]) -> None:
         self._producers = producers
         self._arrays: dict[Tensor, Array] = {}
         self._varying: set[Tensor] = set()
@@ -87,6 +88,13 @@ class KnownValues:
         except _UnknownError:
             return None
 
+    def index(self, value: Scalar) -> Index | None:
+        """An integer or a truth value, if it depends on shapes and axes alone."""
+        try:
+            return _integer(self._value(value))
+        except _UnknownError:
+            return None
+
     def _element(self, tensor: Tensor, at: tuple[int, ...]) -> Scalar:
         if (tensor, at) not in self._elements:
             self._elements[tensor, at] = self._find_element(tensor, at)
@@ -99,7 +107,7 @@ class KnownValues:
         if array is not None:
             return const(array[at].item(), tensor.dtype)
         node = self._producers.get(tensor)
-        if node is None:
+        if not isinstance(node, Compute):
             raise _UnknownError
         for point in _points(tuple(axis.extent for axis in node.axes)):
             values = dict(zip(node.axes, point, strict=True))
@@ -131,7 +139,7 @@ class KnownValues:
                     both = reducer.combine(state, tuple(substitute(v, at) for v in values))
                     state = tuple(map(self._value, both))
                 return state[pick]
-            case Checked() | Within():
+            case Checked() | Within() | Argument():
                 raise _UnknownError
         return None
 

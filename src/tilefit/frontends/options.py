@@ -11,7 +11,7 @@ from tilefit.ir.dtypes import DType
 @dataclass(frozen=True)
 class ImportOptions:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of inputs, by name
-    # Each type on the left is read as the one on the right, everywhere, in signatures too.
+    # Inputs and results of a type on the left get the one on the right. Nothing else loses bits.
     demotions: Mapping[DType, DType] = field(default_factory=dict)
     zero_fill_elided: bool = False  # weights that the file leaves out are zeros, not an error
     name: str | None = None  # for messages, if the source is not a path

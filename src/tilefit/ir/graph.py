@@ -1,10 +1,10 @@
-"""The graph level: tensors in SSA form, each defined by a `Compute`."""
+"""The graph level: tensors in SSA form, nearly all defined by a `Compute`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over, linearize, only_axes, recombine
@@ -129,9 +129,29 @@ def plain_compute(result: Tensor, body: Scalar, origins: tuple[Location, ...]) -
     return Compute(result, only_axes(indices), indices, body, origins)
 
 
-def copy_of(source: Tensor, origins: tuple[Location, ...]) -> Compute:
+def copy_of(source: Tensor, origins: tuple[Location, ...], dtype: DType | None = None) -> Compute:
     body = source[axes_over("i", source.shape)]
-    return plain_compute(Tensor(source.dtype, source.shape), body, origins)
+    return plain_compute(Tensor(dtype or source.dtype, source.shape), body, origins)
+
+
+@dataclass(frozen=True, eq=False)
+class Serial:
+    """A node that passes leave as it is. The kinds are in `tilefit.ir.serial`."""
+
+    result: Tensor
+    operands: tuple[Tensor, ...]
+    origins: tuple[Location, ...]
+
+    @property
+    def base(self) -> Tensor | None:
+        return None
+
+    @property
+    def is_static(self) -> bool:
+        return not find(Symbol, *self.result.shape)
+
+
+Node: TypeAlias = Compute | Serial
 
 
 @dataclass(frozen=True)
@@ -149,20 +169,29 @@ class Requirement:
 
 @dataclass(frozen=True)
 class Graph:
-    """A function. Nodes come in order of use, and each output is the result of its own node."""
+    """Straight-line code. Nodes come in order of use, and each output is its own node's result."""
 
-    names: tuple[str, ...]
-    inputs: dict[str, Tensor]
-    outputs: dict[str, Tensor]
-    nodes: list[Compute]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    nodes: list[Node]
     requirements: list[Requirement] = field(default_factory=list)
 
-    def with_nodes(self, nodes: Iterable[Compute]) -> Graph:
+    @cached_property
+    def pinned(self) -> set[Tensor]:
+        """The tensors that must be stored, just as they are."""
+        serial = (node for node in self.nodes if isinstance(node, Serial))
+        return {*self.outputs, *(tensor for node in serial for tensor in node.operands)}
+
+    def with_nodes(self, nodes: Iterable[Node]) -> Graph:
         """This graph with other nodes, less those that no output needs."""
-        return replace(self, nodes=needed_by(self.outputs.values(), list(nodes)))
+        return replace(self, nodes=needed_by(self.outputs, list(nodes)))
+
+    def map(self, change: Callable[[Compute], Compute]) -> Graph:
+        """This graph with each `Compute` changed, in order."""
+        return self.with_nodes(change(n) if isinstance(n, Compute) else n for n in self.nodes)
 
 
-def needed_by(tensors: Iterable[Tensor], nodes: Sequence[Compute]) -> list[Compute]:
+def needed_by(tensors: Iterable[Tensor], nodes: Sequence[Node]) -> list[Node]:
     wanted = set(tensors)
     kept = []
     for node in reversed(nodes):

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from tilefit.errors import Location, quote
+from tilefit.ir import control
 from tilefit.ir import kernel as k
-from tilefit.ir.graph import Compute, Graph, Load, Tensor
+from tilefit.ir.graph import Compute, Graph, Load, Serial, Tensor
 from tilefit.ir.index import Axis, Expr
 from tilefit.ir.program import Program
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Within
+from tilefit.ir.serial import Argument, Scan, Scatter
 from tilefit.ir.term import Term, walk
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
@@ -69,6 +71,8 @@ class _Expressions:
                 return f"{reducer.name}[{_space(axes)}]({listed})" + f".{pick}" * (len(values) > 1)
             case Load(tensor):
                 return f"{self.tensors[tensor]}[{listed}]"
+            case Argument(number):
+                return f"argument{number}"
             case k.Register(name):
                 return name
             case k.Read(buffer, _, width):
@@ -88,17 +92,63 @@ def format_graph(graph: Graph) -> str:
         names[tensor] = f"%{len(names)}"
         return f"  {names[tensor]}: {tensor}"
 
-    lines = [f"graph {graph.names[0]}"]
-    lines += [f"{define(tensor)} = input {quote(name)}" for name, tensor in graph.inputs.items()]
+    lines = ["graph", *(f"{define(tensor)} = input" for tensor in graph.inputs)]
     lines += [f"  require {need.violation} == 0  # {need.message}" for need in graph.requirements]
     for node in graph.nodes:
         lines += [f"{define(t)} = constant" for t in node.operands if t not in names]
+        if not isinstance(node, Compute):
+            lines.append(f"{define(node.result)} = {_serial(node, names)}{_origins(node.origins)}")
+            continue
         base = f" over {names[node.base]}" if node.base else ""
         panel = f" in panels of {node.panel}" if node.panel else ""
         head = f"{define(node.result)} = compute({_space(node.axes)}){base}{panel}"
         lines += [head + _origins(node.origins), *_compute_body(node, names)]
-    lines += [f"  output {quote(name)} = {names[tensor]}" for name, tensor in graph.outputs.items()]
+    lines += [f"  output {names[tensor]}" for tensor in graph.outputs]
     return "\n".join(lines) + "\n"
+
+
+def _serial(node: Serial, names: dict[Tensor, str]) -> str:
+    parts = [names[tensor] for tensor in node.operands]
+    if isinstance(node, Scan):
+        parts.append(f"axis {node.axis}")
+    if isinstance(node, Scan | Scatter):
+        texts = _Expressions(names, node.combine)
+        parts += [*texts.shared, texts[node.combine]]
+    return f"{type(node).__name__.lower()}({', '.join(parts)})"
+
+
+def format_function(function: control.Function) -> str:
+    names: dict[Tensor, str] = {}
+
+    def listed(*tensors: Tensor) -> str:
+        return ", ".join(
+            names.get(t) or f"{names.setdefault(t, f'%{len(names)}')}: {t}" for t in tensors
+        )
+
+    def block(title: str, block: control.Block, indent: str) -> Iterator[str]:
+        yield f"{indent}{title}({listed(*block.parameters)})"
+        for step in block.steps:
+            yield from lines(step, indent + "  ")
+        yield f"{indent}  yield {listed(*block.results)}"
+
+    def lines(step: control.Step, indent: str) -> Iterator[str]:
+        match step:
+            case control.Call(graph, operands, results):
+                yield f"{indent}{listed(*results)} = graph {graph}({listed(*operands)})"
+            case control.Measure(source, symbol):
+                yield f"{indent}{symbol} = measure {listed(source)}"
+            case control.Branch(condition, then, otherwise, results):
+                yield f"{indent}{listed(*results)} = if {listed(condition)}"
+                yield from (*block("then", then, indent), *block("else", otherwise, indent))
+            case control.Repeat(count, counter, initial, body, results):
+                rounds = f"{counter} < {listed(count)}"
+                yield f"{indent}{listed(*results)} = repeat {rounds} from {listed(*initial)}"
+                yield from block("body", body, indent)
+            case control.While(initial, test, body, results):
+                yield f"{indent}{listed(*results)} = while from {listed(*initial)}"
+                yield from (*block("test", test, indent), *block("body", body, indent))
+
+    return "\n".join(block(f"function {quote(function.names[0])}", function.body, "")) + "\n"
 
 
 def _compute_body(node: Compute, names: dict[Tensor, str]) -> list[str]:
@@ -148,11 +198,9 @@ def _statement(statement: k.Statement, texts: _Expressions) -> str:
 
 
 def format_program(program: Program) -> str:
-    signature = program.signature
-    lines = [f"program {signature.names[0]}"]
-    for kind, ports in (("input", signature.inputs), ("output", signature.outputs)):
-        lines += [f"  {kind} {n} {quote(p.name)}: {p.type_text}" for n, p in enumerate(ports)]
-    lines.append(f"  arena {signature.arena_bytes} bytes")
+    lines = [f"program({', '.join(map(str, program.entry.symbols))})"]
+    lines += [f"  output {number}: {tensor}" for number, tensor in enumerate(program.entry.outputs)]
+    lines.append(f"  arena {program.entry.arena_bytes} bytes")
     for launch in program.launches:
         places = ", ".join(f"{place.region}[{place.position}]" for place in launch.arguments)
         lines.append(f"  {launch.kernel.name}({places}){_origins(launch.origins)}")

@@ -1,4 +1,4 @@
-"""The program level: a signature, and kernel launches on places in memory."""
+"""The program level: a graph as kernel launches on places in memory."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from tilefit.errors import Location
+from tilefit.ir.control import Function, Tensors
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Requirement
 from tilefit.ir.index import Index, Shape, Symbol
@@ -28,18 +29,32 @@ class Port:
 
 @dataclass(frozen=True)
 class Signature:
-    """All that a caller needs. Each symbol is an extent of some input."""
+    """What a function's caller sees. An input's extents are numbers or symbols."""
 
     names: tuple[str, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+
+    @staticmethod
+    def of(function: Function) -> Signature:
+        def ports(names: tuple[str, ...], tensors: Tensors) -> tuple[Port, ...]:
+            return tuple(Port(n, t.dtype, t.shape) for n, t in zip(names, tensors, strict=True))
+
+        inputs = ports(function.input_names, function.body.parameters)
+        return Signature(
+            function.names, inputs, ports(function.output_names, function.body.results)
+        )
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All that the runtime needs in order to call one program."""
+
+    symbols: tuple[Symbol, ...]
+    input_count: int
+    outputs: Tensors
     requirements: tuple[Requirement, ...]
     arena_bytes: Index
-
-    @cached_property
-    def symbols(self) -> list[Symbol]:
-        extents = (extent for port in self.inputs for extent in port.shape)
-        return list(dict.fromkeys(extent for extent in extents if isinstance(extent, Symbol)))
 
 
 @dataclass(frozen=True)
@@ -59,7 +74,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Program:
-    signature: Signature
+    entry: Entry
     launches: list[Launch]
 
     @cached_property

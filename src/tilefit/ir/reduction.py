@@ -17,11 +17,15 @@ State = tuple[Scalar, ...]
 
 @dataclass(frozen=True, eq=False)
 class Reducer:
-    """A way to combine values, associative and commutative so that any order will do."""
+    """A way to combine values. Unless it is `in_order`, it is associative and commutative.
+
+    One that is `in_order` only ever combines its state with the next values, whatever their types.
+    """
 
     name: str
     identity: Callable[[DType], State]
     combine: Callable[[State, State], State]
+    in_order: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +39,9 @@ class Reduce(Scalar):
 
     @property
     def dtype(self) -> DType:
-        return self.values[self.pick].dtype
+        return self.identities[self.pick].dtype
 
-    @property
+    @cached_property
     def identities(self) -> State:
         return self.reducer.identity(self.values[0].dtype)
 
@@ -59,7 +63,11 @@ class Reduce(Scalar):
 
 
 def reduce(reducer: Reducer, axes: Sequence[Axis], values: State, pick: int = 0) -> Scalar:
-    return Reduce(reducer, tuple(axes), values, pick) if axes else values[pick]
+    if axes:
+        return Reduce(reducer, tuple(axes), values, pick)
+    if reducer.in_order:
+        return reducer.combine(reducer.identity(values[0].dtype), values)[pick]
+    return values[pick]
 
 
 def _simple(op: str, boolean_op: str, identity: Callable[[DType], float]) -> Reducer:

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilefit.errors import Location
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, F32, I64, DType
 from tilefit.ir.index import Index, Ranged, at_most, in_range
@@ -187,11 +186,11 @@ class Dynamic(Ranged):
 
 @dataclass(frozen=True, eq=False)
 class Checked(Scalar):
-    """An i64 that should be in range. If not, it reads as 0 and the call ends in an error."""
+    """An i64 that should be in range. If not, it reads as 0 and the call ends in this error."""
 
     value: Scalar
     extent: Index
-    location: Location
+    message: str
 
     @property
     def dtype(self) -> DType:
@@ -206,7 +205,7 @@ class Checked(Scalar):
         return (self.extent,)
 
     def rebuild(self, children: Sequence[Any]) -> Scalar:
-        return checked(children[0], self.extent, self.location)
+        return checked(children[0], self.extent, self.message)
 
 
 @dataclass(frozen=True, eq=False)
@@ -293,11 +292,11 @@ def dynamic(value: Scalar, extent: Index) -> Index:
     return Dynamic(value, extent) if known is None else known
 
 
-def checked(value: Scalar, extent: Index, location: Location) -> Scalar:
+def checked(value: Scalar, extent: Index, message: str) -> Scalar:
     known = as_index(value)
     if known is not None and in_range(known, extent):
         return value
-    return Checked(value, extent, location)
+    return Checked(value, extent, message)
 
 
 def undecided(bounds: Iterable[Bound]) -> tuple[Bound, ...] | None:

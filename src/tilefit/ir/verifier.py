@@ -10,7 +10,7 @@ from tilefit.ir import kernel as k
 from tilefit.ir.address import volume
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Compute, Graph, Load
-from tilefit.ir.index import Axis, Index, Symbol, at_most, interval
+from tilefit.ir.index import Axis, Index, at_most, interval
 from tilefit.ir.program import Program
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import (
@@ -23,7 +23,7 @@ from tilefit.ir.scalar import (
     Dynamic,
     Within,
 )
-from tilefit.ir.term import Term, find, free, walk
+from tilefit.ir.term import Term, free, walk
 
 
 def _check(holds: object, rule: str) -> None:
@@ -79,22 +79,21 @@ def _verify_compute(node: Compute) -> None:
 
 
 def verify_graph(graph: Graph) -> None:
-    defined = set(graph.inputs.values())
-    symbols = set(find(Symbol, *(extent for tensor in defined for extent in tensor.shape)))
+    defined = set(graph.inputs)
     for node in graph.nodes:
         try:
             _check(all(t in defined or t.data is not None for t in node.operands), "undefined use")
             _check(node.result not in defined and node.result.data is None, "second definition")
-            _check(symbols.issuperset(find(Symbol, *node.result.shape)), "unknown symbol")
-            _verify_compute(node)
+            if isinstance(node, Compute):
+                _verify_compute(node)
         except InternalError as error:
             raise InternalError(", ".join([str(error), *map(str, node.origins[:1])])) from None
         defined.add(node.result)
     bases = [node.base for node in graph.nodes if node.base]
-    visible = {access.tensor for node in graph.nodes for access in node.loads}
-    visible.update(graph.inputs.values(), graph.outputs.values())
+    visible = {x for node in graph.nodes for x in node.operands if x is not node.base}
+    visible.update(graph.inputs, graph.outputs)
     _check(len(set(bases) - visible) == len(bases), "a base has another use, so cannot be reused")
-    results = set(graph.outputs.values()) & {node.result for node in graph.nodes}
+    results = set(graph.outputs) & {node.result for node in graph.nodes}
     _check(len(results) == len(graph.outputs), "an output has no node of its own")
 
 
@@ -140,13 +139,13 @@ def _verify_kernel_term(term: Term, scope: set[Any]) -> None:
 
 
 def verify_program(program: Program) -> None:
-    signature = program.signature
-    counts = {"input": len(signature.inputs), "output": len(signature.outputs)}
+    entry = program.entry
+    counts = {"input": entry.input_count, "output": len(entry.outputs)}
     written = set()
     for launch in program.launches:
         kernel, result = launch.kernel, launch.arguments[0]
         _check(len(launch.arguments) == len(kernel.parameters), f"arguments of {kernel.name}")
-        _check(set(kernel.symbols) <= set(signature.symbols), f"unknown symbol in {kernel.name}")
+        _check(set(kernel.symbols) <= set(entry.symbols), f"unknown symbol in {kernel.name}")
         _check(result.region in ("arena", "output"), f"{kernel.name} writes read-only memory")
         for place in launch.arguments[1:]:
             _check(place.region in ("input", "weights") or place in written, "read before write")
@@ -154,5 +153,5 @@ def verify_program(program: Program) -> None:
             if place.region in counts:
                 _check(place.position in range(counts[place.region]), f"no such {place.region}")
             elif place.region == "arena":
-                _check(at_most(place.position, signature.arena_bytes), "beyond the arena")
+                _check(at_most(place.position, entry.arena_bytes), "beyond the arena")
         written.add(result)

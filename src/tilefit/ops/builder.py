@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import NoReturn
 
-from tilefit.errors import Error, Location
+from tilefit.errors import Location
 from tilefit.ir.address import axes_over, only_axes
+from tilefit.ir.control import Block, Function, Step, Tensors, Unit
 from tilefit.ir.dtypes import DType
-from tilefit.ir.graph import Compute, Graph, Requirement, Tensor, copy_of, plain_compute
-from tilefit.ir.index import Index, at_most, maximum
+from tilefit.ir.graph import Node, Requirement, Tensor, copy_of, plain_compute
+from tilefit.ir.index import Index, Symbol, at_most, maximum
 from tilefit.ir.reduction import Reducer, reduce
 from tilefit.ir.scalar import Scalar
+from tilefit.ops.cut import Cutter, OpenBlock, Straight
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
 
@@ -22,8 +24,10 @@ class GraphBuilder:
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.producers: dict[Tensor, Compute] = {}
-        self.requirements: dict[Index, Requirement] = {}
+        self.producers: dict[Tensor, Node] = {}
+        self.steps: list[Step] = []
+        self.runs = [Straight()]
+        self._symbols = 0
 
     def __enter__(self) -> GraphBuilder:
         self._token = _current.set(self)
@@ -32,19 +36,44 @@ class GraphBuilder:
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
 
-    def add(self, node: Compute) -> Tensor:
+    def add(self, node: Node) -> Tensor:
         self.producers[node.result] = node
+        self.runs[-1].nodes.append(node)
         return node.result
 
+    def add_step(self, step: Step) -> None:
+        self.steps.append(step)
+        self.runs.append(Straight())
+
+    def new_symbol(self) -> Symbol:
+        self._symbols += 1
+        return Symbol(f"?{self._symbols}")
+
+    def computed(self, tensor: Tensor) -> Tensor:
+        """The tensor as the host can hold it. Constants lie only among a graph's weights."""
+        return tensor if tensor.data is None else self.add(copy_of(tensor, ()))
+
+    def block(self, parameters: Tensors, body: Callable[[], Tensors]) -> Block:
+        """Collect what `body` adds as a block of its own."""
+        outer = self.steps, self.runs
+        self.steps, self.runs = [], [Straight()]
+        results = body()
+        block = OpenBlock(parameters, self.steps, results, self.runs)
+        self.steps, self.runs = outer
+        return block
+
     def finish(
-        self, names: Sequence[str], inputs: dict[str, Tensor], outputs: dict[str, Tensor]
-    ) -> Graph:
-        owned: dict[str, Tensor] = {}
-        for name, tensor in outputs.items():
-            is_own = tensor in self.producers and tensor not in owned.values()
-            owned[name] = tensor if is_own else self.add(copy_of(tensor, ()))
-        graph = Graph(tuple(names), inputs, owned, [], list(self.requirements.values()))
-        return graph.with_nodes(self.producers.values())
+        self,
+        names: Sequence[str],
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+        unit: Unit,
+    ) -> None:
+        """Add the function that has been built to `unit`."""
+        results = tuple(map(self.computed, outputs.values()))
+        block = OpenBlock(tuple(inputs.values()), self.steps, results, self.runs)
+        body = Cutter(list(self.producers.values()), unit.graphs).block(block)
+        unit.functions.append(Function(tuple(names), tuple(inputs), tuple(outputs), body))
 
 
 def builder() -> GraphBuilder:
@@ -52,7 +81,7 @@ def builder() -> GraphBuilder:
 
 
 def fail(message: str) -> NoReturn:
-    raise Error(f"{builder().location}: {message}")
+    raise builder().location.error(message)
 
 
 def require(violation: Index, message: str, *extents: Index) -> None:
@@ -62,7 +91,7 @@ def require(violation: Index, message: str, *extents: Index) -> None:
     if at_most(1, violation) or at_most(violation, -1):
         fail(Requirement(violation, message, extents).describe(extents))
     requirement = Requirement(violation, f"{builder().location.label}: {message}", extents)
-    builder().requirements.setdefault(violation, requirement)
+    builder().runs[-1].requirements.setdefault(violation, requirement)
 
 
 def require_equal(left: Index, right: Index, message: str) -> None:

@@ -71,7 +71,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Index]) -> Tensor:
 
 
 def convert(x: Tensor, dtype: DType) -> Tensor:
-    return elementwise(lambda value: cast(value, dtype), x, dtype=dtype)
+    return x if x.dtype is dtype else elementwise(lambda value: cast(value, dtype), x, dtype=dtype)
 
 
 def full(shape: Sequence[Index], value: float, dtype: DType) -> Tensor:

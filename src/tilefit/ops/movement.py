@@ -65,6 +65,12 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     )
 
 
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.rank))
+    order.insert(destination % x.rank, order.pop(source))
+    return transpose(x, order)
+
+
 def narrow(x: Tensor, axis: int, start: Index, length: Index, step: int = 1) -> Tensor:
     """`length` elements along `axis`, all of which must exist."""
     shape = replaced(x.shape, axis, length)
@@ -165,7 +171,12 @@ def _position(indices: Tensor, at: Sequence[Index], extent: Index) -> Index:
         require_at_most(max(only + 1, -only), extent, f"index {only} needs a longer axis")
         return only + extent if only < 0 else only
     value = select(value < const(0, I64), value + value_of(extent), value)
-    return dynamic(checked(value, extent, builder().location), extent)
+    return checked_index(value, extent)
+
+
+def checked_index(value: Scalar, extent: Index) -> Index:
+    message = f"{builder().location.label}: an index is out of range"
+    return dynamic(checked(value, extent, message), extent)
 
 
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -15,24 +15,27 @@ from numpy.lib.stride_tricks import as_strided
 from tilefit.errors import Error
 from tilefit.ir import index as ix
 from tilefit.ir.address import recombine
+from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import Array
-from tilefit.ir.graph import Compute, Graph, Load, Tensor
+from tilefit.ir.graph import Compute, Graph, Load, Node, Serial, Tensor
 from tilefit.ir.index import Axis, Index, Symbol
-from tilefit.ir.kernel import Register
 from tilefit.ir.reduction import SUM, Reduce
-from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Within
+from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within
+from tilefit.ir.serial import Argument, Scan, Scatter
 from tilefit.ir.term import Term
 from tilefit.reference import semantics
+from tilefit.runtime.control import run_function
 
 
-def run_graph(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
-    arrays = dict(zip(graph.inputs.values(), inputs, strict=True))
-    symbols = {
-        extent: size
-        for tensor, array in arrays.items()
-        for extent, size in zip(tensor.shape, array.shape, strict=True)
-        if isinstance(extent, Symbol)
-    }
+def run_unit(unit: Unit, inputs: Sequence[Array], function: int = 0) -> list[Array]:
+    def run(number: int, arrays: Sequence[Array], symbols: Mapping[Symbol, int]) -> list[Array]:
+        return run_graph(unit.graphs[number], arrays, symbols)
+
+    return run_function(unit.functions[function].body, inputs, run)
+
+
+def run_graph(graph: Graph, inputs: Sequence[Array], symbols: Mapping[Symbol, int]) -> list[Array]:
+    arrays = dict(zip(graph.inputs, inputs, strict=True))
     for need in graph.requirements:
         if ix.evaluate(need.violation, symbols):
             raise Error(need.describe(ix.evaluate(extent, symbols) for extent in need.extents))
@@ -40,13 +43,16 @@ def run_graph(graph: Graph, inputs: Sequence[Array]) -> list[Array]:
     for node in graph.nodes:
         arrays[node.result] = run_node(node, arrays, symbols)
         for tensor in node.operands:
-            if last_use[tensor] is node and tensor not in graph.outputs.values():
+            if last_use[tensor] is node and tensor not in graph.outputs:
                 arrays.pop(tensor, None)
-    return [np.array(arrays[tensor], order="C") for tensor in graph.outputs.values()]
+    return [np.array(arrays[tensor], order="C") for tensor in graph.outputs]
 
 
-def run_node(node: Compute, arrays: Mapping[Tensor, Array], symbols: Mapping[Symbol, int]) -> Array:
+def run_node(node: Node, arrays: Mapping[Tensor, Array], symbols: Mapping[Symbol, int]) -> Array:
     """The node's result, perhaps as a read-only view of an operand."""
+    if not isinstance(node, Compute):
+        operands = [arrays[x] if x.data is None else x.data for x in node.operands]
+        return _run_serial(node, operands, symbols)
     space = _Space(node.axes, arrays, symbols, np.array(True))
     shape = [ix.evaluate(extent, symbols) for extent in node.result.shape]
     dtype = node.result.dtype.numpy
@@ -57,6 +63,27 @@ def run_node(node: Compute, arrays: Mapping[Tensor, Array], symbols: Mapping[Sym
     result = np.array(space.array(node.base)) if node.base else np.zeros(shape, dtype)
     if values.size:
         result[tuple(space.spread(index) for index in node.indices)] = values
+    return result
+
+
+def _run_serial(node: Serial, operands: list[Array], symbols: Mapping[Symbol, int]) -> Array:
+    def combined(combine: Scalar, *values: Array) -> Array:
+        known: dict[Term, Array] = {Argument(n, combine.dtype): v for n, v in enumerate(values)}
+        return _Space((), {}, symbols, np.array(True), known)[combine]
+
+    result = np.array(operands[0], order="C")
+    if isinstance(node, Scan):
+        steps = np.moveaxis(result, node.axis, 0)
+        for step in range(1, len(steps)):
+            steps[step] = combined(node.combine, np.array(steps[step - 1]), np.array(steps[step]))
+    elif isinstance(node, Scatter):
+        _, offsets, updates = operands
+        for at, offset in np.ndenumerate(offsets):
+            new = np.ravel(updates[at])
+            window = result.reshape(-1)[offset : offset + new.size]
+            window[:] = combined(node.combine, window, new)
+    else:
+        return np.argsort(result, stable=True)[..., : ix.evaluate(node.result.shape[-1], symbols)]
     return result
 
 
@@ -123,10 +150,10 @@ class _Space:
                 inside = reduce(np.logical_and, (self._inside(*bound) for bound in bounds))
                 guarded = replace(self, active=self.active & inside, known={})
                 return np.where(inside, guarded[value], self[fill])
-            case Checked(value, extent, location):
+            case Checked(value, extent, message):
                 inside = self._inside(value, extent)
                 if np.broadcast_to(self.active & ~inside, self.shape).any():
-                    raise Error(f"{location.label}: an index is out of range")
+                    raise Error(message)
                 return np.where(inside, self[value], 0)
         assert isinstance(term, Reduce), term
         return self._reduce(term)
@@ -172,23 +199,26 @@ class _Space:
             return _sum_of_products([inner[factor] for factor in first.operands], shape, rank)
         flat = (math.prod(shape[:rank]), *shape[rank:])
         state = [np.broadcast_to(inner[value], shape).reshape(flat) for value in term.values]
-        return np.asarray(self._halve(term, state)[term.pick][0])
-
-    def _halve(self, term: Reduce, state: list[Array]) -> list[Array]:
-        """Combine along the first dimension, in pairs, with the reducer's own expression."""
-        left, right = (
-            tuple(Register(f"{side}{n}", value.dtype, 1) for n, value in enumerate(term.values))
-            for side in "ab"
-        )
-        combined = term.reducer.combine(left, right)
+        if term.reducer.in_order:
+            running = [self[identity] for identity in term.identities]
+            for values in zip(*state, strict=True):
+                running = self._combine(term, running, list(map(np.asarray, values)))
+            return running[term.pick]
         while half := len(state[0]) // 2:
-            known: dict[Term, Array] = {}
-            for a, b, values in zip(left, right, state, strict=True):
-                known |= {a: values[:half], b: values[half : 2 * half]}
-            pairs = replace(self, known=known)
-            parts = zip(combined, state, strict=True)
-            state = [np.concatenate([pairs[both], values[2 * half :]]) for both, values in parts]
-        return state
+            pairs = self._combine(
+                term, [x[:half] for x in state], [x[half : 2 * half] for x in state]
+            )
+            state = [np.concatenate([a, x[2 * half :]]) for a, x in zip(pairs, state, strict=True)]
+        return np.asarray(state[term.pick][0])
+
+    def _combine(self, term: Reduce, state: list[Array], values: list[Array]) -> list[Array]:
+        """Evaluate the reducer's own expression."""
+        arguments = tuple(
+            Argument(n, x.dtype) for n, x in enumerate((*term.identities, *term.values))
+        )
+        space = replace(self, known=dict(zip(arguments, (*state, *values), strict=True)))
+        combined = term.reducer.combine(arguments[: len(state)], arguments[len(state) :])
+        return [space[value] for value in combined]
 
 
 def _sum_of_products(factors: list[Array], shape: list[int], rank: int) -> Array:

@@ -8,10 +8,10 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from tilefit.ir.program import Signature
+from tilefit.ir.program import Entry
 
 VERSION = 1
-ENTRY = "tilefit_entry"
+ENTRY_PREFIX = "tilefit_entry"
 WORKER = "tilefit_worker"
 MOST_THREADS = 256
 
@@ -60,7 +60,11 @@ class FrameLayout(NamedTuple):
     outputs: range
 
 
-def frame_layout(signature: Signature) -> FrameLayout:
-    symbols = range(Frame.WORDS, Frame.WORDS + len(signature.symbols))
-    inputs = range(symbols.stop, symbols.stop + len(signature.inputs))
-    return FrameLayout(symbols, inputs, range(inputs.stop, inputs.stop + len(signature.outputs)))
+def entry_name(number: int) -> str:
+    return f"{ENTRY_PREFIX}{number}"
+
+
+def frame_layout(entry: Entry) -> FrameLayout:
+    symbols = range(Frame.WORDS, Frame.WORDS + len(entry.symbols))
+    inputs = range(symbols.stop, symbols.stop + entry.input_count)
+    return FrameLayout(symbols, inputs, range(inputs.stop, inputs.stop + len(entry.outputs)))

@@ -1,24 +1,16 @@
-"""Checks a call's arguments against a signature, and works out the sizes that follow from them."""
+"""Checks a call's arguments against a signature."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array, type_text
-from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Symbol, evaluate
+from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Symbol
 from tilefit.ir.program import Port, Signature
-
-
-@dataclass(frozen=True)
-class Sizes:
-    symbols: list[int]
-    outputs: list[tuple[int, ...]]
-    arena_bytes: int
 
 
 def describe_inputs(signature: Signature) -> str:
@@ -68,7 +60,7 @@ def as_array(port: Port, value: Any) -> Array:
     return np.asarray(array, dtype, order="C")
 
 
-def resolve(signature: Signature, shapes: Sequence[tuple[int, ...]]) -> Sizes:
+def check_shapes(signature: Signature, shapes: Sequence[tuple[int, ...]]) -> None:
     values: dict[Symbol, int] = {}
     source: dict[Symbol, Port] = {}
     for port, shape in zip(signature.inputs, shapes, strict=True):
@@ -89,13 +81,3 @@ def resolve(signature: Signature, shapes: Sequence[tuple[int, ...]]) -> Sizes:
                 )
             else:
                 source.setdefault(extent, port)
-    for need in signature.requirements:
-        if evaluate(need.violation, values):
-            sizes = ", ".join(f"{symbol} = {size}" for symbol, size in values.items())
-            problem = need.describe(evaluate(extent, values) for extent in need.extents)
-            raise Error(f"the model cannot run with {sizes}\n  {problem}")
-    return Sizes(
-        [values[symbol] for symbol in signature.symbols],
-        [tuple(evaluate(extent, values) for extent in port.shape) for port in signature.outputs],
-        evaluate(signature.arena_bytes, values),
-    )

@@ -1,20 +1,26 @@
-"""The CPU device: a module's code in memory, and one native call for each inference."""
+"""The CPU device: a module's code in memory, and one native call for each graph."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from tilefit.artifact.contents import Contents, Header
 from tilefit.errors import Error
-from tilefit.ir.dtypes import Array, type_text
+from tilefit.ir.dtypes import Array, DType, type_text
+from tilefit.ir.index import Symbol, evaluate
+from tilefit.ir.program import Entry
+from tilefit.ir.term import find
 from tilefit.runtime import abi, host, system
 from tilefit.runtime.abi import Frame
-from tilefit.runtime.arguments import Sizes, resolve
 from tilefit.runtime.pool import POOL
+
+_PROGRAM = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # releases the GIL
 
 
 def _check_runs_here(header: Header) -> None:
@@ -31,15 +37,41 @@ def _check_runs_here(header: Header) -> None:
         )
 
 
+@dataclass(frozen=True)
+class Sizes:
+    outputs: list[tuple[int, ...]]
+    arena_bytes: int
+
+
+def resolve_sizes(entry: Entry, extents: Sequence[int]) -> Sizes:
+    """What follows from the values of the entry's symbols, once they meet its requirements."""
+    values = dict(zip(entry.symbols, extents, strict=True))
+    for need in entry.requirements:
+        if evaluate(need.violation, values):
+            sizes = ", ".join(
+                f"{symbol} = {values[symbol]}" for symbol in find(Symbol, need.violation)
+            )
+            problem = need.describe(evaluate(extent, values) for extent in need.extents)
+            raise Error(f"the model cannot run with {sizes or 'these inputs'}\n  {problem}")
+    shapes = [tuple(evaluate(extent, values) for extent in x.shape) for x in entry.outputs]
+    return Sizes(shapes, evaluate(entry.arena_bytes, values))
+
+
+def _new_result(shape: tuple[int, ...], dtype: DType) -> Array:
+    try:
+        return np.empty(shape, dtype.numpy)
+    except (MemoryError, ValueError):
+        raise Error(f"there is not enough memory for {type_text(shape, dtype)}") from None
+
+
 class _Workspace:
     """The memory of one call at a time: its frame, each thread's scratch, and the arena."""
 
-    def __init__(self, function: CpuFunction, arena_bytes: int) -> None:
-        module = function.module
-        scratch_bytes = module.header.scratch_bytes
+    def __init__(self, module: CpuModule, arena_bytes: int) -> None:
+        scratch_bytes, entries = module.header.scratch_bytes, module.header.entries
         self.arena_bytes = arena_bytes
         self.memory = system.allocate(module.threads * scratch_bytes + arena_bytes)
-        self.frame = (ctypes.c_uint64 * abi.frame_layout(function.signature).outputs.stop)()
+        self.frame = (ctypes.c_uint64 * max(abi.frame_layout(e).outputs.stop for e in entries))()
         self.frame[Frame.POOL] = POOL.address
         self.frame[Frame.THREADS] = module.threads
         self.frame[Frame.WEIGHTS] = system.address_of(module.weights)
@@ -50,44 +82,35 @@ class _Workspace:
 
 class CpuModule:
     def __init__(self, contents: Contents, threads: int | None) -> None:
-        _check_runs_here(contents.header)
-        self.header = contents.header
+        header = self.header = contents.header
+        _check_runs_here(header)
         self.threads = min(threads or host.cpu_allowance(), abi.MOST_THREADS)
         self.code = system.Executable(contents.image)
         self.weights = np.frombuffer(contents.weights, np.uint8)
-
-
-class CpuFunction:
-    def __init__(self, module: CpuModule, number: int) -> None:
-        self.module = module
-        self.signature = module.header.signatures[number]
-        entry = module.code.address + module.header.entries[number]
-        self._entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry)  # releases the GIL
-        self._sizes = lru_cache(maxsize=256)(partial(resolve, self.signature))
+        starts = (header.symbols[abi.entry_name(n)] for n in range(len(header.entries)))
+        self._programs = [_PROGRAM(self.code.address + start) for start in starts]
+        self._sizes = [lru_cache(256)(partial(resolve_sizes, entry)) for entry in header.entries]
         self._idle: list[_Workspace] = []
 
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        module, sizes = self.module, self._sizes(tuple([array.shape for array in inputs]))
-        if POOL.threads < module.threads:
-            POOL.grow(module.threads, module.code, module.header.symbols[abi.WORKER])
-        outputs = self._outputs(sizes)
+    def run(
+        self, number: int, inputs: Sequence[Array], symbols: Mapping[Symbol, int]
+    ) -> list[Array]:
+        entry = self.header.entries[number]
+        extents = tuple([symbols[symbol] for symbol in entry.symbols])
+        sizes = self._sizes[number](extents)
+        if POOL.threads < self.threads:
+            POOL.grow(self.threads, self.code, self.header.symbols[abi.WORKER])
+        outputs = [
+            _new_result(s, x.dtype) for s, x in zip(sizes.outputs, entry.outputs, strict=True)
+        ]
         workspace = self._workspace(sizes.arena_bytes)
         frame = workspace.frame
-        frame[Frame.WORDS :] = [*sizes.symbols, *map(system.address_of, (*inputs, *outputs))]
-        self._entry(frame)
+        words: list[Any] = [*extents, *map(system.address_of, (*inputs, *outputs))]
+        frame[Frame.WORDS : Frame.WORDS + len(words)] = words
+        self._programs[number](frame)
         if frame[Frame.FAULT]:
             raise Error(ctypes.string_at(frame[Frame.FAULT]).decode())
         self._idle.append(workspace)
-        return outputs
-
-    def _outputs(self, sizes: Sizes) -> list[Array]:
-        outputs = []
-        for port, shape in zip(self.signature.outputs, sizes.outputs, strict=True):
-            try:
-                outputs.append(np.empty(shape, port.dtype.numpy))
-            except (MemoryError, ValueError):
-                result = type_text(shape, port.dtype)
-                raise Error(f"there is not enough memory for a result of {result}") from None
         return outputs
 
     def _workspace(self, arena_bytes: int) -> _Workspace:

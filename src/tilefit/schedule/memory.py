@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Graph, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.program import Place
@@ -17,8 +16,20 @@ ALIGNMENT = 64
 class MemoryPlan:
     places: dict[Tensor, Place]
     arena_bytes: Index
-    weights: list[tuple[int, Array]]
-    weight_bytes: int
+
+
+class Weights:
+    """The constants of a whole module, one after another."""
+
+    def __init__(self) -> None:
+        self.offsets: dict[Tensor, int] = {}
+        self.size = 0
+
+    def place(self, tensor: Tensor) -> Place:
+        if tensor not in self.offsets:
+            self.offsets[tensor] = self.size
+            self.size += ix.estimate(_aligned_bytes(tensor))
+        return Place("weights", self.offsets[tensor])
 
 
 @dataclass(eq=False)
@@ -71,17 +82,15 @@ def _arrange(blocks: list[_Block], steps: int) -> Index:
     return _cover([block.offset + block.size for block in blocks])
 
 
-def plan_memory(graph: Graph) -> MemoryPlan:
-    places = {tensor: Place("input", n) for n, tensor in enumerate(graph.inputs.values())}
-    places |= {tensor: Place("output", n) for n, tensor in enumerate(graph.outputs.values())}
+def plan_memory(graph: Graph, weights: Weights) -> MemoryPlan:
+    places = {tensor: Place("input", n) for n, tensor in enumerate(graph.inputs)}
+    places |= {tensor: Place("output", n) for n, tensor in enumerate(graph.outputs)}
     # A node completes its base in place, so the pieces of a concatenation share the last one's.
     owner: dict[Tensor, Tensor] = {}
     for node in reversed(graph.nodes):
         if node.base:
             owner[node.base] = owner.get(node.result, node.result)
     blocks: dict[Tensor, _Block] = {}
-    weights: list[tuple[int, Array]] = []
-    weight_bytes = 0
     for step, node in enumerate(graph.nodes):
         for tensor in (*node.operands, node.result):
             tensor = owner.get(tensor, tensor)
@@ -90,10 +99,8 @@ def plan_memory(graph: Graph) -> MemoryPlan:
             if tensor.data is None:
                 blocks.setdefault(tensor, _Block(_aligned_bytes(tensor), step, step)).last = step
             else:
-                places[tensor] = Place("weights", weight_bytes)
-                weights.append((weight_bytes, tensor.data))
-                weight_bytes += ix.estimate(_aligned_bytes(tensor))
+                places[tensor] = weights.place(tensor)
     arena_bytes = _arrange(list(blocks.values()), len(graph.nodes))
     places |= {tensor: Place("arena", block.offset) for tensor, block in blocks.items()}
     places |= {piece: places[whole] for piece, whole in owner.items()}
-    return MemoryPlan(places, arena_bytes, weights, weight_bytes)
+    return MemoryPlan(places, arena_bytes)

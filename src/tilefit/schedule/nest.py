@@ -25,7 +25,7 @@ from tilefit.transforms.recognize import main_address, reduces_along_memory, row
 class Nest:
     """`store = body` at each point of `axes`, which are in the order of the stored addresses."""
 
-    family: Literal["map", "row", "contraction"]
+    family: Literal["map", "row", "contraction", "ordered", "sort"]
     buffers: tuple[Buffer, ...]
     axes: tuple[Axis, ...]
     store: Read
@@ -50,7 +50,7 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
         if isinstance(term, Load):
             read = Read(buffers[term.tensor], rewrite(term.address, step), 1, None)
             return read if _is_native(term.tensor) else from_bits(read, term.tensor.dtype)
-        if isinstance(term, Reduce) and not node.panel:
+        if isinstance(term, Reduce) and not node.panel and not term.reducer.in_order:
             values = tuple(rewrite(value, step) for value in term.values)
             return Reduce(
                 term.reducer, outermost_first(term.axes, main_address(term)), values, term.pick

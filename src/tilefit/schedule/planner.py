@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilefit.schedule.cpu import contraction, map, row
+from tilefit.schedule.cpu import contraction, map, ordered, row, sort
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Plan
 from tilefit.targets.cpu import CpuTarget
 
-_FAMILIES = {"map": map.candidates, "row": row.candidates, "contraction": contraction.candidates}
+_FAMILIES = {
+    "map": map.candidates,
+    "row": row.candidates,
+    "contraction": contraction.candidates,
+    "ordered": ordered.candidates,
+    "sort": sort.candidates,
+}
 
 
 def plans(nest: Nest, target: CpuTarget) -> Iterator[Plan]:

@@ -148,10 +148,12 @@ class _Lowering:
                 return Read(buffer, self._index(address), width, None if mask is _TRUE else mask)
             case Within():
                 return self._guarded(scalar)
-            case Checked(value, extent, location):
+            case Checked() if self._varies(scalar):
+                return self._lane_by_lane(scalar)
+            case Checked(value, extent, message):
                 position = self.builder.let("position", self.value(value))
                 inside = cast(position, U64) < cast(index_value(extent), U64)
-                fault = Fault(f"{location.label}: an index is out of range")
+                fault = Fault(message)
                 self.builder.branch(~inside & self._any_lane(), lambda: self.builder.add(fault))
                 return select(inside, position, 0)
         return scalar

@@ -69,4 +69,4 @@ def split_node(node: Compute) -> Compute:
 
 def split_axes(graph: Graph) -> Graph:
     """A fused reshape or a grouped convolution leaves divisions that would hide its structure."""
-    return graph.with_nodes(map(split_node, graph.nodes))
+    return graph.map(split_node)

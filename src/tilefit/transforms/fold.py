@@ -42,16 +42,20 @@ def _only_spreads(node: Compute) -> bool:
 def fold(graph: Graph) -> Graph:
     sources: dict[Tensor, Tensor] = {}
     first: dict[Hashable, Tensor] = {}
-    nodes = []
-    for node in graph.nodes:
-        # The node stays, since an output or a base needs it. Otherwise it ends up unused.
+    bases = {node.base for node in graph.nodes}
+
+    def visit(node: Compute) -> Compute:
+        # The node stays, in case it is pinned or a base. Otherwise it ends up unused.
         node = replace(node, body=redirect(node.body, sources))
-        nodes.append(node)
         base = node.base and sources.get(node.base, node.base)
         key = (node.result.dtype, node.result.shape, node.indices, node.body, base)
-        if key not in first:
-            folded = None if _only_spreads(node) else evaluate(replace(node, base=base))
-            first[key] = folded or node.result
-        if first[key] is not node.result:
-            sources[node.result] = first[key]
-    return graph.with_nodes(nodes)
+        same = first.get(key) or (
+            None if _only_spreads(node) else evaluate(replace(node, base=base))
+        )
+        if same:
+            sources[node.result] = first[key] = same
+        elif node.result not in bases:
+            first[key] = node.result
+        return node
+
+    return graph.map(visit)

@@ -50,13 +50,14 @@ class _Use:
 class _Fuser:
     def __init__(self, graph: Graph) -> None:
         self.uses: defaultdict[Tensor, dict[_Use, None]] = defaultdict(dict)
-        self.stored = {*graph.outputs.values(), *(node.base for node in graph.nodes)}
+        self.stored = {*graph.pinned, *(node.base for node in graph.nodes)}
         # Tensors that come from a reduction by elementwise steps, so its kernel could compute them.
         self.after_reduction: set[Tensor] = set()
         # Of those, the ones that spread a row's statistics back over it, as `x - mean` does.
         self.normalizing: set[Tensor] = set()
         for node in graph.nodes:
-            self._classify(node)
+            if isinstance(node, Compute):
+                self._classify(node)
 
     def _classify(self, node: Compute) -> None:
         sources = [tensor for tensor in node.operands if tensor.data is None]
@@ -191,5 +192,5 @@ def _assemble(group: _Group) -> Compute:
 
 def fuse(graph: Graph) -> Graph:
     fuser = _Fuser(graph)
-    groups = [fuser.visit(node) for node in reversed(graph.nodes)]
-    return graph.with_nodes(_assemble(group) for group in reversed(groups) if group)
+    groups = {n: fuser.visit(n) for n in reversed(graph.nodes) if isinstance(n, Compute)}
+    return graph.map(lambda node: _assemble(group) if (group := groups[node]) else node)

@@ -42,7 +42,9 @@ def _preferred_order(node: Compute) -> Order:
 
 
 def choose_layouts(graph: Graph) -> Graph:
-    completed_by = {node.base: node for node in graph.nodes if node.base}
+    completed_by = {
+        node.base: node for node in graph.nodes if isinstance(node, Compute) and node.base
+    }
     orders: dict[Tensor, Order] = {}
     permuted: dict[Tensor, Tensor] = {}
 
@@ -57,13 +59,12 @@ def choose_layouts(graph: Graph) -> Graph:
         pieces = [first]
         while pieces[-1].result in completed_by:
             pieces.append(completed_by[pieces[-1].result])
-        if any(piece.result in graph.outputs.values() for piece in pieces):
+        if any(piece.result in graph.pinned for piece in pieces):
             return tuple(range(first.result.rank))
         largest = max(pieces, key=lambda piece: points(piece.axes))
         return _preferred_order(replace(largest, body=rewrite(largest.body, step)))
 
-    nodes = []
-    for node in graph.nodes:
+    def visit(node: Compute) -> Compute:
         result, identity = node.result, tuple(range(node.result.rank))
         order = orders.get(node.base, identity) if node.base else choose(node)
         if order != identity:
@@ -72,5 +73,6 @@ def choose_layouts(graph: Graph) -> Graph:
         base = node.base and permuted.get(node.base, node.base)
         body, indices = rewrite(node.body, step), _permute(node.indices, order)
         result = permuted.get(result, result)
-        nodes.append(replace(node, result=result, indices=indices, body=body, base=base))
-    return graph.with_nodes(nodes)
+        return replace(node, result=result, indices=indices, body=body, base=base)
+
+    return graph.map(visit)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over
-from tilefit.ir.graph import Compute, Graph, Tensor, plain_compute
+from tilefit.ir.graph import Compute, Graph, Node, Tensor, plain_compute
 from tilefit.ir.index import Axis, Shape
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import substitute
@@ -17,7 +17,7 @@ class Outliner:
     """Collects the new nodes of a pass. Equal parts are stored once, and constant ones folded."""
 
     def __init__(self) -> None:
-        self.nodes: list[Compute] = []
+        self.nodes: list[Node] = []
         self.origins: tuple[Location, ...] = ()
         self._stored: dict[tuple[Scalar, Shape], Tensor] = {}
 
@@ -43,5 +43,5 @@ def rewrite_nodes(graph: Graph, change: Callable[[Compute, Outliner], Compute]) 
     outliner = Outliner()
     for node in graph.nodes:
         outliner.origins = node.origins
-        outliner.nodes.append(change(node, outliner))
+        outliner.nodes.append(change(node, outliner) if isinstance(node, Compute) else node)
     return graph.with_nodes(outliner.nodes)

@@ -87,7 +87,7 @@ def row_axes(node: Compute) -> tuple[Axis, ...]:
 def reduces_along_memory(node: Compute) -> bool:
     """Whether vectors are best laid along the reductions, and not across them."""
     reductions = find(Reduce, node.body)
-    if not reductions:
+    if not reductions or any(total.reducer.in_order for total in reductions):
         return False
     address, rows = main_address(reductions[0]), row_axes(node)
     if points(contiguous_run(address, rows)) >= _SHORTEST_ROW:

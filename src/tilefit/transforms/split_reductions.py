@@ -69,7 +69,7 @@ def _store_statistics(node: Compute, outliner: Outliner) -> Scalar:
 def _in_two_stages(total: Reduce, node: Compute, outliner: Outliner) -> Scalar:
     """A first stage keeps some axes as parallel ones, and so reads memory in order."""
     address = main_address(total)
-    if len(total.values) > 1:
+    if len(total.values) > 1 or total.reducer.in_order:
         return total
     (value,), axes = total.values, outermost_first(total.axes, address)
     run = contiguous_run(address, axes)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilefit.ir.address import only_axes
+from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.index import Division
-from tilefit.ir.scalar import Const, Dynamic, IndexValue, Scalar, Within
-from tilefit.ir.term import Term, find, rewrite, substitute, walk
+from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue, Scalar, Within
+from tilefit.ir.term import Term, find, rewrite, substitute
 
 _MOST_DIVISIONS = 12
 
@@ -19,14 +20,16 @@ def element_at(node: Compute, body: Scalar, indices: tuple[Term | int, ...]) -> 
     return substitute(body, dict(zip(only_axes(node.indices), moving, strict=True)))
 
 
+def _only_moves(term: Scalar) -> bool:
+    if isinstance(term, Apply):  # reading f32 as f64 is no work, and storing that would be
+        return term.op == "cast" and term.dtype is F64 and term.operands[0].dtype is F32
+    return isinstance(term, Load | Const | IndexValue | Within)
+
+
 def _is_view(node: Compute) -> bool:
     return (
         node.is_plain
-        and all(
-            isinstance(term, Load | Const | IndexValue | Within)
-            for term in walk(node.body)
-            if isinstance(term, Scalar)
-        )
+        and all(map(_only_moves, find(Scalar, node.body)))
         and not find(Dynamic, node.body)
         and len(node.loads) <= 1
         # A chain of unrelated reshapes would grow its indices without end.
@@ -43,10 +46,10 @@ def inline_views(graph: Graph) -> Graph:
             return element_at(view, view.body, tuple(rewrite(i, step) for i in term.indices))
         return None
 
-    nodes = []
-    for node in graph.nodes:
+    def visit(node: Compute) -> Compute:
         node = replace(node, body=rewrite(node.body, step))
-        nodes.append(node)
         if _is_view(node):
             views[node.result] = node
-    return graph.with_nodes(nodes)
+        return node
+
+    return graph.map(visit)

@@ -33,8 +33,8 @@ def kernel_module(kernel: Kernel, target: CpuTarget) -> str:
     return _module(kernel_function(kernel), target)
 
 
-def entry_module(program: Program, target: CpuTarget) -> str:
-    return _module(entry_functions(program), target)
+def entry_module(program: Program, name: str, target: CpuTarget) -> str:
+    return _module(entry_functions(program, name), target)
 
 
 def pool_module(target: CpuTarget) -> str:

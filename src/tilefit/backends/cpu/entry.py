@@ -1,4 +1,4 @@
-"""A program as LLVM functions: `void tilefit_entry(frame)` makes every launch in turn."""
+"""A program as LLVM functions: `void entry(frame)` makes every launch in turn."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from tilefit.backends.llvm_text import Function, Value, integer
 from tilefit.backends.llvm_values import Values
 from tilefit.errors import InternalError
 from tilefit.ir.kernel import Read
-from tilefit.ir.program import Launch, Place, Program, Signature
-from tilefit.runtime.abi import ENTRY, Frame, frame_layout
+from tilefit.ir.program import Entry, Launch, Place, Program
+from tilefit.runtime.abi import Frame, frame_layout
 
 # Short functions keep stack frames small, and compile time linear in the number of launches.
 _LAUNCHES_PER_PART = 12
 _FRAME = Value("ptr", "%frame")
 
 
-def entry_functions(program: Program) -> str:
+def entry_functions(program: Program, name: str) -> str:
     entry = Function()
     declared = dict.fromkeys(
         f"declare hidden void @{k.name}(ptr, i64, i64, ptr)" for k in program.kernels
@@ -24,19 +24,19 @@ def entry_functions(program: Program) -> str:
     declared["declare hidden void @tilefit_launch(ptr, ptr, ptr, i64, i64)"] = None
     definitions = []
     for number, first in enumerate(range(0, len(program.launches), _LAUNCHES_PER_PART)):
-        part = _Part(program.signature, program.launches[first : first + _LAUNCHES_PER_PART])
-        header = f"void @{ENTRY}_{number}({_FRAME})"
+        part = _Part(program.entry, program.launches[first : first + _LAUNCHES_PER_PART])
+        header = f"void @{name}_{number}({_FRAME})"
         definitions.append(part.function.definition(header))
         declared |= part.function.globals
         entry.line(f"call {header}")
     entry.line("ret void")
-    return "\n".join([*declared, *definitions, entry.definition(f"void @{ENTRY}({_FRAME})")])
+    return "\n".join([*declared, *definitions, entry.definition(f"void @{name}({_FRAME})")])
 
 
 class _Part(Values):
-    def __init__(self, signature: Signature, launches: Sequence[Launch]) -> None:
+    def __init__(self, entry: Entry, launches: Sequence[Launch]) -> None:
         super().__init__(Function())
-        self.symbols, self.layout = signature.symbols, frame_layout(signature)
+        self.symbols, self.layout = entry.symbols, frame_layout(entry)
         most = max(len(launch.arguments) + len(launch.kernel.symbols) for launch in launches)
         self.arguments = self.function.emit("ptr", f"alloca [{1 + most} x i64]")
         self.function.line(f"store {_FRAME}, {self.arguments}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,17 +11,20 @@ import onnx
 
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
 from tilefit.errors import Error, Location, quote, reason
-from tilefit.frontends.inputs import DeclaredInput, make_inputs
+from tilefit.frontends.boundary import DeclaredInput, demoted, make_inputs
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, TYPE_CODES, Node, element_type
-from tilefit.ir.graph import Graph, Tensor, constant
+from tilefit.frontends.options import ImportOptions
+from tilefit.ir.control import Unit
+from tilefit.ir.graph import Tensor, constant
 from tilefit.ops.builder import GraphBuilder, fail
+from tilefit.ops.elementwise import convert
 
 _DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
-def import_model(source: Source, shapes: Mapping[str, Sequence[int]]) -> Graph:
+def import_model(source: Source, options: ImportOptions) -> Unit:
     model, graph = source.model, source.model.graph
     if not model.HasField("graph") or not graph.output:
         raise Error(f"{source.name}: the file is not an ONNX model, or is cut short")
@@ -29,14 +32,14 @@ def import_model(source: Source, shapes: Mapping[str, Sequence[int]]) -> Graph:
     opset = _opset(source)
     values = {name: constant(array) for name, array in source.initializers().items()}
     declared = [_declare(value, source) for value in graph.input if value.name not in values]
-    inputs = make_inputs(declared, shapes, source.name)
-    values |= inputs
+    inputs = make_inputs(declared, options, source.name)
 
     def lookup(name: str) -> Tensor:
         return values.get(name) or fail(f"nothing defines {quote(name)} before it is used")
 
     with GraphBuilder(Location(source.name, "graph")) as builder:
         known = KnownValues(builder.producers)
+        values |= {item.name: convert(inputs[item.name], item.dtype) for item in declared}
         for proto in graph.node:
             builder.location = Location(source.name, proto.op_type, _label(proto))
             operands = [lookup(name) if name else None for name in proto.input]
@@ -52,7 +55,9 @@ def import_model(source: Source, shapes: Mapping[str, Sequence[int]]) -> Graph:
         outputs = {value.name: lookup(value.name) for value in graph.output}
         if len(outputs) < len(graph.output):
             fail("an output is listed twice")
-        return builder.finish(list(dict.fromkeys(["main", graph.name or "main"])), inputs, outputs)
+        unit, names = Unit([], []), list(dict.fromkeys(["main", graph.name or "main"]))
+        builder.finish(names, inputs, demoted(outputs, options), unit)
+        return unit
 
 
 def _label(node: onnx.NodeProto) -> str:

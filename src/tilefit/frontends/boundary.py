@@ -1,4 +1,4 @@
-"""A model's inputs, with the user's fixed shapes applied."""
+"""A function's inputs and results, with the user's fixed shapes and demotions applied."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilefit.errors import Error, quote
+from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
+from tilefit.ops.elementwise import convert
 
 
 @dataclass(frozen=True)
@@ -21,9 +23,9 @@ class DeclaredInput:
 
 
 def make_inputs(
-    declared: Sequence[DeclaredInput], shapes: Mapping[str, Sequence[int]], file: str
+    declared: Sequence[DeclaredInput], options: ImportOptions, file: str
 ) -> dict[str, Tensor]:
-    names = [item.name for item in declared]
+    shapes, names = options.shapes, [item.name for item in declared]
     for name in shapes:
         if name not in names:
             known = ", ".join(map(quote, names)) or "none"
@@ -41,8 +43,14 @@ def make_inputs(
         for position, extent in enumerate(extents):
             extent = f"{item.name}.{position}" if extent is None else extent
             shape.append(fixed.get(extent, Symbol(extent)) if isinstance(extent, str) else extent)
-        inputs[item.name] = Tensor(item.dtype, tuple(shape))
+        inputs[item.name] = Tensor(options.demotions.get(item.dtype, item.dtype), tuple(shape))
     return inputs
+
+
+def demoted(outputs: Mapping[str, Tensor], options: ImportOptions) -> dict[str, Tensor]:
+    return {
+        name: convert(x, options.demotions.get(x.dtype, x.dtype)) for name, x in outputs.items()
+    }
 
 
 def _fix_named_extents(

@@ -1,0 +1,104 @@
+"""Scans, scatters and sorts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilefit.ir import index as ix
+from tilefit.ir.dtypes import BOOL, F32, I32, I64, U8
+from tilefit.ir.graph import Tensor, copy_of
+from tilefit.ir.index import Index
+from tilefit.ir.scalar import Scalar, bitcast, cast, index_value, is_nan, select, within
+from tilefit.ir.serial import Argument, Scan, Scatter, Sort
+from tilefit.ops.builder import (
+    builder,
+    compute,
+    normalize_axis,
+    replaced,
+    require,
+    require_at_most,
+)
+from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.movement import checked_index, move_axis
+
+Combine = Callable[[Scalar, Scalar], Scalar]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return builder().add(copy_of(x, (builder().location,), x.dtype.compute))
+
+
+def _expression(combine: Combine, x: Tensor) -> Scalar:
+    return combine(Argument(0, x.dtype.compute), Argument(1, x.dtype.compute))
+
+
+def scan(x: Tensor, axis: int, combine: Combine) -> Tensor:
+    """Inclusive: the first element stays as it is."""
+    source, axis = _widened(x), normalize_axis(axis, x.rank)
+    result = Tensor(source.dtype, source.shape)
+    node = Scan(result, (source,), (builder().location,), axis, _expression(combine, x))
+    return convert(builder().add(node), x.dtype)
+
+
+def shift(x: Tensor, axis: int, first: Callable[..., Scalar]) -> Tensor:
+    """`x` one step further along `axis`. `first` takes the indices of the other axes."""
+
+    def element(*at: Index) -> Scalar:
+        before = at[axis] - 1
+        return within(
+            [(before, x.shape[axis])], x[replaced(at, axis, before)], first(*replaced(at, axis))
+        )
+
+    return compute(x.shape, element, x.dtype)
+
+
+def scatter(
+    x: Tensor,
+    updates: Tensor,
+    leading: int,
+    coordinates: Callable[..., Sequence[Scalar]],
+    combine: Combine = lambda old, new: new,
+) -> Tensor:
+    """`x`, with `updates` combined into it in order.
+
+    `coordinates` takes an index into the `leading` axes of `updates`, and gives one into the first
+    axes of `x`. The remaining axes of the two must be alike.
+    """
+    kept = updates.rank - leading
+    require(ix.clamp(1 - x.size, 0, 1) * updates.size, "it updates elements of an empty tensor")
+    for own, given in zip(x.shape[x.rank - kept :], updates.shape[leading:], strict=True):
+        require(own - given, "the extents of data and updates differ", own, given)
+
+    def offset(*at: Index) -> Scalar:
+        total = index_value(0)
+        for value, extent in zip(coordinates(*at), x.shape[: x.rank - kept], strict=True):
+            total = total * index_value(extent) + index_value(
+                checked_index(cast(value, I64), extent)
+            )
+        return total * index_value(ix.product(updates.shape[leading:]))
+
+    operands = (_widened(x), compute(updates.shape[:leading], offset), _widened(updates))
+    result = Tensor(x.dtype.compute, x.shape)
+    node = Scatter(result, operands, (builder().location,), _expression(combine, x))
+    return convert(builder().add(node), x.dtype)
+
+
+def _sort_key(value: Scalar) -> Scalar:
+    """An integer that is in the value's order. NaN is the greatest, and -0.0 equals 0.0."""
+    if not value.dtype.is_float:
+        return cast(value, U8) if value.dtype is BOOL else value
+    integer = I32 if value.dtype is F32 else I64
+    bits = bitcast(abs(value), integer)
+    return select(is_nan(value), integer.highest, select(value < 0, -bits, bits))
+
+
+def sorted_positions(x: Tensor, axis: int, count: Index, *, descending: bool) -> Tensor:
+    """The positions of the first `count` elements in sorted order. Ties keep their order."""
+    axis = normalize_axis(axis, x.rank)
+    require_at_most(count, x.shape[axis], "it asks for more elements than there are")
+    require_at_most(0, count, "the count is negative")
+    keys = elementwise(
+        lambda v: ~_sort_key(v) if descending else _sort_key(v), move_axis(x, axis, -1)
+    )
+    result = Tensor(I64, (*keys.shape[:-1], count))
+    return move_axis(builder().add(Sort(result, (keys,), (builder().location,))), -1, axis)

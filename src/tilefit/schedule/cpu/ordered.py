@@ -1,0 +1,51 @@
+"""The ordered family, for scans and scatters: the middle of three axes must run in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilefit.ir.index import Index, ceildiv
+from tilefit.ir.term import substitute
+from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.cpu.sweep import Vector, lane_count, nest_cycles, sweep
+from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Plan
+from tilefit.schedule.vectorize import Lanes
+from tilefit.targets.cpu import CpuTarget
+
+_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class OrderedPlan(Plan):
+    lanes: int
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.lanes == 1 and self.nest.axes[-1].extent != 1
+
+    def describe(self) -> str:
+        return f"ordered: {self.lanes} lanes across the order"
+
+    def cycles(self) -> Index:
+        return nest_cycles(self.nest, self.lanes)
+
+    def emit(self, builder: KernelBuilder) -> None:
+        lanes, (outer, ordered, inner) = Lanes(builder, self.lanes), self.nest.axes
+        row, chunk = builder.parallel(outer.extent, ceildiv(inner.extent, _CHUNK))
+
+        def step(vectors: Sequence[Vector]) -> None:
+            for vector in vectors:
+                at = {outer: row, ordered: position, inner: vector.position}
+                store, body = substitute(self.nest.store, at), substitute(self.nest.body, at)
+                lanes.write(store, body, vector.bounds)
+
+        for position in builder.loop("step", ordered.extent):  # noqa: B007  (`step` reads it)
+            sweep(lanes, inner.extent, 1, step, (chunk, _CHUNK))
+
+
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+    if nest.axes[-1].extent != 1:
+        yield OrderedPlan(nest, lane_count(nest, target))
+    yield OrderedPlan(nest, 1)
