@@ -112,7 +112,7 @@ def test_dump_ir_writes_all_three_levels(command):
         ("compile m.onnx", "required: -o"),
         ("compile gone.onnx -o m.tfit", "gone.onnx: No such file"),
         ("compile . -o m.tfit", "Is a directory"),
-        ("compile notes.txt -o m.tfit", "notes.txt: the file is not an ONNX model"),
+        ("compile notes.txt -o m.tfit", "notes.txt: the file is neither ONNX nor MLIR text"),
         ("compile cut.onnx -o m.tfit", "cut.onnx: the file is cut short"),
         ("compile m.onnx -o m.onnx", "would overwrite the model"),
         ("compile m.onnx -o gone/m.tfit", "cannot write the file"),

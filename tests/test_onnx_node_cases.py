@@ -16,7 +16,7 @@ from tilefit.frontends.onnx.table import LOWERINGS
 FIRST_FIXED_INPUT = {
     **dict.fromkeys(["ConstantOfShape", "Range"], 0),
     **dict.fromkeys(["Reshape", "Squeeze", "Unsqueeze", "Expand", "Tile", "Slice", "Split"], 1),
-    **dict.fromkeys(["Pad", "Resize", "Upsample", "Dropout"], 1),
+    **dict.fromkeys(["Pad", "Resize", "Upsample", "Dropout", "CumSum", "TopK"], 1),
     **{op: 1 for op in LOWERINGS if op.startswith("Reduce")},
 }
 # This case counts a tap beyond the padding. ONNX Runtime does not, and we give its answer.

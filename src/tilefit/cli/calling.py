@@ -20,7 +20,12 @@ from tilefit.ir.program import Signature
 
 def add_call_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL_OR_MODULE", help="an ONNX file or a .tfit module")
+    add(
+        "model",
+        type=Path,
+        metavar="MODEL_OR_MODULE",
+        help="an ONNX or MLIR file, or a .tfit module",
+    )
     add("--function", help="which function to call; the default is the only one, or else main")
     add("--device", help="where to run; the default is the target's device")
     add("--threads", type=int, metavar="N", help="the default is as many as this process may use")

@@ -11,7 +11,7 @@ from tilefit.errors import Error
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX or MLIR file")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT.tfit")
     add_compiler_flags(parser)
 

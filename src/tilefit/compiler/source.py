@@ -5,12 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-import onnx
-
 from tilefit.artifact.file import MAGIC
 from tilefit.errors import Error, reason
-from tilefit.frontends.onnx import reader
-from tilefit.frontends.onnx.importer import import_model
+from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
 from tilefit.runtime.system import allocate
@@ -18,18 +15,26 @@ from tilefit.runtime.system import allocate
 _FOREIGN = {
     MAGIC: "is a compiled module already; `tilefit run` runs it",
     b"version https://git-lfs": "is a Git LFS pointer; `git lfs pull` fetches the model",
-    b"PK\x03\x04": "is a zip archive, as PyTorch saves them; export the model to ONNX",
-    b"\x93NUMPY": "is a NumPy array, not an ONNX model",
+    b"PK\x03\x04": "is a zip archive, such as a .vmfb or a PyTorch model; give its ONNX or MLIR",
+    b"\x93NUMPY": "is a NumPy array, not a model",
+    b"ML\xefR": "is MLIR bytecode; `iree-opt FILE -o model.mlir`, or mlir-opt, turns it into text",
 }
 
 
-def _parse(content: memoryview, name: str, folder: Path | None) -> reader.Source:
+def _import(content: memoryview, name: str, folder: Path | None, options: ImportOptions) -> Unit:
     if not content:
         raise Error(f"{name}: the file is empty")
     for start, problem in _FOREIGN.items():
         if content[: len(start)] == start:
             raise Error(f"{name}: the file {problem}")
-    return reader.parse(content, name, folder)
+    # Each front end takes a while to load, so only the one that is needed does.
+    if (text := as_mlir(content)) is not None:
+        from tilefit.frontends.mlir.importer import import_mlir
+
+        return import_mlir(Text(text, name), options)
+    from tilefit.frontends.onnx import importer, reader
+
+    return importer.import_model(reader.parse(content, name, folder), options)
 
 
 def _read(path: Path) -> memoryview:
@@ -41,22 +46,27 @@ def _read(path: Path) -> memoryview:
         return content[: file.readinto(content)]
 
 
-def _open(source: object) -> reader.Source:
-    if isinstance(source, onnx.ModelProto):
-        return reader.Source(source, "<model>", None)
-    if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(memoryview(bytes(source)), "<bytes>", None)
-    if not isinstance(source, str | os.PathLike):
-        raise Error(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    path = Path(source)
-    if "\n" in str(path):
-        raise Error("a model given as text is not supported; give the path of an ONNX file")
-    try:
-        content = _read(path)
-    except (OSError, ValueError) as error:
-        raise Error(f"{path}: {reason(error)}") from None
-    return _parse(content, str(path), path.parent)
-
-
 def read_model(source: object, options: ImportOptions) -> Unit:
-    return import_model(_open(source), options)
+    if isinstance(source, str) and (
+        "\n" in source or ("{" in source and not os.path.exists(source))
+    ):
+        return _import(
+            memoryview(source.encode(errors="replace")), options.name or "<text>", None, options
+        )
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _import(memoryview(bytes(source)), options.name or "<bytes>", None, options)
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        try:
+            content = _read(path)
+        except (OSError, ValueError) as error:
+            raise Error(f"{path}: {reason(error)}") from None
+        return _import(content, str(path), path.parent, options)
+    import onnx
+
+    from tilefit.frontends.onnx import importer, reader
+
+    if not isinstance(source, onnx.ModelProto):
+        kinds = "a path, MLIR text, bytes or an onnx.ModelProto"
+        raise Error(f"a model is {kinds}, not {type(source).__name__}")
+    return importer.import_model(reader.Source(source, options.name or "<model>", None), options)

@@ -1,7 +1,8 @@
-"""A function's inputs and results, with the user's fixed shapes and demotions applied."""
+"""What all front ends do alike: inputs and results as the user asks for them, and refusals."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -68,3 +69,16 @@ def _fix_named_extents(
             raise Error(problem)
         if isinstance(extent, str) and fixed.setdefault(extent, size) != size:
             raise Error(f"{problem}: {quote(extent)} is already fixed at {fixed[extent]}")
+
+
+def unsupported_error(file: str, uses: Sequence[tuple[str, str]]) -> Error:
+    """Lists every op that we lack. Each use is an op's name and its place."""
+    counts, first = Counter(op for op, _ in uses), dict(reversed(uses))
+    shown = {op: quote(op)[1:-1] for op in sorted(counts)}
+    if len(counts) > 6:
+        details = [", ".join(f"{text} ({counts[op]})" for op, text in shown.items())]
+    else:
+        times = {op: "once" if n == 1 else f"{n} times, first" for op, n in counts.items()}
+        details = [f"{text}: used {times[op]} at {first[op]}" for op, text in shown.items()]
+    heading = f"{file}: {len(counts)} unsupported operator{'s' * (len(counts) > 1)}"
+    return Error("\n  ".join([heading, *details]))

@@ -95,6 +95,12 @@ class KnownValues:
         except _UnknownError:
             return None
 
+    def is_zero(self, value: Scalar) -> bool:
+        try:
+            return _ratio(self._value(value))[0] == 0
+        except _UnknownError:
+            return False
+
     def _element(self, tensor: Tensor, at: tuple[int, ...]) -> Scalar:
         if (tensor, at) not in self._elements:
             self._elements[tensor, at] = self._find_element(tensor, at)
@@ -166,7 +172,8 @@ def _make(numerator: Index, denominator: int, dtype: DType) -> Scalar:
 def _ratio(value: Scalar) -> tuple[Index, int]:
     if isinstance(value, _Symbolic):
         return value.numerator, value.denominator
-    assert isinstance(value, Const)
+    if not isinstance(value, Const):
+        raise _UnknownError
     if not value.dtype.is_float:
         return int(value.value), 1
     if not np.isfinite(value.value):
@@ -231,6 +238,10 @@ def _apply(op: str, operands: list[Scalar], dtype: DType) -> Scalar:
         return _make(_truncate(x, y), 1, dtype)
     if op == "div" and isinstance(y, int) and y > 0:
         return _make(x * y_unit, x_unit * y, dtype)
+    if op == "cast" and operands[0].dtype is BOOL:
+        return _make(x, 1, dtype)
+    if op == "cast" and dtype.kind == "unsigned" and not ix.at_most(0, x):
+        raise _UnknownError
     if op == "cast" and dtype.is_float:
         return _make(x, x_unit, dtype)
     if op == "trunc" or (op == "cast" and dtype.size >= 4):

@@ -479,6 +479,9 @@ class _Typical(dict[Symbol, int]):
         return 96
 
 
+TYPICAL_EXTENTS: Mapping[Symbol, int] = _Typical()
+
+
 def estimate(extent: Index) -> int:
     """A typical value, for choices that affect only speed."""
-    return evaluate(extent, _Typical())
+    return evaluate(extent, TYPICAL_EXTENTS)

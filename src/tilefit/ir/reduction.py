@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -96,6 +97,22 @@ def _arg_extreme(name: str, largest: bool) -> Reducer:
     return Reducer(name, identity, combine)
 
 
+def max_number(a: Scalar, b: Scalar) -> Scalar:
+    """The larger, where a NaN counts as missing."""
+    return select((a < b) | is_nan(a), b, a)
+
+
+def min_number(a: Scalar, b: Scalar) -> Scalar:
+    return select((b < a) | is_nan(a), b, a)
+
+
+def _ignoring_nan(pick: Callable[[Scalar, Scalar], Scalar]) -> Reducer:
+    return Reducer(
+        pick.__name__, lambda dtype: (const(math.nan, dtype),), lambda a, b: (pick(a[0], b[0]),)
+    )
+
+
+MAX_NUMBER, MIN_NUMBER = _ignoring_nan(max_number), _ignoring_nan(min_number)
 SUM = _simple("add", "or", lambda dtype: 0)
 PRODUCT = _simple("mul", "and", lambda dtype: 1)
 MAX = _simple("max", "or", lambda dtype: dtype.lowest)

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import DType
+from tilefit.ir.dtypes import F64, I32, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Shape
-from tilefit.ir.scalar import Scalar, apply, cast, const, select
+from tilefit.ir.scalar import Const, Scalar, apply, bitcast, cast, const, select
 from tilefit.ops.builder import compute, fail, require, require_equal
 
 
@@ -83,9 +83,9 @@ def sigmoid(x: Scalar) -> Scalar:
 
 
 def log1p(x: Scalar) -> Scalar:
-    """For finite x above -1. `log(1 + x)` alone would lose a small x to rounding."""
+    """`log(1 + x)` alone would lose a small x to rounding."""
     total = 1 + x
-    return apply("log", total) + (x - (total - 1)) / total
+    return apply("log", total) + select(abs(x) < 1, (x - (total - 1)) / total, 0)
 
 
 def softplus(x: Scalar) -> Scalar:
@@ -106,10 +106,79 @@ def sign(x: Scalar) -> Scalar:
     return select(x > 0, 1, select(x < 0, -1, x) if x.dtype.kind != "unsigned" else x)
 
 
+def _signs_differ(rest: Scalar, divisor: Scalar) -> Scalar:
+    return apply("ne", rest, 0) & ((rest < 0) ^ (divisor < 0))
+
+
+def remainder(x: Scalar, divisor: Scalar) -> Scalar:
+    """With the sign of x."""
+    return float_remainder(x, divisor) if x.dtype.is_float else apply("rem", x, divisor)
+
+
 def floor_mod(x: Scalar, divisor: Scalar) -> Scalar:
     """The remainder with the divisor's sign."""
-    rest = apply("rem", x, divisor)
-    return select(apply("ne", rest, 0) & ((rest < 0) ^ (divisor < 0)), rest + divisor, rest)
+    rest = remainder(x, divisor)
+    return select(_signs_differ(rest, divisor), rest + divisor, rest)
+
+
+def floor_divide(x: Scalar, divisor: Scalar) -> Scalar:
+    if x.dtype.is_float:
+        return apply("floor", x / divisor)
+    quotient, rest = x / divisor, apply("rem", x, divisor)
+    return select(_signs_differ(rest, divisor), quotient - 1, quotient)
+
+
+def float_remainder(x: Scalar, divisor: Scalar) -> Scalar:
+    """As C's fmod. It is exact while the quotient is below 2**26."""
+    rest, unit = cast(abs(x), F64), cast(abs(divisor), F64)
+    leading = bitcast(bitcast(unit, I64) & -(1 << 27), F64)  # so that both products are exact
+    count = apply("floor", rest / unit)
+    rest = rest - count * leading - count * (unit - leading)
+    size = cast(select(rest < 0, rest + unit, rest), x.dtype)
+    return select(abs(x) < abs(divisor), x, copy_sign(size, x))
+
+
+def round_half_away(x: Scalar) -> Scalar:
+    whole = apply("trunc", x)
+    return select(abs(x - whole) >= 0.5, whole + sign(x), whole)
+
+
+def expm1(x: Scalar) -> Scalar:
+    half = apply("tanh", x * 0.5)
+    return select(abs(x) < 0.5, 2 * half / (1 - half), apply("exp", x) - 1)
+
+
+def copy_sign(size: Scalar, sign: Scalar) -> Scalar:
+    return select(bitcast(sign, I64 if sign.dtype is F64 else I32) < 0, -abs(size), abs(size))
+
+
+def arctangent(x: Scalar) -> Scalar:
+    """Halving the angle three times leaves a tangent below 0.2, for which a short series does."""
+    small = clip(x, -1e18, 1e18)
+    for _ in range(3):
+        small = small / (1 + apply("sqrt", 1 + small * small))
+    series: Scalar = const(0, x.dtype)
+    for term in reversed(range(12 if x.dtype is F64 else 6)):
+        series = 1 / (2 * term + 1) - small * small * series
+    return 8 * small * series
+
+
+def arctangent2(y: Scalar, x: Scalar) -> Scalar:
+    # Equal sizes cover the two cases whose ratio is no number: both zero, and both infinite.
+    slope = select(apply("eq", abs(y), abs(x)), sign(abs(y)), abs(y / x))
+    is_left = copy_sign(const(1, x.dtype), x) < 0
+    return copy_sign(select(is_left, math.pi - arctangent(slope), arctangent(slope)), y)
+
+
+def power(x: Scalar, exponent: Scalar) -> Scalar:
+    """Small whole exponents that are constants become products."""
+    if isinstance(exponent, Const) and exponent.value in range(17):
+        return whole_power(x, int(exponent.value))
+    if x.dtype.is_float:
+        return apply("pow", x, cast(exponent, x.dtype))
+    real = apply("pow", cast(x, F64), cast(exponent, F64))
+    near = apply("round", real)  # a whole result must not be truncated from just below
+    return cast(select(abs(real - near) <= abs(near) * 1e-13, near, real), x.dtype)
 
 
 def whole_power(x: Scalar, exponent: int) -> Scalar:

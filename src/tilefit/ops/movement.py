@@ -37,6 +37,14 @@ def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
     return compute(shape, element, x.dtype)
 
 
+def complete_shape(extents: Sequence[Index], size: Index) -> list[Index]:
+    """The extents, with one that is -1 worked out from the number of elements."""
+    if extents.count(-1) > 1:
+        fail(f"the shape {list(extents)} leaves more than one extent open")
+    rest = ix.product(extent for extent in extents if extent != -1)
+    return [ix.floordiv(size, rest) if extent == -1 else extent for extent in extents]
+
+
 def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:
     rank = x.rank + len(axes)
     new, old = normalize_axes(axes, rank), iter(x.shape)
@@ -90,6 +98,22 @@ def slice_axis(x: Tensor, axis: int, start: Index, stop: Index, step: int) -> Te
         start, stop = resolve(start, 0, extent - 1), resolve(stop, -1, extent - 1)
     span = ix.maximum(stop - start if step > 0 else start - stop, 0)
     return narrow(x, axis, start, ix.ceildiv(span, abs(step)), step)
+
+
+def split(x: Tensor, axis: int, lengths: Sequence[Index]) -> list[Tensor]:
+    require_equal(ix.total(lengths), x.shape[axis], "the parts do not add up to the axis")
+    return [narrow(x, axis, ix.total(lengths[:n]), part) for n, part in enumerate(lengths)]
+
+
+def triangle(x: Tensor, shift: Scalar, *, upper: bool) -> Tensor:
+    if x.rank < 2:
+        fail(f"{x} is no matrix")
+
+    def element(*at: Index) -> Scalar:
+        diagonal = value_of(at[-1] - at[-2])
+        return select(diagonal >= shift if upper else diagonal <= shift, x[at], 0)
+
+    return compute(x.shape, element, x.dtype)
 
 
 def tile(x: Tensor, repeats: Sequence[Index]) -> Tensor:
@@ -158,7 +182,7 @@ def pad(
     return compute(shape, element, x.dtype)
 
 
-def _position(indices: Tensor, at: Sequence[Index], extent: Index) -> Index:
+def position(indices: Tensor, at: Sequence[Index], extent: Index) -> Index:
     """An index that comes from data: counted from the back if negative, then checked."""
     require(ix.clamp(1 - extent, 0, 1) * indices.size, "it takes elements from an empty axis")
     value = cast(indices[at], I64)
@@ -184,7 +208,7 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     end = axis + indices.rank
 
     def element(*at: Index) -> Scalar:
-        return x[(*at[:axis], _position(indices, at[axis:end], x.shape[axis]), *at[end:])]
+        return x[(*at[:axis], position(indices, at[axis:end], x.shape[axis]), *at[end:])]
 
     return compute(replaced(x.shape, axis, *indices.shape), element, x.dtype)
 
@@ -197,7 +221,7 @@ def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         require_at_most(indices.shape[other], x.shape[other], "the indices outgrow the data")
 
     def element(*at: Index) -> Scalar:
-        return x[replaced(at, axis, _position(indices, at, x.shape[axis]))]
+        return x[replaced(at, axis, position(indices, at, x.shape[axis]))]
 
     return compute(indices.shape, element, x.dtype)
 
@@ -213,7 +237,7 @@ def take_nd(x: Tensor, indices: Tensor, batch_rank: int) -> Tensor:
 
     def element(*at: Index) -> Scalar:
         extents = enumerate(x.shape[batch_rank : batch_rank + depth])
-        coordinates = [_position(indices, (*at[:end], n), extent) for n, extent in extents]
+        coordinates = [position(indices, (*at[:end], n), extent) for n, extent in extents]
         return x[(*at[:batch_rank], *coordinates, *at[end:])]
 
     return compute((*indices.shape[:-1], *x.shape[batch_rank + depth :]), element, x.dtype)

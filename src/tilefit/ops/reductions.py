@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilefit.ir.dtypes import I64
+from tilefit.ir.dtypes import I64, DType
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, product
+from tilefit.ir.index import Index, floordiv, product
 from tilefit.ir.reduction import MAX, SUM, Reducer
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
-from tilefit.ops.builder import compute, normalize_axes, normalize_axis, over, replaced
-from tilefit.ops.elementwise import elementwise, log1p
+from tilefit.ops.builder import (
+    compute,
+    fail,
+    normalize_axes,
+    normalize_axis,
+    over,
+    replaced,
+    require_equal,
+)
+from tilefit.ops.elementwise import broadcast_to, convert, elementwise, log1p
+from tilefit.ops.movement import reshape
 
 
 def reduce(reducer: Reducer, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -87,3 +96,43 @@ def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor,
     centre = mean(x, axes)
     result, factor = rms_normalize(elementwise(Scalar.__sub__, x, centre), axes, epsilon)
     return result, centre, factor
+
+
+def standardize_groups(x: Tensor, groups: int, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """As `standardize`, for each group of channels. The channel axis comes back as two."""
+    if x.rank < 2 or groups < 1:
+        fail(f"{x} cannot have {groups} groups")
+    grouped = reshape(x, (x.shape[0], groups, floordiv(x.shape[1], groups), *x.shape[2:]))
+    return standardize(grouped, range(2, grouped.rank), epsilon)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """`values`, shaped to broadcast along axis 1 of `x`."""
+    if x.rank < 2:
+        fail(f"{x} has no channel axis")
+    require_equal(values.size, x.shape[1], "the channel counts differ")
+    return reshape(values, (x.shape[1], *(1,) * (x.rank - 2)))
+
+
+def scale_and_shift(x: Tensor, scale: Tensor | None, shift: Tensor | None, dtype: DType) -> Tensor:
+    for term, combine in ((scale, Scalar.__mul__), (shift, Scalar.__add__)):
+        if term:
+            x = elementwise(combine, x, broadcast_to(convert(term, x.dtype.compute), x.shape))
+    return elementwise(lambda value: value, x, dtype=dtype)
+
+
+def batch_normalize(
+    x: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: float,
+) -> Tensor:
+    def spread(values: Tensor) -> Tensor:
+        return per_channel(convert(values, x.dtype.compute), x)
+
+    factor = elementwise(lambda v: 1 / apply("sqrt", v + epsilon), spread(variance))
+    factor = elementwise(Scalar.__mul__, factor, spread(scale)) if scale else factor
+    centred = elementwise(Scalar.__sub__, x, spread(mean))
+    return scale_and_shift(centred, factor, shift and spread(shift), x.dtype)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilefit.ir.dtypes import DType
+from tilefit.ir.address import linearize
+from tilefit.ir.dtypes import I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, at_most, ceildiv, floordiv, maximum, minimum, mod
-from tilefit.ir.reduction import SUM, Reducer
-from tilefit.ir.scalar import Bound, Scalar, const, within
+from tilefit.ir.reduction import ARGMAX, MAX, SUM, Reducer
+from tilefit.ir.scalar import Bound, Scalar, const, index_value, within
 from tilefit.ops.builder import compute, fail, over, require, require_at_most, require_equal
 from tilefit.ops.elementwise import elementwise
 
@@ -114,6 +115,22 @@ def pool(
         return over(reducer, sizes, lambda *taps: _tap(x, windows, at, taps, fill))
 
     return compute((*x.shape[:2], *_counts(x, windows)), element, dtype)
+
+
+def max_pool_positions(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """Where each window's greatest element lies, counted through its channel's image."""
+    (fill,) = MAX.identity(x.dtype)
+
+    def element(*at: Index) -> Scalar:
+        def term(*taps: Index) -> tuple[Scalar, Scalar]:
+            positions = list(map(Window.position, windows, at[2:], taps))
+            flat = index_value(linearize(positions, x.shape[2:]))
+            inside = zip(positions, x.shape[2:], strict=True)
+            return _tap(x, windows, at, taps, fill), within(inside, flat, I64.highest)
+
+        return over(ARGMAX, [window.size for window in windows], term, pick=1)
+
+    return compute((*x.shape[:2], *_counts(x, windows)), element)
 
 
 def average_pool(x: Tensor, windows: Sequence[Window], *, count_padding: bool) -> Tensor:

@@ -10,8 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from tilefit.ir.dtypes import BF16, F16, F32, F64, I32, I64
+from tilefit.ir.narrow_floats import from_bits, to_bits
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
-from tilefit.schedule.narrow_floats import from_bits, to_bits
 
 _INTEGER = {F32: I32, F64: I64}
 _FRACTION_BITS = {F32: 23, F64: 52}

@@ -13,10 +13,10 @@ from tilefit.ir.dtypes import U16
 from tilefit.ir.graph import Compute, Load, Tensor
 from tilefit.ir.index import Axis, Expr, Index, stride_along
 from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.narrow_floats import from_bits, to_bits
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, find, rewrite, substitute
-from tilefit.schedule.narrow_floats import from_bits, to_bits
 from tilefit.transforms.axes import respace_body, swap_axes
 from tilefit.transforms.recognize import main_address, reduces_along_memory, row_axes
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator
 from typing import Any
 
 import onnx
 
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
-from tilefit.errors import Error, Location, quote, reason
-from tilefit.frontends.boundary import DeclaredInput, demoted, make_inputs
+from tilefit.errors import Error, Location, quote
+from tilefit.frontends.boundary import DeclaredInput, demoted, make_inputs, unsupported_error
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.reader import Source
-from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, TYPE_CODES, Node, element_type
+from tilefit.frontends.onnx.schema import check_schema
+from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, Node, element_type
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor, constant
@@ -27,7 +26,7 @@ _DEFAULT_DOMAINS = ("", "ai.onnx")
 def import_model(source: Source, options: ImportOptions) -> Unit:
     model, graph = source.model, source.model.graph
     if not model.HasField("graph") or not graph.output:
-        raise Error(f"{source.name}: the file is not an ONNX model, or is cut short")
+        raise Error(f"{source.name}: the file is cut short, or is neither ONNX nor MLIR text")
     _refuse_unsupported(source)
     opset = _opset(source)
     values = {name: constant(array) for name, array in source.initializers().items()}
@@ -43,7 +42,7 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
         for proto in graph.node:
             builder.location = Location(source.name, proto.op_type, _label(proto))
             operands = [lookup(name) if name else None for name in proto.input]
-            _check_schema(proto, operands, opset)
+            check_schema(proto, operands, opset)
             attributes = {item.name: _attribute(item, source) for item in proto.attribute}
             wanted = max((n + 1 for n, name in enumerate(proto.output) if name), default=0)
             results = LOWERINGS[proto.op_type](Node(opset, operands, attributes, wanted, known))
@@ -91,23 +90,13 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 
 def _refuse_unsupported(source: Source) -> None:
-    counts: Counter[str] = Counter()
-    first: dict[str, str] = {}
+    uses = []
     for node in _all_nodes(source.model.graph):
         op = node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
         if op not in LOWERINGS:
-            op = quote(op)[1:-1]
-            counts[op] += 1
-            first.setdefault(op, quote(_label(node)))
-    if not counts:
-        return
-    if len(counts) > 6:
-        details = [", ".join(f"{op} ({count})" for op, count in sorted(counts.items()))]
-    else:
-        times = {op: "once" if n == 1 else f"{n} times, first" for op, n in counts.items()}
-        details = [f"{op}: used {times[op]} at {first[op]}" for op in sorted(counts)]
-    heading = f"{source.name}: {len(counts)} unsupported operator{'s' * (len(counts) > 1)}"
-    raise Error("\n  ".join([heading, *details]))
+            uses.append((op, quote(_label(node))))
+    if uses:
+        raise unsupported_error(source.name, uses)
 
 
 def _declare(value: onnx.ValueInfoProto, source: Source) -> DeclaredInput:
@@ -122,38 +111,6 @@ def _declare(value: onnx.ValueInfoProto, source: Source) -> DeclaredInput:
     extents = [None if extent in ("?", "-1") else extent for extent in extents]
     dtype = element_type(tensor.elem_type, subject)
     return DeclaredInput(value.name, dtype, extents if tensor.HasField("shape") else None)
-
-
-@cache
-def _checker_context(opset: int) -> Any:
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
-    return context
-
-
-@cache
-def _input_types(op_type: str, opset: int) -> list[tuple[str, set[str]]]:
-    schema = onnx.defs.get_schema(op_type, opset)
-    return [(formal.type_str, set(formal.types)) for formal in schema.inputs]
-
-
-def _check_schema(node: onnx.NodeProto, operands: Sequence[Tensor | None], opset: int) -> None:
-    if node.op_type == "Constant":  # the checker would copy its data
-        return
-    try:
-        onnx.checker.check_node(node, _checker_context(opset))
-    except onnx.checker.ValidationError as error:
-        fail(reason(error))
-    formals = _input_types(node.op_type, opset)
-    bound: dict[str, Tensor] = {}
-    for position, operand in enumerate(operands):
-        if operand is not None:
-            variable, allowed = formals[min(position, len(formals) - 1)]
-            name = onnx.TensorProto.DataType.Name(TYPE_CODES[operand.dtype]).lower()
-            if f"tensor({name})" not in allowed:
-                fail(f"input {position} cannot be {operand} in opset {opset}")
-            if bound.setdefault(variable, operand).dtype is not operand.dtype:
-                fail(f"the element types of {bound[variable]} and {operand} differ")
 
 
 def _attribute(attribute: onnx.AttributeProto, source: Source) -> Any:

@@ -67,6 +67,6 @@ def parse(content: memoryview, name: str, folder: Path | None) -> Source:
         model.ParseFromString(structure)
     except (DecodeError, ValueError):
         # Every writer puts the IR version, field 1, first.
-        problem = "is cut short or damaged" if content[0] == 8 else "is not an ONNX model"
+        problem = "is cut short or damaged" if content[0] == 8 else "is neither ONNX nor MLIR text"
         raise Error(f"{name}: the file {problem}") from None
     return Source(model, name, folder, raw_data)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from tilefit.frontends.onnx.table import Node, element_type, lowers
-from tilefit.ir.dtypes import BOOL, F64
-from tilefit.ir.graph import Tensor
-from tilefit.ir.scalar import Scalar, apply, cast, const, is_nan, select
+from tilefit.ir.dtypes import BOOL
+from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.scalar import Scalar, apply, is_nan, select
 from tilefit.ops import elementwise as ops
 from tilefit.ops.builder import builder, fail
 from tilefit.ops.elementwise import elementwise
@@ -139,25 +139,11 @@ def is_inf(node: Node) -> Tensor:
 
 @lowers("Mod")
 def mod(node: Node) -> Tensor:
-    if node[0].dtype.is_float:
-        fail("only integers are supported")
-    return _each(node, partial(apply, "rem") if node.get("fmod") else ops.floor_mod)
+    return _each(node, ops.remainder if node.get("fmod") else ops.floor_mod)
 
 
 @lowers("Pow")
 def power(node: Node) -> Tensor:
-    exponents = node.known.array(node[1])
-    fixed = float(exponents.item()) if exponents is not None and exponents.size == 1 else None
-    dtype = node[0].dtype
-
-    def formula(x: Scalar, y: Scalar) -> Scalar:
-        if fixed is not None and fixed in range(17):
-            return ops.whole_power(x, int(fixed))
-        if dtype.is_float:
-            return apply("pow", x, cast(y, x.dtype))
-        real = apply("pow", cast(x, F64), cast(y, F64))
-        # A whole result must not be truncated from just below.
-        near = apply("round", real)
-        return cast(select(abs(real - near) <= abs(near) * const(1e-13, F64), near, real), dtype)
-
-    return elementwise(formula, node[0], node[1], dtype=dtype)
+    exponent = node.known.array(node[1]) if node[1].size == 1 else None
+    operands = node[0], node[1] if exponent is None else constant(exponent)
+    return elementwise(ops.power, *operands, dtype=node[0].dtype)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilefit.frontends.onnx.lowerings.reductions import per_channel
 from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, ceildiv, maximum
@@ -15,6 +14,7 @@ from tilefit.ops import windows as ops
 from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import broadcast_to, elementwise
 from tilefit.ops.matrix import matmul, transpose_matrices
+from tilefit.ops.reductions import per_channel
 from tilefit.ops.windows import Window
 
 

@@ -87,12 +87,7 @@ def reshape(node: Node) -> Tensor:
         if 0 in extents[x.rank :]:
             fail(f"the shape {extents} copies an extent that {x} lacks")
         extents = [x.shape[at] if extent == 0 else extent for at, extent in enumerate(extents)]
-    if extents.count(-1) > 1:
-        fail(f"the shape {extents} leaves more than one extent open")
-    if -1 in extents:
-        rest = ix.product(extent for extent in extents if extent != -1)
-        extents[extents.index(-1)] = ix.floordiv(x.size, rest)
-    return ops.reshape(x, extents)
+    return ops.reshape(x, ops.complete_shape(extents, x.size))
 
 
 @lowers("Flatten")
@@ -158,8 +153,7 @@ def split(node: Node) -> list[Tensor]:
         count = max(node.get("num_outputs", node.output_count), 1)
         each = ix.ceildiv(x.shape[axis], count)
         lengths = [each] * (count - 1) + [x.shape[axis] - each * (count - 1)]
-    require_equal(ix.total(lengths), x.shape[axis], "the parts do not add up to the axis")
-    return [ops.narrow(x, axis, ix.total(lengths[:n]), part) for n, part in enumerate(lengths)]
+    return ops.split(x, axis, lengths)
 
 
 @lowers("Pad")
@@ -200,16 +194,8 @@ def gather_nd(node: Node) -> Tensor:
 
 @lowers("Trilu")
 def trilu(node: Node) -> Tensor:
-    x = node[0]
-    if x.rank < 2:
-        fail(f"{x} is no matrix")
     shift = _only(node[1]) if node.optional(1) else const(0, I64)
-
-    def element(*at: Index) -> Scalar:
-        diagonal = index_value(at[-1] - at[-2])
-        return select(diagonal >= shift if node.get("upper", 1) else diagonal <= shift, x[at], 0)
-
-    return compute(x.shape, element, x.dtype)
+    return ops.triangle(node[0], shift, upper=bool(node.get("upper", 1)))
 
 
 def _image_and_block(node: Node) -> tuple[ix.Shape, int]:

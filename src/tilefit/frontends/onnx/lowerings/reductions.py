@@ -8,13 +8,13 @@ from functools import partial
 from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import floordiv
 from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
-from tilefit.ir.scalar import Scalar, apply, index_value
+from tilefit.ir.scalar import Scalar, apply, const, index_value
 from tilefit.ops import reductions as ops
-from tilefit.ops.builder import fail, normalize_axis, require_at_most, require_equal
-from tilefit.ops.elementwise import broadcast_to, convert, elementwise
-from tilefit.ops.movement import narrow, reshape, squeeze
+from tilefit.ops import serial
+from tilefit.ops.builder import fail, normalize_axis, require_at_most
+from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.movement import narrow, reshape, squeeze, take_along_axis
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -87,60 +87,65 @@ lowers("Softmax")(partial(_softmax, ops.softmax))
 lowers("LogSoftmax")(partial(_softmax, ops.log_softmax))
 
 
-def _scale_and_shift(x: Tensor, like: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
-    terms = [broadcast_to(convert(t, x.dtype), x.shape) for t in (scale, shift) if t]
-    formula = (lambda x, a, b: x * a + b) if shift else Scalar.__mul__
-    return elementwise(formula, x, *terms, dtype=like.dtype)
-
-
-def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """`values`, shaped to broadcast along axis 1 of `x`."""
-    if x.rank < 2:
-        fail(f"{x} has no channel axis")
-    require_equal(values.size, x.shape[1], "the channel counts differ")
-    return reshape(values, (x.shape[1], *(1,) * (x.rank - 2)))
-
-
 @lowers("LayerNormalization")
 def layer_normalization(node: Node) -> tuple[Tensor, ...]:
     normal, *statistics = ops.standardize(node[0], _axes_from(node, -1), node.get("epsilon", 1e-5))
-    result = _scale_and_shift(normal, node[0], node[1], node.optional(2))
+    result = ops.scale_and_shift(normal, node[1], node.optional(2), node[0].dtype)
     return result, *(convert(statistic, F32) for statistic in statistics)
 
 
 @lowers("RMSNormalization")
 def rms_normalization(node: Node) -> Tensor:
     normal, _ = ops.rms_normalize(node[0], _axes_from(node, -1), node.get("epsilon", 1e-5))
-    return convert(_scale_and_shift(normal, normal, node[1], None), node[1].dtype)
+    return convert(ops.scale_and_shift(normal, node[1], None, normal.dtype), node[1].dtype)
+
+
+def _scaled_by_channel(normal: Tensor, node: Node) -> Tensor:
+    scale, shift = (ops.per_channel(node[position], normal) for position in (1, 2))
+    return ops.scale_and_shift(normal, scale, shift, node[0].dtype)
 
 
 @lowers("InstanceNormalization")
 def instance_normalization(node: Node) -> Tensor:
-    x = node[0]
-    normal, _, _ = ops.standardize(x, range(2, x.rank), node.get("epsilon", 1e-5))
-    return _scale_and_shift(normal, x, per_channel(node[1], x), per_channel(node[2], x))
+    normal, _, _ = ops.standardize(node[0], range(2, node[0].rank), node.get("epsilon", 1e-5))
+    return _scaled_by_channel(normal, node)
 
 
 @lowers("GroupNormalization")
 def group_normalization(node: Node) -> Tensor:
-    x, groups = node[0], node.get("num_groups")
-    if x.rank < 2 or groups < 1:
-        fail(f"{x} cannot have {groups} groups")
-    grouped = reshape(x, (x.shape[0], groups, floordiv(x.shape[1], groups), *x.shape[2:]))
-    normal, _, _ = ops.standardize(grouped, range(2, grouped.rank), node.get("epsilon", 1e-5))
+    normal, _, _ = ops.standardize_groups(
+        node[0], node.get("num_groups"), node.get("epsilon", 1e-5)
+    )
     if node.opset >= 21:  # before that, a scale belongs to a group
-        normal = reshape(normal, x.shape)
-    scale, shift = (per_channel(node[position], normal) for position in (1, 2))
-    return reshape(_scale_and_shift(normal, x, scale, shift), x.shape)
+        normal = reshape(normal, node[0].shape)
+    return reshape(_scaled_by_channel(normal, node), node[0].shape)
 
 
 @lowers("BatchNormalization")
 def batch_normalization(node: Node) -> Tensor:
     if node.get("training_mode") or node.get("spatial", 1) != 1:
         fail("only inference with one statistic for each channel is supported")
-    x, epsilon = node[0], node.get("epsilon", 1e-5)
-    scale, shift, mean, variance = (
-        per_channel(convert(node[position], x.dtype.compute), x) for position in range(1, 5)
-    )
-    factor = elementwise(lambda s, v: s / apply("sqrt", v + epsilon), scale, variance)
-    return elementwise(lambda x, m, f, b: (x - m) * f + b, x, mean, factor, shift, dtype=x.dtype)
+    x, scale, shift, mean, variance = node.operands
+    return ops.batch_normalize(x, scale, shift, mean, variance, node.get("epsilon", 1e-5))
+
+
+@lowers("CumSum")
+def cumulative_sum(node: Node) -> Tensor:
+    x = node[0]
+    axis = normalize_axis((node.numbers(1, "axis") or [0])[0], x.rank)
+
+    def turned(x: Tensor) -> Tensor:
+        return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1) if node.get("reverse") else x
+
+    source = turned(x)
+    if node.get("exclusive"):
+        source = serial.shift(source, axis, lambda *_: const(0, x.dtype))
+    return turned(serial.scan(source, axis, Scalar.__add__))
+
+
+@lowers("TopK")
+def top_k(node: Node) -> tuple[Tensor, Tensor]:
+    x, axis = node[0], node.get("axis", -1)
+    counts = node.extents(1, "K") or [node.get("k")]
+    order = serial.sorted_positions(x, axis, counts[0], descending=bool(node.get("largest", 1)))
+    return take_along_axis(x, order, axis), order

@@ -1,0 +1,71 @@
+"""Affine maps, as functions on indices."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from tilefit.errors import quote
+from tilefit.ops.builder import fail
+
+_MAP = re.compile(r"affine_map<\s*\(([^)]*)\)\s*(?:\[([^\]]*)\])?\s*->\s*\((.*)\)\s*>", re.DOTALL)
+_TOKEN = re.compile(r"[\w$.]+|\S")
+_MOST_TOKENS = 600
+
+Operations = Mapping[str, Callable[[Any, Any], Any]]
+
+
+@dataclass(frozen=True)
+class AffineMap:
+    """Each result is a number, the position of an argument in a tuple, or (operator, left, right)."""
+
+    arguments: int
+    results: tuple[Any, ...]
+
+    def __call__(self, values: Sequence[Any], operations: Operations) -> list[Any]:
+        if len(values) != self.arguments:
+            fail(f"an affine map of {self.arguments} dimensions is given {len(values)}")
+
+        def value(tree: Any) -> Any:
+            if isinstance(tree, int):
+                return tree
+            return values[tree[0]] if len(tree) == 1 else operations[tree[0]](*map(value, tree[1:]))
+
+        return [value(result) for result in self.results]
+
+
+@lru_cache(maxsize=1024)
+def affine_map(text: str) -> AffineMap:
+    match = _MAP.fullmatch(text)
+    if match is None or len(_TOKEN.findall(text)) > _MOST_TOKENS:
+        fail(f"{quote(text)} is not an affine map")
+    names = re.findall(r"[\w$.]+", f"{match[1]} {match[2] or ''}")
+    tokens = ["", *reversed(_TOKEN.findall(match[3]))]
+
+    def chain(operand: Callable[[], Any], *operators: str) -> Any:
+        tree = operand()
+        while tokens[-1] in operators:
+            tree = (tokens.pop(), tree, operand())
+        return tree
+
+    def atom() -> Any:
+        token = tokens.pop()
+        if token == "-":
+            return ("*", atom(), -1)
+        if token != "(":
+            return int(token) if token.isdigit() else (names.index(token),)
+        tree = expression()
+        return tree if tokens.pop() == ")" else fail(f"{quote(text)} lacks a ')'")
+
+    def expression() -> Any:
+        return chain(lambda: chain(atom, "*", "floordiv", "ceildiv", "mod"), "+", "-")
+
+    results = []
+    while tokens and tokens[-1]:
+        results.append(expression())
+        if tokens.pop() not in (",", ""):
+            fail(f"{quote(text)} is not an affine map")
+    return AffineMap(len(names), tuple(results))

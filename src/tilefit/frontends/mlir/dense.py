@@ -1,0 +1,80 @@
+"""Tensor attributes: splats, nested lists, hexadecimal strings and resource blobs."""
+
+from __future__ import annotations
+
+import binascii
+import math
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from tilefit.frontends.mlir.forms import number
+from tilefit.frontends.mlir.parser import unquote
+from tilefit.frontends.mlir.syntax import Dense
+from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.ir.dtypes import BOOL, Array
+from tilefit.ops.builder import fail
+
+_HEXADECIMAL = re.compile(rb'\s*"0x([^"]*+)"')
+_ELEMENT = re.compile(rb"[^\s,\[\]]+")
+_ALIGNMENT_DIGITS = 8  # a blob starts with its alignment
+_CHUNK = 1 << 20
+
+
+def static_shape(type_: Type) -> tuple[int, ...]:
+    shape = tuple(extent for extent in type_.shape if extent is not None)
+    return shape if len(shape) == len(type_.shape) else fail("a constant has a dynamic extent")
+
+
+def wrapped(value: int, type_: Type) -> int:
+    """A signless literal may be written as signed or as unsigned."""
+    value %= 1 << type_.bits
+    is_negative = type_.dtype.kind == "signed" and value >> type_.bits - 1
+    return value - (1 << type_.bits) if is_negative else value
+
+
+def read_dense(dense: Dense, resources: Mapping[str, memoryview]) -> Array | None:
+    """The elements, in one dimension: all of them, or one for all. None if they were left out."""
+    type_ = parse_type(dense.type)
+    count = math.prod(static_shape(type_))
+    if dense.kind == "sparse":
+        fail("sparse constants are not supported")
+    if dense.kind != "dense":
+        blob = resources.get(unquote(dense.content)) if dense.kind == "dense_resource" else None
+        elements = None if blob is None else _from_digits(blob[_ALIGNMENT_DIGITS:], type_, count)
+    elif digits := _HEXADECIMAL.match(dense.content):
+        elements = _from_digits(dense.content[slice(*digits.span(1))], type_, count)
+    else:
+        elements = _from_words(dense.content, type_)
+    if elements is not None and elements.size not in (1, count):
+        fail(f"the constant has {elements.size} elements, and its type has {count}")
+    return elements
+
+
+def _from_words(content: memoryview, type_: Type) -> Array:
+    def element(word: bytes) -> float:
+        value = (
+            word == b"true" if word in (b"true", b"false") else number(word.decode(), type_.element)
+        )
+        return value if type_.dtype.is_float else wrapped(int(value), type_)
+
+    with np.errstate(over="ignore"):
+        return np.fromiter((element(m[0]) for m in _ELEMENT.finditer(content)), type_.dtype.numpy)
+
+
+def _from_digits(digits: memoryview, type_: Type, count: int) -> Array:
+    data = np.empty(len(digits) // 2, np.uint8)
+    for start in range(0, len(digits), 2 * _CHUNK):  # pieces stay in the cache
+        piece = binascii.a2b_hex(digits[start : start + 2 * _CHUNK])
+        data[start // 2 : start // 2 + _CHUNK] = np.frombuffer(piece, np.uint8)
+    dtype = type_.dtype
+    if dtype is BOOL:  # older writers pack eight to a byte
+        is_packed = data.size != count and data.size == -(-count // 8)
+        return (np.unpackbits(data, count=count, bitorder="little") if is_packed else data).astype(
+            bool
+        )
+    if data.size % dtype.size:
+        fail("the constant's data ends in the middle of an element")
+    spare = 8 * dtype.size - type_.bits
+    return data.view(dtype.numpy) << spare >> spare if spare else data.view(dtype.numpy)

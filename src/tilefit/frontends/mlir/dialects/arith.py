@@ -1,0 +1,264 @@
+"""The arith, index and affine dialects. An op works on scalars, or on each element of tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from tilefit.errors import quote
+from tilefit.frontends.mlir.affine import affine_map
+from tilefit.frontends.mlir.dense import wrapped
+from tilefit.frontends.mlir.syntax import Dense
+from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.ir import dtypes
+from tilefit.ir.dtypes import BOOL, I8, I64, DType
+from tilefit.ir.graph import Tensor
+from tilefit.ir.graph import constant as constant_tensor
+from tilefit.ir.narrow_floats import from_bits, to_bits
+from tilefit.ir.reduction import max_number, min_number
+from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, is_nan, select
+from tilefit.ops.builder import compute, fail, require_equal
+from tilefit.ops.elementwise import float_remainder, floor_divide, floor_mod
+
+Formula = Callable[..., Scalar]
+FORMULAS: dict[str, Callable[[Type], Formula]] = {}  # by op, given the type of its operands
+
+_FLOAT_TESTS = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()  # noqa: SIM905
+_INTEGER_TESTS = "eq ne slt sle sgt sge ult ule ugt uge".split()  # noqa: SIM905
+_ORDERED: dict[str, Formula] = {
+    "eq": partial(apply, "eq"),
+    "ne": lambda x, y: (x < y) | (y < x),
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "rd": lambda x, y: ~(is_nan(x) | is_nan(y)),
+}
+_OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "no": "rd"}
+
+
+def each(op: Op, formula: Formula, dtype: DType) -> Tensor | Scalar:
+    tensors = [operand for operand in op.operands if isinstance(operand, Tensor)]
+    if not tensors:
+        return formula(*op.operands)
+    for tensor in tensors[1:]:
+        for own, first in zip(tensor.shape, tensors[0].shape, strict=True):
+            require_equal(first, own, "extents differ")
+    return compute(
+        tensors[0].shape,
+        lambda *at: formula(*(x[at] if isinstance(x, Tensor) else x for x in op.operands)),
+        dtype,
+    )
+
+
+def _check_operands(op: Op, type_: Type, *, is_float: bool | None, first: int = 0) -> None:
+    if is_float not in (None, type_.dtype.is_float):
+        fail(f"it does not work on {type_.element}")
+    for operand in op.operands[first:]:
+        if operand.dtype.compute is not type_.dtype.compute:
+            fail(f"an operand has {operand.dtype} elements, not {type_.element}")
+
+
+def register(name: str, formula: Callable[[Type], Formula], *, is_float: bool) -> None:
+    """An op whose operands and result are of one type."""
+
+    def lowering(op: Op) -> Tensor | Scalar:
+        type_ = op.type if op.syntax.types else parse_type("index")
+        _check_operands(op, type_, is_float=is_float)
+        return each(op, formula(type_), type_.dtype)
+
+    FORMULAS[name] = formula
+    lowers(name)(lowering)
+
+
+def as_signed(x: Scalar, type_: Type) -> Scalar:
+    if x.dtype is BOOL:
+        return -cast(x, I8)
+    return cast(x, dtypes.BY_NAME[x.dtype.name.removeprefix("u")])
+
+
+def as_unsigned(x: Scalar, type_: Type) -> Scalar:
+    value = cast(x, dtypes.BY_NAME[f"ui{8 * x.dtype.size}"])
+    return value if type_.bits in (1, 8 * x.dtype.size) else value & (1 << type_.bits) - 1
+
+
+def narrowed(x: Scalar, type_: Type) -> Scalar:
+    """The low bits of an integer, as a value of the type."""
+    if type_.dtype is BOOL:
+        return x if x.dtype is BOOL else cast(x & 1, BOOL)
+    x, spare = cast(x, type_.dtype), 8 * type_.dtype.size - type_.bits
+    return x << spare >> spare if spare else x
+
+
+def on_integers(
+    read: Callable[[Scalar, Type], Scalar], formula: Formula
+) -> Callable[[Type], Formula]:
+    return lambda type_: lambda *xs: narrowed(formula(*(read(x, type_) for x in xs)), type_)
+
+
+def _shift(op: str, x: Scalar, count: Scalar) -> Scalar:
+    return apply(op, x, count & 8 * x.dtype.size - 1)
+
+
+def _ceil_divide(x: Scalar, y: Scalar) -> Scalar:
+    return floor_divide(x, y) + cast(apply("ne", apply("rem", x, y), 0), x.dtype)
+
+
+_FLOATS: dict[str, Formula] = {
+    **{f"{op}f": partial(apply, op) for op in ("add", "sub", "mul", "div", "neg")},
+    **{f"{op}{old}f": partial(apply, op) for op in ("min", "max") for old in ("", "imum")},
+    "maxnumf": max_number,
+    "minnumf": min_number,
+    "remf": float_remainder,
+}
+_SIGNLESS: dict[str, Formula] = {
+    **{op: partial(apply, op) for op in ("add", "sub", "mul")},
+    "shl": partial(_shift, "shl"),
+}
+_SIGNED_OR_NOT: dict[str, Formula] = {
+    **{op: partial(apply, op) for op in ("div", "rem", "min", "max")},
+    "floordiv": floor_divide,
+    "ceildiv": _ceil_divide,
+    "shr": partial(_shift, "shr"),
+}
+for _name, _formula in _FLOATS.items():
+    register(f"arith.{_name}", partial(lambda formula, _: formula, _formula), is_float=True)
+for _dialect, _suffix in (("arith", "i"), ("index", "")):
+    for _name in ("and", "or", "xor"):
+        register(
+            f"{_dialect}.{_name}{_suffix}",
+            partial(lambda op, _: partial(apply, op), _name),
+            is_float=False,
+        )
+    for _name, _formula in _SIGNLESS.items():
+        register(f"{_dialect}.{_name}{_suffix}", on_integers(as_signed, _formula), is_float=False)
+    for _name, _formula in _SIGNED_OR_NOT.items():
+        register(f"{_dialect}.{_name}s{_suffix}", on_integers(as_signed, _formula), is_float=False)
+        register(
+            f"{_dialect}.{_name}u{_suffix}", on_integers(as_unsigned, _formula), is_float=False
+        )
+
+
+@lowers("arith.constant", "util.unfoldable_constant", "flow.tensor.constant")
+def constant(op: Op) -> Tensor | Scalar:
+    return literal(op, op.attribute("value"), op.type if op.syntax.types else parse_type("i1"))
+
+
+def literal(op: Op, value: Any, type_: Type) -> Tensor | Scalar:
+    if isinstance(value, Dense):
+        return op.tensor(value)
+    if type_.is_tensor and isinstance(value, str):
+        return constant_tensor(op.missing_weights(f"the data of {quote(value)}", type_))
+    if type_.dtype.is_float:
+        return const(float(np.array(value, type_.dtype.numpy)), type_.dtype)
+    return const(wrapped(value, type_), type_.dtype)
+
+
+def _predicate(op: Op, names: list[str]) -> str:
+    predicate = op.attribute("predicate")
+    return names[predicate if isinstance(predicate, int) else names.index(predicate)]
+
+
+@lowers("arith.cmpf")
+def compare_floats(op: Op) -> Tensor | Scalar:
+    _check_operands(op, op.types[0], is_float=True)
+    test = _predicate(op, _FLOAT_TESTS)
+    if test in ("false", "true"):
+        return each(op, lambda *_: const(test == "true", BOOL), BOOL)
+    if test[0] == "o":
+        return each(op, _ORDERED[test[1:]], BOOL)
+    return each(op, lambda x, y: ~_ORDERED[_OPPOSITE[test[1:]]](x, y), BOOL)
+
+
+@lowers("arith.cmpi")
+def compare_integers(op: Op) -> Tensor | Scalar:
+    test, type_ = _predicate(op, _INTEGER_TESTS), op.types[0]
+    _check_operands(op, type_, is_float=False)
+    if test in ("eq", "ne"):
+        return each(op, partial(apply, test), BOOL)
+    read = as_signed if test[0] == "s" else as_unsigned
+    return each(op, lambda x, y: _ORDERED[test[1:]](read(x, type_), read(y, type_)), BOOL)
+
+
+@lowers("arith.select")
+def select_(op: Op) -> Tensor | Scalar:
+    _check_operands(op, op.type, is_float=None, first=1)
+    if op[0].dtype is not BOOL:
+        fail("the condition is not i1")
+    return each(op, select, op.type.dtype)
+
+
+def convert(x: Scalar, source: Type, target: Type, *, is_signed: bool = True) -> Scalar:
+    if not source.dtype.is_float:
+        x = (as_signed if is_signed else as_unsigned)(x, source)
+    if target.dtype.is_float:
+        return x if source.dtype is target.dtype else cast(x, target.dtype)
+    if source.dtype.is_float and not is_signed:
+        x = cast(x, dtypes.BY_NAME[f"ui{8 * target.dtype.size}"])
+    return narrowed(cast(x, I8 if target.dtype is BOOL else target.dtype), target)
+
+
+def _conversion(op: Op, *, is_signed: bool) -> Tensor | Scalar:
+    _check_operands(op, op.types[0], is_float=None)
+    formula = partial(convert, source=op.types[0], target=op.type, is_signed=is_signed)
+    return each(op, formula, op.type.dtype)
+
+
+lowers(
+    *(
+        f"arith.{name}"
+        for name in ("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "index_cast")
+    ),
+    "index.casts",
+)(partial(_conversion, is_signed=True))
+lowers(*(f"arith.{name}" for name in ("extui", "uitofp", "fptoui", "index_castui")), "index.castu")(
+    partial(_conversion, is_signed=False)
+)
+
+
+@lowers("arith.bitcast", "tensor.bitcast", "builtin.unrealized_conversion_cast")
+def bitcast_(op: Op) -> Tensor | Scalar:
+    source, target = op.types[0].dtype, op.type.dtype
+    if op.types[0].bits != op.type.bits:
+        fail(f"{op.types[0].element} and {op.type.element} differ in width")
+
+    def formula(x: Scalar) -> Scalar:
+        x = x if source is source.compute else to_bits(x, source)
+        return (
+            bitcast(x, target)
+            if target is target.compute
+            else from_bits(bitcast(x, dtypes.U16), target)
+        )
+
+    return each(op, formula, target)
+
+
+_ON_SCALARS: dict[str, Formula] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "floordiv": floor_divide,
+    "ceildiv": _ceil_divide,
+    "mod": floor_mod,
+}
+
+
+def _affine(combine: str, op: Op) -> Scalar:
+    def scalar(value: Scalar | int) -> Scalar:
+        return const(value, I64) if isinstance(value, int) else value
+
+    def lifted(formula: Formula) -> Formula:
+        return lambda x, y: formula(scalar(x), scalar(y))
+
+    operations = {name: lifted(formula) for name, formula in _ON_SCALARS.items()}
+    results = affine_map(op.attribute("map"))(op.operands, operations)
+    return reduce(partial(apply, combine), map(scalar, results))
+
+
+lowers("affine.apply", "affine.min")(partial(_affine, "min"))
+lowers("affine.max")(partial(_affine, "max"))

@@ -1,0 +1,91 @@
+"""Calls, globals, assertions, and the ops that only pass a value on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilefit.errors import quote
+from tilefit.frontends.mlir.dialects.arith import literal
+from tilefit.frontends.mlir.syntax import Operation
+from tilefit.frontends.mlir.table import Op, Scope, lowers
+from tilefit.frontends.mlir.types import parse_type
+from tilefit.ir.address import axes_in
+from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.reduction import MAX, reduce
+from tilefit.ir.scalar import Scalar, cast, checked, const
+from tilefit.ir.serial import Argument
+from tilefit.ir.term import find
+from tilefit.ops.builder import builder, compute, fail, require
+from tilefit.ops.elementwise import full
+
+_MOST_NESTED_CALLS = 40
+
+
+def _symbol(op: Op, *attributes: str) -> tuple[str, Operation]:
+    name = str(op.attribute(*attributes, "symbol")).removeprefix("@")
+    if name not in op.scope.module.symbols:
+        fail(f"{quote('@' + name)} is not defined")
+    return name, op.scope.module.symbols[name]
+
+
+@lowers("func.call")
+def call(op: Op) -> tuple[Any, ...]:
+    name, function = _symbol(op, "callee")
+    if not any(region.operations for region in function.regions):
+        fail(f"{quote('@' + name)} has no body")
+    if function in op.scope.calls or len(op.scope.calls) > _MOST_NESTED_CALLS:
+        fail(f"recursion is not supported, nor are calls more than {_MOST_NESTED_CALLS} deep")
+    scope = Scope(
+        op.scope.module, (*op.scope.calls, function), {}, op.scope.loop, op.scope.condition
+    )
+    return tuple(scope.run(function.regions[0], op.operands))
+
+
+@lowers("util.global.load", "ml_program.global_load", "ml_program.global_load_const")
+def load_global(op: Op) -> Any:
+    name, definition = _symbol(op, "global")
+    if name in op.scope.module.globals:
+        return op.scope.module.globals[name]
+    attributes = definition.attributes
+    type_, value = (
+        parse_type(attributes["type"]),
+        attributes.get("initial_value", attributes.get("value")),
+    )
+    if value is not None:
+        with op.scope.at(definition):
+            return literal(op, value, type_)
+    return full(op.shape(type_, []), 0, type_.dtype) if type_.is_tensor else const(0, type_.dtype)
+
+
+@lowers("util.global.store", "ml_program.global_store")
+def store_global(op: Op) -> None:
+    if op.scope.calls[0].name != "util.initializer":
+        fail("a global can be set only in an initializer, since a call keeps no state")
+    op.scope.module.globals[_symbol(op, "global")[0]] = op[0]
+
+
+@lowers("util.optimization_barrier", "util.do_not_optimize", "util.assume.int")
+def pass_all(op: Op) -> tuple[Any, ...]:
+    return tuple(op.operands)
+
+
+@lowers("cf.assert", "torch.runtime.assert")
+def assert_(op: Op) -> None:
+    message = f"an assertion fails: {quote(op.attribute('msg', 'message'), 200)}"
+    if not isinstance(op[0], Scalar):
+        require(1 - op[0], message)
+        return
+    broken = ~op[0] if op.scope.condition is None else ~op[0] & op.scope.condition
+    if broken.dtype is not BOOL or find(Argument, broken):
+        fail("its condition must be an i1 that depends on no accumulator")
+    known = op.known_index(broken)
+    if known is not None and not axes_in(known):
+        require(known, message)
+        return
+    anywhere = compute((), lambda: reduce(MAX, sorted(axes_in(broken), key=str), (broken,)))
+    value = op.scope.module.known.array(anywhere)
+    if value is None or value:
+        fault = f"{builder().location.label}: {message}"
+        builder().runs[-1].checks.append(
+            compute((), lambda: checked(cast(anywhere[()], I64), 1, fault))
+        )

@@ -1,0 +1,133 @@
+"""linalg.generic, and the linalg ops that say little more than their maps."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tilefit.frontends.mlir.affine import Operations, affine_map
+from tilefit.frontends.mlir.dialects.arith import FORMULAS, convert
+from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.types import Type
+from tilefit.ir import index as ix
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index
+from tilefit.ir.scalar import Scalar, index_value
+from tilefit.ops.builder import compute, fail, normalize_axes
+from tilefit.ops.reductions import softmax
+from tilefit.ops.structured import Body, IndexMap, structured
+
+_ON_INDICES: Operations = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "floordiv": ix.floordiv,
+    "ceildiv": ix.ceildiv,
+    "mod": ix.mod,
+}
+
+
+def indexing_maps(op: Op) -> tuple[int, list[IndexMap]]:
+    """The number of loops, and each operand's map."""
+    maps = [affine_map(text) for text in op.attribute("indexing_maps")]
+    if len(maps) != len(op.operands):
+        fail(f"it has {len(op.operands)} operands and {len(maps)} indexing maps")
+    return maps[0].arguments, [partial(each, operations=_ON_INDICES) for each in maps]
+
+
+def picking(loops: Sequence[int]) -> IndexMap:
+    return lambda indices: [indices[loop] for loop in loops]
+
+
+def ins_and_outs(op: Op) -> tuple[list[Any], list[Tensor]]:
+    count = len(op.operands) - op.result_count
+    if (
+        op.result_count == 0
+        or count < 0
+        or not all(isinstance(x, Tensor) for x in op.operands[count:])
+    ):
+        fail("it needs one result for each tensor in `outs`; buffers are not supported")
+    return op.operands[:count], op.operands[count:]
+
+
+def element_type(value: Tensor | Scalar) -> Type:
+    return Type(value.dtype.name)
+
+
+def _body(op: Op) -> Body:
+    def body(loops: Sequence[Index], values: list[Scalar]) -> Sequence[Scalar]:
+        count = len(op.syntax.regions[0].arguments) if op.syntax.regions else 0
+        return op.run(0, values[:count], loop=loops)
+
+    return body
+
+
+def _payload(op: Op, arrange: Any) -> Body:
+    """The body, or the one op that stands for it."""
+    if "payload" not in op.syntax.attributes:
+        return _body(op)
+    if op.get("payload") not in FORMULAS:
+        fail(f"{op.get('payload')[:60]} is not supported as a short form; write the body out")
+    formula = FORMULAS[op.get("payload")](element_type(op[-1]))
+    return lambda _, values: [formula(*arrange(values))]
+
+
+@lowers("linalg.generic")
+def generic(op: Op) -> tuple[Tensor, ...]:
+    return structured(*indexing_maps(op), *ins_and_outs(op), _body(op))
+
+
+@lowers("linalg.index")
+def index(op: Op) -> Scalar:
+    return index_value((op.scope.loop or ())[op.attribute("dim")])
+
+
+@lowers("linalg.map")
+def map_(op: Op) -> tuple[Tensor, ...]:
+    rank, body = op[-1].rank, _payload(op, lambda values: values[:-1])
+    return structured(rank, [picking(range(rank))] * len(op.operands), *ins_and_outs(op), body)
+
+
+@lowers("linalg.reduce")
+def reduce(op: Op) -> tuple[Tensor, ...]:
+    (inputs, outputs), rank = ins_and_outs(op), op[0].rank
+    reduced = normalize_axes(op.integers("dimensions"), rank)
+    kept = picking([loop for loop in range(rank) if loop not in reduced])
+    maps = [picking(range(rank))] * len(inputs) + [kept] * len(outputs)
+    return structured(rank, maps, inputs, outputs, _payload(op, reversed))
+
+
+def _moved(op: Op, source: Sequence[int]) -> tuple[Tensor, ...]:
+    """The input's axes are these of the output."""
+    types = element_type(op[0]), element_type(op[1])
+    maps = [picking(source), picking(range(op[1].rank))]
+    return structured(op[1].rank, maps, *ins_and_outs(op), lambda _, x: [convert(x[0], *types)])
+
+
+@lowers("linalg.fill")
+def fill(op: Op) -> Tensor:
+    value = op[0][()] if isinstance(op[0], Tensor) else op[0]
+    types = op.types[0], element_type(op[1])
+    return compute(op[1].shape, lambda *_: convert(value, *types), op[1].dtype)
+
+
+@lowers("linalg.copy")
+def copy(op: Op) -> tuple[Tensor, ...]:
+    return _moved(op, range(op[1].rank))
+
+
+@lowers("linalg.transpose")
+def transpose(op: Op) -> tuple[Tensor, ...]:
+    return _moved(op, [op.integers("permutation").index(axis) for axis in range(op[1].rank)])
+
+
+@lowers("linalg.broadcast")
+def broadcast(op: Op) -> tuple[Tensor, ...]:
+    return _moved(op, [axis for axis in range(op[1].rank) if axis not in op.integers("dimensions")])
+
+
+@lowers("linalg.softmax", "iree_linalg_ext.softmax")
+def softmax_(op: Op) -> Tensor:
+    return softmax(op[0], [op.attribute("dimension")])

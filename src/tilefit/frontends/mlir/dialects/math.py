@@ -1,0 +1,55 @@
+"""The math dialect."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from tilefit.frontends.mlir.dialects.arith import Formula, as_signed, each, on_integers, register
+from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.ir.dtypes import BOOL
+from tilefit.ir.graph import Tensor
+from tilefit.ir.scalar import Scalar, apply, is_nan
+from tilefit.ops import elementwise as ops
+
+_SAME_NAME = ("exp", "log", "sqrt", "erf", "tanh", "sin", "cos", "floor", "ceil", "trunc", "fma")
+FLOAT_FUNCTIONS: dict[str, Formula] = {
+    **{name: partial(apply, name) for name in _SAME_NAME},
+    "absf": abs,
+    "abs": abs,
+    "atan": ops.arctangent,
+    "atan2": ops.arctangent2,
+    "cbrt": lambda x: ops.copy_sign(apply("pow", abs(x), 1 / 3), x),
+    "clampf": ops.clip,
+    "copysign": ops.copy_sign,
+    "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5,
+    "erfc": lambda x: 1 - apply("erf", x),
+    "exp2": lambda x: apply("pow", 2, x),
+    "expm1": ops.expm1,
+    "log10": lambda x: apply("log", x) / math.log(10),
+    "log1p": ops.log1p,
+    "log2": lambda x: apply("log", x) / math.log(2),
+    "powf": ops.power,
+    "round": ops.round_half_away,
+    "roundeven": partial(apply, "round"),
+    "rsqrt": lambda x: 1 / apply("sqrt", x),
+    "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) * 0.5,
+    "tan": lambda x: apply("sin", x) / apply("cos", x),
+}
+_TESTS: dict[str, Formula] = {
+    "isnan": is_nan,
+    "isinf": lambda x: apply("eq", abs(x), math.inf),
+    "isfinite": lambda x: abs(x) < math.inf,
+}
+
+for _name, _formula in FLOAT_FUNCTIONS.items():
+    register(f"math.{_name}", partial(lambda formula, _: formula, _formula), is_float=True)
+for _name, _formula in _TESTS.items():
+    lowers(f"math.{_name}")(partial(each, formula=_formula, dtype=BOOL))
+register("math.absi", on_integers(as_signed, abs), is_float=False)
+register("math.ipowi", on_integers(as_signed, ops.power), is_float=False)
+
+
+@lowers("math.fpowi")
+def power_by_integer(op: Op) -> Tensor | Scalar:
+    return each(op, ops.power, op.types[0].dtype)

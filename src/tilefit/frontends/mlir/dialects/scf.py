@@ -1,0 +1,117 @@
+"""Structured control flow: folded or unrolled where it can be, and otherwise run by the host."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.ir.dtypes import I64
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index
+from tilefit.ir.scalar import Checked, Scalar, apply, cast, dynamic, index_value, select, within
+from tilefit.ir.term import find, walk
+from tilefit.ops import control
+from tilefit.ops.builder import compute, fail, require
+
+_MOST_UNROLLED = 8
+_MOST_UNROLLED_IN_A_BODY = 64
+_MOST_TERMS = 64
+
+
+def _kinds(types: Sequence[Type]) -> list[control.Kind]:
+    return [(type_.dtype, type_.shape) for type_ in types]
+
+
+def _stored(values: Sequence[Any], types: Sequence[Type]) -> list[Tensor]:
+    """Only tensors cross the host's steps, so a scalar goes as one of rank 0."""
+    pairs = zip(values, types, strict=True)
+    return [x if isinstance(x, Tensor) else compute((), lambda x=x: x, t.dtype) for x, t in pairs]
+
+
+def _loaded(tensors: Sequence[Tensor], types: Sequence[Type]) -> tuple[Any, ...]:
+    return tuple(x if t.is_tensor else x[()] for x, t in zip(tensors, types, strict=True))
+
+
+def _only_if(condition: Scalar, value: Scalar) -> Scalar:
+    """Keep a branch's checks from firing where the other branch is taken."""
+    guard = [(dynamic(cast(~condition, I64), 2), 1)]
+    return within(guard, value, 0) if find(Checked, value) else value
+
+
+@lowers("scf.if")
+def if_(op: Op) -> tuple[Any, ...]:
+    condition, types = op[0], op.result_types
+    known = op.known_index(condition)
+    if isinstance(known, int):
+        return tuple(op.run(0 if known else 1, []))
+    if op.scope.loop is not None:
+        outer, sides = op.scope.condition, []
+        for number, holds in enumerate((condition, ~condition)):
+            values = op.run(number, [], condition=holds if outer is None else outer & holds)
+            sides.append([_only_if(holds, value) for value in values])
+        return tuple(select(condition, *pair) for pair in zip(*sides, strict=True))
+    then, otherwise = (lambda n=n: _stored(op.run(n, []), types) for n in (0, 1))
+    return _loaded(control.branch(condition, then, otherwise, _kinds(types)), types)
+
+
+def _result_types(op: Op) -> list[Type]:
+    """Those of the yield, since a loop's own list may end with the type of its counter."""
+    return (
+        [parse_type(text) for text in op.syntax.regions[0].operations[-1].types]
+        if op.result_count
+        else []
+    )
+
+
+@lowers("scf.for")
+def for_(op: Op) -> tuple[Any, ...]:
+    start, stop, step = (cast(value, I64) for value in op.operands[:3])
+    if op.get("unsignedCmp"):
+        fail("unsigned bounds are not supported")
+    known_step = op.known_index(step)
+    if isinstance(known_step, int):
+        require(known_step < 1, "the step must be positive")
+    count, types = apply("max", (stop - start + step - 1) / step, 0), _result_types(op)
+
+    def body(round_: Index, carried: Sequence[Any]) -> list[Any]:
+        return op.run(0, [cast(start + index_value(round_) * step, op[0].dtype), *carried])
+
+    known, values = op.known_index(count), op.operands[3:]
+    in_body = op.scope.loop is not None
+    if isinstance(known, int) and known <= (
+        _MOST_UNROLLED_IN_A_BODY if in_body else _MOST_UNROLLED
+    ):
+        for round_ in range(known):
+            values = body(round_, values)
+            if not in_body and any(
+                isinstance(x, Scalar) and len(list(walk(x))) > _MOST_TERMS for x in values
+            ):
+                values = list(_loaded(_stored(values, types), types))
+        return tuple(values)
+    if in_body:
+        fail(
+            f"inside an op's body, a loop must have a fixed count of at most {_MOST_UNROLLED_IN_A_BODY}"
+        )
+
+    def each_round(round_: Index, *carried: Tensor) -> list[Tensor]:
+        return _stored(body(round_, _loaded(carried, types)), types)
+
+    return _loaded(control.repeat(count, _stored(values, types), each_round, _kinds(types)), types)
+
+
+@lowers("scf.while")
+def while_(op: Op) -> tuple[Any, ...]:
+    if op.scope.loop is not None:
+        fail("it is not supported inside an op's body")
+    carried, types = op.types[: len(op.operands)], op.result_types
+
+    def test(*values: Tensor) -> list[Tensor]:
+        return _stored(op.run(0, _loaded(values, carried)), [parse_type("i1"), *types])
+
+    def body(*values: Tensor) -> list[Tensor]:
+        return _stored(op.run(1, _loaded(values, types)), carried)
+
+    initial = _stored(op.operands, carried)
+    return _loaded(control.repeat_while(initial, test, body, _kinds(carried), _kinds(types)), types)

@@ -1,0 +1,226 @@
+"""Sorts an op's items into the operands, attributes, regions and types of its generic form.
+
+A few conventions cover most custom forms: values are operands, in order; `key = value`,
+`key(value)` and `key [value]` are attributes; `%name = %value` names a region's argument.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilefit.frontends.mlir.syntax import (
+    DYNAMIC,
+    Dense,
+    Group,
+    Number,
+    Operation,
+    Ref,
+    Region,
+    Word,
+    is_word,
+    split,
+)
+from tilefit.frontends.mlir.types import is_type
+
+Items = Sequence[Any]
+
+_RENAMED = {
+    "module": "builtin.module",
+    "func": "func.func",
+    "return": "func.return",
+    "call": "func.call",
+    "util.func": "func.func",
+    "util.return": "func.return",
+    "util.call": "func.call",
+    "ml_program.func": "func.func",
+    "ml_program.return": "func.return",
+    "tensor.pack": "linalg.pack",
+    "tensor.unpack": "linalg.unpack",
+    "linalg.init_tensor": "tensor.empty",
+}
+_FLOAT_BITS = {"f16": "<e", "f32": "<f", "f64": "<d"}
+
+
+def number(text: str, type_: str = "") -> float:
+    """A hexadecimal literal of a float type gives its bits."""
+    if "x" not in text:
+        return int(text) if text.lstrip("-").isdigit() else float(text)
+    if type_ == "bf16":
+        return number(text + "0000", "f32")
+    if type_ not in _FLOAT_BITS:
+        return int(text, 16)
+    code = _FLOAT_BITS[type_]
+    return float(struct.unpack(code, int(text, 16).to_bytes(struct.calcsize(code), "little"))[0])
+
+
+def attribute(items: Items) -> Any:
+    if not items:
+        return True
+    first, type_ = items[0], str(items[2]) if len(items) > 2 and is_word(items[1], ":") else ""
+    if type(first) is Number:
+        return number(first, type_)
+    if type(first) is Ref:
+        return DYNAMIC
+    if isinstance(first, Dense):
+        return replace(first, type=first.type or type_)
+    if len(items) > 1 and not type_:
+        return tuple(items)
+    if isinstance(first, Group):
+        parts = [attribute(part) for part in split(first.items)]
+        return parts[0] if first.bracket == "(" and len(parts) == 1 else parts
+    if is_word(first, "true", "false"):
+        return first == "true"
+    if type(first) is Word and first.startswith("array<"):
+        return [number(word) for word in re.findall(r"-?\d[\w.]*", first.partition(":")[2])]
+    return first
+
+
+def _leaves(items: Items) -> list[Any]:
+    nested = (_leaves(item.items) if isinstance(item, Group) else [item] for item in items)
+    return [leaf for leaves in nested for leaf in leaves]
+
+
+def _types(items: Items) -> list[str]:
+    return [item for item in _leaves(items) if type(item) is Word and is_type(item)]
+
+
+def _groups(items: Items, bracket: str) -> list[Group]:
+    return [item for item in items if isinstance(item, Group) and item.bracket == bracket]
+
+
+def _arguments(group: Group) -> list[tuple[Ref, str]]:
+    return [(part[0], _types(part)[0]) for part in split(group.items) if type(part[0]) is Ref]
+
+
+def sort_items(op: Operation, items: Items, *, is_generic: bool) -> None:
+    op.name = _RENAMED.get(op.name, op.name)
+    op.types = _types(items)
+    op.declares_results = any(is_word(item, "->") for item in items)
+    leaves, bound = _leaves(items), list[Ref]()
+    for item, following in zip(leaves, [*leaves[1:], None], strict=False):
+        if type(item) is Ref:
+            (bound if is_word(following, "=") else op.operands).append(item)
+        elif isinstance(item, Region):
+            op.regions.append(item)
+    for item in items:
+        if isinstance(item, dict):
+            op.attributes |= item
+    if is_generic:
+        return
+    for position, (key, value) in enumerate(zip(items, items[1:], strict=False)):
+        if type(key) is Word and key.isidentifier():
+            if is_word(value, "="):
+                op.attributes[key] = attribute(items[position + 2 : position + 3])
+            elif isinstance(value, Group):
+                op.attributes[key] = attribute([value])
+    if bound and op.name.startswith("scf."):
+        op.regions = op.regions or [Region()]
+        op.regions[0].arguments = [(name, "") for name in bound]
+    if special := _SPECIAL.get(op.name) or _SPECIAL.get(op.name.rpartition(".")[0]):
+        special(op, items)
+    elif symbols := [item for item in items if type(item) is Word and item.startswith("@")]:
+        op.attributes["symbol"] = symbols[0][1:]
+
+
+def _definition(op: Operation, items: Items) -> list[Any]:
+    """Notes a symbol's name and visibility. Returns what follows the name."""
+    position = next(n for n, item in enumerate(items) if type(item) is Word and item[0] == "@")
+    op.attributes["sym_name"] = items[position][1:]
+    if any(is_word(item, "private", "nested") for item in items[:position]):
+        op.attributes["sym_visibility"] = "private"
+    return list(items[position + 1 :])
+
+
+def _function(op: Operation, items: Items) -> None:
+    signature, op.operands = _definition(op, items)[0], []
+    for region in op.regions:
+        region.arguments = _arguments(signature)
+
+
+def _global(op: Operation, items: Items) -> None:
+    rest = [item for item in _definition(op, items) if not isinstance(item, dict)]
+    op.attributes["type"] = op.types[-1]
+    equals = [position for position, item in enumerate(rest) if is_word(item, "=")]
+    if equals or isinstance(rest[0], Group):
+        op.attributes["initial_value"] = attribute(
+            rest[equals[0] + 1 :] if equals else rest[0].items
+        )
+
+
+def _constant(op: Operation, items: Items) -> None:
+    value = [item for item in items if not isinstance(item, dict)]
+    if op.name == "torch.constant.float":
+        value += [Word(":"), Word("f64")]
+    op.attributes["value"] = attribute(value[0].items if _groups(value[:1], "(") else value)
+
+
+def _comparison(op: Operation, items: Items) -> None:
+    op.attributes["predicate"] = str(items[0])
+
+
+def _lists(*names: str) -> Callable[[Operation, Items], None]:
+    def form(op: Operation, items: Items) -> None:
+        lists = (attribute([group]) for group in _groups(items, "["))
+        op.attributes.update(zip(names, lists, strict=False))
+
+    return form
+
+
+def _first(name: str) -> Callable[[Operation, Items], None]:
+    def form(op: Operation, items: Items) -> None:
+        op.attributes[name] = next(
+            x for x in items if isinstance(x, str) and type(x) is not Ref and x != ","
+        )
+
+    return form
+
+
+def _pack(op: Operation, items: Items) -> None:
+    op.operands.insert(1, op.operands.pop())  # the destination is written last
+
+
+def _payload(op: Operation, items: Items) -> None:
+    """The body's arguments stand before it; or the body is one op's name, as in `{ arith.addf }`."""
+    if isinstance(items[0], Region):
+        op.attributes["payload"] = op.regions.pop().operations[0].name
+    elif not op.regions:
+        op.attributes["payload"] = next(iter(items[0]))
+    else:
+        op.regions[0].arguments = _arguments(_groups(items, "(")[-1])
+        del op.operands[len(op.operands) - len(op.regions[0].arguments) :]
+
+
+_SLICE = _lists("static_offsets", "static_sizes", "static_strides")
+_SPECIAL: dict[str, Callable[[Operation, Items], None]] = {
+    "func.func": _function,
+    "util.global": _global,
+    "ml_program.global": _global,
+    "util.global.load": _first("global"),
+    "util.global.store": _first("global"),
+    **dict.fromkeys(
+        ["arith.constant", "util.unfoldable_constant", "flow.tensor.constant"], _constant
+    ),
+    **dict.fromkeys(["torch.constant", "torch.vtensor.literal", "torch.tensor.literal"], _constant),
+    "arith.cmpf": _comparison,
+    "arith.cmpi": _comparison,
+    "cf.assert": _first("msg"),
+    "torch.runtime.assert": _first("message"),
+    "torch.operator": _first("name"),
+    **dict.fromkeys(["affine.apply", "affine.min", "affine.max"], _first("map")),
+    "linalg.index": lambda op, items: op.attributes.update(dim=attribute(items[:1])),
+    "linalg.map": _payload,
+    "linalg.reduce": _payload,
+    "linalg.pack": _pack,
+    "linalg.unpack": _pack,
+    "tensor.pad": _lists("static_low", "static_high"),
+    "tensor.expand_shape": _lists("reassociation", "static_output_shape"),
+    "tensor.collapse_shape": _lists("reassociation"),
+    "tensor.extract_slice": _SLICE,
+    "tensor.insert_slice": _SLICE,
+    "flow.dispatch.tensor": _SLICE,
+    "iree_tensor_ext.dispatch.tensor": _SLICE,
+}

@@ -1,0 +1,154 @@
+"""Turns each public function of a parsed file into a function of ours."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tilefit.frontends.mlir.dialects  # noqa: F401  (fills the table)
+from tilefit.errors import Error, quote
+from tilefit.frontends.boundary import DeclaredInput, demoted, make_inputs, unsupported_error
+from tilefit.frontends.known_values import KnownValues
+from tilefit.frontends.mlir.dialects.dispatch import Bindings, declare_bindings
+from tilefit.frontends.mlir.parser import Document, parse
+from tilefit.frontends.mlir.syntax import Dense, Operation
+from tilefit.frontends.mlir.table import (
+    LOWERINGS,
+    TERMINATORS,
+    Module,
+    Scope,
+    check_type,
+    table_name,
+)
+from tilefit.frontends.mlir.text import Text
+from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.options import ImportOptions
+from tilefit.frontends.uninitialized import warn_of_uninitialized
+from tilefit.ir.control import Unit
+from tilefit.ir.dtypes import BOOL, F64
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Expr
+from tilefit.ir.scalar import Scalar, const, index_value
+from tilefit.ops.builder import GraphBuilder, compute, fail
+from tilefit.ops.elementwise import convert
+
+_CONTAINERS = (
+    "builtin.module",
+    "hal.executable",
+    "hal.executable.source",
+    "hal.executable.variant",
+)
+
+
+def _members(operations: Sequence[Operation]) -> Iterator[Operation]:
+    for operation in operations:
+        if operation.name not in _CONTAINERS:
+            yield operation
+        for region in operation.regions if operation.name in _CONTAINERS else ():
+            yield from _members(region.operations)
+
+
+def import_mlir(text: Text, options: ImportOptions) -> Unit:
+    document = parse(text)
+    members = list(_members(document.operations))
+    symbols: dict[str, Operation] = {}
+    for member in members:
+        # The variants of a dispatch repeat one function for several targets.
+        symbols.setdefault(str(member.attributes.get("sym_name", "")), member)
+    functions = [
+        f
+        for f in symbols.values()
+        if f.name == "func.func" and any(r.operations for r in f.regions)
+    ]
+    public = [f for f in functions if f.attributes.get("sym_visibility", "public") == "public"]
+    if not public:
+        raise Error(f"{text.name}: the file has no public function")
+    initializers = [member for member in members if member.name == "util.initializer"]
+    _refuse_unsupported(document, [*functions, *initializers])
+    _check_shape_names(public, options, text.name)
+    unit, constants = Unit([], []), dict[Dense, Tensor]()
+    for function in public:
+        with GraphBuilder(text.location(function.offset, function.name)) as builder:
+            module = Module(document, options, symbols, constants, KnownValues(builder.producers))
+            for initializer in initializers:
+                Scope(module, (initializer,)).run(initializer.regions[0], [])
+            scope = Scope(module, (function,))
+            with scope.at(function):
+                inputs, results = _run_function(function, scope)
+                outputs = {f"result{n}": _as_tensor(*result) for n, result in enumerate(results)}
+            warn_of_uninitialized(
+                builder, module.known, module.uninitialized, list(outputs.values())
+            )
+            name = str(function.attributes["sym_name"])
+            builder.finish([name], inputs, demoted(outputs, options), unit)
+    return unit
+
+
+def _refuse_unsupported(document: Document, functions: Sequence[Operation]) -> None:
+    uses = []
+    for function in functions:
+        for operation in list(function.walk())[1:]:
+            name = table_name(operation)
+            if name.startswith("onnx.") and name not in LOWERINGS:
+                import tilefit.frontends.mlir.torch.onnx_ops  # noqa: F401  (only these need onnx)
+            if name not in LOWERINGS and not name.endswith(TERMINATORS):
+                uses.append((name, f"line {document.text.location(operation.offset).line}"))
+    if uses:
+        raise unsupported_error(document.text.name, uses)
+
+
+def _check_shape_names(functions: Sequence[Operation], options: ImportOptions, file: str) -> None:
+    names = dict.fromkeys(name for f in functions for name, _ in f.regions[0].arguments)
+    for name in options.shapes:
+        if name not in names:
+            known = ", ".join(map(quote, names)) or "none"
+            raise Error(f"{file}: a shape is given for {quote(name)}, but the inputs are {known}")
+
+
+def _declare(name: str, type_: Type) -> DeclaredInput:
+    if type_.dtype is not BOOL and type_.bits != 8 * type_.dtype.size:
+        fail(f"an argument cannot have {type_.element} elements")
+    return DeclaredInput(str(name), type_.dtype, type_.extents)
+
+
+def _run_function(
+    function: Operation, scope: Scope
+) -> tuple[dict[str, Tensor], list[tuple[Any, Type | None]]]:
+    region, options = function.regions[0], scope.module.options
+    types = {name: parse_type(text) for name, text in region.arguments}
+    bindings = declare_bindings(function)
+    declared = [_declare(name, type_) for name, type_ in (types | bindings).items()]
+    own_shapes = {name: shape for name, shape in options.shapes.items() if name in types}
+    inputs = make_inputs(
+        declared, replace(options, shapes=own_shapes), scope.module.document.text.name
+    )
+    values = {item.name: convert(inputs[item.name], item.dtype) for item in declared}
+    state = scope.module.globals[Bindings.KEY] = Bindings(values)
+    results = scope.run(
+        region, [values[n] if t.is_tensor else values[n][()] for n, t in types.items()]
+    )
+    returned = [parse_type(text) for text in region.operations[-1].types]
+    if len(returned) != len(results):
+        returned = []
+    written = state.results()
+    typed: list[tuple[Any, Type | None]] = [
+        (r, returned[n] if returned else None) for n, r in enumerate(results)
+    ]
+    return inputs | state.used_constants(), [*typed, *((tensor, None) for tensor in written)]
+
+
+def _as_tensor(value: Any, type_: Type | None) -> Tensor:
+    if isinstance(value, Tensor):
+        if type_:
+            check_type(value, type_)
+        return value
+    if isinstance(value, bool | float):
+        value = const(value, BOOL if isinstance(value, bool) else F64)
+    elif isinstance(value, int | Expr):
+        value = index_value(value)
+    if not isinstance(value, Scalar):
+        fail("a result is neither a tensor nor a number")
+    return compute(
+        (), lambda: value, type_.dtype if type_ and type_.dtype.compute is value.dtype else None
+    )

@@ -1,0 +1,259 @@
+"""Parses MLIR text.
+
+No op has a grammar of its own here. An op is read as the items up to where the next op starts, and
+`forms` then sorts those items. So unknown ops parse too, and can all be reported at once.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from tilefit.frontends.mlir.forms import attribute, sort_items
+from tilefit.frontends.mlir.syntax import Dense, Group, Number, Operation, Ref, Region, Word, split
+from tilefit.frontends.mlir.text import Text
+
+MOST_NESTING = 64
+
+_GAP = rb"(?:\s|//[^\n]*)*+"
+_NAME = rb"[\w$.-]++"
+_STRING = rb'"(?:0x[^"]*+|(?:[^"\\\n]|\\.)*+)"'
+_TOKEN = re.compile(
+    _GAP
+    + rb"(?:%(?P<ref>" + _NAME + rb"(?:#\d+)?)"
+    + rb"|(?P<number>-?(?:0x[0-9a-fA-F]+|\d+(?:\.\d*(?:[eE][-+]?\d+)?)?))"
+    + rb"|(?P<end>\{-#|#-\}|\Z)"
+    + rb"|(?P<word>[A-Za-z_][\w$.]*+|[#!@^]" + _NAME + rb"|@" + _STRING + rb")"
+    + rb"|(?P<string>" + _STRING + rb")"
+    + rb"|(?P<sign>->|<\{|[][(){}<>,:=*?+|-])"
+    + rb"|(?P<stray>.))",
+    re.DOTALL,
+)  # fmt: skip
+_ANGLE = re.compile(rb"->| >=| <=|[<>]|" + _STRING)
+_RESULT = rb"%" + _NAME + rb"(?::\d+)?"
+_RESULTS = re.compile(
+    rb"((?:"
+    + _RESULT
+    + _GAP
+    + rb","
+    + _GAP
+    + rb")*"
+    + _RESULT
+    + rb")"
+    + _GAP
+    + rb"=(?="
+    + _GAP
+    + rb'["A-Za-z_])'
+)
+_OP_START = re.compile(
+    rb'"[\w$]+\.[\w$.]+"\s*\(|[A-Za-z_][\w$]*\.|(?:return|call|module)\b|func\s+@|[#!]'
+    + _NAME
+    + rb"\s*=|\^"
+)
+_DICTIONARY = re.compile(
+    _GAP
+    + rb"(?:\}|(?!\w*\.?(?:return|yield)\s*\})(?:[A-Za-z_][\w$.]*+|"
+    + _STRING
+    + rb")"
+    + _GAP
+    + rb"[=,}])"
+)
+_RESOURCE = re.compile(rb"(" + _STRING + rb"|" + _NAME + rb')\s*:\s*"0x([^"]*+)"')
+_ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")
+_CLOSING = {"(": ")", "[": "]", "{": "}"}
+
+
+@dataclass(frozen=True)
+class Document:
+    text: Text
+    operations: list[Operation]
+    resources: dict[str, memoryview]  # hexadecimal digits, by name
+
+
+def unquote(literal: bytes | memoryview) -> str:
+    def character(match: re.Match[bytes]) -> bytes:
+        code = match[1]
+        return (
+            bytes.fromhex(code.decode())
+            if len(code) == 2
+            else {b"n": b"\n", b"t": b"\t"}.get(code, code)
+        )
+
+    literal = bytes(literal).strip()
+    return _ESCAPE.sub(character, literal[1:-1] if literal[:1] == b'"' else literal).decode(
+        errors="replace"
+    )
+
+
+def parse(text: Text) -> Document:
+    return _Parser(text).document()
+
+
+class _Parser:
+    def __init__(self, text: Text) -> None:
+        self.text, self.data = text, text.data
+        self.aliases: dict[str, Any] = {}
+        self.depth = 0
+        self.jump(0)
+
+    def jump(self, offset: int) -> None:
+        """Make the first token from `offset` on the current one."""
+        token = _TOKEN.match(self.data, offset)
+        assert token and token.lastgroup
+        self.kind = token.lastgroup
+        self.start, self.end = token.span(self.kind)
+        if self.kind == "ref":
+            self.start -= 1
+        self.value = "" if self.kind == "string" else token[self.kind].decode(errors="replace")
+
+    def fail(self, message: str, offset: int | None = None) -> NoReturn:
+        at_end = offset is None and self.start == len(self.data)
+        message = "the file ends too early; it may be cut short" if at_end else message
+        raise self.text.location(self.start if offset is None else offset).error(message)
+
+    def at(self, *signs: str) -> bool:
+        return self.kind == "sign" and self.value in signs
+
+    def expect(self, sign: str) -> None:
+        if not self.at(sign):
+            self.fail(f"expected '{sign}'")
+        self.jump(self.end)
+
+    def document(self) -> Document:
+        operations, resources = [], {}
+        while self.kind != "end":
+            if self.kind == "word" and self.value[0] in "#!":
+                self.alias()
+            else:
+                operations.append(self.operation())
+        if self.value == "{-#":
+            end = self.end
+            for match in _RESOURCE.finditer(self.data, end):
+                resources[unquote(match[1])], end = self.data[slice(*match.span(2))], match.end()
+            if not re.compile(b"#-}").search(self.data, end):
+                self.fail("the resources have no end; the file may be cut short", self.start)
+        return Document(self.text, operations, resources)
+
+    def alias(self) -> None:
+        name = self.value
+        self.jump(self.end)
+        self.expect("=")
+        items = self.items_of_operation()
+        self.aliases[name] = items[0] if len(items) == 1 else self.attribute(items)
+
+    def attribute(self, items: list[Any]) -> Any:
+        try:
+            return attribute(items)
+        except (ValueError, OverflowError):
+            self.fail("the attribute before this makes no sense", self.start)
+
+    def operation(self) -> Operation:
+        results: list[str] = []
+        if listed := _RESULTS.match(self.data, self.start):
+            for name, count in re.findall(r"%([^\s,:]+)(?::(\d{1,4}))?", listed[1].decode()):
+                results += [name, *(f"{name}#{n}" for n in range(1, int(count or 1)))]
+            self.jump(listed.end())
+        if self.kind != "string" and not (self.kind == "word" and self.value[0].isalpha()):
+            self.fail("expected an operation")
+        is_generic = self.kind == "string"
+        operation = Operation(unquote(self.data[self.start : self.end]), self.start, results)
+        self.jump(self.end)
+        items = [self.item()] if operation.name == "torch.operator" and not is_generic else []
+        items += self.items_of_operation()
+        try:
+            sort_items(operation, items, is_generic=is_generic)
+        except (ValueError, OverflowError, IndexError, TypeError, AttributeError, StopIteration):
+            self.fail(f"this is not a form of {operation.name[:60]}", operation.offset)
+        return operation
+
+    def items_of_operation(self) -> list[Any]:
+        items: list[Any] = []
+        while self.kind != "end" and not self.at("}"):
+            pattern = _RESULTS if self.kind == "ref" else _OP_START
+            if self.kind != "sign" and pattern.match(self.data, self.start):
+                break
+            self.add_item(items)
+        return items
+
+    def items_until(self, *ends: str) -> list[Any]:
+        items: list[Any] = []
+        while not self.at(*ends):
+            self.add_item(items)
+        return items
+
+    def add_item(self, items: list[Any]) -> None:
+        item = self.item()
+        if type(item) is Word and item == "loc" and self.at("("):
+            self.item()
+        else:
+            items.append(item)
+
+    def item(self) -> Any:
+        kind, value, start, end = self.kind, self.value, self.start, self.end
+        if kind in ("end", "stray") or self.at(")", "]", "}"):
+            self.fail("a string has no end" if value == '"' else f"unexpected {value!r}")
+        if self.at("(", "[", "{", "<{"):
+            return self.bracketed()
+        if self.at("<") or (kind == "word" and bytes(self.data[end : end + 1]) == b"<"):
+            return self.angled(start, start if kind == "sign" else end)
+        self.jump(end)
+        if kind == "ref":
+            return Ref(value.removesuffix("#0"))
+        if kind == "string":
+            return unquote(self.data[start:end])
+        if value.startswith('@"'):
+            return Word("@" + unquote(self.data[start + 1 : end]))
+        return Number(value) if kind == "number" else self.aliases.get(value, Word(value))
+
+    def angled(self, start: int, opening: int) -> Any:
+        depth = 0
+        for match in _ANGLE.finditer(self.data, opening):
+            if match.end() - match.start() == 1:
+                depth += 1 if match[0] == b"<" else -1
+            if depth == 0:
+                self.jump(match.end())
+                name = bytes(self.data[start:opening]).decode()
+                if name in ("dense", "dense_resource", "sparse", "opaque"):
+                    return Dense(name, self.data[opening + 1 : match.start()])
+                return Word(str(self.data[start : match.end()], "utf-8", "replace"))
+        self.fail("this '<' is never closed; the file may be cut short", opening)
+
+    def bracketed(self) -> Any:
+        opening, self.depth = self.value, self.depth + 1
+        if self.depth > MOST_NESTING:
+            self.fail(f"brackets are nested more than {MOST_NESTING} deep")
+        is_dictionary = opening == "<{" or (
+            opening == "{" and _DICTIONARY.match(self.data, self.end)
+        )
+        is_list = opening in "([" or re.compile(rb"\s*%[^=}]*\}").match(self.data, self.end)
+        self.jump(self.end)
+        result: Any
+        if is_dictionary:
+            entries = split(self.items_until("}"))
+            result = {str(entry[0]): self.attribute(entry[2:]) for entry in entries if entry}
+        else:
+            result = (
+                Group(opening, self.items_until(_CLOSING[opening])) if is_list else self.region()
+            )
+        self.expect(_CLOSING[opening[-1]])
+        if opening == "<{":
+            self.expect(">")
+        self.depth -= 1
+        return result
+
+    def region(self) -> Region:
+        region = Region()
+        while not self.at("}"):
+            if self.value.startswith("^"):
+                is_first, offset = not region.operations, self.start
+                self.jump(self.end)
+                parts = split(self.item().items) if self.at("(") else []
+                self.expect(":")
+                if not all(len(part) >= 3 and type(part[0]) is Ref for part in parts):
+                    self.fail("expected arguments of the form %name: type", offset)
+                if is_first:
+                    region.arguments = [(part[0], str(part[2])) for part in parts]
+            else:
+                region.operations.append(self.operation())
+        return region

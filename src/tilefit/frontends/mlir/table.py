@@ -1,0 +1,246 @@
+"""The table of MLIR ops, and what their lowerings see.
+
+A value is a `Tensor` or a `Scalar`. Torch's other values are Python's own, or an `Index`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tilefit.errors import Location, quote, reason
+from tilefit.frontends.known_values import KnownValues
+from tilefit.frontends.mlir.dense import read_dense, static_shape
+from tilefit.frontends.mlir.parser import Document
+from tilefit.frontends.mlir.syntax import DYNAMIC, Dense, Operation, Region
+from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.options import ImportOptions
+from tilefit.ir.address import axes_in
+from tilefit.ir.dtypes import I64, Array
+from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.index import Index
+from tilefit.ir.scalar import Scalar, cast, const
+from tilefit.ops.builder import builder, fail, require_equal
+from tilefit.ops.control import measure
+from tilefit.ops.elementwise import full
+
+Lowering = Callable[["Op"], Any]
+L = TypeVar("L", bound=Lowering)
+
+LOWERINGS: dict[str, Lowering] = {}
+TERMINATORS = ("yield", "return", "condition")
+
+
+def lowers(*names: str) -> Callable[[L], L]:
+    def register(lowering: L) -> L:
+        LOWERINGS.update(dict.fromkeys(names, lowering))
+        return lowering
+
+    return register
+
+
+def table_name(operation: Operation) -> str:
+    """The name under which an op is lowered."""
+    if operation.name == "torch.operator":
+        return str(operation.attributes.get("name"))
+    return operation.name
+
+
+@dataclass
+class Module:
+    """What the ops of one function can refer to."""
+
+    document: Document
+    options: ImportOptions
+    symbols: dict[str, Operation]
+    constants: dict[Dense, Tensor]  # shared between functions
+    known: KnownValues
+    globals: dict[str, Any] = field(default_factory=dict)
+    measured: dict[tuple[Scalar, int], Index] = field(default_factory=dict)
+    uninitialized: dict[Tensor, Location] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Scope:
+    module: Module
+    calls: tuple[Operation, ...]  # the functions that are being inlined, outermost first
+    values: dict[str, Any] = field(default_factory=dict)
+    loop: Sequence[Index] | None = None  # inside an op's scalar body, its loop indices
+    condition: Scalar | None = None  # there, what holds in the enclosing branches
+
+    def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
+        """Lower a region's ops. Returns the operands of its terminator."""
+        if len(arguments) != len(region.arguments):
+            fail(f"a region takes {len(region.arguments)} arguments, not {len(arguments)}")
+        self.values.update(
+            (name, value) for (name, _), value in zip(region.arguments, arguments, strict=True)
+        )
+        for operation in region.operations:
+            with self.at(operation):
+                op = Op(operation, self, [self._value(name) for name in operation.operands])
+                if operation.name.endswith(TERMINATORS):
+                    return op.operands
+                self.values.update(zip(operation.results, op.lower(), strict=False))
+        return []
+
+    @contextmanager
+    def at(self, operation: Operation) -> Iterator[None]:
+        outer = builder().location
+        builder().location = self.module.document.text.location(
+            operation.offset, table_name(operation)
+        )
+        try:
+            yield
+        except (
+            LookupError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            ArithmeticError,
+            StopIteration,
+        ) as error:
+            # The parser knows no op's rules, so this is where breaking them shows.
+            raise builder().location.error(
+                f"its operands or attributes are malformed ({reason(error)})"
+            ) from error
+        builder().location = outer
+
+    def _value(self, name: str) -> Any:
+        if name not in self.values:
+            fail(f"%{name[:60]} is not defined")
+        return self.values[name]
+
+
+@dataclass(frozen=True)
+class Op:
+    """One use of an op."""
+
+    syntax: Operation
+    scope: Scope
+    operands: list[Any]
+
+    def __getitem__(self, position: int) -> Any:
+        return self.operands[position]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.syntax.attributes.get(name, default)
+
+    def attribute(self, *names: str) -> Any:
+        """An attribute that must be there, under one of its names."""
+        found = [self.get(name) for name in names if name in self.syntax.attributes]
+        return found[0] if found else fail(f"the attribute `{names[0]}` is missing")
+
+    @property
+    def result_count(self) -> int:
+        return len(self.syntax.results)
+
+    @property
+    def types(self) -> list[Type]:
+        return [parse_type(text) for text in self.syntax.types]
+
+    @property
+    def result_types(self) -> list[Type]:
+        return self.types[len(self.syntax.types) - self.result_count :]
+
+    @property
+    def type(self) -> Type:
+        """That of the last result."""
+        return parse_type(self.syntax.types[-1])
+
+    def lower(self) -> list[Any]:
+        results = LOWERINGS[table_name(self.syntax)](self)
+        results = list(results) if isinstance(results, tuple) else [results]
+        if len(results) < self.result_count:
+            fail(f"result {len(results)} is not supported")
+        if self.syntax.declares_results:
+            for result, declared in zip(results, self.result_types, strict=False):
+                if isinstance(result, Tensor) and declared.is_tensor:
+                    check_type(result, declared)
+        return results
+
+    def run(self, number: int, arguments: Sequence[Any], **changes: Any) -> list[Any]:
+        regions = self.syntax.regions
+        region = regions[number] if number < len(regions) else Region()
+        return replace(self.scope, **changes).run(region, arguments)
+
+    def known_index(self, value: Scalar | Index) -> Index | None:
+        return self.scope.module.known.index(value) if isinstance(value, Scalar) else value
+
+    def extent(self, value: Scalar | Index) -> Index:
+        """A size. If it comes from data, the host reads it."""
+        known = self.known_index(value)
+        if known is not None:
+            return known
+        assert isinstance(value, Scalar)
+        if self.scope.loop is not None or axes_in(value):
+            fail("a size inside an op's body cannot depend on data")
+        measured, key = self.scope.module.measured, (value, id(builder().steps))
+        if key not in measured:
+            measured[key] = measure(value)
+        return measured[key]
+
+    def mixed(self, name: str, dynamic: Iterator[Any]) -> list[Scalar]:
+        """A list attribute, with its gaps filled from operands."""
+        listed = self.integers(name)
+        return [cast(next(dynamic), I64) if n in (DYNAMIC, None) else const(n, I64) for n in listed]
+
+    def shape(self, type_: Type, dynamic: Sequence[Any]) -> list[Index]:
+        """A type's shape, with its dynamic extents from operands."""
+        if type_.shape.count(None) != len(dynamic):
+            fail(f"{len(dynamic)} sizes are given for {type_.shape.count(None)} dynamic extents")
+        given = iter(dynamic)
+        return [self.extent(next(given)) if extent is None else extent for extent in type_.shape]
+
+    def integers(self, *names: str) -> list[int]:
+        value = self.attribute(*names)
+        return [int(n) for n in (self.array(value).flat if isinstance(value, Dense) else value)]
+
+    def array(self, dense: Dense) -> Array:
+        type_, module = parse_type(dense.type), self.scope.module
+        elements = read_dense(dense, module.document.resources)
+        if elements is None:
+            return self.missing_weights(
+                f"the data of {quote(bytes(dense.content[:200]).decode())}", type_
+            )
+        shape = static_shape(type_)
+        return (
+            np.broadcast_to(elements[0], shape) if elements.size == 1 else elements.reshape(shape)
+        )
+
+    def missing_weights(self, subject: str, type_: Type) -> Array:
+        if not self.scope.module.options.zero_fill_elided:
+            remedy = "print the model with its weights, or give `tilefit iree compile` --iree-util-zero-fill-elided-attrs"
+            fail(f"{subject} is not in the file; {remedy}")
+        return np.broadcast_to(np.zeros((), type_.dtype.numpy), static_shape(type_))
+
+    def tensor(self, dense: Dense) -> Tensor:
+        constants = self.scope.module.constants
+        if dense not in constants:
+            constants[dense] = constant(self.array(dense))
+        tensor = constants[dense]
+        assert tensor.data is not None
+        is_splat = dense.kind == "dense" and tensor.data.size > 1 and not any(tensor.data.strides)
+        return full(tensor.shape, tensor.data.flat[0].item(), tensor.dtype) if is_splat else tensor
+
+    def uninitialized(self, shape: Sequence[Index], dtype: Any) -> Tensor:
+        tensor = full(shape, 0, dtype)
+        self.scope.module.uninitialized[tensor] = builder().location
+        return tensor
+
+
+def check_type(tensor: Tensor, declared: Type) -> None:
+    if declared.element != "unk" and tensor.dtype is not declared.dtype:
+        fail(f"it gives {tensor}, but its type has {declared.element} elements")
+    if declared.extents is not None:
+        if len(declared.extents) != tensor.rank:
+            fail(f"it gives {tensor}, but its type has rank {len(declared.extents)}")
+        for extent, fixed in zip(tensor.shape, declared.extents, strict=True):
+            require_equal(
+                extent,
+                extent if fixed is None else fixed,
+                "its result and its type differ in an extent",
+            )

@@ -1,0 +1,176 @@
+"""aten ops that move elements."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilefit.frontends.mlir.table import Op
+from tilefit.frontends.mlir.torch.aten import aten, number, promoted, result_type
+from tilefit.ir import index as ix
+from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index
+from tilefit.ir.scalar import Scalar
+from tilefit.ops import movement as ops
+from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require
+from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, convert
+
+
+@aten("view", "reshape", "_unsafe_view", "_reshape_alias", "view_copy")
+def view(op: Op, x: Tensor, sizes: list[Any], *_: Any) -> Tensor:
+    return ops.reshape(x, ops.complete_shape(list(map(op.extent, sizes)), x.size))
+
+
+@aten("flatten.using_ints", "torch.prims.collapse")
+def flatten(op: Op, x: Tensor, first: int, last: int) -> Tensor:
+    first, last = (normalize_axis(axis, max(x.rank, 1)) for axis in (first, last))
+    return ops.reshape(
+        x, (*x.shape[:first], ix.product(x.shape[first : last + 1]), *x.shape[last + 1 :])
+    )
+
+
+@aten("unflatten.int")
+def unflatten(op: Op, x: Tensor, axis: int, sizes: list[Any]) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    return ops.reshape(
+        x, replaced(x.shape, axis, *ops.complete_shape(list(map(op.extent, sizes)), x.shape[axis]))
+    )
+
+
+@aten("torch.prims.split_dim")
+def split_dim(op: Op, x: Tensor, axis: int, outer: Any) -> Tensor:
+    return unflatten(op, x, axis, [outer, -1])
+
+
+@aten("squeeze.dim", "squeeze.dims", "squeeze", "torch.prims.squeeze")
+def squeeze(op: Op, x: Tensor, axes: Any = None) -> Tensor:
+    axes = range(x.rank) if axes is None else axes if isinstance(axes, list) else [axes]
+    declared = op.type.extents
+    may_be_one = declared is not None and len(declared) == x.rank - len(axes)
+    return ops.squeeze(x, [axis for axis in axes if x.rank and (may_be_one or x.shape[axis] == 1)])
+
+
+aten("unsqueeze")(lambda op, x, axis: ops.unsqueeze(x, [axis]))
+aten("permute")(lambda op, x, order: ops.transpose(x, [normalize_axis(a, x.rank) for a in order]))
+aten("t", "numpy_T")(lambda op, x: ops.transpose(x, range(x.rank)[::-1]))
+aten("expand_as")(lambda op, x, other: broadcast_to(x, other.shape))
+aten("index_select")(lambda op, x, axis, at: ops.take(x, ops.reshape(at, [at.size]), axis))
+aten("gather")(lambda op, x, axis, at, *_: ops.take_along_axis(x, at, axis))
+aten("embedding")(lambda op, table, at, *_: ops.take(table, at, 0))
+
+
+@aten("transpose.int")
+def transpose(op: Op, x: Tensor, first: int, second: int) -> Tensor:
+    order = list(range(x.rank))
+    order[first], order[second] = order[second], order[first]
+    return ops.transpose(x, order)
+
+
+@aten("expand", "broadcast_to")
+def expand(op: Op, x: Tensor, sizes: list[Any], *_: Any) -> Tensor:
+    own = (*(1,) * (len(sizes) - x.rank), *x.shape)
+    return broadcast_to(
+        x, [n if size == -1 else op.extent(size) for size, n in zip(sizes, own, strict=True)]
+    )
+
+
+@aten("repeat")
+def repeat(op: Op, x: Tensor, counts: list[Any]) -> Tensor:
+    return ops.tile(ops.unsqueeze(x, range(len(counts) - x.rank)), list(map(op.extent, counts)))
+
+
+@aten("slice.Tensor")
+def slice_(op: Op, x: Tensor, axis: int, start: Any, stop: Any, step: int) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    ends = (
+        op.extent(0 if start is None else start),
+        op.extent(x.shape[axis] if stop is None else stop),
+    )
+    return ops.slice_axis(x, axis, *ends, step) if step > 0 else fail("the step must be positive")
+
+
+@aten("select.int")
+def select_(op: Op, x: Tensor, axis: int, at: Any) -> Tensor:
+    axis, at = normalize_axis(axis, x.rank), op.extent(at)
+    at += x.shape[axis] * ix.clamp(-at, 0, 1)
+    require(
+        ix.maximum(0, -at, at + 1 - x.shape[axis]), "the index is out of range", at, x.shape[axis]
+    )
+    return ops.squeeze(ops.narrow(x, axis, at, 1), [axis])
+
+
+@aten("split_with_sizes", "split.sizes")
+def split_with_sizes(op: Op, x: Tensor, sizes: list[Any], axis: int) -> list[Tensor]:
+    return ops.split(x, normalize_axis(axis, x.rank), list(map(op.extent, sizes)))
+
+
+@aten("split.Tensor")
+def split(op: Op, x: Tensor, size: int, axis: int) -> list[Tensor]:
+    extent = x.shape[axis]
+    if not isinstance(extent, int):
+        fail("the number of parts depends on a dynamic extent; fix that with --shape")
+    return split_with_sizes(op, x, [min(size, extent - at) for at in range(0, extent, size)], axis)
+
+
+aten("chunk")(lambda op, x, count, axis: split(op, x, -(-x.shape[axis] // count), axis))
+aten("unbind.int")(lambda op, x, axis: [select_(op, x, axis, at) for at in range(x.shape[axis])])
+
+
+@aten("cat")
+def cat(op: Op, parts: list[Tensor], axis: int) -> Tensor:
+    dtype = result_type(op, promoted(*parts))
+    parts = [part for part in parts if part.shape != (0,)] or parts  # PyTorch skips these
+    return ops.concatenate([convert(part, dtype) for part in parts], axis)
+
+
+aten("stack")(lambda op, parts, axis: cat(op, [ops.unsqueeze(x, [axis]) for x in parts], axis))
+
+
+@aten("flip")
+def flip(op: Op, x: Tensor, axes: list[int]) -> Tensor:
+    for axis in (normalize_axis(axis, x.rank) for axis in axes):
+        x = ops.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+@aten("pad")
+def pad(op: Op, x: Tensor, amounts: list[Any], mode: str, value: Any = None) -> Tensor:
+    sides = [op.extent(amount) for amount in amounts] + [0] * (2 * x.rank - len(amounts))
+    ours = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    return ops.pad(
+        x, sides[-2::-2], sides[::-2], ours, number(0 if value is None else value, x.dtype)
+    )
+
+
+aten("constant_pad_nd")(lambda op, x, amounts, value: pad(op, x, amounts, "constant", value))
+aten(*(f"reflection_pad{n}d" for n in (1, 2, 3)))(lambda op, x, n: pad(op, x, n, "reflect"))
+aten(*(f"replication_pad{n}d" for n in (1, 2, 3)))(lambda op, x, n: pad(op, x, n, "replicate"))
+aten("triu")(lambda op, x, shift: ops.triangle(x, number(shift, I64), upper=True))
+aten("tril")(lambda op, x, shift: ops.triangle(x, number(shift, I64), upper=False))
+
+
+@aten("index.Tensor", "index.Tensor_hacked_twin", "_unsafe_index.Tensor")
+def index(op: Op, x: Tensor, indices: list[Tensor | None]) -> Tensor:
+    """As NumPy's advanced indexing."""
+    given = {axis: at for axis, at in enumerate(indices) if at is not None}
+    if any(at.dtype is BOOL for at in given.values()):
+        fail("indexing with a mask is not supported")
+    picks = broadcast_shapes(*(at.shape for at in given.values()))
+    spread = {axis: broadcast_to(at, picks) for axis, at in given.items()}
+    others = [axis for axis in range(x.rank) if axis not in given]
+    first = min(given) if max(given) - min(given) < len(given) else 0
+
+    def element(*at: Index) -> Scalar:
+        picked, rest = (
+            at[first : first + len(picks)],
+            iter((*at[:first], *at[first + len(picks) :])),
+        )
+        return x[
+            [
+                ops.position(spread[a], picked, n) if a in given else next(rest)
+                for a, n in enumerate(x.shape)
+            ]
+        ]
+
+    kept = [x.shape[axis] for axis in others]
+    return compute((*kept[:first], *picks, *kept[first:]), element, x.dtype)

@@ -1,0 +1,54 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+from tilefit.ir.dtypes import BOOL
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index
+from tilefit.ir.reduction import MAX, SUM
+from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
+from tilefit.ops.builder import compute
+from tilefit.ops.elementwise import broadcast_to, convert, elementwise
+from tilefit.ops.matrix import matmul, transpose_matrices
+from tilefit.ops.reductions import reduce, softmax
+
+
+def masked_softmax(scores: Tensor, axis: int) -> Tensor:
+    """A row that is minus infinity throughout gives zeros."""
+    lowest = scores.dtype.lowest
+    shift = elementwise(lambda m: select(m <= lowest, 0, m), reduce(MAX, scores, [axis]))
+    weights = elementwise(lambda score, shift: apply("exp", score - shift), scores, shift)
+    factor = elementwise(lambda t: select(t <= 0, 0, 1 / t), reduce(SUM, weights, [axis]))
+    return elementwise(Scalar.__mul__, weights, factor, dtype=scores.dtype)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: Scalar | None,
+    *,
+    is_causal: bool = False,
+) -> Tensor:
+    """A mask of truth values says which keys count. Any other is added to the scores."""
+    dtype = query.dtype.compute
+    factor = (
+        1 / apply("sqrt", cast(index_value(query.shape[-1]), dtype)) if scale is None else scale
+    )
+    products = matmul(convert(query, dtype), transpose_matrices(convert(key, dtype)))
+    bias = mask and broadcast_to(mask, products.shape)
+
+    def score(*at: Index) -> Scalar:
+        result = products[at] * factor
+        if bias and bias.dtype.is_float:
+            result += cast(bias[at], dtype)
+        elif bias:
+            result = select(cast(bias[at], BOOL), result, dtype.lowest)
+        return (
+            select(index_value(at[-2] - at[-1]) < 0, dtype.lowest, result) if is_causal else result
+        )
+
+    scores = compute(products.shape, score)
+    weights = masked_softmax(scores, -1) if mask else softmax(scores, [-1])
+    return convert(matmul(weights, convert(value, dtype)), query.dtype)
