@@ -8,6 +8,7 @@ from tilefit.cli.iree import streams
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, Syntax, note_ignored
 from tilefit.errors import Error
 
+_IR_VERSION_TAG = b"\x08"  # every writer puts this field first
 _ROWS = (
     Flag("o=", "where to write the text; the default is standard output"),
     Flag("opset-version=", "first convert the model to this opset, if its own is older"),
@@ -36,7 +37,10 @@ def execute(given: Given) -> int:
     opset = given.count("opset-version", 0)
     follows_data = given.switch("data-prop", not given.switch("no-data-prop"))
     folder = Path(given.text("data-dir") or Path(name).parent)
-    source = reader.parse(memoryview(streams.read_all(name)), streams.display_name(name), folder)
+    content = streams.read_all(name)
+    if not content.startswith(_IR_VERSION_TAG):
+        raise Error(f"{streams.display_name(name)}: the file is not an ONNX model")
+    source = reader.parse(memoryview(content), streams.display_name(name), folder)
     note_ignored(given.ignored, "steer IREE's importer")
     streams.write_all(output, module_text(TypedModel(source, opset, follows_data)))
     return 0
