@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import F64, I32, I64, DType
+from tilefit.ir.dtypes import BOOL, F64, I32, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Shape
 from tilefit.ir.scalar import Const, Scalar, apply, bitcast, cast, const, select
@@ -16,8 +16,11 @@ from tilefit.ops.builder import compute, fail, require, require_equal
 
 def _one_when(extent: Index) -> Index:
     """An extent that is 1 exactly when this one is."""
-    if isinstance(extent, ix.Min):
-        open_options = [option for option in extent.options if not ix.at_most(2, option)]
+    if isinstance(extent, ix.Min | ix.Max):
+        is_min = isinstance(extent, ix.Min)
+        open_options = [
+            x for x in extent.options if not (ix.at_most(2, x) if is_min else ix.at_most(x, 0))
+        ]
         if len(open_options) == 1:
             return open_options[0]
     return extent
@@ -163,6 +166,32 @@ def arctangent(x: Scalar) -> Scalar:
     return 8 * small * series
 
 
+def arcsine(x: Scalar) -> Scalar:
+    return arctangent2(x, apply("sqrt", (1 - x) * (1 + x)))
+
+
+def arccosine(x: Scalar) -> Scalar:
+    return arctangent2(apply("sqrt", (1 - x) * (1 + x)), x)
+
+
+def _area(x: Scalar, excess: Scalar) -> Scalar:
+    """`log(1 + excess)`. That tends to `log(2 * x)`, which serves before a square overflows."""
+    return select(x > 1e9, apply("log", x) + math.log(2), log1p(excess))
+
+
+def area_sine(x: Scalar) -> Scalar:
+    size = abs(x)
+    return copy_sign(_area(size, size + x * x / (1 + apply("sqrt", 1 + x * x))), x)
+
+
+def area_cosine(x: Scalar) -> Scalar:
+    return _area(x, x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1))
+
+
+def area_tangent(x: Scalar) -> Scalar:
+    return (log1p(x) - log1p(-x)) * 0.5
+
+
 def arctangent2(y: Scalar, x: Scalar) -> Scalar:
     # Equal sizes cover the two cases whose ratio is no number: both zero, and both infinite.
     slope = select(apply("eq", abs(y), abs(x)), sign(abs(y)), abs(y / x))
@@ -176,9 +205,21 @@ def power(x: Scalar, exponent: Scalar) -> Scalar:
         return whole_power(x, int(exponent.value))
     if x.dtype.is_float:
         return apply("pow", x, cast(exponent, x.dtype))
+    if exponent.dtype.is_integer:
+        return _integer_power(x, exponent)
     real = apply("pow", cast(x, F64), cast(exponent, F64))
     near = apply("round", real)  # a whole result must not be truncated from just below
     return cast(select(abs(real - near) <= abs(near) * 1e-13, near, real), x.dtype)
+
+
+def _integer_power(x: Scalar, exponent: Scalar) -> Scalar:
+    """By squaring, so it wraps as products do. A negative exponent truncates the fraction."""
+    result: Scalar = const(1, x.dtype)
+    square = x
+    for bit in range(int(exponent.dtype.highest).bit_length()):
+        result *= select(cast(exponent & 1 << bit, BOOL), square, 1)
+        square *= square
+    return select((exponent < 0) & apply("ne", abs(x), 1), 0, result)
 
 
 def whole_power(x: Scalar, exponent: int) -> Scalar:

@@ -48,11 +48,8 @@ def _loop_extents(
     for number, uses in enumerate(found.values()):
         if not uses:
             fail(f"no operand gives the extent of loop {number}")
-        problem = (
-            "extents differ"
-            if any(is_output for _, is_output in uses)
-            else "inner dimensions differ"
-        )
+        is_kept = any(is_output for _, is_output in uses)
+        problem = "extents differ" if is_kept else "inner dimensions differ"
         for other, _ in uses[1:]:
             require_equal(uses[0][0], other, problem)
         extents.append(next((n for n, _ in uses if isinstance(n, int)), uses[0][0]))
@@ -71,12 +68,8 @@ def _read(
     for index, extent in zip(indices, operand.shape, strict=True):
         if not (isinstance(index, Axis) and index in loops):
             low, high = ix.bounds(index)
-            require(
-                ix.maximum(0, -low, high + 1 - extent) * runs,
-                "it reads beyond an operand's extent",
-                high + 1,
-                extent,
-            )
+            beyond = ix.maximum(0, -low, high + 1 - extent)
+            require(beyond * runs, "it reads beyond an operand's extent", high + 1, extent)
     return operand[indices]
 
 
@@ -91,11 +84,10 @@ def structured(
 
     A loop that is missing from an output's map reduces into it.
     """
-    extents = _loop_extents(rank, maps, [*inputs, *outputs], len(outputs))
+    operands = [*inputs, *outputs]
+    extents = _loop_extents(rank, maps, operands, len(outputs))
     loops = axes_over("d", extents)
-    values = [
-        _read(x, m(loops), loops, extents) for m, x in zip(maps, [*inputs, *outputs], strict=True)
-    ]
+    values = [_read(x, m(loops), loops, extents) for m, x in zip(maps, operands, strict=True)]
     places = [index_map(loops) for index_map in maps[len(inputs) :]]
     reduced = [tuple(a for a in only_axes(loops) if a not in place) for place in places]
     initial = tuple(values[len(inputs) :])
@@ -105,32 +97,27 @@ def structured(
         fail("the body's results are not of the outputs' types")
     results = []
     for number, (output, place) in enumerate(zip(outputs, places, strict=True)):
-        moving = [
-            index
-            for index, extent in zip(place, output.shape, strict=True)
-            if index != 0 or extent != 1
-        ]
-        if len({*only_axes(moving)}) != len(moving) - moving.count(0) or any(
-            i == 0 and ix.at_most(2, n) for i, n in zip(place, output.shape, strict=True)
-        ):
-            fail("each index of an output must be a loop of its own")
-        value = (
-            _accumulated(reduced[number], initial, carried, updated, number)
-            if reduced[number]
-            else updated[number]
-        )
-        shape = [index.extent if isinstance(index, Axis) else 1 for index in place]
-        for own, given in zip(shape, output.shape, strict=True):
-            require_equal(own, given, "extents differ")
+        shape, value = _written_shape(output, place), updated[number]
+        if reduced[number]:
+            value = _accumulated(reduced[number], initial, carried, updated, number)
         results.append(compute(shape, partial(_element, value, place), output.dtype))
     return tuple(results)
 
 
+def _written_shape(output: Tensor, place: Sequence[Index]) -> list[Index]:
+    """The loops must write every element of the output, each from one point."""
+    moving = [index for index in place if index != 0]
+    if len(set(only_axes(moving))) != len(moving):
+        fail("each index of an output must be a loop of its own")
+    shape = [index.extent if isinstance(index, Axis) else 1 for index in place]
+    for own, given in zip(shape, output.shape, strict=True):
+        require_equal(own, given, "the loops do not cover an output")
+    return shape
+
+
 def _element(value: Scalar, place: Sequence[Index], *at: Index) -> Scalar:
-    return substitute(
-        value,
-        {loop: index for loop, index in zip(place, at, strict=True) if isinstance(loop, Axis)},
-    )
+    pairs = zip(place, at, strict=True)
+    return substitute(value, {loop: index for loop, index in pairs if isinstance(loop, Axis)})
 
 
 def _known_updates(dtype: DType) -> Iterator[tuple[Reducer, Callable[[Scalar, Scalar], Scalar]]]:
@@ -174,6 +161,7 @@ def _inputs(updates: Sequence[Scalar]) -> list[Scalar]:
 def _in_order(
     axes: tuple[Axis, ...], initial: State, carried: State, updated: State, pick: int
 ) -> Scalar:
+    """A fold. Reducers start from constants, so its first step swaps in `initial`."""
     if not all(isinstance(value, Argument) for value in carried):
         fail("all outputs must reduce the same loops")
     inputs, count = _inputs(updated), len(carried)

@@ -20,7 +20,7 @@ Operations = Mapping[str, Callable[[Any, Any], Any]]
 
 @dataclass(frozen=True)
 class AffineMap:
-    """Each result is a number, the position of an argument in a tuple, or (operator, left, right)."""
+    """Each result is a number, (position of an argument,) or (operator, left, right)."""
 
     arguments: int
     results: tuple[Any, ...]

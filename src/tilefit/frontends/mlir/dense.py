@@ -17,7 +17,7 @@ from tilefit.ir.dtypes import BOOL, Array
 from tilefit.ops.builder import fail
 
 _HEXADECIMAL = re.compile(rb'\s*"0x([^"]*+)"')
-_ELEMENT = re.compile(rb"[^\s,\[\]]+")
+_ELEMENT = re.compile(rb"//[^\n]*|([^\s,\[\]/]+)")
 _ALIGNMENT_DIGITS = 8  # a blob starts with its alignment
 _CHUNK = 1 << 20
 
@@ -60,7 +60,8 @@ def _from_words(content: memoryview, type_: Type) -> Array:
         return value if type_.dtype.is_float else wrapped(int(value), type_)
 
     with np.errstate(over="ignore"):
-        return np.fromiter((element(m[0]) for m in _ELEMENT.finditer(content)), type_.dtype.numpy)
+        words = (match[1] for match in _ELEMENT.finditer(content) if match[1])
+        return np.fromiter(map(element, words), type_.dtype.numpy)
 
 
 def _from_digits(digits: memoryview, type_: Type, count: int) -> Array:
@@ -71,9 +72,8 @@ def _from_digits(digits: memoryview, type_: Type, count: int) -> Array:
     dtype = type_.dtype
     if dtype is BOOL:  # older writers pack eight to a byte
         is_packed = data.size != count and data.size == -(-count // 8)
-        return (np.unpackbits(data, count=count, bitorder="little") if is_packed else data).astype(
-            bool
-        )
+        bits = np.unpackbits(data, count=count, bitorder="little") if is_packed else data
+        return bits.astype(bool)
     if data.size % dtype.size:
         fail("the constant's data ends in the middle of an element")
     spare = 8 * dtype.size - type_.bits

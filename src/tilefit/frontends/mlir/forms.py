@@ -10,6 +10,7 @@ import re
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from tilefit.frontends.mlir.syntax import (
@@ -111,7 +112,7 @@ def sort_items(op: Operation, items: Items, *, is_generic: bool) -> None:
             op.attributes |= item
     if is_generic:
         return
-    for position, (key, value) in enumerate(zip(items, items[1:], strict=False)):
+    for position, (key, value) in enumerate(pairwise(items)):
         if type(key) is Word and key.isidentifier():
             if is_word(value, "="):
                 op.attributes[key] = attribute(items[position + 2 : position + 3])
@@ -120,7 +121,7 @@ def sort_items(op: Operation, items: Items, *, is_generic: bool) -> None:
     if bound and op.name.startswith("scf."):
         op.regions = op.regions or [Region()]
         op.regions[0].arguments = [(name, "") for name in bound]
-    if special := _SPECIAL.get(op.name) or _SPECIAL.get(op.name.rpartition(".")[0]):
+    if special := _SPECIAL.get(op.name) or _SPECIAL.get(op.name.rpartition(".")[0] + ".*"):
         special(op, items)
     elif symbols := [item for item in items if type(item) is Word and item.startswith("@")]:
         op.attributes["symbol"] = symbols[0][1:]
@@ -184,7 +185,7 @@ def _pack(op: Operation, items: Items) -> None:
 
 
 def _payload(op: Operation, items: Items) -> None:
-    """The body's arguments stand before it; or the body is one op's name, as in `{ arith.addf }`."""
+    """The body's arguments stand before it, unless it is an op's name: `{ arith.addf }`."""
     if isinstance(items[0], Region):
         op.attributes["payload"] = op.regions.pop().operations[0].name
     elif not op.regions:
@@ -199,12 +200,12 @@ _SPECIAL: dict[str, Callable[[Operation, Items], None]] = {
     "func.func": _function,
     "util.global": _global,
     "ml_program.global": _global,
-    "util.global.load": _first("global"),
-    "util.global.store": _first("global"),
     **dict.fromkeys(
         ["arith.constant", "util.unfoldable_constant", "flow.tensor.constant"], _constant
     ),
-    **dict.fromkeys(["torch.constant", "torch.vtensor.literal", "torch.tensor.literal"], _constant),
+    **dict.fromkeys(
+        ["torch.constant.*", "torch.vtensor.literal", "torch.tensor.literal"], _constant
+    ),
     "arith.cmpf": _comparison,
     "arith.cmpi": _comparison,
     "cf.assert": _first("msg"),
@@ -221,6 +222,6 @@ _SPECIAL: dict[str, Callable[[Operation, Items], None]] = {
     "tensor.collapse_shape": _lists("reassociation"),
     "tensor.extract_slice": _SLICE,
     "tensor.insert_slice": _SLICE,
-    "flow.dispatch.tensor": _SLICE,
-    "iree_tensor_ext.dispatch.tensor": _SLICE,
+    "flow.dispatch.tensor.*": _SLICE,
+    "iree_tensor_ext.dispatch.tensor.*": _SLICE,
 }

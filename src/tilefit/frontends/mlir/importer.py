@@ -55,7 +55,8 @@ def import_mlir(text: Text, options: ImportOptions) -> Unit:
     symbols: dict[str, Operation] = {}
     for member in members:
         # The variants of a dispatch repeat one function for several targets.
-        symbols.setdefault(str(member.attributes.get("sym_name", "")), member)
+        if "sym_name" in member.attributes:
+            symbols.setdefault(str(member.attributes["sym_name"]), member)
     functions = [
         f
         for f in symbols.values()
@@ -72,11 +73,13 @@ def import_mlir(text: Text, options: ImportOptions) -> Unit:
         with GraphBuilder(text.location(function.offset, function.name)) as builder:
             module = Module(document, options, symbols, constants, KnownValues(builder.producers))
             for initializer in initializers:
-                Scope(module, (initializer,)).run(initializer.regions[0], [])
+                scope = Scope(module, (initializer,))
+                with scope.at(initializer):
+                    scope.run(initializer.regions[0], [])
             scope = Scope(module, (function,))
             with scope.at(function):
                 inputs, results = _run_function(function, scope)
-                outputs = {f"result{n}": _as_tensor(*result) for n, result in enumerate(results)}
+                outputs = {f"result{n}": result for n, result in enumerate(results)}
             warn_of_uninitialized(
                 builder, module.known, module.uninitialized, list(outputs.values())
             )
@@ -112,10 +115,10 @@ def _declare(name: str, type_: Type) -> DeclaredInput:
     return DeclaredInput(str(name), type_.dtype, type_.extents)
 
 
-def _run_function(
-    function: Operation, scope: Scope
-) -> tuple[dict[str, Tensor], list[tuple[Any, Type | None]]]:
+def _run_function(function: Operation, scope: Scope) -> tuple[dict[str, Tensor], list[Tensor]]:
     region, options = function.regions[0], scope.module.options
+    if not region.operations[-1].name.endswith("return"):
+        fail("the function does not end in a return")
     types = {name: parse_type(text) for name, text in region.arguments}
     bindings = declare_bindings(function)
     declared = [_declare(name, type_) for name, type_ in (types | bindings).items()]
@@ -130,18 +133,13 @@ def _run_function(
     )
     returned = [parse_type(text) for text in region.operations[-1].types]
     if len(returned) != len(results):
-        returned = []
-    written = state.results()
-    typed: list[tuple[Any, Type | None]] = [
-        (r, returned[n] if returned else None) for n, r in enumerate(results)
-    ]
-    return inputs | state.used_constants(), [*typed, *((tensor, None) for tensor in written)]
+        fail(f"it returns {len(results)} values, with {len(returned)} types")
+    return inputs | state.used_constants(), [*map(_as_tensor, results, returned), *state.results()]
 
 
-def _as_tensor(value: Any, type_: Type | None) -> Tensor:
+def _as_tensor(value: Any, type_: Type) -> Tensor:
     if isinstance(value, Tensor):
-        if type_:
-            check_type(value, type_)
+        check_type(value, type_)
         return value
     if isinstance(value, bool | float):
         value = const(value, BOOL if isinstance(value, bool) else F64)
@@ -149,6 +147,4 @@ def _as_tensor(value: Any, type_: Type | None) -> Tensor:
         value = index_value(value)
     if not isinstance(value, Scalar):
         fail("a result is neither a tensor nor a number")
-    return compute(
-        (), lambda: value, type_.dtype if type_ and type_.dtype.compute is value.dtype else None
-    )
+    return compute((), lambda: value, type_.dtype if type_.dtype.compute is value.dtype else None)

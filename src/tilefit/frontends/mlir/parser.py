@@ -32,35 +32,19 @@ _TOKEN = re.compile(
 )  # fmt: skip
 _ANGLE = re.compile(rb"->| >=| <=|[<>]|" + _STRING)
 _RESULT = rb"%" + _NAME + rb"(?::\d+)?"
-_RESULTS = re.compile(
-    rb"((?:"
-    + _RESULT
-    + _GAP
-    + rb","
-    + _GAP
-    + rb")*"
-    + _RESULT
-    + rb")"
-    + _GAP
-    + rb"=(?="
-    + _GAP
-    + rb'["A-Za-z_])'
-)
+_RESULT_LIST = rb"(?:%b%b,%b)*%b" % (_RESULT, _GAP, _GAP, _RESULT)
+_RESULTS = re.compile(rb'(%b)%b=(?=%b["A-Za-z_])' % (_RESULT_LIST, _GAP, _GAP))
 _OP_START = re.compile(
-    rb'"[\w$]+\.[\w$.]+"\s*\(|[A-Za-z_][\w$]*\.|(?:return|call|module)\b|func\s+@|[#!]'
-    + _NAME
-    + rb"\s*=|\^"
+    rb'"[\w$]+\.[\w$.]+"\s*\(|[A-Za-z_][\w$]*\.|(?:return|call|module)\b|func\s+@'
+    rb"|[#!]%b\s*=|\^" % _NAME
 )
-_DICTIONARY = re.compile(
-    _GAP
-    + rb"(?:\}|(?!\w*\.?(?:return|yield)\s*\})(?:[A-Za-z_][\w$.]*+|"
-    + _STRING
-    + rb")"
-    + _GAP
-    + rb"[=,}])"
-)
+# What follows a `{` tells a dictionary and a list of values from a region.
+_KEY = rb"(?!\w*\.?(?:return|yield)\s*\})(?:[A-Za-z_][\w$.]*+|%b)" % _STRING
+_DICTIONARY = re.compile(rb"%b(?:\}|%b%b[=,}])" % (_GAP, _KEY, _GAP))
+_VALUE_LIST = re.compile(rb"\s*%[^=}]*\}")
 _RESOURCE = re.compile(rb"(" + _STRING + rb"|" + _NAME + rb')\s*:\s*"0x([^"]*+)"')
 _ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")
+_ESCAPED = {b"n": b"\n", b"t": b"\t"}
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -74,16 +58,11 @@ class Document:
 def unquote(literal: bytes | memoryview) -> str:
     def character(match: re.Match[bytes]) -> bytes:
         code = match[1]
-        return (
-            bytes.fromhex(code.decode())
-            if len(code) == 2
-            else {b"n": b"\n", b"t": b"\t"}.get(code, code)
-        )
+        return bytes.fromhex(code.decode()) if len(code) == 2 else _ESCAPED.get(code, code)
 
     literal = bytes(literal).strip()
-    return _ESCAPE.sub(character, literal[1:-1] if literal[:1] == b'"' else literal).decode(
-        errors="replace"
-    )
+    content = literal[1:-1] if literal[:1] == b'"' else literal
+    return _ESCAPE.sub(character, content).decode(errors="replace")
 
 
 def parse(text: Text) -> Document:
@@ -217,7 +196,7 @@ class _Parser:
                 if name in ("dense", "dense_resource", "sparse", "opaque"):
                     return Dense(name, self.data[opening + 1 : match.start()])
                 return Word(str(self.data[start : match.end()], "utf-8", "replace"))
-        self.fail("this '<' is never closed; the file may be cut short", opening)
+        return self.fail("this '<' is never closed; the file may be cut short", opening)
 
     def bracketed(self) -> Any:
         opening, self.depth = self.value, self.depth + 1
@@ -226,16 +205,16 @@ class _Parser:
         is_dictionary = opening == "<{" or (
             opening == "{" and _DICTIONARY.match(self.data, self.end)
         )
-        is_list = opening in "([" or re.compile(rb"\s*%[^=}]*\}").match(self.data, self.end)
+        is_list = opening in "([" or _VALUE_LIST.match(self.data, self.end)
         self.jump(self.end)
         result: Any
         if is_dictionary:
             entries = split(self.items_until("}"))
             result = {str(entry[0]): self.attribute(entry[2:]) for entry in entries if entry}
+        elif is_list:
+            result = Group(opening, self.items_until(_CLOSING[opening]))
         else:
-            result = (
-                Group(opening, self.items_until(_CLOSING[opening])) if is_list else self.region()
-            )
+            result = self.region()
         self.expect(_CLOSING[opening[-1]])
         if opening == "<{":
             self.expect(">")

@@ -33,6 +33,7 @@ L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 TERMINATORS = ("yield", "return", "condition")
+_MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, StopIteration)
 
 
 def lowers(*names: str) -> Callable[[L], L]:
@@ -71,6 +72,7 @@ class Scope:
     values: dict[str, Any] = field(default_factory=dict)
     loop: Sequence[Index] | None = None  # inside an op's scalar body, its loop indices
     condition: Scalar | None = None  # there, what holds in the enclosing branches
+    is_certain: bool = True  # false in the branches and loops that the host runs
 
     def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
         """Lower a region's ops. Returns the operands of its terminator."""
@@ -95,14 +97,7 @@ class Scope:
         )
         try:
             yield
-        except (
-            LookupError,
-            ValueError,
-            TypeError,
-            AttributeError,
-            ArithmeticError,
-            StopIteration,
-        ) as error:
+        except _MALFORMED as error:
             # The parser knows no op's rules, so this is where breaking them shows.
             raise builder().location.error(
                 f"its operands or attributes are malformed ({reason(error)})"
@@ -213,8 +208,10 @@ class Op:
 
     def missing_weights(self, subject: str, type_: Type) -> Array:
         if not self.scope.module.options.zero_fill_elided:
-            remedy = "print the model with its weights, or give `tilefit iree compile` --iree-util-zero-fill-elided-attrs"
-            fail(f"{subject} is not in the file; {remedy}")
+            fail(
+                f"{subject} is not in the file; print the model with its weights, "
+                "or give `tilefit iree compile` --iree-util-zero-fill-elided-attrs"
+            )
         return np.broadcast_to(np.zeros((), type_.dtype.numpy), static_shape(type_))
 
     def tensor(self, dense: Dense) -> Tensor:

@@ -3,17 +3,20 @@
 from tilefit.frontends.mlir import torch
 from tilefit.frontends.mlir.dialects import (
     arith,
+    attention,
     dispatch,
     functions,
     linalg,
     linalg_ext,
     linalg_named,
     math,
+    packing,
     scf,
+    slices,
     tensor,
 )
 
 __all__ = [
-    "arith", "dispatch", "functions", "linalg", "linalg_ext", "linalg_named", "math", "scf",
-    "tensor", "torch",
+    "arith", "attention", "dispatch", "functions", "linalg", "linalg_ext", "linalg_named", "math",
+    "packing", "scf", "slices", "tensor", "torch",
 ]  # fmt: skip

@@ -21,7 +21,7 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.graph import constant as constant_tensor
 from tilefit.ir.narrow_floats import from_bits, to_bits
 from tilefit.ir.reduction import max_number, min_number
-from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, is_nan, select
+from tilefit.ir.scalar import ARITY, Scalar, apply, bitcast, cast, const, is_nan, select
 from tilefit.ops.builder import compute, fail, require_equal
 from tilefit.ops.elementwise import float_remainder, floor_divide, floor_mod
 
@@ -31,7 +31,7 @@ FORMULAS: dict[str, Callable[[Type], Formula]] = {}  # by op, given the type of 
 _FLOAT_TESTS = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()  # noqa: SIM905
 _INTEGER_TESTS = "eq ne slt sle sgt sge ult ule ugt uge".split()  # noqa: SIM905
 _ORDERED: dict[str, Formula] = {
-    "eq": partial(apply, "eq"),
+    "eq": lambda x, y: apply("eq", x, y),
     "ne": lambda x, y: (x < y) | (y < x),
     "lt": operator.lt,
     "le": operator.le,
@@ -40,6 +40,15 @@ _ORDERED: dict[str, Formula] = {
     "rd": lambda x, y: ~(is_nan(x) | is_nan(y)),
 }
 _OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "no": "rd"}
+
+
+def primitive(name: str) -> Formula:
+    def formula(*operands: Scalar) -> Scalar:
+        if len(operands) != ARITY[name]:
+            fail(f"it has {len(operands)} operands, not {ARITY[name]}")
+        return apply(name, *operands)
+
+    return formula
 
 
 def each(op: Op, formula: Formula, dtype: DType) -> Tensor | Scalar:
@@ -95,6 +104,10 @@ def narrowed(x: Scalar, type_: Type) -> Scalar:
     return x << spare >> spare if spare else x
 
 
+def on_any(formula: Formula) -> Callable[[Type], Formula]:
+    return lambda _: formula
+
+
 def on_integers(
     read: Callable[[Scalar, Type], Scalar], formula: Formula
 ) -> Callable[[Type], Formula]:
@@ -110,31 +123,27 @@ def _ceil_divide(x: Scalar, y: Scalar) -> Scalar:
 
 
 _FLOATS: dict[str, Formula] = {
-    **{f"{op}f": partial(apply, op) for op in ("add", "sub", "mul", "div", "neg")},
-    **{f"{op}{old}f": partial(apply, op) for op in ("min", "max") for old in ("", "imum")},
+    **{f"{op}f": primitive(op) for op in ("add", "sub", "mul", "div", "neg")},
+    **{f"{op}{old}f": primitive(op) for op in ("min", "max") for old in ("", "imum")},
     "maxnumf": max_number,
     "minnumf": min_number,
     "remf": float_remainder,
 }
 _SIGNLESS: dict[str, Formula] = {
-    **{op: partial(apply, op) for op in ("add", "sub", "mul")},
+    **{op: primitive(op) for op in ("add", "sub", "mul")},
     "shl": partial(_shift, "shl"),
 }
 _SIGNED_OR_NOT: dict[str, Formula] = {
-    **{op: partial(apply, op) for op in ("div", "rem", "min", "max")},
+    **{op: primitive(op) for op in ("div", "rem", "min", "max")},
     "floordiv": floor_divide,
     "ceildiv": _ceil_divide,
     "shr": partial(_shift, "shr"),
 }
 for _name, _formula in _FLOATS.items():
-    register(f"arith.{_name}", partial(lambda formula, _: formula, _formula), is_float=True)
+    register(f"arith.{_name}", on_any(_formula), is_float=True)
 for _dialect, _suffix in (("arith", "i"), ("index", "")):
     for _name in ("and", "or", "xor"):
-        register(
-            f"{_dialect}.{_name}{_suffix}",
-            partial(lambda op, _: partial(apply, op), _name),
-            is_float=False,
-        )
+        register(f"{_dialect}.{_name}{_suffix}", on_any(primitive(_name)), is_float=False)
     for _name, _formula in _SIGNLESS.items():
         register(f"{_dialect}.{_name}{_suffix}", on_integers(as_signed, _formula), is_float=False)
     for _name, _formula in _SIGNED_OR_NOT.items():
@@ -180,7 +189,7 @@ def compare_integers(op: Op) -> Tensor | Scalar:
     test, type_ = _predicate(op, _INTEGER_TESTS), op.types[0]
     _check_operands(op, type_, is_float=False)
     if test in ("eq", "ne"):
-        return each(op, partial(apply, test), BOOL)
+        return each(op, primitive(test), BOOL)
     read = as_signed if test[0] == "s" else as_unsigned
     return each(op, lambda x, y: _ORDERED[test[1:]](read(x, type_), read(y, type_)), BOOL)
 
@@ -209,16 +218,12 @@ def _conversion(op: Op, *, is_signed: bool) -> Tensor | Scalar:
     return each(op, formula, op.type.dtype)
 
 
-lowers(
-    *(
-        f"arith.{name}"
-        for name in ("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "index_cast")
-    ),
-    "index.casts",
-)(partial(_conversion, is_signed=True))
-lowers(*(f"arith.{name}" for name in ("extui", "uitofp", "fptoui", "index_castui")), "index.castu")(
-    partial(_conversion, is_signed=False)
-)
+for _name in ("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "index_cast"):
+    lowers(f"arith.{_name}")(partial(_conversion, is_signed=True))
+for _name in ("extui", "uitofp", "fptoui", "index_castui"):
+    lowers(f"arith.{_name}")(partial(_conversion, is_signed=False))
+lowers("index.casts")(partial(_conversion, is_signed=True))
+lowers("index.castu")(partial(_conversion, is_signed=False))
 
 
 @lowers("arith.bitcast", "tensor.bitcast", "builtin.unrealized_conversion_cast")
@@ -227,13 +232,13 @@ def bitcast_(op: Op) -> Tensor | Scalar:
     if op.types[0].bits != op.type.bits:
         fail(f"{op.types[0].element} and {op.type.element} differ in width")
 
+    _check_operands(op, op.types[0], is_float=None)
+
     def formula(x: Scalar) -> Scalar:
         x = x if source is source.compute else to_bits(x, source)
-        return (
-            bitcast(x, target)
-            if target is target.compute
-            else from_bits(bitcast(x, dtypes.U16), target)
-        )
+        if target is not target.compute:
+            return from_bits(bitcast(x, dtypes.U16), target)
+        return bitcast(x, target)
 
     return each(op, formula, target)
 

@@ -1,11 +1,11 @@
-"""A dispatch as IREE dumps it. Bindings that it reads are inputs, and those it writes are results."""
+"""A dispatch as IREE dumps it. The bindings that it reads are inputs; those it writes, results."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from tilefit.frontends.mlir.dialects.tensor import Slice
+from tilefit.frontends.mlir.dialects.slices import Slice
 from tilefit.frontends.mlir.syntax import DYNAMIC, Operation
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import Type, parse_type

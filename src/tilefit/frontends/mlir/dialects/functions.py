@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from tilefit.errors import quote
 from tilefit.frontends.mlir.dialects.arith import literal
 from tilefit.frontends.mlir.syntax import Operation
-from tilefit.frontends.mlir.table import Op, Scope, lowers
+from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
 from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.graph import Requirement, Tensor
+from tilefit.ir.index import Index
 from tilefit.ir.reduction import MAX, reduce
 from tilefit.ir.scalar import Scalar, cast, checked, const
 from tilefit.ir.serial import Argument
@@ -35,9 +38,7 @@ def call(op: Op) -> tuple[Any, ...]:
         fail(f"{quote('@' + name)} has no body")
     if function in op.scope.calls or len(op.scope.calls) > _MOST_NESTED_CALLS:
         fail(f"recursion is not supported, nor are calls more than {_MOST_NESTED_CALLS} deep")
-    scope = Scope(
-        op.scope.module, (*op.scope.calls, function), {}, op.scope.loop, op.scope.condition
-    )
+    scope = replace(op.scope, calls=(*op.scope.calls, function), values={})
     return tuple(scope.run(function.regions[0], op.operands))
 
 
@@ -47,10 +48,8 @@ def load_global(op: Op) -> Any:
     if name in op.scope.module.globals:
         return op.scope.module.globals[name]
     attributes = definition.attributes
-    type_, value = (
-        parse_type(attributes["type"]),
-        attributes.get("initial_value", attributes.get("value")),
-    )
+    type_ = parse_type(attributes["type"])
+    value = attributes.get("initial_value", attributes.get("value"))
     if value is not None:
         with op.scope.at(definition):
             return literal(op, value, type_)
@@ -72,20 +71,25 @@ def pass_all(op: Op) -> tuple[Any, ...]:
 @lowers("cf.assert", "torch.runtime.assert")
 def assert_(op: Op) -> None:
     message = f"an assertion fails: {quote(op.attribute('msg', 'message'), 200)}"
-    if not isinstance(op[0], Scalar):
-        require(1 - op[0], message)
-        return
-    broken = ~op[0] if op.scope.condition is None else ~op[0] & op.scope.condition
+    fault = f"{builder().location.label}: {message}"
+    violation = _violation(op, op[0]) if isinstance(op[0], Scalar) else 1 - op[0]
+    if isinstance(violation, Tensor):
+        check = compute((), lambda: checked(cast(violation[()], I64), 1, fault))
+        builder().runs[-1].checks.append(check)
+    elif violation == 1 and not op.scope.is_certain:  # no error until the branch is taken
+        builder().runs[-1].requirements.setdefault(1, Requirement(1, fault, ()))
+    else:
+        require(violation, message)
+
+
+def _violation(op: Op, holds: Scalar) -> Index | Tensor:
+    """Whether it fails at any point of the enclosing op: a tensor if that depends on data."""
+    broken = ~holds if op.scope.condition is None else ~holds & op.scope.condition
     if broken.dtype is not BOOL or find(Argument, broken):
         fail("its condition must be an i1 that depends on no accumulator")
     known = op.known_index(broken)
     if known is not None and not axes_in(known):
-        require(known, message)
-        return
+        return known
     anywhere = compute((), lambda: reduce(MAX, sorted(axes_in(broken), key=str), (broken,)))
     value = op.scope.module.known.array(anywhere)
-    if value is None or value:
-        fault = f"{builder().location.label}: {message}"
-        builder().runs[-1].checks.append(
-            compute((), lambda: checked(cast(anywhere[()], I64), 1, fault))
-        )
+    return anywhere if value is None else int(value)

@@ -52,8 +52,16 @@ def ins_and_outs(op: Op) -> tuple[list[Any], list[Tensor]]:
     return op.operands[:count], op.operands[count:]
 
 
-def element_type(value: Tensor | Scalar) -> Type:
-    return Type(value.dtype.name)
+def converted(op: Op, values: Sequence[Scalar]) -> list[Scalar]:
+    """The first inputs, as values of the output's type."""
+    is_signed = "unsigned" not in op.syntax.name + str(op.get("cast", ""))
+    pairs = zip(values, op.types[: len(op.operands) - 1], strict=False)
+    return [convert(value, own, output_type(op), is_signed=is_signed) for value, own in pairs]
+
+
+def output_type(op: Op) -> Type:
+    """As it is written, since a tensor does not know if its integers are of an odd width."""
+    return op.types[len(op.operands) - 1]
 
 
 def _body(op: Op) -> Body:
@@ -70,7 +78,7 @@ def _payload(op: Op, arrange: Any) -> Body:
         return _body(op)
     if op.get("payload") not in FORMULAS:
         fail(f"{op.get('payload')[:60]} is not supported as a short form; write the body out")
-    formula = FORMULAS[op.get("payload")](element_type(op[-1]))
+    formula = FORMULAS[op.get("payload")](output_type(op))
     return lambda _, values: [formula(*arrange(values))]
 
 
@@ -101,16 +109,14 @@ def reduce(op: Op) -> tuple[Tensor, ...]:
 
 def _moved(op: Op, source: Sequence[int]) -> tuple[Tensor, ...]:
     """The input's axes are these of the output."""
-    types = element_type(op[0]), element_type(op[1])
     maps = [picking(source), picking(range(op[1].rank))]
-    return structured(op[1].rank, maps, *ins_and_outs(op), lambda _, x: [convert(x[0], *types)])
+    return structured(op[1].rank, maps, *ins_and_outs(op), lambda _, x: converted(op, x))
 
 
 @lowers("linalg.fill")
 def fill(op: Op) -> Tensor:
     value = op[0][()] if isinstance(op[0], Tensor) else op[0]
-    types = op.types[0], element_type(op[1])
-    return compute(op[1].shape, lambda *_: convert(value, *types), op[1].dtype)
+    return compute(op[1].shape, lambda *_: converted(op, [value])[0], op[1].dtype)
 
 
 @lowers("linalg.copy")

@@ -1,25 +1,21 @@
-"""The tm_tensor and iree_linalg_ext dialects: scan, scatter, sort, top-k and attention."""
+"""The tm_tensor and iree_linalg_ext dialects: scan, scatter, sort and top-k."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import takewhile
 
-from tilefit.frontends.mlir.affine import affine_map
 from tilefit.frontends.mlir.dialects.linalg import ins_and_outs
 from tilefit.frontends.mlir.table import Op, lowers
-from tilefit.frontends.mlir.types import parse_type
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Load, Tensor
-from tilefit.ir.index import Index, product
+from tilefit.ir.index import Index
 from tilefit.ir.scalar import Apply, Scalar, cast, index_value, within
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import find, rewrite
 from tilefit.ops import movement, serial
-from tilefit.ops.attention import attention
 from tilefit.ops.builder import compute, fail, normalize_axis, require_at_most
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.matrix import transpose_matrices
 
 
 def _in_both(name: str) -> tuple[str, str]:
@@ -61,13 +57,8 @@ def scatter(op: Op) -> Tensor:
         require_at_most(own, given, "there are more updates than indices")
     window = (*(1,) * (x.rank + batch - updates.rank), *updates.shape[batch:])
     updates = movement.reshape(updates, (*updates.shape[:batch], *window))
-    whole = 0  # the last axes, which each update covers entirely
-    while (
-        whole < x.rank
-        and x.rank - 1 - whole not in targets
-        and window[-1 - whole] == x.shape[-1 - whole]
-    ):
-        whole += 1
+    covered = [axis not in targets and n == x.shape[axis] for axis, n in enumerate(window)]
+    whole = len(list(takewhile(bool, reversed(covered))))  # these last axes are written as runs
 
     def coordinates(*at: Index) -> list[Scalar]:
         result = [index_value(step) for step in at[batch:]]
@@ -87,18 +78,19 @@ def _sort_order(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, bool]:
     is_negated = isinstance(test, Apply) and test.op == "not"
     test = test.operands[0] if is_negated else test
     swapped = {argument: arguments[n ^ 1] for n, argument in enumerate(arguments)}
-    if isinstance(test, Apply) and test.op in ("lt", "le") and not find(Load, test):
-        left, right = test.operands
-        sides = {argument.number % 2 for argument in find(Argument, left)}
-        if len(sides) == 1 and rewrite(left, swapped.get) is right:
+    problem = "its body must order the two sides by one comparison"
+    if not isinstance(test, Apply) or test.op not in ("lt", "le") or find(Load, test):
+        fail(problem)
+    left, right = test.operands
+    sides = {argument.number % 2 for argument in find(Argument, left)}
+    if len(sides) != 1 or rewrite(left, swapped.get) is not right:
+        fail(problem)
 
-            def key(*values: Scalar) -> Scalar:
-                return rewrite(
-                    left, lambda term: values[term.number // 2] if term in swapped else None
-                )
+    def key(*values: Scalar) -> Scalar:
+        given = {argument: values[n // 2] for n, argument in enumerate(arguments)}
+        return rewrite(left, given.get)
 
-            return elementwise(key, *operands), (sides == {1}) != is_negated
-    fail("its body must order the two sides by one comparison")
+    return elementwise(key, *operands), (sides == {1}) != is_negated
 
 
 @lowers(*_in_both("sort"))
@@ -117,58 +109,8 @@ def top_k(op: Op) -> tuple[Tensor, Tensor]:
     numbers = compute(x.shape, lambda *at: cast(index_value(at[axis]), places.dtype))
     labels = convert(inputs[1], places.dtype) if len(inputs) > 1 else numbers
     if best not in op.scope.module.uninitialized:
-        x, labels = (
-            movement.concatenate([x, best], axis),
-            movement.concatenate([labels, places], axis),
-        )
+        x = movement.concatenate([x, best], axis)
+        labels = movement.concatenate([labels, places], axis)
     keys, descending = _sort_order(op, [x])
     order = serial.sorted_positions(keys, axis, best.shape[axis], descending=descending)
     return movement.take_along_axis(x, order, axis), movement.take_along_axis(labels, order, axis)
-
-
-def _arranged(
-    x: Tensor, own: Sequence[Any], groups: Sequence[Sequence[Any]], extents: dict[Any, Index]
-) -> Tensor:
-    """`x`, whose axes are the loops `own`, with one axis for each group of loops."""
-    loops = [loop for group in groups for loop in group]
-    spread = compute(
-        [extents[loop] for loop in loops], lambda *at: x[[at[loops.index(n)] for n in own]], x.dtype
-    )
-    return movement.reshape(spread, [product(extents[loop] for loop in group) for group in groups])
-
-
-@lowers(*_in_both("attention"))
-def attention_(op: Op) -> Tensor:
-    (query, key, value, *rest), (output,) = ins_and_outs(op)
-    scale = next((cast(x, query.dtype.compute) for x in rest if isinstance(x, Scalar)), None)
-    mask = next((x for x in rest if isinstance(x, Tensor)), None)
-    if op.syntax.regions:
-        score = Argument(0, parse_type(op.syntax.regions[0].arguments[0][1]).dtype.compute)
-        if op.run(0, [score], loop=()) != [score]:
-            fail("a body that changes the scores is not supported")
-    if not op.get("indexing_maps"):
-        value = transpose_matrices(value) if op.get("transpose_v") else value
-        return attention(query, key, value, mask, scale, is_causal=bool(op.get("is_causal")))
-    tensors = [n for n, operand in enumerate(op.operands) if isinstance(operand, Tensor)]
-    maps = [affine_map(text).results for text in op.attribute("indexing_maps")]
-    q, k, v, *masked, out = (maps[n] for n in tensors)
-    extents = {loop: n for at in tensors for loop, n in zip(maps[at], op[at].shape, strict=True)}
-    batch = [loop for loop in out if loop in k]
-    rows, columns = (
-        [x for x in out if x in q and x not in k],
-        [x for x in out if x not in q and x not in k],
-    )
-    depth, keys = (
-        [x for x in k if x in q and x not in out],
-        [x for x in k if x not in q and x not in out],
-    )
-    result = attention(
-        _arranged(query, q, (batch, rows, depth), extents),
-        _arranged(key, k, (batch, keys, depth), extents),
-        _arranged(value, v, (batch, keys, columns), extents),
-        mask and _arranged(mask, masked[0], (batch, rows, keys), extents),
-        scale,
-    )
-    loops = [*batch, *rows, *columns]
-    apart = movement.reshape(result, [extents[loop] for loop in loops])
-    return convert(movement.transpose(apart, [loops.index(loop) for loop in out]), output.dtype)

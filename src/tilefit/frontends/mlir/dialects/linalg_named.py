@@ -1,4 +1,4 @@
-"""linalg's named products, convolutions, pools and elementwise ops. Their names spell their maps."""
+"""linalg's named products, convolutions, pools and elementwise ops. Names spell the maps."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from tilefit.frontends.mlir.dialects.arith import FORMULAS, Formula, convert
+from tilefit.frontends.mlir.dialects.arith import FORMULAS, Formula
 from tilefit.frontends.mlir.dialects.linalg import (
-    element_type,
+    converted,
     indexing_maps,
     ins_and_outs,
+    output_type,
     picking,
 )
 from tilefit.frontends.mlir.dialects.math import FLOAT_FUNCTIONS
@@ -51,18 +52,10 @@ _CONVOLUTIONS = """
 _SPATIAL = "dhw"
 
 
-def _converted(op: Op, values: Sequence[Scalar]) -> list[Scalar]:
-    """Each input as a value of the output's type."""
-    is_signed = "unsigned" not in op.syntax.name + str(op.get("cast", ""))
-    pairs = zip(values, op.operands[:-1], strict=False)
-    return [
-        convert(v, element_type(x), element_type(op[-1]), is_signed=is_signed) for v, x in pairs
-    ]
-
-
-def _arithmetic(op: Op, name: str) -> Formula:
-    """The arith op of that name that suits the output's type."""
-    type_, sign = element_type(op[-1]), "u" if "unsigned" in op.syntax.name else "s"
+def _arithmetic(op: Op, kind: str) -> Formula:
+    """The arith op that does `add`, `max_unsigned` and the like on the output's type."""
+    name, type_ = kind.partition("_")[0], output_type(op)
+    sign = "u" if kind.endswith("unsigned") else "s"
     if type_.bits == 1 and name in ("add", "mul"):
         return FORMULAS["arith.ori" if name == "add" else "arith.andi"](type_)
     suffix = "f" if type_.dtype.is_float else "i" if name in ("add", "sub", "mul") else sign + "i"
@@ -73,7 +66,7 @@ def _sum_of_products(op: Op, rank: int, maps: Sequence[IndexMap]) -> tuple[Tenso
     """Two scalars after the factors are their zero points."""
 
     def body(_: Sequence[Index], values: list[Scalar]) -> list[Scalar]:
-        lhs, rhs, *zeros = _converted(op, values)
+        lhs, rhs, *zeros = converted(op, values)
         if zeros:
             lhs, rhs = lhs - zeros[0], rhs - zeros[1]
         return [_arithmetic(op, "add")(values[-1], _arithmetic(op, "mul")(lhs, rhs))]
@@ -117,36 +110,35 @@ def _convolution(image: str, window: str, op: Op) -> tuple[Tensor, ...]:
 
 def _pool(image: str, combine: str, op: Op) -> tuple[Tensor, ...]:
     def body(_: Sequence[Index], values: list[Scalar]) -> list[Scalar]:
-        return [_arithmetic(op, combine)(values[-1], _converted(op, values[:1])[0])]
+        return [_arithmetic(op, combine)(values[-1], converted(op, values[:1])[0])]
 
     window = "".join(letter for letter in image if letter in _SPATIAL)
     return structured(*_window_maps(op, image, window, image), *ins_and_outs(op), body)
 
 
+_FROM_MATH = "exp log abs ceil floor round sqrt rsqrt tanh erf sin cos tan powf"
 _UNARY: dict[str, Formula] = {
-    **{
-        name: FLOAT_FUNCTIONS[name]
-        for name in "exp log abs ceil floor round sqrt rsqrt tanh erf sin cos tan powf".split()
-    },  # noqa: SIM905
+    **{name: FLOAT_FUNCTIONS[name] for name in _FROM_MATH.split()},
     "negf": Scalar.__neg__,
     "reciprocal": lambda x: 1 / x,
     "square": lambda x: x * x,
 }
-_BINARY = ("add", "sub", "mul", "div", "div_unsigned", "max", "min", "max_signed", "min_signed")
+_BINARY = (
+    *("add", "sub", "mul", "div", "div_unsigned"),
+    *(name + sign for name in ("max", "min") for sign in ("", "_signed", "_unsigned")),
+)
 
 
 def _elementwise(op: Op) -> tuple[Tensor, ...]:
     kind = re.findall(r"\w+", str(op.get("kind") or op.get("fun") or op.syntax.name))[-1]
-    if kind not in (*_UNARY, *_BINARY, "select") or (
-        "unsigned" in kind and kind not in op.syntax.name
-    ):
+    if kind not in (*_UNARY, *_BINARY, "select"):
         fail(f"the function {kind} is not supported")
 
     def body(_: Sequence[Index], values: list[Scalar]) -> list[Scalar]:
         if kind == "select":
             return [select(*values[:3])]
-        formula = _UNARY.get(kind) or _arithmetic(op, kind.partition("_")[0])
-        return [formula(*_converted(op, values))]
+        formula = _UNARY.get(kind) or _arithmetic(op, kind)
+        return [formula(*converted(op, values))]
 
     ranks = [operand.rank if isinstance(operand, Tensor) else 0 for operand in op.operands]
     maps = (
@@ -166,7 +158,7 @@ for _rank in (1, 2, 3):
     lowers(f"linalg.conv_{_rank}d")(partial(_convolution, _SPATIAL[-_rank:], _SPATIAL[-_rank:]))
 for _image in ("nwc", "ncw", "nhwc", "nchw", "ndhwc"):
     for _kind in ("sum", "max", "min", "max_unsigned", "min_unsigned"):
-        _combine = "add" if _kind == "sum" else _kind[:3]
+        _combine = "add" if _kind == "sum" else _kind
         lowers(f"linalg.pooling_{_image}_{_kind}")(partial(_pool, _image, _combine))
 lowers(
     *(f"linalg.{name}" for name in (*_UNARY, *_BINARY, "select")),

@@ -5,7 +5,15 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from tilefit.frontends.mlir.dialects.arith import Formula, as_signed, each, on_integers, register
+from tilefit.frontends.mlir.dialects.arith import (
+    Formula,
+    as_signed,
+    each,
+    on_any,
+    on_integers,
+    primitive,
+    register,
+)
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
@@ -14,9 +22,14 @@ from tilefit.ops import elementwise as ops
 
 _SAME_NAME = ("exp", "log", "sqrt", "erf", "tanh", "sin", "cos", "floor", "ceil", "trunc", "fma")
 FLOAT_FUNCTIONS: dict[str, Formula] = {
-    **{name: partial(apply, name) for name in _SAME_NAME},
+    **{name: primitive(name) for name in _SAME_NAME},
     "absf": abs,
     "abs": abs,
+    "acos": ops.arccosine,
+    "acosh": ops.area_cosine,
+    "asin": ops.arcsine,
+    "asinh": ops.area_sine,
+    "atanh": ops.area_tangent,
     "atan": ops.arctangent,
     "atan2": ops.arctangent2,
     "cbrt": lambda x: ops.copy_sign(apply("pow", abs(x), 1 / 3), x),
@@ -31,7 +44,7 @@ FLOAT_FUNCTIONS: dict[str, Formula] = {
     "log2": lambda x: apply("log", x) / math.log(2),
     "powf": ops.power,
     "round": ops.round_half_away,
-    "roundeven": partial(apply, "round"),
+    "roundeven": primitive("round"),
     "rsqrt": lambda x: 1 / apply("sqrt", x),
     "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) * 0.5,
     "tan": lambda x: apply("sin", x) / apply("cos", x),
@@ -43,7 +56,7 @@ _TESTS: dict[str, Formula] = {
 }
 
 for _name, _formula in FLOAT_FUNCTIONS.items():
-    register(f"math.{_name}", partial(lambda formula, _: formula, _formula), is_float=True)
+    register(f"math.{_name}", on_any(_formula), is_float=True)
 for _name, _formula in _TESTS.items():
     lowers(f"math.{_name}")(partial(each, formula=_formula, dtype=BOOL))
 register("math.absi", on_integers(as_signed, abs), is_float=False)

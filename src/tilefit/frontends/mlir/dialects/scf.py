@@ -34,6 +34,10 @@ def _loaded(tensors: Sequence[Tensor], types: Sequence[Type]) -> tuple[Any, ...]
     return tuple(x if t.is_tensor else x[()] for x, t in zip(tensors, types, strict=True))
 
 
+def _is_long(value: Any) -> bool:
+    return isinstance(value, Scalar) and len(list(walk(value))) > _MOST_TERMS
+
+
 def _only_if(condition: Scalar, value: Scalar) -> Scalar:
     """Keep a branch's checks from firing where the other branch is taken."""
     guard = [(dynamic(cast(~condition, I64), 2), 1)]
@@ -52,7 +56,7 @@ def if_(op: Op) -> tuple[Any, ...]:
             values = op.run(number, [], condition=holds if outer is None else outer & holds)
             sides.append([_only_if(holds, value) for value in values])
         return tuple(select(condition, *pair) for pair in zip(*sides, strict=True))
-    then, otherwise = (lambda n=n: _stored(op.run(n, []), types) for n in (0, 1))
+    then, otherwise = (lambda n=n: _stored(op.run(n, [], is_certain=False), types) for n in (0, 1))
     return _loaded(control.branch(condition, then, otherwise, _kinds(types)), types)
 
 
@@ -75,28 +79,24 @@ def for_(op: Op) -> tuple[Any, ...]:
         require(known_step < 1, "the step must be positive")
     count, types = apply("max", (stop - start + step - 1) / step, 0), _result_types(op)
 
-    def body(round_: Index, carried: Sequence[Any]) -> list[Any]:
-        return op.run(0, [cast(start + index_value(round_) * step, op[0].dtype), *carried])
+    def body(round_: Index, carried: Sequence[Any], **changes: Any) -> list[Any]:
+        counter = cast(start + index_value(round_) * step, op[0].dtype)
+        return op.run(0, [counter, *carried], **changes)
 
     known, values = op.known_index(count), op.operands[3:]
     in_body = op.scope.loop is not None
-    if isinstance(known, int) and known <= (
-        _MOST_UNROLLED_IN_A_BODY if in_body else _MOST_UNROLLED
-    ):
+    most = _MOST_UNROLLED_IN_A_BODY if in_body else _MOST_UNROLLED
+    if isinstance(known, int) and known <= most:
         for round_ in range(known):
             values = body(round_, values)
-            if not in_body and any(
-                isinstance(x, Scalar) and len(list(walk(x))) > _MOST_TERMS for x in values
-            ):
+            if not in_body and any(map(_is_long, values)):
                 values = list(_loaded(_stored(values, types), types))
         return tuple(values)
     if in_body:
-        fail(
-            f"inside an op's body, a loop must have a fixed count of at most {_MOST_UNROLLED_IN_A_BODY}"
-        )
+        fail(f"inside an op's body, a loop must have a fixed count of at most {most}")
 
     def each_round(round_: Index, *carried: Tensor) -> list[Tensor]:
-        return _stored(body(round_, _loaded(carried, types)), types)
+        return _stored(body(round_, _loaded(carried, types), is_certain=False), types)
 
     return _loaded(control.repeat(count, _stored(values, types), each_round, _kinds(types)), types)
 
@@ -111,7 +111,7 @@ def while_(op: Op) -> tuple[Any, ...]:
         return _stored(op.run(0, _loaded(values, carried)), [parse_type("i1"), *types])
 
     def body(*values: Tensor) -> list[Tensor]:
-        return _stored(op.run(1, _loaded(values, types)), carried)
+        return _stored(op.run(1, _loaded(values, types), is_certain=False), carried)
 
     initial = _stored(op.operands, carried)
     return _loaded(control.repeat_while(initial, test, body, _kinds(carried), _kinds(types)), types)

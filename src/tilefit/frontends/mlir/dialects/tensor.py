@@ -1,14 +1,12 @@
-"""The tensor dialect, with packing and unpacking."""
+"""The tensor dialect, but for slices and packing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tilefit.frontends.mlir.syntax import DYNAMIC
 from tilefit.frontends.mlir.table import Op, check_type, lowers
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_in, linearize
@@ -28,7 +26,7 @@ from tilefit.ir.scalar import (
 )
 from tilefit.ir.term import find
 from tilefit.ops import movement
-from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal
+from tilefit.ops.builder import compute, fail, require, require_equal
 from tilefit.ops.movement import checked_index
 from tilefit.reference.interpreter import run_node
 
@@ -104,11 +102,12 @@ def extract(op: Op) -> Scalar:
 def insert(op: Op) -> Tensor:
     value, x = op[0], op[1]
     place = _positions(op, x, op.operands[2:])
-    return compute(
-        x.shape,
-        lambda *at: within([(i - p, 1) for i, p in zip(at, place, strict=True)], value, x[at]),
-        x.dtype,
-    )
+
+    def element(*at: Index) -> Scalar:
+        is_there = [(index - wanted, 1) for index, wanted in zip(at, place, strict=True)]
+        return within(is_there, value, x[at])
+
+    return compute(x.shape, element, x.dtype)
 
 
 @lowers("tensor.splat", "flow.tensor.splat")
@@ -127,11 +126,10 @@ def from_elements(op: Op) -> Tensor:
         middle = (first + end) // 2
         return select(at < middle, choose(at, first, middle), choose(at, middle, end))
 
-    return compute(
-        shape,
-        lambda *at: choose(index_value(linearize(at, shape)), 0, len(op.operands)),
-        op.type.dtype,
-    )
+    def element(*at: Index) -> Scalar:
+        return choose(index_value(linearize(at, shape)), 0, len(op.operands))
+
+    return compute(shape, element, op.type.dtype)
 
 
 def _generated(op: Op, at: Sequence[Index]) -> Scalar:
@@ -148,9 +146,8 @@ def generate(op: Op) -> Tensor:
 @lowers("tensor.pad")
 def pad(op: Op) -> Tensor:
     x, dynamic = op[0], iter(op.operands[1:])
-    low, high = (
-        list(map(op.extent, op.mixed(name, dynamic))) for name in ("static_low", "static_high")
-    )
+    low = list(map(op.extent, op.mixed("static_low", dynamic)))
+    high = list(map(op.extent, op.mixed("static_high", dynamic)))
     shape = [a + extent + b for a, extent, b in zip(low, x.shape, high, strict=True)]
 
     def element(*at: Index) -> Scalar:
@@ -169,10 +166,8 @@ def concat(op: Op) -> Tensor:
 
 @lowers("tensor.collapse_shape")
 def collapse_shape(op: Op) -> Tensor:
-    groups = op.attribute("reassociation")
-    return movement.reshape(
-        op[0], [ix.product(op[0].shape[axis] for axis in group) for group in groups]
-    )
+    x, groups = op[0], op.attribute("reassociation")
+    return movement.reshape(x, [ix.product(x.shape[axis] for axis in group) for group in groups])
 
 
 @lowers("tensor.expand_shape")
@@ -185,9 +180,8 @@ def expand_shape(op: Op) -> Tensor:
         # One open extent follows from the others, which keeps its relation to the source plain.
         open_axes = [axis for axis in group if declared[axis] is None]
         if len(open_axes) == 1:
-            shape[open_axes[0]] = ix.floordiv(
-                extent, ix.product(declared[a] or 0 for a in group if a not in open_axes)
-            )
+            others = ix.product(declared[axis] or 0 for axis in group if axis not in open_axes)
+            shape[open_axes[0]] = ix.floordiv(extent, others)
     if any(extent is None for extent in shape):
         fail("without `output_shape`, a group can have only one dynamic extent")
     return movement.reshape(x, list(map(op.extent, shape)))
@@ -195,123 +189,6 @@ def expand_shape(op: Op) -> Tensor:
 
 @lowers("tensor.reshape")
 def reshape(op: Op) -> Tensor:
-    extents = enumerate(op.type.shape)
-    return movement.reshape(
-        op[0], [op.extent(cast(op[1][axis], I64)) if n is None else n for axis, n in extents]
-    )
-
-
-@dataclass(frozen=True)
-class Slice:
-    """Of a tensor. `kept` are the axes that the part has: unit axes may be left out."""
-
-    offsets: list[Index]
-    sizes: list[Index]
-    strides: list[Index]
-    kept: list[int]
-
-    @staticmethod
-    def of(op: Op, whole: Tensor, part: Sequence[Any], dynamic: Iterator[Any]) -> Slice:
-        starts, lengths, steps = (
-            op.mixed(f"static_{n}", dynamic) for n in ("offsets", "sizes", "strides")
-        )
-        sizes, strides = list(map(op.extent, lengths)), list(map(op.extent, steps))
-        offsets = []
-        for start, size, stride, extent in zip(starts, sizes, strides, whole.shape, strict=True):
-            reach, known = (size - 1) * stride, op.known_index(start)
-            if known is None:
-                require_at_most(reach + 1, extent, "the slice is larger than the tensor")
-                known = checked_index(start, extent - reach)
-            else:
-                outside = ix.maximum(
-                    0, -known, -known - reach, known + 1 - extent, known + reach + 1 - extent
-                )
-                require(outside * ix.clamp(size, 0, 1), "the slice reaches outside the tensor")
-            offsets.append(known)
-        kept: list[int] = []
-        for axis, size in enumerate(op.integers("static_sizes")):
-            if (
-                size != 1
-                or (len(kept) < len(part) and part[len(kept)] == 1)
-                or len(part) == len(sizes)
-            ):
-                kept.append(axis)
-        return Slice(offsets, sizes, strides, kept)
-
-    def read(self, whole: Tensor) -> Tensor:
-        def element(*at: Index) -> Scalar:
-            steps = dict(zip(self.kept, at, strict=True))
-            places = enumerate(zip(self.offsets, self.strides, strict=True))
-            return whole[
-                [offset + steps.get(axis, 0) * stride for axis, (offset, stride) in places]
-            ]
-
-        return compute([self.sizes[axis] for axis in self.kept], element, whole.dtype)
-
-    def write(self, whole: Tensor, part: Tensor) -> Tensor:
-        if part.dtype is not whole.dtype or not all(ix.at_most(0, n) for n in self.strides):
-            fail(f"{part} cannot be inserted into {whole} with these strides")
-        for axis, extent in zip(self.kept, part.shape, strict=True):
-            require_equal(
-                self.sizes[axis], extent, "the slice and the inserted tensor differ in an extent"
-            )
-
-        def element(*at: Index) -> Scalar:
-            moves = [
-                (i - offset, n) for i, offset, n in zip(at, self.offsets, self.strides, strict=True)
-            ]
-            steps = [ix.floordiv(*move) for move in moves]
-            bounds = [*zip(steps, self.sizes, strict=True), *((ix.mod(*move), 1) for move in moves)]
-            return within(bounds, part[[steps[axis] for axis in self.kept]], whole[at])
-
-        return compute(whole.shape, element, whole.dtype)
-
-
-@lowers("tensor.extract_slice")
-def extract_slice(op: Op) -> Tensor:
-    return Slice.of(op, op[0], op.type.shape, iter(op.operands[1:])).read(op[0])
-
-
-@lowers("tensor.insert_slice")
-def insert_slice(op: Op) -> Tensor:
-    return Slice.of(op, op[1], op.types[0].shape, iter(op.operands[2:])).write(op[1], op[0])
-
-
-def _tiling(op: Op, plain: Tensor, packed: Tensor) -> tuple[list[int], dict[int, Index]]:
-    """The order of the outer axes, and the tile size of each axis that has one."""
-    order = op.integers("outer_dims_perm") if op.get("outer_dims_perm") else list(range(plain.rank))
-    tiles = dict(zip(op.integers("inner_dims_pos"), packed.shape[plain.rank :], strict=True))
-    if sorted(order) != list(range(plain.rank)) or not set(tiles) <= set(order):
-        fail(f"the axes do not suit {plain}")
-    for axis, count in zip(order, packed.shape, strict=False):
-        require_at_most(
-            plain.shape[axis], count * tiles.get(axis, 1), "the tiles do not cover the tensor"
-        )
-    return order, tiles
-
-
-@lowers("linalg.pack")
-def pack(op: Op) -> Tensor:
-    x, packed = op[0], op[1]
-    order, tiles = _tiling(op, x, packed)
-    dynamic_tiles = op.integers("static_inner_tiles", "inner_tiles").count(DYNAMIC)
-    fill = op[2] if len(op.operands) > 2 + dynamic_tiles else 0
-
-    def element(*at: Index) -> Scalar:
-        inner = dict(zip(tiles, at[x.rank :], strict=True))
-        source = [at[order.index(a)] * tiles.get(a, 1) + inner.get(a, 0) for a in range(x.rank)]
-        return within(zip(source, x.shape, strict=True), x[source], fill)
-
-    return compute(packed.shape, element, x.dtype)
-
-
-@lowers("linalg.unpack")
-def unpack(op: Op) -> Tensor:
-    packed, plain = op[0], op[1]
-    order, tiles = _tiling(op, plain, packed)
-
-    def element(*at: Index) -> Scalar:
-        outer = (ix.floordiv(at[axis], tiles.get(axis, 1)) for axis in order)
-        return packed[[*outer, *(ix.mod(at[axis], size) for axis, size in tiles.items())]]
-
-    return compute(plain.shape, element, packed.dtype)
+    x, sizes = op.operands
+    dynamic = [cast(sizes[axis], I64) for axis, n in enumerate(op.type.shape) if n is None]
+    return movement.reshape(x, op.shape(op.type, dynamic))

@@ -1,5 +1,16 @@
 """The torch dialect. Importing a module adds its ops to the table; `onnx_ops` loads on demand."""
 
-from tilefit.frontends.mlir.torch import elementwise, layers, movement, reductions, values
+from tilefit.frontends.mlir.torch import (
+    elementwise,
+    indexing,
+    matrix,
+    movement,
+    reductions,
+    resize,
+    values,
+    windows,
+)
 
-__all__ = ["elementwise", "layers", "movement", "reductions", "values"]
+__all__ = [
+    "elementwise", "indexing", "matrix", "movement", "reductions", "resize", "values", "windows",
+]  # fmt: skip

@@ -99,3 +99,8 @@ def mapped(
         )
 
     return elementwise(element, *tensors, dtype=result or dtype)
+
+
+def require_same_type(*tensors: Tensor) -> None:
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        fail(f"the element types of {' and '.join(map(str, tensors))} differ")

@@ -19,9 +19,10 @@ from tilefit.ops.builder import compute
 
 Formula = Callable[..., Scalar]
 
-_MATH = (
-    "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc tanh sin cos tan atan atan2 sinh cosh"
-)
+_MATH = """
+    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc sin cos tan sinh cosh tanh
+    asin acos atan atan2 asinh acosh atanh
+"""
 _ON_FLOATS: dict[str, Formula] = {
     **{name: FLOAT_FUNCTIONS[name] for name in _MATH.split()},
     "reciprocal": lambda x: 1 / x,
@@ -113,13 +114,12 @@ def _on_any(formula: Formula, op: Op, *values: Any) -> Tensor:
 
 def _test(formula: Formula, op: Op, *values: Any) -> Tensor:
     dtype = promoted(*values)
-    # A number is rounded to the tensor's type before it is compared.
-    return mapped(
-        lambda *xs: formula(*(cast(x, dtype) if isinstance(x, Const) else x for x in xs)),
-        dtype,
-        *values,
-        result=BOOL,
-    )
+
+    def rounded(x: Scalar) -> Scalar:
+        """A number is rounded to the tensor's type before it is compared."""
+        return cast(x, dtype) if isinstance(x, Const) else x
+
+    return mapped(lambda *xs: formula(*map(rounded, xs)), dtype, *values, result=BOOL)
 
 
 for _table, _lowering in ((_ON_FLOATS, _on_floats), (_ON_ANY, _on_any), (_TESTS, _test)):
@@ -144,27 +144,21 @@ def divide(op: Op, x: Any, y: Any, mode: str | None) -> Tensor:
 @aten("clamp", "clamp.Tensor")
 def clamp(op: Op, x: Tensor, low: Any, high: Any) -> Tensor:
     dtype = result_type(op, promoted(*(value for value in (x, low, high) if value is not None)))
-    return mapped(
-        ops.clip,
-        dtype,
-        x,
-        dtype.lowest if low is None else low,
-        dtype.highest if high is None else high,
-    )
+    low, high = dtype.lowest if low is None else low, dtype.highest if high is None else high
+    return mapped(ops.clip, dtype, x, low, high)
 
 
 @aten("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
 def where(op: Op, condition: Tensor, *choices: Any) -> Tensor:
     dtype = result_type(op, promoted(*choices))
-    tensors = (
-        x if isinstance(x, Tensor) else compute((), partial(number, x, dtype)) for x in choices
-    )
-    return ops.elementwise(
-        lambda c, *xs: select(cast(c, BOOL), *(number(x, dtype) for x in xs)),
-        condition,
-        *tensors,
-        dtype=dtype,
-    )
+
+    def choose(test: Scalar, first: Scalar, second: Scalar) -> Scalar:
+        return select(cast(test, BOOL), number(first, dtype), number(second, dtype))
+
+    def as_tensor(x: Any) -> Tensor:
+        return x if isinstance(x, Tensor) else compute((), lambda: number(x, dtype))
+
+    return ops.elementwise(choose, condition, *map(as_tensor, choices), dtype=dtype)
 
 
 @aten("masked_fill.Scalar", "masked_fill.Tensor")

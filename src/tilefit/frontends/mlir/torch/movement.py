@@ -7,13 +7,13 @@ from typing import Any
 from tilefit.frontends.mlir.table import Op
 from tilefit.frontends.mlir.torch.aten import aten, number, promoted, result_type
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar
 from tilefit.ops import movement as ops
 from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require
-from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, convert
+from tilefit.ops.elementwise import broadcast_to, convert
 
 
 @aten("view", "reshape", "_unsafe_view", "_reshape_alias", "view_copy")
@@ -54,9 +54,6 @@ aten("unsqueeze")(lambda op, x, axis: ops.unsqueeze(x, [axis]))
 aten("permute")(lambda op, x, order: ops.transpose(x, [normalize_axis(a, x.rank) for a in order]))
 aten("t", "numpy_T")(lambda op, x: ops.transpose(x, range(x.rank)[::-1]))
 aten("expand_as")(lambda op, x, other: broadcast_to(x, other.shape))
-aten("index_select")(lambda op, x, axis, at: ops.take(x, ops.reshape(at, [at.size]), axis))
-aten("gather")(lambda op, x, axis, at, *_: ops.take_along_axis(x, at, axis))
-aten("embedding")(lambda op, table, at, *_: ops.take(table, at, 0))
 
 
 @aten("transpose.int")
@@ -89,13 +86,17 @@ def slice_(op: Op, x: Tensor, axis: int, start: Any, stop: Any, step: int) -> Te
     return ops.slice_axis(x, axis, *ends, step) if step > 0 else fail("the step must be positive")
 
 
+def wrapped_index(at: Index, extent: Index) -> Index:
+    """A negative index counts from the back."""
+    return at + extent * ix.clamp(-at, 0, 1)
+
+
 @aten("select.int")
 def select_(op: Op, x: Tensor, axis: int, at: Any) -> Tensor:
-    axis, at = normalize_axis(axis, x.rank), op.extent(at)
-    at += x.shape[axis] * ix.clamp(-at, 0, 1)
-    require(
-        ix.maximum(0, -at, at + 1 - x.shape[axis]), "the index is out of range", at, x.shape[axis]
-    )
+    axis = normalize_axis(axis, x.rank)
+    extent = x.shape[axis]
+    at = wrapped_index(op.extent(at), extent)
+    require(ix.maximum(0, -at, at + 1 - extent), "the index is out of range", at, extent)
     return ops.squeeze(ops.narrow(x, axis, at, 1), [axis])
 
 
@@ -133,6 +134,20 @@ def flip(op: Op, x: Tensor, axes: list[int]) -> Tensor:
     return x
 
 
+@aten("roll")
+def roll(op: Op, x: Tensor, shifts: list[Any], axes: list[int]) -> Tensor:
+    if not axes:
+        return ops.reshape(roll(op, ops.reshape(x, [x.size]), shifts, [0]), x.shape)
+
+    def element(*at: Index) -> Scalar:
+        source = list(at)
+        for axis, shift in zip(axes, shifts, strict=True):
+            source[axis] = ix.mod(source[axis] - op.extent(shift), x.shape[axis])
+        return x[source]
+
+    return compute(x.shape, element, x.dtype)
+
+
 @aten("pad")
 def pad(op: Op, x: Tensor, amounts: list[Any], mode: str, value: Any = None) -> Tensor:
     sides = [op.extent(amount) for amount in amounts] + [0] * (2 * x.rank - len(amounts))
@@ -147,30 +162,3 @@ aten(*(f"reflection_pad{n}d" for n in (1, 2, 3)))(lambda op, x, n: pad(op, x, n,
 aten(*(f"replication_pad{n}d" for n in (1, 2, 3)))(lambda op, x, n: pad(op, x, n, "replicate"))
 aten("triu")(lambda op, x, shift: ops.triangle(x, number(shift, I64), upper=True))
 aten("tril")(lambda op, x, shift: ops.triangle(x, number(shift, I64), upper=False))
-
-
-@aten("index.Tensor", "index.Tensor_hacked_twin", "_unsafe_index.Tensor")
-def index(op: Op, x: Tensor, indices: list[Tensor | None]) -> Tensor:
-    """As NumPy's advanced indexing."""
-    given = {axis: at for axis, at in enumerate(indices) if at is not None}
-    if any(at.dtype is BOOL for at in given.values()):
-        fail("indexing with a mask is not supported")
-    picks = broadcast_shapes(*(at.shape for at in given.values()))
-    spread = {axis: broadcast_to(at, picks) for axis, at in given.items()}
-    others = [axis for axis in range(x.rank) if axis not in given]
-    first = min(given) if max(given) - min(given) < len(given) else 0
-
-    def element(*at: Index) -> Scalar:
-        picked, rest = (
-            at[first : first + len(picks)],
-            iter((*at[:first], *at[first + len(picks) :])),
-        )
-        return x[
-            [
-                ops.position(spread[a], picked, n) if a in given else next(rest)
-                for a, n in enumerate(x.shape)
-            ]
-        ]
-
-    kept = [x.shape[axis] for axis in others]
-    return compute((*kept[:first], *picks, *kept[first:]), element, x.dtype)

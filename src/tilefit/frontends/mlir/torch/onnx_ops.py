@@ -23,13 +23,9 @@ def _opset(op: Op) -> int:
 
 
 def _value(op: Op, value: Any) -> Any:
-    return (
-        op.array(value)
-        if isinstance(value, Dense)
-        else str(value)
-        if isinstance(value, str)
-        else value
-    )
+    if isinstance(value, Dense):
+        return op.array(value)
+    return str(value) if isinstance(value, str) else value
 
 
 def _proto(op_type: str, node: Node) -> onnx.NodeProto:

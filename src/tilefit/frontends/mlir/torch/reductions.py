@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,12 +15,12 @@ from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
-from tilefit.ir.scalar import Scalar, apply
+from tilefit.ir.scalar import Scalar, apply, const
 from tilefit.ops import reductions as ops
 from tilefit.ops import serial
 from tilefit.ops.attention import masked_softmax
 from tilefit.ops.builder import fail
-from tilefit.ops.elementwise import convert, elementwise, full
+from tilefit.ops.elementwise import convert, elementwise, full, power
 from tilefit.ops.movement import reshape, squeeze, take_along_axis
 
 
@@ -29,7 +30,7 @@ def _axes(x: Tensor, axes: Any) -> Sequence[int]:
     return axes if isinstance(axes, list) else [axes]
 
 
-def _finish(op: Op, result: Tensor, x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
+def _finish(result: Tensor, x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
     result = convert(result, x.dtype)
     return result if keep else squeeze(result, axes)
 
@@ -39,7 +40,7 @@ def _accumulator(op: Op, x: Tensor, code: int | None) -> Tensor:
 
 
 def _reduce(reducer: Reducer, op: Op, x: Tensor, axes: Any = None, keep: bool = False) -> Tensor:
-    return _finish(op, ops.reduce(reducer, x, _axes(x, axes)), x, _axes(x, axes), keep)
+    return _finish(ops.reduce(reducer, x, _axes(x, axes)), x, _axes(x, axes), keep)
 
 
 def _total(
@@ -51,7 +52,7 @@ def _total(
 @aten("mean.dim")
 def mean(op: Op, x: Tensor, axes: Any, keep: bool, code: int | None) -> Tensor:
     x = _accumulator(op, x, code)
-    return _finish(op, ops.mean(x, _axes(x, axes)), x, _axes(x, axes), keep)
+    return _finish(ops.mean(x, _axes(x, axes)), x, _axes(x, axes), keep)
 
 
 def _position(reducer: Reducer, op: Op, x: Tensor, axis: int | None, keep: bool) -> Tensor:
@@ -80,11 +81,6 @@ aten("argmax")(partial(_position, ARGMAX))
 aten("argmin")(partial(_position, ARGMIN))
 aten("max.dim")(partial(_extreme, MAX, ARGMAX))
 aten("min.dim")(partial(_extreme, MIN, ARGMIN))
-aten("logsumexp")(
-    lambda op, x, axes, keep: _finish(
-        op, ops.log_sum_exp(x, _axes(x, axes)), x, _axes(x, axes), keep
-    )
-)
 aten("softmax.int", "_softmax")(
     lambda op, x, axis, _: ops.softmax(_accumulator(op, x, None), [axis])
 )
@@ -100,6 +96,12 @@ aten("cumprod")(
 )
 
 
+@aten("logsumexp")
+def log_sum_exp(op: Op, x: Tensor, given: Any, keep: bool) -> Tensor:
+    axes = _axes(x, given)
+    return _finish(ops.log_sum_exp(x, axes), x, axes, keep)
+
+
 @aten("var_mean.correction", "var_mean.dim")
 def var_mean(op: Op, x: Tensor, given: Any, correction: Any, keep: bool) -> tuple[Tensor, Tensor]:
     axes, dtype = _axes(x, given), x.dtype.compute
@@ -107,10 +109,34 @@ def var_mean(op: Op, x: Tensor, given: Any, correction: Any, keep: bool) -> tupl
     squares = elementwise(lambda value: value * value, elementwise(Scalar.__sub__, x, centre))
     freedom = apply("max", count - number(1 if correction is None else correction, dtype), 0)
     variance = elementwise(lambda total: total / freedom, ops.reduce(SUM, squares, axes))
-    return _finish(op, variance, x, axes, keep), _finish(op, centre, x, axes, keep)
+    return _finish(variance, x, axes, keep), _finish(centre, x, axes, keep)
 
 
 aten("var.correction", "var.dim")(lambda *operands: var_mean(*operands)[0])
+
+
+@aten("std.correction", "std.dim")
+def std(op: Op, x: Tensor, *options: Any) -> Tensor:
+    variance, _ = var_mean(op, convert(x, x.dtype.compute), *options)
+    return elementwise(partial(apply, "sqrt"), variance, dtype=x.dtype)
+
+
+@aten("linalg_vector_norm", "norm.ScalarOpt_dim")
+def vector_norm(
+    op: Op, x: Tensor, order: float | None, given: Any, keep: bool, code: int | None = None
+) -> Tensor:
+    x, axes = _accumulator(op, x, code), _axes(x, given)
+    degree, sizes = 2 if order is None else order, elementwise(abs, x)
+    if math.isinf(degree):
+        norm = ops.reduce(MAX if degree > 0 else MIN, sizes, axes)
+    elif degree == 0:
+        norm = ops.reduce(SUM, convert(convert(sizes, BOOL), sizes.dtype), axes)
+    else:
+        powers = elementwise(lambda size: power(size, const(degree, size.dtype)), sizes)
+        total = ops.reduce(SUM, powers, axes)
+        root = const(1 / degree, total.dtype)
+        norm = elementwise(lambda t: apply("sqrt", t) if degree == 2 else power(t, root), total)
+    return _finish(norm, x, axes, keep)
 
 
 @aten("topk")
@@ -122,6 +148,7 @@ def top_k(
 
 
 aten("sort")(lambda op, x, axis, descending: top_k(op, x, x.shape[axis], axis, descending))
+aten("argsort")(lambda op, x, axis, down: top_k(op, x, x.shape[axis], axis, down)[1])
 
 
 @aten("native_layer_norm", "layer_norm")

@@ -45,6 +45,8 @@ lowers("torch.prim.device")(lambda op: "cpu")
 lowers("torch.prim.dtype")(lambda op: scalar_type_code(op[0].dtype))
 lowers("torch.aten.__getitem__.t", "torch.prim.TupleIndex")(lambda op: op[0][op[1]])
 lowers("torch.aten.len.t")(lambda op: len(op[0]))
+aten("all.bool")(lambda op, tests: ix.minimum(1, *tests))
+aten("any.bool")(lambda op, tests: ix.maximum(0, *tests))
 lowers("torch.aten.size")(lambda op: list(op[0].shape))
 lowers("torch.aten.size.int", "torch.aten.sym_size.int")(lambda op: op[0].shape[op[1]])
 lowers("torch.aten.dim")(lambda op: op[0].rank)
@@ -66,11 +68,9 @@ def same(op: Op, x: Any, *_: Any) -> Any:
 
 @lowers("torch.tensor_static_info_cast", "torch_c.to_builtin_tensor", "torch_c.from_builtin_tensor")
 def same_tensor(op: Op) -> Tensor:
-    x: Tensor = (
-        convert(op[0], op.type.dtype)
-        if op[0].dtype.is_integer and op.type.element != "unk"
-        else op[0]
-    )
+    x: Tensor = op[0]
+    if x.dtype.is_integer and op.type.element != "unk":  # only torch's integers have a sign
+        x = convert(x, op.type.dtype)
     check_type(x, op.type)
     return x
 

@@ -1,0 +1,67 @@
+"""aten's matrix products and attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilefit.frontends.mlir.table import Op
+from tilefit.frontends.mlir.torch.aten import aten, mapped, number, require_same_type
+from tilefit.ir import index as ix
+from tilefit.ir.graph import Tensor
+from tilefit.ir.scalar import Scalar
+from tilefit.ops.attention import attention
+from tilefit.ops.builder import compute, fail, replaced, require
+from tilefit.ops.elementwise import broadcast_to
+from tilefit.ops.matrix import matmul, transpose_matrices
+
+
+@aten("mm", "bmm", "matmul", "mv", "dot")
+def product(op: Op, lhs: Tensor, rhs: Tensor) -> Tensor:
+    require_same_type(lhs, rhs)
+    return matmul(lhs, rhs)
+
+
+@aten("addmm", "baddbmm")
+def add_product(op: Op, addend: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """With `beta` at zero the addend is not read, so a NaN in it does not spread."""
+    result = product(op, lhs, rhs)
+    if alpha != 1:
+        result = mapped(Scalar.__mul__, lhs.dtype, result, alpha)
+    if beta == 0:
+        return result
+    addend = addend if beta == 1 else mapped(Scalar.__mul__, lhs.dtype, addend, beta)
+    return mapped(Scalar.__add__, lhs.dtype, result, broadcast_to(addend, result.shape))
+
+
+@aten("linear")
+def linear(op: Op, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    return add_product(op, bias or x, x, transpose_matrices(weights), int(bias is not None), 1)
+
+
+@aten("scaled_dot_product_attention")
+def scaled_attention(
+    op: Op,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: Any,
+    shares_heads: bool = False,
+) -> Tensor:
+    require_same_type(query, key, value)
+    if dropout:
+        fail("dropout is not supported")
+
+    def for_each_head(x: Tensor) -> Tensor:
+        heads, axis = query.shape[-3], x.rank - 3
+        require(ix.mod(heads, x.shape[axis]), "the head counts do not divide", heads, x.shape[axis])
+        group = ix.floordiv(heads, x.shape[axis])
+        shape = replaced(x.shape, axis, heads)
+        return compute(shape, lambda *at: x[replaced(at, axis, at[axis] // group)], x.dtype)
+
+    if shares_heads:
+        key, value = for_each_head(key), for_each_head(value)
+    factor = None if scale is None else number(scale, query.dtype)
+    return attention(query, key, value, mask, factor, is_causal=bool(is_causal))

@@ -1,0 +1,106 @@
+"""The programs that users reported, in `../shared/cases`, under the smallest stack limit."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mlir_support import f32, sample, softmax
+from support import as_list, assert_close
+
+import tilefit
+from tilefit.ir.dtypes import BY_NAME
+
+CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"
+UNSUPPORTED = ("matmul_fp8_dynamic_rows", "rfft_16384")
+REPORTS = sorted({path.parent.name for path in CASES.glob("reports/*/*.mlir")} - {*UNSUPPORTED})
+STACK = 2048
+
+pytestmark = [
+    pytest.mark.skipif(not CASES.is_dir(), reason="../shared/cases is absent"),
+    pytest.mark.filterwarnings("error"),
+]
+
+
+def load(path):
+    module = tilefit.compile(CASES / path, limits={"stack": STACK})
+    assert max(kernel.stack_bytes for kernel in module._contents.header.kernels) <= STACK
+    return tilefit.load(module)
+
+
+def read_value(folder, text):
+    """A file, a bare number, or `2x2xf32=` and then all elements or one for all."""
+    if text.endswith(".npy"):
+        return np.load(folder / text)
+    if "=" not in text:
+        return f32(text) if "." in text else np.array(int(text), np.int32)
+    type_, values = text.split("=")
+    *shape, element = type_.split("x")
+    numbers = np.array(values.replace("[", " ").replace("]", " ").split(), float)
+    numbers, shape = numbers.astype(BY_NAME[element].numpy), list(map(int, shape))
+    return np.full(shape, numbers[0]) if numbers.size == 1 else numbers.reshape(shape)
+
+
+@pytest.mark.parametrize("name", REPORTS)
+def test_reports(name):
+    folder = CASES / "reports" / name
+    case, model = json.loads((folder / "case.json").read_text()), load(folder / "model.mlir")
+    if case["compile_only"]:
+        return
+    results = model[case["function"]](*(read_value(folder, text) for text in case["inputs"]))
+    for result, text in zip(as_list(results), case["expected"], strict=True):
+        expected = read_value(folder, text)
+        np.testing.assert_allclose(result, expected, case["rtol"], case["atol"], strict=True)
+
+
+@pytest.mark.parametrize("level", ["linalg", "torch", "torch_raw"])
+def test_tiny_vae(level):
+    result = load(f"tiny_vae/{level}.mlir")(np.load(CASES / "tiny_vae/input.npy"))
+    assert_close([result], [np.load(CASES / "tiny_vae/expected.npy")])
+
+
+@pytest.mark.parametrize("name", ["transpose_b_16384", "dispatch_2024", "dispatch_2026"])
+def test_linear_layer(name):
+    x, weights, bias = sample(16384, 512), sample(512, 512), sample(512)
+    result = load(f"budget/matmul_{name}.mlir")(x, weights, bias)
+    assert_close([result[::43]], [x[::43] @ weights.T + bias])
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "element", "tolerance"),
+    [
+        ("vae_attention_empty_operand", 4096, "f32", 2e-5),
+        ("vae_attention_baddbmm_torch", 4096, "f32", 2e-5),
+        ("upscaler_vae_attention_f16", 16384, "f16", 2e-3),
+    ],
+)
+def test_attention(name, length, element, tolerance):
+    q, k, v = (sample(1, length, 512, element=element, seed=seed) for seed in range(3))
+    result = load(f"budget/{name}.mlir")(q, k, v)[0, ::273]
+    expected = softmax(f32(q[0, ::273]) @ f32(k[0]).T / 512**0.5) @ f32(v[0])
+    scale = np.abs(expected).max()
+    np.testing.assert_allclose(f32(result), expected, rtol=0, atol=tolerance * scale)
+
+
+def test_pointwise_convolution():
+    image, weights = sample(1, 128, 4, 256), sample(257, 128, 1, 1)
+    bias = f32(np.arange(257) / 256 - 0.5)[:, None, None]
+    expected = np.tensordot(weights[..., 0, 0], image[0], 1) + bias
+    assert_close([load("budget/conv1x1_257_channels.mlir")(image, weights)], [expected[None]])
+
+
+def test_residual_convolution():
+    shapes = (1, 512, 128, 128), (512, 512, 3, 3), (512,)
+    x, weights, bias = (sample(*shape, element="f16") for shape in shapes)
+    result = load("budget/upscaler_vae_conv_f16.mlir")(x, weights, bias)
+    padded = np.pad(f32(x[0]), ((0, 0), (1, 1), (1, 1)))
+    for row, column in ((0, 0), (0, 127), (127, 5), (61, 64), (127, 127)):
+        window = padded[:, row : row + 3, column : column + 3]
+        expected = np.tensordot(f32(weights), window, 3) + bias + x[0, :, row, column]
+        assert_close([f32(result[0, :, row, column])], [expected], 1e-3)
+
+
+def test_requantising():
+    pairs = sample(1024, 7, 7, 2, element="i8")
+    expected = np.clip(f32(pairs) + 4, 0, 1).astype(np.int8)[..., ::-1]
+    assert_close([load("budget/dequant_slice_concat.mlir")(pairs)], [expected])
