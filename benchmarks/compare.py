@@ -11,16 +11,20 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from engine import THREADS
 from models import MODELS
 
 HERE, TOOLS = Path(__file__).parent, Path(sys.executable).parent
 TOLERANCE = 1e-3
 PUBLISHED = ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 PUBLISHED_SIZES = [(1, 1), (1, 16), (1, 128), (3, 37), (8, 64), (2, 512)]
+MLIR_FORMS = ("linalg", "torch", "raw")
 IREE_FLAGS = [
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
@@ -55,6 +59,10 @@ def compile_times(source: Path, base: Path, *, with_iree: bool) -> dict[str, flo
     return {"tilefit": min(ours), "iree": min(theirs, default=np.nan)}
 
 
+def distance(answer: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.abs(answer - expected).max() / np.abs(expected).max())
+
+
 def measure(files: dict[str, object], inputs: Path, rounds: int, seconds: float) -> Figures:
     """The engines take turns. A figure is the median over the rounds."""
     samples: dict[str, list[dict[str, float]]] = {engine: [] for engine in files}
@@ -68,7 +76,7 @@ def measure(files: dict[str, object], inputs: Path, rounds: int, seconds: float)
     return {
         engine: {
             **{key: statistics.median(each[key] for each in taken) for key in taken[0]},
-            "error": np.abs(np.load(answers[engine]) - expected).max() / np.abs(expected).max(),
+            "error": distance(np.load(answers[engine]), expected),
         }
         for engine, taken in samples.items()
     }
@@ -110,6 +118,41 @@ def compare_models(options: argparse.Namespace) -> list[float]:
     return errors
 
 
+def compare_forms(options: argparse.Namespace) -> list[float]:
+    """Each model as MLIR, against its own ONNX form."""
+    rows, errors = [], []
+    for name in options.models:
+        base, files = options.cache / name, {}
+        for form in MLIR_FORMS:
+            source = base.with_suffix(f".{form}.mlir")
+            if not source.exists():
+                run(sys.executable, HERE / "models.py", name, options.cache, form)
+            files[form] = base.with_suffix(f".{form}.tfit")
+            run(TOOLS / "tilefit", "compile", source, "-o", files[form])
+        ratios, error = time_together(base, [base.with_suffix(".tfit"), *files.values()], options)
+        errors.append(error)
+        rows.append([name, *(f"{ratio:.2f}" for ratio in ratios), f"{error:.0e}"])
+    print_table(f"Time over ONNX form's | {' | '.join(MLIR_FORMS)} | Error", rows)
+    return errors
+
+
+def time_together(
+    base: Path, modules: list[Path], options: argparse.Namespace
+) -> tuple[list[float], float]:
+    """Modules share one thread pool, so they can take turns call by call in one process."""
+    import tilefit
+
+    inputs = list(np.load(base.with_suffix(".npz")).values())
+    expected = np.load(base.with_suffix(".onnxruntime.npy"))
+    models = [tilefit.load(module, threads=THREADS) for module in modules]
+    error = max(distance(model(*inputs), expected) for model in models)
+    turns: list[list[float]] = []
+    while len(turns) < options.rounds or np.sum(turns) < options.rounds * options.seconds:
+        turns.append([timeit.timeit(partial(model, *inputs), number=1) for model in models])
+    times = np.array(turns)
+    return list(np.median(times[:, 1:] / times[:, :1], axis=0)), error
+
+
 def compare_published(options: argparse.Namespace) -> list[float]:
     """One module with dynamic extents, at several sizes."""
     from huggingface_hub import hf_hub_download
@@ -138,10 +181,12 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3, help="turns that each engine gets")
     parser.add_argument("--seconds", type=float, default=2.0, help="length of a turn")
     parser.add_argument("--no-iree", action="store_true", help="leave IREE out, to save time")
+    parser.add_argument("--no-mlir", action="store_true", help="leave the MLIR forms out")
     options = parser.parse_args()
     print(run(TOOLS / "tilefit", "targets").splitlines()[-1])
     print(", ".join(f"{p} {version(p)}" for p in ("onnxruntime", "openvino", "iree-base-compiler")))
     errors = compare_models(options) + compare_published(options)
+    errors += [] if options.no_mlir else compare_forms(options)
     if not all(error <= TOLERANCE for error in errors):
         print(f"\nAn answer is further than {TOLERANCE} from ONNX Runtime's.", file=sys.stderr)
         return 1

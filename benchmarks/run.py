@@ -27,7 +27,7 @@ def main() -> int:
         print(f"setting up {CACHE}", file=sys.stderr)
         venv.create(CACHE / "venv", with_pip=True)
         install(*PEERS, *EXPORTERS, str(HERE.parent))
-        install("--no-deps", "openvino")  # its one dependency that we lack is telemetry
+        install("--no-deps", "openvino", "torch-mlir")  # without telemetry, or another torch
         ready.touch()
     install("--no-deps", "--force-reinstall", str(HERE.parent))
     command = [python, HERE / "compare.py", CACHE, *sys.argv[1:]]

@@ -97,3 +97,18 @@ def test_a_shape_that_depends_on_data_is_refused():
     result = net.Reshape(net.input("x", (6,)), net.input("shape", (2,), np.int64))
     with pytest.raises(tilefit.Error, match="Reshape 'n0': `shape` depends on input data"):
         tilefit.compile(net.model(result))
+
+
+def test_heads_over_a_length_that_strides_have_shortened():
+    net = Net()
+    x = net.input("x", ("b", 1, "n"))
+    for size, stride in [(10, 5), (3, 2), (3, 2), (2, 2)]:
+        x = net.Conv(x, net.weights(16, 1 if size == 10 else 16, size), strides=[stride])
+    tokens = net.Transpose(x, perm=[0, 2, 1])
+    flat = net.MatMul(net.Reshape(tokens, [-1, 16]), net.weights(16, 16))
+    heads = net.Reshape(
+        flat, net.Concat(extent(net, tokens, 0), extent(net, tokens, 1), [2, 8], axis=0)
+    )
+    rows = net.Reshape(net.Transpose(heads, perm=[0, 2, 1, 3]), [0, 0, -1])
+    module = check(net, net.Softmax(rows), sizes=[{"b": 2, "n": 400}, {"b": 1, "n": 1234}])
+    assert not any("tiles of 1x" in k.plan for k in kernels(module) if "contraction" in k.name)

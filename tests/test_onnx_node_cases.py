@@ -9,6 +9,7 @@ from onnx.backend.test.case.node import collect_testcases
 from support import as_list, interpret
 
 import tilefit
+import tilefit.frontends.onnx.lowerings
 from tilefit.errors import InternalError
 from tilefit.frontends.onnx.table import LOWERINGS
 

@@ -83,7 +83,7 @@ def test_reductions(op, shape, axis, dynamic, target):
 def test_maps(shape, order, dtype, dynamic, target):
     net, sizes = Net(), dict(zip("abc", shape, strict=True))
     declared = declare(sizes, dynamic)
-    x, y = net.input("x", declared, dtype), net.input("y", declared[1:2] + [1], dtype)
+    x, y = net.input("x", declared, dtype), net.input("y", [declared[1], 1], dtype)
     mask = net.input("mask", declared[2:], bool)
     result = net.Transpose(net.Where(mask, net.Max(x, y), net.Mul(x, y)), perm=order)
     check(net, result, net.Less(x, y), sizes=[sizes], target=target, oracle=interpret)
@@ -148,3 +148,31 @@ def test_a_mask_that_is_half_false_reads_nothing_there():
     net = Net(18)
     padded = net.Pad(net.input("x", (67, 51)), [0, 0, 190, 0], -np.inf)
     check(net, net.ReduceMax(padded, [0]), target=SCHEDULE_TARGETS[2])
+
+
+@quick
+@given(
+    st.tuples(st.integers(1, 5), st.integers(1, 3), st.integers(1, 2), st.integers(0, 1)),
+    st.sampled_from([1, 2]),
+    st.sets(st.sampled_from("hw")),
+)
+def test_transposed_convolution(window, groups, dynamic):
+    (size, stride, dilation, pad), sizes = window, {"b": 2, "c": 6, "h": 5, "w": 7}
+    net = Net()
+    steps = {"strides": [stride, 2], "dilations": [dilation, 1], "pads": [pad, 0, 0, pad]}
+    x, weights = net.input("x", declare(sizes, dynamic)), net.weights(6, 5, size, 2)
+    result = net.ConvTranspose(x, weights, group=groups, output_padding=[stride - 1, 0], **steps)
+    check(net, net.Relu(result), sizes=[sizes])
+
+
+@pytest.mark.parametrize("width", [1, 3, 4, 13])
+def test_a_wide_window_in_tiles_of_rows(width):
+    net = Net()
+    x = net.Conv(net.input("x", (1, 3, 9, width)), net.weights(21, 3, 1, 1))
+    x = net.Conv(x, net.weights(21, 1, 7, 7), group=21, pads=[3] * 4)
+    check(net, net.Conv(x, net.weights(5, 21, 1, 1)))
+
+
+def test_a_column_sum_of_many_stages():
+    net = Net()
+    check(net, net.ReduceSum(net.input("x", (100_003, 17)), [0]), oracle=interpret)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tilefit.artifact.file import MAGIC
+from tilefit.artifact.file import MAGIC, is_iree_module
 from tilefit.errors import Error, reason
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions
@@ -15,7 +15,7 @@ from tilefit.runtime.system import allocate
 _FOREIGN = {
     MAGIC: "is a compiled module already; `tilefit run` runs it",
     b"version https://git-lfs": "is a Git LFS pointer; `git lfs pull` fetches the model",
-    b"PK\x03\x04": "is a zip archive, such as a .vmfb or a PyTorch model; give its ONNX or MLIR",
+    b"PK\x03\x04": "is a zip archive, as PyTorch saves them; export the model to ONNX or MLIR",
     b"\x93NUMPY": "is a NumPy array, not a model",
     b"ML\xefR": "is MLIR bytecode; `iree-opt FILE -o model.mlir`, or mlir-opt, turns it into text",
 }
@@ -24,6 +24,8 @@ _FOREIGN = {
 def _import(content: memoryview, name: str, folder: Path | None, options: ImportOptions) -> Unit:
     if not content:
         raise Error(f"{name}: the file is empty")
+    if is_iree_module(content):
+        raise Error(f"{name}: the file is a module that IREE compiled; give the model's source")
     for start, problem in _FOREIGN.items():
         if content[: len(start)] == start:
             raise Error(f"{name}: the file {problem}")

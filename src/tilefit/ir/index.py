@@ -15,6 +15,7 @@ from tilefit.ir.cached import cached_property
 from tilefit.ir.term import Term
 
 MAX_DYNAMIC_EXTENT = 2**31 - 1
+_LEAST_QUOTIENT = 24
 
 Index: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Index, ...]"
@@ -172,7 +173,9 @@ class Sum(Expr):
         lows: list[Index] = []
         highs: list[Index] = []
         for atoms, k in self.items:
-            if all(atom.interval[0] >= 0 for atom in atoms):
+            if not any(atom.free for atom in atoms):
+                low = high = polynomial({atoms: k})
+            elif all(atom.interval[0] >= 0 for atom in atoms):
                 low, high = (product([atom.bounds[end] for atom in atoms]) * k for end in (0, 1))
                 low, high = (low, high) if k > 0 else (high, low)
             else:
@@ -483,5 +486,13 @@ TYPICAL_EXTENTS: Mapping[Symbol, int] = _Typical()
 
 
 def estimate(extent: Index) -> int:
-    """A typical value, for choices that affect only speed."""
+    """A typical value, for choices that affect only speed.
+
+    A model that divides an extent by much is given inputs large enough to leave some of it.
+    """
+    if isinstance(extent, Sum):
+        return sum(k * math.prod(map(estimate, atoms)) for atoms, k in extent.items)
+    if isinstance(extent, Division | Choice):
+        value = evaluate(extent.rebuild([estimate(child) for child in extent.children]), {})
+        return max(value, _LEAST_QUOTIENT) if isinstance(extent, FloorDiv) else value
     return evaluate(extent, TYPICAL_EXTENTS)

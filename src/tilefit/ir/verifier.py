@@ -153,5 +153,5 @@ def verify_program(program: Program) -> None:
             if place.region in counts:
                 _check(place.position in range(counts[place.region]), f"no such {place.region}")
             elif place.region == "arena":
-                _check(at_most(place.position, entry.arena_bytes), "beyond the arena")
+                _check(not at_most(entry.arena_bytes + 1, place.position), "beyond the arena")
         written.add(result)

@@ -85,20 +85,34 @@ def convolve_transposed(
     require_equal(x.shape[1], weights.shape[0], "the channel counts of input and weights differ")
     require(mod(x.shape[1], groups), "the groups do not divide the channels", groups, x.shape[1])
     inputs, outputs = floordiv(x.shape[1], groups), weights.shape[1]
-    sides = list(zip(windows, x.shape[2:], strict=True))
+    rank, strides = len(windows), [window.stride for window in windows]
+    sides = zip(windows, x.shape[2:], strict=True)
     extents = [(n - 1) * w.stride + w.span - w.before - w.after for w, n in sides]
+    for window in windows:
+        require_at_most(0, window.before, "the padding is negative")
 
-    def element(batch: Index, output: Index, *positions: Index) -> Scalar:
-        def term(channel: Index, *taps: Index) -> Scalar:
+    # A position is a step and a phase within the stride. Each phase has taps of its own, which
+    # makes it an ordinary convolution, and no zeros between the inputs are ever multiplied.
+    def phased(batch: Index, output: Index, *at: Index) -> Scalar:
+        def term(channel: Index, *rounds: Index) -> Scalar:
             channel += floordiv(output, outputs) * inputs
+            steps = [step - back for step, back in zip(at[:rank], rounds, strict=True)]
             bounds: list[Bound] = []
-            for (window, extent), position, tap in zip(sides, positions, taps, strict=True):
-                offset = position - window.position(0, tap)
-                bounds += [(offset // window.stride, extent), (offset % window.stride, 1)]
-            value = within(bounds, x[batch, channel, *(step for step, _ in bounds[::2])], 0)
-            return value * weights[channel, mod(output, outputs), *taps]
+            for window, phase, back in zip(windows, at[rank:], rounds, strict=True):
+                offset = phase + back * window.stride
+                bounds += [(offset // window.dilation, window.size), (offset % window.dilation, 1)]
+            weight = weights[channel, mod(output, outputs), *(tap for tap, _ in bounds[::2])]
+            value = within(zip(steps, x.shape[2:], strict=True), x[batch, channel, *steps], 0)
+            return value * within(bounds, weight, 0)
 
-        return over(SUM, (inputs, *weights.shape[2:]), term)
+        return over(SUM, (inputs, *(ceildiv(w.span, w.stride) for w in windows)), term)
+
+    counts = [ceildiv(n + w.before, w.stride) for w, n in zip(windows, extents, strict=True)]
+    phases = compute((x.shape[0], outputs * groups, *counts, *strides), phased, x.dtype)
+
+    def element(batch: Index, output: Index, *at: Index) -> Scalar:
+        padded = [position + window.before for position, window in zip(at, windows, strict=True)]
+        return phases[batch, output, *map(floordiv, padded, strides), *map(mod, padded, strides)]
 
     return compute((x.shape[0], outputs * groups, *extents), element, x.dtype)
 

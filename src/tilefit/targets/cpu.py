@@ -19,7 +19,6 @@ class CpuTarget:
     vector_bytes: int
     vector_registers: int
     has_fma: bool
-    l1_bytes: int
     l2_bytes: int
     stack_limit: int = DEFAULT_STACK_LIMIT
 
@@ -35,9 +34,9 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (
-        CpuTarget("cpu:x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, False, 32 * KIB, 256 * KIB),
-        CpuTarget("cpu:x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, True, 32 * KIB, 512 * KIB),
-        CpuTarget("cpu:x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, 32 * KIB, 1024 * KIB),
-        CpuTarget("cpu:aarch64", "aarch64", "generic", (), 16, 32, True, 64 * KIB, 512 * KIB),
+        CpuTarget("cpu:x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, False, 256 * KIB),
+        CpuTarget("cpu:x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, True, 512 * KIB),
+        CpuTarget("cpu:x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, 1024 * KIB),
+        CpuTarget("cpu:aarch64", "aarch64", "generic", (), 16, 32, True, 512 * KIB),
     )
 }

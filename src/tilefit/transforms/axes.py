@@ -23,7 +23,7 @@ def swap_axes(
 
 
 def respace_body(body: Scalar, old: Mapping[Axis, Index], new: Sequence[Axis]) -> Scalar:
-    """Give each `old` axis its value in terms of the `new` ones, also where a reduction binds it."""
+    """Give each `old` axis its value in terms of the `new` ones, even where it is bound."""
 
     def step(term: Term) -> Term | int | None:
         if isinstance(term, Reduce):
@@ -49,7 +49,7 @@ def _split(*terms: Term | int) -> tuple[dict[Axis, Index], tuple[Axis, ...]] | N
         whole, size = division.dividend, division.divisor
         if isinstance(whole, Axis) and not free(size) and whole.extent != 0:
             count = exact_quotient(whole.extent, size)
-            if count is not None:
+            if count is not None and count != 1:
                 high, low = axis(f"{whole.name}h", count), axis(f"{whole.name}l", size)
                 return {whole: high * size + low}, only_axes((high, low))
     return None

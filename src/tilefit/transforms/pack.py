@@ -28,7 +28,7 @@ from tilefit.ir.scalar import Const, Dynamic, Scalar, Within, const, within
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.transforms.axes import respace
 from tilefit.transforms.outline import Outliner, rewrite_nodes
-from tilefit.transforms.recognize import Contraction, contraction, main_address
+from tilefit.transforms.recognize import Contraction, contraction, main_address, main_load
 
 _GOOD_RUN = 16
 
@@ -38,6 +38,7 @@ def pack_operands(graph: Graph, panel_width: Callable[[Contraction], int]) -> Gr
         found = contraction(node)
         if found is None:
             return node
+        found = _facing_the_store(found, node)
         width = panel_width(found)
         lhs = _with_depth_innermost(found, outliner)
         depth = outermost_first(found.total.axes, main_address(lhs))
@@ -48,6 +49,26 @@ def pack_operands(graph: Graph, panel_width: Callable[[Contraction], int]) -> Gr
         return respace(replace(node, body=body, panel=width), merge, [column])
 
     return rewrite_nodes(graph, pack)
+
+
+def _facing_the_store(found: Contraction, node: Compute) -> Contraction:
+    """Swap the operands if both the result and the left one lie in memory along the rows.
+
+    That is so where the caller fixes their layouts. Packing then beats transposing both.
+    """
+    along_rows = contiguous_run(node.address, found.rows)
+    read = main_load(found.lhs)
+    if (
+        read is None
+        or points(along_rows) < _GOOD_RUN
+        or points(axes_in(read)) > ix.estimate(read.tensor.size)
+    ):
+        return found
+    if points(contiguous_run(read.address, along_rows)) < _GOOD_RUN:
+        return found
+    return Contraction.of(
+        found.total, found.rhs, found.lhs, outermost_first(node.axes, node.address)
+    )
 
 
 def _panels(

@@ -19,6 +19,7 @@ _SHORT_RUN = 64
 _FEW_ROWS = 8
 _ONE_THREAD = 1 << 16  # elements that are not worth sharing out
 _CHUNK = 4096
+_STRIDED_CHUNK = 8  # rows that are read side by side; prefetchers follow few more
 
 
 def split_reductions(graph: Graph) -> Graph:
@@ -77,7 +78,7 @@ def _in_two_stages(total: Reduce, node: Compute, outliner: Outliner) -> Scalar:
     if lanes == axes:
         return total
     outer, *inner = (item for item in axes if item not in lanes)
-    size = _CHUNK if run and not lanes else _CHUNK // 16
+    size = _CHUNK if run and not lanes else _STRIDED_CHUNK
     if not inner and at_most(outer.extent, size):
         inner, kept = [outer], lanes
     elif not inner:
@@ -90,4 +91,7 @@ def _in_two_stages(total: Reduce, node: Compute, outliner: Outliner) -> Scalar:
         kept = (outer, *lanes)
     order = outermost_first((*node.axes, *kept), address)
     first = outliner.store(reduce(total.reducer, inner, (value,)), order)
-    return reduce(total.reducer, kept, (first[order],))
+    second = reduce(total.reducer, kept, (first[order],))
+    if isinstance(second, Reduce) and _LONG * _STRIDED_CHUNK <= points(kept) < points(axes):
+        return _in_two_stages(second, node, outliner)
+    return second

@@ -23,10 +23,9 @@ _PAUSE = {
 def _module(functions: str, target: CpuTarget) -> str:
     # Unwind tables give each frame's size, provided that there is no red zone or frame pointer.
     bits = 8 * target.vector_bytes
-    return (
-        f'{functions}\nattributes #0 = {{ nounwind uwtable noredzone "no-realign-stack" '
-        f'"frame-pointer"="none" "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}\n'
-    )
+    frames = 'nounwind uwtable noredzone "no-realign-stack" "frame-pointer"="none"'
+    vectors = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    return f"{functions}\nattributes #0 = {{ {frames} {vectors} }}\n"
 
 
 def kernel_module(kernel: Kernel, target: CpuTarget) -> str:

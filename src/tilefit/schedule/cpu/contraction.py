@@ -8,7 +8,6 @@ A left operand that is more than a load is first computed into scratch.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -38,7 +37,8 @@ from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.recognize import Contraction
 
-_UNROLL = int(os.environ.get("UN", 4))
+_UNROLL = 4
+_MOST_STAGED_DEPTH = 512
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ class ContractionPlan(Plan):
     prefetch: bool
 
     def describe(self) -> str:
-        block = f"{self.tiles * self.height}x{self.panels * self.width}"
-        staged = ", staged" if self.is_staged else ""
-        return f"contraction: tiles of {self.height}x{self.width}, blocks of {block}x{self.segment * self.segments}{staged}"
+        block = (self.tiles * self.height, self.panels * self.width, self.segment * self.segments)
+        text = f"tiles of {self.height}x{self.width}, blocks of {'x'.join(map(str, block))}"
+        return f"contraction: {text}" + ", staged" * self.is_staged
 
     def cycles(self) -> Index:
         work = volume(self.found.total.axes) + 2 * op_cycles(self.nest.body)
@@ -127,10 +127,8 @@ class _Emitter:
         self.tile_count = ceildiv(self.row_count, plan.height)
         self.panel_count = ceildiv(self.column.extent, plan.width)
         down, across = ceildiv(self.tile_count, plan.tiles), ceildiv(self.panel_count, plan.panels)
-        # Neighbouring tasks go to one thread, so each thread should read part of the larger operand.
-        if estimate(self.row_count) < estimate(self.column.extent) * float(
-            os.environ.get("ORD", 1)
-        ):
+        # Neighbouring tasks go to one thread, which so reads only its part of the larger operand.
+        if estimate(self.row_count) < estimate(self.column.extent):
             batch, self.across, self.down = builder.parallel(volume(self.found.batch), across, down)
         else:
             batch, self.down, self.across = builder.parallel(volume(self.found.batch), down, across)
@@ -335,7 +333,7 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
     sizes, lanes = tiles.Sizes.of(found), target.lanes(total.dtype)
     depth = tiles.depth_block(sizes, width, target)
     if _direct_operand(found) is None:
-        depth = min(depth, 512)
+        depth = min(depth, _MOST_STAGED_DEPTH)
     *taps, inner = total.axes
     segment = depth
     if isinstance(inner.extent, int):
@@ -343,14 +341,11 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
         segment = segment if segment == inner.extent else -(-segment // lanes) * lanes
     count = max(estimate(volume(taps) * ceildiv(inner.extent, segment)), 1)
     segments = -(-count // -(-count // max(depth // segment, 1)))
+    prefetch = sizes.depth * sizes.columns * sizes.element_bytes > target.l2_bytes // 4
     cycles = partial(tiles.panel_cycles, sizes, vectors=width // lanes)
     for height in sorted(tiles.fitting_heights(width // lanes, target), key=cycles):
         work = cycles(height) * sizes.batch * sizes.columns / width
         shape = tiles.task_shape(sizes, height, width, segment * segments, work, target)
-        prefetch = (
-            sizes.depth * sizes.columns * sizes.element_bytes > target.l2_bytes // 4
-            and not os.environ.get("NOPF")
-        )
         yield ContractionPlan(
             nest, found, lanes, height, width, segment, segments, *shape, prefetch
         )

@@ -9,10 +9,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from tilefit.ir.address import axes_in, points, spread, typical_stride, volume
-from tilefit.ir.index import Axis, Index, bounds, ceildiv, estimate, stride_along
+from tilefit.ir.index import Axis, Index, bounds, ceildiv, estimate, minimum, stride_along
 from tilefit.ir.kernel import Read
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Bound, Dynamic, Scalar, Within, within
@@ -32,14 +32,15 @@ from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
 _TASK_ELEMENTS = 2048
-_TRANSPOSE_TILE = 32
+_TRANSPOSE_TILE = 16
+_WINDOW_ROWS = 4
 _MOST_UNROLLED_TAPS = 25
 _NO_AXIS = Axis("none", 1)
 
 
 @dataclass(frozen=True)
 class MapPlan(Plan):
-    """A task is `rows` steps along `second` by `chunk` elements along `vector`."""
+    """A task is `rows` tiles along `second` by `chunk` elements along `vector`."""
 
     vector: Axis
     second: Axis
@@ -48,13 +49,15 @@ class MapPlan(Plan):
     chunk: int
     rows: int
     taps: int  # how many steps of a reduction are unrolled
+    height: int = 1  # rows that are computed together, and so share the loads of their windows
 
     @property
     def is_fallback(self) -> bool:
         return self.lanes == 1 and self.taps == 1 and self.vector.extent != 1
 
     def describe(self) -> str:
-        return f"map: {self.unroll}x{self.lanes} lanes, tasks of {self.rows}x{self.chunk}"
+        tile = f"{self.height}x{self.unroll * self.lanes}"
+        return f"map: tiles of {tile}, tasks of {self.rows * self.height}x{self.chunk}"
 
     def cycles(self) -> Index:
         return nest_cycles(self.nest, self.lanes)
@@ -64,24 +67,34 @@ class MapPlan(Plan):
         outer = [axis for axis in self.nest.axes if axis not in (self.vector, self.second)]
         position, block, chunk = builder.parallel(
             volume(outer),
-            ceildiv(self.second.extent, self.rows),
+            ceildiv(self.second.extent, self.rows * self.height),
             ceildiv(self.vector.extent, self.chunk),
         )
 
-        def row_of(body: Scalar, at: dict[Axis, Index]) -> None:
-            def step(vectors: Sequence[Vector]) -> None:
-                self._elements(lanes, body, at, vectors)
-
-            sweep(lanes, self.vector.extent, self.unroll, step, (chunk, self.chunk))
-
-        for row in builder.block_of("row", self.second.extent, block, self.rows):
-            at = {**spread(position, outer), self.second: row}
+        for tile in builder.block_of(
+            "row", ceildiv(self.second.extent, self.height), block, self.rows
+        ):
+            # A last tile that would overhang moves back, and computes some rows again.
+            first = minimum(tile * self.height, self.second.extent - self.height)
+            rows = [spread(position, outer) | {self.second: first + n} for n in range(self.height)]
             inside, unguarded = self._interior
+            corners = [
+                (substitute(index, at), n) for index, n in inside for at in (rows[0], rows[-1])
+            ]
             builder.branch(
-                holds([(substitute(index, at), extent) for index, extent in inside]),
-                lambda at=at: row_of(unguarded, at),  # type: ignore[misc]
-                lambda at=at: row_of(self.nest.body, at),  # type: ignore[misc]
+                holds(corners),
+                partial(self._sweep, lanes, unguarded, rows, chunk),
+                partial(self._sweep, lanes, self.nest.body, rows, chunk),
             )
+
+    def _sweep(
+        self, lanes: Lanes, body: Scalar, rows: list[dict[Axis, Index]], chunk: Index
+    ) -> None:
+        def step(vectors: Sequence[Vector]) -> None:
+            places = [at | {self.vector: vector.position} for at in rows for vector in vectors]
+            self._elements(lanes, body, places, [*vectors] * len(rows))
+
+        sweep(lanes, self.vector.extent, self.unroll, step, (chunk, self.chunk))
 
     @cached_property
     def _interior(self) -> tuple[list[Bound], Scalar]:
@@ -93,6 +106,7 @@ class MapPlan(Plan):
                 fixed = substitute(index, dict.fromkeys(taps, 0))
                 reach = index - fixed
                 is_regular = axes_in(reach).issubset(taps) and not find(Dynamic, index)
+                is_regular &= stride_along(index, self.second) is not None
                 if is_regular and self.vector not in axes_in(index):
                     conditions[index, extent] = [(fixed + end, extent) for end in bounds(reach)]
 
@@ -105,9 +119,8 @@ class MapPlan(Plan):
         return list(itertools.chain(*conditions.values())), rewrite(self.nest.body, unguard)
 
     def _elements(
-        self, lanes: Lanes, body: Scalar, at: dict[Axis, Index], vectors: Sequence[Vector]
+        self, lanes: Lanes, body: Scalar, places: list[dict[Axis, Index]], vectors: Sequence[Vector]
     ) -> None:
-        places = [{**at, self.vector: vector.position} for vector in vectors]
         known: list[dict[Term, Scalar]] = [{} for _ in vectors]
         for total in find(Reduce, body):
             states = [start_state(lanes, total) for _ in vectors]
@@ -153,7 +166,7 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
     if nest.axes:
         best = _vector_plan(nest, lane_count(nest, target))
         yield best
-        yield replace(best, unroll=1, taps=1)
+        yield replace(best, unroll=1, taps=1, height=1)
     yield plain_plan(nest)
 
 
@@ -165,7 +178,11 @@ def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
     second = others[-1] if others else _NO_AXIS
     depth = max((points(total.axes) for total in nest.reductions), default=1)
     is_looped = any(not isinstance(volume(total.axes), int) for total in nest.reductions)
-    unroll = 4 if is_looped or depth > _MOST_UNROLLED_TAPS else 1
+    unroll, taps, height = 1, _MOST_UNROLLED_TAPS, 1
+    if is_looped or depth > _MOST_UNROLLED_TAPS:
+        unroll, taps = 4, _MOST_UNROLLED_TAPS // 3
+        if _slides(nest, second) and isinstance(second.extent, int):
+            unroll, height = 2, min(_WINDOW_ROWS, second.extent)
     step = lanes * unroll
     task = max(_TASK_ELEMENTS // max(depth, 1), 8 * step)
     chunk = task
@@ -175,7 +192,16 @@ def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
         if crossing and typical_stride(access.address, vector) > lanes:
             second, chunk = crossing[0], _TRANSPOSE_TILE
     chunk = -(-chunk // step) * step
-    rows = max(task // max(min(chunk, estimate(vector.extent)), 1), 1)
-    return MapPlan(
-        nest, vector, second, lanes, unroll, chunk, rows, _MOST_UNROLLED_TAPS // unroll + 1
+    rows = max(task // max(min(chunk, estimate(vector.extent)), 1) // height, 1)
+    return MapPlan(nest, vector, second, lanes, unroll, chunk, rows, taps, height)
+
+
+def _slides(nest: Nest, axis: Axis) -> bool:
+    """Whether neighbours along `axis` read some of the same elements, as windows do."""
+    taps = [total.axes[-1] for total in nest.reductions]
+    strides = (
+        (stride_along(read.address, axis), stride_along(read.address, tap))
+        for read in find(Read, nest.body)
+        for tap in taps
     )
+    return any(step not in (0, None) and step == tap for step, tap in strides)

@@ -5,7 +5,7 @@ Costs are cycles on a core that, each cycle, starts two vector multiply-adds and
 
 from __future__ import annotations
 
-import os
+import math
 from dataclasses import dataclass
 
 from tilefit.ir.address import points
@@ -17,6 +17,8 @@ _TILE_OVERHEAD = 40  # setting up row pointers, and leaving the inner loop
 _MOST_ROWS = 8  # each needs an address register
 _OUTER_CACHE_BYTES_PER_CYCLE = 16
 _THREADS_TO_FEED = 4
+_TASK_OVERHEAD = 100
+_BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
 def _ceil(dividend: int, divisor: int) -> int:
@@ -60,8 +62,6 @@ def panel_cycles(sizes: Sizes, height: int, vectors: int) -> float:
 
 def panel_width(found: Contraction, target: CpuTarget) -> int:
     sizes, lanes = Sizes.of(found), target.lanes(found.total.dtype)
-    if "NV" in os.environ:
-        return int(os.environ["NV"]) * lanes
 
     def cycles(vectors: int) -> float:
         best = min(panel_cycles(sizes, h, vectors) for h in fitting_heights(vectors, target))
@@ -72,7 +72,7 @@ def panel_width(found: Contraction, target: CpuTarget) -> int:
 
 def depth_block(sizes: Sizes, width: int, target: CpuTarget) -> int:
     """How much of the depth to take at a time, so that a panel of it stays in the cache."""
-    return int(os.environ.get("KB", 131072)) // (width * sizes.element_bytes)
+    return target.l2_bytes // 4 // (width * sizes.element_bytes)
 
 
 def task_shape(
@@ -85,19 +85,15 @@ def task_shape(
     def cost(shape: tuple[int, int]) -> float:
         down, across = _ceil(tiles, shape[0]), _ceil(panels, shape[1])
         rows, columns = shape[0] * height, shape[1] * width
-        rows_fit = rows * min(depth, sizes.depth) * sizes.element_bytes <= target.l2_bytes // int(
-            os.environ.get("L2F", 2)
-        )
+        rows_fit = rows * min(depth, sizes.depth) * sizes.element_bytes <= target.l2_bytes // 2
         rereads = sizes.rows * (across if rows_fit else panels) + sizes.columns * down
         traffic = sizes.batch * rereads * depth_bytes / _OUTER_CACHE_BYTES_PER_CYCLE
         tasks = sizes.batch * down * across
-        too_large = rows * columns * sizes.element_bytes > target.l2_bytes // 4
-        return traffic + cycles * _THREADS_TO_FEED / 2 / tasks + 100 * tasks + too_large * 1e30
+        idle = cycles / tasks * _THREADS_TO_FEED / 2  # at the end, each waits for half a task
+        sums_fit = rows * columns * sizes.element_bytes <= target.l2_bytes // 4
+        return traffic + idle + _TASK_OVERHEAD * tasks if sums_fit else math.inf
 
     def even_parts(count: int) -> list[int]:
         return sorted({_ceil(count, _ceil(count, size)) for size in _BLOCK_SIZES})
 
     return min(((t, p) for t in even_parts(tiles) for p in even_parts(panels)), key=cost)
-
-
-_BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
