@@ -23,6 +23,8 @@ class Tensor:
     shape: Shape
     data: Array | None = None
 
+    __iter__ = None  # or Python would iterate through `__getitem__`, without end
+
     def __repr__(self) -> str:
         return type_text(self.shape, self.dtype)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tilefit.ir.cached import cached_property
@@ -309,6 +310,7 @@ def bounds(index: Index) -> tuple[Index, Index]:
     return (index, index) if isinstance(index, int) else index.bounds
 
 
+@lru_cache(maxsize=1 << 12)
 def at_most(small: Index, large: Index) -> bool:
     """Whether `small <= large` is certain."""
     gap = large - small
