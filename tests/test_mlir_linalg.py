@@ -128,6 +128,7 @@ ELEMENTWISE = [
     ("div_unsigned", [N, M], N.view(np.uint32) // M.view(np.uint32)), ("copy", [Y], Y),
     ("add", [X > 1, Y > 0], (X > 1) | (Y > 0)),
     ("elementwise kind=#linalg.elementwise_kind<sub>", [X, Y], X - Y),
+    ("elementwise <sub>", [X, Y], X - Y),
     ("elemwise_unary {fun = #linalg.unary_fn<exp>}", [Y], np.exp(Y)),
     ("elemwise_binary {fun = #linalg.binary_fn<max_signed>}", [N, M], np.maximum(N, M)),
     ("elemwise_binary {fun = #linalg.binary_fn<max_unsigned>}", [N, M], [-7, -2, 100, -1]),

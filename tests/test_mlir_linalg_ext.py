@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from mlir_support import check, check_body, f32, i32, sample, softmax
+from mlir_support import check, check_body, f32, function, i32, refusal, sample, softmax
 
 X = sample(3, 7)
 both_dialects = pytest.mark.parametrize("dialect", ["tm_tensor", "iree_linalg_ext"])
@@ -70,6 +70,25 @@ def test_sort(dialect, test, axis):
     check_body(body, {"x": X, "l": labels}, results)
 
 
+def test_a_sort_of_inputs_by_two_keys():
+    x, labels = X.round(), sample(3, 7, element="i32")
+    body = """%e = tensor.empty() : $x
+      %f = tensor.empty() : $l
+      %r, %s = iree_linalg_ext.sort dimension(1) ins(%x, %l : $x, $l) outs(%e, %f : $x, $l) {
+      ^bb0(%a: f32, %b: f32, %c: i32, %d: i32):
+        %forward = arith.cmpf oge, %a, %b : f32
+        %backward = arith.cmpf oge, %b, %a : f32
+        %differ = arith.xori %forward, %backward : i1
+        %tie = arith.cmpi slt, %c, %d : i32
+        %t = arith.select %differ, %forward, %tie : i1
+        iree_linalg_ext.yield %t : i1
+      } -> $x, $l"""
+    inputs, order = {"x": x, "l": labels}, np.lexsort((labels, -x))
+    results = {"r": np.take_along_axis(x, order, 1), "s": np.take_along_axis(labels, order, 1)}
+    check_body(body, inputs, results)
+    assert "must order" in refusal(function(body.replace("xori", "andi"), inputs, results))
+
+
 @pytest.mark.parametrize("labelled", [False, True])
 def test_top_k(labelled):
     labels = i32(np.arange(21).reshape(3, 7) if labelled else [range(7)] * 3)
@@ -94,12 +113,13 @@ def test_attention_without_maps():
 
 
 @pytest.mark.parametrize("mask", [sample(2, 3, 5), sample(2, 3, 5) > -0.5], ids=["added", "truth"])
-def test_attention_with_maps(mask):
+@pytest.mark.parametrize("brackets", ["{}", "<>"])
+def test_attention_with_maps(mask, brackets):
     results = ("b, m, d", "b, k, d", "b, n, k", "", "b, m, k", "b, m, n")
     maps = ", ".join(f"affine_map<(b, m, d, k, n) -> ({result})>" for result in results)
     body = f"""%e = tensor.empty() : $r
       %s = arith.constant 0.3 : f32
-      %r = iree_linalg_ext.attention {{indexing_maps = [{maps}]}}
+      %r = iree_linalg_ext.attention {brackets[0]}indexing_maps = [{maps}]{brackets[1]}
           ins(%q, %k, %v, %s, %m : $q, $k, $v, f32, $m) outs(%e : $r) {{
       ^bb0(%score: f32):
         iree_linalg_ext.yield %score : f32
@@ -163,3 +183,15 @@ def test_a_dynamic_dispatch_takes_its_sizes_from_its_inputs():
       %d = arith.negf %a : {t}
       {ext}.tensor.store %d, %1, {whole} : {t} -> {write}"""
     check(dispatch(body), *(([sample(n)], [-sample(n)]) for n in (1, 9)))
+
+
+def test_a_push_constant_that_no_input_explains_is_an_input():
+    t, ext = "tensor<?xi32>", "iree_tensor_ext.dispatch"
+    write = f"!{ext}.tensor<writeonly:{t}>{{%n}}"
+    body = f"""
+      %count = hal.interface.constant.load layout(<constants = 1, bindings = []>) ordinal(0) : i32
+      %n = arith.index_castui %count : i32 to index
+      %0 = hal.interface.binding.subspan binding(0) offset(%c0) : {write}
+      %d = tensor.splat %count[%n] : {t}
+      {ext}.tensor.store %d, %0, offsets = [0], sizes = [%n], strides = [1] : {t} -> {write}"""
+    check(dispatch(body), ([i32(3)], [i32([3, 3, 3])]))

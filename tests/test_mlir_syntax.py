@@ -164,6 +164,8 @@ MISTAKES = [
     ("%r = tensor.extract_slice %x[1] [2] [1] : tensor<2xf32> to tensor<2xf32>", "outside"),
     ("%r = call @main(%x) : (tensor<2xf32>) -> tensor<2xf32>", "recursion"),
     ("%r = call @other(%x) : (tensor<2xf32>) -> tensor<2xf32>", "is not defined"),
+    ("%r = torch.aten.cat %x, %x : tensor<2xf32>", "malformed"),
+    ("%r = torch.aten.view %x, %x : tensor<2xf32>", "malformed"),
     ("%r = arith.negf %x ; tensor<2xf32>", "unexpected ';'"),
     (f'%r = arith.constant dense<"0x{"00" * 9999}zz"> : tensor<2500xf32>', "hexadecimal"),
 ]
@@ -183,6 +185,10 @@ def test_all_unknown_ops_are_listed():
     message = refusal("func.func @main() {\n a.b\n c.d\n a.b\n return\n}")
     assert "a.b: used 2 times, first at line 2" in message
     assert "c.d: used once at line 3" in message
+
+
+def test_a_value_is_gone_after_its_region():
+    assert "%s is not defined" in refusal(CUSTOM.replace("return %r : !t", "return %s : f32"))
 
 
 def test_a_function_must_end_in_a_return():

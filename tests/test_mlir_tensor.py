@@ -135,7 +135,7 @@ UNINITIALISED = {
 def test_uninitialised_tensors(name):
     body, expected, reader = UNINITIALISED[name]
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+        warnings.simplefilter("always", UserWarning)
         check_body(f"%e = tensor.empty() : $r\n{body}", {"x": V}, {"r": f32(expected)})
     assert len(caught) == (reader is not None)
     for warning in caught:

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-
 from mlir_support import check, check_body, f32, function, refusal, sample, softmax, torch_type_of
 
 

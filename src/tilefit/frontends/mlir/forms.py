@@ -180,6 +180,11 @@ def _first(name: str) -> Callable[[Operation, Items], None]:
     return form
 
 
+def _kind(op: Operation, items: Items) -> None:
+    if type(items[0]) is Word and items[0].startswith("<"):
+        op.attributes["kind"] = items[0]
+
+
 def _pack(op: Operation, items: Items) -> None:
     op.operands.insert(1, op.operands.pop())  # the destination is written last
 
@@ -213,6 +218,7 @@ _SPECIAL: dict[str, Callable[[Operation, Items], None]] = {
     "torch.operator": _first("name"),
     **dict.fromkeys(["affine.apply", "affine.min", "affine.max"], _first("map")),
     "linalg.index": lambda op, items: op.attributes.update(dim=attribute(items[:1])),
+    "linalg.elementwise": _kind,
     "linalg.map": _payload,
     "linalg.reduce": _payload,
     "linalg.pack": _pack,

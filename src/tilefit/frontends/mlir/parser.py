@@ -41,6 +41,7 @@ _OP_START = re.compile(
 # What follows a `{` tells a dictionary and a list of values from a region.
 _KEY = rb"(?!\w*\.?(?:return|yield)\s*\})(?:[A-Za-z_][\w$.]*+|%b)" % _STRING
 _DICTIONARY = re.compile(rb"%b(?:\}|%b%b[=,}])" % (_GAP, _KEY, _GAP))
+_PROPERTY = re.compile(rb"\s*\w+\s*=")  # custom forms list these as `<key = value, ...>`
 _VALUE_LIST = re.compile(rb"\s*%[^=}]*\}")
 _RESOURCE = re.compile(rb"(" + _STRING + rb"|" + _NAME + rb')\s*:\s*"0x([^"]*+)"')
 _ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")
@@ -152,7 +153,12 @@ class _Parser:
             pattern = _RESULTS if self.kind == "ref" else _OP_START
             if self.kind != "sign" and pattern.match(self.data, self.start):
                 break
-            self.add_item(items)
+            if self.at("<") and _PROPERTY.match(self.data, self.end):
+                self.jump(self.end)
+                items.append(self.entries(">"))
+                self.expect(">")
+            else:
+                self.add_item(items)
         return items
 
     def items_until(self, *ends: str) -> list[Any]:
@@ -209,8 +215,7 @@ class _Parser:
         self.jump(self.end)
         result: Any
         if is_dictionary:
-            entries = split(self.items_until("}"))
-            result = {str(entry[0]): self.attribute(entry[2:]) for entry in entries if entry}
+            result = self.entries("}")
         elif is_list:
             result = Group(opening, self.items_until(_CLOSING[opening]))
         else:
@@ -220,6 +225,10 @@ class _Parser:
             self.expect(">")
         self.depth -= 1
         return result
+
+    def entries(self, end: str) -> dict[str, Any]:
+        entries = split(self.items_until(end))
+        return {str(entry[0]): self.attribute(entry[2:]) for entry in entries if entry}
 
     def region(self) -> Region:
         region = Region()

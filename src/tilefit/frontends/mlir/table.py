@@ -5,7 +5,8 @@ A value is a `Tensor` or a `Scalar`. Torch's other values are Python's own, or a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -22,7 +23,7 @@ from tilefit.frontends.options import ImportOptions
 from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import I64, Array
 from tilefit.ir.graph import Tensor, constant
-from tilefit.ir.index import Index
+from tilefit.ir.index import Expr, Index
 from tilefit.ir.scalar import Scalar, cast, const
 from tilefit.ops.builder import builder, fail, require_equal
 from tilefit.ops.control import measure
@@ -69,7 +70,7 @@ class Module:
 class Scope:
     module: Module
     calls: tuple[Operation, ...]  # the functions that are being inlined, outermost first
-    values: dict[str, Any] = field(default_factory=dict)
+    values: MutableMapping[str, Any] = field(default_factory=dict)
     loop: Sequence[Index] | None = None  # inside an op's scalar body, its loop indices
     condition: Scalar | None = None  # there, what holds in the enclosing branches
     is_certain: bool = True  # false in the branches and loops that the host runs
@@ -160,10 +161,13 @@ class Op:
     def run(self, number: int, arguments: Sequence[Any], **changes: Any) -> list[Any]:
         regions = self.syntax.regions
         region = regions[number] if number < len(regions) else Region()
-        return replace(self.scope, **changes).run(region, arguments)
+        values = ChainMap({}, self.scope.values)
+        return replace(self.scope, values=values, **changes).run(region, arguments)
 
     def known_index(self, value: Scalar | Index) -> Index | None:
-        return self.scope.module.known.index(value) if isinstance(value, Scalar) else value
+        if isinstance(value, Scalar):
+            return self.scope.module.known.index(value)
+        return value if isinstance(value, int | Expr) else fail("an operand is not an integer")
 
     def extent(self, value: Scalar | Index) -> Index:
         """A size. If it comes from data, the host reads it."""

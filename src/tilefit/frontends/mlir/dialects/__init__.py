@@ -13,10 +13,11 @@ from tilefit.frontends.mlir.dialects import (
     packing,
     scf,
     slices,
+    sorting,
     tensor,
 )
 
 __all__ = [
     "arith", "attention", "dispatch", "functions", "linalg", "linalg_ext", "linalg_named", "math",
-    "packing", "scf", "slices", "tensor", "torch",
+    "packing", "scf", "slices", "sorting", "tensor", "torch",
 ]  # fmt: skip

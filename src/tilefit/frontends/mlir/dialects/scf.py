@@ -7,7 +7,7 @@ from typing import Any
 
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import Type, parse_type
-from tilefit.ir.dtypes import I64
+from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Checked, Scalar, apply, cast, dynamic, index_value, select, within
@@ -26,8 +26,14 @@ def _kinds(types: Sequence[Type]) -> list[control.Kind]:
 
 def _stored(values: Sequence[Any], types: Sequence[Type]) -> list[Tensor]:
     """Only tensors cross the host's steps, so a scalar goes as one of rank 0."""
-    pairs = zip(values, types, strict=True)
-    return [x if isinstance(x, Tensor) else compute((), lambda x=x: x, t.dtype) for x, t in pairs]
+
+    def stored(value: Any, type_: Type) -> Tensor:
+        is_alike = value.dtype.compute is type_.dtype.compute
+        if not is_alike or isinstance(value, Tensor) != type_.is_tensor:
+            fail("a value that is passed on changes its type")
+        return value if isinstance(value, Tensor) else compute((), lambda: value, type_.dtype)
+
+    return [stored(*pair) for pair in zip(values, types, strict=True)]
 
 
 def _loaded(tensors: Sequence[Tensor], types: Sequence[Type]) -> tuple[Any, ...]:
@@ -47,6 +53,8 @@ def _only_if(condition: Scalar, value: Scalar) -> Scalar:
 @lowers("scf.if")
 def if_(op: Op) -> tuple[Any, ...]:
     condition, types = op[0], op.result_types
+    if condition.dtype is not BOOL:
+        fail("the condition is not i1")
     known = op.known_index(condition)
     if isinstance(known, int):
         return tuple(op.run(0 if known else 1, []))
@@ -62,11 +70,9 @@ def if_(op: Op) -> tuple[Any, ...]:
 
 def _result_types(op: Op) -> list[Type]:
     """Those of the yield, since a loop's own list may end with the type of its counter."""
-    return (
-        [parse_type(text) for text in op.syntax.regions[0].operations[-1].types]
-        if op.result_count
-        else []
-    )
+    if op.result_count == 0:
+        return []
+    return [parse_type(text) for text in op.syntax.regions[0].operations[-1].types]
 
 
 @lowers("scf.for")

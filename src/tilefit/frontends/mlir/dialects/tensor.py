@@ -134,7 +134,8 @@ def from_elements(op: Op) -> Tensor:
 
 def _generated(op: Op, at: Sequence[Index]) -> Scalar:
     (value,) = op.run(0, list(map(index_value, at)), loop=at)
-    assert isinstance(value, Scalar)
+    if not isinstance(value, Scalar) or value.dtype is not op.type.dtype.compute:
+        fail(f"its body must give one {op.type.element}")
     return value
 
 

@@ -1,0 +1,117 @@
+"""Sort and top-k, of tm_tensor and iree_linalg_ext."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tilefit.frontends.mlir.dialects.linalg import ins_and_outs
+from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.ir.dtypes import BOOL
+from tilefit.ir.graph import Load, Tensor
+from tilefit.ir.index import Index
+from tilefit.ir.scalar import COMPARISONS, Apply, Scalar, cast, const, index_value
+from tilefit.ir.serial import Argument
+from tilefit.ir.term import Term, find, rewrite
+from tilefit.ops import movement, serial
+from tilefit.ops.builder import compute, fail, normalize_axis
+from tilefit.ops.elementwise import convert, elementwise
+
+_MOST_KEYS = 3
+_NO_ORDER = f"its body must order the two sides by at most {_MOST_KEYS} keys"
+# By the sign of the left operand less the right one.
+_HOLDS = {"lt": (-1,), "le": (-1, 0), "eq": (0,), "ne": (-1, 1)}
+
+
+class _Comparator:
+    """An op's body, which says if the left of two sets of elements goes first.
+
+    It can tell them apart only by comparing keys, so trying each outcome of those shows its order.
+    """
+
+    def __init__(self, op: Op, operands: Sequence[Tensor]) -> None:
+        self.op, self.operands = op, operands
+        self.arguments = [
+            Argument(n, operands[n // 2].dtype.compute) for n in range(2 * len(operands))
+        ]
+        (self.test,) = op.run(0, self.arguments, loop=())
+        swapped = {argument: self.arguments[n ^ 1] for n, argument in enumerate(self.arguments)}
+        # For each comparison of the sides: the left side's key, and -1 if that comes second.
+        self.comparisons: dict[Apply, tuple[Scalar, int]] = {}
+        for term in find(Apply, self.test):
+            if term.op in COMPARISONS and not find(Load, term):
+                first, second = term.operands
+                sides = {argument.number % 2 for argument in find(Argument, first)}
+                if len(sides) == 1 and rewrite(first, swapped.get) is second:
+                    self.comparisons[term] = (first, 1) if sides == {0} else (second, -1)
+
+    def _answer(self, signs: dict[Scalar, int]) -> Index | None:
+        def decided(term: Term) -> Scalar | None:
+            if isinstance(term, Apply) and term in self.comparisons:
+                key, direction = self.comparisons[term]
+                return const(signs[key] * direction in _HOLDS[term.op], BOOL)
+            is_nan_test = isinstance(term, Apply) and term.op == "ne" and len({*term.operands}) == 1
+            return const(False, BOOL) if is_nan_test else None
+
+        return self.op.known_index(rewrite(self.test, decided))
+
+    def order(self) -> list[tuple[Tensor, bool]]:
+        """The keys, from the one that counts most, each with whether it descends."""
+        keys = list(dict.fromkeys(key for key, _ in self.comparisons.values()))
+        if not 1 <= len(keys) <= _MOST_KEYS:
+            fail(_NO_ORDER)
+        outcomes = [
+            signs for signs in itertools.product((-1, 0, 1), repeat=len(keys)) if any(signs)
+        ]
+        for ranking in itertools.permutations(keys):
+            answers = [self._answer(dict(zip(ranking, signs, strict=True))) for signs in outcomes]
+            for descents in itertools.product((False, True), repeat=len(keys)):
+                if answers == [_goes_first(signs, descents) for signs in outcomes]:
+                    return list(zip(map(self._values, ranking), descents, strict=True))
+        return fail(_NO_ORDER)
+
+    def _values(self, key: Scalar) -> Tensor:
+        def element(*values: Scalar) -> Scalar:
+            return rewrite(key, dict(zip(self.arguments[::2], values, strict=True)).get)
+
+        return elementwise(element, *self.operands)
+
+
+def _goes_first(signs: Sequence[int], descents: Sequence[bool]) -> bool:
+    """The first key that differs decides."""
+    return next((sign > 0) == down for sign, down in zip(signs, descents, strict=True) if sign)
+
+
+def _positions(op: Op, operands: Sequence[Tensor], axis: int, count: Index) -> Tensor:
+    """Sorts by each key in turn, the weakest first. Each sort keeps the order of ties."""
+    order = None
+    for rank, (key, descending) in reversed(list(enumerate(_Comparator(op, operands).order()))):
+        keys = movement.take_along_axis(key, order, axis) if order else key
+        wanted = key.shape[axis] if rank else count
+        moves = serial.sorted_positions(keys, axis, wanted, descending=descending)
+        order = movement.take_along_axis(order, moves, axis) if order else moves
+    assert order is not None
+    return order
+
+
+@lowers("tm_tensor.sort", "iree_linalg_ext.sort")
+def sort(op: Op) -> tuple[Tensor, ...]:
+    """The older form has no inputs, and sorts its outputs."""
+    (inputs, outputs), axis = ins_and_outs(op), op.get("dimension", 0)
+    operands = inputs or outputs
+    order = _positions(op, operands, axis, operands[0].shape[axis])
+    return tuple(movement.take_along_axis(x, order, axis) for x in operands)
+
+
+@lowers("tm_tensor.topk", "iree_linalg_ext.topk")
+def top_k(op: Op) -> tuple[Tensor, Tensor]:
+    """The outputs start as candidates, as they do when a top-k is split into several."""
+    (inputs, (best, places)), x = ins_and_outs(op), op[0]
+    axis = normalize_axis(op.attribute("dimension"), x.rank)
+    numbers = compute(x.shape, lambda *at: cast(index_value(at[axis]), places.dtype))
+    labels = convert(inputs[1], places.dtype) if len(inputs) > 1 else numbers
+    if best not in op.scope.module.uninitialized:
+        x = movement.concatenate([x, best], axis)
+        labels = movement.concatenate([labels, places], axis)
+    order = _positions(op, [x], axis, best.shape[axis])
+    return movement.take_along_axis(x, order, axis), movement.take_along_axis(labels, order, axis)
