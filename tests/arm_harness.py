@@ -63,7 +63,18 @@ def run_graph(contents, folder, number, inputs, symbols):
         place, (contents.weights, bytes(sizes.arena_bytes), bytes(2 * header.scratch_bytes))
     )
     frame = place(
-        np.uint64([0, pool, 2, *regions, header.scratch_bytes, *extents, *buffers]).tobytes()
+        np.uint64(
+            [
+                0,
+                pool,
+                2,
+                *regions,
+                header.scratch_bytes,
+                *extents,
+                *buffers,
+                *[0] * (1 + entry.argument_count),
+            ]
+        ).tobytes()
     )
     stack = place(bytes(1 << 16)) + (1 << 16)
 

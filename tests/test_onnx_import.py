@@ -137,3 +137,9 @@ def test_the_manual_lists_every_operator():
     page = (Path(__file__).parents[1] / "docs/onnx.md").read_text(encoding="utf-8")
     listed = page.partition("These are supported:")[2].partition("|")[0]
     assert listed.replace(",", " ").split() == sorted(LOWERINGS)
+
+
+@pytest.mark.parametrize("name", [b"Gemm", b"transB"])
+def test_a_name_that_is_not_text_is_refused(name):
+    content = dense()[1].SerializeToString().replace(name, b"\xff" + name[1:])
+    assert "a name in it is not text" in refusal(content)

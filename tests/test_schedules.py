@@ -176,3 +176,15 @@ def test_a_wide_window_in_tiles_of_rows(width):
 def test_a_column_sum_of_many_stages():
     net = Net()
     check(net, net.ReduceSum(net.input("x", (100_003, 17)), [0]), oracle=interpret)
+
+
+def test_a_kernel_that_no_plan_fits_is_fused_less():
+    net, sizes = Net(), dict.fromkeys("abc", 2)
+    x = net.input("x", tuple(sizes))
+    for number in range(10):
+        names = [f"{name}{number}" for name in "cba"]
+        sizes |= dict(zip(names, [2, 1, 2], strict=True))
+        x = net.Add(net.Tanh(x), net.Transpose(net.input(f"y{number}", names)))
+    assert len(kernels(check(net, x, sizes=[sizes], target=SCHEDULE_TARGETS[0]))) == 1
+    tight = replace(SCHEDULE_TARGETS[0], stack_limit=448)
+    assert len(kernels(check(net, x, sizes=[sizes], target=tight))) > 1

@@ -23,11 +23,14 @@ _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 class Values(ABC):
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.bound: dict[Term, Value] = {}  # symbols, loop axes and registers
+        self.bound: dict[Term, Value] = {}  # loop axes and registers
         self.evaluated: dict[Term, Value] = {}  # within one statement
 
     @abstractmethod
     def read(self, read: Read) -> Value: ...
+
+    @abstractmethod
+    def symbol(self, symbol: ix.Symbol) -> Value: ...
 
     def index(self, index: Index) -> Value:
         if isinstance(index, int):
@@ -40,7 +43,7 @@ class Values(ABC):
         return value
 
     def parts(self, index: Index) -> list[Value]:
-        """Values that add up to the index: one for each loop depth, outermost first, and a constant."""
+        """Values that add up to the index: one for each depth, outermost first, then a constant."""
         function, by_depth = self.function, dict[int, Value]()
         items = ix.terms(index)
         offset = items.pop((), 0)
@@ -55,6 +58,8 @@ class Values(ABC):
     def _index(self, index: ix.Expr) -> Value:
         function = self.function
         match index:
+            case ix.Symbol():
+                return self.symbol(index)
             case ix.Sum():
                 return reduce(lambda a, b: function.binary("add", a, b), self.parts(index))
             case ix.Division():

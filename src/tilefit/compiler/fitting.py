@@ -15,11 +15,14 @@ from tilefit.schedule.planner import plans
 from tilefit.targets.cpu import CpuTarget
 
 
-def limit_error(name: str, frame: int, target: CpuTarget) -> Error:
-    problem = (
-        f"{name} needs {frame} bytes of stack at the least, and the limit is {target.stack_limit}"
-    )
-    return Error(f"{problem}; any model fits in 2048, so raise it with --limit stack=2048")
+class OverLimitError(Error):
+    """Even a function's plainest plan is over the limit."""
+
+    @staticmethod
+    def of(name: str, frame: int, target: CpuTarget) -> OverLimitError:
+        need = f"{name} needs {frame} bytes of stack at the least"
+        remedy = f"raise it with --limit stack={max(frame, 2048)}"
+        return OverLimitError(f"{need}, and the limit is {target.stack_limit}; {remedy}")
 
 
 class KernelJob:
@@ -50,7 +53,7 @@ class KernelJob:
             if frame <= self._target.stack_limit:
                 return binary
             if not self._start_next():
-                raise limit_error(f"kernel {self._name}", frame, self._target)
+                raise OverLimitError.of(f"kernel {self._name}", frame, self._target)
 
 
 class KernelJobs:

@@ -17,12 +17,20 @@ from tilefit.transforms.small_operands import align_small_operands
 from tilefit.transforms.split_reductions import split_reductions
 from tilefit.transforms.views import inline_views
 
+FUSION_LIMITS = (
+    80,
+    10,
+    0,
+)  # the most ops that fusion puts in a kernel, in the order they are tried
 
-def graph_passes(target: CpuTarget) -> dict[str, Callable[[Graph], Graph]]:
+
+def graph_passes(
+    target: CpuTarget, most_fused: int = FUSION_LIMITS[0]
+) -> dict[str, Callable[[Graph], Graph]]:
     return {
         "fold": fold,
         "inline-views": inline_views,
-        "fuse": fuse,
+        "fuse": partial(fuse, most_ops=most_fused),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
         "split-reductions": split_reductions,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -11,9 +12,9 @@ from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.backends.cpu.codegen import assemble, entry_module, pool_module
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import ObjectFile, read_object
-from tilefit.compiler.fitting import KernelJobs, limit_error
+from tilefit.compiler.fitting import KernelJobs, OverLimitError
 from tilefit.compiler.observer import Observer
-from tilefit.compiler.passes import graph_passes
+from tilefit.compiler.passes import FUSION_LIMITS, graph_passes
 from tilefit.ir.address import volume
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Compute, Graph
@@ -32,8 +33,10 @@ from tilefit.version import __version__
 _MOST_SOURCES = 32
 
 
-def optimize(graph: Graph, target: CpuTarget, observer: Observer) -> Graph:
-    passes = {"import": lambda graph: graph, **graph_passes(target)}
+def optimize(
+    graph: Graph, target: CpuTarget, observer: Observer, most_fused: int = FUSION_LIMITS[0]
+) -> Graph:
+    passes = {"import": lambda graph: graph, **graph_passes(target, most_fused)}
     for number, (name, run) in enumerate(passes.items()):
         observer.progress("Optimising the graph", 0.4 * number / len(passes))
         graph = run(graph)
@@ -69,8 +72,14 @@ class _Scheduled:
         for kernel in dict.fromkeys(launch.kernel for launch in launches):
             extents += [*kernel.symbols, kernel.task.extent, kernel.cycles]
         symbols = sorted(find(Symbol, *extents, arena_bytes), key=str)
+        counts = (len(launch.arguments) + len(launch.kernel.symbols) for launch in launches)
         entry = Entry(
-            tuple(symbols), len(graph.inputs), graph.outputs, tuple(graph.requirements), arena_bytes
+            tuple(symbols),
+            len(graph.inputs),
+            graph.outputs,
+            tuple(graph.requirements),
+            arena_bytes,
+            max(counts, default=0),
         )
         program = Program(entry, launches)
         self.observer.dump("program.txt", partial(format_program, program))
@@ -79,13 +88,21 @@ class _Scheduled:
 
 
 def compile_unit(unit: Unit, target: CpuTarget, observer: Observer) -> Contents:
+    """Where no plan makes a kernel fit, less is fused into it."""
+    for most_fused in FUSION_LIMITS[:-1]:
+        with suppress(OverLimitError):
+            return _compile(unit, target, observer, most_fused)
+    return _compile(unit, target, observer, FUSION_LIMITS[-1])
+
+
+def _compile(unit: Unit, target: CpuTarget, observer: Observer, most_fused: int) -> Contents:
     observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
     code = {"pool": assemble(pool_module(target), target)}
     jobs, weights, scheduled = KernelJobs(target, observer), Weights(), []
     for number, graph in enumerate(unit.graphs):
         share = 0.5 / len(unit.graphs)
         part = observer.within(f"graph{number}", 0.2 + number * share, share)
-        scheduled.append(_Scheduled(optimize(graph, target, part), jobs, weights, part))
+        scheduled.append(_Scheduled(optimize(graph, target, part, most_fused), jobs, weights, part))
     observer.progress("Packing weights", 0.7)
     packed = _gather(weights)
     objects = jobs.finish(observer.within("", 0.8, 0.2))
@@ -140,7 +157,7 @@ def _package(
     frames = {name: size for file in objects.values() for name, size in file.frames.items()}
     for name, frame in frames.items():
         if frame > target.stack_limit:
-            raise limit_error(name, frame, target)
+            raise OverLimitError.of(name, frame, target)
     image, starts = link(list(objects.values()))
     header = Header(
         producer=f"tilefit {__version__}",

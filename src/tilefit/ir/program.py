@@ -55,6 +55,7 @@ class Entry:
     outputs: Tensors
     requirements: tuple[Requirement, ...]
     arena_bytes: Index
+    argument_count: int = 0  # the most buffers and symbols that one launch passes
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ MOST_THREADS = 256
 
 
 class Frame(IntEnum):
-    """One call. The symbols' values follow, then the addresses of the inputs and the outputs."""
+    """One call. The words of `FrameLayout` follow these."""
 
     FAULT = 0  # a kernel leaves the address of an error message here
     POOL = 1
@@ -58,6 +58,7 @@ class FrameLayout(NamedTuple):
     symbols: range
     inputs: range
     outputs: range
+    arguments: range  # of the current launch; here, they take no stack
 
 
 def entry_name(number: int) -> str:
@@ -67,4 +68,7 @@ def entry_name(number: int) -> str:
 def frame_layout(entry: Entry) -> FrameLayout:
     symbols = range(Frame.WORDS, Frame.WORDS + len(entry.symbols))
     inputs = range(symbols.stop, symbols.stop + entry.input_count)
-    return FrameLayout(symbols, inputs, range(inputs.stop, inputs.stop + len(entry.outputs)))
+    outputs = range(inputs.stop, inputs.stop + len(entry.outputs))
+    return FrameLayout(
+        symbols, inputs, outputs, range(outputs.stop, outputs.stop + 1 + entry.argument_count)
+    )

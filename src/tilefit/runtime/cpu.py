@@ -71,7 +71,7 @@ class _Workspace:
         scratch_bytes, entries = module.header.scratch_bytes, module.header.entries
         self.arena_bytes = arena_bytes
         self.memory = system.allocate(module.threads * scratch_bytes + arena_bytes)
-        self.frame = (ctypes.c_uint64 * max(abi.frame_layout(e).outputs.stop for e in entries))()
+        self.frame = (ctypes.c_uint64 * max(abi.frame_layout(e).arguments.stop for e in entries))()
         self.frame[Frame.POOL] = POOL.address
         self.frame[Frame.THREADS] = module.threads
         self.frame[Frame.WEIGHTS] = system.address_of(module.weights)

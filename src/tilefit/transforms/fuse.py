@@ -19,7 +19,6 @@ from tilefit.transforms.axes import becomes_affine, respace_body, split_node
 from tilefit.transforms.recognize import contraction
 from tilefit.transforms.views import element_at
 
-_MOST_OPS = 80
 _MOST_LOADS = 32
 _MOST_DIVISIONS = 12
 _MOST_COPIES = 3
@@ -48,7 +47,8 @@ class _Use:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, most_ops: int) -> None:
+        self.most_ops = most_ops
         self.uses: defaultdict[Tensor, dict[_Use, None]] = defaultdict(dict)
         self.stored = {*graph.pinned, *(node.base for node in graph.nodes)}
         # Tensors that come from a reduction by elementwise steps, so its kernel could compute them.
@@ -116,7 +116,9 @@ class _Fuser:
         if node.result in self.stored or not node.is_plain:
             return False
         copies = len({(use.group, use.load) for use in uses})
-        if copies > (1 if reduces else _MOST_COPIES) or not all(_has_room(node, u) for u in uses):
+        if copies > (1 if reduces else _MOST_COPIES) or not all(
+            _has_room(node, u, self.most_ops) for u in uses
+        ):
             return False
         if node.loads and any(points(axes_in(u.load)) > estimate(node.result.size) for u in uses):
             return False  # some elements would be computed again and again
@@ -148,9 +150,9 @@ def _op_count(node: Compute) -> int:
     return len(find(Apply, node.body))
 
 
-def _has_room(node: Compute, use: _Use) -> bool:
+def _has_room(node: Compute, use: _Use, most_ops: int) -> bool:
     return (
-        use.group.ops + _op_count(node) <= _MOST_OPS
+        use.group.ops + _op_count(node) <= most_ops
         and use.group.loads + len(node.loads) <= _MOST_LOADS
         and len(find(Division, use.load, node.body)) <= _MOST_DIVISIONS
     )
@@ -190,7 +192,7 @@ def _assemble(group: _Group) -> Compute:
     return replace(group.root, body=rewrite(group.root.body, step), origins=tuple(origins))
 
 
-def fuse(graph: Graph) -> Graph:
-    fuser = _Fuser(graph)
+def fuse(graph: Graph, most_ops: int) -> Graph:
+    fuser = _Fuser(graph, most_ops)
     groups = {n: fuser.visit(n) for n in reversed(graph.nodes) if isinstance(n, Compute)}
     return graph.map(lambda node: _assemble(group) if (group := groups[node]) else node)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 from tilefit.backends.llvm_text import Function, Value, integer
 from tilefit.backends.llvm_values import Values
 from tilefit.errors import InternalError
+from tilefit.ir.index import Symbol
 from tilefit.ir.kernel import Read
 from tilefit.ir.program import Entry, Launch, Place, Program
 from tilefit.runtime.abi import Frame, frame_layout
@@ -37,8 +39,7 @@ class _Part(Values):
     def __init__(self, entry: Entry, launches: Sequence[Launch]) -> None:
         super().__init__(Function())
         self.symbols, self.layout = entry.symbols, frame_layout(entry)
-        most = max(len(launch.arguments) + len(launch.kernel.symbols) for launch in launches)
-        self.arguments = self.function.emit("ptr", f"alloca [{1 + most} x i64]")
+        self.arguments = self.function.offset(_FRAME, "i64", integer(self.layout.arguments.start))
         self.function.line(f"store {_FRAME}, {self.arguments}")
         for launch in launches:
             self._launch(launch)
@@ -46,6 +47,13 @@ class _Part(Values):
 
     def read(self, read: Read) -> Value:
         raise InternalError("a program reads no tensor")
+
+    def symbol(self, symbol: Symbol) -> Value:
+        # Volatile, or LLVM would keep every symbol in a stack slot between its uses.
+        slot = integer(self.layout.symbols[self.symbols.index(symbol)])
+        return self.function.emit(
+            "i64", f"load volatile i64, {self.function.offset(_FRAME, 'i64', slot)}"
+        )
 
     def _address(self, place: Place) -> Value:
         function = self.function
@@ -61,9 +69,7 @@ class _Part(Values):
     def _launch(self, launch: Launch) -> None:
         function, kernel = self.function, launch.kernel
         function.scope.known.clear()  # a value kept across a call would need a stack slot
-        for symbol, slot in zip(self.symbols, self.layout.symbols, strict=True):
-            self.bound[symbol] = function.word(_FRAME, slot, "i64")
-        words = [*map(self._address, launch.arguments), *map(self.index, kernel.symbols)]
+        words = chain(map(self._address, launch.arguments), map(self.symbol, kernel.symbols))
         for position, word in enumerate(words, 1):
             function.line(
                 f"store {word}, {function.offset(self.arguments, 'i64', integer(position))}"

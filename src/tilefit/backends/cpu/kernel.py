@@ -11,11 +11,12 @@ from tilefit.backends.llvm_text import Function, Scope, Value, integer, literal,
 from tilefit.backends.llvm_values import Values
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import BOOL, I32, U8, DType
-from tilefit.ir.index import Axis, Index
+from tilefit.ir.index import Axis, Index, Symbol
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term
 from tilefit.runtime.abi import Frame
 
+_ARGUMENTS, _SCRATCH = Value("ptr", "%arguments"), Value("ptr", "%scratch")
 _HIDDEN_ZERO = 'call i32 asm "", "=r,0"(i32 0)'
 
 
@@ -35,20 +36,25 @@ def _in_memory(dtype: DType) -> DType:
 class _Emitter(Values):
     def __init__(self, kernel: k.Kernel) -> None:
         super().__init__(Function())
-        function, arguments = self.function, Value("ptr", "%arguments")
+        self.kernel = kernel
         self.unchanging = set(kernel.parameters[1:])
-        self.pointers = {
-            b: function.word(arguments, n, "ptr") for n, b in enumerate(kernel.parameters, 1)
-        }
-        for position, symbol in enumerate(kernel.symbols, 1 + len(kernel.parameters)):
-            self.bound[symbol] = function.word(arguments, position, "i64")
+        self.words = {x: n for n, x in enumerate((*kernel.parameters, *kernel.symbols), 1)}
+        self.pointers: dict[k.Buffer, Value] = {}
         offset = 0
         for buffer in kernel.scratch:
-            self.pointers[buffer] = function.offset(Value("ptr", "%scratch"), "i8", integer(offset))
+            self.pointers[buffer] = self.function.offset(_SCRATCH, "i8", integer(offset))
             offset += buffer.bytes
 
+    def argument(self, of: k.Buffer | Symbol, type_: str) -> Value:
+        word = f"getelementptr i64, {_ARGUMENTS}, i64 {self.words[of]}"
+        place = self.function.pure("ptr", word, _ARGUMENTS)
+        return self.function.pure(type_, f"load {type_}, {place}", place)
+
+    def symbol(self, symbol: Symbol) -> Value:
+        return self.argument(symbol, "i64")
+
     def address(self, buffer: k.Buffer, index: Index) -> Value:
-        pointer = self.pointers[buffer]
+        pointer = self.pointers.get(buffer) or self.argument(buffer, "ptr")
         for part in self.parts(index):
             pointer = self.function.offset(pointer, type_of(_in_memory(buffer.dtype)), part)
         return pointer
@@ -128,7 +134,7 @@ class _Emitter(Values):
                     )
                 )
             case k.Fault(message):
-                frame = function.word(Value("ptr", "%arguments"), 0, "ptr")
+                frame = function.word(_ARGUMENTS, 0, "ptr")
                 slot = function.offset(frame, "i64", integer(Frame.FAULT))
                 function.line(
                     f"store atomic {function.text_constant(message)}, {slot} monotonic, align 8"
@@ -173,7 +179,8 @@ class _Emitter(Values):
         before, first = function.scope.label, self.bound | {axis: start}
         depth = function.depth + 1
         carried = {x: Value(first[x].type, function.fresh("%v"), depth) for x in (axis, *changed)}
-        scope = Scope(head, function.scope.floor)
+        # What is hoisted out of a loop may need a stack slot, so a fallback hoists nothing.
+        scope = Scope(head, depth if self.kernel.fallback else function.scope.floor)
         last = self._nested(body, scope, carried) | {axis: Value("i64", following)}
         enters = function.emit("i1", f"icmp slt {start}, {stop.ref}")
         function.line(f"br {enters}, label %{head}, label %{after}\n{head}:")

@@ -27,6 +27,8 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
     model, graph = source.model, source.model.graph
     if not model.HasField("graph") or not graph.output:
         raise Error(f"{source.name}: the file is cut short, or is neither ONNX nor MLIR text")
+    if any(isinstance(name, bytes) for name in _names(graph)):  # as protobuf gives bad UTF-8
+        raise Error(f"{source.name}: the file is damaged: a name in it is not text")
     _refuse_unsupported(source)
     opset = _opset(source)
     values = {name: constant(array) for name, array in source.initializers().items()}
@@ -57,6 +59,14 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
         unit, names = Unit([], []), list(dict.fromkeys(["main", graph.name or "main"]))
         builder.finish(names, inputs, demoted(outputs, options), unit)
         return unit
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[object]:
+    yield graph.name
+    for value in (*graph.input, *graph.output):
+        yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
+    for node in _all_nodes(graph):
+        yield from (node.op_type, node.domain, *(attribute.name for attribute in node.attribute))
 
 
 def _label(node: onnx.NodeProto) -> str:

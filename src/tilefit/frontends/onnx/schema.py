@@ -34,6 +34,8 @@ def check_schema(node: onnx.NodeProto, operands: Sequence[Tensor | None], opset:
         onnx.checker.check_node(node, _checker_context(opset))
     except onnx.checker.ValidationError as error:
         fail(reason(error))
+    except UnicodeDecodeError:
+        fail("a name is damaged")
     formals = _input_types(node.op_type, opset)
     bound: dict[str, Tensor] = {}
     for position, operand in enumerate(operands):
