@@ -6,8 +6,9 @@ import operator
 
 import numpy as np
 import pytest
-from mlir_support import check, check_body, f32, i32, sample
+from mlir_support import check, check_body, f32, function, i32, sample
 
+import tilefit
 from tilefit.ir.dtypes import BY_NAME
 
 
@@ -152,6 +153,25 @@ def test_an_integer_power_is_exact():
     x, n = np.array([3, -7, 5, -1, 2]), np.array([39, 21, 40, -3, -1])
     expected = np.array([3**39, (-7) ** 21, wrap(5**40, 64), -1, 0])
     check_body("%r = math.ipowi %x, %n : $x", {"x": x, "n": n}, {"r": expected})
+
+
+@pytest.mark.parametrize(
+    ("op", "values", "exact"),
+    [
+        ("log2", 2.0 ** np.arange(-120, 120), np.log2),
+        ("exp2", np.arange(-120, 120), np.exp2),
+        ("sinh", [1e-20, 89, -89], np.sinh),
+        ("cosh", [89, -89], np.cosh),
+        ("asinh", [1e-20, -1e30], np.arcsinh),
+        ("acosh", [1.0001, 1e30], np.arccosh),
+    ],
+)
+def test_float_functions_keep_their_digits_at_the_ends(op, values, exact):
+    x = f32(values)
+    text = function(f"%r = math.{op} %x : $x", {"x": x}, {"r": x})
+    tolerance = 0 if op.endswith("2") else 1e-6  # powers of two are often rounded to integers
+    result = tilefit.load(tilefit.compile(text))(x)
+    np.testing.assert_allclose(result, exact(x.astype(np.float64)), rtol=tolerance)
 
 
 def test_a_narrowing_cast_of_a_size_wraps():

@@ -203,3 +203,44 @@ def test_assertions(name):
     text = program(f"%x: {V}", V, f"{ASSERTIONS[name]}\nreturn %x : {V}")
     check(text, ([sample(2)], [sample(2)]))
     assert "bad input" in refusal(text, f32([np.nan, 1, 2]))
+
+
+def test_a_loop_does_not_change_its_inputs():
+    body = f"""
+      %r = scf.for %i = %c0 to %n step %c1 iter_args(%a = %x) -> ({V}) {{
+        %v = tensor.extract %x[%i] : {V}
+        %next = arith.addi %i, %c1 : index
+        %b = tensor.insert %v into %a[%next] : {V}
+        scf.yield %b : {V}
+      }}
+      return %r, %x : {V}, {V}"""
+    x, text = sample(5), program(f"%x: {V}, %n: index", f"{V}, {V}", body)
+    check(text, ([x, 4], [x[[0, 0, 1, 2, 3]], x]), ([x, 0], [x, x]))
+    assert "out of range" in refusal(text, x, np.int64(5))
+
+
+def test_a_narrow_counter_from_below_zero():
+    body = """
+      %one = arith.constant 1 : i32
+      %r = scf.for %i = %from to %to step %step iter_args(%a = %one) -> (i32) : i32 {
+        %b = arith.subi %i, %a : i32
+        scf.yield %b : i32
+      }
+      return %r : i32"""
+    text = program("%from: i32, %to: i32, %step: i32", "i32", body)
+    check(text, ([i32(-5), i32(2), i32(3)], [i32(-3)]), ([i32(2), i32(1), i32(3)], [i32(1)]))
+    assert "step" in refusal(text, i32(0), i32(2), i32(0))
+
+
+def test_a_branch_guards_a_slice_that_would_be_out_of_range():
+    body = f"""
+      %r = scf.if %flag -> (tensor<3xf32>) {{
+        %part = tensor.extract_slice %x[0] [3] [1] : {V} to tensor<3xf32>
+        scf.yield %part : tensor<3xf32>
+      }} else {{
+        %ones = arith.constant dense<1.0> : tensor<3xf32>
+        scf.yield %ones : tensor<3xf32>
+      }}
+      return %r : tensor<3xf32>"""
+    text = program(f"%x: {V}, %flag: i1", "tensor<3xf32>", body)
+    check(text, ([sample(1), False], [f32([1, 1, 1])]), ([sample(4), True], [sample(4)[:3]]))

@@ -183,6 +183,12 @@ FOLDS = {
     "reversed": ("f32", "%n = arith.subf %a, %o : f32", lambda o, a: a - o),
     "last": ("f32", "%n = arith.negf %a : f32", lambda o, a: -a),
     "doubling": ("i32", "%n = arith.addi %o, %o : i32", lambda o, a: o + o),
+    "last positive": (
+        "f32", "%z = arith.constant 0.0 : f32\n %c = arith.cmpf ogt, %a, %z : f32\n"
+        "%n = arith.select %c, %a, %o : f32", lambda o, a: np.where(a > 0, a, o)),
+    "flipping": ("f32", "%n = arith.negf %o : f32", lambda o, a: -o),
+    "fma": ("f64", "%n = math.fma %a, %a, %o : f64", lambda o, a: a * a + o),
+    "parity": ("i1", "%n = arith.addi %a, %o : i1", np.logical_xor),
     "xor": ("i8", "%n = arith.xori %a, %o : i8", np.bitwise_xor),
     "any": ("i1", "%n = arith.ori %a, %o : i1", np.logical_or),
     "all": ("i1", "%n = arith.andi %a, %o : i1", np.logical_and),
@@ -262,3 +268,29 @@ def test_named_ops_keep_odd_widths():
       %r = linalg.copy {cast = #linalg.type_fn<cast_unsigned>}
         ins(%n : tensor<4xi4>) outs(%x : $x) -> $x"""
     check_body(body, {"x": N}, {"r": N & 15})
+
+
+def test_a_fold_over_two_loops_goes_in_their_order():
+    x, expected = sample(3, 18, 5, element="i32"), i32(range(18))
+    start = expected.copy()
+    for i, k in itertools.product(range(3), range(5)):
+        expected = expected * x[i, :, k] + x[i, :, k]
+    body = f"(%a: i32, %o: i32) {{ {FOLDS['horner'][1]}\n linalg.yield %n : i32 }}"
+    named("reduce", [x], start, expected, after=f"dimensions = [0, 2] {body}")
+
+
+def test_ragged_tiles_of_a_dynamic_tensor():
+    text = """func.func @main(%x: tensor<?xf32>, %size: index) -> (tensor<?x?xf32>, tensor<?xf32>) {
+      %c0 = arith.constant 0 : index
+      %nine = arith.constant 9.0 : f32
+      %n = tensor.dim %x, %c0 : tensor<?xf32>
+      %count = arith.ceildivui %n, %size : index
+      %e = tensor.empty(%count, %size) : tensor<?x?xf32>
+      %p = linalg.pack %x padding_value(%nine : f32) inner_dims_pos = [0] inner_tiles = [%size]
+        into %e : tensor<?xf32> -> tensor<?x?xf32>
+      %u = linalg.unpack %p inner_dims_pos = [0] inner_tiles = [%size]
+        into %x : tensor<?x?xf32> -> tensor<?xf32>
+      return %p, %u : tensor<?x?xf32>, tensor<?xf32>
+    }"""
+    x = sample(7)
+    check(text, ([x, 3], [f32([*x, 9, 9]).reshape(3, 3), x]))

@@ -195,3 +195,31 @@ def test_a_push_constant_that_no_input_explains_is_an_input():
       %d = tensor.splat %count[%n] : {t}
       {ext}.tensor.store %d, %0, offsets = [0], sizes = [%n], strides = [1] : {t} -> {write}"""
     check(dispatch(body), ([i32(3)], [i32([3, 3, 3])]))
+
+
+def test_a_generic_dispatch_whose_export_shares_the_functions_name():
+    t, least = "tensor<?xf32>", -(2**63)
+    both = f"!flow.dispatch.tensor<readwrite:{t}>"
+
+    def part(offset):
+        return f"""<{{static_offsets = array<i64: {offset}>, static_sizes = array<i64: {least}>,
+          static_strides = array<i64: 1>}}>"""
+
+    text = f"""
+    "hal.executable"() <{{sym_name = "d"}}> ({{
+      "hal.executable.variant"() <{{sym_name = "v"}}> ({{
+        "hal.executable.export"() <{{sym_name = "f"}}> ({{}}, {{}}) : () -> ()
+        "builtin.module"() ({{
+          "func.func"() <{{function_type = () -> (), sym_name = "f"}}> ({{
+            %c2 = "arith.constant"() <{{value = 2 : index}}> : () -> index
+            %n = "hal.interface.constant.load"() <{{ordinal = 0 : index}}> : () -> index
+            %0 = "hal.interface.binding.subspan"(%n) <{{binding = 0 : index}}> : (index) -> {both}
+            %a = "flow.dispatch.tensor.load"(%0, %n, %c2) {part(0)} : ({both}, index, index) -> {t}
+            "flow.dispatch.tensor.store"(%a, %0, %n, %c2) {part(3)}
+              : ({t}, {both}, index, index) -> ()
+            "func.return"() : () -> ()
+          }}) : () -> ()
+        }}) : () -> ()
+      }}) : () -> ()
+    }}) : () -> ()"""
+    check(text, ([X[0]], [X[0, [0, 1, 2, 0, 1, 5, 6]]]))

@@ -166,6 +166,7 @@ MISTAKES = [
     ("%r = call @other(%x) : (tensor<2xf32>) -> tensor<2xf32>", "is not defined"),
     ("%r = torch.aten.cat %x, %x : tensor<2xf32>", "malformed"),
     ("%r = torch.aten.view %x, %x : tensor<2xf32>", "malformed"),
+    ("%i = arith.constant 1 : i32 %r = tensor.splat %i : tensor<2xf32>", "not a scalar of type"),
     ("%r = arith.negf %x ; tensor<2xf32>", "unexpected ';'"),
     (f'%r = arith.constant dense<"0x{"00" * 9999}zz"> : tensor<2500xf32>', "hexadecimal"),
 ]

@@ -96,6 +96,11 @@ CASES = [
     ("scatter_add", [M, 0, ORDER * 0, M], assigned(M, 0, M[0] + M.sum(0))),
     ("slice_scatter", [X, Y[:, :2], 1, -3, None, 2], assigned(X, np.s_[:, 1::2], Y[:, :2])),
     ("select_scatter", [X, Y[:, 0], 1, -1], assigned(X, np.s_[:, -1], Y[:, 0])),
+    ("scatter_reduce.two", [M, 0, ORDER * 0, -M, "amax", False], assigned(M, 0, -M.min(0))),
+    ("eye.m", [2, 3, *NONE], f32(np.eye(2, 3))),
+    ("diagonal", [X, -1, 2, 0], X.diagonal(-1, 2, 0)),
+    ("unfold", [X, -1, 3, 2], windows(X, 3, 2)),
+    ("isfinite", [f32([1, -np.inf, np.nan])], np.array([True, False, False])),
     ("one_hot", [AT % 4, 5], np.eye(5, dtype=np.int64)[AT % 4]),
     ("sum.dim_IntList", [X > 0, [0, 2], True, None], (X > 0).sum((0, 2), keepdims=True)),
     ("max.dim", [X, 1, False], (X.max(1), X.argmax(1))),
@@ -157,6 +162,29 @@ def test_arithmetic_on_dynamic_sizes():
     shapes = itertools.product((1, 3), (3, 8))
     check(text, *(([sample(*shape)], [sample(*shape).ravel()]) for shape in shapes))
     assert "too tall" in refusal(text, sample(3, 2))
+
+
+def test_float_arithmetic_on_a_dynamic_size():
+    x = "!torch.vtensor<[?],f32>"
+    text = f"""func.func @main(%x: {x}) -> {x} {{
+      %0 = torch.constant.int 0
+      %1 = torch.constant.int 1
+      %two = torch.constant.float 2.0
+      %n = torch.aten.size.int %x, %0 : {x}, !torch.int -> !torch.int
+      %f = torch.aten.Float.Scalar %n : !torch.int -> !torch.float
+      %ok = torch.aten.ge.float %f, %two : !torch.float, !torch.float -> !torch.bool
+      torch.runtime.assert %ok, "too short"
+      %half = torch.aten.div.float %f, %two : !torch.float, !torch.float -> !torch.float
+      %up = torch.aten.ceil.float %half : !torch.float -> !torch.int
+      %end = torch.aten.add %up, %1 : !torch.int, !torch.int -> !torch.number
+      %part = torch.aten.slice.Tensor %x, %0, %0, %end, %1
+        : {x}, !torch.int, !torch.int, !torch.number, !torch.int -> {x}
+      %root = torch.aten.sqrt.int %n : !torch.int -> !torch.float
+      %r = torch.aten.div.Scalar %part, %root : {x}, !torch.float -> {x}
+      return %r : {x}
+    }}"""
+    check(text, *(([sample(n)], [sample(n)[:end] / n**0.5]) for n, end in ((4, 3), (7, 5))))
+    assert "too short" in refusal(text, sample(1))
 
 
 def test_tensors_without_value_semantics_serve_until_one_is_changed():

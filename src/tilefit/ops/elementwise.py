@@ -151,6 +151,27 @@ def expm1(x: Scalar) -> Scalar:
     return select(abs(x) < 0.5, 2 * half / (1 - half), apply("exp", x) - 1)
 
 
+def logarithm(x: Scalar, base: int) -> Scalar:
+    """Exact at the powers of the base, since the result is often rounded up or down."""
+    near = apply("log", x) / math.log(base)
+    whole = apply("round", near)
+    return select(apply("eq", apply("pow", base, whole), x), whole, near)
+
+
+def _half_exp(x: Scalar) -> Scalar:
+    """`exp(x)` would overflow before its half does."""
+    root = apply("exp", x * 0.5)
+    return root * 0.5 * root
+
+
+def hyperbolic_sine(x: Scalar) -> Scalar:
+    return select(abs(x) < 1, (expm1(x) - expm1(-x)) * 0.5, _half_exp(x) - _half_exp(-x))
+
+
+def hyperbolic_cosine(x: Scalar) -> Scalar:
+    return _half_exp(x) + _half_exp(-x)
+
+
 def copy_sign(size: Scalar, sign: Scalar) -> Scalar:
     return select(bitcast(sign, I64 if sign.dtype is F64 else I32) < 0, -abs(size), abs(size))
 

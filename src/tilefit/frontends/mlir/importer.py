@@ -49,19 +49,19 @@ def _members(operations: Sequence[Operation]) -> Iterator[Operation]:
             yield from _members(region.operations)
 
 
+def _is_function_with_body(operation: Operation) -> bool:
+    return operation.name == "func.func" and any(region.operations for region in operation.regions)
+
+
 def import_mlir(text: Text, options: ImportOptions) -> Unit:
     document = parse(text)
     members = list(_members(document.operations))
     symbols: dict[str, Operation] = {}
     for member in members:
         # The variants of a dispatch repeat one function for several targets.
-        if "sym_name" in member.attributes:
+        if "sym_name" in member.attributes and member.name.endswith((".func", ".global")):
             symbols.setdefault(str(member.attributes["sym_name"]), member)
-    functions = [
-        f
-        for f in symbols.values()
-        if f.name == "func.func" and any(r.operations for r in f.regions)
-    ]
+    functions = [symbol for symbol in symbols.values() if _is_function_with_body(symbol)]
     public = [f for f in functions if f.attributes.get("sym_visibility", "public") == "public"]
     if not public:
         raise Error(f"{text.name}: the file has no public function")

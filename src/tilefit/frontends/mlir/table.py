@@ -21,7 +21,7 @@ from tilefit.frontends.mlir.syntax import DYNAMIC, Dense, Operation, Region
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.address import axes_in
-from tilefit.ir.dtypes import I64, Array
+from tilefit.ir.dtypes import I64, Array, DType
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Expr, Index
 from tilefit.ir.scalar import Scalar, cast, const
@@ -227,7 +227,7 @@ class Op:
         is_splat = dense.kind == "dense" and tensor.data.size > 1 and not any(tensor.data.strides)
         return full(tensor.shape, tensor.data.flat[0].item(), tensor.dtype) if is_splat else tensor
 
-    def uninitialized(self, shape: Sequence[Index], dtype: Any) -> Tensor:
+    def uninitialized(self, shape: Sequence[Index], dtype: DType) -> Tensor:
         tensor = full(shape, 0, dtype)
         self.scope.module.uninitialized[tensor] = builder().location
         return tensor
@@ -245,3 +245,9 @@ def check_type(tensor: Tensor, declared: Type) -> None:
                 extent if fixed is None else fixed,
                 "its result and its type differ in an extent",
             )
+
+
+def scalar_of(dtype: DType, value: Any) -> Scalar:
+    if not isinstance(value, Scalar) or value.dtype is not dtype.compute:
+        fail(f"a value is not a scalar of type {dtype}")
+    return value

@@ -13,7 +13,7 @@ from tilefit.errors import quote
 from tilefit.frontends.mlir.affine import affine_map
 from tilefit.frontends.mlir.dense import wrapped
 from tilefit.frontends.mlir.syntax import Dense
-from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.ir import dtypes
 from tilefit.ir.dtypes import BOOL, I8, I64, DType
@@ -261,7 +261,8 @@ def _affine(combine: str, op: Op) -> Scalar:
         return lambda x, y: formula(scalar(x), scalar(y))
 
     operations = {name: lifted(formula) for name, formula in _ON_SCALARS.items()}
-    results = affine_map(op.attribute("map"))(op.operands, operations)
+    indices = [scalar_of(I64, operand) for operand in op.operands]
+    results = affine_map(op.attribute("map"))(indices, operations)
     return reduce(partial(apply, combine), map(scalar, results))
 
 

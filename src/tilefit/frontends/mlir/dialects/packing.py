@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilefit.frontends.mlir.syntax import DYNAMIC
-from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.ir import index as ix
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
@@ -32,7 +32,7 @@ def pack(op: Op) -> Tensor:
     x, packed = op[0], op[1]
     order, tiles = _tiling(op, x, packed)
     dynamic_tiles = op.integers("static_inner_tiles", "inner_tiles").count(DYNAMIC)
-    fill = op[2] if len(op.operands) > 2 + dynamic_tiles else 0
+    fill = scalar_of(x.dtype, op[2]) if len(op.operands) > 2 + dynamic_tiles else 0
 
     def element(*at: Index) -> Scalar:
         inner = dict(zip(tiles, at[x.rank :], strict=True))

@@ -7,13 +7,25 @@ from typing import Any
 
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.ir import index as ix
+from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Checked, Scalar, apply, cast, dynamic, index_value, select, within
+from tilefit.ir.scalar import (
+    Checked,
+    Scalar,
+    apply,
+    cast,
+    checked,
+    dynamic,
+    index_value,
+    select,
+    within,
+)
 from tilefit.ir.term import find, walk
 from tilefit.ops import control
-from tilefit.ops.builder import compute, fail, require
+from tilefit.ops.builder import builder, compute, fail, require
 
 _MOST_UNROLLED = 8
 _MOST_UNROLLED_IN_A_BODY = 64
@@ -75,14 +87,20 @@ def _result_types(op: Op) -> list[Type]:
     return [parse_type(text) for text in op.syntax.regions[0].operations[-1].types]
 
 
+def _positive(op: Op, step: Scalar) -> Scalar:
+    known, message = op.known_index(step), "the step must be positive"
+    if known is None or axes_in(known):
+        return checked(step - 1, int(I64.highest), f"{builder().location.label}: {message}") + 1
+    require(ix.clamp(1 - known, 0, 1), message)
+    return step
+
+
 @lowers("scf.for")
 def for_(op: Op) -> tuple[Any, ...]:
     start, stop, step = (cast(value, I64) for value in op.operands[:3])
     if op.get("unsignedCmp"):
         fail("unsigned bounds are not supported")
-    known_step = op.known_index(step)
-    if isinstance(known_step, int):
-        require(known_step < 1, "the step must be positive")
+    step = _positive(op, step)
     count, types = apply("max", (stop - start + step - 1) / step, 0), _result_types(op)
 
     def body(round_: Index, carried: Sequence[Any], **changes: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilefit.frontends.mlir.table import Op, check_type, lowers
+from tilefit.frontends.mlir.table import Op, check_type, lowers, scalar_of
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_in, linearize
 from tilefit.ir.dtypes import I64
@@ -100,7 +100,7 @@ def extract(op: Op) -> Scalar:
 
 @lowers("tensor.insert")
 def insert(op: Op) -> Tensor:
-    value, x = op[0], op[1]
+    value, x = scalar_of(op[1].dtype, op[0]), op[1]
     place = _positions(op, x, op.operands[2:])
 
     def element(*at: Index) -> Scalar:
@@ -112,7 +112,8 @@ def insert(op: Op) -> Tensor:
 
 @lowers("tensor.splat", "flow.tensor.splat")
 def splat(op: Op) -> Tensor:
-    return compute(op.shape(op.type, op.operands[1:]), lambda *_: op[0], op.type.dtype)
+    value = scalar_of(op.type.dtype, op[0])
+    return compute(op.shape(op.type, op.operands[1:]), lambda *_: value, op.type.dtype)
 
 
 @lowers("tensor.from_elements")
@@ -122,7 +123,7 @@ def from_elements(op: Op) -> Tensor:
 
     def choose(at: Scalar, first: int, end: int) -> Scalar:
         if end - first <= 1:
-            return op[first] if op.operands else const(0, op.type.dtype)
+            return scalar_of(op.type.dtype, op[first]) if op.operands else const(0, op.type.dtype)
         middle = (first + end) // 2
         return select(at < middle, choose(at, first, middle), choose(at, middle, end))
 
@@ -134,9 +135,7 @@ def from_elements(op: Op) -> Tensor:
 
 def _generated(op: Op, at: Sequence[Index]) -> Scalar:
     (value,) = op.run(0, list(map(index_value, at)), loop=at)
-    if not isinstance(value, Scalar) or value.dtype is not op.type.dtype.compute:
-        fail(f"its body must give one {op.type.element}")
-    return value
+    return scalar_of(op.type.dtype, value)
 
 
 @lowers("tensor.generate")

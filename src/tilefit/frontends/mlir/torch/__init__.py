@@ -5,6 +5,7 @@ from tilefit.frontends.mlir.torch import (
     indexing,
     matrix,
     movement,
+    numbers,
     reductions,
     resize,
     values,
@@ -12,5 +13,6 @@ from tilefit.frontends.mlir.torch import (
 )
 
 __all__ = [
-    "elementwise", "indexing", "matrix", "movement", "reductions", "resize", "values", "windows",
+    "elementwise", "indexing", "matrix", "movement", "numbers", "reductions", "resize", "values",
+    "windows",
 ]  # fmt: skip

@@ -100,6 +100,7 @@ _TESTS: dict[str, Formula] = {
         for op in ("and", "or", "xor", "not")
     },
     "isnan": is_nan,
+    "isfinite": lambda x: abs(x) < math.inf if x.dtype.is_float else ~is_nan(x),
     "isinf": lambda x: apply("eq", abs(x), math.inf) if x.dtype.is_float else is_nan(x),
 }
 

@@ -94,6 +94,25 @@ aten("scatter.src", "scatter.value")(partial(_scatter, _replace))
 aten("scatter_add")(partial(_scatter, _add))
 
 
+_REDUCTIONS: dict[str, serial.Combine] = {
+    "sum": _add,
+    "prod": Scalar.__mul__,
+    "amax": partial(apply, "max"),
+    "amin": partial(apply, "min"),
+}
+
+
+@aten("scatter_reduce.two")
+def scatter_reduce(op: Op, x: Tensor, *operands: Any) -> Tensor:
+    axis, indices, source, reduction, includes_self = operands
+    if reduction not in _REDUCTIONS:
+        fail(f"the reduction {reduction[:40]!r} is not supported")
+    if not includes_self:
+        neutral = {"sum": 0, "prod": 1, "amax": x.dtype.lowest, "amin": x.dtype.highest}
+        x = _scatter(_replace, op, x, axis, indices, neutral[reduction])
+    return _scatter(_REDUCTIONS[reduction], op, x, axis, indices, source)
+
+
 @aten("slice_scatter")
 def slice_scatter(
     op: Op, x: Tensor, part: Tensor, axis: int, start: Any, stop: Any, step: int

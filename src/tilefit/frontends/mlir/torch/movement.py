@@ -12,8 +12,9 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar
 from tilefit.ops import movement as ops
-from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require
+from tilefit.ops.builder import compute, fail, normalize_axes, normalize_axis, replaced, require
 from tilefit.ops.elementwise import broadcast_to, convert
+from tilefit.ops.windows import Window
 
 
 @aten("view", "reshape", "_unsafe_view", "_reshape_alias", "view_copy")
@@ -24,17 +25,15 @@ def view(op: Op, x: Tensor, sizes: list[Any], *_: Any) -> Tensor:
 @aten("flatten.using_ints", "torch.prims.collapse")
 def flatten(op: Op, x: Tensor, first: int, last: int) -> Tensor:
     first, last = (normalize_axis(axis, max(x.rank, 1)) for axis in (first, last))
-    return ops.reshape(
-        x, (*x.shape[:first], ix.product(x.shape[first : last + 1]), *x.shape[last + 1 :])
-    )
+    joined = ix.product(x.shape[first : last + 1])
+    return ops.reshape(x, (*x.shape[:first], joined, *x.shape[last + 1 :]))
 
 
 @aten("unflatten.int")
 def unflatten(op: Op, x: Tensor, axis: int, sizes: list[Any]) -> Tensor:
     axis = normalize_axis(axis, x.rank)
-    return ops.reshape(
-        x, replaced(x.shape, axis, *ops.complete_shape(list(map(op.extent, sizes)), x.shape[axis]))
-    )
+    parts = ops.complete_shape(list(map(op.extent, sizes)), x.shape[axis])
+    return ops.reshape(x, replaced(x.shape, axis, *parts))
 
 
 @aten("torch.prims.split_dim")
@@ -66,9 +65,8 @@ def transpose(op: Op, x: Tensor, first: int, second: int) -> Tensor:
 @aten("expand", "broadcast_to")
 def expand(op: Op, x: Tensor, sizes: list[Any], *_: Any) -> Tensor:
     own = (*(1,) * (len(sizes) - x.rank), *x.shape)
-    return broadcast_to(
-        x, [n if size == -1 else op.extent(size) for size, n in zip(sizes, own, strict=True)]
-    )
+    shape = [n if size == -1 else op.extent(size) for size, n in zip(sizes, own, strict=True)]
+    return broadcast_to(x, shape)
 
 
 @aten("repeat")
@@ -79,11 +77,10 @@ def repeat(op: Op, x: Tensor, counts: list[Any]) -> Tensor:
 @aten("slice.Tensor")
 def slice_(op: Op, x: Tensor, axis: int, start: Any, stop: Any, step: int) -> Tensor:
     axis = normalize_axis(axis, x.rank)
-    ends = (
-        op.extent(0 if start is None else start),
-        op.extent(x.shape[axis] if stop is None else stop),
-    )
-    return ops.slice_axis(x, axis, *ends, step) if step > 0 else fail("the step must be positive")
+    if step < 1:
+        fail("the step must be positive")
+    start, stop = 0 if start is None else start, x.shape[axis] if stop is None else stop
+    return ops.slice_axis(x, axis, op.extent(start), op.extent(stop), step)
 
 
 def wrapped_index(at: Index, extent: Index) -> Index:
@@ -134,6 +131,32 @@ def flip(op: Op, x: Tensor, axes: list[int]) -> Tensor:
     return x
 
 
+@aten("diagonal")
+def diagonal(op: Op, x: Tensor, shift: int, first: int, second: int) -> Tensor:
+    axes = normalize_axes([first, second], x.rank)
+    starts = dict(zip(axes, (max(-shift, 0), max(shift, 0)), strict=True))
+    length = ix.maximum(ix.minimum(*(x.shape[axis] - starts[axis] for axis in axes)), 0)
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+
+    def element(*at: Index) -> Scalar:
+        places = dict(zip(kept, at, strict=False)) | {axis: at[-1] + starts[axis] for axis in axes}
+        return x[[places[axis] for axis in range(x.rank)]]
+
+    return compute([*(x.shape[axis] for axis in kept), length], element, x.dtype)
+
+
+@aten("unfold")
+def unfold(op: Op, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    if step < 1:
+        fail("the step must be positive")
+    axis, window = normalize_axis(axis, x.rank), Window(size, step)
+
+    def element(*at: Index) -> Scalar:
+        return x[replaced(at[:-1], axis, window.position(at[axis], at[-1]))]
+
+    return compute((*replaced(x.shape, axis, window.count(x.shape[axis])), size), element, x.dtype)
+
+
 @aten("roll")
 def roll(op: Op, x: Tensor, shifts: list[Any], axes: list[int]) -> Tensor:
     if not axes:
@@ -152,9 +175,8 @@ def roll(op: Op, x: Tensor, shifts: list[Any], axes: list[int]) -> Tensor:
 def pad(op: Op, x: Tensor, amounts: list[Any], mode: str, value: Any = None) -> Tensor:
     sides = [op.extent(amount) for amount in amounts] + [0] * (2 * x.rank - len(amounts))
     ours = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    return ops.pad(
-        x, sides[-2::-2], sides[::-2], ours, number(0 if value is None else value, x.dtype)
-    )
+    before, after = sides[-2::-2], sides[::-2]  # PyTorch lists pairs, from the last axis back
+    return ops.pad(x, before, after, ours, number(0 if value is None else value, x.dtype))
 
 
 aten("constant_pad_nd")(lambda op, x, amounts, value: pad(op, x, amounts, "constant", value))

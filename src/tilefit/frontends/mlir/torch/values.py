@@ -1,10 +1,8 @@
-"""Constants, lists, arithmetic on sizes, new tensors, and ops that change nothing."""
+"""Constants, lists, new tensors, and ops that change nothing."""
 
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,11 +16,11 @@ from tilefit.frontends.mlir.torch.aten import (
     scalar_type_code,
 )
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import F32, F64, I64, DType
+from tilefit.ir.dtypes import F32, F64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, cast, index_value
-from tilefit.ops.builder import compute, fail, require_equal
+from tilefit.ir.scalar import Scalar, cast, const, index_value, within
+from tilefit.ops.builder import compute, fail
 from tilefit.ops.elementwise import broadcast_to, convert
 
 lowers("torch.constant.none")(lambda op: None)
@@ -45,8 +43,6 @@ lowers("torch.prim.device")(lambda op: "cpu")
 lowers("torch.prim.dtype")(lambda op: scalar_type_code(op[0].dtype))
 lowers("torch.aten.__getitem__.t", "torch.prim.TupleIndex")(lambda op: op[0][op[1]])
 lowers("torch.aten.len.t")(lambda op: len(op[0]))
-aten("all.bool")(lambda op, tests: ix.minimum(1, *tests))
-aten("any.bool")(lambda op, tests: ix.maximum(0, *tests))
 lowers("torch.aten.size")(lambda op: list(op[0].shape))
 lowers("torch.aten.size.int", "torch.aten.sym_size.int")(lambda op: op[0].shape[op[1]])
 lowers("torch.aten.dim")(lambda op: op[0].rank)
@@ -100,53 +96,6 @@ def copy(op: Op, x: Tensor, source: Tensor, *_: Any) -> Tensor:
     return broadcast_to(convert(source, x.dtype), x.shape)
 
 
-def _less(x: Index, y: Index) -> Index:
-    return ix.clamp(y - x, 0, 1)
-
-
-_ON_SIZES: dict[str, Callable[..., Any]] = {
-    "add.int": operator.add,
-    "sub.int": operator.sub,
-    "mul.int": operator.mul,
-    "neg.int": operator.neg,
-    "floordiv.int": lambda x, y: ix.floordiv(x, y) if ix.at_most(0, y) else x // y,
-    "remainder.int": lambda x, y: ix.mod(x, y) if ix.at_most(0, y) else x % y,
-    "lt.int": _less,
-    "gt.int": lambda x, y: _less(y, x),
-    "le.int": lambda x, y: 1 - _less(y, x),
-    "ge.int": lambda x, y: 1 - _less(x, y),
-    "eq.int": lambda x, y: 1 - _less(x, y) - _less(y, x),
-    "ne.int": lambda x, y: _less(x, y) + _less(y, x),
-    "__and__.bool": ix.minimum,
-    "__or__.bool": ix.maximum,
-    "__not__": lambda x: 1 - x,
-    "Bool.int": lambda x: _less(x, 0) + _less(0, x),
-    "Int.bool": lambda x: x + 0,
-    "torch.prim.min.int": ix.minimum,
-    "torch.prim.max.int": ix.maximum,
-}
-for _name, _function in _ON_SIZES.items():
-    aten(_name)(partial(lambda f, op, *xs: f(*map(op.extent, xs)), _function))
-
-
-@aten(
-    "item",
-    "Int.Tensor",
-    "IntImplicit",
-    "Float.Tensor",
-    "FloatImplicit",
-    "ScalarImplicit",
-    "_local_scalar_dense",
-)
-def item(op: Op, x: Tensor) -> Scalar | Index:
-    require_equal(x.size, 1, "the tensor must have one element")
-    value = x[(0,) * x.rank]
-    if op.type.element != "i64":
-        return cast(value, F64) if op.type.element == "f64" else value
-    known = op.known_index(cast(value, I64))
-    return cast(value, I64) if known is None else known
-
-
 def _filled(op: Op, shape: Any, value: Any, dtype: DType) -> Tensor:
     dtype = result_type(op, dtype)
     if value is None:
@@ -180,6 +129,19 @@ aten("scalar_tensor")(lambda op, value, code, *_: _filled(op, (), value, scalar_
 aten("torch.prim.NumToTensor.Scalar", "tensor.int", "tensor.float", "tensor.bool")(
     lambda op, value, *_: _filled(op, (), value, promoted(value))
 )
+
+
+@aten("eye.m")
+def eye(op: Op, rows: Any, columns: Any, code: int | None, *_: Any) -> Tensor:
+    dtype = result_type(op, scalar_type(code, F32))
+
+    def element(row: Index, column: Index) -> Scalar:
+        return within([(row - column, 1)], const(1, dtype), 0)
+
+    return compute([op.extent(rows), op.extent(columns)], element, dtype)
+
+
+aten("eye")(lambda op, size, code, *_: eye(op, size, size, code))
 
 
 @aten("arange.start_step")
