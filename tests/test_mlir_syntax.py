@@ -3,6 +3,7 @@
 import codecs
 import random
 import re
+import time
 import warnings
 
 import numpy as np
@@ -180,6 +181,19 @@ def test_a_message_shows_the_place_and_one_clipped_line(line, problem):
     assert problem in message
     assert line[:20] in message
     assert len(message) < 400
+
+
+def test_a_long_chain_of_scalar_ops():
+    steps = "".join(f"%v{n + 1} = arith.addi %v{n}, %v0 : i32\n" for n in range(1500))
+    text = f"func.func @main(%v0: i32) -> i32 {{\n{steps}return %v1500 : i32\n}}"
+    check(text, ([i32(2)], [i32(3002)]))
+
+
+def test_a_long_list_of_operands_is_read_in_linear_time():
+    text = f"func.func @main(%x: f32) {{\n a.b {'%x, ' * 20_000}%x\n return\n}}"
+    start = time.process_time()
+    assert "a.b" in refusal(text)
+    assert time.process_time() - start < 5
 
 
 def test_all_unknown_ops_are_listed():

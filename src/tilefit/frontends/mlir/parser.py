@@ -11,7 +11,17 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tilefit.frontends.mlir.forms import attribute, sort_items
-from tilefit.frontends.mlir.syntax import Dense, Group, Number, Operation, Ref, Region, Word, split
+from tilefit.frontends.mlir.syntax import (
+    Dense,
+    Group,
+    Number,
+    Operation,
+    Ref,
+    Region,
+    Word,
+    is_word,
+    split,
+)
 from tilefit.frontends.mlir.text import Text
 
 MOST_NESTING = 64
@@ -151,7 +161,9 @@ class _Parser:
         items: list[Any] = []
         while self.kind != "end" and not self.at("}"):
             pattern = _RESULTS if self.kind == "ref" else _OP_START
-            if self.kind != "sign" and pattern.match(self.data, self.start):
+            # No op ends in a comma, and looking ahead from each value of a list is quadratic.
+            may_end = self.kind != "sign" and not (items and is_word(items[-1], ","))
+            if may_end and pattern.match(self.data, self.start):
                 break
             if self.at("<") and _PROPERTY.match(self.data, self.end):
                 self.jump(self.end)

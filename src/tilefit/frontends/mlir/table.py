@@ -25,7 +25,8 @@ from tilefit.ir.dtypes import I64, Array, DType
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Expr, Index
 from tilefit.ir.scalar import Scalar, cast, const
-from tilefit.ops.builder import builder, fail, require_equal
+from tilefit.ir.term import walk
+from tilefit.ops.builder import builder, compute, fail, require_equal
 from tilefit.ops.control import measure
 from tilefit.ops.elementwise import full
 
@@ -34,6 +35,7 @@ L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 TERMINATORS = ("yield", "return", "condition")
+_MOST_TERMS = 64
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, StopIteration)
 
 
@@ -103,6 +105,8 @@ class Scope:
             raise builder().location.error(
                 f"its operands or attributes are malformed ({reason(error)})"
             ) from error
+        except RecursionError:
+            fail("the expression that leads here is too long")
         builder().location = outer
 
     def _value(self, name: str) -> Any:
@@ -156,7 +160,7 @@ class Op:
             for result, declared in zip(results, self.result_types, strict=False):
                 if isinstance(result, Tensor) and declared.is_tensor:
                     check_type(result, declared)
-        return results
+        return list(map(_shortened, results)) if self.scope.loop is None else results
 
     def run(self, number: int, arguments: Sequence[Any], **changes: Any) -> list[Any]:
         regions = self.syntax.regions
@@ -231,6 +235,13 @@ class Op:
         tensor = full(shape, 0, dtype)
         self.scope.module.uninitialized[tensor] = builder().location
         return tensor
+
+
+def _shortened(value: Any) -> Any:
+    """A long chain of scalar ops is cut into nodes, since passes recurse through expressions."""
+    if isinstance(value, Scalar) and len(list(walk(value))) > _MOST_TERMS:
+        return compute((), lambda: value)[()]
+    return value
 
 
 def check_type(tensor: Tensor, declared: Type) -> None:

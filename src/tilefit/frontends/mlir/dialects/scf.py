@@ -23,13 +23,12 @@ from tilefit.ir.scalar import (
     select,
     within,
 )
-from tilefit.ir.term import find, walk
+from tilefit.ir.term import find
 from tilefit.ops import control
 from tilefit.ops.builder import builder, compute, fail, require
 
 _MOST_UNROLLED = 8
 _MOST_UNROLLED_IN_A_BODY = 64
-_MOST_TERMS = 64
 
 
 def _kinds(types: Sequence[Type]) -> list[control.Kind]:
@@ -50,10 +49,6 @@ def _stored(values: Sequence[Any], types: Sequence[Type]) -> list[Tensor]:
 
 def _loaded(tensors: Sequence[Tensor], types: Sequence[Type]) -> tuple[Any, ...]:
     return tuple(x if t.is_tensor else x[()] for x, t in zip(tensors, types, strict=True))
-
-
-def _is_long(value: Any) -> bool:
-    return isinstance(value, Scalar) and len(list(walk(value))) > _MOST_TERMS
 
 
 def _only_if(condition: Scalar, value: Scalar) -> Scalar:
@@ -113,8 +108,6 @@ def for_(op: Op) -> tuple[Any, ...]:
     if isinstance(known, int) and known <= most:
         for round_ in range(known):
             values = body(round_, values)
-            if not in_body and any(map(_is_long, values)):
-                values = list(_loaded(_stored(values, types), types))
         return tuple(values)
     if in_body:
         fail(f"inside an op's body, a loop must have a fixed count of at most {most}")
