@@ -8,6 +8,8 @@ from tilefit.compiler.passes import graph_passes
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.printer import format_graph
+from tilefit.ir.scalar import Dynamic
+from tilefit.ir.term import find
 from tilefit.reference.interpreter import run_graph
 from tilefit.schedule.memory import Weights, plan_memory
 from tilefit.targets.cpu import TARGETS
@@ -126,3 +128,16 @@ def test_the_printed_graph():
         "((%0[$i0, $r0_0] * %1[floordiv($n, 16), $r0_0, mod($n, 16)])), 0)\n"
         "  output %2\n"
     )
+
+
+def test_a_factor_for_each_channel_is_computed_once():
+    net = Net()
+    x = net.Conv(net.input("x", (1, 3, 12, 12)), net.weights(32, 3, 1, 1))
+    picks = np.arange(32) // 4
+    factor = net.Gather(net.ReduceMean(net.input("s", (8, 5)), axes=[1], keepdims=0), picks)
+    result = net.Conv(
+        net.Mul(net.Add(x, x), net.Reshape(factor, [32, 1, 1])), net.weights(4, 32, 3, 3)
+    )
+    check(net, result)
+    gathers = [node for node in optimized(net.model(result)).nodes if find(Dynamic, node.body)]
+    assert [node.result.size for node in gathers] == [32]

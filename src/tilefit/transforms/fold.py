@@ -9,7 +9,7 @@ from tilefit.ir.address import points
 from tilefit.ir.graph import Compute, Graph, Load, Tensor, constant
 from tilefit.ir.index import estimate
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Scalar
+from tilefit.ir.scalar import Const, Scalar
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.reference.interpreter import run_node
 
@@ -23,8 +23,12 @@ def evaluate(node: Compute) -> Tensor | None:
     return None
 
 
-def redirect(body: Scalar, sources: Mapping[Tensor, Tensor]) -> Scalar:
+def _redirect(
+    body: Scalar, sources: Mapping[Tensor, Tensor], uniform: Mapping[Tensor, Scalar]
+) -> Scalar:
     def step(term: Term) -> Scalar | None:
+        if isinstance(term, Load) and term.tensor in uniform:
+            return uniform[term.tensor]
         if isinstance(term, Load) and term.tensor in sources:
             return sources[term.tensor][[rewrite(index, step) for index in term.indices]]
         return None
@@ -42,11 +46,14 @@ def _only_spreads(node: Compute) -> bool:
 def fold(graph: Graph) -> Graph:
     sources: dict[Tensor, Tensor] = {}
     first: dict[Hashable, Tensor] = {}
+    uniform: dict[Tensor, Scalar] = {}
     bases = {node.base for node in graph.nodes}
 
     def visit(node: Compute) -> Compute:
         # The node stays, in case it is pinned or a base. Otherwise it ends up unused.
-        node = replace(node, body=redirect(node.body, sources))
+        node = replace(node, body=_redirect(node.body, sources, uniform))
+        if isinstance(node.body, Const) and node.is_plain and node.result.dtype is node.body.dtype:
+            uniform[node.result] = node.body
         base = node.base and sources.get(node.base, node.base)
         key = (node.result.dtype, node.result.shape, node.indices, node.body, base)
         same = first.get(key) or (

@@ -36,6 +36,14 @@ class Contraction:
         return Contraction(total, lhs, rhs, batch, rows, columns)
 
 
+def packed_contraction(body: Scalar, axes: Sequence[Axis]) -> Contraction:
+    """That of a node whose operands have been packed, and so keep their sides."""
+    (total,) = find(Reduce, body)
+    assert isinstance(total.values[0], Apply)
+    lhs, rhs = total.values[0].operands
+    return Contraction.of(total, lhs, rhs, axes)
+
+
 def is_constant(value: Scalar) -> bool:
     return all(access.tensor.data is not None for access in find(Load, value))
 
@@ -55,10 +63,8 @@ def contraction(node: Compute) -> Contraction | None:
     axes = outermost_first(node.axes, node.address)
     lhs, rhs = term.operands
     # Weights go in the lanes, since packing them is free. Failing that, the stored rows do.
-    if is_constant(lhs) != is_constant(rhs):
-        swap = is_constant(lhs)
-    else:
-        swap = axes[-1] not in rhs.free
+    has_weights = is_constant(lhs) != is_constant(rhs)
+    swap = is_constant(lhs) if has_weights else axes[-1] not in rhs.free
     found = Contraction.of(total, *((rhs, lhs) if swap else (lhs, rhs)), axes)
     enough_columns = points(found.columns) >= (_FEWEST_GROUP_COLUMNS if found.batch else 2)
     return found if enough_columns and (found.rows or is_constant(found.rhs)) else None

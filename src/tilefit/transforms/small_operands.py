@@ -1,4 +1,7 @@
-"""Copies constants and small operands into the order in which vectors will read them."""
+"""Stores the parts of a body that few axes change, in the order in which vectors will read them.
+
+That computes a per-channel factor once, not for each pixel, and lays constants out for the lanes.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,15 @@ from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis, estimate
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Dynamic, Scalar, Within
-from tilefit.ir.term import Term, find, rewrite
+from tilefit.ir.scalar import Dynamic, Scalar, Within, is_costly
+from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.transforms.outline import Outliner, rewrite_nodes
-from tilefit.transforms.recognize import reduces_along_memory
+from tilefit.transforms.recognize import (
+    is_constant,
+    main_address,
+    packed_contraction,
+    reduces_along_memory,
+)
 
 _GOOD_RUN = 32
 _SMALL = 16  # how many times over a small operand is read
@@ -22,33 +30,47 @@ def align_small_operands(graph: Graph) -> Graph:
 
 
 def _vector_axes(node: Compute) -> tuple[Axis, ...]:
-    """The last few axes of the store, which a kernel would like to treat as one."""
+    """The axes that a kernel would like to treat as one, across its lanes."""
+    if node.panel:
+        return packed_contraction(node.body, node.axes).columns
     run = contiguous_run(node.address, node.axes)
     while points(run[1:]) >= _GOOD_RUN:
         run = run[1:]
     return run
 
 
+def _is_slow(value: Scalar, vector: tuple[Axis, ...]) -> bool:
+    varying = [access for access in find(Load, value) if not access.free.isdisjoint(vector)]
+    if any(contiguous_run(access.address, vector) != vector for access in varying):
+        return True
+    return bool(varying) and any(map(is_costly, walk(value)))
+
+
+def _is_free(value: Scalar, axes: tuple[Axis, ...]) -> bool:
+    """Whether the copy is a constant that only takes another's place."""
+    if not isinstance(value, Load) or not is_constant(value):
+        return False
+    return points(axes) <= estimate(value.tensor.size)
+
+
 def _align(node: Compute, outliner: Outliner) -> Compute:
-    if node.panel or reduces_along_memory(node):
+    if not node.panel and reduces_along_memory(node):
         return node
     vector = _vector_axes(node)
-    reduced = [axis for total in find(Reduce, node.body) for axis in total.axes]
+    reduced = [] if node.panel else [a for total in find(Reduce, node.body) for a in total.axes]
     scope = list(dict.fromkeys([*node.axes, *reduced]))
 
-    def step(term: Term) -> Scalar | None:
-        if isinstance(term, Within | Dynamic):
-            return term  # type: ignore[return-value]
-        if not isinstance(term, Load):
+    def step(term: Term) -> Term | None:
+        if isinstance(term, Within | Dynamic) or (node.panel and isinstance(term, Reduce)):
+            return term
+        if not isinstance(term, Scalar) or find(Reduce, term):
             return None
-        if term.free.isdisjoint(vector) or contiguous_run(term.address, vector) == vector:
+        if not _is_slow(term, vector):
             return term
         others = [axis for axis in scope if axis in axes_in(term) and axis not in vector]
-        axes = (*outermost_first(others, term.address), *vector)
-        is_free = term.tensor.data is not None and points(axes) <= estimate(term.tensor.size)
-        is_small = points(axes) * _SMALL <= points(scope)
-        if not (is_free or is_small) or find(Dynamic, term):
-            return term
-        return outliner.store(term, axes)[axes]
+        axes = (*outermost_first(others, main_address(term)), *vector)
+        if _is_free(term, axes) or points(axes) * _SMALL <= points(scope):
+            return outliner.store(term, axes)[axes]
+        return None
 
     return replace(node, body=rewrite(node.body, step))

@@ -25,7 +25,7 @@ from tilefit.ir.index import (
     stride_along,
 )
 from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
-from tilefit.ir.scalar import Apply, Const, Dynamic, Within, apply, const
+from tilefit.ir.scalar import Const, Dynamic, Within, apply, const
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
 from tilefit.schedule.cpu import tiles
@@ -35,7 +35,7 @@ from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Plan
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
-from tilefit.transforms.recognize import Contraction
+from tilefit.transforms.recognize import Contraction, packed_contraction
 
 _UNROLL = 4
 _MOST_STAGED_DEPTH = 512
@@ -326,10 +326,9 @@ class _Emitter:
 
 
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
-    (total,), width = nest.reductions, nest.panel
-    assert isinstance(total.values[0], Apply) and width is not None
-    lhs, rhs = total.values[0].operands
-    found = Contraction.of(total, lhs, rhs, nest.axes)
+    found, width = packed_contraction(nest.body, nest.axes), nest.panel
+    assert width is not None
+    total = found.total
     sizes, lanes = tiles.Sizes.of(found), target.lanes(total.dtype)
     depth = tiles.depth_block(sizes, width, target)
     if _direct_operand(found) is None:
