@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from iree_tools import CPU, ours, real
 from support import HOST, Net
-from test_iree_support import CPU, ours, real
 
 from tilefit.artifact.file import read_module
 from tilefit.cli.iree import backends

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from iree_tools import CPU, ours, real
 from onnx import TensorProto, helper
 from support import Net, assert_close, onnx_runtime
-from test_iree_support import CPU, ours, real
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from iree_tools import CPU, ours, real
 from support import Net
-from test_iree_support import CPU, ours, real
 
 from tilefit import api
 
@@ -239,3 +239,19 @@ def test_a_benchmark_handles_results_only_on_request():
     assert not os.path.exists("n.npy")
     ours(f"{line} --enable_output_processing")
     np.testing.assert_array_equal(np.load("n.npy"), [-2, 0, 2])
+
+
+@pytest.mark.parametrize("outputs", ["", "--output=- " * 4])
+def test_scalar_results_print_as_in_iree(outputs):
+    Path("scalars.mlir").write_text("""
+        func.func @main(%x: f32, %n: i32) -> (f32, i32, tensor<f32>, i1) {
+          %t = tensor.from_elements %x : tensor<f32>
+          %c = arith.cmpi eq, %n, %n : i32
+          return %x, %n, %t, %c : f32, i32, tensor<f32>, i1
+        }
+    """)
+    printed = []
+    for run in (real, ours):
+        run(f"compile scalars.mlir {CPU} -o scalars.vmfb")
+        printed.append(run(f"run-module --module=scalars.vmfb --input=2.5 --input=3 {outputs}").out)
+    assert printed[1] == printed[0]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import onnx
 import pytest
+from iree_tools import CPU, ours
 from support import Net
-from test_iree_support import CPU, ours
 
 COMMANDS = Path(__file__).parents[2] / "shared" / "cases" / "budget" / "commands.txt"
 

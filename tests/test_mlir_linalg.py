@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from mlir_support import check, check_body, f32, i32, sample, softmax
 
+import tilefit
+
 EXTENTS = dict(
     zip("bmnkijqcfgdhwDHW", (2, 3, 2, 5, 2, 3, 2, 3, 4, 2, 2, 3, 4, 2, 2, 3), strict=True)
 )
@@ -294,3 +296,23 @@ def test_ragged_tiles_of_a_dynamic_tensor():
     }"""
     x = sample(7)
     check(text, ([x, 3], [f32([*x, 9, 9]).reshape(3, 3), x]))
+
+
+def chained_body(steps):
+    chain = "\n".join(f"%v{n + 1} = arith.addf %v{n}, %v0 : f32" for n in range(steps))
+    return f"""
+        func.func @main(%x: tensor<9xf32>) -> tensor<9xf32> {{
+          %y = linalg.map ins(%x : tensor<9xf32>) outs(%x : tensor<9xf32>) (%v0: f32) {{
+            {chain}
+            linalg.yield %v{steps} : f32
+          }}
+          return %y : tensor<9xf32>
+        }}
+    """
+
+
+def test_a_long_body_compiles_and_an_endless_one_is_refused():
+    x = np.arange(9, dtype=np.float32)
+    np.testing.assert_array_equal(tilefit.load(tilefit.compile(chained_body(600)))(x), 601 * x)
+    with pytest.raises(tilefit.Error, match="too long"):
+        tilefit.compile(chained_body(10_000))

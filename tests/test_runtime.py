@@ -33,7 +33,8 @@ def example(rows):
 
 def run_script(script, module, folder):
     module.save(folder / "m.tfit")
-    prelude = "import os, sys, numpy as np, tilefit\nx, b = np.ones((500, 96), 'f'), np.ones((500, 1), 'f')\n"
+    prelude = "import os, sys, numpy as np, tilefit\n"
+    prelude += "x, b = np.ones((500, 96), 'f'), np.ones((500, 1), 'f')\n"
     command = [sys.executable, "-c", prelude + textwrap.dedent(script)]
     return subprocess.run(
         command, cwd=folder, capture_output=True, text=True, check=True, timeout=60

@@ -35,7 +35,7 @@ _RECORDS: dict[str, Any] = {
 
 
 class Encoder:
-    """Numbers and strings stand for themselves. Anything else is a list: its kind, then its parts."""
+    """Numbers and strings stand for themselves. All else is a list: its kind, then its parts."""
 
     def __init__(self) -> None:
         self._tensors: dict[Tensor, int] = {}

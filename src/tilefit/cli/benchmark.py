@@ -22,7 +22,7 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def _complete_inputs(call: Call) -> list[Array]:
-    """A dynamic extent is that of a given input, or else 1. Integers are 0 or 1, as indices may be."""
+    """A dynamic extent is that of a given input, or else 1. Integers are 0 or 1: safe indices."""
     ports, generator = call.signature.inputs, np.random.default_rng(0)
     extents: dict[Index, int] = {}
     for port, given in zip(ports, call.inputs, strict=False):

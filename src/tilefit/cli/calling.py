@@ -68,9 +68,8 @@ def prepare(options: Namespace) -> Call:
         target = options.target not in (None, "cpu", contents.header.target)
         if target or options.limit or options.shape or options.dump_ir:
             flags = "--target, --limit, --shape and --dump-ir"
-            raise Error(
-                f"{path}: the module is compiled for {contents.header.target}; {flags} need the source model"
-            )
+            compiled = f"the module is compiled for {contents.header.target}"
+            raise Error(f"{path}: {compiled}; {flags} need the source model")
     else:
         contents = compile_model(options)
     signatures = contents.header.signatures

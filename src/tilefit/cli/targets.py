@@ -27,7 +27,6 @@ def execute(options: Namespace) -> int:
             for target in TARGETS.values()
         ),
     )
-    print(
-        f"\ndevice cpu: {host.cpu_allowance()} threads; --target cpu means {host.best_target().name}"
-    )
+    threads, best = host.cpu_allowance(), host.best_target().name
+    print(f"\ndevice cpu: {threads} threads; --target cpu means {best}")
     return 0

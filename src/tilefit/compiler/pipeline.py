@@ -1,19 +1,18 @@
-"""From graphs to a module's contents: passes, kernels, memory, the program, and linking."""
+"""From graphs to a module's contents: passes, kernels, memory and programs."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
-from tilefit.artifact.contents import Contents, Header, KernelReport
+from tilefit.artifact.contents import Contents
 from tilefit.backends.cpu.codegen import assemble, entry_module, pool_module
-from tilefit.backends.cpu.link import link
-from tilefit.backends.cpu.objects import ObjectFile, read_object
+from tilefit.backends.cpu.objects import read_object
 from tilefit.compiler.fitting import KernelJobs, OverLimitError
 from tilefit.compiler.observer import Observer
+from tilefit.compiler.package import package
 from tilefit.compiler.passes import FUSION_LIMITS, graph_passes
 from tilefit.ir.address import volume
 from tilefit.ir.control import Unit
@@ -28,9 +27,6 @@ from tilefit.schedule.memory import Weights, plan_memory
 from tilefit.schedule.nest import flatten
 from tilefit.schedule.serial_nests import flatten_serial
 from tilefit.targets.cpu import CpuTarget
-from tilefit.version import __version__
-
-_MOST_SOURCES = 32
 
 
 def optimize(
@@ -111,7 +107,7 @@ def _compile(unit: Unit, target: CpuTarget, observer: Observer, most_fused: int)
         name = abi.entry_name(number)
         code[name] = assemble(entry_module(program, name, target), target)
     objects |= {name: read_object(future.result()) for name, future in code.items()}
-    return _package(unit, programs, objects, packed, target)
+    return package(unit, programs, objects, packed, target)
 
 
 def _gather(weights: Weights) -> memoryview:
@@ -121,56 +117,3 @@ def _gather(weights: Weights) -> memoryview:
         assert tensor.data is not None
         np.ndarray(tensor.data.shape, tensor.data.dtype, memory, offset)[...] = tensor.data
     return memory.data.toreadonly()
-
-
-def _reports(programs: list[Program], frames: dict[str, int]) -> list[KernelReport]:
-    launches: defaultdict[str, list[Launch]] = defaultdict(list)
-    for launch in (launch for program in programs for launch in program.launches):
-        launches[launch.kernel.name].append(launch)
-    reports = []
-    for name, frame in frames.items():
-        if name not in launches:
-            reports.append(
-                KernelReport(
-                    name, "entry" if name.startswith(abi.ENTRY_PREFIX) else "thread pool", frame
-                )
-            )
-            continue
-        first, count = launches[name][0], len(launches[name])
-        sources = tuple(origin.label for origin in first.origins[:_MOST_SOURCES])
-        kernel = first.kernel
-        reports.append(
-            KernelReport(
-                name, kernel.plan, frame, kernel.fallback, kernel.scratch_bytes, count, sources
-            )
-        )
-    return reports
-
-
-def _package(
-    unit: Unit,
-    programs: list[Program],
-    objects: dict[str, ObjectFile],
-    weights: memoryview,
-    target: CpuTarget,
-) -> Contents:
-    frames = {name: size for file in objects.values() for name, size in file.frames.items()}
-    for name, frame in frames.items():
-        if frame > target.stack_limit:
-            raise OverLimitError.of(name, frame, target)
-    image, starts = link(list(objects.values()))
-    header = Header(
-        producer=f"tilefit {__version__}",
-        target=target.name,
-        architecture=target.architecture,
-        features=target.features,
-        limits={"shared": None, "stack": target.stack_limit},
-        abi=abi.VERSION,
-        symbols={
-            name: starts[name] for name in (abi.WORKER, *map(abi.entry_name, range(len(programs))))
-        },
-        functions=tuple(unit.functions),
-        entries=tuple(program.entry for program in programs),
-        kernels=tuple(_reports(programs, frames)),
-    )
-    return Contents(header, image, {f"{n}.o": file.content for n, file in objects.items()}, weights)

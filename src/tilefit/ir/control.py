@@ -62,7 +62,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class While:
-    """`test` gives a condition, then values. Those go to `body`, or out once the condition fails."""
+    """`test` gives a condition, then values. They go to `body`, or out once it is false."""
 
     initial: Tensors
     test: Block
@@ -79,6 +79,7 @@ class Function:
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     body: Block
+    scalar_outputs: tuple[str, ...] = ()  # those that the source declares as plain numbers
 
 
 @dataclass(frozen=True)

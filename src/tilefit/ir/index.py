@@ -495,6 +495,7 @@ def estimate(extent: Index) -> int:
     if isinstance(extent, Sum):
         return sum(k * math.prod(map(estimate, atoms)) for atoms, k in extent.items)
     if isinstance(extent, Division | Choice):
-        value = evaluate(extent.rebuild([estimate(child) for child in extent.children]), {})
+        value = extent.rebuild([estimate(child) for child in extent.children])
+        assert isinstance(value, int)
         return max(value, _LEAST_QUOTIENT) if isinstance(extent, FloorDiv) else value
     return evaluate(extent, TYPICAL_EXTENTS)

@@ -21,6 +21,7 @@ class Port:
     name: str
     dtype: DType
     shape: Shape
+    is_scalar: bool = False
 
     @property
     def type_text(self) -> str:
@@ -38,7 +39,10 @@ class Signature:
     @staticmethod
     def of(function: Function) -> Signature:
         def ports(names: tuple[str, ...], tensors: Tensors) -> tuple[Port, ...]:
-            return tuple(Port(n, t.dtype, t.shape) for n, t in zip(names, tensors, strict=True))
+            return tuple(
+                Port(n, t.dtype, t.shape, n in function.scalar_outputs)
+                for n, t in zip(names, tensors, strict=True)
+            )
 
         inputs = ports(function.input_names, function.body.parameters)
         return Signature(

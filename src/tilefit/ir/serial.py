@@ -15,7 +15,7 @@ from tilefit.ir.scalar import Scalar
 
 @dataclass(frozen=True, eq=False)
 class Argument(Scalar):
-    """Stands for a value in a combining expression. The earlier value is number 0, the new one 1."""
+    """A value in a combining expression. The earlier value is number 0, and the new one 1."""
 
     number: int
     type: DType

@@ -68,12 +68,15 @@ class GraphBuilder:
         inputs: Mapping[str, Tensor],
         outputs: Mapping[str, Tensor],
         unit: Unit,
+        scalars: Sequence[str] = (),
     ) -> None:
         """Add the function that has been built to `unit`."""
         results = tuple(map(self.computed, outputs.values()))
         block = OpenBlock(tuple(inputs.values()), self.steps, results, self.runs)
         body = Cutter(list(self.producers.values()), unit.graphs).block(block)
-        unit.functions.append(Function(tuple(names), tuple(inputs), tuple(outputs), body))
+        unit.functions.append(
+            Function(tuple(names), tuple(inputs), tuple(outputs), body, tuple(scalars))
+        )
 
 
 def builder() -> GraphBuilder:

@@ -43,7 +43,7 @@ class ResultHandler:
     """Reads its flags before the call, so that a slip in them costs no run."""
 
     def __init__(self, given: Given, signature: Signature) -> None:
-        ports = signature.outputs
+        ports = self._ports = signature.outputs
         self._outputs = given.every("output")
         if self._outputs and len(self._outputs) != len(ports):
             counts = f"{len(ports)} results, and {len(self._outputs)} --output flags"
@@ -67,17 +67,23 @@ class ResultHandler:
             return 0 if self._check(results) else 1
         if not self._outputs:
             for number, result in enumerate(results):
-                print(f"result[{number}]: hal.buffer_view\n{self._format(result)}")
+                print(f"result[{number}]: {self._format_result(number, result)}")
         return 0
 
     def _format(self, array: Array) -> str:
         return format_tensor(array, self._most_printed)
 
+    def _format_result(self, number: int, result: Array) -> str:
+        if not self._ports[number].is_scalar:
+            return f"hal.buffer_view\n{self._format(result)}"
+        is_narrow = result.dtype.kind in "biu" and result.itemsize < 4  # IREE has no such scalars
+        return self._format(result.astype(np.int32) if is_narrow else result)
+
     def _write(self, results: Sequence[Array]) -> None:
         files: dict[Path, io.BytesIO] = {}
-        for output, result in zip(self._outputs, results, strict=False):
+        for number, (output, result) in enumerate(zip(self._outputs, results, strict=False)):
             if output == "-":
-                print(f"hal.buffer_view\n{self._format(result)}")
+                print(self._format_result(number, result))
             elif output:
                 path = Path(output[1:])
                 if output.startswith("@"):

@@ -83,8 +83,10 @@ def import_mlir(text: Text, options: ImportOptions) -> Unit:
             warn_of_uninitialized(
                 builder, module.known, module.uninitialized, list(outputs.values())
             )
+            returned = zip(outputs, function.regions[0].operations[-1].types, strict=False)
+            scalars = [name for name, text in returned if not parse_type(text).is_tensor]
             name = str(function.attributes["sym_name"])
-            builder.finish([name], inputs, demoted(outputs, options), unit)
+            builder.finish([name], inputs, demoted(outputs, options), unit, scalars)
     return unit
 
 

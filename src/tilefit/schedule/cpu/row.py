@@ -83,7 +83,7 @@ class RowPlan(Plan):
         return dict(zip(total.axes, self._inner, strict=True))
 
     def _kept(self) -> tuple[Reduce, Scalar] | None:
-        """A costly value that a reduction and the result both need. It waits in the result's row."""
+        """A costly value that a reduction and the result both need. It waits in the result."""
 
         def unconditional(value: Scalar) -> list[Term]:
             return list(walk(value, prune=lambda term: not isinstance(term, Apply)))
