@@ -26,10 +26,10 @@ def main() -> int:
     if not ready.exists():
         print(f"setting up {CACHE}", file=sys.stderr)
         venv.create(CACHE / "venv", with_pip=True)
-        install(*PEERS, *EXPORTERS, str(HERE.parent))
+        install(*PEERS, *EXPORTERS)
         install("--no-deps", "openvino", "torch-mlir")  # without telemetry, or another torch
         ready.touch()
-    install("--no-deps", "--force-reinstall", str(HERE.parent))
+    install(str(HERE.parent))  # the checkout as it is now
     command = [python, HERE / "compare.py", CACHE, *sys.argv[1:]]
     return subprocess.run(command, check=False).returncode
 
