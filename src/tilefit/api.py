@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
 from tilefit.errors import Error, quote
+from tilefit.ir.program import default_function
 from tilefit.runtime.arguments import as_array, check_shapes, in_order
 from tilefit.runtime.control import run_function
 from tilefit.runtime.cpu import CpuModule
@@ -58,8 +59,7 @@ class Model:
         self._functions: dict[str, Function] = {}
         for number, signature in enumerate(module.header.signatures):
             self._functions |= dict.fromkeys(signature.names, Function(module, number))
-        is_only = len(module.header.signatures) == 1
-        self._default = next(iter(self._functions)) if is_only else "main"
+        self._default = default_function(module.header.signatures)
 
     def __getitem__(self, name: str) -> Function:
         if name not in self._functions:

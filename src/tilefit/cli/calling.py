@@ -15,7 +15,7 @@ from tilefit.cli.compiling import add_compiler_flags, compile_model
 from tilefit.cli.values import parse_value, save_value
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array
-from tilefit.ir.program import Signature
+from tilefit.ir.program import Signature, default_function
 
 
 def add_call_flags(parser: ArgumentParser) -> None:
@@ -73,9 +73,7 @@ def prepare(options: Namespace) -> Call:
     else:
         contents = compile_model(options)
     signatures = contents.header.signatures
-    options.function = options.function or (
-        signatures[0].names[0] if len(signatures) == 1 else "main"
-    )
+    options.function = options.function or default_function(signatures)
     function = api.load(api.Module(contents), options.device, threads=options.threads)[
         options.function
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilefit.errors import Error, quote
@@ -23,14 +23,18 @@ class DeclaredInput:
     extents: Sequence[int | str | None] | None
 
 
+def check_shape_names(inputs: Collection[str], options: ImportOptions, file: str) -> None:
+    for name in options.shapes:
+        if name not in inputs:
+            known = ", ".join(map(quote, inputs)) or "none"
+            raise Error(f"{file}: a shape is given for {quote(name)}, but the inputs are {known}")
+
+
 def make_inputs(
     declared: Sequence[DeclaredInput], options: ImportOptions, file: str
 ) -> dict[str, Tensor]:
-    shapes, names = options.shapes, [item.name for item in declared]
-    for name in shapes:
-        if name not in names:
-            known = ", ".join(map(quote, names)) or "none"
-            raise Error(f"{file}: a shape is given for {quote(name)}, but the inputs are {known}")
+    shapes = options.shapes
+    check_shape_names([item.name for item in declared], options, file)
     fixed: dict[str, int] = {}
     for item in declared:
         if item.name in shapes:

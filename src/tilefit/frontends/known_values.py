@@ -194,10 +194,6 @@ def _truncate(dividend: Index, divisor: Index) -> Index:
     return ix.floordiv(positive, divisor) - ix.floordiv(negative, divisor)
 
 
-def _less(left: Index, right: Index) -> Index:
-    return ix.clamp(right - left, 0, 1)
-
-
 _ON_COMMON_DENOMINATOR: dict[str, Callable[..., Index]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -207,10 +203,7 @@ _ON_COMMON_DENOMINATOR: dict[str, Callable[..., Index]] = {
     "abs": lambda x: ix.maximum(x, -x),
     "rem": lambda x, y: x - _truncate(x, y) * y,
     "select": lambda condition, x, y: y + (x - y) * ix.minimum(condition, 1),
-    "lt": _less,
-    "le": lambda x, y: 1 - _less(y, x),
-    "eq": lambda x, y: 1 - _less(x, y) - _less(y, x),
-    "ne": lambda x, y: _less(x, y) + _less(y, x),
+    **ix.COMPARISONS,
 }
 _ON_TRUTH_VALUES: dict[str, Callable[..., Index]] = {
     "and": ix.minimum,

@@ -7,7 +7,7 @@ own range, so expressions simplify as they are built, with no context.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -455,6 +455,21 @@ def maximum(*options: Index) -> Index:
 
 def clamp(index: Index, low: Index, high: Index) -> Index:
     return minimum(maximum(index, low), high)
+
+
+def _less(left: Index, right: Index) -> Index:
+    return clamp(right - left, 0, 1)
+
+
+# Each gives 1 where it holds, and 0 elsewhere.
+COMPARISONS: dict[str, Callable[[Index, Index], Index]] = {
+    "lt": _less,
+    "gt": lambda x, y: _less(y, x),
+    "le": lambda x, y: 1 - _less(y, x),
+    "ge": lambda x, y: 1 - _less(x, y),
+    "eq": lambda x, y: 1 - _less(x, y) - _less(y, x),
+    "ne": lambda x, y: _less(x, y) + _less(y, x),
+}
 
 
 def broadcast(*extents: Index) -> Index:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -48,6 +49,11 @@ class Signature:
         return Signature(
             function.names, inputs, ports(function.output_names, function.body.results)
         )
+
+
+def default_function(signatures: Sequence[Signature]) -> str:
+    """The name that a call uses if it gives none."""
+    return signatures[0].names[0] if len(signatures) == 1 else "main"
 
 
 @dataclass(frozen=True)

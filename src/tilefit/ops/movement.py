@@ -85,6 +85,10 @@ def narrow(x: Tensor, axis: int, start: Index, length: Index, step: int = 1) -> 
     return compute(shape, lambda *at: x[replaced(at, axis, start + at[axis] * step)], x.dtype)
 
 
+def flip(x: Tensor, axis: int) -> Tensor:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
 def slice_axis(x: Tensor, axis: int, start: Index, stop: Index, step: int) -> Tensor:
     """As Python slices: negative ends count from the back, and both are clamped."""
     extent = x.shape[axis]

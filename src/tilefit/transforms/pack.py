@@ -24,7 +24,7 @@ from tilefit.ir.address import (
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.reduction import SUM, reduce
-from tilefit.ir.scalar import Const, Dynamic, Scalar, Within, const, within
+from tilefit.ir.scalar import Const, Dynamic, Scalar, within
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.transforms.axes import respace
 from tilefit.transforms.outline import Outliner, rewrite_nodes
@@ -90,7 +90,7 @@ def _panels(
 def _with_depth_innermost(found: Contraction, outliner: Outliner) -> Scalar:
     """The left operand, copied if that gives the inner loop a longer run of memory to walk."""
     lhs, depth = found.lhs, set(found.total.axes)
-    guard = lhs if isinstance(lhs, Within) else Within((), lhs, const(0, lhs.dtype))
+    guard = found.guarded_lhs
     access, fill = guard.value, guard.fill
     if not isinstance(access, Load) or not isinstance(fill, Const) or find(Dynamic, lhs):
         return lhs

@@ -10,7 +10,7 @@ from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Compute, Load
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.reduction import SUM, Reduce
-from tilefit.ir.scalar import Apply, Scalar
+from tilefit.ir.scalar import Apply, Scalar, Within, const
 from tilefit.ir.term import find
 
 _FEWEST_GROUP_COLUMNS = 4
@@ -27,6 +27,12 @@ class Contraction:
     batch: tuple[Axis, ...]
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
+
+    @property
+    def guarded_lhs(self) -> Within:
+        """`lhs` under its guard, which has no bounds if it is not padded."""
+        lhs = self.lhs
+        return lhs if isinstance(lhs, Within) else Within((), lhs, const(0, lhs.dtype))
 
     @staticmethod
     def of(total: Reduce, lhs: Scalar, rhs: Scalar, axes: Sequence[Axis]) -> Contraction:

@@ -14,7 +14,7 @@ from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, choose, note_i
 from tilefit.cli.iree.tensors import IGNORED, read_values
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import F32, F64, Array
-from tilefit.ir.program import Signature
+from tilefit.ir.program import Signature, default_function
 from tilefit.runtime import host, system
 from tilefit.runtime.arguments import as_array, in_order
 
@@ -113,11 +113,10 @@ class Loaded:
 
     def find(self, name: str) -> tuple[str, Signature]:
         """A function with the name to print for it. An empty name asks for the default."""
-        if not name and len(self.signatures) == 1:
-            return self.signatures[0].names[0], self.signatures[0]
+        wanted = name or default_function(self.signatures)
         for signature in self.signatures:
-            if (name or "main") in signature.names:
-                return name or "main", signature
+            if wanted in signature.names:
+                return wanted, signature
         known = ", ".join(quote(each) for signature in self.signatures for each in signature.names)
         if name:
             raise Error(f"there is no function {quote(name)}, only {known}")

@@ -7,8 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import tilefit.frontends.mlir.dialects  # noqa: F401  (fills the table)
-from tilefit.errors import Error, quote
-from tilefit.frontends.boundary import DeclaredInput, demoted, make_inputs, unsupported_error
+from tilefit.errors import Error
+from tilefit.frontends.boundary import (
+    DeclaredInput,
+    check_shape_names,
+    demoted,
+    make_inputs,
+    unsupported_error,
+)
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dialects.dispatch import Bindings, declare_bindings
 from tilefit.frontends.mlir.parser import Document, parse
@@ -67,7 +73,8 @@ def import_mlir(text: Text, options: ImportOptions) -> Unit:
         raise Error(f"{text.name}: the file has no public function")
     initializers = [member for member in members if member.name == "util.initializer"]
     _refuse_unsupported(document, [*functions, *initializers])
-    _check_shape_names(public, options, text.name)
+    arguments = dict.fromkeys(name for f in public for name, _ in f.regions[0].arguments)
+    check_shape_names(arguments, options, text.name)
     unit, constants = Unit([], []), dict[Dense, Tensor]()
     for function in public:
         with GraphBuilder(text.location(function.offset, function.name)) as builder:
@@ -101,14 +108,6 @@ def _refuse_unsupported(document: Document, functions: Sequence[Operation]) -> N
                 uses.append((name, f"line {document.text.location(operation.offset).line}"))
     if uses:
         raise unsupported_error(document.text.name, uses)
-
-
-def _check_shape_names(functions: Sequence[Operation], options: ImportOptions, file: str) -> None:
-    names = dict.fromkeys(name for f in functions for name, _ in f.regions[0].arguments)
-    for name in options.shapes:
-        if name not in names:
-            known = ", ".join(map(quote, names)) or "none"
-            raise Error(f"{file}: a shape is given for {quote(name)}, but the inputs are {known}")
 
 
 def _declare(name: str, type_: Type) -> DeclaredInput:

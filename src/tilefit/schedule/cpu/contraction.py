@@ -109,7 +109,7 @@ class ContractionPlan(Plan):
 def _direct_operand(found: Contraction) -> Within | None:
     """The left operand as a guarded read, if a pointer can walk it through a segment."""
     lhs, inner = found.lhs, found.total.axes[-1]
-    guard = lhs if isinstance(lhs, Within) else Within((), lhs, const(0, lhs.dtype))
+    guard = found.guarded_lhs
     if not isinstance(guard.value, Read) or not isinstance(guard.fill, Const) or find(Dynamic, lhs):
         return None
     stride = stride_along(guard.value.address, inner)

@@ -127,7 +127,7 @@ aten("stack")(lambda op, parts, axis: cat(op, [ops.unsqueeze(x, [axis]) for x in
 @aten("flip")
 def flip(op: Op, x: Tensor, axes: list[int]) -> Tensor:
     for axis in (normalize_axis(axis, x.rank) for axis in axes):
-        x = ops.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+        x = ops.flip(x, axis)
     return x
 
 

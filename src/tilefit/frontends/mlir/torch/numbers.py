@@ -20,11 +20,6 @@ from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, apply, cast
 from tilefit.ops.builder import require_equal
 
-
-def _less(x: Index, y: Index) -> Index:
-    return ix.clamp(y - x, 0, 1)
-
-
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add.int": operator.add,
     "sub.int": operator.sub,
@@ -32,16 +27,11 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "neg.int": operator.neg,
     "floordiv.int": lambda x, y: ix.floordiv(x, y) if ix.at_most(0, y) else x // y,
     "remainder.int": lambda x, y: ix.mod(x, y) if ix.at_most(0, y) else x % y,
-    "lt.int": _less,
-    "gt.int": lambda x, y: _less(y, x),
-    "le.int": lambda x, y: 1 - _less(y, x),
-    "ge.int": lambda x, y: 1 - _less(x, y),
-    "eq.int": lambda x, y: 1 - _less(x, y) - _less(y, x),
-    "ne.int": lambda x, y: _less(x, y) + _less(y, x),
+    **{f"{name}.int": test for name, test in ix.COMPARISONS.items()},
     "__and__.bool": ix.minimum,
     "__or__.bool": ix.maximum,
     "__not__": lambda x: 1 - x,
-    "Bool.int": lambda x: _less(x, 0) + _less(0, x),
+    "Bool.int": lambda x: ix.COMPARISONS["ne"](x, 0),
     "Int.bool": lambda x: x + 0,
     "torch.prim.min.int": ix.minimum,
     "torch.prim.max.int": ix.maximum,

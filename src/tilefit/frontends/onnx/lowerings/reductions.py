@@ -14,7 +14,7 @@ from tilefit.ops import reductions as ops
 from tilefit.ops import serial
 from tilefit.ops.builder import fail, normalize_axis, require_at_most
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.movement import narrow, reshape, squeeze, take_along_axis
+from tilefit.ops.movement import flip, reshape, squeeze, take_along_axis
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -62,7 +62,7 @@ def _position(reducer: Reducer, node: Node) -> Tensor:
     last = x.shape[axis] - 1
     require_at_most(1, x.shape[axis], "the axis is empty")
     if node.get("select_last_index"):
-        backwards = ops.position_of(reducer, narrow(x, axis, last, last + 1, -1), axis)
+        backwards = ops.position_of(reducer, flip(x, axis), axis)
         result = elementwise(lambda position: index_value(last) - position, backwards)
     else:
         result = ops.position_of(reducer, x, axis)
@@ -135,7 +135,7 @@ def cumulative_sum(node: Node) -> Tensor:
     axis = normalize_axis((node.numbers(1, "axis") or [0])[0], x.rank)
 
     def turned(x: Tensor) -> Tensor:
-        return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1) if node.get("reverse") else x
+        return flip(x, axis) if node.get("reverse") else x
 
     source = turned(x)
     if node.get("exclusive"):
