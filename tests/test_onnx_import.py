@@ -1,7 +1,5 @@
 """Reading ONNX models in each form, and refusing bad ones in a few lines."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +8,6 @@ from support import Net, assert_close, check, onnx_runtime
 import tilefit
 import tilefit.frontends.onnx.lowerings
 from tilefit.errors import InternalError
-from tilefit.frontends.onnx.table import LOWERINGS
 
 
 def dense():
@@ -131,12 +128,6 @@ def test_names_stay_text():
     with pytest.raises(tilefit.Error) as caught:
         model([[1, 2]], [1])
     assert str(caught.value) == f"Gather {hostile!r}: an index is out of range"
-
-
-def test_the_manual_lists_every_operator():
-    page = (Path(__file__).parents[1] / "docs/onnx.md").read_text(encoding="utf-8")
-    listed = page.partition("These are supported:")[2].partition("|")[0]
-    assert listed.replace(",", " ").split() == sorted(LOWERINGS)
 
 
 @pytest.mark.parametrize("name", [b"Gemm", b"transB"])

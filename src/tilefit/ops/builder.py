@@ -13,7 +13,7 @@ from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Node, Requirement, Tensor, copy_of, plain_compute
 from tilefit.ir.index import Index, Symbol, at_most, maximum
 from tilefit.ir.reduction import Reducer, reduce
-from tilefit.ir.scalar import Scalar
+from tilefit.ir.scalar import Const, Scalar, checked, const, select
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
@@ -27,6 +27,7 @@ class GraphBuilder:
         self.producers: dict[Tensor, Node] = {}
         self.steps: list[Step] = []
         self.runs = [Straight()]
+        self.measured: dict[Scalar, Symbol] = {}  # in the blocks that are open
         self._symbols = 0
 
     def __enter__(self) -> GraphBuilder:
@@ -55,12 +56,18 @@ class GraphBuilder:
 
     def block(self, parameters: Tensors, body: Callable[[], Tensors]) -> Block:
         """Collect what `body` adds as a block of its own."""
-        outer = self.steps, self.runs
-        self.steps, self.runs = [], [Straight()]
-        results = body()
-        block = OpenBlock(parameters, self.steps, results, self.runs)
-        self.steps, self.runs = outer
-        return block
+        return self.extend(OpenBlock(parameters, [], (), [Straight()]), body)
+
+    def extend(self, block: Block, body: Callable[[], Tensors]) -> Block:
+        """The block, with what `body` adds at its end and with the results of `body`."""
+        assert isinstance(block, OpenBlock)
+        outer = self.steps, self.runs, self.measured
+        self.steps, self.runs, self.measured = [*block.steps], [*block.runs], {**self.measured}
+        try:
+            results = body()
+            return OpenBlock(block.parameters, self.steps, results, self.runs)
+        finally:
+            self.steps, self.runs, self.measured = outer
 
     def finish(
         self,
@@ -133,6 +140,14 @@ def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         fail(f"axis {axis} is out of range for rank {rank}")
     return axis % rank
+
+
+def checked_axis(axis: Scalar, rank: int) -> Scalar:
+    """As `normalize_axis`, for one that may come from data."""
+    if isinstance(axis, Const):
+        return const(normalize_axis(int(axis.value), rank), axis.dtype)
+    message = f"{builder().location.label}: an axis is out of range for rank {rank}"
+    return checked(select(axis < 0, axis + rank, axis), rank, message)
 
 
 def normalize_axes(axes: Sequence[int], rank: int) -> list[int]:

@@ -12,13 +12,25 @@ from tilefit.ir.scalar import Scalar, cast
 from tilefit.ops.builder import builder, compute, fail, require_equal
 
 Body = Callable[..., Sequence[Tensor]]
-Kind = tuple[DType, Sequence[int | None]]  # None is an extent that may change
+Kind = tuple[DType, Sequence["Index | None"]]  # None is an extent that may change
+
+
+def _stored(value: Scalar) -> Tensor:
+    return compute((), lambda: value)
+
+
+def measure_all(values: Sequence[Scalar]) -> list[Index]:
+    """The values as extents. One graph computes them all, and then the host reads them."""
+    measured = builder().measured
+    new = {v: _stored(cast(v, I64)) for v in dict.fromkeys(values) if v not in measured}
+    for value, source in new.items():
+        measured[value] = builder().new_symbol()
+        builder().add_step(Measure(source, measured[value], builder().location.label))
+    return [measured[value] for value in values]
 
 
 def measure(value: Scalar) -> Index:
-    symbol, source = builder().new_symbol(), compute((), lambda: cast(value, I64))
-    builder().add_step(Measure(source, symbol, builder().location.label))
-    return symbol
+    return measure_all([value])[0]
 
 
 def _fresh(kinds: Sequence[Kind]) -> Tensors:
@@ -43,10 +55,38 @@ def _block(parameters: Tensors, body: Body, kinds: Sequence[Kind]) -> Block:
     return builder().block(parameters, lambda: _passed(body(*parameters), kinds))
 
 
-def branch(condition: Scalar, then: Body, otherwise: Body, kinds: Sequence[Kind]) -> Tensors:
-    test, results = compute((), lambda: condition), _fresh(kinds)
-    builder().add_step(Branch(test, _block((), then, kinds), _block((), otherwise, kinds), results))
+def common_kind(first: Tensor, second: Tensor) -> Kind:
+    """Each symbol has one scope, so an extent that both tensors have is known outside both."""
+    if first.dtype is not second.dtype or first.rank != second.rank:
+        fail(f"a value may be {first} or {second}, but its element type and rank must be fixed")
+    pairs = zip(first.shape, second.shape, strict=True)
+    return first.dtype, [one if one == other else None for one, other in pairs]
+
+
+def branch(
+    condition: Scalar, then: Body, otherwise: Body, kinds: Sequence[Kind] | None = None
+) -> Tensors:
+    """Without `kinds`, the results keep the extents on which both sides agree."""
+
+    def side(body: Body) -> Block:
+        if kinds is None:
+            return builder().block((), lambda: tuple(map(builder().computed, body())))
+        return _block((), body, kinds)
+
+    test, first, second = _stored(condition), side(then), side(otherwise)
+    if len(first.results) != len(second.results):
+        fail(f"one branch gives {len(first.results)} values, and one {len(second.results)}")
+    results = _fresh(kinds or list(map(common_kind, first.results, second.results)))
+    builder().add_step(Branch(test, first, second, results))
     return results
+
+
+def switch(choice: Scalar, cases: Sequence[Body]) -> Sequence[Tensor]:
+    """The results of `cases[choice]`, which must exist."""
+    *others, last = cases
+    if not others:
+        return last()
+    return branch(choice < len(others), lambda: switch(choice, others), last)
 
 
 def repeat(count: Scalar, initial: Sequence[Tensor], body: Body, kinds: Sequence[Kind]) -> Tensors:

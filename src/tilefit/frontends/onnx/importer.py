@@ -13,14 +13,19 @@ from tilefit.frontends.boundary import DeclaredInput, demoted, make_inputs, unsu
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
-from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, Node, element_type
+from tilefit.frontends.onnx.table import (
+    DEFAULT_DOMAINS,
+    LOWERINGS,
+    OLDEST_OPSET,
+    Node,
+    element_type,
+    table_name,
+)
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ops.builder import GraphBuilder, fail
 from tilefit.ops.elementwise import convert
-
-_DEFAULT_DOMAINS = ("", "ai.onnx")
 
 
 def import_model(source: Source, options: ImportOptions) -> Unit:
@@ -47,7 +52,8 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
             check_schema(proto, operands, opset)
             attributes = {item.name: _attribute(item, source) for item in proto.attribute}
             wanted = max((n + 1 for n, name in enumerate(proto.output) if name), default=0)
-            results = LOWERINGS[proto.op_type](Node(opset, operands, attributes, wanted, known))
+            lowering = LOWERINGS[table_name(proto.domain, proto.op_type)]
+            results = lowering(Node(opset, operands, attributes, wanted, known))
             results = [results] if isinstance(results, Tensor) else results
             if wanted > len(results):
                 fail(f"output {len(results)} is not supported")
@@ -74,7 +80,7 @@ def _label(node: onnx.NodeProto) -> str:
 
 
 def _opset(source: Source) -> int:
-    versions = [i.version for i in source.model.opset_import if i.domain in _DEFAULT_DOMAINS]
+    versions = [i.version for i in source.model.opset_import if i.domain in DEFAULT_DOMAINS]
     if not versions:
         raise Error(f"{source.name}: the model names no opset; the file may be cut short")
     newest = onnx.defs.onnx_opset_version()
@@ -102,7 +108,7 @@ def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 def _refuse_unsupported(source: Source) -> None:
     uses = []
     for node in _all_nodes(source.model.graph):
-        op = node.op_type if node.domain in _DEFAULT_DOMAINS else f"{node.domain}.{node.op_type}"
+        op = table_name(node.domain, node.op_type)
         if op not in LOWERINGS:
             uses.append((op, quote(_label(node))))
     if uses:

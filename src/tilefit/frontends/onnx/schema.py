@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from tilefit.errors import reason
-from tilefit.frontends.onnx.table import TYPE_CODES
+from tilefit.frontends.onnx.table import DEFAULT_DOMAINS, TYPE_CODES
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
 
@@ -29,6 +29,8 @@ def _input_types(op_type: str, opset: int) -> list[tuple[str, set[str]]]:
 
 def check_schema(node: onnx.NodeProto, operands: Sequence[Tensor | None], opset: int) -> None:
     if node.op_type == "Constant":  # the checker would copy its data
+        return
+    if node.domain not in DEFAULT_DOMAINS or not onnx.defs.has(node.op_type):
         return
     try:
         onnx.checker.check_node(node, _checker_context(opset))

@@ -6,15 +6,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tilefit.errors import Error
 from tilefit.frontends.known_values import KnownValues
 from tilefit.ir import dtypes as t
+from tilefit.ir.address import delinearize
 from tilefit.ir.dtypes import Array, DType
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index
-from tilefit.ops.builder import fail
+from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index
+from tilefit.ir.scalar import Const, Scalar, apply, cast, const, index_value
+from tilefit.ops.builder import checked_axis, fail
+from tilefit.ops.control import measure_all, switch
+from tilefit.ops.elementwise import clip
 
 OLDEST_OPSET = 7
+DEFAULT_DOMAINS = ("", "ai.onnx")
+_MOST_INTEGERS = 1 << 16
 
 _TYPES = {1: t.F32, 2: t.U8, 3: t.I8, 4: t.U16, 5: t.I16, 6: t.I32, 7: t.I64, 9: t.BOOL}
 _TYPES |= {10: t.F16, 11: t.F64, 12: t.U32, 13: t.U64, 16: t.BF16}
@@ -60,36 +68,85 @@ class Node:
             fail(f"`{name}` must be a constant")
         return array
 
-    def extents(self, position: int, name: str) -> list[Index] | None:
-        """Integers that old opsets give as attribute `name`, and new ones as an input."""
-        if self.optional(position) is None:
+    def scalars(self, position: int, name: str) -> list[Scalar] | None:
+        """Integers that old opsets give as attribute `name`, and new ones as an input, as i64."""
+        tensor = self.optional(position)
+        if tensor is None:
             given = self.get(name)
-            return None if given is None else list(given)
-        values = self.known.integers(self[position])
-        if values is None:
-            fail(f"`{name}` depends on input data; only constants and shapes are supported there")
-        return values
+            return None if given is None else [const(n, t.I64) for n in np.ravel(given)]
+        if not isinstance(tensor.size, int):
+            fail(f"the length of `{name}` is dynamic, and must not be; fix it with --shape")
+        if tensor.size > _MOST_INTEGERS:
+            fail(f"`{name}` has too many elements: {tensor}")
+        values = [cast(tensor[delinearize(n, tensor.shape)], t.I64) for n in range(tensor.size)]
+        known = self.known.integers(tensor) or list(map(self.known.index, values))
+        return [v if n is None else index_value(n) for v, n in zip(values, known, strict=True)]
+
+    def sizes(self, values: Sequence[Scalar]) -> list[Index]:
+        """Values as extents. The host reads those from data, and refuses negative ones."""
+        known = list(map(self.known.index, values))
+        measured = iter(measure_all([v for v, n in zip(values, known, strict=True) if n is None]))
+        return [next(measured) if n is None else n for n in known]
+
+    def offsets(self, values: Sequence[Scalar]) -> list[Index]:
+        """As `sizes`, for values that may be negative. They saturate at the largest extent."""
+        known, most = list(map(self.known.index, values)), MAX_DYNAMIC_EXTENT
+        unknown = [clip(v, -most, most) for v, n in zip(values, known, strict=True) if n is None]
+        parts = iter(measure_all([apply("max", side, 0) for v in unknown for side in (v, -v)]))
+        return [next(parts) - next(parts) if n is None else n for n in known]
+
+    def extents(self, position: int, name: str) -> list[Index] | None:
+        """The `sizes` in an input or attribute."""
+        values = self.scalars(position, name)
+        return None if values is None else self.sizes(values)
+
+    def integers(self, position: int, name: str) -> list[Index] | None:
+        """The `offsets` in an input or attribute."""
+        values = self.scalars(position, name)
+        return None if values is None else self.offsets(values)
 
     def numbers(self, position: int, name: str) -> list[int] | None:
-        """As `extents`, where a symbol will not do."""
-        if self.optional(position) is None:
-            return self.extents(position, name)  # type: ignore[return-value]
-        values = self.extents(position, name) or []
-        numbers = [value for value in values if isinstance(value, int)]
-        if len(numbers) < len(values):
-            fail(f"`{name}` depends on a dynamic extent; fix that with --shape")
+        """As `integers`, where a symbol will not do."""
+        values = self.scalars(position, name)
+        numbers = None if values is None else as_numbers(values)
+        if values is not None and numbers is None:
+            fail(f"`{name}` must be a constant, or follow from extents that --shape fixes")
         return numbers
+
+    def for_axis(self, axis: Scalar, rank: int, lower: Callable[[int], Tensor]) -> Tensor:
+        """`lower(axis)`. An axis that comes at run time picks among a version for each."""
+        normal = checked_axis(axis, rank)
+        if isinstance(normal, Const):
+            return lower(int(normal.value))
+        return switch(normal, [lambda n=n: [lower(n)] for n in range(rank)])[0]  # type: ignore[misc]
+
+
+def as_numbers(values: Sequence[Scalar]) -> list[int] | None:
+    numbers = [int(value.value) for value in values if isinstance(value, Const)]
+    return numbers if len(numbers) == len(values) else None
 
 
 Lowering = Callable[[Node], Tensor | Sequence[Tensor]]
 L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
+LIMITS: dict[str, str] = {}
 
 
-def lowers(*op_types: str) -> Callable[[L], L]:
+def table_name(domain: str, op_type: str) -> str:
+    return op_type if domain in DEFAULT_DOMAINS else f"{domain}.{op_type}"
+
+
+def lowers(*op_types: str, domain: str = "", limit: str = "") -> Callable[[L], L]:
+    """`limit` is what the manual says that these operators cannot do.
+
+    ONNX has no schemas for other domains, so their lowerings check their own operands.
+    """
+
     def register(lowering: L) -> L:
-        LOWERINGS.update(dict.fromkeys(op_types, lowering))
+        names = [table_name(domain, op_type) for op_type in op_types]
+        LOWERINGS.update(dict.fromkeys(names, lowering))
+        LIMITS.update(dict.fromkeys(names, limit))
         return lowering
 
     return register

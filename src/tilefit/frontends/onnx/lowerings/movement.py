@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from tilefit.ir import index as ix
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select
+from tilefit.ir.scalar import Scalar, apply, as_index, cast, const, index_value, select
 from tilefit.ops import movement as ops
 from tilefit.ops.builder import compute, fail, normalize_axes, normalize_axis, require_equal
 from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, full
@@ -70,7 +71,7 @@ def range_(node: Node) -> Tensor:
             fail("the range has no end")
         count = max(math.ceil((limit - first) / step), 0)
     else:
-        (begin,), (end,) = node.extents(0, "start") or [], node.extents(1, "limit") or []
+        (begin,), (end,) = node.integers(0, "start") or [], node.integers(1, "limit") or []
         (step,) = node.numbers(2, "delta") or []
         if step == 0:
             fail("the range has no end")
@@ -80,9 +81,23 @@ def range_(node: Node) -> Tensor:
     return compute([count], lambda at: start + cast(index_value(at), start.dtype) * delta, dtype)
 
 
+def _completed(given: list[Scalar], x: Tensor, allows_zero: bool) -> list[Scalar]:
+    """Reshape's rules for 0 and -1, on a shape that comes from data."""
+    if not allows_zero:
+        copies = zip(given, map(index_value, x.shape), strict=False)
+        given = [select(apply("eq", n, 0), own, n) for n, own in copies] + given[x.rank :]
+    # With one -1 among them, this is the product of the others. With two, it is negative.
+    rest = -reduce(Scalar.__mul__, given)
+    missing = select(rest < 0, -1, index_value(x.size) / rest)
+    return [select(apply("eq", n, -1), missing, n) for n in given]
+
+
 @lowers("Reshape")
 def reshape(node: Node) -> Tensor:
-    x, extents = node[0], node.extents(1, "shape") or []
+    x, given = node[0], node.scalars(1, "shape") or []
+    if any(as_index(value) is None for value in given):
+        return ops.reshape(x, node.sizes(_completed(given, x, node.get("allowzero"))))
+    extents = node.sizes(given)
     if not node.get("allowzero"):
         if 0 in extents[x.rank :]:
             fail(f"the shape {extents} copies an extent that {x} lacks")
@@ -134,7 +149,7 @@ def concat(node: Node) -> Tensor:
 
 @lowers("Slice")
 def slice_(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.extents(1, "starts") or [], node.extents(2, "ends") or []
+    x, starts, ends = node[0], node.integers(1, "starts") or [], node.integers(2, "ends") or []
     axes = normalize_axes(node.numbers(3, "axes") or range(len(starts)), x.rank)
     steps = node.numbers(4, "steps") or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
@@ -158,7 +173,7 @@ def split(node: Node) -> list[Tensor]:
 
 @lowers("Pad")
 def pad(node: Node) -> Tensor:
-    x, pads = node[0], node.extents(1, "pads") or []
+    x, pads = node[0], node.integers(1, "pads") or []
     axes = normalize_axes(node.numbers(3, "axes") or range(x.rank), x.rank)
     if len(pads) != 2 * len(axes):
         fail(f"{len(pads)} pads for {len(axes)} axes")
