@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 from tilefit.artifact.expressions import Decoder, Encoder
 from tilefit.ir.control import Function
+from tilefit.ir.kernel import Kernel
 from tilefit.ir.program import Entry, Signature
 
 
@@ -26,13 +28,20 @@ class KernelReport:
     registers: int | None = None
     spill_bytes: int | None = None
     workgroup: tuple[int, int, int] | None = None
+    # The rest is for GPUs: what the kernel needs of a device, and how it is called.
+    subgroup: int = 1  # the fewest threads that a subgroup may have
+    matrix: str | None = None  # its matrix instruction, which needs subgroups of just that size
+    features: tuple[str, ...] = ()
+    parameters: int = 0
+    paged: tuple[int, ...] = ()  # the parameters that are bound in pages of the binding limit
+    faults: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Header:
     producer: str
     target: str
-    architecture: str
+    architecture: str  # a CPU's, or else vulkan, cuda or rocm
     features: tuple[str, ...]
     limits: dict[str, int | None]
     abi: int
@@ -48,20 +57,21 @@ class Header:
     @property
     def scratch_bytes(self) -> int:
         """What each thread needs."""
-        return max(kernel.scratch_bytes for kernel in self.kernels)
+        return max((kernel.scratch_bytes for kernel in self.kernels), default=0)
 
 
 @dataclass(frozen=True)
 class Contents:
     header: Header
-    image: bytes  # linked code
-    objects: dict[str, bytes]  # the same code as the back end gave it, for `inspect --extract`
+    image: bytes  # linked code, for a CPU
+    objects: dict[str, bytes]  # as the back end gave them; a GPU's are KERNEL.spv, .ptx or .hsaco
     weights: memoryview
+    kernel_ir: Mapping[str, Kernel] = field(default_factory=dict)  # never stored; for the simulator
 
 
 def encode_header(header: Header) -> dict[str, Any]:
     encode = Encoder()
-    return {field.name: getattr(header, field.name) for field in fields(header)} | {
+    return {part.name: getattr(header, part.name) for part in fields(header)} | {
         "functions": encode(header.functions),
         "entries": encode(header.entries),
         "kernels": [asdict(kernel) for kernel in header.kernels],
@@ -70,7 +80,10 @@ def encode_header(header: Header) -> dict[str, Any]:
 
 def decode_header(data: dict[str, Any]) -> Header:
     decode = Decoder()
-    kernels = (kernel | {"sources": tuple(kernel["sources"])} for kernel in data["kernels"])
+    kernels: list[dict[str, Any]] = [
+        {name: tuple(x) if isinstance(x, list) else x for name, x in kernel.items()}
+        for kernel in data["kernels"]
+    ]
     decoded: dict[str, Any] = {
         "features": tuple(data["features"]),
         "functions": decode(data["functions"]),

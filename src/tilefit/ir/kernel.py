@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, DType
 from tilefit.ir.index import Axis, Index, Symbol
+from tilefit.ir.matrix import MatrixInstruction
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, find
+from tilefit.ir.workgroup import AwaitCopies, Barrier, EndCopyGroup, StartCopy, WriteMatrix
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """A parameter, a view, or `size` elements of a thread's scratch memory."""
+    """A parameter, a view, or `size` elements of scratch, which on a GPU is shared memory."""
 
     name: str
     dtype: DType
     size: int | None = None
+    is_paged: bool = False  # it may be larger than one binding
 
     @property
     def bytes(self) -> int:
@@ -49,8 +53,18 @@ class Register(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Accumulator(Register):
+    """A register that holds a thread's part of the result of a matrix instruction."""
+
+    instruction: MatrixInstruction
+
+
+@dataclass(frozen=True, eq=False)
 class Read(Scalar):
-    """`width` consecutive elements. A lane whose mask is false touches no memory and gives 0."""
+    """`width` consecutive elements. A lane whose mask is false touches no memory and gives 0.
+
+    On a GPU it is at most 16 bytes, at a multiple of its width, and one mask serves all lanes.
+    """
 
     buffer: Buffer
     address: Index
@@ -181,6 +195,11 @@ class Fault:
 
     message: str
 
+    @property
+    def code(self) -> int:
+        """What a GPU kernel stores for it. Never 0."""
+        return zlib.crc32(self.message.encode(errors="replace")) | 1
+
 
 @dataclass(frozen=True)
 class For:
@@ -188,6 +207,7 @@ class For:
     start: Index
     stop: Index
     body: list[Statement]
+    unroll: bool = False  # a hint, on a short loop with constant ends
 
 
 @dataclass(frozen=True)
@@ -197,12 +217,18 @@ class If:
     otherwise: list[Statement]
 
 
-Statement: TypeAlias = Assign | Write | View | Prefetch | Fault | For | If
+_Cooperation: TypeAlias = Barrier | WriteMatrix | StartCopy | EndCopyGroup | AwaitCopies
+Statement: TypeAlias = Assign | Write | View | Prefetch | Fault | For | If | _Cooperation
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """`body` runs once for each value of `task`, in any order and on any thread."""
+    """`body` runs once for each value of `task`, in any order and on any thread.
+
+    On a GPU a task is a workgroup, in which the body runs for each value of `thread` side by side.
+    Consecutive threads form subgroups. Unless `index_bits` is 64, indices wrap around at 32 bits,
+    and they meet data only through `IndexWord` and a `Dynamic` of an i32.
+    """
 
     name: str
     parameters: tuple[Buffer, ...]
@@ -212,6 +238,18 @@ class Kernel:
     cycles: Index  # a rough count for all tasks, to tell whether more threads would pay
     plan: str
     fallback: bool
+    thread: Axis | None = None
+    index_bits: int = 64
+
+    @property
+    def threads(self) -> int:
+        """In one workgroup."""
+        assert self.thread is not None and isinstance(self.thread.extent, int)
+        return self.thread.extent
+
+    @cached_property
+    def faults(self) -> list[Fault]:
+        return list(dict.fromkeys(s for s in statements(self.body) if isinstance(s, Fault)))
 
     @property
     def scratch_bytes(self) -> int:
@@ -219,8 +257,12 @@ class Kernel:
 
     @cached_property
     def symbols(self) -> list[Symbol]:
-        used = [term for statement in statements(self.body) for term in expressions(statement)]
-        return sorted(find(Symbol, *used), key=str)
+        return sorted(find(Symbol, *self.roots), key=str)
+
+    @cached_property
+    def roots(self) -> list[Term | int]:
+        """Every expression that a statement evaluates."""
+        return [term for statement in statements(self.body) for term in expressions(statement)]
 
 
 def statements(block: Sequence[Statement]) -> Iterator[Statement]:
@@ -238,7 +280,7 @@ def expressions(statement: Statement) -> Sequence[Term | int]:
     match statement:
         case Assign(_, value) | If(value):
             return (value,)
-        case Write(place, value):
+        case Write(place, value) | WriteMatrix(place, value) | StartCopy(place, value):
             return place, value
         case View(_, _, offset, condition):
             return (offset,) if condition is None else (offset, condition)
@@ -247,3 +289,23 @@ def expressions(statement: Statement) -> Sequence[Term | int]:
         case For(_, start, stop):
             return start, stop
     return ()
+
+
+def map_expressions(block: Sequence[Statement], change: Callable[[Any], Any]) -> list[Statement]:
+    """The block of a GPU kernel, with `change` applied to each of its `expressions`."""
+
+    def changed(statement: Statement) -> Statement:
+        match statement:
+            case Assign(register, value):
+                return Assign(register, change(value))
+            case Write(place, value) | WriteMatrix(place, value) | StartCopy(place, value):
+                return type(statement)(change(place), change(value))
+            case For(_, start, stop, body):
+                body = map_expressions(body, change)
+                return replace(statement, start=change(start), stop=change(stop), body=body)
+            case If(condition, body, otherwise):
+                blocks = map_expressions(body, change), map_expressions(otherwise, change)
+                return If(change(condition), *blocks)
+        return statement
+
+    return list(map(changed, block))

@@ -6,6 +6,20 @@ from tilefit.ir.dtypes import BF16, F32, I32, U16, U32, DType
 from tilefit.ir.scalar import Apply, Scalar, bitcast, cast, is_nan, select
 
 
+def widen(bits: Scalar, dtype: DType) -> Scalar:
+    """`from_bits` as one op, for kernels: a chip may have an instruction for it."""
+    return Apply(f"widen_{dtype}", (bits,), dtype.compute)
+
+
+def narrow(value: Scalar, dtype: DType) -> Scalar:
+    """`to_bits` as one op."""
+    if isinstance(value, Apply) and value.op == f"round_{dtype}":
+        value = value.operands[0]
+    if isinstance(value, Apply) and value.op == f"widen_{dtype}":
+        return value.operands[0]
+    return Apply(f"narrow_{dtype}", (value,), U16)
+
+
 def from_bits(bits: Scalar, dtype: DType) -> Scalar:
     wide = cast(bits, U32)
     if dtype is BF16:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from tilefit.errors import Location, quote
 from tilefit.ir import control
 from tilefit.ir import kernel as k
+from tilefit.ir import workgroup as w
 from tilefit.ir.graph import Compute, Graph, Load, Serial, Tensor
 from tilefit.ir.index import Axis, Expr
 from tilefit.ir.program import Program
@@ -82,6 +83,14 @@ class _Expressions:
                 return f"{listed}.lanes{list(picks)}"
             case k.LanesBelow():
                 return f"(lane < {listed})"
+            case w.IndexWord():
+                return f"i32({listed})"
+            case w.Exchange(_, bits):
+                return f"exchange({listed}, thread ^ {bits})"
+            case w.ReadMatrix(_, role, buffer, _, pitch, is_transposed):
+                return f"{role}({buffer.name}[{listed}:], pitch {pitch}){'.T' * is_transposed}"
+            case w.MatrixProduct(instruction):
+                return f"{instruction.name}({listed})"
         return f"<{listed}>"
 
 
@@ -160,8 +169,10 @@ def _compute_body(node: Compute, names: dict[Tensor, str]) -> list[str]:
 def format_kernel(kernel: k.Kernel) -> str:
     parameters = ", ".join(f"{buffer.name}: {buffer.dtype}" for buffer in kernel.parameters)
     lines = [f"kernel {kernel.name}({parameters})  # {kernel.plan}"]
-    lines += [f"  scratch {b.name}: {b.size}x{b.dtype}" for b in kernel.scratch]
-    lines += [f"  parallel {_space([kernel.task])}:", *_block(kernel.body, "    ")]
+    memory = "shared" if kernel.thread else "scratch"
+    lines += [f"  {memory} {b.name}: {b.size}x{b.dtype}" for b in kernel.scratch]
+    axes = [kernel.task, kernel.thread] if kernel.thread else [kernel.task]
+    lines += [f"  parallel {_space(axes)}:", *_block(kernel.body, "    ")]
     return "\n".join(lines) + "\n"
 
 
@@ -180,8 +191,16 @@ def _statement(statement: k.Statement, texts: _Expressions) -> str:
     match statement:
         case k.Assign(register, value):
             return f"{register.name} = {texts[value]}"
-        case k.Write(place, value):
+        case k.Write(place, value) | w.WriteMatrix(place, value):
             return f"{texts[place]} = {texts[value]}"
+        case w.StartCopy(place, source):
+            return f"start {texts[place]} = {texts[source]}"
+        case w.EndCopyGroup():
+            return "end copy group"
+        case w.AwaitCopies(pending):
+            return f"await all copy groups but {pending}"
+        case w.Barrier():
+            return "barrier"
         case k.View(view, source, offset, condition, otherwise):
             text = f"view {view.name} = {source.name}[{texts[offset]}:]"
             if condition is not None and otherwise:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -57,6 +57,25 @@ def default_function(signatures: Sequence[Signature]) -> str:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a tensor lives: the nth input or output, or so many bytes into a region."""
+
+    region: Literal["input", "output", "weights", "arena"]
+    position: Index
+    size: Index = field(default=0, compare=False)  # in bytes
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """A launch on a GPU, as the module stores it."""
+
+    kernel: str
+    groups: Index
+    arguments: tuple[Place, ...]
+    symbols: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
 class Entry:
     """All that the runtime needs in order to call one program."""
 
@@ -66,14 +85,7 @@ class Entry:
     requirements: tuple[Requirement, ...]
     arena_bytes: Index
     argument_count: int = 0  # the most buffers and symbols that one launch passes
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a tensor lives: the nth input or output, or so many bytes into a region."""
-
-    region: Literal["input", "output", "weights", "arena"]
-    position: Index
+    dispatches: tuple[Dispatch, ...] = ()  # on a CPU they are native code instead
 
 
 @dataclass(frozen=True)

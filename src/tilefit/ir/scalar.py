@@ -26,6 +26,8 @@ ROUNDING = {"floor": 1, "ceil": 1, "trunc": 1, "round": 1, "round_f16": 1, "roun
 TRANSCENDENTAL = {"sqrt": 1, "exp": 1, "log": 1, "erf": 1, "tanh": 1, "sin": 1, "cos": 1, "pow": 2}
 ARITY = ARITHMETIC | COMPARISONS | BITWISE | ROUNDING | TRANSCENDENTAL
 ARITY |= {"select": 3, "cast": 1, "bitcast": 1}
+ARITY |= {f"{way}_{name}": 1 for way in ("widen", "narrow") for name in ("f16", "bf16")}
+ARITY |= {"exp2": 1}  # of an f32, in GPU kernels only: the chip's own approximation
 
 
 class Scalar(Term):

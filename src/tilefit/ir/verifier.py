@@ -8,7 +8,7 @@ from typing import Any
 from tilefit.errors import InternalError
 from tilefit.ir import kernel as k
 from tilefit.ir.address import volume
-from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.dtypes import BOOL, I32, I64
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis, Index, at_most, interval
 from tilefit.ir.program import Program
@@ -46,7 +46,7 @@ def _verify_term(term: Term) -> None:
         case Within(_, value, fill):
             _check(value.dtype is fill.dtype, "a fill value has another type")
         case Dynamic(value) | Checked(value):
-            _check(value.dtype is I64 and value.lanes == 1, "an index is not one i64")
+            _check(value.dtype in (I32, I64) and value.lanes == 1, "an index is not one integer")
 
 
 def _unbound(term: Term | int, bound: set[Any]) -> list[Term]:
@@ -98,7 +98,8 @@ def verify_graph(graph: Graph) -> None:
 
 
 def verify_kernel(kernel: k.Kernel) -> None:
-    _verify_block(kernel.body, {kernel.task, *kernel.parameters, *kernel.scratch}, set())
+    scope = {kernel.task, kernel.thread, *kernel.parameters, *kernel.scratch}
+    _verify_block(kernel.body, scope, set())
 
 
 def _verify_block(block: Sequence[k.Statement], outer: set[Any], valid: set[Term]) -> None:

@@ -171,6 +171,10 @@ EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 1),
     "pow": power,
+    "widen_f16": lambda bits: from_bits(bits, F16),
+    "widen_bf16": lambda bits: from_bits(bits, BF16),
+    "narrow_f16": lambda x: to_bits(x, F16),
+    "narrow_bf16": lambda x: to_bits(x, BF16),
     "round_f16": lambda x: from_bits(to_bits(x, F16), F16),
     "round_bf16": lambda x: from_bits(to_bits(x, BF16), BF16),
 }

@@ -13,7 +13,7 @@ from tilefit.ir.dtypes import U16
 from tilefit.ir.graph import Compute, Load, Tensor
 from tilefit.ir.index import Axis, Expr, Index, stride_along
 from tilefit.ir.kernel import Buffer, Read
-from tilefit.ir.narrow_floats import from_bits, to_bits
+from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, find, rewrite, substitute
@@ -49,7 +49,7 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
     def step(term: Term) -> Scalar | None:
         if isinstance(term, Load):
             read = Read(buffers[term.tensor], rewrite(term.address, step), 1, None)
-            return read if _is_native(term.tensor) else from_bits(read, term.tensor.dtype)
+            return read if _is_native(term.tensor) else widen(read, term.tensor.dtype)
         if isinstance(term, Reduce) and not node.panel and not term.reducer.in_order:
             values = tuple(rewrite(value, step) for value in term.values)
             return Reduce(
@@ -59,7 +59,7 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
 
     body = rewrite(node.body, step)
     if not _is_native(node.result):
-        body = to_bits(body, node.result.dtype)
+        body = narrow(body, node.result.dtype)
     is_row = reduces_along_memory(node) or (find(Reduce, body) and row_axes(node) != node.axes)
     nest = Nest(
         "contraction" if node.panel else "row" if is_row else "map",

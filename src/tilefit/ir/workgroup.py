@@ -1,0 +1,150 @@
+"""What a GPU kernel has beyond a CPU's: threads that work together.
+
+Every thread of a workgroup must reach each `Barrier`, and every thread of a subgroup each
+`Collective`. A collective is always the whole value of an `Assign`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tilefit.ir.dtypes import I32, DType
+from tilefit.ir.index import Index
+from tilefit.ir.matrix import MatrixInstruction, Role
+from tilefit.ir.scalar import Scalar, const
+
+if TYPE_CHECKING:
+    from tilefit.ir.kernel import Buffer, Read
+
+
+@dataclass(frozen=True, eq=False)
+class IndexWord(Scalar):
+    """An index, used as data, in a kernel whose indices have 32 bits."""
+
+    index: Index
+
+    @property
+    def dtype(self) -> DType:
+        return I32
+
+    @property
+    def children(self) -> Sequence[Index]:
+        return (self.index,)
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        return const(children[0], I32) if isinstance(children[0], int) else IndexWord(children[0])
+
+
+class Collective(Scalar):
+    """A value that the threads of a subgroup compute together."""
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange(Collective):
+    """The 32-bit `value` of the thread whose number differs from this one's in `bits`."""
+
+    value: Scalar
+    bits: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def children(self) -> Sequence[Scalar]:
+        return (self.value,)
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        return Exchange(children[0], self.bits)
+
+
+@dataclass(frozen=True, eq=False)
+class ReadMatrix(Collective):
+    """This thread's part of a matrix in shared memory, whose rows lie `pitch` elements apart.
+
+    If it `is_transposed`, its columns do. `address` is the same in all threads of a subgroup, and
+    both it and the pitch are multiples of 16 bytes. Narrow floats are read as their bits.
+    """
+
+    instruction: MatrixInstruction
+    role: Role
+    buffer: Buffer
+    address: Index
+    pitch: int
+    is_transposed: bool
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.instruction.layout(self.role).width
+
+    @property
+    def children(self) -> Sequence[Index]:
+        return (self.address,)
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        place = self.buffer, children[0], self.pitch, self.is_transposed
+        return ReadMatrix(self.instruction, self.role, *place)
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixProduct(Collective):
+    """`total` plus the product. Each is a vector of this thread's elements, in layout order."""
+
+    instruction: MatrixInstruction
+    lhs: Scalar
+    rhs: Scalar
+    total: Scalar
+
+    @property
+    def dtype(self) -> DType:
+        return self.instruction.accumulator
+
+    @property
+    def lanes(self) -> int:
+        return self.instruction.result.width
+
+    @property
+    def children(self) -> Sequence[Scalar]:
+        return self.lhs, self.rhs, self.total
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        return MatrixProduct(self.instruction, *children)
+
+
+@dataclass(frozen=True)
+class WriteMatrix:
+    """Stores a result where `place` would read it. Only opaque instructions need this."""
+
+    place: ReadMatrix
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Waits for the whole workgroup, whose earlier writes to shared memory are then visible."""
+
+
+@dataclass(frozen=True)
+class StartCopy:
+    """Begins to copy 4, 8 or 16 bytes from a parameter to shared memory; zeros if masked off."""
+
+    place: Read
+    source: Read
+
+
+@dataclass(frozen=True)
+class EndCopyGroup:
+    """This thread's copies since the last such statement form a group, which may be empty."""
+
+
+@dataclass(frozen=True)
+class AwaitCopies:
+    """Waits until at most this thread's latest `pending` groups of copies are unfinished."""
+
+    pending: int

@@ -1,0 +1,1 @@
+"""What all GPU devices share, above their drivers."""

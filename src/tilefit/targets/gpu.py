@@ -1,0 +1,160 @@
+"""The GPU targets. A new one is one row of `TARGETS`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tilefit.ir.matrix import MatrixInstruction
+from tilefit.targets import matrix
+from tilefit.targets.cpu import DEFAULT_STACK_LIMIT, KIB
+
+MIB = 1024 * KIB
+BUFFER_ALIGNMENT = 256  # the most that a Vulkan device may ask of a binding's offset
+
+Feature = Literal[
+    "i64",
+    "f64",
+    "storage8",  # a store of one byte; without it, atomics on the word do that
+    "storage16",
+    "float_controls",  # NaN and infinity can be demanded of the driver
+    "load_matrix",  # one instruction reads a matrix operand from shared memory
+    "async_copy",
+]
+
+
+class Machine(NamedTuple):
+    """A typical card, for the cost model only. All but `units` is for one compute unit."""
+
+    units: int
+    shared_bytes: int
+    registers: int
+    threads: int
+    multiplies: int  # f32 multiply-adds a cycle
+    matrix_multiplies: int  # f16 ones, by matrix instructions
+    memory_bytes: int  # a cycle, from the shared cache
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    name: str
+    shared_limit: int
+    subgroup: int  # 1 if no size can be relied on
+    machine: Machine
+    features: frozenset[Feature]
+    matrices: tuple[MatrixInstruction, ...] = ()
+    thread_limit: int = 1024
+    register_limit: int = 255
+    stack_limit: int = DEFAULT_STACK_LIMIT
+    binding_limit: int | None = None  # in bytes; a larger tensor is bound in pages
+    binding_count: int | None = None
+
+    @property
+    def backend(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def chip(self) -> str:
+        return self.name.partition(":")[2]
+
+    @property
+    def limits(self) -> dict[str, int | None]:
+        """Under the names that `--limit` takes."""
+        return {name: getattr(self, field) for name, field in LIMITS.items()}
+
+
+LIMITS = {
+    "shared": "shared_limit",
+    "stack": "stack_limit",
+    "threads": "thread_limit",
+    "registers": "register_limit",
+    "subgroup": "subgroup",
+    "binding": "binding_limit",
+}
+
+_MOBILE: frozenset[Feature] = frozenset({"storage16", "float_controls"})
+_DESKTOP: frozenset[Feature] = _MOBILE | {"i64", "f64", "storage8"}
+_Matrices = tuple[MatrixInstruction, ...]
+
+
+def _cuda(number: int, shared_kib: int, machine: Machine, matrices: _Matrices) -> GpuTarget:
+    since: dict[Feature, int] = {"load_matrix": 75, "async_copy": 80}
+    features = _DESKTOP | {feature for feature, first in since.items() if number >= first}
+    return GpuTarget(f"cuda:sm_{number}", shared_kib * KIB, 32, machine, features, matrices)
+
+
+def _rocm(
+    chip: str, shared_kib: int, wave: int, registers: int, machine: Machine, matrices: _Matrices
+) -> GpuTarget:
+    limits = shared_kib * KIB, wave, machine, _DESKTOP, matrices
+    return GpuTarget(f"rocm:{chip}", *limits, register_limit=registers)
+
+
+def _vulkan(
+    chip: str,
+    shared_kib: int,
+    subgroup: int,
+    threads: int,
+    binding_mib: int,
+    bindings: int,
+    machine: Machine,
+    features: frozenset[Feature],
+    matrix_size: int = 0,
+) -> GpuTarget:
+    size = matrix_size
+    return GpuTarget(
+        f"vulkan:{chip}",
+        shared_kib * KIB,
+        subgroup,
+        machine,
+        features | {"load_matrix"} if size else features,
+        (matrix.cooperative(size, size, size, subgroup),) if size else (),
+        thread_limit=threads,
+        register_limit=255 if "f64" in features else 128,
+        binding_limit=binding_mib * MIB,
+        binding_count=bindings,
+    )
+
+
+_V100 = Machine(80, 96 * KIB, 65536, 2048, 64, 512, 20)
+_T4 = Machine(40, 64 * KIB, 65536, 1024, 64, 512, 20)
+_A100 = Machine(108, 164 * KIB, 65536, 2048, 64, 1024, 32)
+_RTX3090 = Machine(82, 100 * KIB, 65536, 1536, 128, 256, 24)
+_H100 = Machine(132, 228 * KIB, 65536, 2048, 128, 1280, 32)
+_MI100 = Machine(120, 64 * KIB, 65536, 2560, 64, 512, 16)
+_MI210 = Machine(104, 64 * KIB, 131072, 2048, 64, 512, 32)
+_MI300 = Machine(304, 64 * KIB, 131072, 2048, 64, 1024, 32)
+_MI350 = Machine(256, 160 * KIB, 131072, 2048, 64, 2048, 32)
+_RX6800 = Machine(72, 64 * KIB, 65536, 1024, 64, 0, 24)
+_RX7900 = Machine(96, 64 * KIB, 98304, 1024, 64, 256, 24)
+_RX9070 = Machine(64, 64 * KIB, 98304, 1024, 64, 512, 24)
+_PHONE = Machine(8, 32 * KIB, 32768, 1024, 64, 0, 8)
+_MIDRANGE = Machine(32, 64 * KIB, 65536, 1024, 64, 256, 16)
+
+TARGETS = {
+    target.name: target
+    for target in (
+        _cuda(70, 96, _V100, matrix.VOLTA),
+        _cuda(75, 64, _T4, matrix.TURING),
+        _cuda(80, 163, _A100, matrix.AMPERE),
+        _cuda(86, 99, _RTX3090, matrix.AMPERE),
+        _cuda(89, 99, _RTX3090._replace(units=128), matrix.AMPERE),
+        _cuda(90, 227, _H100, matrix.AMPERE),
+        _cuda(100, 227, _H100._replace(units=148), matrix.AMPERE),
+        _cuda(120, 99, _RTX3090._replace(units=170), matrix.AMPERE),
+        _rocm("gfx908", 64, 64, 256, _MI100, matrix.CDNA1),
+        _rocm("gfx90a", 64, 64, 512, _MI210, matrix.CDNA2),
+        _rocm("gfx942", 64, 64, 512, _MI300, matrix.CDNA3),
+        _rocm("gfx950", 160, 64, 512, _MI350, matrix.CDNA4),
+        _rocm("gfx1030", 64, 32, 256, _RX6800, ()),
+        _rocm("gfx1100", 64, 32, 256, _RX7900, matrix.RDNA3),
+        _rocm("gfx1201", 64, 32, 256, _RX9070, matrix.RDNA4),
+        _vulkan("baseline", 16, 1, 128, 128, 24, _MIDRANGE, frozenset()),
+        # Lavapipe stands in for real GPUs in tests, so it is planned for as one.
+        _vulkan("lavapipe", 32, 8, 1024, 128, 64, _MIDRANGE, _DESKTOP, 8),
+        _vulkan("rdna3", 32, 64, 1024, 2048, 64, _RX7900, _DESKTOP, 16),
+        _vulkan("ampere", 48, 32, 1024, 2048, 64, _RTX3090, _DESKTOP, 16),
+        _vulkan("adreno", 32, 64, 1024, 128, 24, _PHONE, _MOBILE),
+        _vulkan("valhall", 32, 16, 512, 256, 35, _PHONE, _MOBILE),
+    )
+}
