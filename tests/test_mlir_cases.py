@@ -12,7 +12,7 @@ import tilefit
 from tilefit.ir.dtypes import BY_NAME
 
 CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"
-UNSUPPORTED = ("matmul_fp8_dynamic_rows", "rfft_16384")
+UNSUPPORTED = ("rfft_16384",)
 REPORTS = sorted({path.parent.name for path in CASES.glob("reports/*/*.mlir")} - {*UNSUPPORTED})
 STACK = 2048
 

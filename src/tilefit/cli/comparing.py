@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilefit.ir.dtypes import Array, type_text
+from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, type_text
 
 
 def difference(actual: Array, expected: Array, rtol: float, atol: float) -> str | None:
@@ -14,7 +14,7 @@ def difference(actual: Array, expected: Array, rtol: float, atol: float) -> str 
         return f"is {own}, not {wanted}"
     wide_actual, wide_expected = actual.astype(np.float64), expected.astype(np.float64)
     with np.errstate(all="ignore"):
-        if actual.dtype.kind in "biu":
+        if not BY_NUMPY_NAME[actual.dtype.name].is_float:
             wrong = actual != expected
         else:
             wrong = ~np.isclose(wide_actual, wide_expected, rtol, atol, equal_nan=True)

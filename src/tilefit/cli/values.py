@@ -11,9 +11,10 @@ import numpy as np
 
 from tilefit.artifact.atomic import write_atomically
 from tilefit.errors import Error, quote, reason
-from tilefit.ir.dtypes import BF16, BOOL, BY_NAME, Array, DType, type_text
+from tilefit.ir.dtypes import BOOL, BY_NAME, BY_NUMPY_NAME, F16, Array, DType, type_text
+from tilefit.ir.packing import pack, packed_size, unpack
 
-TYPED = re.compile(r"((?:\d+x)*)([a-z]+\d+)\s*(?:=(.*))?", re.DOTALL | re.ASCII)
+TYPED = re.compile(r"((?:\d+x)*)([a-z]+\d+(?:E\w+)?)\s*(?:=(.*))?", re.DOTALL | re.ASCII)
 _NPY_MAGIC = b"\x93NUMPY"
 _MOST_PRINTED = 64
 
@@ -63,8 +64,22 @@ def read_npy(file: io.BytesIO, name: str, wanted: DType) -> Array:
         array: Array = np.lib.format.read_array(file, allow_pickle=False)
     except Exception as error:  # a damaged header raises whatever Python's own parser does
         raise Error(f"{name}: the array is cut short or damaged: {reason(error)}") from None
-    # The format has no name for bf16, which NumPy saves as pairs of bytes.
-    return array.view(BF16.numpy) if wanted is BF16 and array.dtype == "V2" else array
+    is_nameless = _is_nameless(wanted) and array.dtype == f"V{wanted.size}"
+    return array.view(wanted.numpy) if is_nameless else array
+
+
+def write_array(file: io.BytesIO, array: Array, *, as_npy: bool) -> None:
+    if not as_npy:
+        file.write(pack(array))
+    elif _is_nameless(BY_NUMPY_NAME[array.dtype.name]):
+        np.save(file, array.view(f"V{array.itemsize}"), allow_pickle=False)
+    else:
+        np.save(file, array, allow_pickle=False)
+
+
+def _is_nameless(dtype: DType) -> bool:
+    """Whether the .npy format lacks the type, and holds its elements as plain bytes."""
+    return dtype.is_narrow and dtype is not F16
 
 
 def read_typed(
@@ -77,12 +92,12 @@ def read_typed(
         if type_text(array.shape, array.dtype) != wanted:
             raise Error(f"{name}: the array is {type_text(array.shape, array.dtype)}, not {wanted}")
         return array
-    size = math.prod(shape) * dtype.size
+    size = packed_size(math.prod(shape), dtype)
     left = len(file.getvalue()) - file.tell()
     if left < size or (whole and left > size):
         amount = f"{left:,} bytes{' left' * (file.tell() > 0)}"
         raise Error(f"{name}: the file has {amount}, and {wanted} takes {size:,}")
-    return np.frombuffer(file.read(size), dtype.numpy).reshape(shape)
+    return unpack(file.read(size), dtype, math.prod(shape)).reshape(shape)
 
 
 def _number(word: str, dtype: DType) -> float:
@@ -124,8 +139,5 @@ def format_value(array: Array) -> str:
 def save_value(path: Path, array: Array) -> None:
     """As a .npy file, or as raw bytes if the name ends in .bin."""
     content = io.BytesIO()
-    if path.suffix.lower() == ".bin":
-        content.write(array.tobytes())
-    else:
-        np.save(content, array, allow_pickle=False)
+    write_array(content, array, as_npy=path.suffix.lower() != ".bin")
     write_atomically(path, [content.getbuffer()])

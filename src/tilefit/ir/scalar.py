@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import BOOL, F32, I64, DType
+from tilefit.ir.dtypes import BOOL, F32, I32, I64, NARROW, DType
 from tilefit.ir.index import Index, Ranged, at_most, in_range
 from tilefit.ir.term import Term, find
 
@@ -22,16 +22,17 @@ ARITHMETIC = {"add": 2, "sub": 2, "mul": 2, "div": 2, "rem": 2, "neg": 1, "abs":
 ARITHMETIC |= {"min": 2, "max": 2, "fma": 3}
 COMPARISONS = {"lt": 2, "le": 2, "eq": 2, "ne": 2}
 BITWISE = {"and": 2, "or": 2, "xor": 2, "not": 1, "shl": 2, "shr": 2}
-ROUNDING = {"floor": 1, "ceil": 1, "trunc": 1, "round": 1, "round_f16": 1, "round_bf16": 1}
+ROUNDING = {"floor": 1, "ceil": 1, "trunc": 1, "round": 1}
+ROUNDING |= {f"round_{dtype}": 1 for dtype in NARROW if dtype.is_float}
 TRANSCENDENTAL = {"sqrt": 1, "exp": 1, "log": 1, "erf": 1, "tanh": 1, "sin": 1, "cos": 1, "pow": 2}
 ARITY = ARITHMETIC | COMPARISONS | BITWISE | ROUNDING | TRANSCENDENTAL
 ARITY |= {"select": 3, "cast": 1, "bitcast": 1}
-ARITY |= {f"{way}_{name}": 1 for way in ("widen", "narrow") for name in ("f16", "bf16")}
+ARITY |= {f"{way}_{dtype}": 1 for way in ("widen", "narrow") for dtype in NARROW}
 ARITY |= {"exp2": 1}  # of an f32, in GPU kernels only: the chip's own approximation
 
 
 class Scalar(Term):
-    """A typed value. f16 and bf16 are storage types, and never a scalar's."""
+    """A typed value. Its type is never a narrow one, such as f16 or i4."""
 
     @property
     def dtype(self) -> DType:
@@ -270,6 +271,10 @@ def is_nan(value: Scalar) -> Scalar:
 def cast(value: Scalar, dtype: DType) -> Scalar:
     if dtype is BOOL and value.dtype is not BOOL:
         return apply("ne", value, 0)
+    if dtype.is_narrow and dtype.is_integer:
+        whole, spare = cast(value, I32), 32 - dtype.width
+        low = whole << spare >> spare if dtype.kind == "signed" else whole & dtype.highest
+        return cast(low, dtype.compute)
     if value.dtype is not dtype.compute:
         value = Apply("cast", (value,), dtype.compute)
     return value if dtype is dtype.compute else apply(f"round_{dtype}", value)

@@ -182,9 +182,10 @@ class _Space:
         shape = [
             extent if stride else 1 for extent, stride in zip(self.shape, strides, strict=True)
         ]
-        view = as_strided(as_strided(array, (2,), (start,))[1:], shape, strides, writeable=False)
-        (low, high), (least, most) = byte_bounds(view), byte_bounds(array)
-        return view if least <= low and high <= most else None
+        bits = array.view(f"u{array.itemsize}")  # NumPy's tricks do not know every narrow type
+        view = as_strided(as_strided(bits, (2,), (start,))[1:], shape, strides, writeable=False)
+        (low, high), (least, most) = byte_bounds(view), byte_bounds(bits)
+        return view.view(array.dtype) if least <= low and high <= most else None
 
     def _reduce(self, term: Reduce) -> Array:
         inner = replace(self, axes=term.axes + self.axes, known={})

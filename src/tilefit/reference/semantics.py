@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilefit.ir.dtypes import BF16, F16, Array, DType
+from tilefit.ir.dtypes import NARROW, Array, DType
 
 
 def _divide(x: Array, y: Array) -> Any:
@@ -52,8 +53,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ceil": np.ceil,
     "trunc": np.trunc,
     "round": np.rint,
-    "round_f16": lambda x: x.astype(F16.numpy),
-    "round_bf16": lambda x: x.astype(BF16.numpy),
+    **{f"round_{dtype}": partial(cast, dtype=dtype) for dtype in NARROW if dtype.is_float},
     "sqrt": np.sqrt,
     "exp": np.exp,
     "log": np.log,

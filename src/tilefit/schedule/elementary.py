@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from tilefit.ir.dtypes import BF16, F16, F32, F64, I32, I64
+from tilefit.ir.dtypes import F32, F64, I32, I64, NARROW, DType
 from tilefit.ir.narrow_floats import from_bits, to_bits
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
 
@@ -163,6 +164,10 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     return select(is_one, 1, result)
 
 
+def _rounded(x: Scalar, dtype: DType) -> Scalar:
+    return from_bits(to_bits(x, dtype), dtype)
+
+
 EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "exp": exp,
     "log": log,
@@ -171,10 +176,7 @@ EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 1),
     "pow": power,
-    "widen_f16": lambda bits: from_bits(bits, F16),
-    "widen_bf16": lambda bits: from_bits(bits, BF16),
-    "narrow_f16": lambda x: to_bits(x, F16),
-    "narrow_bf16": lambda x: to_bits(x, BF16),
-    "round_f16": lambda x: from_bits(to_bits(x, F16), F16),
-    "round_bf16": lambda x: from_bits(to_bits(x, BF16), BF16),
+    **{f"widen_{dtype}": partial(from_bits, dtype=dtype) for dtype in NARROW},
+    **{f"narrow_{dtype}": partial(to_bits, dtype=dtype) for dtype in NARROW},
+    **{f"round_{dtype}": partial(_rounded, dtype=dtype) for dtype in NARROW if dtype.is_float},
 }

@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import Literal
 
 from tilefit.ir.address import outermost_first
-from tilefit.ir.dtypes import U16
 from tilefit.ir.graph import Compute, Load, Tensor
 from tilefit.ir.index import Axis, Expr, Index, stride_along
 from tilefit.ir.kernel import Buffer, Read
@@ -42,7 +41,7 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
     """The nest, and the tensor behind each of its buffers. The result comes first."""
     tensors = [node.result, *dict.fromkeys(access.tensor for access in node.loads)]
     buffers = {
-        tensor: Buffer(f"in{n - 1}" if n else "out", tensor.dtype if _is_native(tensor) else U16)
+        tensor: Buffer(f"in{n - 1}" if n else "out", tensor.dtype.bits)
         for n, tensor in enumerate(tensors)
     }
 

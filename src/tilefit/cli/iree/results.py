@@ -11,9 +11,9 @@ import numpy as np
 from tilefit.artifact.atomic import write_atomically
 from tilefit.cli.iree.flags import Flag, Given
 from tilefit.cli.iree.tensors import format_element, format_tensor, read_values
-from tilefit.cli.values import open_value
+from tilefit.cli.values import open_value, write_array
 from tilefit.errors import Error, quote
-from tilefit.ir.dtypes import BF16, F16, F32, F64, Array, type_text
+from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, F32, F64, Array, type_text
 from tilefit.ir.program import Signature
 
 _THRESHOLDS = {F16: 1e-3, BF16: 1e-2, F32: 1e-4, F64: 1e-4}
@@ -76,7 +76,7 @@ class ResultHandler:
     def _format_result(self, number: int, result: Array) -> str:
         if not self._ports[number].is_scalar:
             return f"hal.buffer_view\n{self._format(result)}"
-        is_narrow = result.dtype.kind in "biu" and result.itemsize < 4  # IREE has no such scalars
+        is_narrow = not self._ports[number].dtype.is_float and result.itemsize < 4  # as in IREE
         return self._format(result.astype(np.int32) if is_narrow else result)
 
     def _write(self, results: Sequence[Array]) -> None:
@@ -91,10 +91,7 @@ class ResultHandler:
                 elif path not in files:
                     files[path] = open_value(output[1:]) if path.is_file() else io.BytesIO()
                 files[path].seek(0, io.SEEK_END)
-                if path.suffix.lower() == ".npy":
-                    np.save(files[path], result, allow_pickle=False)
-                else:
-                    files[path].write(result.tobytes())
+                write_array(files[path], result, as_npy=path.suffix.lower() == ".npy")
         for path, file in files.items():
             write_atomically(path, [file.getbuffer()])
 
@@ -119,8 +116,8 @@ class ResultHandler:
         own, wanted = (type_text(array.shape, array.dtype) for array in (actual, expected))
         if own != wanted:
             return f"metadata is {own}; expected that the view matches {wanted}"
-        if actual.dtype.name in self._atols:
-            atol = self._atols[actual.dtype.name]
+        if BY_NUMPY_NAME[actual.dtype.name].is_float:
+            atol = self._atols.get(actual.dtype.name, 0)
             with np.errstate(all="ignore"):
                 wide_actual, wide_expected = actual.astype(np.float64), expected.astype(np.float64)
                 right = np.isclose(wide_actual, wide_expected, self._rtol, atol, equal_nan=True)

@@ -104,7 +104,9 @@ def _as_type(array: Array, wanted: DType) -> Array:
     """IREE tells integers apart by their width alone, and keeps an i1 in a byte."""
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     own = BY_NUMPY_NAME.get(array.dtype.name)
-    if own is None or own.is_float or wanted.is_float or own.size != wanted.size:
+    if own is None or own.is_float or wanted.is_float:
+        return array
+    if own.width != wanted.width and {own.width, wanted.width} != {1, 8}:
         return array
     return np.asarray(array.view(np.uint8) != 0) if wanted is BOOL else array.view(wanted.numpy)
 
@@ -112,7 +114,8 @@ def _as_type(array: Array, wanted: DType) -> Array:
 def format_element(element: np.generic) -> str:
     if element.dtype.kind == "b":
         return f"{int(element.item()):02}"
-    return str(element) if element.dtype.kind in "iu" else f"{element.item():G}"
+    number = element.item()
+    return str(number) if isinstance(number, int) else f"{number:G}"
 
 
 def format_tensor(array: Array, most_elements: int) -> str:

@@ -13,7 +13,8 @@ from tilefit.frontends.mlir.forms import number
 from tilefit.frontends.mlir.parser import unquote
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.types import Type, parse_type
-from tilefit.ir.dtypes import BOOL, Array
+from tilefit.ir.dtypes import BOOL, Array, DType
+from tilefit.ir.packing import packed_size, unpack
 from tilefit.ops.builder import fail
 
 _HEXADECIMAL = re.compile(rb'\s*"0x([^"]*+)"')
@@ -64,6 +65,10 @@ def _from_words(content: memoryview, type_: Type) -> Array:
         return np.fromiter(map(element, words), type_.dtype.numpy)
 
 
+def _low_bits(data: Array, dtype: DType) -> Array:
+    return (data & (1 << dtype.width) - 1).view(dtype.numpy)
+
+
 def _from_digits(digits: memoryview, type_: Type, count: int) -> Array:
     data = np.empty(len(digits) // 2, np.uint8)
     for start in range(0, len(digits), 2 * _CHUNK):  # pieces stay in the cache
@@ -74,6 +79,9 @@ def _from_digits(digits: memoryview, type_: Type, count: int) -> Array:
         is_packed = data.size != count and data.size == -(-count // 8)
         bits = np.unpackbits(data, count=count, bitorder="little") if is_packed else data
         return bits.astype(bool)
+    if dtype.width < 8:  # MLIR gives each a byte, and data from ONNX is packed
+        is_packed = data.size not in (1, count) and data.size == packed_size(count, dtype)
+        return unpack(data, dtype, count) if is_packed else _low_bits(data, dtype)
     if data.size % dtype.size:
         fail("the constant's data ends in the middle of an element")
     spare = 8 * dtype.size - type_.bits

@@ -7,11 +7,12 @@ A few conventions cover most custom forms: values are operands, in order; `key =
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 from tilefit.frontends.mlir.syntax import (
     DYNAMIC,
@@ -26,6 +27,7 @@ from tilefit.frontends.mlir.syntax import (
     split,
 )
 from tilefit.frontends.mlir.types import is_type
+from tilefit.ir.dtypes import BY_NAME
 
 Items = Sequence[Any]
 
@@ -43,19 +45,16 @@ _RENAMED = {
     "tensor.unpack": "linalg.unpack",
     "linalg.init_tensor": "tensor.empty",
 }
-_FLOAT_BITS = {"f16": "<e", "f32": "<f", "f64": "<d"}
 
 
 def number(text: str, type_: str = "") -> float:
     """A hexadecimal literal of a float type gives its bits."""
     if "x" not in text:
         return int(text) if text.lstrip("-").isdigit() else float(text)
-    if type_ == "bf16":
-        return number(text + "0000", "f32")
-    if type_ not in _FLOAT_BITS:
+    dtype = BY_NAME.get(type_)
+    if dtype is None or not dtype.is_float:
         return int(text, 16)
-    code = _FLOAT_BITS[type_]
-    return float(struct.unpack(code, int(text, 16).to_bytes(struct.calcsize(code), "little"))[0])
+    return float(np.frombuffer(int(text, 16).to_bytes(dtype.size, "little"), dtype.numpy)[0])
 
 
 def attribute(items: Items) -> Any:

@@ -111,7 +111,7 @@ def _refuse_unsupported(document: Document, functions: Sequence[Operation]) -> N
 
 
 def _declare(name: str, type_: Type) -> DeclaredInput:
-    if type_.dtype is not BOOL and type_.bits != 8 * type_.dtype.size:
+    if type_.bits != type_.dtype.width:
         fail(f"an argument cannot have {type_.element} elements")
     return DeclaredInput(str(name), type_.dtype, type_.extents)
 

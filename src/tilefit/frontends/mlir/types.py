@@ -31,14 +31,14 @@ class Type:
     @property
     def bits(self) -> int:
         integer = _INTEGER.fullmatch(self.element)
-        return int(integer[2]) if integer else 8 * self.dtype.size
+        return int(integer[2]) if integer else self.dtype.width
 
     @property
     def dtype(self) -> DType:
         """An integer of an odd width is held in the next larger type, sign-extended."""
         integer = _INTEGER.fullmatch(self.element)
         if integer and 1 < self.bits <= 64:
-            width = next(width for width in (8, 16, 32, 64) if width >= self.bits)
+            width = self.bits if self.bits in (2, 4) else max(8, 1 << (self.bits - 1).bit_length())
             return dtypes.BY_NAME[f"{'u' * (integer[1] == 'u')}i{width}"]
         name = "i64" if self.element == "index" else self.element
         if name not in dtypes.BY_NAME:

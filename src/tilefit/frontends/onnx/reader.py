@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -15,7 +16,8 @@ from onnx import numpy_helper
 from tilefit.errors import Error, quote, reason
 from tilefit.frontends.onnx.table import element_type
 from tilefit.frontends.onnx.wire import split_weights
-from tilefit.ir.dtypes import Array
+from tilefit.ir.dtypes import Array, DType
+from tilefit.ir.packing import packed_size, unpack
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,17 @@ class Source:
 
     def array(self, tensor: onnx.TensorProto, raw: memoryview | None = None) -> Array:
         subject = f"{self.name}: tensor {quote(tensor.name)}"
-        dtype = element_type(tensor.data_type, subject).numpy
+        dtype = element_type(tensor.data_type, subject)
         try:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external(tensor, dtype, subject)
             if raw is not None:
-                return np.frombuffer(raw, dtype).reshape(tensor.dims)
+                return unpack(raw, dtype, math.prod(tensor.dims)).reshape(tensor.dims)
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError) as error:
             raise Error(f"{subject} is damaged: {reason(error)}") from None
 
-    def _external(self, tensor: onnx.TensorProto, dtype: np.dtype, subject: str) -> Array:
+    def _external(self, tensor: onnx.TensorProto, dtype: DType, subject: str) -> Array:
         # The helper in onnx refuses symbolic links, of which model caches are made.
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = Path(entries.get("location", ""))
@@ -51,11 +53,13 @@ class Source:
         if location.is_absolute() or ".." in location.parts:
             raise Error(f"{subject}, outside the model's folder")
         path, offset = self.folder / location, int(entries.get("offset", 0))
-        count = int(np.prod(tensor.dims, dtype=object))
+        count = math.prod(tensor.dims)
+        size = packed_size(count, dtype)
         try:
-            if path.stat().st_size < offset + count * dtype.itemsize:
+            if path.stat().st_size < offset + size:
                 raise Error(f"{subject}, which is cut short")
-            return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
+            data = np.fromfile(path, np.uint8, size, offset=offset)
+            return unpack(data, dtype, count).reshape(tensor.dims)
         except OSError as error:
             raise Error(f"{subject}: {reason(error)}") from None
 

@@ -43,7 +43,7 @@ def check_schema(node: onnx.NodeProto, operands: Sequence[Tensor | None], opset:
     for position, operand in enumerate(operands):
         if operand is not None:
             variable, allowed = formals[min(position, len(formals) - 1)]
-            name = onnx.TensorProto.DataType.Name(TYPE_CODES[operand.dtype]).lower()
+            name = onnx.TensorProto.DataType.Name(TYPE_CODES.get(operand.dtype, 0)).lower()
             if f"tensor({name})" not in allowed:
                 fail(f"input {position} cannot be {operand} in opset {opset}")
             if bound.setdefault(variable, operand).dtype is not operand.dtype:

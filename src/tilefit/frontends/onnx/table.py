@@ -26,6 +26,8 @@ _MOST_INTEGERS = 1 << 16
 
 _TYPES = {1: t.F32, 2: t.U8, 3: t.I8, 4: t.U16, 5: t.I16, 6: t.I32, 7: t.I64, 9: t.BOOL}
 _TYPES |= {10: t.F16, 11: t.F64, 12: t.U32, 13: t.U64, 16: t.BF16}
+_TYPES |= {17: t.F8E4M3FN, 18: t.F8E4M3FNUZ, 19: t.F8E5M2, 20: t.F8E5M2FNUZ, 21: t.U4, 22: t.I4}
+_TYPES |= {23: t.F4E2M1, 24: t.F8E8M0, 25: t.U2, 26: t.I2, 27: t.F6E2M3, 28: t.F6E3M2}
 TYPE_CODES = {dtype: code for code, dtype in _TYPES.items()}
 
 

@@ -19,9 +19,9 @@ from tilefit.ir import dtypes
 from tilefit.ir.dtypes import BOOL, I8, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.graph import constant as constant_tensor
-from tilefit.ir.narrow_floats import from_bits, to_bits
+from tilefit.ir.narrow_floats import reinterpret
 from tilefit.ir.reduction import max_number, min_number
-from tilefit.ir.scalar import ARITY, Scalar, apply, bitcast, cast, const, is_nan, select
+from tilefit.ir.scalar import ARITY, Scalar, apply, cast, const, is_nan, select
 from tilefit.ops.builder import compute, fail, require_equal
 from tilefit.ops.elementwise import float_remainder, floor_divide, floor_mod
 
@@ -100,7 +100,7 @@ def narrowed(x: Scalar, type_: Type) -> Scalar:
     """The low bits of an integer, as a value of the type."""
     if type_.dtype is BOOL:
         return x if x.dtype is BOOL else cast(x & 1, BOOL)
-    x, spare = cast(x, type_.dtype), 8 * type_.dtype.size - type_.bits
+    x, spare = cast(x, type_.dtype.compute), 8 * type_.dtype.size - type_.bits
     return x << spare >> spare if spare else x
 
 
@@ -209,7 +209,7 @@ def convert(x: Scalar, source: Type, target: Type, *, is_signed: bool = True) ->
         return x if source.dtype is target.dtype else cast(x, target.dtype)
     if source.dtype.is_float and not is_signed:
         x = cast(x, dtypes.BY_NAME[f"ui{8 * target.dtype.size}"])
-    return narrowed(cast(x, I8 if target.dtype is BOOL else target.dtype), target)
+    return narrowed(cast(x, I8 if target.dtype is BOOL else target.dtype.compute), target)
 
 
 def _conversion(op: Op, *, is_signed: bool) -> Tensor | Scalar:
@@ -233,14 +233,7 @@ def bitcast_(op: Op) -> Tensor | Scalar:
         fail(f"{op.types[0].element} and {op.type.element} differ in width")
 
     _check_operands(op, op.types[0], is_float=None)
-
-    def formula(x: Scalar) -> Scalar:
-        x = x if source is source.compute else to_bits(x, source)
-        if target is not target.compute:
-            return from_bits(bitcast(x, dtypes.U16), target)
-        return bitcast(x, target)
-
-    return each(op, formula, target)
+    return each(op, partial(reinterpret, source=source, target=target), target)
 
 
 _ON_SCALARS: dict[str, Formula] = {

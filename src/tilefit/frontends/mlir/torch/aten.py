@@ -18,6 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _SCALAR_TYPES = {0: t.U8, 1: t.I8, 2: t.I16, 3: t.I32, 4: t.I64, 5: t.F16, 6: t.F32, 7: t.F64}
 _SCALAR_TYPES |= {11: t.BOOL, 15: t.BF16}
+_SCALAR_TYPES |= {23: t.F8E5M2, 24: t.F8E4M3FN, 25: t.F8E5M2FNUZ, 26: t.F8E4M3FNUZ}
 
 
 def aten(*names: str) -> Callable[[F], F]:

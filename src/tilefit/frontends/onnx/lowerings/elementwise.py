@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 
-from tilefit.frontends.onnx.table import Node, element_type, lowers
+from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.scalar import Scalar, apply, is_nan, select
 from tilefit.ops import elementwise as ops
-from tilefit.ops.builder import builder, fail
+from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import elementwise
 
 _PRIMITIVES = {
@@ -71,16 +71,6 @@ def erf(node: Node) -> Tensor:
     if not node[0].dtype.is_float:
         fail("integers are not supported")
     return _each(node, partial(apply, "erf"))
-
-
-@lowers("Cast")
-def cast_(node: Node) -> Tensor:
-    return ops.convert(node[0], element_type(node.get("to"), builder().location))
-
-
-@lowers("CastLike")
-def cast_like(node: Node) -> Tensor:
-    return ops.convert(node[0], node[1].dtype)
 
 
 @lowers("Clip")
