@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilefit.ir.dtypes import BOOL, F32, DType
+from tilefit.ir.dtypes import BOOL, F32, U8, DType
 
 
 class Value(NamedTuple):
@@ -31,6 +31,10 @@ def type_of(dtype: DType, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+def in_memory(dtype: DType) -> DType:
+    return U8 if dtype is BOOL else dtype
+
+
 def mangled(dtype: DType, lanes: int) -> str:
     """A type as the names of intrinsics spell it."""
     element = f"f{8 * dtype.size}" if dtype.is_float else type_of(dtype)
@@ -42,8 +46,9 @@ def literal(value: float, dtype: DType, lanes: int = 1) -> Value:
     return Value(type_of(dtype, lanes), text if lanes == 1 else f"splat ({type_of(dtype)} {text})")
 
 
-def integer(value: int) -> Value:
-    return Value("i64", str(value))
+def integer(value: int, bits: int = 64) -> Value:
+    half = 1 << bits - 1
+    return Value(f"i{bits}", str((value + half) % (2 * half) - half))
 
 
 @dataclass
@@ -120,7 +125,7 @@ class Function:
         if count.ref == "0":
             return pointer
         operands = (pointer, count) if count.ref[0] == "%" else ()
-        return self.pure("ptr", f"getelementptr {element}, {pointer}, {count}", *operands)
+        return self.pure(pointer.type, f"getelementptr {element}, {pointer}, {count}", *operands)
 
     def word(self, table: Value, position: int, type_: str) -> Value:
         return self.emit(type_, f"load {type_}, {self.offset(table, 'i64', integer(position))}")
@@ -131,5 +136,5 @@ class Function:
         self.globals[f'{name} = private constant [{len(data)} x i8] c"{escaped}"'] = None
         return Value("ptr", name)
 
-    def definition(self, header: str) -> str:
-        return "\n".join([f"define hidden {header} #0 {{", "entry:", *self.scope.lines, "}\n"])
+    def definition(self, header: str, linkage: str = "hidden") -> str:
+        return "\n".join([f"define {linkage} {header} #0 {{", "entry:", *self.scope.lines, "}\n"])

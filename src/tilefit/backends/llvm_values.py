@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from tilefit.backends.llvm_text import Function, Value, integer, literal, mangled, type_of
@@ -14,6 +14,7 @@ from tilefit.ir.index import Index
 from tilefit.ir.kernel import LanesBelow, Read, Register, Shuffle, Stack
 from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue, Scalar
 from tilefit.ir.term import Term
+from tilefit.ir.workgroup import IndexWord
 
 _FLOAT_INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "round": "roundeven"}
 _FLOAT_INTRINSICS |= {name: name for name in ("sqrt", "floor", "ceil", "trunc")}
@@ -21,8 +22,8 @@ _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
 
 class Values(ABC):
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, index_bits: int = 64) -> None:
+        self.function, self.index_bits = function, index_bits
         self.bound: dict[Term, Value] = {}  # loop axes and registers
         self.evaluated: dict[Term, Value] = {}  # within one statement
 
@@ -32,9 +33,12 @@ class Values(ABC):
     @abstractmethod
     def symbol(self, symbol: ix.Symbol) -> Value: ...
 
+    def integer(self, value: int) -> Value:
+        return integer(value, self.index_bits)
+
     def index(self, index: Index) -> Value:
         if isinstance(index, int):
-            return integer(index)
+            return self.integer(index)
         value = self.bound.get(index) or self.function.recall(index)
         if value is None:
             value = self._index(index)
@@ -49,14 +53,17 @@ class Values(ABC):
         offset = items.pop((), 0)
         for atoms, k in items.items():
             factors = sorted(map(self.index, atoms), key=lambda factor: factor.depth)
-            factors = factors if k == 1 else [integer(k), *factors]
+            factors = factors if k == 1 else [self.integer(k), *factors]
             part = reduce(lambda a, b: function.binary("mul", b, a), factors)
             earlier = by_depth.get(part.depth)
             by_depth[part.depth] = function.binary("add", earlier, part) if earlier else part
-        return [*(by_depth[depth] for depth in sorted(by_depth)), *[integer(offset)] * bool(offset)]
+        return [
+            *(by_depth[depth] for depth in sorted(by_depth)),
+            *[self.integer(offset)] * bool(offset),
+        ]
 
     def _index(self, index: ix.Expr) -> Value:
-        function = self.function
+        function, type_ = self.function, f"i{self.index_bits}"
         match index:
             case ix.Symbol():
                 return self.symbol(index)
@@ -65,14 +72,14 @@ class Values(ABC):
             case ix.Division():
                 return self._division(index)
             case ix.Min(options) | ix.Max(options):
-                name = "smin.i64" if isinstance(index, ix.Min) else "smax.i64"
+                name = f"smin.{type_}" if isinstance(index, ix.Min) else f"smax.{type_}"
                 return reduce(
-                    lambda a, b: function.intrinsic("i64", name, a, b), map(self.index, options)
+                    lambda a, b: function.intrinsic(type_, name, a, b), map(self.index, options)
                 )
             case ix.Broadcast(options):
                 return reduce(
                     lambda a, b: function.select(
-                        function.binary("icmp eq", a, integer(1), "i1"), b, a
+                        function.binary("icmp eq", a, self.integer(1), "i1"), b, a
                     ),
                     map(self.index, options),
                 )
@@ -84,11 +91,13 @@ class Values(ABC):
         function, op = self.function, "div" if isinstance(division, ix.FloorDiv) else "rem"
         dividend, divisor = self.index(division.dividend), self.index(division.divisor)
         if not isinstance(division.divisor, int):  # it may be hoisted out of a loop that never runs
-            divisor = function.intrinsic("i64", "smax.i64", divisor, integer(1))
+            divisor = function.intrinsic(
+                divisor.type, f"smax.{divisor.type}", divisor, self.integer(1)
+            )
         if ix.at_most(0, division.dividend):
             return function.binary(f"u{op}", dividend, divisor)
         # For negative x, floor(x / n) is ~(~x / n).
-        sign = function.binary("ashr", dividend, integer(63))
+        sign = function.binary("ashr", dividend, self.integer(self.index_bits - 1))
         flipped = function.binary("udiv", function.binary("xor", dividend, sign), divisor)
         quotient = function.binary("xor", flipped, sign)
         if op == "div":
@@ -108,6 +117,20 @@ class Values(ABC):
         first = self._insert(Value(f"<{lanes} x {value.type}>", "poison"), value, 0)
         instruction = f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
         return self.function.pure(first.type, instruction, first)
+
+    def gather(self, values: Iterable[Value], lanes: int) -> Value:
+        vector = None
+        for lane, value in enumerate(values):
+            empty = Value(f"<{lanes} x {value.type}>", "poison")
+            vector = value if lanes == 1 else self._insert(vector or empty, value, lane)
+        assert vector is not None
+        return vector
+
+    def extract(self, vector: Value, lane: int) -> Value:
+        if not vector.type.startswith("<"):
+            return vector
+        element = vector.type[:-1].partition(" x ")[2]
+        return self.function.pure(element, f"extractelement {vector}, i32 {lane}", vector)
 
     def _insert(self, vector: Value, value: Value, lane: int) -> Value:
         instruction = f"insertelement {vector}, {value}, i32 {lane}"
@@ -129,20 +152,16 @@ class Values(ABC):
                 )
             case Register():
                 return self.bound[scalar]
-            case IndexValue(index):
+            case IndexValue(index) | IndexWord(index):
                 return self.index(index)
             case Read():
                 return self.read(scalar)
             case Stack(items) if all(isinstance(item, Const) for item in items):
                 return _vector([self.scalar(item) for item in items])
             case Stack(items):
-                vector = Value(type_, "poison")
-                for lane, item in enumerate(items):
-                    vector = self._insert(vector, self.scalar(item), lane)
-                return vector
+                return self.gather(map(self.scalar, items), len(items))
             case Shuffle(source, (lane,)):
-                vector = self.scalar(source)
-                return function.pure(type_, f"extractelement {vector}, i32 {lane}", vector)
+                return self.extract(self.scalar(source), lane)
             case Shuffle(source, picks):
                 vector, order = self.scalar(source), _vector([literal(p, I32) for p in picks])
                 return function.pure(type_, f"shufflevector {vector}, {vector}, {order}", vector)

@@ -15,20 +15,23 @@ def main() -> None:
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.set_option("tilefit", "-nvptx-short-ptr")  # 32 bits address all of shared memory
 
     @cache
-    def machine(triple: str, cpu: str) -> Any:
+    def machine(triple: str, cpu: str, features: str) -> Any:
         target = llvm.Target.from_triple(triple)
-        return target.create_target_machine(cpu=cpu, opt=2, reloc="pic", codemodel="small")
+        return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
 
     source, sink = sys.stdin.buffer, sys.stdout.buffer
     while header := source.read(8):
-        triple, cpu, text = source.read(*struct.unpack("<Q", header)).decode().split("\n", 2)
-        layout = machine(triple, cpu).target_data
-        text = f'target triple = "{triple}"\ntarget datalayout = "{layout}"\n{text}'
+        request = source.read(*struct.unpack("<Q", header)).decode()
+        triple, cpu, features, text = request.split("\n", 3)
+        chip = machine(triple, cpu, features)
+        text = f'target triple = "{triple}"\ntarget datalayout = "{chip.target_data}"\n{text}'
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.verify()
-            code = machine(triple, cpu).emit_object(module)
+            is_text = triple.startswith("nvptx")
+            code = chip.emit_assembly(module).encode() if is_text else chip.emit_object(module)
         sink.write(struct.pack("<Q", len(code)) + code)
         sink.flush()
 

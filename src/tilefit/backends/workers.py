@@ -85,10 +85,10 @@ def start() -> _Workers:
         return _by_process[os.getpid()]
 
 
-def assemble(triple: str, cpu: str, module: str) -> Future[bytes]:
-    """The object file for an LLVM module."""
+def assemble(triple: str, cpu: str, module: str, features: str = "") -> Future[bytes]:
+    """The object file for an LLVM module; for NVIDIA, its PTX."""
     future: Future[bytes] = Future()
-    start().requests.put((f"{triple}\n{cpu}\n{module}".encode(), future))
+    start().requests.put((f"{triple}\n{cpu}\n{features}\n{module}".encode(), future))
     return future
 
 

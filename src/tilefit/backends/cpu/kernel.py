@@ -5,15 +5,12 @@ The arguments are 64-bit words: the call's frame, each buffer's address, then ea
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from tilefit.backends.llvm_text import Function, Scope, Value, integer, literal, mangled, type_of
-from tilefit.backends.llvm_values import Values
+from tilefit.backends.llvm_control import Control
+from tilefit.backends.llvm_text import Value, in_memory, integer, literal, mangled, type_of
 from tilefit.ir import kernel as k
-from tilefit.ir.dtypes import BOOL, I32, U8, DType
-from tilefit.ir.index import Axis, Index, Symbol
+from tilefit.ir.dtypes import BOOL, I32
+from tilefit.ir.index import Index, Symbol
 from tilefit.ir.scalar import Scalar
-from tilefit.ir.term import Term
 from tilefit.runtime.abi import Frame
 
 _ARGUMENTS, _SCRATCH = Value("ptr", "%arguments"), Value("ptr", "%scratch")
@@ -29,15 +26,9 @@ def kernel_function(kernel: k.Kernel) -> str:
     return "\n".join([*function.globals, function.definition(header)])
 
 
-def _in_memory(dtype: DType) -> DType:
-    return U8 if dtype is BOOL else dtype
-
-
-class _Emitter(Values):
+class _Emitter(Control):
     def __init__(self, kernel: k.Kernel) -> None:
-        super().__init__(Function())
-        self.kernel = kernel
-        self.unchanging = set(kernel.parameters[1:])
+        super().__init__(kernel)
         self.words = {x: n for n, x in enumerate((*kernel.parameters, *kernel.symbols), 1)}
         self.pointers: dict[k.Buffer, Value] = {}
         offset = 0
@@ -56,7 +47,7 @@ class _Emitter(Values):
     def address(self, buffer: k.Buffer, index: Index) -> Value:
         pointer = self.pointers.get(buffer) or self.argument(buffer, "ptr")
         for part in self.parts(index):
-            pointer = self.function.offset(pointer, type_of(_in_memory(buffer.dtype)), part)
+            pointer = self.function.offset(pointer, type_of(in_memory(buffer.dtype)), part)
         return pointer
 
     def lane_mask(self, mask: Scalar) -> Value:
@@ -74,7 +65,7 @@ class _Emitter(Values):
         return function.binary("xor", value, never)
 
     def read(self, read: k.Read) -> Value:
-        function, dtype = self.function, _in_memory(read.dtype)
+        function, dtype = self.function, in_memory(read.dtype)
         type_, pointer = type_of(dtype, read.width), self.address(read.buffer, read.address)
         if read.mask is not None and read.mask.lanes > 1:
             name = f"llvm.masked.load.{mangled(dtype, read.width)}.p0"
@@ -95,7 +86,7 @@ class _Emitter(Values):
 
     def write(self, write: k.Write) -> None:
         function, place = self.function, write.place
-        dtype, value = _in_memory(place.dtype), self.scalar(write.value, place.width)
+        dtype, value = in_memory(place.dtype), self.scalar(write.value, place.width)
         if place.dtype is BOOL:
             value = function.convert("zext", value, type_of(dtype, place.width))
         pointer = self.address(place.buffer, place.address)
@@ -106,11 +97,6 @@ class _Emitter(Values):
             function.line(
                 function.call_text("void", name, value, pointer, self.lane_mask(place.mask))
             )
-
-    def block(self, block: Sequence[k.Statement]) -> None:
-        for statement in block:
-            self.evaluated = {}
-            self.statement(statement)
 
     def statement(self, statement: k.Statement) -> None:
         function = self.function
@@ -143,64 +129,3 @@ class _Emitter(Values):
                 self.loop(axis, self.index(start), self.index(stop), body)
             case k.If():
                 self.branch(statement)
-
-    def _changed_by(self, block: Sequence[k.Statement]) -> list[Term]:
-        assigned = (s.register for s in k.statements(block) if isinstance(s, k.Assign))
-        return [register for register in dict.fromkeys(assigned) if register in self.bound]
-
-    def _nested(
-        self, block: Sequence[k.Statement], scope: Scope, bound: dict[Term, Value]
-    ) -> dict[Term, Value]:
-        """Emit a block into its own scope. Returns what is bound at its end."""
-        outer, self.bound = self.bound, self.bound | bound
-        self.function.scopes.append(scope)
-        self.block(block)
-        self.function.scopes.pop()
-        inner, self.bound = self.bound, outer
-        return inner
-
-    def _join(
-        self, label: str, changed: list[Term], *arrivals: tuple[str, dict[Term, Value]]
-    ) -> None:
-        self.function.line(f"{label}:")
-        self.function.scope.label = label
-        for register in changed:
-            type_ = self.bound[register].type
-            sources = ", ".join(f"[{bound[register].ref}, %{source}]" for source, bound in arrivals)
-            self.bound[register] = self.function.emit(type_, f"phi {type_} {sources}")
-
-    def loop(self, axis: Axis, start: Value, stop: Value, body: Sequence[k.Statement]) -> None:
-        function, changed = self.function, self._changed_by(body)
-        head, after, following = (
-            function.fresh("loop"),
-            function.fresh("after"),
-            function.fresh("%next"),
-        )
-        before, first = function.scope.label, self.bound | {axis: start}
-        depth = function.depth + 1
-        carried = {x: Value(first[x].type, function.fresh("%v"), depth) for x in (axis, *changed)}
-        # What is hoisted out of a loop may need a stack slot, so a fallback hoists nothing.
-        scope = Scope(head, depth if self.kernel.fallback else function.scope.floor)
-        last = self._nested(body, scope, carried) | {axis: Value("i64", following)}
-        enters = function.emit("i1", f"icmp slt {start}, {stop.ref}")
-        function.line(f"br {enters}, label %{head}, label %{after}\n{head}:")
-        for variable, value in carried.items():
-            sources = f"[{first[variable].ref}, %{before}], [{last[variable].ref}, %{scope.label}]"
-            function.line(f"{value.ref} = phi {value.type} {sources}")
-        function.scope.lines += scope.lines
-        function.line(f"{following} = add nsw {carried[axis]}, 1")
-        ends = function.emit("i1", f"icmp eq i64 {following}, {stop.ref}")
-        function.line(f"br {ends}, label %{after}, label %{head}")
-        self._join(after, changed, (before, first), (scope.label, last))
-
-    def branch(self, branch: k.If) -> None:
-        function, after = self.function, self.function.fresh("after")
-        labels = function.fresh("then"), function.fresh("else")
-        function.line(f"br {self.scalar(branch.condition)}, label %{labels[0]}, label %{labels[1]}")
-        arrivals = []
-        for label, block in zip(labels, (branch.body, branch.otherwise), strict=True):
-            scope = Scope(label, function.depth + 1)
-            bound = self._nested(block, scope, {})
-            function.scope.lines += [f"{label}:", *scope.lines, f"br label %{after}"]
-            arrivals.append((scope.label, bound))
-        self._join(after, self._changed_by([branch]), *arrivals)

@@ -1,0 +1,1 @@
+"""What the CUDA and ROCm back ends share: one emitter of LLVM text."""

@@ -1,0 +1,181 @@
+"""A GPU kernel as an LLVM module. Each vendor's dialect is a subclass.
+
+The arguments are a pointer for each buffer, a pointer to the fault word, the number of groups, and
+then each symbol's value. The last two kinds have 32 bits.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from functools import partial
+
+from tilefit.backends.gpu.values import GpuValues, packed_type
+from tilefit.backends.llvm_text import Value, in_memory, integer, literal, type_of
+from tilefit.errors import InternalError
+from tilefit.ir import index as ix
+from tilefit.ir import kernel as k
+from tilefit.ir.dtypes import BOOL
+from tilefit.ir.scalar import Scalar
+from tilefit.ir.term import substitute
+from tilefit.ir.workgroup import Barrier
+from tilefit.targets.gpu import GpuTarget
+
+GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
+_GRID_WIDTH = 2**20  # more groups than this take several rows
+_FAULT, _GROUPS = Value(GLOBAL, "%fault"), Value("i32", "%groups")
+
+
+class GpuEmitter(GpuValues):
+    convention: str
+    thread_id: str  # intrinsics, the second without its axis
+    group_id: str
+
+    def __init__(self, kernel: k.Kernel, target: GpuTarget) -> None:
+        super().__init__(kernel)
+        assert kernel.thread is not None
+        self.target, self.thread = target, kernel.thread
+        self.symbols = {s: Value("i32", f"%symbol{n}") for n, s in enumerate(kernel.symbols)}
+        self.pointers = {b: Value(GLOBAL, f"%buffer{n}") for n, b in enumerate(kernel.parameters)}
+        self.offsets, offset = dict[k.Buffer, int](), 0
+        for buffer in kernel.scratch:
+            self.offsets[buffer] = offset
+            offset += buffer.bytes
+
+    @abstractmethod
+    def attributes(self) -> str: ...
+
+    @abstractmethod
+    def barrier(self) -> None: ...
+
+    @abstractmethod
+    def masked_load(self, read: k.Read, mask: Scalar, type_: str) -> Value:
+        """From a parameter. It gives zeros, and touches nothing wild, where the mask is false."""
+
+    def shared_declaration(self) -> str:
+        block = f"[{self.kernel.scratch_bytes} x i8]"
+        return f"@shared = internal addrspace(3) global {block} undef, align 16"
+
+    def module(self) -> str:
+        function, kernel = self.function, self.kernel
+        self.bound[self.thread] = self._widened(self._id(self.thread_id, kernel.threads))
+        task = self._id(f"{self.group_id}.x", _GRID_WIDTH)
+        if ix.interval(kernel.task.extent)[1] > _GRID_WIDTH:
+            row = self._id(f"{self.group_id}.y", 2**32 // _GRID_WIDTH)
+            task = function.binary(
+                "add", task, function.binary("mul", row, integer(_GRID_WIDTH, 32))
+            )
+        self.bound[kernel.task] = self._widened(task)
+        has_work = function.binary("icmp ult", task, _GROUPS, "i1")
+        function.line(f"br {has_work}, label %work, label %idle\nidle:\nret void\nwork:")
+        function.scope.label = "work"
+        self.block(kernel.body)
+        function.line("ret void")
+        buffers = (
+            f"{GLOBAL} noalias {'readonly ' * (buffer in self.unchanging)}{pointer.ref}"
+            for buffer, pointer in self.pointers.items()
+        )
+        arguments = ", ".join(map(str, (*buffers, _FAULT, _GROUPS, *self.symbols.values())))
+        return "\n".join(
+            [
+                self.shared_declaration() if kernel.scratch else "",
+                *function.globals,
+                function.definition(f"void @{kernel.name}({arguments})", self.convention),
+                f"attributes #0 = {{ convergent nounwind {self.attributes()} }}\n",
+            ]
+        )
+
+    def _id(self, name: str, extent: int) -> Value:
+        call = self.function.call_text("i32", f"llvm.{name}")
+        return self.function.emit("i32", f"{call}, !range !{{i32 0, i32 {extent}}}")
+
+    def _widened(self, word: Value) -> Value:
+        return word if self.index_bits == 32 else self.function.convert("zext", word, "i64")
+
+    def symbol(self, symbol: ix.Symbol) -> Value:
+        return self._widened(self.symbols[symbol])
+
+    def call(self, type_: str, name: str, *arguments: Value) -> Value:
+        """An intrinsic that must stay where it is."""
+        return self.function.emit(type_, self.function.call_text(type_, f"llvm.{name}", *arguments))
+
+    def do(self, name: str, *arguments: Value) -> None:
+        self.function.line(self.function.call_text("void", f"llvm.{name}", *arguments))
+
+    def address(self, buffer: k.Buffer, index: ix.Index) -> Value:
+        """The constant comes last, so that it folds into the instruction and the rest is shared."""
+        function, size = self.function, buffer.dtype.size
+        if buffer in self.offsets:
+            pointer = Value(SHARED, "@shared")
+            for part in self.parts(index * size + self.offsets[buffer]):
+                pointer = function.offset(pointer, "i8", part)
+            return pointer
+        constant = ix.terms(index).get((), 0)
+        rest = self.index(index - constant)
+        if self.index_bits == 32 and not isinstance(index, int):
+            # The whole lies between 0 and 2**31, which tells how to read a rest that has wrapped.
+            is_unsigned = constant <= 0 or ix.at_most(constant, index)
+            rest = function.convert("zext" if is_unsigned else "sext", rest, "i64")
+        pointer = function.offset(self.pointers[buffer], type_of(in_memory(buffer.dtype)), rest)
+        return function.offset(pointer, "i8", integer(constant * size))
+
+    def load(self, read: k.Read, pointer: Value, type_: str) -> Value:
+        instruction = f"load {type_}, {pointer}, align {_alignment(read)}"
+        if read.buffer in self.unchanging:
+            return self.function.pure(type_, f"{instruction}, !invariant.load !{{}}")
+        return self.function.emit(type_, instruction)
+
+    def selected_load(self, read: k.Read, mask: Scalar, type_: str) -> Value:
+        """Where the mask is false, it reads the buffer's start and drops that."""
+        function, test = self.function, self.scalar(mask)
+        pointers = self.address(read.buffer, read.address), self.address(read.buffer, 0)
+        value = self.load(read, function.select(test, *pointers), type_)
+        return function.select(test, value, Value(type_, "zeroinitializer"))
+
+    def read(self, read: k.Read) -> Value:
+        dtype = in_memory(read.dtype)
+        type_ = packed_type(dtype, read.width)
+        if read.mask is None:
+            value = self.load(read, self.address(read.buffer, read.address), type_)
+        elif read.buffer in self.unchanging:
+            value = self.masked_load(read, read.mask, type_)
+        else:
+            value = self.selected_load(read, read.mask, type_)
+        value = self.as_type(value, type_of(dtype, read.width))
+        if read.dtype is BOOL:
+            zeros = literal(0, dtype, read.width)
+            return self.function.binary("icmp ne", value, zeros, type_of(BOOL, read.width))
+        return value
+
+    def write(self, place: k.Read, scalar: Scalar) -> None:
+        dtype, value = in_memory(place.dtype), self.scalar(scalar, place.width)
+        if place.dtype is BOOL:
+            value = self.function.convert("zext", value, type_of(dtype, place.width))
+        value = self.as_type(value, packed_type(dtype, place.width))
+        pointer = self.address(place.buffer, place.address)
+        self.function.line(f"store {value}, {pointer}, align {_alignment(place)}")
+
+    def statement(self, statement: k.Statement) -> None:
+        match statement:
+            case k.Assign(register, value):
+                self.bound[register] = self.packed(value, register.lanes)
+            case k.Write(place, value) if place.mask is None:
+                self.write(place, value)
+            case k.Fault():
+                self.function.line(f"store {integer(statement.code, 32)}, {_FAULT}, align 4")
+            case k.For(axis, int(start), int(stop), body, True):
+                for step in range(start, stop):
+                    self.block(k.map_expressions(body, partial(substitute, values={axis: step})))
+            case k.For(axis, start, stop, body):
+                self.loop(axis, self.index(start), self.index(stop), body)
+            case k.If():
+                self.branch(statement)
+            case Barrier():
+                self.barrier()
+            case _:
+                kind = type(statement).__name__
+                raise InternalError(f"{self.target.name} has no instruction for this {kind}")
+
+
+def _alignment(read: k.Read) -> int:
+    size = read.width * read.dtype.size
+    return size & -size

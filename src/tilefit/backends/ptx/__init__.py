@@ -1,0 +1,1 @@
+"""CUDA: PTX text, and the figures that ptxas gives for it."""

@@ -1,0 +1,127 @@
+"""What is NVIDIA's own in a kernel's LLVM text."""
+
+from __future__ import annotations
+
+from tilefit.backends.gpu.kernel import GpuEmitter
+from tilefit.backends.llvm_text import Value, integer, type_of
+from tilefit.errors import InternalError
+from tilefit.ir import kernel as k
+from tilefit.ir.dtypes import F16, F32
+from tilefit.ir.scalar import Scalar
+from tilefit.ir.workgroup import AwaitCopies, EndCopyGroup, MatrixProduct, ReadMatrix, StartCopy
+
+DYNAMIC_SHARED = "// bytes of dynamic shared memory:"
+_MOST_STATIC_SHARED = 48 * 1024
+_REGISTERS_PER_LANE = 512  # in each quarter of a multiprocessor, which gives them out in eights
+
+
+class PtxEmitter(GpuEmitter):
+    convention = "ptx_kernel"
+    thread_id = "nvvm.read.ptx.sreg.tid.x"
+    group_id = "nvvm.read.ptx.sreg.ctaid"
+    exp2 = "nvvm.ex2.approx.ftz.f32"
+
+    def attributes(self) -> str:
+        # A stated limit replaces the one that ptxas would derive from the size of the block.
+        warps_per_quarter = -(-self.kernel.threads // 128)
+        most = min(self.target.register_limit, _REGISTERS_PER_LANE // warps_per_quarter // 8 * 8)
+        return f'"nvvm.reqntid"="{self.kernel.threads},1,1" "nvvm.maxnreg"="{most}"'
+
+    def shared_declaration(self) -> str:
+        if self.kernel.scratch_bytes <= _MOST_STATIC_SHARED:
+            return super().shared_declaration()
+        # PTX has no directive for this size, and whoever launches the kernel needs it.
+        note = f'module asm "{DYNAMIC_SHARED} {self.kernel.scratch_bytes}"'
+        return f"{note}\n@shared = external addrspace(3) global [0 x i8], align 16"
+
+    def barrier(self) -> None:
+        self.do("nvvm.barrier.cta.sync.aligned.all", integer(0, 32))
+
+    def exchange(self, word: Value, bits: int) -> Value:
+        everyone, distance, last_lane = (integer(n, 32) for n in (-1, bits, 31))
+        return self.call("i32", "nvvm.shfl.sync.bfly.i32", everyone, word, distance, last_lane)
+
+    def masked_load(self, read: k.Read, mask: Scalar, type_: str) -> Value:
+        """A predicated load, for which LLVM has no instruction."""
+        size = read.width * read.dtype.size
+        if size & size - 1:
+            return self.selected_load(read, mask, type_)
+        count, bits = max(size // 4, 1), 8 * min(size, 4)
+        element, constraint = ("i32", "r") if bits == 32 else ("i16", "h")
+        results = ", ".join(f"${n}" for n in range(count))
+        suffix = f"v{count}.b{bits} {{{results}}}" if count > 1 else f"u{bits} {results}"
+        text = f"@${count} ld.global.nc.{suffix}, [${count + 1}];"
+        constraints = [f"={constraint}"] * count + ["b", "l", *map(str, range(count))]
+        pointer = self.address(read.buffer, read.address)
+        arguments = [str(self.scalar(mask)), str(pointer), *[f"{element} 0"] * count]
+        fields = _structure(element, count)
+        call = f'call {fields} asm "{text}", "{",".join(constraints)}"({", ".join(arguments)})'
+        value = self._vector(self.function.pure(fields, call), element, count)
+        return self.function.convert("trunc", value, "i8") if size == 1 else value
+
+    def _vector(self, structure: Value, element: str, count: int) -> Value:
+        if count == 1:
+            return structure
+        fields = (f"extractvalue {structure}, {n}" for n in range(count))
+        return self.gather((self.function.pure(element, f, structure) for f in fields), count)
+
+    def multiply(self, product: MatrixProduct) -> Value:
+        instruction, lanes = product.instruction, product.lanes
+        words = [
+            self.word(operand, number)
+            for operand in (product.lhs, product.rhs)
+            for number in range(operand.lanes * operand.dtype.size // 4)
+        ]
+        _, shape, kind = instruction.name.split(".")
+        if instruction.operand is F16:
+            kind, words = "f32.f32", [self.as_type(word, "<2 x half>") for word in words]
+        elif instruction.operand is F32:
+            floats = (self.as_type(word, "float") for word in words)
+            words = [self.function.intrinsic("i32", "nvvm.f2tf32.rna", x) for x in floats]
+        total, element = self.scalar(product.total, lanes), type_of(product.dtype)
+        words += [self.extract(total, lane) for lane in range(lanes)]
+        result = self.call(_structure(element, lanes), f"nvvm.mma.{shape}.row.col.{kind}", *words)
+        return self._vector(result, element, lanes)
+
+    def _scalar(self, scalar: Scalar) -> Value:
+        if isinstance(scalar, ReadMatrix):
+            return self.as_type(self._read_matrix(scalar), type_of(scalar.dtype, scalar.lanes))
+        return super()._scalar(scalar)
+
+    def _read_matrix(self, read: ReadMatrix) -> Value:
+        """Each word is from a block of 8 rows, whose addresses 8 consecutive threads supply."""
+        per_word = 4 // read.dtype.size
+        if read.role == "result" or (read.is_transposed and per_word != 2):
+            raise InternalError(f"ldmatrix cannot read this {read.role} of {read.instruction.name}")
+        count = read.lanes // per_word
+        corner = read.instruction.layout(read.role).position(0, self.thread // 8 % count * per_word)
+        row, column = reversed(corner) if read.is_transposed else corner
+        offset = (row + self.thread % 8) * read.pitch + column
+        name = f"nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * read.is_transposed}.b16.p3"
+        pointer = self.address(read.buffer, read.address + offset)
+        return self._vector(self.call(_structure("i32", count), name, pointer), "i32", count)
+
+    def statement(self, statement: k.Statement) -> None:
+        match statement:
+            case StartCopy(place, source):
+                self._start_copy(place, source)
+            case EndCopyGroup():
+                self.do("nvvm.cp.async.commit.group")
+            case AwaitCopies(pending):
+                self.do("nvvm.cp.async.wait.group", integer(pending, 32))
+            case _:
+                super().statement(statement)
+
+    def _start_copy(self, place: k.Read, source: k.Read) -> None:
+        size = source.width * source.dtype.size
+        name = f"nvvm.cp.async.{'cg' if size == 16 else 'ca'}.shared.global.{size}"
+        pointers = [self.address(read.buffer, read.address) for read in (place, source)]
+        if source.mask is None:
+            self.do(name, *pointers)
+        else:  # bytes past the count are not read, and become zeros
+            sizes = integer(size, 32), integer(0, 32)
+            self.do(f"{name}.s", *pointers, self.function.select(self.scalar(source.mask), *sizes))
+
+
+def _structure(element: str, count: int) -> str:
+    return element if count == 1 else f"{{{', '.join([element] * count)}}}"

@@ -1,0 +1,57 @@
+"""Asks NVIDIA's assembler, where it is installed, what a kernel's PTX needs.
+
+The module keeps the PTX, which the driver assembles again for the card that it finds.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from tilefit.errors import InternalError
+
+_TOO_OLD = re.compile(r"Unsupported \.version|is not defined for option 'gpu-name'")
+_FIGURES = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes stack frame")
+
+
+class Usage(NamedTuple):
+    registers: int | None = None
+    spill_bytes: int | None = None
+    stack_bytes: int | None = None
+
+
+@cache
+def installed() -> tuple[str, ...]:
+    """The one on the search path, then those of NVIDIA's Python packages."""
+    package = importlib.util.find_spec("nvidia")
+    roots = package.submodule_search_locations if package else None
+    folders = [str(folder) for root in roots or () for folder in sorted(Path(root).glob("cu*/bin"))]
+    found = (shutil.which("ptxas", path=path) for path in (None, *folders))
+    return tuple(dict.fromkeys(path for path in found if path))
+
+
+def usage(ptx: bytes, chip: str) -> Usage:
+    """By the first ptxas that runs and knows the chip. With none, every figure is unknown."""
+    for program in installed():
+        with tempfile.TemporaryDirectory(prefix="tilefit-") as folder:
+            source = Path(folder, "kernel.ptx")
+            source.write_bytes(ptx)
+            command = [program, "-v", f"-arch={chip}", source, "-o", source.with_suffix(".cubin")]
+            try:
+                run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            except OSError:
+                continue
+        report = run.stdout + run.stderr
+        if _TOO_OLD.search(report):
+            continue
+        figures = [re.search(pattern, report) for pattern in _FIGURES]
+        if run.returncode or not all(figures):
+            raise InternalError(f"ptxas refused the code: {' '.join(report.splitlines()[:3])}")
+        return Usage(*(int(figure[1]) for figure in figures if figure))
+    return Usage()
