@@ -43,6 +43,7 @@ def run_script(script, module, folder):
 
 def test_the_public_surface():
     assert tilefit.__all__ == [
+        "DeviceArray",
         "Error",
         "Function",
         "Model",

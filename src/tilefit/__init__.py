@@ -2,6 +2,7 @@
 
 from tilefit.api import Function, Model, Module, compile, load
 from tilefit.errors import Error
+from tilefit.runtime.gpu.array import DeviceArray
 from tilefit.version import __version__
 
-__all__ = ["Error", "Function", "Model", "Module", "__version__", "compile", "load"]
+__all__ = ["DeviceArray", "Error", "Function", "Model", "Module", "__version__", "compile", "load"]

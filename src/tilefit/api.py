@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from numbers import Integral
 from pathlib import Path
@@ -13,9 +14,13 @@ from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
 from tilefit.errors import Error, quote
 from tilefit.ir.program import default_function
-from tilefit.runtime.arguments import as_array, check_shapes, in_order
-from tilefit.runtime.control import run_function
+from tilefit.runtime import abi, devices
+from tilefit.runtime.arguments import check_shapes, in_order
 from tilefit.runtime.cpu import CpuModule
+from tilefit.runtime.gpu.device import Device
+from tilefit.runtime.gpu.fit import check_fit
+from tilefit.runtime.gpu.module import GpuModule
+from tilefit.targets import gpu
 
 if TYPE_CHECKING:
     import onnx
@@ -38,7 +43,7 @@ class Module:
 class Function:
     """One function of a loaded model. Several threads may call it at once."""
 
-    def __init__(self, module: CpuModule, number: int) -> None:
+    def __init__(self, module: CpuModule | GpuModule, number: int) -> None:
         self._module, self._body = module, module.header.functions[number].body
         self._signature = module.header.signatures[number]
         self._check_shapes = lru_cache(256)(partial(check_shapes, self._signature))
@@ -46,16 +51,21 @@ class Function:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run on arrays, given by position or by name. One result is an array, several a tuple."""
         values = in_order(self._signature, inputs, named)
-        arrays = list(map(as_array, self._signature.inputs, values))
+        arrays: list[Any] = list(map(self._module.accept, self._signature.inputs, values))
         self._check_shapes(tuple([array.shape for array in arrays]))
-        outputs = run_function(self._body, arrays, self._module.run)
+        outputs = self._module.call(self._body, arrays)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def device_seconds(function: Function) -> float | None:
+    """How long its model's kernels have run in all, by the device's own clock."""
+    return function._module.device_seconds
 
 
 class Model:
     """A module on a device, as `load` returns it."""
 
-    def __init__(self, module: CpuModule) -> None:
+    def __init__(self, module: CpuModule | GpuModule) -> None:
         self._functions: dict[str, Function] = {}
         for number, signature in enumerate(module.header.signatures):
             self._functions |= dict.fromkeys(signature.names, Function(module, number))
@@ -81,8 +91,8 @@ def compile(
 ) -> Module:
     """Compile a model.
 
-    `limits` changes the target's budgets, in bytes: `{"stack": 4096}`. `shapes` fixes the shapes
-    of inputs by name. Extents that stay dynamic may differ from call to call.
+    `limits` changes the target's budgets, in bytes: `{"shared": 16384}`. `shapes` fixes the
+    shapes of inputs by name. Extents that stay dynamic may differ from call to call.
     """
     from tilefit.compiler.driver import compile_source
     from tilefit.compiler.observer import Observer
@@ -92,18 +102,45 @@ def compile(
     return Module(compile_source(source, target, limits or {}, options, Observer()))
 
 
+def _simulator(contents: Contents) -> Device:
+    from tilefit.reference.simulator.device import SimulatorDevice
+
+    header = contents.header
+    if any(kernel.name not in contents.kernel_ir for kernel in header.kernels):
+        raise Error("the simulator cannot run a module from a file; give it the source model")
+    # A target that was read from a Vulkan device has no row of its own.
+    target = gpu.TARGETS.get(header.target, gpu.TARGETS["vulkan:lavapipe"])
+    limits: dict[str, Any] = {
+        field: header.limits[name] for name, field in gpu.LIMITS.items() if name in header.limits
+    }
+    return SimulatorDevice(replace(target, **limits))
+
+
 def load(
     module: str | os.PathLike[str] | Module,
     device: str | None = None,
     *,
     threads: int | None = None,
+    keep_on_device: bool = False,
 ) -> Model:
-    """Make a module ready to run. `threads` defaults to as many as this process may use."""
-    if device not in (None, "cpu", "cpu:0"):
-        raise Error(f"device {quote(device)} cannot run this module; its device is cpu")
+    """Make a module ready to run, on its target's device unless another is named.
+
+    `threads` is for a CPU, and defaults to as many as this process may use. With `keep_on_device`,
+    a GPU's results are `DeviceArray`s, which later calls take without a copy.
+    """
     if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
         raise Error(f"threads must be a whole number from 1 up, not {threads!r}")
     if not isinstance(module, Module | str | os.PathLike):
         raise Error(f"a module is a path or a tilefit.Module, not {type(module).__name__}")
     contents = module._contents if isinstance(module, Module) else read_module(Path(module))
-    return Model(CpuModule(contents, threads and int(threads)))
+    header = contents.header
+    if header.abi != abi.VERSION:
+        raise Error(f"the module is from {header.producer}, which is too new; upgrade tilefit")
+    name = devices.choose(header, device)
+    if name == "cpu":
+        return Model(CpuModule(contents, threads and int(threads)))
+    if name == "simulator":
+        return Model(GpuModule(contents, _simulator(contents), keep_on_device))
+    opened = devices.open_device(name)
+    check_fit(header, opened)
+    return Model(GpuModule(contents, opened, keep_on_device))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,21 +11,22 @@ import numpy as np
 
 from tilefit.artifact.contents import Contents, Header
 from tilefit.errors import Error
-from tilefit.ir.dtypes import Array, DType, type_text
-from tilefit.ir.index import Symbol, evaluate
-from tilefit.ir.program import Entry
-from tilefit.ir.term import find
+from tilefit.ir.control import Block
+from tilefit.ir.dtypes import Array
+from tilefit.ir.index import Symbol
+from tilefit.ir.program import Port
 from tilefit.runtime import abi, host, system
 from tilefit.runtime.abi import Frame
+from tilefit.runtime.arguments import as_array
+from tilefit.runtime.control import run_function
 from tilefit.runtime.pool import POOL
+from tilefit.runtime.sizes import new_result, resolve_sizes
 
 _PROGRAM = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # releases the GIL
 
 
 def _check_runs_here(header: Header) -> None:
     remedy = "compile the model again with --target cpu"
-    if header.abi != abi.VERSION:
-        raise Error(f"the module is from {header.producer}, which is too new; upgrade tilefit")
     if header.architecture != host.architecture():
         raise Error(
             f"the module is for {header.target}, and this CPU is {host.architecture()}; {remedy}"
@@ -35,33 +35,6 @@ def _check_runs_here(header: Header) -> None:
         raise Error(
             f"the module is for {header.target}, and this CPU lacks {', '.join(missing)}; {remedy}"
         )
-
-
-@dataclass(frozen=True)
-class Sizes:
-    outputs: list[tuple[int, ...]]
-    arena_bytes: int
-
-
-def resolve_sizes(entry: Entry, extents: Sequence[int]) -> Sizes:
-    """What follows from the values of the entry's symbols, once they meet its requirements."""
-    values = dict(zip(entry.symbols, extents, strict=True))
-    for need in entry.requirements:
-        if evaluate(need.violation, values):
-            sizes = ", ".join(
-                f"{symbol} = {values[symbol]}" for symbol in find(Symbol, need.violation)
-            )
-            problem = need.describe(evaluate(extent, values) for extent in need.extents)
-            raise Error(f"the model cannot run with {sizes or 'these inputs'}\n  {problem}")
-    shapes = [tuple(evaluate(extent, values) for extent in x.shape) for x in entry.outputs]
-    return Sizes(shapes, evaluate(entry.arena_bytes, values))
-
-
-def _new_result(shape: tuple[int, ...], dtype: DType) -> Array:
-    try:
-        return np.empty(shape, dtype.numpy)
-    except (MemoryError, ValueError):
-        raise Error(f"there is not enough memory for {type_text(shape, dtype)}") from None
 
 
 class _Workspace:
@@ -81,6 +54,8 @@ class _Workspace:
 
 
 class CpuModule:
+    device_seconds = None  # only a GPU has a clock of its own
+
     def __init__(self, contents: Contents, threads: int | None) -> None:
         header = self.header = contents.header
         _check_runs_here(header)
@@ -92,7 +67,13 @@ class CpuModule:
         self._sizes = [lru_cache(256)(partial(resolve_sizes, entry)) for entry in header.entries]
         self._idle: list[_Workspace] = []
 
-    def run(
+    def accept(self, port: Port, value: Any) -> Array:
+        return as_array(port, value)
+
+    def call(self, body: Block, inputs: Sequence[Array]) -> list[Array]:
+        return run_function(body, inputs, self._run)
+
+    def _run(
         self, number: int, inputs: Sequence[Array], symbols: Mapping[Symbol, int]
     ) -> list[Array]:
         entry = self.header.entries[number]
@@ -101,7 +82,7 @@ class CpuModule:
         if POOL.threads < self.threads:
             POOL.grow(self.threads, self.code, self.header.symbols[abi.WORKER])
         outputs = [
-            _new_result(s, x.dtype) for s, x in zip(sizes.outputs, entry.outputs, strict=True)
+            new_result(s, x.dtype.numpy) for s, x in zip(sizes.outputs, entry.outputs, strict=True)
         ]
         workspace = self._workspace(sizes.arena_bytes)
         frame = workspace.frame

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
@@ -33,6 +35,15 @@ class Span(NamedTuple):
     memory: Memory
     offset: int
     size: int
+
+
+class Stored(NamedTuple):
+    """A contiguous tensor on a device. Its memory lasts as long as `owner` does."""
+
+    span: Span
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    owner: object
 
 
 class Run(NamedTuple):
@@ -67,7 +78,11 @@ class Kernels(ABC):
 
 
 class Device(ABC):
-    """Several threads may use one device at once. Each transfer is done when its call returns."""
+    """Several threads may use one device at once. Each transfer is done when its call returns.
+
+    The garbage collector calls `free` and each `release`, in any thread and between any two steps
+    of other methods, so those must not wait for a lock that the same thread may hold.
+    """
 
     name: str  # as the driver gives it
     target: GpuTarget  # what the device really offers
@@ -89,3 +104,25 @@ class Device(ABC):
     @abstractmethod
     def load(self, contents: Contents) -> Kernels:
         """The caller has checked the kernels against `target`."""
+
+    @property
+    def subgroup_sizes(self) -> tuple[int, ...]:
+        """Those that a kernel can ask for, smallest first."""
+        return (self.target.subgroup,)
+
+    def offers(self, feature: str) -> bool:
+        """`feature` is from `KernelReport.features`."""
+        return feature in self.target.features
+
+    def dlpack_device(self) -> tuple[int, int]:
+        raise BufferError(f"{self.name} does not offer DLPack; use numpy()")
+
+    def export_dlpack(self, tensor: Stored, **options: Any) -> Any:
+        """A capsule that keeps `tensor.owner` alive. `options` are those of `__dlpack__`."""
+        raise BufferError(f"{self.name} does not offer DLPack; use numpy()")
+
+    def import_dlpack(self, value: Any) -> Stored | None:
+        """Another library's array, if it lies on this device. A recording is used again only for
+        the same `Memory` objects, so one address should keep giving the same one.
+        """
+        return None

@@ -1,0 +1,87 @@
+"""A graph's launches at one set of sizes, and how a region is spread over allocations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilefit.ir.index import Symbol, evaluate
+from tilefit.ir.program import Entry, Place
+from tilefit.runtime.gpu.allocator import reach
+from tilefit.runtime.gpu.device import Span
+from tilefit.runtime.sizes import resolve_sizes
+
+
+class Argument(NamedTuple):
+    """A `Place` whose position and size are known."""
+
+    region: str
+    position: int
+    size: int
+
+    @staticmethod
+    def at(place: Place, values: Mapping[Symbol, int]) -> Argument:
+        size = max(evaluate(place.size, values), 0)
+        return Argument(place.region, evaluate(place.position, values), size)
+
+
+class Launch(NamedTuple):
+    kernel: str
+    groups: int
+    arguments: tuple[Argument, ...]
+    symbols: tuple[int, ...]
+
+
+class Pieces:
+    """The arena or the weights, cut so that each piece fits one allocation.
+
+    A tensor is known by its offset. Tensors overlap only if they are never alive together, so it
+    does no harm if they get different pieces.
+    """
+
+    def __init__(self, tensors: Iterable[Argument], largest: int) -> None:
+        self.starts: list[int] = []
+        self.sizes: list[int] = []
+        self._piece_at: dict[int, int] = {}
+        for _, offset, size in sorted(set(tensors), key=lambda x: (x.position, -x.size)):
+            if offset in self._piece_at:
+                continue
+            end = offset + reach(size)
+            if not self.starts or end - self.starts[-1] > largest:
+                self.starts.append(offset)
+                self.sizes.append(0)
+            self.sizes[-1] = max(self.sizes[-1], end - self.starts[-1])
+            self._piece_at[offset] = len(self.starts) - 1
+
+    def span(self, tensor: Argument, pieces: Sequence[Span]) -> Span:
+        number = self._piece_at[tensor.position]
+        memory, offset, _ = pieces[number]
+        return Span(memory, offset + tensor.position - self.starts[number], tensor.size)
+
+
+@dataclass(frozen=True, eq=False)
+class SizedGraph:
+    launches: list[Launch]
+    output_shapes: list[tuple[int, ...]]
+    inputs: list[int]  # those that a kernel reads
+    arena: Pieces
+
+
+def size_graph(entry: Entry, extents: Sequence[int], largest_allocation: int) -> SizedGraph:
+    shapes = resolve_sizes(entry, extents).outputs
+    values = dict(zip(entry.symbols, extents, strict=True))
+    launches = [
+        Launch(
+            dispatch.kernel,
+            groups,
+            tuple(Argument.at(place, values) for place in dispatch.arguments),
+            tuple(values[symbol] for symbol in dispatch.symbols),
+        )
+        for dispatch in entry.dispatches
+        if (groups := evaluate(dispatch.groups, values)) > 0
+    ]
+    tensors = {tensor for launch in launches for tensor in launch.arguments}
+    inputs = sorted({tensor.position for tensor in tensors if tensor.region == "input"})
+    arena = Pieces((tensor for tensor in tensors if tensor.region == "arena"), largest_allocation)
+    return SizedGraph(launches, shapes, inputs, arena)

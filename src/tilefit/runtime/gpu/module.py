@@ -1,0 +1,178 @@
+"""A module on a GPU of any kind: its weights, and one replayed recording for each graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from tilefit.artifact.contents import Contents, Header
+from tilefit.errors import Error, InternalError, quote
+from tilefit.ir.control import Block
+from tilefit.ir.dtypes import Array, type_text
+from tilefit.ir.index import Symbol
+from tilefit.ir.kernel import Fault
+from tilefit.ir.program import Port
+from tilefit.runtime.arguments import as_array
+from tilefit.runtime.control import run_function
+from tilefit.runtime.gpu import allocator
+from tilefit.runtime.gpu.array import DeviceArray, stored_on
+from tilefit.runtime.gpu.device import Device, Kernels, Recording, Run, Span, Stored
+from tilefit.runtime.gpu.fit import check_bindings
+from tilefit.runtime.gpu.launches import Argument, Pieces, SizedGraph, size_graph
+from tilefit.runtime.gpu.lifetime import check_process, when_dropped
+from tilefit.runtime.gpu.recordings import Recordings
+
+_SIZES_KEPT = 64  # for each graph
+_RECORDINGS_KEPT = 32  # likewise, on average
+
+_Value = Array | DeviceArray
+
+
+def _checked_sizes(
+    header: Header, device: Device, number: int, extents: tuple[int, ...]
+) -> SizedGraph:
+    graph = size_graph(header.entries[number], extents, device.largest_allocation)
+    kernels = {kernel.name: kernel for kernel in header.kernels}
+    for launch in graph.launches:
+        sizes = [tensor.size for tensor in launch.arguments]
+        check_bindings(kernels[launch.kernel], sizes, header, device)
+    return graph
+
+
+class _Weights:
+    def __init__(self, contents: Contents, device: Device) -> None:
+        dispatches = (each for entry in contents.header.entries for each in entry.dispatches)
+        places = (x for each in dispatches for x in each.arguments if x.region == "weights")
+        self._pieces = Pieces((Argument.at(x, {}) for x in places), device.largest_allocation)
+        self._allocations = [allocator.Allocation(device, size) for size in self._pieces.sizes]
+        self._spans = []
+        weights = np.frombuffer(contents.weights, np.uint8)
+        for start, allocation in zip(self._pieces.starts, self._allocations, strict=True):
+            data = weights[start : start + allocation.memory.size]
+            self._spans.append(Span(allocation.memory, 0, data.size))
+            if data.size:
+                device.upload(self._spans[-1], data)
+
+    def span(self, tensor: Argument) -> Span:
+        return self._pieces.span(tensor, self._spans)
+
+
+class GpuModule:
+    """Nothing here is in a reference cycle, so dropping a model frees its memory at once."""
+
+    def __init__(self, contents: Contents, device: Device, keep_on_device: bool = False) -> None:
+        check_process(device)
+        header = self.header = contents.header
+        self.device_seconds: float | None = None
+        self._device, self._keep_on_device = device, keep_on_device
+        capacity = _RECORDINGS_KEPT * len(header.entries)
+        self._recordings = Recordings(device.load(contents), capacity)
+        when_dropped(self, self._recordings.release)
+        self._weights = _Weights(contents, device)
+        self._allocator = allocator.Allocator(device)
+        self._sized = lru_cache(_SIZES_KEPT * len(header.entries))(
+            partial(_checked_sizes, header, device)
+        )
+        self._faults = {Fault(text).code: text for k in header.kernels for text in k.faults}
+        self._may_fault = {kernel.name for kernel in header.kernels if kernel.faults}
+        self._clear_words: list[allocator.Block] = []
+
+    def accept(self, port: Port, value: Any) -> _Value:
+        stored = stored_on(self._device, value)
+        if stored is None:
+            return as_array(port, value)
+        if stored.dtype != port.dtype.numpy:
+            given = type_text(stored.shape, stored.dtype)
+            raise Error(f"input {quote(port.name)} must be {port.type_text}, not {given}")
+        return DeviceArray(self._device, stored)
+
+    def call(self, body: Block, inputs: Sequence[_Value]) -> list[_Value]:
+        check_process(self._device)
+        results = run_function(body, inputs, partial(self._run, {}))
+        if self._keep_on_device:
+            return [DeviceArray(self._device, self._place(result)) for result in results]
+        return [np.asarray(result) for result in results]
+
+    def _new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
+        block = self._allocator.take(math.prod(shape) * dtype.itemsize)
+        return Stored(block.span, shape, dtype, block)
+
+    def _place(self, value: _Value) -> Stored:
+        if stored := stored_on(self._device, value):
+            return stored
+        stored = self._new(value.shape, value.dtype)
+        if stored.span.size:
+            self._device.upload(stored.span, np.asarray(value).reshape(-1).view(np.uint8))
+        return stored
+
+    def _run(
+        self,
+        uploaded: dict[int, Stored],
+        number: int,
+        operands: Sequence[_Value],
+        symbols: Mapping[Symbol, int],
+    ) -> list[DeviceArray]:
+        """`uploaded` holds the call's host arrays by `id`, so that a loop sends each only once."""
+        entry = self.header.entries[number]
+        graph = self._sized(number, tuple([symbols[symbol] for symbol in entry.symbols]))
+        inputs = {}
+        for position in graph.inputs:
+            value = operands[position]
+            if isinstance(value, np.ndarray) and id(value) not in uploaded:
+                uploaded[id(value)] = self._place(value)
+            inputs[position] = (uploaded.get(id(value)) or self._place(value)).span
+        outputs = [
+            self._new(shape, tensor.dtype.numpy)
+            for shape, tensor in zip(graph.output_shapes, entry.outputs, strict=True)
+        ]
+        if graph.launches:
+            self._launch(graph, inputs, tuple([stored.span for stored in outputs]))
+        return [DeviceArray(self._device, stored) for stored in outputs]
+
+    def _launch(
+        self, graph: SizedGraph, inputs: dict[int, Span], outputs: tuple[Span, ...]
+    ) -> None:
+        blocks = [self._allocator.take(size) for size in graph.arena.sizes]
+        arena, word = tuple([block.span for block in blocks]), self._clear_word()
+
+        def span(tensor: Argument) -> Span:
+            if tensor.region == "weights":
+                return self._weights.span(tensor)
+            if tensor.region == "arena":
+                return graph.arena.span(tensor, arena)
+            return (inputs if tensor.region == "input" else outputs)[tensor.position]
+
+        def record(kernels: Kernels) -> Recording:
+            runs = [
+                Run(kernel, groups, tuple(map(span, arguments)), symbols)
+                for kernel, groups, arguments, symbols in graph.launches
+            ]
+            return kernels.record(runs, word.span)
+
+        key = graph, tuple(inputs.values()), outputs, arena, word.span
+        seconds = self._recordings.replay(key, record)
+        if seconds is not None:
+            self.device_seconds = (self.device_seconds or 0) + seconds
+        if self._may_fault and any(launch.kernel in self._may_fault for launch in graph.launches):
+            self._check_fault(word.span)
+        self._clear_words.append(word)
+
+    def _clear_word(self) -> allocator.Block:
+        try:
+            return self._clear_words.pop()
+        except IndexError:
+            word = self._allocator.take(4)
+            self._device.upload(word.span, np.zeros(4, np.uint8))
+            return word
+
+    def _check_fault(self, span: Span) -> None:
+        word = np.empty(1, np.uint32)
+        self._device.download(span, word.view(np.uint8))
+        if (code := int(word[0])) in self._faults:
+            raise Error(self._faults[code])
+        if code:
+            raise InternalError(f"a kernel left the unknown fault {code:#x}")

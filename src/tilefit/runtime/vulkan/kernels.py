@@ -1,0 +1,186 @@
+"""A module's pipelines, and launches of them as a command buffer that is recorded once."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from tilefit.artifact.contents import Contents
+from tilefit.errors import Error
+from tilefit.runtime.gpu.allocator import reach
+from tilefit.runtime.gpu.device import Kernels, Recording, Run, Span
+from tilefit.runtime.gpu.fit import page_bytes
+from tilefit.runtime.vulkan.context import Commands, Context
+from tilefit.runtime.vulkan.library import vk
+from tilefit.runtime.vulkan.pipelines import Pipeline
+
+_WORD = 1 << 32
+
+
+class _Dispatch(NamedTuple):
+    run: Run
+    pipeline: Pipeline
+    bindings: list[list[Span]]  # the pages of each
+    written: tuple[Span, ...]
+
+
+def fold_grid(groups: int, most: Sequence[int]) -> tuple[int, int, int]:
+    """A grid within these extents that has at least so many groups, and few more."""
+    z = -(-groups // (most[0] * most[1]))
+    y = -(-groups // (most[0] * z))
+    return -(-groups // (y * z)), y, z
+
+
+def _overlap(these: Sequence[Span], those: Sequence[Span]) -> bool:
+    return any(
+        a.memory is b.memory
+        and a.offset < b.offset + reach(b.size)
+        and b.offset < a.offset + reach(a.size)
+        for a in these
+        for b in those
+    )
+
+
+class VulkanKernels(Kernels):
+    def __init__(self, context: Context, contents: Contents) -> None:
+        self._context, self._objects = context, contents.objects
+        self._reports = {kernel.name: kernel for kernel in contents.header.kernels}
+        self._page = page_bytes(contents.header)
+        self._pipelines: dict[tuple[str, tuple[int, ...]], Pipeline] = {}
+        self._lock = threading.Lock()
+        with ExitStack() as self._clean_up:
+            for kernel in contents.header.kernels:
+                if not kernel.paged:  # the others wait until their sizes are known
+                    self._pipeline(kernel.name, (1,) * (kernel.parameters + bool(kernel.faults)))
+            self._clean_up = self._clean_up.pop_all()
+
+    def _pipeline(self, name: str, counts: tuple[int, ...]) -> Pipeline:
+        with self._lock:
+            if (name, counts) not in self._pipelines:
+                kernel, binary = self._reports[name], self._objects[f"{name}.spv"]
+                pipeline = Pipeline(self._context, kernel, binary, counts, self._clean_up)
+                self._pipelines[name, counts] = pipeline
+            return self._pipelines[name, counts]
+
+    def _dispatch(self, run: Run, fault: Span) -> _Dispatch:
+        kernel, bindings = self._reports[run.kernel], []
+        faults = (fault,) if kernel.faults else ()
+        for number, (memory, offset, size) in enumerate((*run.buffers, *faults)):
+            end = offset + reach(size)
+            step = self._page if number in kernel.paged else end - offset
+            starts = range(offset, end, step)
+            bindings.append([Span(memory, start, min(step, end - start)) for start in starts])
+        pipeline = self._pipeline(run.kernel, tuple(map(len, bindings)))
+        return _Dispatch(run, pipeline, bindings, (run.buffers[0], *faults))
+
+    def record(self, runs: Sequence[Run], fault: Span) -> Recording:
+        return _Recording(self._context, [self._dispatch(run, fault) for run in runs])
+
+    def release(self) -> None:
+        self._clean_up.close()
+
+
+class _Recording(Recording):
+    def __init__(self, context: Context, dispatches: list[_Dispatch]) -> None:
+        self._context, self._clock = context, None
+        with ExitStack() as clean_up:
+            self._commands = Commands(context, clean_up)
+            if context.timestamp_bits:
+                self._clock = context.create(
+                    "QueryPool", clean_up, queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=2
+                )
+            sets = self._describe(dispatches, clean_up)
+            with self._commands.recording():
+                self._record(dispatches, sets)
+            self._clean_up = clean_up.pop_all()
+
+    def _describe(self, dispatches: list[_Dispatch], clean_up: ExitStack) -> Any:
+        """A descriptor set for each dispatch."""
+        device, storage = self._context.handle, vk.DESCRIPTOR_TYPE_STORAGE_BUFFER
+        count = sum(len(pages) for each in dispatches for pages in each.bindings)
+        pool = self._context.create(
+            "DescriptorPool",
+            clean_up,
+            maxSets=len(dispatches),
+            poolSizeCount=1,
+            pPoolSizes=vk.new("DescriptorPoolSize", type=storage, descriptorCount=count),
+        )
+        layouts = [each.pipeline.set_layout for each in dispatches]
+        about = vk.new(
+            "DescriptorSetAllocateInfo",
+            descriptorPool=pool,
+            descriptorSetCount=len(layouts),
+            pSetLayouts=vk.array("VkDescriptorSetLayout", layouts),
+        )
+        sets = vk.ffi.new("VkDescriptorSet[]", len(layouts))
+        vk.AllocateDescriptorSets(device, about, sets)
+        writes = [
+            vk.new(
+                "WriteDescriptorSet",
+                dstSet=descriptors,
+                dstBinding=number,
+                descriptorCount=len(pages),
+                descriptorType=storage,
+                pBufferInfo=vk.array(
+                    "VkDescriptorBufferInfo",
+                    [(page.memory.handle.handle, page.offset, page.size) for page in pages],
+                ),
+            )
+            for dispatch, descriptors in zip(dispatches, sets, strict=True)
+            for number, pages in enumerate(dispatch.bindings)
+        ]
+        listed = vk.structures("WriteDescriptorSet", writes)
+        vk.UpdateDescriptorSets(device, len(writes), listed, 0, vk.NULL)
+        return sets
+
+    def _record(self, dispatches: list[_Dispatch], sets: Any) -> None:
+        commands, done = self._commands.handle, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+        if self._clock:
+            vk.CmdResetQueryPool(commands, self._clock, 0, 2)
+            vk.CmdWriteTimestamp(commands, done, self._clock, 0)
+        # Launches that share nothing written have no barrier between them, and may overlap.
+        read: list[Span] = []
+        written: list[Span] = []
+        for dispatch, descriptors in zip(dispatches, sets, strict=True):
+            reads = dispatch.run.buffers[1:]
+            if _overlap(reads, written) or _overlap(dispatch.written, read + written):
+                self._commands.barrier()
+                read, written = [], []
+            read += reads
+            written += dispatch.written
+            self._launch(dispatch.run, dispatch.pipeline, descriptors)
+        if self._clock:
+            vk.CmdWriteTimestamp(commands, done, self._clock, 1)
+
+    def _launch(self, run: Run, pipeline: Pipeline, descriptors: Any) -> None:
+        commands, limits = self._commands.handle, self._context.physical.limits
+        grid = fold_grid(run.groups, limits.maxComputeWorkGroupCount)
+        words = [run.groups, *(value % _WORD for value in run.symbols)]
+        if math.prod(grid) >= _WORD:
+            problem = f"kernel {run.kernel} needs {run.groups:,} workgroups, which is too many"
+            raise Error(f"{problem}; use smaller inputs")
+        if 4 * len(words) > limits.maxPushConstantsSize:
+            problem = f"kernel {run.kernel} has {len(run.symbols)} dynamic extents, too many"
+            raise Error(f"{problem} for {self._context.physical.name}; fix some with --shape")
+        point, stage = vk.PIPELINE_BIND_POINT_COMPUTE, vk.SHADER_STAGE_COMPUTE_BIT
+        vk.CmdBindPipeline(commands, point, pipeline.handle)
+        vk.CmdBindDescriptorSets(commands, point, pipeline.layout, 0, 1, [descriptors], 0, vk.NULL)
+        values = vk.ffi.new("uint32_t[]", words)
+        vk.CmdPushConstants(commands, pipeline.layout, stage, 0, 4 * len(words), values)
+        vk.CmdDispatch(commands, *grid)
+
+    def replay(self) -> float | None:
+        self._commands.run()
+        if not self._clock:
+            return None
+        context, ticks = self._context, vk.ffi.new("uint64_t[2]")
+        flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
+        vk.GetQueryPoolResults(context.handle, self._clock, 0, 2, 16, ticks, 8, flags)
+        elapsed = (ticks[1] - ticks[0]) % (1 << context.timestamp_bits)
+        return float(elapsed * context.physical.limits.timestampPeriod * 1e-9)
+
+    def release(self) -> None:
+        self._clean_up.close()

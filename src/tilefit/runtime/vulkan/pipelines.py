@@ -1,0 +1,88 @@
+"""A kernel as a compute pipeline.
+
+Binding n is parameter n, and the fault word comes last. A paged parameter is an array of
+descriptors, whose length is specialisation constant n. Push constants are the number of groups and
+then the symbols.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from tilefit.artifact.contents import KernelReport
+from tilefit.runtime.vulkan.context import Context
+from tilefit.runtime.vulkan.library import vk
+from tilefit.runtime.vulkan.physical import PhysicalDevice
+
+
+def _subgroup_control(kernel: KernelReport, physical: PhysicalDevice) -> dict[str, Any]:
+    """The fields of a shader stage that give the kernel the subgroups that it was planned for."""
+    if kernel.subgroup == 1:
+        return {}
+    assert kernel.workgroup
+    fields, threads, size = {}, kernel.workgroup[0], physical.default_subgroup
+    if physical.can_pin_subgroups:
+        least = max(kernel.subgroup, threads / physical.most_subgroups)
+        size = next(size for size in physical.subgroup_sizes if size >= least)
+        fields["pNext"] = vk.new(
+            "PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size
+        )
+    if physical.can_fill_subgroups and threads % size == 0:
+        fields["flags"] = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+    return fields
+
+
+def _page_counts(kernel: KernelReport, counts: tuple[int, ...]) -> Any:
+    entries = [(number, 4 * number, 4) for number in kernel.paged]
+    return vk.new(
+        "SpecializationInfo",
+        mapEntryCount=len(entries),
+        pMapEntries=vk.array("VkSpecializationMapEntry", entries),
+        dataSize=4 * len(counts),
+        pData=vk.array("uint32_t", counts),
+    )
+
+
+class Pipeline:
+    def __init__(
+        self,
+        context: Context,
+        kernel: KernelReport,
+        binary: bytes,
+        counts: tuple[int, ...],
+        clean_up: ExitStack,
+    ) -> None:
+        """`counts` has the number of descriptors in each binding."""
+        compute, storage = vk.SHADER_STAGE_COMPUTE_BIT, vk.DESCRIPTOR_TYPE_STORAGE_BUFFER
+        bindings = [(number, storage, count, compute) for number, count in enumerate(counts)]
+        self.set_layout = context.create(
+            "DescriptorSetLayout",
+            clean_up,
+            bindingCount=len(bindings),
+            pBindings=vk.array("VkDescriptorSetLayoutBinding", bindings),
+        )
+        pushed = context.physical.limits.maxPushConstantsSize
+        self.layout = context.create(
+            "PipelineLayout",
+            clean_up,
+            setLayoutCount=1,
+            pSetLayouts=vk.array("VkDescriptorSetLayout", [self.set_layout]),
+            pushConstantRangeCount=1,
+            pPushConstantRanges=vk.new("PushConstantRange", stageFlags=compute, size=pushed),
+        )
+        with ExitStack() as once_built:
+            code = vk.ffi.from_buffer("uint32_t[]", binary)
+            stage = vk.new(
+                "PipelineShaderStageCreateInfo",
+                stage=compute,
+                module=context.create("ShaderModule", once_built, codeSize=len(binary), pCode=code),
+                pName=vk.array("char", b"main"),
+                pSpecializationInfo=_page_counts(kernel, counts),
+                **_subgroup_control(kernel, context.physical),
+            )
+            about = vk.new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
+            self.handle = vk.get(
+                "VkPipeline", vk.CreateComputePipelines, context.handle, vk.NULL, 1, about, vk.NULL
+            )
+        clean_up.callback(vk.DestroyPipeline, context.handle, self.handle, vk.NULL)
