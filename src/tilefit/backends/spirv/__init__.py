@@ -1,0 +1,1 @@
+"""SPIR-V for Vulkan, written word by word."""
