@@ -136,5 +136,6 @@ class Function:
         self.globals[f'{name} = private constant [{len(data)} x i8] c"{escaped}"'] = None
         return Value("ptr", name)
 
-    def definition(self, header: str, linkage: str = "hidden") -> str:
-        return "\n".join([f"define {linkage} {header} #0 {{", "entry:", *self.scope.lines, "}\n"])
+    def definition(self, header: str, linkage: str = "hidden", traits: str = "#0") -> str:
+        opening = f"define {linkage} {header} {traits} {{"
+        return "\n".join([opening, "entry:", *self.scope.lines, "}\n"])

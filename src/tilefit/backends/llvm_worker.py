@@ -16,6 +16,7 @@ def main() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.set_option("tilefit", "-nvptx-short-ptr")  # 32 bits address all of shared memory
+    llvm.set_option("tilefit", "-amdgpu-mfma-vgpr-form")  # sums stay where other ops can read them
 
     @cache
     def machine(triple: str, cpu: str, features: str) -> Any:

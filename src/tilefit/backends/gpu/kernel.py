@@ -75,12 +75,12 @@ class GpuEmitter(GpuValues):
             for buffer, pointer in self.pointers.items()
         )
         arguments = ", ".join(map(str, (*buffers, _FAULT, _GROUPS, *self.symbols.values())))
+        traits = f"convergent nounwind {self.attributes()}"
         return "\n".join(
             [
                 self.shared_declaration() if kernel.scratch else "",
                 *function.globals,
-                function.definition(f"void @{kernel.name}({arguments})", self.convention),
-                f"attributes #0 = {{ convergent nounwind {self.attributes()} }}\n",
+                function.definition(f"void @{kernel.name}({arguments})", self.convention, traits),
             ]
         )
 

@@ -1,0 +1,1 @@
+"""ROCm: machine code in a linked HSACO file."""
