@@ -176,6 +176,12 @@ def format_kernel(kernel: k.Kernel) -> str:
     return "\n".join(lines) + "\n"
 
 
+def format_statement(statement: k.Statement, limit: int = 200) -> str:
+    """One line of at most `limit` characters, without any nested block."""
+    text = _statement(statement, _Expressions({}, *k.expressions(statement)))
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
 def _block(block: Sequence[k.Statement], indent: str) -> Iterator[str]:
     for statement in block:
         texts = _Expressions({}, *k.expressions(statement))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilefit.ir.dtypes import NARROW, Array, DType
+from tilefit.ir.dtypes import BF16, F16, NARROW, Array, DType
 
 
 def _divide(x: Array, y: Array) -> Any:
@@ -54,8 +54,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "trunc": np.trunc,
     "round": np.rint,
     **{f"round_{dtype}": partial(cast, dtype=dtype) for dtype in NARROW if dtype.is_float},
+    "widen_f16": lambda x: x.view(F16.numpy),
+    "widen_bf16": lambda x: x.view(BF16.numpy),
+    "narrow_f16": lambda x: x.astype(F16.numpy).view(np.uint16),
+    "narrow_bf16": lambda x: x.astype(BF16.numpy).view(np.uint16),
     "sqrt": np.sqrt,
     "exp": np.exp,
+    "exp2": np.exp2,
     "log": np.log,
     "erf": _erf,
     "tanh": np.tanh,
