@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
+from tilefit.frontends.onnx.functions import expanded_operators
 from tilefit.frontends.onnx.table import LIMITS, LOWERINGS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "onnx-operators.md"
+EXPANDED = "Runs as the function body that ONNX defines"
 HEAD = """\
 # ONNX operators
 
@@ -17,7 +19,8 @@ HEAD = """\
 
 
 def page() -> str:
-    return HEAD + "".join(f"| `{name}` | {LIMITS.get(name, '')} |\n" for name in sorted(LOWERINGS))
+    rows = sorted([*LOWERINGS, *expanded_operators()])
+    return HEAD + "".join(f"| `{name}` | {LIMITS.get(name, EXPANDED)} |\n" for name in rows)
 
 
 if __name__ == "__main__":

@@ -92,13 +92,6 @@ def test_sizes_that_go_through_floats():
     assert len(kernels(module)) <= 2
 
 
-def test_a_shape_that_depends_on_data_is_refused():
-    net = Net()
-    result = net.Reshape(net.input("x", (6,)), net.input("shape", (2,), np.int64))
-    with pytest.raises(tilefit.Error, match="Reshape 'n0': `shape` depends on input data"):
-        tilefit.compile(net.model(result))
-
-
 def test_heads_over_a_length_that_strides_have_shortened():
     net = Net()
     x = net.input("x", ("b", 1, "n"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,13 @@ from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
 from tilefit.ops.elementwise import convert
+
+_OUT_OF_SCOPE = {
+    "strings": re.compile(r"(onnx\.)?(String|Regex)"),
+    "image decoding": re.compile(r"(onnx\.)?ImageDecoder"),
+    "the ML domain": re.compile(r"ai\.onnx\.ml\."),
+    "the training domain": re.compile(r"ai\.onnx\.preview\.training\."),
+}
 
 
 @dataclass(frozen=True)
@@ -85,4 +93,6 @@ def unsupported_error(file: str, uses: Sequence[tuple[str, str]]) -> Error:
         times = {op: "once" if n == 1 else f"{n} times, first" for op, n in counts.items()}
         details = [f"{text}: used {times[op]} at {first[op]}" for op, text in shown.items()]
     heading = f"{file}: {len(counts)} unsupported operator{'s' * (len(counts) > 1)}"
+    topics = [topic for topic, names in _OUT_OF_SCOPE.items() if any(map(names.match, counts))]
+    details += [f"out of scope: {', '.join(topics)}"] if topics else []
     return Error("\n  ".join([heading, *details]))

@@ -9,11 +9,11 @@ from typing import NoReturn
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over, only_axes
 from tilefit.ir.control import Block, Function, Step, Tensors, Unit
-from tilefit.ir.dtypes import DType
+from tilefit.ir.dtypes import I64, DType
 from tilefit.ir.graph import Node, Requirement, Tensor, copy_of, plain_compute
 from tilefit.ir.index import Index, Symbol, at_most, maximum
 from tilefit.ir.reduction import Reducer, reduce
-from tilefit.ir.scalar import Const, Scalar, checked, const, select
+from tilefit.ir.scalar import Const, Scalar, cast, checked, const, select
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
@@ -28,7 +28,7 @@ class GraphBuilder:
         self.steps: list[Step] = []
         self.runs = [Straight()]
         self.measured: dict[Scalar, Symbol] = {}  # in the blocks that are open
-        self._symbols = 0
+        self.symbols: list[Symbol] = []  # those that are no input's
 
     def __enter__(self) -> GraphBuilder:
         self._token = _current.set(self)
@@ -47,25 +47,20 @@ class GraphBuilder:
         self.runs.append(Straight())
 
     def new_symbol(self) -> Symbol:
-        self._symbols += 1
-        return Symbol(f"?{self._symbols}")
+        self.symbols.append(Symbol(f"?{len(self.symbols) + 1}"))
+        return self.symbols[-1]
 
     def computed(self, tensor: Tensor) -> Tensor:
         """The tensor as the host can hold it. Constants lie only among a graph's weights."""
         return tensor if tensor.data is None else self.add(copy_of(tensor, ()))
 
-    def block(self, parameters: Tensors, body: Callable[[], Tensors]) -> Block:
+    def block(self, parameters: Tensors, body: Callable[[], Sequence[Tensor]]) -> Block:
         """Collect what `body` adds as a block of its own."""
-        return self.extend(OpenBlock(parameters, [], (), [Straight()]), body)
-
-    def extend(self, block: Block, body: Callable[[], Tensors]) -> Block:
-        """The block, with what `body` adds at its end and with the results of `body`."""
-        assert isinstance(block, OpenBlock)
         outer = self.steps, self.runs, self.measured
-        self.steps, self.runs, self.measured = [*block.steps], [*block.runs], {**self.measured}
+        self.steps, self.runs, self.measured = [], [Straight()], {**self.measured}
         try:
-            results = body()
-            return OpenBlock(block.parameters, self.steps, results, self.runs)
+            results = tuple(body())
+            return OpenBlock(parameters, self.steps, results, self.runs)
         finally:
             self.steps, self.runs, self.measured = outer
 
@@ -110,6 +105,12 @@ def require_equal(left: Index, right: Index, message: str) -> None:
 
 def require_at_most(small: Index, large: Index, message: str) -> None:
     require(maximum(small - large, 0), message, small, large)
+
+
+def insist(condition: Scalar, message: str) -> None:
+    """As `require`, for a fact about data."""
+    fault = checked(cast(~condition, I64), 1, f"{builder().location.label}: {message}")
+    builder().runs[-1].checks.append(compute((), lambda: fault))
 
 
 def compute(

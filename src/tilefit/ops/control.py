@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tilefit.ir.control import Block, Branch, Measure, Repeat, Tensors, While
 from tilefit.ir.dtypes import BOOL, I64, DType
@@ -33,7 +34,7 @@ def measure(value: Scalar) -> Index:
     return measure_all([value])[0]
 
 
-def _fresh(kinds: Sequence[Kind]) -> Tensors:
+def fresh(kinds: Sequence[Kind]) -> Tensors:
     return tuple(
         Tensor(dtype, tuple(builder().new_symbol() if n is None else n for n in shape))
         for dtype, shape in kinds
@@ -58,7 +59,8 @@ def _block(parameters: Tensors, body: Body, kinds: Sequence[Kind]) -> Block:
 def common_kind(first: Tensor, second: Tensor) -> Kind:
     """Each symbol has one scope, so an extent that both tensors have is known outside both."""
     if first.dtype is not second.dtype or first.rank != second.rank:
-        fail(f"a value may be {first} or {second}, but its element type and rank must be fixed")
+        problem = f"a value may be {first} or {second}, but its element type and rank must be fixed"
+        fail(f"{problem}; if they follow from an extent, fix that with --shape")
     pairs = zip(first.shape, second.shape, strict=True)
     return first.dtype, [one if one == other else None for one, other in pairs]
 
@@ -76,24 +78,27 @@ def branch(
     test, first, second = _stored(condition), side(then), side(otherwise)
     if len(first.results) != len(second.results):
         fail(f"one branch gives {len(first.results)} values, and one {len(second.results)}")
-    results = _fresh(kinds or list(map(common_kind, first.results, second.results)))
+    results = fresh(kinds or list(map(common_kind, first.results, second.results)))
     builder().add_step(Branch(test, first, second, results))
     return results
 
 
-def switch(choice: Scalar, cases: Sequence[Body]) -> Sequence[Tensor]:
-    """The results of `cases[choice]`, which must exist."""
-    *others, last = cases
-    if not others:
-        return last()
-    return branch(choice < len(others), lambda: switch(choice, others), last)
+def switch(
+    choice: Scalar, case: Callable[[int], Sequence[Tensor]], stop: int, start: int = 0
+) -> Sequence[Tensor]:
+    """The results of `case(choice)`, for a choice that is sure to be in range."""
+    middle = (start + stop) // 2
+    if middle == start:
+        return case(start)
+    halves = (partial(switch, choice, case, *ends) for ends in ((middle, start), (stop, middle)))
+    return branch(choice < middle, next(halves), next(halves))
 
 
 def repeat(count: Scalar, initial: Sequence[Tensor], body: Body, kinds: Sequence[Kind]) -> Tensors:
     """`body` takes the number of the round, then the carried tensors."""
-    counter, results = builder().new_symbol(), _fresh(kinds)
+    counter, results = builder().new_symbol(), fresh(kinds)
     rounds, first = compute((), lambda: cast(count, I64)), _passed(initial, kinds)
-    block = _block(_fresh(kinds), lambda *carried: body(counter, *carried), kinds)
+    block = _block(fresh(kinds), lambda *carried: body(counter, *carried), kinds)
     builder().add_step(Repeat(rounds, counter, first, block, results))
     return results
 
@@ -106,7 +111,7 @@ def repeat_while(
     kinds: Sequence[Kind],
 ) -> Tensors:
     """`test` takes values of the kinds `carried`, and gives a condition and values of `kinds`."""
-    first, results = _passed(initial, carried), _fresh(kinds)
-    before = _block(_fresh(carried), test, [(BOOL, ()), *kinds])
-    builder().add_step(While(first, before, _block(_fresh(kinds), body, carried), results))
+    first, results = _passed(initial, carried), fresh(kinds)
+    before = _block(fresh(carried), test, [(BOOL, ()), *kinds])
+    builder().add_step(While(first, before, _block(fresh(kinds), body, carried), results))
     return results

@@ -9,7 +9,7 @@ from tilefit.ir.address import axes_over, delinearize, linearize, only_axes
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Compute, Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, cast, checked, const, dynamic, select, within
+from tilefit.ir.scalar import Scalar, apply, cast, checked, const, dynamic, select, within
 from tilefit.ir.scalar import index_value as value_of
 from tilefit.ops.builder import (
     builder,
@@ -79,7 +79,7 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return transpose(x, order)
 
 
-def narrow(x: Tensor, axis: int, start: Index, length: Index, step: int = 1) -> Tensor:
+def narrow(x: Tensor, axis: int, start: Index, length: Index, step: Index = 1) -> Tensor:
     """`length` elements along `axis`, all of which must exist."""
     shape = replaced(x.shape, axis, length)
     return compute(shape, lambda *at: x[replaced(at, axis, start + at[axis] * step)], x.dtype)
@@ -152,6 +152,22 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     return result
 
 
+def stack(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return concatenate([unsqueeze(part, [axis]) for part in parts], axis)
+
+
+def vector(values: Sequence[Scalar]) -> Tensor:
+    """Of a few values, and at least one."""
+
+    def element(at: Index) -> Scalar:
+        result = values[0]
+        for number, value in enumerate(values[1:], 1):
+            result = select(apply("eq", value_of(at), number), value, result)
+        return result
+
+    return compute([len(values)], element)
+
+
 def pad(
     x: Tensor, before: Sequence[Index], after: Sequence[Index], mode: str, fill: Scalar
 ) -> Tensor:
@@ -165,7 +181,8 @@ def pad(
                 x = narrow(x, axis, start, x.shape[axis] - start - cut)
         before = [ix.maximum(amount, 0) for amount in before]
         for axis in grown:
-            require_at_most(1, x.shape[axis], "an empty axis cannot give its elements to padding")
+            added = ix.clamp(shape[axis], 0, 1) * ix.clamp(1 - x.shape[axis], 0, 1)
+            require(added, "an empty axis cannot give its elements to padding")
 
     def fold(index: Index, extent: Index) -> Index:
         if mode == "edge":

@@ -34,7 +34,7 @@ Lowering = Callable[["Op"], Any]
 L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
-TERMINATORS = ("yield", "return", "condition")
+TERMINATORS = ("yield", "return", "condition", "terminator")
 _MOST_TERMS = 64
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, StopIteration)
 

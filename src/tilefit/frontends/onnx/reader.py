@@ -27,9 +27,21 @@ class Source:
     folder: Path | None
     raw_data: Sequence[memoryview | None] = ()  # of each initializer, if it was taken out
 
-    def initializers(self) -> dict[str, Array]:
-        tensors = zip_longest(self.model.graph.initializer, self.raw_data)
-        return {tensor.name: self.array(tensor, raw) for tensor, raw in tensors}
+    def initializers(self, subgraph: onnx.GraphProto | None = None) -> dict[str, Array]:
+        graph, raw_data = (self.model.graph, self.raw_data) if subgraph is None else (subgraph, ())
+        arrays = {x.name: self.array(x, raw) for x, raw in zip_longest(graph.initializer, raw_data)}
+        return arrays | {x.values.name: self.dense(x) for x in graph.sparse_initializer}
+
+    def dense(self, sparse: onnx.SparseTensorProto) -> Array:
+        values, places = self.array(sparse.values), self.array(sparse.indices)
+        try:
+            array = np.zeros(sparse.dims, values.dtype)
+            is_flat = places.ndim == 1
+            array.flat[places if is_flat else np.ravel_multi_index(places.T, array.shape)] = values
+        except (ValueError, TypeError, IndexError) as error:
+            subject = f"{self.name}: tensor {quote(sparse.values.name)}"
+            raise Error(f"{subject} is damaged: {reason(error)}") from None
+        return array
 
     def array(self, tensor: onnx.TensorProto, raw: memoryview | None = None) -> Array:
         subject = f"{self.name}: tensor {quote(tensor.name)}"

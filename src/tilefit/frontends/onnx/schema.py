@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -9,42 +10,63 @@ from typing import Any
 import onnx
 
 from tilefit.errors import reason
-from tilefit.frontends.onnx.table import DEFAULT_DOMAINS, TYPE_CODES
+from tilefit.frontends.onnx.table import TYPE_CODES, Value, domain_name
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
 
 
 @cache
-def _checker_context(opset: int) -> Any:
+def _checker_context(domain: str, opset: int) -> Any:
     context = onnx.checker.C.CheckerContext()
-    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset, "ai.onnx": opset}
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {domain: opset}
     return context
 
 
 @cache
-def _input_types(op_type: str, opset: int) -> list[tuple[str, set[str]]]:
-    schema = onnx.defs.get_schema(op_type, opset)
-    return [(formal.type_str, set(formal.types)) for formal in schema.inputs]
+def _input_types(domain: str, op_type: str, opset: int) -> list[tuple[str | None, set[str]]]:
+    """Each input's shared type variable, and its types. An optional counts as its value."""
+    return [
+        (
+            formal.type_str if formal.is_homogeneous else None,
+            {re.sub(r"^optional\((.*)\)$", r"\1", text) for text in formal.types},
+        )
+        for formal in onnx.defs.get_schema(op_type, opset, domain).inputs
+    ]
 
 
-def check_schema(node: onnx.NodeProto, operands: Sequence[Tensor | None], opset: int) -> None:
+def _alone(node: onnx.NodeProto) -> onnx.NodeProto:
+    """Without the nodes of its subgraphs, which are checked when they are lowered."""
+    copy = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
+    copy.name, copy.domain = node.name, domain_name(node.domain)
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            attribute = onnx.helper.make_attribute(attribute.name, onnx.GraphProto(name="body"))
+        copy.attribute.append(attribute)
+    return copy
+
+
+def check_schema(node: onnx.NodeProto, operands: Sequence[Value], opset: int) -> None:
+    domain = domain_name(node.domain)
     if node.op_type == "Constant":  # the checker would copy its data
         return
-    if node.domain not in DEFAULT_DOMAINS or not onnx.defs.has(node.op_type):
+    if not onnx.defs.has(node.op_type, domain):
         return
     try:
-        onnx.checker.check_node(node, _checker_context(opset))
+        onnx.checker.check_node(_alone(node), _checker_context(domain, opset))
     except onnx.checker.ValidationError as error:
         fail(reason(error))
-    except UnicodeDecodeError:
+    except (UnicodeDecodeError, ValueError):
         fail("a name is damaged")
-    formals = _input_types(node.op_type, opset)
+    formals = _input_types(domain, node.op_type, opset)
     bound: dict[str, Tensor] = {}
     for position, operand in enumerate(operands):
         if operand is not None:
             variable, allowed = formals[min(position, len(formals) - 1)]
             name = onnx.TensorProto.DataType.Name(TYPE_CODES.get(operand.dtype, 0)).lower()
-            if f"tensor({name})" not in allowed:
+            if not isinstance(operand, Tensor):
+                if f"seq(tensor({name}))" not in allowed:
+                    fail(f"input {position} cannot be a sequence of {operand.dtype}")
+            elif f"tensor({name})" not in allowed:
                 fail(f"input {position} cannot be {operand} in opset {opset}")
-            if bound.setdefault(variable, operand).dtype is not operand.dtype:
+            elif variable and bound.setdefault(variable, operand).dtype is not operand.dtype:
                 fail(f"the element types of {bound[variable]} and {operand} differ")

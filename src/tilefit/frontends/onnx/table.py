@@ -16,12 +16,11 @@ from tilefit.ir.dtypes import Array, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index
 from tilefit.ir.scalar import Const, Scalar, apply, cast, const, index_value
-from tilefit.ops.builder import checked_axis, fail
+from tilefit.ops.builder import checked_axis, fail, insist, require_equal
 from tilefit.ops.control import measure_all, switch
 from tilefit.ops.elementwise import clip
 
 OLDEST_OPSET = 7
-DEFAULT_DOMAINS = ("", "ai.onnx")
 _MOST_INTEGERS = 1 << 16
 
 _TYPES = {1: t.F32, 2: t.U8, 3: t.I8, 4: t.U16, 5: t.I16, 6: t.I32, 7: t.I64, 9: t.BOOL}
@@ -42,11 +41,27 @@ def element_type(code: int, subject: object) -> DType:
 
 
 @dataclass(frozen=True)
+class TensorList:
+    """A sequence. Its length is known when compiling."""
+
+    dtype: DType
+    items: tuple[Tensor, ...]
+
+
+Value = Tensor | TensorList | None  # an optional is its value, or None
+
+
+def only(tensor: Tensor) -> Scalar:
+    require_equal(tensor.size, 1, "an operand must have one element")
+    return tensor[(0,) * tensor.rank]
+
+
+@dataclass(frozen=True)
 class Node:
     """One use of an operator. A missing optional input is None."""
 
     opset: int
-    inputs: Sequence[Tensor | None]
+    inputs: Sequence[Value]
     attributes: dict[str, Any]
     output_count: int
     known: KnownValues
@@ -55,7 +70,8 @@ class Node:
         return self.optional(position) or fail(f"input {position} is missing")
 
     def optional(self, position: int) -> Tensor | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        value = self.inputs[position] if position < len(self.inputs) else None
+        return fail(f"input {position} is a sequence") if isinstance(value, TensorList) else value
 
     @property
     def operands(self) -> list[Tensor]:
@@ -120,7 +136,8 @@ class Node:
         normal = checked_axis(axis, rank)
         if isinstance(normal, Const):
             return lower(int(normal.value))
-        return switch(normal, [lambda n=n: [lower(n)] for n in range(rank)])[0]  # type: ignore[misc]
+        insist(normal < rank, "an axis is out of range")  # even if only one version exists
+        return switch(normal, lambda n: [lower(n)], rank)[0]
 
 
 def as_numbers(values: Sequence[Scalar]) -> list[int] | None:
@@ -128,15 +145,27 @@ def as_numbers(values: Sequence[Scalar]) -> list[int] | None:
     return numbers if len(numbers) == len(values) else None
 
 
-Lowering = Callable[[Node], Tensor | Sequence[Tensor]]
+Lowering = Callable[[Node], Tensor | TensorList | Sequence[Value]]
 L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 LIMITS: dict[str, str] = {}
 
 
+def domain_name(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
 def table_name(domain: str, op_type: str) -> str:
-    return op_type if domain in DEFAULT_DOMAINS else f"{domain}.{op_type}"
+    return f"{domain}.{op_type}" if domain_name(domain) else op_type
+
+
+def lower(name: str, node: Node) -> Sequence[Value]:
+    results = LOWERINGS[name](node)
+    results = results if isinstance(results, Sequence) else [results]
+    if node.output_count > len(results):
+        fail(f"output {len(results)} is not supported")
+    return results
 
 
 def lowers(*op_types: str, domain: str = "", limit: str = "") -> Callable[[L], L]:

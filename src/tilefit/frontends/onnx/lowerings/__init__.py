@@ -2,11 +2,28 @@
 
 from tilefit.frontends.onnx.lowerings import (
     casts,
+    control,
     elementwise,
+    generators,
+    indexing,
     layers,
     movement,
+    ngrams,
     reductions,
     resize,
+    sequences,
 )
 
-__all__ = ["casts", "elementwise", "layers", "movement", "reductions", "resize"]
+__all__ = [
+    "casts",
+    "control",
+    "elementwise",
+    "generators",
+    "indexing",
+    "layers",
+    "movement",
+    "ngrams",
+    "reductions",
+    "resize",
+    "sequences",
+]

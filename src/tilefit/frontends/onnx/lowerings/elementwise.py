@@ -23,7 +23,6 @@ _PRIMITIVES = {
 _FORMULAS: dict[str, Callable[..., Scalar]] = {
     **{name: partial(apply, op) for name, op in _PRIMITIVES.items()},
     "HardSwish": lambda x: x * ops.clip(x * (1 / 6) + 0.5, 0, 1),
-    "Identity": lambda x: x,
     "Mish": lambda x: x * apply("tanh", ops.softplus(x)),
     "PRelu": lambda x, slope: select(x < 0, x * slope, x),
     "Reciprocal": lambda x: 1 / x,

@@ -1,84 +1,35 @@
-"""Operators on shapes, and those that move or make elements."""
+"""Operators that move elements. Their shapes and axes may come from data."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from functools import reduce
 
-import numpy as np
-
-from tilefit.frontends.onnx.table import Node, lowers
+from tilefit.frontends.onnx.axes import Axes
+from tilefit.frontends.onnx.table import Node, lowers, only
 from tilefit.ir import index as ix
+from tilefit.ir.address import linearize
 from tilefit.ir.dtypes import I64
-from tilefit.ir.graph import Tensor, constant
-from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, apply, as_index, cast, const, index_value, select
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index
+from tilefit.ir.reduction import SUM
+from tilefit.ir.scalar import Scalar, apply, as_index, const, index_value, select, within
 from tilefit.ops import movement as ops
-from tilefit.ops.builder import compute, fail, normalize_axes, normalize_axis, require_equal
-from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, full
+from tilefit.ops.builder import (
+    compute,
+    fail,
+    insist,
+    normalize_axes,
+    normalize_axis,
+    over,
+    require,
+    require_equal,
+)
+from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, clip
 
 
-@lowers("Constant")
-def constant_(node: Node) -> Tensor:
-    for name, value in node.attributes.items():
-        if isinstance(value, np.ndarray):
-            return constant(value)
-        if name.startswith(("value_int", "value_float")):
-            return constant(np.array(value, np.int64 if "int" in name else np.float32))
-    fail("only dense numeric values are supported")
-
-
-@lowers("ConstantOfShape")
-def constant_of_shape(node: Node) -> Tensor:
-    value = node.get("value", np.zeros(1, np.float32))
-    if value.size != 1:
-        fail("`value` must have one element")
-    return full(node.extents(0, "shape") or [], value.item(), constant(value).dtype)
-
-
-@lowers("Shape")
-def shape(node: Node) -> Tensor:
-    extents = node[0].shape[node.get("start", 0) : node.get("end")]
-    if all(isinstance(extent, int) for extent in extents):
-        return constant(np.array(extents, np.int64))
-
-    def element(at: Index) -> Scalar:
-        result = index_value(extents[0])
-        for position, extent in enumerate(extents[1:], 1):
-            result = select(apply("eq", index_value(at), position), index_value(extent), result)
-        return result
-
-    return compute([len(extents)], element)
-
-
-@lowers("Size")
-def size(node: Node) -> Tensor:
-    return compute((), lambda: index_value(node[0].size))
-
-
-def _only(tensor: Tensor) -> Scalar:
-    require_equal(tensor.size, 1, "an operand must have one element")
-    return tensor[(0,) * tensor.rank]
-
-
-@lowers("Range")
-def range_(node: Node) -> Tensor:
-    start, _, delta = map(_only, node.operands)
-    count: Index
-    if start.dtype.is_float:
-        first, limit, step = (float(node.array(n, "a float range").item()) for n in range(3))
-        if step == 0 or not math.isfinite((limit - first) / step):
-            fail("the range has no end")
-        count = max(math.ceil((limit - first) / step), 0)
-    else:
-        (begin,), (end,) = node.integers(0, "start") or [], node.integers(1, "limit") or []
-        (step,) = node.numbers(2, "delta") or []
-        if step == 0:
-            fail("the range has no end")
-        count = ix.maximum(ix.ceildiv((end - begin) * (1 if step > 0 else -1), abs(step)), 0)
-        return compute([count], lambda at: cast(index_value(begin + at * step), start.dtype))
-    dtype = node[0].dtype
-    return compute([count], lambda at: start + cast(index_value(at), start.dtype) * delta, dtype)
+def _values(indices: Sequence[Index]) -> list[Scalar]:
+    return list(map(index_value, indices))
 
 
 def _completed(given: list[Scalar], x: Tensor, allows_zero: bool) -> list[Scalar]:
@@ -112,19 +63,31 @@ def flatten(node: Node) -> Tensor:
     return ops.reshape(x, [ix.product(x.shape[:axis]), ix.product(x.shape[axis:])])
 
 
-@lowers("Squeeze")
+@lowers(
+    "Squeeze", limit="Without `axes`, a dynamic extent stays, and a call in which it is 1 fails"
+)
 def squeeze(node: Node) -> Tensor:
-    x, axes = node[0], node.numbers(1, "axes")
-    if axes is None:
-        if not isinstance(x.size, int):
-            fail(f"without `axes` the rank depends on the extents of {x}; fix them with --shape")
-        axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-    return ops.squeeze(x, axes)
+    x, given = node[0], node.scalars(1, "axes")
+    if not given:
+        for extent in (extent for extent in x.shape if not isinstance(extent, int)):
+            message = "without `axes`, an extent of 1 changes the rank; fix it with --shape"
+            require(ix.COMPARISONS["eq"](extent, 1), message)
+        return ops.squeeze(x, [axis for axis, extent in enumerate(x.shape) if extent == 1])
+    axes = Axes(given, x.rank)
+    if axes.fixed is not None:
+        return ops.squeeze(x, axes.fixed)
+    are_one = [apply("eq", extent, 1) for extent in axes.choose(x.shape, (1,) * x.rank)]
+    insist(reduce(Scalar.__and__, are_one), "an axis is not of extent 1")
+    return ops.reshape(x, node.sizes(axes.removed_from(x.shape)))
 
 
 @lowers("Unsqueeze")
 def unsqueeze(node: Node) -> Tensor:
-    return ops.unsqueeze(node[0], node.numbers(1, "axes") or [])
+    x, given = node[0], node.scalars(1, "axes") or []
+    axes = Axes(given, x.rank + len(given))
+    if axes.fixed is not None:
+        return ops.unsqueeze(x, axes.fixed)
+    return ops.reshape(x, node.sizes(axes.inserted_in(x.shape)))
 
 
 @lowers("Transpose")
@@ -147,15 +110,39 @@ def concat(node: Node) -> Tensor:
     return ops.concatenate(node.operands, node.get("axis"))
 
 
+def _start_and_length(extent: Scalar, start: Scalar, stop: Scalar, step: Scalar) -> list[Scalar]:
+    """As `ops.slice_axis` works them out, but from data."""
+    start, stop = (select(end < 0, end + extent, end) for end in (start, stop))
+    high = select(step < 0, extent - 1, extent)
+    start, stop = clip(start, 0, high), clip(stop, select(step < 0, const(-1, I64), 0), high)
+    span = apply("max", select(step < 0, start - stop, stop - start), 0)
+    return [apply("max", start, 0), (span + abs(step) - 1) / abs(step)]
+
+
 @lowers("Slice")
 def slice_(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.integers(1, "starts") or [], node.integers(2, "ends") or []
-    axes = normalize_axes(node.numbers(3, "axes") or range(len(starts)), x.rank)
-    steps = node.numbers(4, "steps") or [1] * len(starts)
-    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+    x, starts, ends = node[0], node.scalars(1, "starts") or [], node.scalars(2, "ends") or []
+    axes = Axes(node.scalars(3, "axes") or _values(range(len(starts))), x.rank)
+    steps = node.scalars(4, "steps") or _values([1] * len(starts))
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in map(as_index, steps):
         fail("`starts`, `ends`, `axes` and `steps` must be equally long, and no step zero")
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        x = ops.slice_axis(x, axis, start, end, step)
+    for step in steps:
+        if not isinstance(as_index(step), int):
+            insist(apply("ne", step, 0), "a step is zero")
+    starts = axes.spread(starts, _values([0] * x.rank))
+    ends, steps = axes.spread(ends, _values(x.shape)), axes.spread(steps, _values([1] * x.rank))
+    from_data: dict[int, list[Scalar]] = {}
+    for axis in range(x.rank) if axes.fixed is None else axes.fixed:
+        start, end, stride = (as_index(values[axis]) for values in (starts, ends, steps))
+        if start is not None and end is not None and isinstance(stride, int):
+            x = ops.slice_axis(x, axis, start, end, stride)
+        else:
+            step = clip(steps[axis], -MAX_DYNAMIC_EXTENT, MAX_DYNAMIC_EXTENT)
+            part = _start_and_length(index_value(x.shape[axis]), starts[axis], ends[axis], step)
+            from_data[axis] = [*part, apply("max", step, 0), apply("max", -step, 0)]
+    sizes = iter(node.sizes([value for values in from_data.values() for value in values]))
+    for axis in from_data:
+        x = ops.narrow(x, axis, next(sizes), next(sizes), next(sizes) - next(sizes))
     return x
 
 
@@ -173,43 +160,70 @@ def split(node: Node) -> list[Tensor]:
 
 @lowers("Pad")
 def pad(node: Node) -> Tensor:
-    x, pads = node[0], node.integers(1, "pads") or []
-    axes = normalize_axes(node.numbers(3, "axes") or range(x.rank), x.rank)
+    x, pads = node[0], node.scalars(1, "pads") or []
+    axes = Axes(node.scalars(3, "axes") or _values(range(x.rank)), x.rank)
     if len(pads) != 2 * len(axes):
         fail(f"{len(pads)} pads for {len(axes)} axes")
-    before, after = (
-        [side[axes.index(axis)] if axis in axes else 0 for axis in range(x.rank)]
-        for side in (pads[: len(axes)], pads[len(axes) :])
-    )
-    given = node.optional(2)
-    fill = _only(given) if given and given.size != 0 else const(node.get("value", 0), x.dtype)
-    return ops.pad(x, before, after, node.get("mode", "constant"), fill)
+    none, given = _values([0] * x.rank), node.optional(2)
+    sides = [*axes.spread(pads[: len(axes)], none), *axes.spread(pads[len(axes) :], none)]
+    amounts = node.offsets(sides)
+    fill = only(given) if given and given.size != 0 else const(node.get("value", 0), x.dtype)
+    return ops.pad(x, amounts[: x.rank], amounts[x.rank :], node.get("mode", "constant"), fill)
 
 
-def _indices(node: Node) -> Tensor:
-    """Known indices are checked now, and a single one needs no look-up at run time."""
-    array = node.known.array(node[1]) if ix.at_most(node[1].size, 1 << 16) else None
-    return node[1] if array is None else constant(array)
+@lowers("CenterCropPad")
+def center_crop_pad(node: Node) -> Tensor:
+    x, extents = node[0], node.extents(1, "shape") or []
+    axes = normalize_axes(node.get("axes", range(x.rank)), x.rank)
+    if len(extents) != len(axes):
+        fail(f"{len(extents)} extents for {len(axes)} axes")
+    wanted = dict(zip(axes, extents, strict=True))
+    growth = [wanted.get(axis, extent) - extent for axis, extent in enumerate(x.shape)]
+    before = [ix.maximum(n, 0) // 2 - ix.maximum(-n, 0) // 2 for n in growth]
+    after = [n - first for n, first in zip(growth, before, strict=True)]
+    return ops.pad(x, before, after, "constant", const(0, x.dtype))
 
 
-@lowers("Gather")
-def gather(node: Node) -> Tensor:
-    return ops.take(node[0], _indices(node), node.get("axis", 0))
+@lowers("Col2Im")
+def columns_to_image(node: Node) -> Tensor:
+    """Each pixel sums the taps that fall on it, so nothing is scattered."""
+    x, image, block = node[0], node.extents(1, "image") or [], node.extents(2, "block") or []
+    rank = len(image)
+    strides, dilations = (node.get(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = node.get("pads", [0] * 2 * rank)
+    if x.rank != 3 or not rank == len(block) == len(strides) == len(dilations) == len(pads) / 2:
+        fail(f"it needs rank 3, not {x}, and shapes and attributes for {rank} axes")
+    if min(*strides, *dilations, 1) < 1:
+        fail("`strides` and `dilations` must be positive")
+    places = [
+        (image[n] + pads[n] + pads[rank + n] - dilations[n] * (block[n] - 1) - 1) // strides[n] + 1
+        for n in range(rank)
+    ]
+    require(ix.maximum(0, *(-count for count in places)), "the block is larger than the image")
+    taps = ix.product(block)
+    channels = x.shape[1] // taps
+    require_equal(x.shape[1], channels * taps, "the channels are no multiple of the block")
+    require_equal(x.shape[2], ix.product(places), "the number of blocks does not fit the image")
 
+    def element(batch: Index, channel: Index, *at: Index) -> Scalar:
+        def term(*tap: Index) -> Scalar:
+            shifts = [at[n] + pads[n] - tap[n] * dilations[n] for n in range(rank)]
+            place = list(map(ix.floordiv, shifts, strides))
+            bounds = [
+                *zip(place, places, strict=True),
+                *((n, 1) for n in map(ix.mod, shifts, strides)),
+            ]
+            column = x[batch, channel * taps + linearize(tap, block), linearize(place, places)]
+            return within(bounds, column, 0)
 
-@lowers("GatherElements")
-def gather_elements(node: Node) -> Tensor:
-    return ops.take_along_axis(node[0], _indices(node), node.get("axis", 0))
+        return over(SUM, block, term)
 
-
-@lowers("GatherND")
-def gather_nd(node: Node) -> Tensor:
-    return ops.take_nd(node[0], node[1], node.get("batch_dims", 0))
+    return compute((x.shape[0], channels, *image), element, x.dtype)
 
 
 @lowers("Trilu")
 def trilu(node: Node) -> Tensor:
-    shift = _only(node[1]) if node.optional(1) else const(0, I64)
+    shift = only(node[1]) if node.optional(1) else const(0, I64)
     return ops.triangle(node[0], shift, upper=bool(node.get("upper", 1)))
 
 

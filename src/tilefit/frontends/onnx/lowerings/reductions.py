@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from tilefit.frontends.onnx.axes import Axes
 from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
-from tilefit.ir.scalar import Scalar, apply, const, index_value
+from tilefit.ir.scalar import Scalar, apply, index_value, select
+from tilefit.ops import movement, serial
 from tilefit.ops import reductions as ops
-from tilefit.ops import serial
-from tilefit.ops.builder import fail, normalize_axis, require_at_most
-from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.builder import compute, fail, normalize_axis, require_at_most
+from tilefit.ops.elementwise import convert, elementwise, log1p
 from tilefit.ops.movement import flip, reshape, squeeze, take_along_axis
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
@@ -47,9 +48,26 @@ _REDUCTIONS: dict[str, Reduction] = {
 
 def _reduce(reduction: Reduction, node: Node) -> Tensor:
     x = node[0]
-    axes = node.numbers(1, "axes") or ([] if node.get("noop_with_empty_axes") else range(x.rank))
-    result = convert(reduction(x, axes), x.dtype)
-    return result if node.get("keepdims", 1) else squeeze(result, axes)
+    default = map(index_value, range(0 if node.get("noop_with_empty_axes") else x.rank))
+    axes = Axes(node.scalars(1, "axes") or list(default), x.rank)
+    if axes.fixed is None:
+        return _reduce_any_axes(reduction, node, axes)
+    result = convert(reduction(x, axes.fixed), x.dtype)
+    return result if node.get("keepdims", 1) else squeeze(result, axes.fixed)
+
+
+def _reduce_any_axes(reduction: Reduction, node: Node, axes: Axes) -> Tensor:
+    """Each axis becomes one that is kept and one that is reduced, and either has extent 1."""
+    x, ones, rank = node[0], (1,) * axes.rank, axes.rank
+    both = [*axes.choose(ones, x.shape), *axes.choose(x.shape, ones)]
+    sizes = node.sizes(
+        both + (both[:rank] if node.get("keepdims", 1) else axes.removed_from(x.shape))
+    )
+    doubled = compute(
+        sizes[: 2 * rank], lambda *at: x[[at[n] + at[rank + n] for n in range(rank)]], x.dtype
+    )
+    result = convert(reduction(doubled, range(rank, 2 * rank)), x.dtype)
+    return movement.reshape(result, sizes[2 * rank :])
 
 
 def _over_image(reduction: Reduction, node: Node) -> Tensor:
@@ -129,23 +147,41 @@ def batch_normalization(node: Node) -> Tensor:
     return ops.batch_normalize(x, scale, shift, mean, variance, node.get("epsilon", 1e-5))
 
 
-@lowers("CumSum")
-def cumulative_sum(node: Node) -> Tensor:
-    x = node[0]
-    axis = normalize_axis((node.numbers(1, "axis") or [0])[0], x.rank)
+def _accumulate(reducer: Reducer, node: Node) -> Tensor:
+    x, given = node[0], node.scalars(1, "axis") or []
+    if len(given) != 1:
+        fail("`axis` must have one element")
 
-    def turned(x: Tensor) -> Tensor:
-        return flip(x, axis) if node.get("reverse") else x
+    def along(axis: int) -> Tensor:
+        def turned(x: Tensor) -> Tensor:
+            return flip(x, axis) if node.get("reverse") else x
 
-    source = turned(x)
-    if node.get("exclusive"):
-        source = serial.shift(source, axis, lambda *_: const(0, x.dtype))
-    return turned(serial.scan(source, axis, Scalar.__add__))
+        source = turned(x)
+        if node.get("exclusive"):
+            source = serial.shift(source, axis, lambda *_: reducer.identity(x.dtype)[0])
+        return turned(serial.scan(source, axis, lambda a, b: reducer.combine((a,), (b,))[0]))
+
+    return node.for_axis(given[0], x.rank, along)
+
+
+lowers("CumSum")(partial(_accumulate, SUM))
+lowers("CumProd")(partial(_accumulate, PRODUCT))
+
+
+@lowers("LogCumSumExp")
+def log_cumulative_sum_exp(node: Node) -> Tensor:
+    def combine(a: Scalar, b: Scalar) -> Scalar:
+        gap = select(apply("eq", a, b), 0, abs(a - b))  # equal infinities have no difference
+        return apply("max", a, b) + log1p(apply("exp", -gap))
+
+    return serial.scan(node[0], node.get("axis", 0), combine)
 
 
 @lowers("TopK")
 def top_k(node: Node) -> tuple[Tensor, Tensor]:
     x, axis = node[0], node.get("axis", -1)
-    counts = node.extents(1, "K") or [node.get("k")]
+    counts = node.extents(1, "k") or []
+    if len(counts) != 1:
+        fail("`K` must have one element")
     order = serial.sorted_positions(x, axis, counts[0], descending=bool(node.get("largest", 1)))
     return take_along_axis(x, order, axis), order

@@ -1,0 +1,89 @@
+"""Functions: a model's own, and those by which ONNX defines operators that have no lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import onnx
+
+from tilefit.errors import reason
+from tilefit.frontends.onnx.table import LOWERINGS, TYPE_CODES, Value, domain_name, table_name
+from tilefit.ir.graph import Tensor
+from tilefit.ops.builder import fail
+
+_DOMAINS_WITH_BODIES = ("", "ai.onnx.preview")
+
+
+def function_key(domain: str, name: str, overload: str) -> tuple[str, str, str]:
+    return domain_name(domain), name, overload
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from all_nodes(attribute.g.node)
+
+
+def bound_nodes(function: onnx.FunctionProto, call: onnx.NodeProto) -> Sequence[onnx.NodeProto]:
+    """The function's nodes, with the call's attributes in place of references to them."""
+    given = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
+    copy = onnx.GraphProto(node=function.node)
+    for node in list(all_nodes(copy.node)):
+        for position, attribute in reversed(list(enumerate(node.attribute))):
+            name, reference = attribute.name, attribute.ref_attr_name
+            if reference in given:
+                attribute.CopyFrom(given[reference])
+                attribute.name = name
+            elif reference:
+                del node.attribute[position]
+    return copy.node
+
+
+@cache
+def expanded_operators() -> frozenset[str]:
+    """The operators that run as ONNX's function bodies."""
+    return frozenset(
+        table_name(schema.domain, schema.name)
+        for schema in onnx.defs.get_all_schemas()
+        if schema.domain in _DOMAINS_WITH_BODIES
+        and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+    ).difference(LOWERINGS)
+
+
+def _type(operand: Value) -> bytes:
+    if not isinstance(operand, Tensor):
+        return b""
+    shape = [n if isinstance(n, int) else None for n in operand.shape]
+    return onnx.helper.make_tensor_type_proto(TYPE_CODES[operand.dtype], shape).SerializeToString()
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def standard_body(
+    node: onnx.NodeProto, operands: Sequence[Value], opset: int
+) -> onnx.FunctionProto:
+    schema: Any = onnx.defs.get_schema(node.op_type, opset, domain_name(node.domain))
+    try:
+        if versions := schema.context_dependent_function_opset_versions:
+            content = schema.get_context_dependent_function_with_opset_version(
+                _nearest(versions, opset), node.SerializeToString(), list(map(_type, operands))
+            )
+        elif versions := schema.function_opset_versions:
+            content = schema.get_function_with_opset_version(_nearest(versions, opset))
+        else:
+            fail(f"it is not supported in opset {opset}; onnx.version_converter can update it")
+    except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+        fail(reason(error))
+    body = onnx.FunctionProto.FromString(content)
+    if not body.node:
+        fail("ONNX does not define it for these inputs and attributes")
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    body.attribute_proto.extend(value for value in defaults if value.name)
+    return body

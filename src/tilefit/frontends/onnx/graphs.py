@@ -1,0 +1,115 @@
+"""Lowers the nodes of a graph: through the table, or by inlining a function."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import onnx
+
+from tilefit.errors import Location, quote
+from tilefit.frontends.known_values import KnownValues
+from tilefit.frontends.onnx.functions import bound_nodes, function_key, standard_body
+from tilefit.frontends.onnx.reader import Source
+from tilefit.frontends.onnx.schema import check_schema
+from tilefit.frontends.onnx.table import LOWERINGS, Node, Value, domain_name, lower, table_name
+from tilefit.ir.graph import constant
+from tilefit.ops.builder import builder, fail
+
+_MOST_NESTED_CALLS = 64
+
+
+def label(node: onnx.NodeProto) -> str:
+    return node.name or next(iter(node.output), "")
+
+
+def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_name(entry.domain): entry.version for entry in imports}
+
+
+@dataclass(frozen=True)
+class Scope:
+    source: Source
+    known: KnownValues
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto] = field(default_factory=dict)
+    values: MutableMapping[str, Value] = field(default_factory=dict)
+    depth: int = 0
+    is_users: bool = True  # false in ONNX's own function bodies, whose nodes no message names
+
+    def value(self, name: str) -> Value:
+        if name not in self.values:
+            fail(f"nothing defines {quote(name)} before it is used")
+        return self.values[name]
+
+    def run(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        outer = builder().location
+        for proto in nodes:
+            if self.is_users:
+                builder().location = Location(self.source.name, proto.op_type, label(proto))
+            operands = [self.value(name) if name else None for name in proto.input]
+            self.values.update(zip(proto.output, self._apply(proto, operands), strict=False))
+        builder().location = outer
+
+    def _apply(self, proto: onnx.NodeProto, operands: list[Value]) -> Sequence[Value]:
+        key = function_key(proto.domain, proto.op_type, proto.overload)
+        if key in self.functions:
+            return self.call(self.functions[key], proto, operands)
+        name, opset = table_name(proto.domain, proto.op_type), self.opsets.get(key[0])
+        if opset is None:
+            fail(f"the model imports no opset for {quote(key[0] or 'ai.onnx')}")
+        check_schema(proto, operands, opset)
+        if name not in LOWERINGS:
+            return self.expand(proto, operands, opset)
+        attributes = {item.name: self._attribute(item) for item in proto.attribute}
+        wanted = max((n + 1 for n, output in enumerate(proto.output) if output), default=0)
+        return lower(name, Node(opset, operands, attributes, wanted, self.known))
+
+    def expand(self, proto: onnx.NodeProto, operands: Sequence[Value], opset: int) -> list[Value]:
+        """Inline the function by which ONNX defines the operator."""
+        body = standard_body(proto, operands, opset)
+        return replace(self, is_users=False, functions={}).call(body, proto, operands)
+
+    def call(
+        self, function: onnx.FunctionProto, proto: onnx.NodeProto, operands: Sequence[Value]
+    ) -> list[Value]:
+        if self.depth > _MOST_NESTED_CALLS:
+            fail("functions call themselves, or are nested too deeply")
+        if len(operands) > len(function.input) or len(proto.output) > len(function.output):
+            fail("it has more inputs or outputs than its function")
+        values: dict[str, Value] = dict.fromkeys(function.input)
+        values.update(zip(function.input, operands, strict=False))
+        versions = {**self.opsets, **opsets(function.opset_import)}
+        inner = replace(self, opsets=versions, values=values, depth=self.depth + 1)
+        inner.run(bound_nodes(function, proto))
+        outputs = zip(function.output, proto.output, strict=False)
+        return [inner.value(name) if wanted else None for name, wanted in outputs]
+
+    def _subgraph(
+        self, graph: onnx.GraphProto, constants: Mapping[str, Value], *arguments: Value
+    ) -> list[Value]:
+        names = [value.name for value in graph.input]
+        if len(arguments) > len(names) or not set(names[len(arguments) :]) <= set(constants):
+            fail(f"its graph takes {len(names)} inputs, not {len(arguments)}")
+        own = {**constants, **dict(zip(names, arguments, strict=False))}
+        inner = replace(self, values=ChainMap(own, self.values))
+        inner.run(graph.node)
+        return [inner.value(value.name) for value in graph.output]
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        match attribute.type:
+            case onnx.AttributeProto.TENSOR:
+                return self.source.array(attribute.t)
+            case onnx.AttributeProto.SPARSE_TENSOR:
+                return self.source.dense(attribute.sparse_tensor)
+            case onnx.AttributeProto.GRAPH:
+                arrays = self.source.initializers(attribute.g)
+                constants = {name: constant(array) for name, array in arrays.items()}
+                return partial(self._subgraph, attribute.g, constants)
+        if attribute.ref_attr_name:
+            fail(f"`{attribute.name}` refers to an attribute, outside any function")
+        value = onnx.helper.get_attribute_value(attribute)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value

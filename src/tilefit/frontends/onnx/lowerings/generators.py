@@ -1,0 +1,93 @@
+"""Operators that make tensors from numbers and shapes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from tilefit.frontends.onnx.table import Node, element_type, lowers, only
+from tilefit.ir import index as ix
+from tilefit.ir.dtypes import I64
+from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
+from tilefit.ops.builder import builder, compute, fail, insist
+from tilefit.ops.elementwise import full
+from tilefit.ops.movement import vector
+
+
+@lowers("Constant", limit="No strings")
+def constant_(node: Node) -> Tensor:
+    for name, value in node.attributes.items():
+        if isinstance(value, np.ndarray):
+            return constant(value)
+        if name.startswith(("value_int", "value_float")):
+            return constant(np.array(value, np.int64 if "int" in name else np.float32))
+    fail("only numeric values are supported")
+
+
+@lowers("ConstantOfShape")
+def constant_of_shape(node: Node) -> Tensor:
+    value = node.get("value", np.zeros(1, np.float32))
+    if value.size != 1:
+        fail("`value` must have one element")
+    return full(node.extents(0, "shape") or [], value.item(), constant(value).dtype)
+
+
+@lowers("Shape")
+def shape(node: Node) -> Tensor:
+    extents = node[0].shape[node.get("start", 0) : node.get("end")]
+    if all(isinstance(extent, int) for extent in extents):
+        return constant(np.array(extents, np.int64))
+    return vector(list(map(index_value, extents)))
+
+
+@lowers("Size")
+def size(node: Node) -> Tensor:
+    return compute((), lambda: index_value(node[0].size))
+
+
+@lowers("EyeLike")
+def eye_like(node: Node) -> Tensor:
+    x, code = node[0], node.get("dtype")
+    if x.rank != 2:
+        fail(f"{x} is no matrix")
+    dtype = x.dtype if code is None else element_type(code, builder().location)
+
+    def element(row: ix.Index, column: ix.Index) -> Scalar:
+        return cast(apply("eq", index_value(column - row), node.get("k", 0)), dtype)
+
+    return compute(x.shape, element, dtype)
+
+
+def _count(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> ix.Index:
+    arrays = list(map(node.known.array, node.operands))
+    numbers = [float(array.item()) for array in arrays if array is not None]
+    if start.dtype.is_float and len(numbers) == 3:
+        if numbers[2] == 0 or not math.isfinite(steps := (numbers[1] - numbers[0]) / numbers[2]):
+            fail("the range has no end")
+        return max(math.ceil(steps), 0)
+    if arrays[2] is None:
+        insist(apply("ne", delta, 0), "the range has no end")
+    elif arrays[2].item() == 0:
+        fail("the range has no end")
+    if start.dtype.is_float:
+        count = cast(apply("ceil", (limit - start) / delta), I64)
+    else:
+        span, step = cast(limit, I64) - cast(start, I64), cast(delta, I64)
+        count = (select(step < 0, -span, span) + abs(step) - 1) / abs(step)
+    return node.sizes([apply("max", count, 0)])[0]
+
+
+@lowers("Range")
+def range_(node: Node) -> Tensor:
+    start, limit, delta = map(only, node.operands)
+    dtype = node[0].dtype
+    begin, end, step = (
+        None if dtype.is_float else node.known.index(x) for x in (start, limit, delta)
+    )
+    if begin is not None and end is not None and isinstance(step, int) and step != 0:
+        count = ix.maximum(ix.ceildiv((end - begin) * (1 if step > 0 else -1), abs(step)), 0)
+        return compute([count], lambda at: cast(index_value(begin + at * step), dtype))
+    count = _count(node, start, limit, delta)
+    return compute([count], lambda at: start + cast(index_value(at), start.dtype) * delta, dtype)

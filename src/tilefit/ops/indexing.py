@@ -1,0 +1,188 @@
+"""Ops that put elements where indices say. Where it is cheap, each element looks for its update."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tilefit.ir import index as ix
+from tilefit.ir.dtypes import I64, Array
+from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.index import Index
+from tilefit.ir.scalar import Scalar, apply, cast, dynamic, index_value, select, within
+from tilefit.ops import serial
+from tilefit.ops.builder import (
+    compute,
+    fail,
+    normalize_axis,
+    replaced,
+    require_at_most,
+    require_equal,
+)
+from tilefit.ops.elementwise import convert, elementwise, floor_divide, floor_mod, full
+from tilefit.ops.movement import checked_index, position, reshape
+from tilefit.ops.serial import Combine
+
+_MOST_SEARCHED_UPDATES = 4
+_MOST_TABLE_ENTRIES_PER_UPDATE = 16
+
+Scatter = Callable[[Tensor, Tensor, Combine], Tensor]
+
+
+def _from_the_back(value: Scalar, extent: Index) -> Scalar:
+    value = cast(value, I64)
+    return select(value < 0, value + index_value(extent), value)
+
+
+def scatter_along_axis(
+    indices: Tensor, axis: int, x: Tensor, updates: Tensor, combine: Combine
+) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    if not x.rank == indices.rank == updates.rank:
+        fail(f"the ranks of {x}, {indices} and {updates} differ")
+    for other in range(x.rank):
+        given = indices.shape[other]
+        require_equal(given, updates.shape[other], "the extents of indices and updates differ")
+        if other != axis:
+            require_at_most(given, x.shape[other], "the indices outgrow the data")
+    count, extent = indices.shape[axis], x.shape[axis]
+
+    def target(*at: Index) -> Scalar:
+        return index_value(position(indices, at, extent))
+
+    if not isinstance(count, int) or count > _MOST_SEARCHED_UPDATES:
+
+        def coordinates(*at: Index) -> list[Scalar]:
+            return [target(*at) if n == axis else index_value(i) for n, i in enumerate(at)]
+
+        return serial.scatter(x, updates, x.rank, coordinates, combine)
+    targets = compute(indices.shape, target)
+
+    def element(*at: Index) -> Scalar:
+        value = x[at]
+        for source in (replaced(at, axis, n) for n in range(count)):
+            is_hit = apply("eq", targets[source], index_value(at[axis]))
+            value = select(is_hit, combine(value, updates[source]), value)
+        bounds = [(at[n], indices.shape[n]) for n in range(x.rank) if n != axis]
+        return within(bounds, value, x[at])
+
+    return compute(x.shape, element, x.dtype)
+
+
+def _sources(coordinates: Array, shape: Sequence[Index]) -> Array | None:
+    """For each place, the number of its only update, or -1; None if that table will not do."""
+    extents = [n for n in shape if isinstance(n, int)]
+    if len(extents) < len(shape) or coordinates.size == 0:
+        return None
+    rows = coordinates.reshape(-1, len(shape))
+    if math.prod(extents) > len(rows) * _MOST_TABLE_ENTRIES_PER_UPDATE:
+        return None
+    if (rows >= extents).any() or (rows < np.negative(extents)).any():
+        fail("an index is out of range")
+    table = np.full(extents, -1, np.int32)
+    table[tuple(rows.T)] = np.arange(len(rows))
+    return table if (table >= 0).sum() == len(rows) else None
+
+
+def scatter_nd(indices: Tensor, x: Tensor, updates: Tensor, combine: Combine) -> Tensor:
+    """The last axis of `indices` holds coordinates in the first axes of `x`."""
+    depth, leading = indices.shape[-1] if indices.rank else None, indices.rank - 1
+    if not isinstance(depth, int) or depth > x.rank or updates.rank != leading + x.rank - depth:
+        fail(f"{indices} does not place {updates} in {x}")
+    for own, given in zip((*indices.shape[:-1], *x.shape[depth:]), updates.shape, strict=True):
+        require_equal(own, given, "the updates have a wrong extent")
+    table = None if indices.data is None else _sources(indices.data, x.shape[:depth])
+    if table is None:
+
+        def coordinates(*at: Index) -> list[Scalar]:
+            return [_from_the_back(indices[(*at, n)], x.shape[n]) for n in range(depth)]
+
+        return serial.scatter(x, updates, leading, coordinates, combine)
+    sources, count = constant(table), ix.product(indices.shape[:-1])
+    rows = reshape(updates, (count, *x.shape[depth:]))
+
+    def element(*at: Index) -> Scalar:
+        source = cast(sources[at[:depth]], I64)
+        new = rows[(dynamic(apply("max", source, 0), count), *at[depth:])]
+        return select(source < 0, x[at], combine(x[at], new))
+
+    return compute(x.shape, element, x.dtype)
+
+
+def scatter_mean(scatter: Scatter, x: Tensor, updates: Tensor) -> Tensor:
+    """The mean of each element and its updates. Integers round down."""
+    counts = scatter(full(x.shape, 1, I64), full(updates.shape, 1, I64), Scalar.__add__)
+    if x.dtype.is_float:
+        wide = x.dtype.compute
+        total = scatter(convert(x, wide), convert(updates, wide), Scalar.__add__)
+        return elementwise(lambda total, n: total / cast(n, wide), total, counts, dtype=x.dtype)
+    # A sum may need more than 64 bits, so the two halves of the values are summed apart.
+    unit = 1 << 32
+
+    def half(part: Callable[[Scalar], Scalar]) -> Tensor:
+        return scatter(elementwise(part, x), elementwise(part, updates), Scalar.__add__)
+
+    def widened(value: Scalar) -> Scalar:
+        return value if value.dtype.size == 8 else cast(value, I64)
+
+    def mean(high: Scalar, low: Scalar, count: Scalar) -> Scalar:
+        whole = floor_divide(high, count)
+        return cast(whole * unit + ((high - whole * count) * unit + low) / count, x.dtype)
+
+    high = half(lambda value: cast(widened(value) >> 32, I64))
+    low = half(lambda value: cast(value, I64) & unit - 1)
+    return elementwise(mean, high, low, counts)
+
+
+def overwrite(x: Tensor, part: Tensor, starts: Tensor, axis: int, *, wraps: bool) -> Tensor:
+    """`x`, with `part` written along `axis` from the start that each index of axis 0 has."""
+    if axis == 0 or part.rank != x.rank or starts.rank != 1:
+        fail(f"{part} cannot be written along axis {axis} of {x}, from {starts}")
+    for own, given in zip(replaced(x.shape, axis), replaced(part.shape, axis), strict=True):
+        require_equal(own, given, "the extents of data and update differ")
+    require_equal(starts.shape[0], x.shape[0], "the batch extents differ")
+    extent, length = x.shape[axis], part.shape[axis]
+    require_at_most(length, extent, "the update is longer than the data")
+
+    def first(batch: Index) -> Scalar:
+        if wraps:
+            return floor_mod(starts[batch], index_value(extent))
+        return index_value(checked_index(starts[batch], extent - length + 1))
+
+    firsts = compute(starts.shape, first)
+
+    def element(*at: Index) -> Scalar:
+        distance = at[axis] - dynamic(firsts[at[0]], extent + 1)
+        distance = ix.mod(distance, extent) if wraps else distance
+        return within([(distance, length)], part[replaced(at, axis, distance)], x[at])
+
+    return compute(x.shape, element, x.dtype)
+
+
+def one_hot(indices: Tensor, depth: Index, axis: int, values: Tensor) -> Tensor:
+    """`values[1]` where the new `axis` meets an index, and `values[0]` elsewhere."""
+    axis = normalize_axis(axis, indices.rank + 1)
+
+    def element(*at: Index) -> Scalar:
+        index = _from_the_back(indices[replaced(at, axis)], depth)
+        return select(apply("eq", index, index_value(at[axis])), values[1], values[0])
+
+    return compute((*indices.shape[:axis], depth, *indices.shape[axis:]), element, values.dtype)
+
+
+def reverse_prefixes(x: Tensor, lengths: Tensor, batch_axis: int, axis: int) -> Tensor:
+    """Along `axis`, the first elements are reversed: as many as `lengths` has for that batch."""
+    if lengths.rank != 1:
+        fail(f"the lengths must be a vector, not {lengths}")
+    require_equal(lengths.size, x.shape[batch_axis], "the batch extents differ")
+    extent = x.shape[axis]
+
+    def element(*at: Index) -> Scalar:
+        length = index_value(checked_index(lengths[at[batch_axis]], extent + 1))
+        step = index_value(at[axis])
+        source = dynamic(select(step < length, length - 1 - step, step), extent)
+        return x[replaced(at, axis, source)]
+
+    return compute(x.shape, element, x.dtype)

@@ -1,0 +1,129 @@
+"""Ops whose results have a size that depends on data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tilefit.ir import index as ix
+from tilefit.ir.address import delinearize
+from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index
+from tilefit.ir.reduction import MAX, SUM
+from tilefit.ir.scalar import Scalar, apply, dynamic, index_value, is_nan, select, within
+from tilefit.ops import serial
+from tilefit.ops.builder import compute, over, replaced
+from tilefit.ops.control import measure
+from tilefit.ops.elementwise import convert, full
+from tilefit.ops.loops import for_each
+from tilefit.ops.movement import move_axis, reshape
+
+_HALVINGS_IN_A_NODE = 8
+
+
+def picked(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
+    """As `take`, with a vector of positions that are sure to be in range."""
+
+    def element(*at: Index) -> Scalar:
+        return x[replaced(at, axis, dynamic(positions[at[axis]], x.shape[axis]))]
+
+    return compute(replaced(x.shape, axis, positions.size), element, x.dtype)
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """The flat positions of the elements that are not zero, in order.
+
+    Each result finds its position by bisecting the running count, so none waits for another.
+    """
+    size, ones = mask.size, convert(convert(reshape(mask, [mask.size]), BOOL), I64)
+    if size == 0:
+        return ones
+    running = serial.scan(ones, 0, Scalar.__add__)
+    count = measure(over(SUM, [size], lambda at: ones[at]))
+
+    def narrowed(found: Tensor, bits: range, at: Index) -> Scalar:
+        position = found[at]
+        for bit in bits:
+            last = apply("min", position + ((1 << bit) - 1), index_value(size - 1))
+            position = select(running[dynamic(last, size)] <= index_value(at), last + 1, position)
+        return position
+
+    found = full([count], 0, I64)
+    # A mask of more elements than this would not fit in memory with its running count.
+    bits = range(min(ix.interval(size)[1].bit_length(), 36))[::-1]
+    for first in range(0, len(bits), _HALVINGS_IN_A_NODE):
+        found = compute([count], partial(narrowed, found, bits[first:][:_HALVINGS_IN_A_NODE]))
+    return found
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """A row of coordinates for each axis."""
+    flat = true_positions(x)
+
+    def element(axis: Index, at: Index) -> Scalar:
+        result = index_value(0)
+        for number, index in enumerate(delinearize(dynamic(flat[at], x.size), x.shape)):
+            result = select(apply("eq", index_value(axis), number), index_value(index), result)
+        return result
+
+    return compute([x.rank, flat.size], element)
+
+
+@dataclass(frozen=True)
+class Unique:
+    values: Tensor
+    first_positions: Tensor
+    inverse: Tensor
+    counts: Tensor
+
+
+def _vector(length: Index, element: Callable[[Index], Scalar]) -> Tensor:
+    return compute([length], element)
+
+
+def _order_of_rows(rows: Tensor) -> Tensor:
+    """Stable sorts by each column, from the last to the first, leave rows in dictionary order."""
+    count, width = rows.shape
+
+    def by_column(step: Index, order: Tensor) -> list[Tensor]:
+        keys = picked(_vector(count, lambda at: rows[at, width - 1 - step]), order)
+        return [picked(order, serial.sorted_positions(keys, 0, count, descending=False))]
+
+    order = _vector(count, index_value)
+    return (by_column(0, order) if width == 1 else for_each(width, [order], by_column))[0]
+
+
+def _placed(values: Tensor, order: Tensor) -> Tensor:
+    """The vector that `picked` with this permutation turns into `values`."""
+    return serial.scatter(values, values, 1, lambda at: [order[at]])
+
+
+def unique(x: Tensor, axis: int, *, is_sorted: bool) -> Unique:
+    """The distinct slices along `axis`: ascending, or else as they first occur. NaNs are equal."""
+    count, width = x.shape[axis], ix.product(replaced(x.shape, axis))
+    rows = reshape(move_axis(x, axis, 0), [count, width])
+    order = _order_of_rows(rows)
+    ranked = picked(rows, order)
+
+    def differs(at: Index, column: Index) -> Scalar:
+        one, other = ranked[at - 1, column], ranked[at, column]
+        return apply("ne", one, other) & ~(is_nan(one) & is_nan(other))
+
+    is_new = _vector(
+        count, lambda at: within([(at - 1, count)], over(MAX, [width], partial(differs, at)), True)
+    )
+    starts = true_positions(is_new)
+    found = starts.size
+    firsts = picked(order, starts)
+    counts = _vector(
+        found, lambda at: within([(at + 1, found)], starts[at + 1], index_value(count)) - starts[at]
+    )
+    running = serial.scan(convert(is_new, I64), 0, Scalar.__add__)
+    inverse = _placed(_vector(count, lambda at: running[at] - 1), order)
+    if not is_sorted:
+        by_age = serial.sorted_positions(firsts, 0, found, descending=False)
+        firsts, counts = picked(firsts, by_age), picked(counts, by_age)
+        inverse = picked(_placed(_vector(found, index_value), by_age), inverse)
+    return Unique(picked(x, firsts, axis), firsts, inverse, counts)
