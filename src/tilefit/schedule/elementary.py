@@ -49,7 +49,7 @@ def _fma(a: Scalar, b: Scalar | float, c: Scalar | float) -> Scalar:
     return apply("fma", a, b, c)
 
 
-def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     result: Scalar = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         result = _fma(result, x, coefficient)
@@ -66,7 +66,7 @@ def _with_sign(magnitude: Scalar, sign: Scalar) -> Scalar:
     return bitcast(bitcast(magnitude, integer) | sign_bit, sign.dtype)
 
 
-def _nearest_multiple(x: Scalar, unit: float) -> tuple[Scalar, Scalar]:
+def nearest_multiple(x: Scalar, unit: float) -> tuple[Scalar, Scalar]:
     """`round(x / unit)` as a float and as an integer, from the low bits of a large sum."""
     magic = const(1.5 * 2.0 ** _FRACTION_BITS[x.dtype], x.dtype)
     shifted, integer = _fma(x, 1 / unit, magic), _INTEGER[x.dtype]
@@ -75,13 +75,13 @@ def _nearest_multiple(x: Scalar, unit: float) -> tuple[Scalar, Scalar]:
 
 def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     """`exp(x)` is `(1 + first) * 2 ** second`."""
-    count, exponent = _nearest_multiple(x, math.log(2))
+    count, exponent = nearest_multiple(x, math.log(2))
     high, low = _LN2[x.dtype]
     rest = _fma(count, -low, _fma(count, -high, x))
-    return _fma(rest * rest, _polynomial(rest, _EXP_TAIL[x.dtype]), rest), exponent
+    return _fma(rest * rest, polynomial(rest, _EXP_TAIL[x.dtype]), rest), exponent
 
 
-def _power_of_two(exponent: Scalar) -> Scalar:
+def power_of_two(exponent: Scalar) -> Scalar:
     dtype = F32 if exponent.dtype is I32 else F64
     return bitcast(exponent + _BIAS[dtype] << _FRACTION_BITS[dtype], dtype)
 
@@ -91,30 +91,36 @@ def exp(x: Scalar) -> Scalar:
     # Masked attention scores end here. Underflowing to zero is slow on some CPUs, so skip it.
     vanishes = x < least
     fraction, exponent = _exp_parts(select(vanishes, 0, apply("min", x, most)))
-    half = _power_of_two(exponent >> 1)  # in two steps, to reach both ends of the range
+    half = power_of_two(exponent >> 1)  # in two steps, to reach both ends of the range
     return select(
-        vanishes, 0, _fma(fraction, half, half) * _power_of_two(exponent - (exponent >> 1))
+        vanishes, 0, _fma(fraction, half, half) * power_of_two(exponent - (exponent >> 1))
     )
 
 
-def log(x: Scalar) -> Scalar:
+def log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """A positive `x` is `first * 2 ** second`, with the first as near to 1 as can be."""
     dtype, integer, bits = x.dtype, _INTEGER[x.dtype], _FRACTION_BITS[x.dtype]
     is_subnormal = x < 2.0 ** (1 - _BIAS[dtype])
     pattern = bitcast(select(is_subnormal, x * 2.0**bits, x), integer)
     exponent = pattern - bitcast(const(math.sqrt(0.5), dtype), integer) >> bits
     mantissa = bitcast(pattern - (exponent << bits), dtype)
     count = cast(cast(exponent, I32), dtype) - select(is_subnormal, const(bits, dtype), 0)
+    return mantissa, count
+
+
+def log(x: Scalar) -> Scalar:
+    dtype, (mantissa, count) = x.dtype, log_parts(x)
     ratio = (mantissa - 1) / (mantissa + 1)
     series = [2 / (2 * n + 1) for n in range(5 if dtype is F32 else 11)]
     high, low = _LN2[dtype]
-    result = _fma(count, high, _fma(count, low, ratio * _polynomial(ratio * ratio, series)))
+    result = _fma(count, high, _fma(count, low, ratio * polynomial(ratio * ratio, series)))
     result = select(x < math.inf, result, x)
     return select(x <= 0, select(x < 0, const(math.nan, dtype), -math.inf), result)
 
 
 def _saturating_ratio(x: Scalar, limit: float, fit: tuple[list[float], list[float]]) -> Scalar:
     x = _clamp(x, -limit, limit)
-    ratio = x * _polynomial(x * x, fit[0]) / _polynomial(x * x, fit[1])
+    ratio = x * polynomial(x * x, fit[0]) / polynomial(x * x, fit[1])
     return select(abs(x) >= limit, _with_sign(const(1, F32), x), _clamp(ratio, -1, 1))
 
 
@@ -122,7 +128,7 @@ def tanh(x: Scalar) -> Scalar:
     if x.dtype is F32:
         return _saturating_ratio(x, 9.02, _TANH)
     fraction, exponent = _exp_parts(2 * apply("min", abs(x), 20))
-    scale = _power_of_two(exponent)
+    scale = power_of_two(exponent)
     grown = _fma(fraction, scale, scale - 1)
     return _with_sign(grown / (grown + 2), x)
 
@@ -132,28 +138,32 @@ def erf(x: Scalar) -> Scalar:
         return _saturating_ratio(x, 3.92, _ERF)
     size = apply("min", abs(x), 6)
     series = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]
-    near = size * (2 / math.sqrt(math.pi)) * _polynomial(size * size, series)
-    far = 1 - exp(-size * size) * _polynomial((size - 3) / (size + 3), _SCALED_ERFC)
+    near = size * (2 / math.sqrt(math.pi)) * polynomial(size * size, series)
+    far = 1 - exp(-size * size) * polynomial((size - 3) / (size + 3), _SCALED_ERFC)
     return _with_sign(select(size < 0.5, near, far), x)
 
 
 def _sine(x: Scalar, quarter_turns: int) -> Scalar:
     terms = 5 if x.dtype is F32 else 9
     rest = cast(x, F64)
-    count, quadrant = _nearest_multiple(rest, math.pi / 2)
+    count, quadrant = nearest_multiple(rest, math.pi / 2)
     for part in _HALF_PI:
         rest = _fma(count, -part, rest)
     # Far beyond the exact range, keep the result a number from -1 to 1. Infinity gives NaN.
     rest = cast(_clamp(rest, -1, 1), x.dtype)
     quadrant = cast(quadrant, _INTEGER[x.dtype]) + quarter_turns
     odd, even = ([(-1) ** n / math.factorial(2 * n + k) for n in range(terms)] for k in (1, 0))
-    sine, cosine = rest * _polynomial(rest * rest, odd), _polynomial(rest * rest, even)
+    sine, cosine = rest * polynomial(rest * rest, odd), polynomial(rest * rest, even)
     result = select(apply("eq", quadrant & 1, 0), sine, cosine)
     return select(apply("eq", quadrant & 2, 0), result, -result)
 
 
 def power(x: Scalar, y: Scalar) -> Scalar:
-    size = cast(exp(cast(y, F64) * log(cast(abs(x), F64))), x.dtype)
+    return signed_power(x, y, cast(exp(cast(y, F64) * log(cast(abs(x), F64))), x.dtype))
+
+
+def signed_power(x: Scalar, y: Scalar, size: Scalar) -> Scalar:
+    """`x ** y`, given `abs(x) ** y` as the size."""
     is_whole = apply("eq", apply("floor", y), y)
     is_odd = is_whole & apply("ne", apply("floor", y * 0.5), y * 0.5)
     result = select(is_odd, _with_sign(size, x), size)

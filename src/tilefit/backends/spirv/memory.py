@@ -62,9 +62,8 @@ class Memory:
         """The unit of this size, and the element within it. What is masked off is at 0."""
         unit, element = self.values.divide_address(place.address, size // place.buffer.dtype.size)
         if place.mask is not None:
-            unit = self.function.select(
-                *self.values.scalar(place.mask), unit, self.module.number(0)
-            )
+            (mask,) = self.values.scalar(place.mask)
+            unit = self.function.select(mask, unit, self.module.number(0))
         return unit, element
 
     def _shared_pointers(self, place: Read) -> list[Id]:

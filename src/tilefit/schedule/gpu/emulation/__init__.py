@@ -1,0 +1,1 @@
+"""What a device lacks, rewritten in what it has."""
