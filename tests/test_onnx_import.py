@@ -59,11 +59,11 @@ def test_a_file_cut_anywhere_is_refused():
 
 def test_all_unsupported_operators_are_listed_at_once():
     net = Net()
-    x = net.Det(net.Det(net.input("x", (2, 2))))
+    x = net.StringSplit(net.StringSplit(net.input("x", (2, 2))))
     message = refusal(net.model(net.Frobnicate(net.Relu(x), domain="com.example")))
     assert message.splitlines() == [
         "<model>: 2 unsupported operators",
-        "  Det: used 2 times, first at 'n0'",
+        "  StringSplit: used 2 times, first at 'n0'",
         "  com.example.Frobnicate: used once at 'n3'",
     ]
 

@@ -4,13 +4,44 @@ from __future__ import annotations
 
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index
+from tilefit.ir.index import Index, floordiv, mod
 from tilefit.ir.reduction import MAX, SUM
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
-from tilefit.ops.builder import compute
+from tilefit.ops.builder import compute, fail, replaced, require
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise
 from tilefit.ops.matrix import matmul, transpose_matrices
+from tilefit.ops.movement import move_axis, reshape
 from tilefit.ops.reductions import reduce, softmax
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """(batch, token, head * feature) as (batch, head, token, feature)."""
+    if x.rank != 3:
+        fail(f"{x} must have a batch, tokens and features")
+    require(mod(x.shape[2], heads), "the heads do not divide the features", heads, x.shape[2])
+    size = x.shape[2] // heads
+    return compute(
+        (x.shape[0], heads, x.shape[1], size),
+        lambda item, head, token, feature: x[item, token, head * size + feature],
+        x.dtype,
+    )
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    return reshape(move_axis(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
+
+
+def share_heads(x: Tensor, heads: Index) -> Tensor:
+    """`x` with `heads` along axis 1, where each of its own serves a run of them."""
+    own = x.shape[1]
+    if own == heads:
+        return x
+    require(heads - floordiv(heads, own) * own, "the head counts do not divide", heads, own)
+    return compute(
+        replaced(x.shape, 1, heads),
+        lambda item, head, *at: x[item, floordiv(head, floordiv(heads, own)), *at],
+        x.dtype,
+    )
 
 
 def masked_softmax(scores: Tensor, axis: int) -> Tensor:

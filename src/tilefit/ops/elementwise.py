@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, reduce
+
+import numpy as np
 
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, F64, I32, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Shape
-from tilefit.ir.scalar import Const, Scalar, apply, bitcast, cast, const, select
+from tilefit.ir.scalar import Const, Scalar, apply, bitcast, cast, const, index_value, select
 from tilefit.ops.builder import compute, fail, require, require_equal
 
 
@@ -81,6 +83,10 @@ def full(shape: Sequence[Index], value: float, dtype: DType) -> Tensor:
     return compute(shape, lambda *_: const(value, dtype), dtype)
 
 
+def number(index: Index, dtype: DType) -> Scalar:
+    return const(index, dtype) if isinstance(index, int) else cast(index_value(index), dtype)
+
+
 def sigmoid(x: Scalar) -> Scalar:
     return 1 / (1 + apply("exp", -x))
 
@@ -97,7 +103,7 @@ def softplus(x: Scalar) -> Scalar:
 
 def gelu(x: Scalar, *, with_tanh: bool) -> Scalar:
     if with_tanh:
-        return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
     return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
 
 
@@ -109,38 +115,6 @@ def sign(x: Scalar) -> Scalar:
     return select(x > 0, 1, select(x < 0, -1, x) if x.dtype.kind != "unsigned" else x)
 
 
-def _signs_differ(rest: Scalar, divisor: Scalar) -> Scalar:
-    return apply("ne", rest, 0) & ((rest < 0) ^ (divisor < 0))
-
-
-def remainder(x: Scalar, divisor: Scalar) -> Scalar:
-    """With the sign of x."""
-    return float_remainder(x, divisor) if x.dtype.is_float else apply("rem", x, divisor)
-
-
-def floor_mod(x: Scalar, divisor: Scalar) -> Scalar:
-    """The remainder with the divisor's sign."""
-    rest = remainder(x, divisor)
-    return select(_signs_differ(rest, divisor), rest + divisor, rest)
-
-
-def floor_divide(x: Scalar, divisor: Scalar) -> Scalar:
-    if x.dtype.is_float:
-        return apply("floor", x / divisor)
-    quotient, rest = x / divisor, apply("rem", x, divisor)
-    return select(_signs_differ(rest, divisor), quotient - 1, quotient)
-
-
-def float_remainder(x: Scalar, divisor: Scalar) -> Scalar:
-    """As C's fmod. It is exact while the quotient is below 2**26."""
-    rest, unit = cast(abs(x), F64), cast(abs(divisor), F64)
-    leading = bitcast(bitcast(unit, I64) & -(1 << 27), F64)  # so that both products are exact
-    count = apply("floor", rest / unit)
-    rest = rest - count * leading - count * (unit - leading)
-    size = cast(select(rest < 0, rest + unit, rest), x.dtype)
-    return select(abs(x) < abs(divisor), x, copy_sign(size, x))
-
-
 def round_half_away(x: Scalar) -> Scalar:
     whole = apply("trunc", x)
     return select(abs(x - whole) >= 0.5, whole + sign(x), whole)
@@ -149,6 +123,54 @@ def round_half_away(x: Scalar) -> Scalar:
 def expm1(x: Scalar) -> Scalar:
     half = apply("tanh", x * 0.5)
     return select(abs(x) < 0.5, 2 * half / (1 - half), apply("exp", x) - 1)
+
+
+_ERFC_POLE, _ERFC_END = 4, 26.5
+
+
+@cache
+def _scaled_erfc_series(degree: int) -> list[float]:
+    """`erfc(x) exp(x²) (1 + 2x)`, which stays near 1, in powers of `(x - 4) / (x + 4)`."""
+
+    def scaled(ratio: float) -> float:
+        x = _ERFC_POLE * (1 + ratio) / (1 - ratio)
+        head = round(x * 64) / 64
+        return (
+            math.erfc(x) * math.exp(head * head) * math.exp((x - head) * (x + head)) * (1 + 2 * x)
+        )
+
+    domain = -1, (_ERFC_END - _ERFC_POLE) / (_ERFC_END + _ERFC_POLE)
+    fit = np.polynomial.Chebyshev.interpolate(np.vectorize(scaled), degree, domain)
+    return list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
+
+
+def erfc(x: Scalar) -> Scalar:
+    """`1 - erf(x)` would lose the tail."""
+    size = apply("min", abs(x), 28)
+    ratio = (size - _ERFC_POLE) / (size + _ERFC_POLE)
+    series: Scalar = const(0, x.dtype)
+    for coefficient in reversed(_scaled_erfc_series(22 if x.dtype is F64 else 10)):
+        series = series * ratio + coefficient
+    head = apply("round", size * 64) / 64  # its square is exact
+    tail = series / (1 + 2 * size) * apply("exp", (head - size) * (head + size))
+    tail *= apply("exp", -head * head)
+    return select(x < 0, 2 - tail, tail)
+
+
+def swish(x: Scalar, alpha: float = 1) -> Scalar:
+    return x * sigmoid(x if alpha == 1 else x * alpha)
+
+
+def tangent(x: Scalar) -> Scalar:
+    return apply("sin", x) / apply("cos", x)
+
+
+def shift_bits(x: Scalar, count: Scalar, *, left: bool) -> Scalar:
+    """A count that is out of range shifts every bit out."""
+    last = 8 * x.dtype.size - 1
+    in_range = (count >= 0) & (count <= last)
+    shifted = apply("shl" if left else "shr", x, select(in_range, count, last))
+    return shifted if x.dtype.kind == "signed" and not left else select(in_range, shifted, 0)
 
 
 def logarithm(x: Scalar, base: int) -> Scalar:
@@ -248,3 +270,9 @@ def whole_power(x: Scalar, exponent: int) -> Scalar:
         return x if exponent else const(1, x.dtype)
     half = whole_power(x, exponent // 2)
     return half * half * x if exponent % 2 else half * half
+
+
+def root(x: Scalar, order: int) -> Scalar:
+    if order <= 2:
+        return apply("sqrt", x) if order == 2 else x
+    return apply("pow", x, 1 / order)

@@ -21,8 +21,9 @@ from tilefit.ops.builder import (
     require_at_most,
     require_equal,
 )
-from tilefit.ops.elementwise import convert, elementwise, floor_divide, floor_mod, full
+from tilefit.ops.elementwise import convert, elementwise, full
 from tilefit.ops.movement import checked_index, position, reshape
+from tilefit.ops.remainder import floor_divide, floor_mod
 from tilefit.ops.serial import Combine
 
 _MOST_SEARCHED_UPDATES = 4

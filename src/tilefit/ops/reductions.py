@@ -18,7 +18,7 @@ from tilefit.ops.builder import (
     replaced,
     require_equal,
 )
-from tilefit.ops.elementwise import broadcast_to, convert, elementwise, log1p
+from tilefit.ops.elementwise import broadcast_to, convert, elementwise, log1p, root, whole_power
 from tilefit.ops.movement import reshape
 
 
@@ -82,6 +82,20 @@ def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     shift = elementwise(lambda m: select(abs(m) < m.dtype.highest, m, 0), reduce(MAX, x, axes))
     _, total = _exp_shifted(x, shift, axes)
     return elementwise(lambda shift, total: shift + apply("log", total), shift, total)
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean, and the mean square of the distances from it."""
+    centre = mean(x, axes)
+    return centre, mean(elementwise(lambda v, m: whole_power(v - m, 2), x, centre), axes)
+
+
+def scaled_norm(x: Tensor, axes: Sequence[int], order: int) -> tuple[Tensor, Tensor]:
+    """Two factors of the Lp norm: a scale, and the norm of `x / scale`. No power overflows."""
+    largest = reduce(MAX, elementwise(abs, x), axes)
+    scale = elementwise(lambda m: select((m > 0) & (m < m.dtype.highest), m, 1), largest)
+    powers = elementwise(lambda value, unit: whole_power(abs(value / unit), order), x, scale)
+    return scale, elementwise(lambda total: root(total, order), reduce(SUM, powers, axes))
 
 
 def rms_normalize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:

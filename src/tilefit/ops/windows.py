@@ -10,7 +10,7 @@ from tilefit.ir.dtypes import I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, at_most, ceildiv, floordiv, maximum, minimum, mod
 from tilefit.ir.reduction import ARGMAX, MAX, SUM, Reducer
-from tilefit.ir.scalar import Bound, Scalar, const, index_value, within
+from tilefit.ir.scalar import Bound, Scalar, apply, const, index_value, within
 from tilefit.ops.builder import compute, fail, over, require, require_at_most, require_equal
 from tilefit.ops.elementwise import elementwise
 
@@ -37,6 +37,10 @@ class Window:
         count = floordiv(padded + slack - self.span, self.stride) + 1
         # Rounding up adds no window that starts beyond the input.
         return minimum(count, ceildiv(extent + self.before, self.stride)) if slack else count
+
+    def covered(self, count: Index) -> Index:
+        """The extent of the input that `count` windows just cover."""
+        return (count - 1) * self.stride + self.span - self.before - self.after
 
     def position(self, step: Index, tap: Index) -> Index:
         return step * self.stride + tap * self.dilation - self.before
@@ -78,6 +82,26 @@ def convolve(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int)
     return compute((x.shape[0], outputs, *_counts(x, windows)), element, x.dtype)
 
 
+def convolve_patches(patches: Tensor, weights: Tensor, groups: int) -> Tensor:
+    """As `convolve`, on windows that are laid out as (batch, channel, *taps, *steps)."""
+    outputs, inputs = weights.shape[:2]
+    require_equal(
+        patches.shape[1], inputs * groups, "the channel counts of input and weights differ"
+    )
+    require(mod(outputs, groups), "the groups do not divide the output channels", groups, outputs)
+
+    def element(batch: Index, output: Index, *steps: Index) -> Scalar:
+        first = floordiv(output, floordiv(outputs, groups)) * inputs
+
+        def term(channel: Index, *taps: Index) -> Scalar:
+            return patches[batch, first + channel, *taps, *steps] * weights[output, channel, *taps]
+
+        return over(SUM, weights.shape[1:], term)
+
+    shape = (patches.shape[0], outputs, *patches.shape[weights.rank :])
+    return compute(shape, element, weights.dtype)
+
+
 def convolve_transposed(
     x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
 ) -> Tensor:
@@ -86,8 +110,7 @@ def convolve_transposed(
     require(mod(x.shape[1], groups), "the groups do not divide the channels", groups, x.shape[1])
     inputs, outputs = floordiv(x.shape[1], groups), weights.shape[1]
     rank, strides = len(windows), [window.stride for window in windows]
-    sides = zip(windows, x.shape[2:], strict=True)
-    extents = [(n - 1) * w.stride + w.span - w.before - w.after for w, n in sides]
+    extents = list(map(Window.covered, windows, x.shape[2:]))
     for window in windows:
         require_at_most(0, window.before, "the padding is negative")
 
@@ -131,7 +154,9 @@ def pool(
     return compute((*x.shape[:2], *_counts(x, windows)), element, dtype)
 
 
-def max_pool_positions(x: Tensor, windows: Sequence[Window]) -> Tensor:
+def max_pool_positions(
+    x: Tensor, windows: Sequence[Window], *, column_major: bool = False
+) -> Tensor:
     """Where each window's greatest element lies, counted through its channel's image."""
     (fill,) = MAX.identity(x.dtype)
 
@@ -144,7 +169,15 @@ def max_pool_positions(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
         return over(ARGMAX, [window.size for window in windows], term, pick=1)
 
-    return compute((*x.shape[:2], *_counts(x, windows)), element)
+    places = compute((*x.shape[:2], *_counts(x, windows)), element)
+
+    def transposed(flat: Scalar) -> Scalar:
+        place = index_value(0)
+        for extent in map(index_value, reversed(x.shape[2:])):
+            place, flat = place * extent + apply("rem", flat, extent), flat / extent
+        return place
+
+    return elementwise(transposed, places) if column_major else places
 
 
 def average_pool(x: Tensor, windows: Sequence[Window], *, count_padding: bool) -> Tensor:

@@ -23,7 +23,7 @@ from tilefit.ir.narrow_floats import reinterpret
 from tilefit.ir.reduction import max_number, min_number
 from tilefit.ir.scalar import ARITY, Scalar, apply, cast, const, is_nan, select
 from tilefit.ops.builder import compute, fail, require_equal
-from tilefit.ops.elementwise import float_remainder, floor_divide, floor_mod
+from tilefit.ops.remainder import float_remainder, floor_divide, floor_mod
 
 Formula = Callable[..., Scalar]
 FORMULAS: dict[str, Callable[[Type], Formula]] = {}  # by op, given the type of its operands

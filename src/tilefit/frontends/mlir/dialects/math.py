@@ -36,7 +36,7 @@ FLOAT_FUNCTIONS: dict[str, Formula] = {
     "clampf": ops.clip,
     "copysign": ops.copy_sign,
     "cosh": ops.hyperbolic_cosine,
-    "erfc": lambda x: 1 - apply("erf", x),
+    "erfc": ops.erfc,
     "exp2": lambda x: apply("pow", 2, x),
     "expm1": ops.expm1,
     "log10": lambda x: ops.logarithm(x, 10),
@@ -47,7 +47,7 @@ FLOAT_FUNCTIONS: dict[str, Formula] = {
     "roundeven": primitive("round"),
     "rsqrt": lambda x: 1 / apply("sqrt", x),
     "sinh": ops.hyperbolic_sine,
-    "tan": lambda x: apply("sin", x) / apply("cos", x),
+    "tan": ops.tangent,
 }
 _TESTS: dict[str, Formula] = {
     "isnan": is_nan,

@@ -2,6 +2,7 @@
 
 from tilefit.frontends.mlir.torch import (
     elementwise,
+    fourier,
     indexing,
     matrix,
     movement,
@@ -13,6 +14,6 @@ from tilefit.frontends.mlir.torch import (
 )
 
 __all__ = [
-    "elementwise", "indexing", "matrix", "movement", "numbers", "reductions", "resize", "values",
-    "windows",
+    "elementwise", "fourier", "indexing", "matrix", "movement", "numbers", "reductions", "resize",
+    "values", "windows",
 ]  # fmt: skip

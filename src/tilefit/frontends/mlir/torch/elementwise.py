@@ -16,6 +16,7 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Const, Scalar, apply, cast, is_nan, select
 from tilefit.ops import elementwise as ops
 from tilefit.ops.builder import compute
+from tilefit.ops.remainder import floor_divide, floor_mod, remainder
 
 Formula = Callable[..., Scalar]
 
@@ -58,8 +59,8 @@ _WITH_TENSOR_OR_NUMBER: dict[str, Formula] = {
     "sub": lambda x, y, alpha: x - _times(y, alpha),
     "rsub": lambda x, y, alpha: y - _times(x, alpha),
     "mul": _times,
-    "remainder": ops.floor_mod,
-    "fmod": ops.remainder,
+    "remainder": floor_mod,
+    "fmod": remainder,
     **{f"bitwise_{op}": partial(apply, op) for op in ("and", "or", "xor")},
     **{f"__{op}__": partial(apply, op) for op in ("and", "or", "xor")},
 }
@@ -79,7 +80,7 @@ _ON_ANY: dict[str, Formula] = {
     ),
     "abs": abs,
     "bitwise_not": operator.invert,
-    "floor_divide": ops.floor_divide,
+    "floor_divide": floor_divide,
     "hardtanh": ops.clip,
     "neg": operator.neg,
     "relu": lambda x: apply("max", x, 0),
@@ -138,7 +139,7 @@ def divide(op: Op, x: Any, y: Any, mode: str | None) -> Tensor:
     if mode is None:
         return _on_floats(operator.truediv, op, x, y)
     return _on_any(
-        ops.floor_divide if mode == "floor" else lambda a, b: _rounding("trunc")(a / b), op, x, y
+        floor_divide if mode == "floor" else lambda a, b: _rounding("trunc")(a / b), op, x, y
     )
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 
+from tilefit.frontends.onnx.attributes import choice
 from tilefit.frontends.onnx.table import Node, lowers
-from tilefit.ir.dtypes import BOOL
+from tilefit.ir.dtypes import F32
 from tilefit.ir.graph import Tensor, constant
-from tilefit.ir.scalar import Scalar, apply, is_nan, select
+from tilefit.ir.scalar import Scalar, apply, cast, is_nan, select
 from tilefit.ops import elementwise as ops
 from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import elementwise
+from tilefit.ops.remainder import floor_mod, remainder
+from tilefit.ops.shapes import require_shape
 
 _PRIMITIVES = {
     "Abs": "abs", "Add": "add", "And": "and", "BitwiseAnd": "and", "BitwiseNot": "not",
@@ -22,15 +26,26 @@ _PRIMITIVES = {
 }  # fmt: skip
 _FORMULAS: dict[str, Callable[..., Scalar]] = {
     **{name: partial(apply, op) for name, op in _PRIMITIVES.items()},
+    "Acos": ops.arccosine,
+    "Acosh": ops.area_cosine,
+    "Asin": ops.arcsine,
+    "Asinh": ops.area_sine,
+    "Atan": ops.arctangent,
+    "Atanh": ops.area_tangent,
+    "Cosh": ops.hyperbolic_cosine,
+    "Expm1": lambda x: ops.copy_sign(ops.expm1(x), x),
     "HardSwish": lambda x: x * ops.clip(x * (1 / 6) + 0.5, 0, 1),
+    "Log1p": lambda x: ops.copy_sign(ops.log1p(x), x),
     "Mish": lambda x: x * apply("tanh", ops.softplus(x)),
     "PRelu": lambda x, slope: select(x < 0, x * slope, x),
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: apply("max", x, 0),
     "Sigmoid": ops.sigmoid,
     "Sign": ops.sign,
+    "Sinh": ops.hyperbolic_sine,
     "Softplus": ops.softplus,
     "Softsign": lambda x: x / (1 + abs(x)),
+    "Tan": ops.tangent,
     "Where": select,
 }
 _TESTS: dict[str, Callable[..., Scalar]] = {
@@ -80,15 +95,8 @@ def clip(node: Node) -> Tensor:
     return elementwise(ops.clip, x, low, high, dtype=x.dtype)
 
 
-@lowers("Dropout")
-def dropout(node: Node) -> tuple[Tensor, Tensor]:
-    if node.optional(2) and node.array(2, "training_mode").any():
-        fail("training mode is not supported")
-    return node[0], ops.full(node[0].shape, 1, BOOL if node.opset >= 10 else node[0].dtype)
-
-
 def _elu(x: Scalar, alpha: float) -> Scalar:
-    return select(x < 0, alpha * (apply("exp", x) - 1), x)
+    return select(x < 0, alpha * ops.expm1(x), x)
 
 
 @lowers("Elu")
@@ -102,9 +110,59 @@ def selu(node: Node) -> Tensor:
     return _each(node, lambda x: gamma * _elu(x, alpha))
 
 
-@lowers("Gelu")
-def gelu(node: Node) -> Tensor:
-    return _each(node, partial(ops.gelu, with_tanh=node.get("approximate") == "tanh"))
+@lowers("Celu")
+def celu(node: Node) -> Tensor:
+    alpha = node.get("alpha", 1.0)
+    return _each(node, lambda x: select(x < 0, alpha * ops.expm1(x / alpha), x))
+
+
+def _with_tanh(node: Node) -> bool:
+    return choice(node, "approximate", "none", "tanh") == "tanh"
+
+
+def _swish(node: Node) -> Callable[[Scalar], Scalar]:
+    return partial(ops.swish, alpha=node.get("alpha", 1.0))
+
+
+def _gated(node: Node, activation: Callable[[Scalar], Scalar]) -> Tensor:
+    require_shape(node[1], node[0].shape, "B")
+    return _each(node, lambda gate, value: activation(gate) * value)
+
+
+@lowers("GeGLU")
+def gated_gelu(node: Node) -> Tensor:
+    if _with_tanh(node):
+        return _gated(node, partial(ops.gelu, with_tanh=True))
+    # The value may magnify a gate that is nearly shut, whose digits `1 + erf` would lose.
+    return _gated(node, lambda x: 0.5 * x * ops.erfc(x * -math.sqrt(0.5)))
+
+
+lowers("Gelu")(lambda node: _each(node, partial(ops.gelu, with_tanh=_with_tanh(node))))
+lowers("Swish")(lambda node: _each(node, _swish(node)))
+lowers("SwiGLU")(lambda node: _gated(node, _swish(node)))
+
+
+@lowers("ThresholdedRelu")
+def thresholded_relu(node: Node) -> Tensor:
+    return _each(node, lambda x: select(x > node.get("alpha", 1.0), x, 0))
+
+
+@lowers("Shrink")
+def shrink(node: Node) -> Tensor:
+    bias, limit = node.get("bias", 0.0), node.get("lambd", 0.5)
+
+    def shrunk(x: Scalar) -> Scalar:
+        real = x if x.dtype.is_float else cast(x, F32)
+        moved = select(real < -limit, real + bias, select(real > limit, real - bias, 0))
+        return cast(moved, x.dtype)
+
+    return _each(node, shrunk)
+
+
+@lowers("BitShift")
+def bit_shift(node: Node) -> Tensor:
+    left = choice(node, "direction", "LEFT", "RIGHT") == "LEFT"
+    return _each(node, partial(ops.shift_bits, left=left))
 
 
 @lowers("HardSigmoid")
@@ -128,7 +186,7 @@ def is_inf(node: Node) -> Tensor:
 
 @lowers("Mod")
 def mod(node: Node) -> Tensor:
-    return _each(node, ops.remainder if node.get("fmod") else ops.floor_mod)
+    return _each(node, remainder if node.get("fmod") else floor_mod)
 
 
 @lowers("Pow")

@@ -1,48 +1,27 @@
-"""Matrix products, convolutions and pools."""
+"""Convolutions and pools."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from tilefit.frontends.onnx.attributes import choice, positive
 from tilefit.frontends.onnx.table import Node, lowers
+from tilefit.ir.address import linearize
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, ceildiv, maximum
-from tilefit.ir.reduction import MAX
-from tilefit.ir.scalar import Scalar
+from tilefit.ir.index import Index, ceildiv, maximum, product
+from tilefit.ir.reduction import MAX, SUM
+from tilefit.ir.scalar import Scalar, index_value
 from tilefit.ops import windows as ops
-from tilefit.ops.builder import fail
-from tilefit.ops.elementwise import broadcast_to, elementwise
-from tilefit.ops.matrix import matmul, transpose_matrices
-from tilefit.ops.reductions import per_channel
+from tilefit.ops.builder import compute, fail, over
+from tilefit.ops.elementwise import convert, elementwise, full, root, swish, whole_power
+from tilefit.ops.movement import concatenate, narrow, reshape
+from tilefit.ops.reductions import per_channel, scaled_norm
+from tilefit.ops.serial import scatter
+from tilefit.ops.shapes import extents_of, require_shape
+from tilefit.ops.warp import deformed_patches
 from tilefit.ops.windows import Window
-
-
-@lowers("MatMul")
-def matmul_(node: Node) -> Tensor:
-    return matmul(node[0], node[1])
-
-
-def _scaled(x: Tensor, factor: float) -> Tensor:
-    if factor == 1:
-        return x
-    if not x.dtype.is_float and not float(factor).is_integer():
-        fail(f"integers cannot be scaled by {factor}")
-    return elementwise(lambda value: value * factor, x, dtype=x.dtype)
-
-
-def _plus(x: Tensor, addend: Tensor) -> Tensor:
-    return elementwise(Scalar.__add__, x, broadcast_to(addend, x.shape), dtype=x.dtype)
-
-
-@lowers("Gemm")
-def gemm(node: Node) -> Tensor:
-    if node[1].rank != 2 or (node[0].rank != 2 and node.opset < 29):
-        fail(f"both operands must be matrices: {node[0]} and {node[1]}")
-    lhs = transpose_matrices(node[0]) if node.get("transA") else node[0]
-    rhs = transpose_matrices(node[1]) if node.get("transB") else node[1]
-    result, beta = _scaled(matmul(lhs, rhs), node.get("alpha", 1.0)), node.get("beta", 1.0)
-    return _plus(result, _scaled(node[2], beta)) if node.optional(2) and beta else result
 
 
 def _per_axis(node: Node, name: str, count: int, least: int) -> list[int]:
@@ -79,19 +58,17 @@ def _sliding_windows(node: Node, sizes: Sequence[Index]) -> list[Window]:
     ]
 
 
-def _groups(node: Node) -> int:
-    groups: int = node.get("group", 1)
-    return groups if groups >= 1 else fail(f"`group` must be positive, not {groups}")
-
-
-def _with_bias(result: Tensor, node: Node) -> Tensor:
-    return _plus(result, per_channel(node[2], result)) if node.optional(2) else result
+def _with_bias(result: Tensor, node: Node, position: int = 2) -> Tensor:
+    bias = node.optional(position)
+    if bias is None:
+        return result
+    return elementwise(Scalar.__add__, result, per_channel(bias, result), dtype=result.dtype)
 
 
 @lowers("Conv")
 def conv(node: Node) -> Tensor:
     windows = _sliding_windows(node, node[1].shape[2:])
-    return _with_bias(ops.convolve(node[0], node[1], windows, _groups(node)), node)
+    return _with_bias(ops.convolve(node[0], node[1], windows, positive(node, "group")), node)
 
 
 @lowers("ConvTranspose")
@@ -108,7 +85,41 @@ def conv_transpose(node: Node) -> Tensor:
             before = maximum(_share_padding(window, excess, node).before, 0)
             window = replace(window, before=before, after=excess - before)
         windows[axis] = replace(window, after=window.after - extras[axis])
-    return _with_bias(ops.convolve_transposed(node[0], node[1], windows, _groups(node)), node)
+    return _with_bias(
+        ops.convolve_transposed(node[0], node[1], windows, positive(node, "group")), node
+    )
+
+
+@lowers("DeformConv")
+def deform_conv(node: Node) -> Tensor:
+    x, weights = node[0], node[1]
+    windows = _windows(node, weights.shape[2:])
+    patches = deformed_patches(
+        x, node[2], node.optional(4), windows, positive(node, "offset_group")
+    )
+    return _with_bias(ops.convolve_patches(patches, weights, positive(node, "group")), node, 3)
+
+
+@lowers("CausalConvWithState")
+def causal_conv(node: Node) -> tuple[Tensor, Tensor]:
+    x, weights = node[0], node[1]
+    batch, channels, length = extents_of(x, 3, "input")
+    window = Window(extents_of(weights, 3, "weight")[2], dilation=positive(node, "dilation"))
+    require_shape(weights, (channels, 1, window.size), "weight")
+    past = node.optional(3) or full((batch, channels, window.span - 1), 0, x.dtype)
+    require_shape(past, (batch, channels, window.span - 1), "past_state")
+    history = concatenate([past, x], 2)
+
+    def element(item: Index, channel: Index, step: Index) -> Scalar:
+        def term(tap: Index) -> Scalar:
+            return history[item, channel, window.position(step, tap)] * weights[channel, 0, tap]
+
+        return over(SUM, [window.size], term)
+
+    result = _with_bias(compute(x.shape, element), node)
+    if choice(node, "activation", "none", "silu", "swish") != "none":
+        result = elementwise(swish, result)
+    return convert(result, x.dtype), narrow(history, 2, length, window.span - 1)
 
 
 def _pool_windows(node: Node) -> list[Window]:
@@ -116,11 +127,48 @@ def _pool_windows(node: Node) -> list[Window]:
 
 
 @lowers("MaxPool")
-def max_pool(node: Node) -> Tensor:
-    return ops.pool(MAX, node[0], _pool_windows(node), node[0].dtype)
+def max_pool(node: Node) -> list[Tensor]:
+    x, windows = node[0], _pool_windows(node)
+    values = ops.pool(MAX, x, windows, x.dtype)
+    if node.output_count < 2:
+        return [values]
+    places = ops.max_pool_positions(x, windows, column_major=bool(node.get("storage_order")))
+
+    def position(*at: Index) -> Scalar:
+        return places[at] + index_value(linearize(at[:2], x.shape[:2]) * product(x.shape[2:]))
+
+    return [values, compute(places.shape, position)]
 
 
-@lowers("AveragePool")
+@lowers("MaxUnpool")
+def max_unpool(node: Node) -> Tensor:
+    x = node[0]
+    require_shape(node[1], x.shape, "I")
+    windows = _windows(node, _per_axis(node, "kernel_shape", x.rank - 2, 1))
+    shape = node.extents(2, "output_shape") or [
+        *x.shape[:2],
+        *map(Window.covered, windows, x.shape[2:]),
+    ]
+    blank = full([product(shape)], 0, x.dtype)
+    return reshape(scatter(blank, x, x.rank, lambda *at: [node[1][at]]), shape)
+
+
+@lowers("LpPool")
+def lp_pool(node: Node) -> Tensor:
+    order = positive(node, "p", 2)
+    powers = elementwise(lambda x: whole_power(abs(x), order), node[0])
+    total = ops.pool(SUM, powers, _pool_windows(node))
+    return elementwise(partial(root, order=order), total, dtype=node[0].dtype)
+
+
+@lowers("GlobalLpPool")
+def global_lp_pool(node: Node) -> Tensor:
+    x = node[0]
+    scale, length = scaled_norm(x, range(2, x.rank), positive(node, "p", 2))
+    return elementwise(Scalar.__mul__, scale, length, dtype=x.dtype)
+
+
+@lowers("AveragePool", limit="taps beyond the padding never count, as in ONNX Runtime")
 def average_pool(node: Node) -> Tensor:
     count_padding = bool(node.get("count_include_pad"))
     return ops.average_pool(node[0], _pool_windows(node), count_padding=count_padding)

@@ -7,7 +7,7 @@ from functools import partial
 
 from tilefit.frontends.onnx.axes import Axes
 from tilefit.frontends.onnx.table import Node, lowers
-from tilefit.ir.dtypes import F32, F64
+from tilefit.ir.dtypes import F64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
 from tilefit.ir.scalar import Scalar, apply, index_value, select
@@ -15,7 +15,7 @@ from tilefit.ops import movement, serial
 from tilefit.ops import reductions as ops
 from tilefit.ops.builder import compute, fail, normalize_axis, require_at_most
 from tilefit.ops.elementwise import convert, elementwise, log1p
-from tilefit.ops.movement import flip, reshape, squeeze, take_along_axis
+from tilefit.ops.movement import flip, squeeze, take_along_axis
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -103,48 +103,6 @@ lowers("ArgMax")(partial(_position, ARGMAX))
 lowers("ArgMin")(partial(_position, ARGMIN))
 lowers("Softmax")(partial(_softmax, ops.softmax))
 lowers("LogSoftmax")(partial(_softmax, ops.log_softmax))
-
-
-@lowers("LayerNormalization")
-def layer_normalization(node: Node) -> tuple[Tensor, ...]:
-    normal, *statistics = ops.standardize(node[0], _axes_from(node, -1), node.get("epsilon", 1e-5))
-    result = ops.scale_and_shift(normal, node[1], node.optional(2), node[0].dtype)
-    return result, *(convert(statistic, F32) for statistic in statistics)
-
-
-@lowers("RMSNormalization")
-def rms_normalization(node: Node) -> Tensor:
-    normal, _ = ops.rms_normalize(node[0], _axes_from(node, -1), node.get("epsilon", 1e-5))
-    return convert(ops.scale_and_shift(normal, node[1], None, normal.dtype), node[1].dtype)
-
-
-def _scaled_by_channel(normal: Tensor, node: Node) -> Tensor:
-    scale, shift = (ops.per_channel(node[position], normal) for position in (1, 2))
-    return ops.scale_and_shift(normal, scale, shift, node[0].dtype)
-
-
-@lowers("InstanceNormalization")
-def instance_normalization(node: Node) -> Tensor:
-    normal, _, _ = ops.standardize(node[0], range(2, node[0].rank), node.get("epsilon", 1e-5))
-    return _scaled_by_channel(normal, node)
-
-
-@lowers("GroupNormalization")
-def group_normalization(node: Node) -> Tensor:
-    normal, _, _ = ops.standardize_groups(
-        node[0], node.get("num_groups"), node.get("epsilon", 1e-5)
-    )
-    if node.opset >= 21:  # before that, a scale belongs to a group
-        normal = reshape(normal, node[0].shape)
-    return reshape(_scaled_by_channel(normal, node), node[0].shape)
-
-
-@lowers("BatchNormalization")
-def batch_normalization(node: Node) -> Tensor:
-    if node.get("training_mode") or node.get("spatial", 1) != 1:
-        fail("only inference with one statistic for each channel is supported")
-    x, scale, shift, mean, variance = node.operands
-    return ops.batch_normalize(x, scale, shift, mean, variance, node.get("epsilon", 1e-5))
 
 
 def _accumulate(reducer: Reducer, node: Node) -> Tensor:

@@ -1,0 +1,66 @@
+"""Matrix products and determinants."""
+
+from __future__ import annotations
+
+from tilefit.frontends.onnx.table import Node, lowers
+from tilefit.ir.dtypes import I64
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index, clamp
+from tilefit.ir.reduction import SUM
+from tilefit.ir.scalar import Scalar, cast
+from tilefit.ops.builder import compute, fail, over, require
+from tilefit.ops.determinant import determinant
+from tilefit.ops.einsum import einsum
+from tilefit.ops.elementwise import broadcast_to, elementwise
+from tilefit.ops.matrix import matmul, transpose_matrices
+from tilefit.ops.movement import checked_index
+from tilefit.ops.shapes import extents_of, require_shape
+
+
+@lowers("MatMul")
+def matmul_(node: Node) -> Tensor:
+    return matmul(node[0], node[1])
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return x
+    if not x.dtype.is_float and not float(factor).is_integer():
+        fail(f"integers cannot be scaled by {factor}")
+    return elementwise(lambda value: value * factor, x, dtype=x.dtype)
+
+
+def _plus(x: Tensor, addend: Tensor) -> Tensor:
+    return elementwise(Scalar.__add__, x, broadcast_to(addend, x.shape), dtype=x.dtype)
+
+
+@lowers("Gemm")
+def gemm(node: Node) -> Tensor:
+    if node[1].rank != 2 or (node[0].rank != 2 and node.opset < 29):
+        fail(f"both operands must be matrices: {node[0]} and {node[1]}")
+    lhs = transpose_matrices(node[0]) if node.get("transA") else node[0]
+    rhs = transpose_matrices(node[1]) if node.get("transB") else node[1]
+    result, beta = _scaled(matmul(lhs, rhs), node.get("alpha", 1.0)), node.get("beta", 1.0)
+    return _plus(result, _scaled(node[2], beta)) if node.optional(2) and beta else result
+
+
+@lowers("GroupedMatMul")
+def grouped_matmul(node: Node) -> Tensor:
+    x, chosen, bias = node[0], node[2], node.optional(3)
+    weights = transpose_matrices(node[1]) if node.get("transB") else node[1]
+    groups, depth, columns = extents_of(weights, 3, "weights")
+    require_shape(x, (extents_of(chosen, 2, "group_indices")[0], depth), "input")
+    require(clamp(1 - groups, 0, 1) * chosen.size, "there are no groups to choose from")
+    if bias:
+        require_shape(bias, (groups, columns), "bias")
+
+    def element(row: Index, selection: Index, column: Index) -> Scalar:
+        group = checked_index(cast(chosen[row, selection], I64), groups)
+        total = over(SUM, [depth], lambda k: x[row, k] * weights[group, k, column])
+        return total + bias[group, column] if bias else total
+
+    return compute((*chosen.shape, columns), element, x.dtype)
+
+
+lowers("Einsum")(lambda node: einsum(node.get("equation"), node.operands))
+lowers("Det")(lambda node: determinant(node[0]))
