@@ -66,6 +66,8 @@ def _rdna3_wmma(operand: DType) -> MatrixInstruction:
 
 
 def _rdna4_wmma(operand: DType) -> MatrixInstruction:
+    # AMD numbers k in runs of four for 16-bit types. Any order that both operands share gives the
+    # same sum, and this one lets a thread read its part at once.
     factor = _layout([_down(16), _across(2, 8)], [_across(8)])
     return _amd("wmma", 16, operand, factor, _layout([_across(16), _down(2, 8)], [_down(8)]))
 

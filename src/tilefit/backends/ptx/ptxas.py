@@ -42,7 +42,7 @@ def usage(ptx: bytes, chip: str) -> Usage:
         with tempfile.TemporaryDirectory(prefix="tilefit-") as folder:
             source = Path(folder, "kernel.ptx")
             source.write_bytes(ptx)
-            command = [program, "-v", f"-arch={chip}", source, "-o", source.with_suffix(".cubin")]
+            command = [program, "-v", f"-arch={chip}", str(source), "-o", f"{source}.cubin"]
             try:
                 run = subprocess.run(command, capture_output=True, text=True, errors="replace")
             except OSError:
