@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("support", "iree_tools")
+pytest.register_assert_rewrite("support", "iree_tools", "gpu_support")
 
 settings.register_profile(
     "seeded",

@@ -131,7 +131,9 @@ def test_dump_ir_writes_all_three_levels(command):
         ("run m.onnx --input @notes.txt", "not a .npy array"),
         ("run m.onnx --input 1x2xf32=@notes.txt", "has 12 bytes, and 1x2xf32 takes 8"),
         ("run m.onnx --function other", "there is no function 'other'"),
-        ("run m.onnx --device cuda", "device 'cuda' cannot run this module"),
+        ("run m.onnx --target cpu --device cuda", "device 'cuda' cannot run this module"),
+        ("run m.onnx --device gpu", "unknown device 'gpu'"),
+        ("run m.onnx --device simulator", "needs a GPU to imitate"),
         ("run m.onnx --threads 0", "threads must be"),
     ],
 )

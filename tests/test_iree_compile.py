@@ -15,6 +15,7 @@ from tilefit.artifact.file import read_module
 from tilefit.cli.iree import backends
 from tilefit.cli.iree.compile import SYNTAX
 from tilefit.cli.iree.flags import parse
+from tilefit.errors import Error
 
 X86 = "--iree-hal-target-backends=llvm-cpu --iree-llvmcpu-target-triple=x86_64-linux-gnu"
 
@@ -82,12 +83,19 @@ def test_an_unnamed_cpu_gets_portable_code():
         ("backends=vulkan-spirv", "vulkan:baseline"),
     ],
 )
-def test_gpu_flags_name_a_target_and_are_refused_until_it_exists(flags, target, monkeypatch):
-    flags = f"--iree-hal-target-{flags}"
-    (line,) = ours(f"compile m.onnx {flags} -o m.vmfb", 1).err.splitlines()
-    assert f"for {target}: this release has only CPU targets" in line
-    monkeypatch.setattr(backends, "resolve_target", lambda name, limits: None)
-    assert target_of(flags) == target
+def test_gpu_flags_name_a_target(flags, target):
+    assert target_of(f"--iree-hal-target-{flags}") == target
+
+
+def test_an_unnamed_chip_is_the_local_one(monkeypatch):
+    def refuse(name):
+        raise Error("no driver")
+
+    monkeypatch.setattr(backends, "open_device", lambda name: None)
+    assert target_of("--iree-hal-target-device=hip") == "rocm"
+    monkeypatch.setattr(backends, "open_device", refuse)
+    (line,) = ours("compile m.onnx --iree-hal-target-device=cuda -o m.vmfb", 1).err.splitlines()
+    assert "--iree-cuda-target names no chip" in line and line.endswith("no driver")
 
 
 def test_flags_come_from_files_and_the_last_one_wins():

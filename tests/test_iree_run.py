@@ -148,7 +148,9 @@ def test_data_that_is_left_over_gets_a_warning():
 )
 def test_thread_counts(flags, threads, monkeypatch):
     load, seen = api.load, []
-    monkeypatch.setattr(api, "load", lambda *given, threads: seen.append(threads) or load(*given))
+    monkeypatch.setattr(
+        api, "load", lambda *given, threads, **_: seen.append(threads) or load(*given)
+    )
     ours(f"run-module --module=m.tfit {INPUTS} {flags}")
     assert seen == [threads]
 

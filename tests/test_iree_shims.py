@@ -73,5 +73,3 @@ def test_the_cpu_lines_of_users_scripts(shell):
     printed = shell("\n".join(on_cpu), cwd=COMMANDS.parent).stdout
     assert "[SUCCESS]" in printed
     assert "BM_forward/process_time/real_time" in printed
-    for line in (line for line in lines if line not in on_cpu):
-        assert "only CPU targets" in ours(line.removeprefix("iree-"), 1).err

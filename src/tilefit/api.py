@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
 from tilefit.errors import Error, quote
+from tilefit.ir.dtypes import Array
 from tilefit.ir.program import default_function
 from tilefit.runtime import abi, devices
 from tilefit.runtime.arguments import check_shapes, in_order
@@ -62,6 +63,12 @@ def device_seconds(function: Function) -> float | None:
     return function._module.device_seconds
 
 
+def on_device(function: Function, inputs: Sequence[Array]) -> list[Any]:
+    """The inputs as its calls can read them without a copy."""
+    module = function._module
+    return list(map(module.keep, inputs) if isinstance(module, GpuModule) else inputs)
+
+
 class Model:
     """A module on a device, as `load` returns it."""
 
@@ -106,8 +113,6 @@ def _simulator(contents: Contents) -> Device:
     from tilefit.reference.simulator.device import SimulatorDevice
 
     header = contents.header
-    if any(kernel.name not in contents.kernel_ir for kernel in header.kernels):
-        raise Error("the simulator cannot run a module from a file; give it the source model")
     # A target that was read from a Vulkan device has no row of its own.
     target = gpu.TARGETS.get(header.target, gpu.TARGETS["vulkan:lavapipe"])
     limits: dict[str, Any] = {

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 
 import numpy as np
 
+from tilefit import api
 from tilefit.cli.calling import Call, add_call_flags, conclude, prepare
 from tilefit.errors import quote
 from tilefit.ir.dtypes import Array, type_text
@@ -40,16 +41,24 @@ def _complete_inputs(call: Call) -> list[Array]:
     return inputs
 
 
+def _summary(times: list[float]) -> str:
+    spread = f"min {min(times):.4g}, max {max(times):.4g}, {len(times)} runs"
+    return f"median {statistics.median(times):.4g} ms ({spread})"
+
+
 def execute(options: Namespace) -> int:
     call = prepare(options)
     inputs = _complete_inputs(call)
     results = call.run(inputs)  # pages in the weights and starts the threads
     times: list[float] = []
+    clock = [api.device_seconds(call.function)]
     deadline = time.perf_counter() + _SECONDS
     while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
         start = time.perf_counter()
         call.run(inputs)
         times.append((time.perf_counter() - start) * 1e3)
-    spread = f"min {min(times):.4g}, max {max(times):.4g}, {len(times)} runs"
-    print(f"median {statistics.median(times):.4g} ms ({spread})")
+        clock.append(api.device_seconds(call.function))
+    print(_summary(times))
+    if readings := [seconds for seconds in clock if seconds is not None]:
+        print(f"kernels alone, on the device: {_summary(list(np.diff(readings) * 1e3))}")
     return conclude(call, results, options)

@@ -16,6 +16,7 @@ from tilefit.cli.values import parse_value, save_value
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Signature, default_function
+from tilefit.runtime.devices import GPU_BACKENDS
 
 
 def add_call_flags(parser: ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def add_call_flags(parser: ArgumentParser) -> None:
         help="an ONNX or MLIR file, or a .tfit module",
     )
     add("--function", help="which function to call; the default is the only one, or else main")
-    add("--device", help="where to run; the default is the target's device")
+    add("--device", help="cpu, vulkan, cuda, rocm (each with an optional :N) or simulator")
     add("--threads", type=int, metavar="N", help="the default is as many as this process may use")
     for flag, metavar, about in (
         (
@@ -56,6 +57,15 @@ class Call:
         return results if isinstance(results, tuple) else (results,)
 
 
+def _settle_target(options: Namespace) -> None:
+    """With a source model, naming a GPU is enough: the code is made for it."""
+    backend = (options.device or "").partition(":")[0]
+    if options.device == "simulator" and not options.target:
+        raise Error("the simulator needs a GPU to imitate, as in --target vulkan:rdna3")
+    if backend in GPU_BACKENDS and options.target in (None, backend):
+        options.target = options.device
+
+
 def prepare(options: Namespace) -> Call:
     if not (0 <= options.rtol < math.inf and 0 <= options.atol < math.inf):
         raise Error("--rtol and --atol must be numbers from 0 up")
@@ -65,12 +75,13 @@ def prepare(options: Namespace) -> Call:
     path = options.model
     if is_module(path) or path.suffix.lower() == ".tfit":
         contents = read_module(path)
-        target = options.target not in (None, "cpu", contents.header.target)
+        own = contents.header.target
+        target = options.target not in (None, own, own.partition(":")[0])
         if target or options.limit or options.shape or options.dump_ir:
             flags = "--target, --limit, --shape and --dump-ir"
-            compiled = f"the module is compiled for {contents.header.target}"
-            raise Error(f"{path}: {compiled}; {flags} need the source model")
+            raise Error(f"{path}: the module is compiled for {own}; {flags} need the source model")
     else:
+        _settle_target(options)
         contents = compile_model(options)
     signatures = contents.header.signatures
     options.function = options.function or default_function(signatures)

@@ -17,8 +17,16 @@ from tilefit.frontends.options import ImportOptions
 
 def add_compiler_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--target", help="what to compile for; the default, cpu, is this machine")
-    add("--limit", action="append", metavar="stack=BYTES", help="change a budget of the target")
+    add(
+        "--target", help="one of `tilefit targets`, or cpu (the default), vulkan, cuda or rocm here"
+    )
+    add(
+        "--limit",
+        action="append",
+        metavar="NAME=N",
+        help="change a budget of the target: shared, stack or binding, in bytes; "
+        "threads, subgroup, registers or waves",
+    )
     add("--shape", action="append", metavar="NAME=1x3x224x224", help="fix the shape of an input")
     add("--dump-ir", type=Path, metavar="DIR", help="write the IR after each pass there")
 

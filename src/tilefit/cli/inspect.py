@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import json
+import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from tilefit.artifact.atomic import make_folder, write_atomically
-from tilefit.artifact.contents import Contents, KernelReport
+from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.artifact.file import read_module
 from tilefit.cli.tables import print_table
 from tilefit.errors import quote
 from tilefit.ir.index import Index, maximum
 from tilefit.ir.program import Port
+from tilefit.runtime.devices import GPU_BACKENDS
 
 
 def configure(parser: ArgumentParser) -> None:
     parser.add_argument("module", type=Path, metavar="MODULE", help="a .tfit module")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--verify", action="store_true", help="also check the weights' checksum")
-    parser.add_argument("--extract", type=Path, metavar="DIR", help="write the object files there")
+    parser.add_argument(
+        "--extract", type=Path, metavar="DIR", help="write the .o, .spv, .ptx or .hsaco files there"
+    )
 
 
 def _arena_bytes(contents: Contents) -> Index:
@@ -68,19 +72,47 @@ def _print_text(contents: Contents) -> None:
         f"arena    {f'{arena:,} B' if isinstance(arena, int) else 'grows with the dynamic extents'}"
     )
     print(f"weights  {len(contents.weights):,} B")
+    (_print_gpu_kernels if header.architecture in GPU_BACKENDS else _print_cpu_kernels)(header)
+
+
+def _plan(kernel: KernelReport) -> str:
+    return kernel.plan + " (fallback)" * kernel.fallback
+
+
+def _print_gpu_kernels(header: Header) -> None:
+    def figure(value: int | None) -> int | str:
+        return "unknown" if value is None else value
+
+    largest = max((kernel.shared_bytes or 0 for kernel in header.kernels), default=0)
+    print(f"shared   {largest:,} B in the largest kernel, of {header.limits['shared']:,} B allowed")
+    if needs := sorted({feature for kernel in header.kernels for feature in kernel.features}):
+        print(f"features {', '.join(needs)}")
+    print()
+    columns = "launches", "workgroup", "shared", "registers", "spills", "plan", "first used for"
+    print_table(
+        ("kernel", *columns),
+        (
+            (
+                k.name,
+                k.launches,
+                math.prod(k.workgroup or ()),
+                *map(figure, (k.shared_bytes, k.registers, k.spill_bytes)),
+                _plan(k),
+                _sources(k),
+            )
+            for k in header.kernels
+        ),
+    )
+
+
+def _print_cpu_kernels(header: Header) -> None:
     print(f"scratch  {header.scratch_bytes:,} B for each thread")
     largest = max(kernel.stack_bytes or 0 for kernel in header.kernels)
     print(f"stack    {largest:,} B in the largest frame, of {header.limits['stack']:,} B allowed\n")
     print_table(
         ("kernel", "launches", "stack", "plan", "first used for"),
         (
-            (
-                k.name,
-                k.launches or "",
-                k.stack_bytes or 0,
-                k.plan + " (fallback)" * k.fallback,
-                _sources(k),
-            )
+            (k.name, k.launches or "", k.stack_bytes or 0, _plan(k), _sources(k))
             for k in header.kernels
         ),
     )

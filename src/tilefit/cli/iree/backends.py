@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from tilefit.cli.iree.cpu_targets import cpu_target
 from tilefit.cli.iree.flags import Given, choose
-from tilefit.compiler.options import resolve_target
 from tilefit.errors import Error
+from tilefit.runtime.devices import open_device
 
 _BACKENDS = {
     name: backend
@@ -35,52 +34,36 @@ _OWNERS = {
 }
 
 
-@dataclass(frozen=True)
-class _Gpu:
-    default: str  # the target when no chip is named
-    sample: str  # a target that exists if the back end does
-    chips: dict[str, str]  # our name for each pattern of IREE's; any other name is kept
-
-
-_GPUS = {
-    "cuda": _Gpu(
-        "cuda",
-        "cuda:sm_80",
-        {
-            "sm_70": "volta|v100",
-            "sm_75": "turing|t4|rtx20.*",
-            "sm_80": "ampere|a100",
-            "sm_86": "rtx30.*",
-            "sm_89": "ada|rtx40.*",
-            "sm_90": "hopper|h100|sm_90a",
-        },
-    ),
-    "rocm": _Gpu(
-        "rocm",
-        "rocm:gfx942",
-        {
-            "gfx908": "cdna1|mi100",
-            "gfx90a": "cdna2|mi2.*",
-            "gfx942": "cdna3|mi3[02].*",
-            "gfx950": "cdna4|mi35.*",
-            "gfx1030": "rdna2",
-            "gfx1100": "rdna3|rx7900.*|w7[89]00",
-            "gfx1201": "rdna4|rx9070.*|r9700",
-        },
-    ),
-    "vulkan": _Gpu(
-        "vulkan:baseline",
-        "vulkan:baseline",
-        {
-            "rdna3": "rdna3.*|gfx11.*|rx7.*|w7.*",
-            "ampere": "ampere.*|sm_8.*|rtx30.*|a100",
-            "adreno": "adreno.*",
-            "valhall": "valhall.*|mali-g.*",
-            "lavapipe": "llvmpipe|lavapipe",
-            # Every Vulkan device runs the baseline.
-            "baseline": r"(rdna|cdna|gfx|rx|rtx|sm_|vp_|turing|pascal|ada|arc|m1|cpu|unknown).*",
-        },
-    ),
+# Our name for each pattern of IREE's. Any other name is kept.
+_CHIPS = {
+    "cuda": {
+        "sm_70": "volta|v100",
+        "sm_75": "turing|t4|rtx20.*",
+        "sm_80": "ampere|a100",
+        "sm_86": "rtx30.*",
+        "sm_89": "ada|rtx40.*",
+        "sm_90": "hopper|h100|sm_90a",
+        "sm_100": "blackwell|b200|sm_100[af]",
+        "sm_120": "rtx50.*|sm_120[af]",
+    },
+    "rocm": {
+        "gfx908": "cdna1|mi100",
+        "gfx90a": "cdna2|mi2.*",
+        "gfx942": "cdna3|mi3[02].*",
+        "gfx950": "cdna4|mi35.*",
+        "gfx1030": "rdna2",
+        "gfx1100": "rdna3|rx7900.*|w7[89]00",
+        "gfx1201": "rdna4|rx9070.*|r9700",
+    },
+    "vulkan": {
+        "rdna3": "rdna3.*|gfx11.*|rx7.*|w7.*",
+        "ampere": "ampere.*|sm_8.*|rtx30.*|a100",
+        "adreno": "adreno.*",
+        "valhall": "valhall.*|mali-g.*",
+        "lavapipe": "llvmpipe|lavapipe",
+        # Every Vulkan device runs the baseline, which is also the default.
+        "baseline": r"|(rdna|cdna|gfx|rx|rtx|sm_|vp_|turing|pascal|ada|arc|m1|cpu|unknown).*",
+    },
 }
 
 
@@ -113,15 +96,16 @@ def target_name(given: Given, backend: str | None) -> str:
     if backend in (None, "cpu"):
         # IREE's modules run on any CPU unless one is named, and scripts count on that.
         return cpu_target(given, default_cpu="generic" if backend else "host")
-    if backend not in _GPUS:
+    if backend not in _CHIPS:
         raise Error(f"tilefit has no {backend} back end; `tilefit targets` lists what there is")
     # ROCm reports a chip with its modes, as in gfx942:sramecc+:xnack-.
-    gpu, chip = _GPUS[backend], given.text(f"iree-{backend}-target").lower().partition(":")[0]
-    known = (name for name, pattern in gpu.chips.items() if re.fullmatch(pattern, chip))
-    target = f"{backend}:{next(known, chip)}" if chip else gpu.default
+    flag = f"iree-{backend}-target"
+    chip = given.text(flag).lower().partition(":")[0]
+    known = (name for name, pattern in _CHIPS[backend].items() if re.fullmatch(pattern, chip))
+    if chip := next(known, chip):
+        return f"{backend}:{chip}"
     try:
-        resolve_target(gpu.sample, {})
-    except Error:
-        problem = f"cannot compile for {target}: this release has only CPU targets"
-        raise Error(f"{problem}; use --iree-hal-target-backends=llvm-cpu") from None
-    return target
+        open_device(backend)
+    except Error as error:
+        raise Error(f"--{flag} names no chip, and none can be asked here: {error}") from None
+    return backend

@@ -21,6 +21,7 @@ from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler
 from tilefit.errors import Error, quote, reason
 from tilefit.ir.dtypes import Array
 from tilefit.ir.index import evaluate
+from tilefit.runtime.gpu.array import DeviceArray
 
 _SECONDS = 0.5
 _FLAGS = (
@@ -71,8 +72,8 @@ class _Benchmark:
     def __init__(self, loaded: Loaded, function: str, inputs: Sequence[Array]) -> None:
         self.name = f"BM_{function}/process_time/real_time"
         self.function = function
-        self.results: Sequence[Array] = ()
-        self._loaded, self._inputs = loaded, inputs
+        self.results: Sequence[Array | DeviceArray] = ()
+        self._loaded, self._inputs = loaded, loaded.place(function, inputs)
 
     def _time(self, calls: int) -> Timing:
         real, cpu = time.perf_counter(), time.process_time()
@@ -150,7 +151,7 @@ def execute(given: Given) -> int:
     save = FORMATS[given.choice("benchmark_out_format", FORMATS, "json")]
     saves_less = given.switch("benchmark_report_aggregates_only")
     displays_less = saves_less or given.switch("benchmark_display_aggregates_only")
-    loaded = Loaded(given)
+    loaded = Loaded(given, keep_on_device=True)  # IREE does not time copies either
     benchmarks = _filtered(_benchmarks(given, loaded), given.text("benchmark_filter"))
     if given.switch("benchmark_list_tests"):
         print("\n".join(benchmark.name for benchmark in benchmarks))
@@ -163,4 +164,8 @@ def execute(given: Given) -> int:
     if name := given.text("benchmark_out"):
         report = save(_aggregates(records) if saves_less else records)
         write_atomically(Path(name), [f"{report}\n".encode()])
-    return max((handler.conclude(each.results) for each, handler in handlers.items()), default=0)
+    statuses = [
+        handler.conclude([np.asarray(result) for result in benchmark.results])
+        for benchmark, handler in handlers.items()
+    ]
+    return max(statuses, default=0)

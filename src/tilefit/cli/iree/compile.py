@@ -17,7 +17,15 @@ from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import BY_NAME, DType
 
 SYNTAX = Syntax("compile", "MODEL", ROWS)
-_STACK_LIMIT = "iree-llvmcpu-stack-allocation-limit"
+_STACK_LIMIT, _WAVES = "iree-llvmcpu-stack-allocation-limit", "iree-rocm-waves-per-eu"
+
+
+def _limits(given: Given, backend: str) -> dict[str, int]:
+    if backend == "cpu" and given.text(_STACK_LIMIT):
+        return {"stack": given.count(_STACK_LIMIT, 0)}
+    if backend == "rocm" and (waves := given.count(_WAVES, 0)):
+        return {"waves": waves}
+    return {}
 
 
 def _demotions(given: Given) -> dict[DType, DType]:
@@ -45,8 +53,7 @@ def execute(given: Given) -> int:
     streams.check_distinct(model, output)
     named = named_backend(given)
     backend, target = named or "cpu", target_name(given, named)
-    has_limit = backend == "cpu" and given.text(_STACK_LIMIT)
-    limits = {"stack": given.count(_STACK_LIMIT, 0)} if has_limit else {}
+    limits = _limits(given, backend)
     options = ImportOptions(
         demotions=_demotions(given),
         zero_fill_elided=given.switch("iree-util-zero-fill-elided-attrs"),

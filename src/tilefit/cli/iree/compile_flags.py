@@ -33,8 +33,8 @@ def _rocm(endings: str) -> str:
 
 _HONOURED = (
     Flag("o=", "where to write the module; the default is standard output"),
-    Flag("iree-hal-target-backends=", "the backend: llvm-cpu"),
-    Flag("iree-hal-target-device=", "the backend, by its device: local"),
+    Flag("iree-hal-target-backends=", "the backend: llvm-cpu, cuda, rocm or vulkan-spirv"),
+    Flag("iree-hal-target-device=", "the backend, by its device: local, cuda, hip or vulkan"),
     Flag("iree-hal-local-target-device-backends=", "the local device's backend: llvm-cpu"),
     Flag(_cpu("target-cpu="), "host, generic, or LLVM's name for a CPU"),
     Flag(_cpu("target-cpu-features="), "host, or a list such as +avx2,-avx512f"),
@@ -45,6 +45,7 @@ _HONOURED = (
         "the chip, for the cuda backend",
     ),
     Flag(_rocm("target= target-chip="), "the chip, for the rocm backend"),
+    Flag(_rocm("waves-per-eu="), "how many waves must fit each SIMD unit's registers at once"),
     Flag("iree-vulkan-target= iree-vulkan-target-triple=", "the chip, for the vulkan backend"),
     *(
         Flag(
@@ -157,7 +158,7 @@ _IGNORED = (
     Ignored(
         _rocm(
             "bc-dir= container-type= denormal-*= enable-ukernels= encoding-*= index-bits= "
-            "target-features= waves-per-eu= emit-* enable-* legacy-sync link-bc llvm-* "
+            "target-features= emit-* enable-* legacy-sync link-bc llvm-* "
             "specialize-* use-*"
         )
     ),

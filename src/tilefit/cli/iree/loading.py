@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tilefit import api
 from tilefit.artifact.contents import Contents
@@ -15,7 +17,7 @@ from tilefit.cli.iree.tensors import IGNORED, read_values
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import F32, F64, Array
 from tilefit.ir.program import Signature, default_function
-from tilefit.runtime import host, system
+from tilefit.runtime import devices, host, system
 from tilefit.runtime.arguments import as_array, in_order
 
 LOADING_FLAGS = (
@@ -25,7 +27,7 @@ LOADING_FLAGS = (
         "input= function_input=",
         "for each argument: 2x3xf32=7, '3xi32=1 2 3', 2x3xf32=@x.bin, @x.npy, or a number",
     ),
-    Flag("device= driver=", "local-task, or local-sync for one thread"),
+    Flag("device= driver=", "local-task, local-sync for one thread, cuda, hip or vulkan"),
     Flag("device_allocator=", "caching or debug; tilefit always reuses its memory"),
     Flag("task_topology_group_count=", "how many threads to use"),
     Flag("task_topology_max_group_count=", "the most threads to use"),
@@ -57,9 +59,15 @@ def list_devices(given: Given) -> bool:
     """Returns whether that is all the user asked for."""
     if not given.every("list_devices"):
         return False
-    for driver in ("local-sync", "local-task"):
-        if given.text("list_devices", driver) == driver:
+    for driver in ("cuda", "hip", "local-sync", "local-task", "vulkan"):
+        if given.text("list_devices", driver) != driver:
+            continue
+        if _DEVICES[driver] == "cpu":
             print(f"{driver}://")
+            continue
+        with suppress(Error):  # a driver that is missing has no devices
+            for number in range(len(devices.list_devices(_DEVICES[driver]))):
+                print(f"{driver}://{number}")
     return True
 
 
@@ -74,7 +82,7 @@ def _device(uri: str) -> tuple[str, str]:
     """IREE's driver, and our name for the device."""
     driver, _, path = uri.partition("?")[0].partition("://")
     device = _DEVICES[choose("--device", driver, _DEVICES)]
-    if not re.fullmatch(r"[0-9]*", path):
+    if not re.fullmatch(r"[0-9]{0,9}", path):
         raise Error(f"--device {quote(uri)}: name the device by its number, as in {driver}://0")
     return driver, f"{device}:{path}" if path else device
 
@@ -98,7 +106,7 @@ def _read(name: str) -> Contents:
 class Loaded:
     """The module that the flags name, on their device."""
 
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: Given, *, keep_on_device: bool = False) -> None:
         name, uri = _only(given, "module"), _only(given, "device")
         if not name:
             raise Error("name the module with --module=FILE, or --module=- for standard input")
@@ -108,7 +116,9 @@ class Loaded:
         threads = 1 if driver in _SERIAL_DRIVERS else _threads(given)
         contents = _read(name)
         self.signatures = contents.header.signatures
-        self._model = api.load(api.Module(contents), device, threads=threads)
+        self._model = api.load(
+            api.Module(contents), device, threads=threads, keep_on_device=keep_on_device
+        )
         note_ignored(given.ignored, "tune IREE's runtime")
 
     def find(self, name: str) -> tuple[str, Signature]:
@@ -122,7 +132,10 @@ class Loaded:
             raise Error(f"there is no function {quote(name)}, only {known}")
         raise Error(f"choose one of the module's functions with --function: {known}")
 
-    def call(self, name: str, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    def place(self, name: str, inputs: Sequence[Array]) -> list[Any]:
+        return api.on_device(self._model[name], inputs)
+
+    def call(self, name: str, inputs: Sequence[Any]) -> tuple[Any, ...]:
         results = self._model[name](*inputs)
         return results if isinstance(results, tuple) else (results,)
 

@@ -94,8 +94,11 @@ class GpuModule:
         check_process(self._device)
         results = run_function(body, inputs, partial(self._run, {}))
         if self._keep_on_device:
-            return [DeviceArray(self._device, self._place(result)) for result in results]
+            return list(map(self.keep, results))
         return [np.asarray(result) for result in results]
+
+    def keep(self, value: _Value) -> DeviceArray:
+        return DeviceArray(self._device, self._place(value))
 
     def _new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
         block = self._allocator.take(math.prod(shape) * dtype.itemsize)
