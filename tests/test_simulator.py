@@ -293,7 +293,9 @@ def test_each_matrix_instruction_multiplies(instruction):
 
 def test_tf32_keeps_ten_bits():
     lhs, rhs, result, _ = multiply("cuda:sm_80", matrix.TF32)
-    lhs, rhs = (np.ldexp(np.trunc(f * 2**11), e - 11) for f, e in map(np.frexp, (lhs, rhs)))
+    lhs, rhs = (
+        np.ldexp(np.trunc(f * 2**11 + np.sign(f) / 2), e - 11) for f, e in map(np.frexp, (lhs, rhs))
+    )
     np.testing.assert_allclose(result, lhs @ rhs + 1, rtol=0, atol=1e-4)
 
 

@@ -11,7 +11,7 @@ from tilefit.ir.matrix import MatrixInstruction, Role
 from tilefit.ir.workgroup import ReadMatrix
 from tilefit.reference.simulator.threads import Access, KernelError, Threads
 
-_TF32_BITS = np.uint32(0xFFFFE000)
+_TF32_LOST_BITS = 13
 
 
 def exchange(threads: Threads, value: Array, bits: int) -> Array:
@@ -39,10 +39,14 @@ def _positions(instruction: MatrixInstruction, role: Role, subgroup: int) -> tup
     return rows + zeros, columns + zeros
 
 
+def _bits(value: Array) -> Array:
+    return value.view(f"u{value.itemsize}")
+
+
 def require_uniform(threads: Threads, value: Array, what: str) -> None:
     if value.shape[2] > 1:
         leaders = np.arange(threads.size) // threads.subgroup * threads.subgroup
-        bits = value.view(f"u{value.itemsize}")
+        bits = _bits(value)
         slot = threads.first(bits != bits.take(leaders, axis=2))
         if slot is not None:
             raise KernelError(f"{what} differs within a subgroup, in {threads.name(slot)}")
@@ -72,15 +76,20 @@ def _assemble(threads: Threads, instruction: MatrixInstruction, role: Role, valu
     matrices = np.empty((*instruction.shape(role), parts.shape[2]), value.dtype)
     matrices[rows, columns] = parts
     if rows.size > matrices.shape[0] * matrices.shape[1]:
-        differs = (matrices[rows, columns].view(f"u{value.itemsize}")) != parts.view(
-            f"u{value.itemsize}"
-        )
+        differs = _bits(matrices[rows, columns]) != _bits(parts)
         slot = threads.first(differs.transpose(0, 2, 1).reshape(-1, threads.groups, threads.size))
         if slot is not None:
             raise KernelError(
                 f"{threads.name(slot)} and another that should hold a copy of its {role} disagree"
             )
     return matrices
+
+
+def _round_to_tf32(values: Array) -> Array:
+    """To nearest, with ties away from zero, as the PTX back end does before it multiplies."""
+    bits = values.view(np.uint32) + (1 << _TF32_LOST_BITS - 1)
+    rounded = (bits >> _TF32_LOST_BITS << _TF32_LOST_BITS).view(np.float32)
+    return np.where(np.isnan(values), values, rounded)
 
 
 def product(
@@ -91,7 +100,7 @@ def product(
     def factor(role: Role, value: Array) -> Array:
         matrices = _assemble(threads, instruction, role, value)
         if instruction.operand is F32 and instruction.name.endswith("tf32"):
-            matrices = matrices.view(np.uint32) & _TF32_BITS
+            matrices = _round_to_tf32(matrices)
         # Integers too: floats multiply faster, and these few products of bytes are exact in them.
         return matrices.view(instruction.operand.numpy).transpose(2, 0, 1).astype(np.float32, "C")
 

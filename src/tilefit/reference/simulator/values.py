@@ -34,7 +34,7 @@ class Analysis:
         # These depend on axes alone, so they keep their value from statement to statement.
         self.steady: set[Term] = set()
         # A sum's terms that vary between threads, and the others. Many addresses share the first.
-        self.halves: dict[Term, tuple[ix.Index, ix.Index]] = {}
+        self.halves: dict[Term, tuple[ix.Sum, ix.Sum]] = {}
         for term in walk(*kernel.roots):
             self._add(term)
 
@@ -45,14 +45,12 @@ class Analysis:
             return
         self.steady.add(term)
         if isinstance(term, ix.Sum):
-            spread = self.kernel.task, self.kernel.thread
-            varying, rest = [], []
-            for item in term.items:
-                is_varying = any(axis in atom.free for atom in item[0] for axis in spread)
-                (varying if is_varying else rest).append(item)
+            spread = {self.kernel.task, self.kernel.thread}
+            varying = tuple(x for x in term.items if any(atom.free & spread for atom in x[0]))
+            rest = tuple(item for item in term.items if item not in varying)
             if varying and rest:
-                self.halves[term] = ix.Sum(tuple(varying)), ix.Sum(tuple(rest))
-                self.steady.update(self.halves[term])  # type: ignore[arg-type]
+                self.halves[term] = ix.Sum(varying), ix.Sum(rest)
+                self.steady.update(self.halves[term])
 
 
 class Values:
