@@ -25,6 +25,7 @@ from tilefit.ir.kernel import (
 from tilefit.ir.scalar import const, dynamic
 from tilefit.reference.simulator.device import SimulatorDevice
 from tilefit.reference.simulator.threads import KernelError
+from tilefit.runtime.gpu.allocator import Allocator
 from tilefit.runtime.gpu.device import Run, Span
 from tilefit.targets import matrix
 from tilefit.targets.gpu import TARGETS
@@ -356,3 +357,17 @@ WRONG_MATRICES = {
 def test_a_planted_matrix_fault_is_caught(target, change, message):
     with pytest.raises(KernelError, match=message):
         multiply(target, TARGETS[target].matrices[0], change)
+
+
+def test_memory_that_is_lent_again_is_uninitialised():
+    device = SimulatorDevice(TARGETS["cuda:sm_80"])
+    allocator = Allocator(device)
+    kernel = Kernel("k", (Y, X), (), GROUP, [COPY], 0, "", False, THREAD, 32)
+    y, x = allocator.take(768), allocator.take(768)
+    device.upload(x.span, DATA)
+    recording = device.load_kernels({"k": kernel}).record([Run("k", 3, (y.span, x.span), ())], None)
+    recording.replay()
+    span, x = x.span, None
+    assert allocator.take(768).span == span
+    with pytest.raises(KernelError, match=r"uninitialised.*reads x\[0\]"):
+        recording.replay()

@@ -26,6 +26,8 @@ from tilefit.targets import gpu
 if TYPE_CHECKING:
     import onnx
 
+    from tilefit.reference.simulator.banks import BankUse
+
 
 class Module:
     """A compiled model, as `compile` returns it."""
@@ -63,6 +65,15 @@ def device_seconds(function: Function) -> float | None:
     return function._module.device_seconds
 
 
+def bank_conflicts(loaded: Model | Function) -> list[BankUse]:
+    """The statements that have met any on the simulator so far, the costliest first."""
+    from tilefit.reference.simulator.device import SimulatorDevice
+
+    module = loaded._module
+    assert isinstance(module, GpuModule) and isinstance(module._device, SimulatorDevice)
+    return module._device.bank_conflicts()
+
+
 def on_device(function: Function, inputs: Sequence[Array]) -> list[Any]:
     """The inputs as its calls can read them without a copy."""
     module = function._module
@@ -73,6 +84,7 @@ class Model:
     """A module on a device, as `load` returns it."""
 
     def __init__(self, module: CpuModule | GpuModule) -> None:
+        self._module = module
         self._functions: dict[str, Function] = {}
         for number, signature in enumerate(module.header.signatures):
             self._functions |= dict.fromkeys(signature.names, Function(module, number))

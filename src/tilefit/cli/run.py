@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import ArgumentParser, Namespace
 
+from tilefit import api
 from tilefit.cli.calling import add_call_flags, conclude, prepare
 from tilefit.cli.values import format_value
 from tilefit.errors import quote
@@ -20,4 +22,8 @@ def execute(options: Namespace) -> int:
     handled = max(len(options.output), len(options.expect))
     for port, result in zip(call.signature.outputs[handled:], results[handled:], strict=True):
         print(f"result {quote(port.name)}: {format_value(result)}")
+    if options.device == "simulator":
+        from tilefit.reference.simulator.banks import summarize
+
+        print(summarize(api.bank_conflicts(call.function)), file=sys.stderr)
     return status

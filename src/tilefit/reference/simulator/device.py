@@ -59,6 +59,10 @@ class SimulatorDevice(Device):
         with self._lock:
             _bytes(into)[:] = span.memory.handle.download(span)
 
+    def discard(self, span: Span) -> None:
+        with self._lock:
+            span.memory.handle.discard(span)
+
     def load(self, contents: Contents) -> Kernels:
         if any(report.name not in contents.kernel_ir for report in contents.header.kernels):
             raise Error(

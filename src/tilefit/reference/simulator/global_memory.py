@@ -24,8 +24,8 @@ _NOBODY = -1
 class Allocation:
     """Bytes, and which of them hold a value.
 
-    Nothing tells a device that a tensor is dead. So a result counts as the same tensor for as long
-    as launches write the very same span, and as gone once another result overlaps it.
+    Nothing tells a device that a tensor in the arena is dead. So a result counts as the same tensor
+    for as long as launches write the very same span, and as gone once another result overlaps it.
     """
 
     def __init__(self, size: int) -> None:
@@ -37,9 +37,14 @@ class Allocation:
         end = span.offset + span.size
         return [(a, b) for a, b in self._results if max(a, span.offset) < min(b, end)]
 
-    def upload(self, span: Span, data: Array) -> None:
+    def discard(self, span: Span) -> None:
         for result in self._overlapping(span):
             del self._results[result]
+        self.data[span.offset : span.offset + span.size] = POISON
+        self.is_set[span.offset : span.offset + span.size] = False
+
+    def upload(self, span: Span, data: Array) -> None:
+        self.discard(span)
         self.data[span.offset : span.offset + span.size] = data
         self.is_set[span.offset : span.offset + span.size] = True
 

@@ -82,7 +82,9 @@ class Allocator:
                 if self._idle[capacity]:
                     self._lent_bytes += capacity
                     self._most_lent = max(self._most_lent, self._lent_bytes)
-                    return Block(heapq.heappop(self._idle[capacity]), size, self)
+                    block = Block(heapq.heappop(self._idle[capacity]), size, self)
+                    self.device.discard(block.span)
+                    return block
                 self._forget_outgrown()
             self._grow(capacity)
 

@@ -110,6 +110,9 @@ class Device(ABC):
         """Those that a kernel can ask for, smallest first."""
         return (self.target.subgroup,)
 
+    def discard(self, span: Span) -> None:  # noqa: B027
+        """A hint: the span is about to be used anew, so nothing should read what it holds."""
+
     def offers(self, feature: str) -> bool:
         """`feature` is from `KernelReport.features`."""
         return feature in self.target.features
