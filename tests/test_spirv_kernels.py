@@ -213,14 +213,18 @@ def test_cooperative_matrices(is_transposed, width):
     group, quads = thread // 8, [thread * 4, thread * 4 + 64]
     place = ReadMatrix(product, "result", tile, group * 8, 16, is_transposed)
     runs = [start + thread * width for start in range(0, 512, 16 * width)]
+
+    def factor(role, address, pitch):
+        return ReadMatrix(product, role, factors, address, pitch, is_transposed)
+
     body = [
         *(Write(at(factors, x, width), at(source, x, width)) for x in runs),
         *(Write(at(tile, x, 4), at(out, x, 4)) for x in quads),
         Barrier(),
         Assign(total, const(0.5, F32)),
         For(step, 0, 2, [
-            Assign(lhs, ReadMatrix(product, "lhs", factors, group * 128 + step * 8, 16, is_transposed)),
-            Assign(rhs, ReadMatrix(product, "rhs", factors, 256 + step * 8, 32, is_transposed)),
+            Assign(lhs, factor("lhs", group * 128 + step * 8, 16)),
+            Assign(rhs, factor("rhs", 256 + step * 8, 32)),
             Assign(total, MatrixProduct(product, lhs, rhs, total)),
         ]),
         Assign(scale, place),

@@ -6,7 +6,7 @@ from spirv_support import BASELINE, LAVAPIPE, elementwise
 
 from tilefit.ir.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
 from tilefit.ir.narrow_floats import widen
-from tilefit.ir.scalar import apply, bitcast, cast, const, select
+from tilefit.ir.scalar import COMPARISONS, apply, bitcast, cast, const, select
 from tilefit.reference import semantics
 from tilefit.schedule.gpu.emulation.floats import F32_ONLY
 
@@ -85,7 +85,7 @@ def test_integer_ops(dtype, target):
 @pytest.mark.parametrize("source", [I32, U32], ids=str)
 @pytest.mark.parametrize("dtype", [I64, U64], ids=str)
 def test_emulated_ops_on_widened_words(dtype, source):
-    ops, inputs = "add sub mul div rem min max lt le eq ne".split(), pairs_of(source)
+    ops, inputs = ["add", "sub", "mul", "div", "rem", "min", "max", *COMPARISONS], pairs_of(source)
 
     def formulas(x, y):
         x, y = cast(x, dtype), cast(y, dtype)
