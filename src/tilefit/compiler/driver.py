@@ -26,7 +26,8 @@ def compile_source(
     resolved = resolve_target(target, limits)
     options = replace(options, shapes=resolve_shapes(options.shapes))
     observer.progress("Reading the model", 0)
-    workers.start()
+    if not resolved.name.startswith("vulkan"):
+        workers.start()
     # Imported only now, so that the workers load LLVM meanwhile.
     from tilefit.compiler.pipeline import compile_unit
     from tilefit.compiler.source import read_model

@@ -10,34 +10,70 @@ from typing import Any
 
 from tilefit.errors import Error, quote
 from tilefit.runtime import host
-from tilefit.targets.cpu import TARGETS, CpuTarget
+from tilefit.runtime.devices import open_device
+from tilefit.targets import Target, cpu, gpu
+from tilefit.targets.gpu import GpuTarget
+from tilefit.targets.matrix import AMPERE, TF32
 
-_LIMITS = ("shared", "stack")
+_LOCAL_GPUS = ("cuda", "rocm", "vulkan")
+_NAMES = ("cpu", *cpu.TARGETS, *_LOCAL_GPUS, *gpu.TARGETS)
+_TF32 = "+tf32"
+# Below these, not even the plainest kernel can be made.
+_LEAST = {"shared": 0, "stack": 0, "threads": 1, "registers": 32, "subgroup": 1, "binding": 256}
+_LEAST |= {"waves": 1}
 
 
-def _count(value: Any, subject: str) -> int:
+def _count(value: Any, subject: str, least: int = 0) -> int:
     try:
-        if not isinstance(value, bool) and operator.index(value) >= 0:
+        if not isinstance(value, bool) and operator.index(value) >= least:
             return operator.index(value)
     except TypeError:
         pass
-    raise Error(f"{subject} must be a whole number from 0 up, not {quote(value)}")
+    raise Error(f"{subject} must be a whole number from {least} up, not {quote(value)}")
 
 
-def resolve_target(name: str, limits: Mapping[str, int]) -> CpuTarget:
-    if name != "cpu" and name not in TARGETS:
-        close = difflib.get_close_matches(str(name), ["cpu", *TARGETS], n=1)
-        hint = (
-            f"did you mean {close[0]}?" if close else f"the targets are cpu, {', '.join(TARGETS)}"
-        )
+def _named_target(name: str) -> Target:
+    if isinstance(name, str) and name.endswith(_TF32):
+        target = _named_target(name.removesuffix(_TF32))
+        if not isinstance(target, GpuTarget) or target.matrices != AMPERE:
+            raise Error(f"{target.name} has no TF32; CUDA targets have it from sm_80 on")
+        return replace(target, matrices=(*AMPERE, TF32))
+    if name not in _NAMES:
+        close = difflib.get_close_matches(str(name), _NAMES, n=1)
+        hint = f"did you mean {close[0]}?" if close else "`tilefit targets` lists them"
         raise Error(f"unknown target {quote(name)}; {hint}")
-    target = host.best_target() if name == "cpu" else TARGETS[name]
+    if name in _LOCAL_GPUS:
+        return open_device(name).target
+    return host.best_target() if name == "cpu" else cpu.TARGETS.get(name) or gpu.TARGETS[name]
+
+
+def resolve_target(name: str, limits: Mapping[str, int]) -> Target:
+    """A limit on something that the target does not have is met by every kernel."""
+    target = _named_target(name)
     for key in limits:
-        if key not in _LIMITS:
-            raise Error(f"unknown limit {quote(key)}; the limits are {' and '.join(_LIMITS)}")
-    # A CPU kernel uses no shared memory, so it meets any limit on that.
-    counts = {key: _count(value, f"the {key} limit") for key, value in limits.items()}
-    return replace(target, stack_limit=counts.get("stack", target.stack_limit))
+        if key not in _LEAST:
+            raise Error(f"unknown limit {quote(key)}; the limits are {', '.join(_LEAST)}")
+    counts = {key: _count(value, f"the {key} limit", _LEAST[key]) for key, value in limits.items()}
+    target = replace(target, stack_limit=counts.pop("stack", target.stack_limit))
+    return _limited(target, counts) if isinstance(target, GpuTarget) else target
+
+
+def _limited(target: GpuTarget, counts: dict[str, int]) -> GpuTarget:
+    if waves := counts.pop("waves", None):
+        room = max(target.registers_for(waves), _LEAST["registers"])
+        counts["registers"] = min(room, counts.get("registers", room))
+    for key, count in counts.items():
+        own = target.limits[key]
+        if own is None:
+            continue
+        # Vulkan drivers for one chip differ in these, so a user may know of more.
+        if target.backend != "vulkan" or key not in ("shared", "binding", "threads"):
+            count = min(count, own)
+        if key == "subgroup" and count < own:
+            count, target = 1 << count.bit_length() - 1, replace(target, matrices=())
+        changed: dict[str, Any] = {gpu.LIMITS[key]: count}
+        target = replace(target, **changed)
+    return target
 
 
 def resolve_shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:

@@ -7,33 +7,61 @@ from functools import partial
 
 from tilefit.ir.graph import Graph
 from tilefit.schedule.cpu.tiles import panel_width
+from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
+from tilefit.targets.gpu import GpuTarget
+from tilefit.transforms.arrange import arrange_factors
+from tilefit.transforms.attention import fuse_attention
 from tilefit.transforms.axes import split_axes
 from tilefit.transforms.fold import fold
-from tilefit.transforms.fuse import fuse
+from tilefit.transforms.fuse import Fusion, fuse
 from tilefit.transforms.layout import choose_layouts
 from tilefit.transforms.pack import pack_operands
 from tilefit.transforms.small_operands import align_small_operands
-from tilefit.transforms.split_reductions import split_reductions
+from tilefit.transforms.split_depth import split_depth
+from tilefit.transforms.split_reductions import FOR_CPUS, for_gpu, split_reductions
 from tilefit.transforms.views import inline_views
 
-FUSION_LIMITS = (
-    80,
-    10,
-    0,
-)  # the most ops that fusion puts in a kernel, in the order they are tried
+Passes = dict[str, Callable[[Graph], Graph]]
+
+# The most ops that fusion puts in a kernel, in the order they are tried.
+FUSION_LIMITS = (80, 10, 0)
+_OTHER_BINDINGS = 8  # the result, the fault word, and room for pages
 
 
-def graph_passes(
-    target: CpuTarget, most_fused: int = FUSION_LIMITS[0]
-) -> dict[str, Callable[[Graph], Graph]]:
+def graph_passes(target: Target, most_fused: int = FUSION_LIMITS[0]) -> Passes:
+    if isinstance(target, GpuTarget):
+        return _for_gpu(target, most_fused)
+    return _for_cpu(target, most_fused)
+
+
+def _for_cpu(target: CpuTarget, most_fused: int) -> Passes:
     return {
         "fold": fold,
         "inline-views": inline_views,
-        "fuse": partial(fuse, most_ops=most_fused),
+        "fuse": partial(fuse, limits=Fusion(most_fused)),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
-        "split-reductions": split_reductions,
+        "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
         "pack-operands": partial(pack_operands, panel_width=partial(panel_width, target=target)),
+        "align-small-operands": align_small_operands,
+    }
+
+
+def _for_gpu(target: GpuTarget, most_fused: int) -> Passes:
+    fusion, units = Fusion(most_fused, narrow_factors=False), target.machine.units
+    if target.binding_count:
+        fusion = fusion._replace(loads=min(fusion.loads, target.binding_count - _OTHER_BINDINGS))
+    matrix_types = {instruction.operand for instruction in target.matrices}
+    return {
+        "fold": fold,
+        "inline-views": inline_views,
+        "fuse-attention": fuse_attention,
+        "fuse": partial(fuse, limits=fusion),
+        "split-axes": split_axes,
+        "choose-layouts": choose_layouts,
+        "arrange-factors": partial(arrange_factors, matrix_types=matrix_types),
+        "split-depth": partial(split_depth, units=units),
+        "split-reductions": partial(split_reductions, sizes=for_gpu(units)),
         "align-small-operands": align_small_operands,
     }

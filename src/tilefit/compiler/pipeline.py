@@ -8,11 +8,8 @@ from functools import partial
 import numpy as np
 
 from tilefit.artifact.contents import Contents
-from tilefit.backends.cpu.codegen import assemble, entry_module, pool_module
-from tilefit.backends.cpu.objects import read_object
-from tilefit.compiler.fitting import KernelJobs, OverLimitError
+from tilefit.compiler.build import Build, OverLimitError
 from tilefit.compiler.observer import Observer
-from tilefit.compiler.package import package
 from tilefit.compiler.passes import FUSION_LIMITS, graph_passes
 from tilefit.ir.address import volume
 from tilefit.ir.control import Unit
@@ -22,15 +19,16 @@ from tilefit.ir.printer import format_function, format_graph, format_program
 from tilefit.ir.program import Entry, Launch, Program
 from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_graph, verify_program
-from tilefit.runtime import abi, system
+from tilefit.runtime import system
 from tilefit.schedule.memory import Weights, plan_memory
 from tilefit.schedule.nest import flatten
 from tilefit.schedule.serial_nests import flatten_serial
+from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 
 
 def optimize(
-    graph: Graph, target: CpuTarget, observer: Observer, most_fused: int = FUSION_LIMITS[0]
+    graph: Graph, target: Target, observer: Observer, most_fused: int = FUSION_LIMITS[0]
 ) -> Graph:
     passes = {"import": lambda graph: graph, **graph_passes(target, most_fused)}
     for number, (name, run) in enumerate(passes.items()):
@@ -42,18 +40,17 @@ def optimize(
 
 
 class _Scheduled:
-    """A graph whose kernels are on their way through LLVM."""
+    """A graph whose kernels are on their way through the back end."""
 
-    def __init__(
-        self, graph: Graph, jobs: KernelJobs, weights: Weights, observer: Observer
-    ) -> None:
+    def __init__(self, graph: Graph, build: Build, weights: Weights, observer: Observer) -> None:
         self.graph, self.observer = graph, observer
+        self.requirements = (*graph.requirements, *build.requirements(graph))
         self.steps = []
         for number, node in enumerate(graph.nodes):
             observer.progress("Scheduling kernels", 0.4 + 0.6 * number / len(graph.nodes))
             nest, tensors = flatten(node) if isinstance(node, Compute) else flatten_serial(node)
             if volume(nest.axes) != 0:
-                self.steps.append((jobs.job(nest), tensors, node.origins))
+                self.steps.append((build.job(nest, tensors), tensors, node.origins))
         self.memory = plan_memory(graph, weights)
 
     def program(self) -> Program:
@@ -64,7 +61,7 @@ class _Scheduled:
             for job, tensors, origins in self.steps
         ]
         extents = [extent for tensor in graph.outputs for extent in tensor.shape]
-        extents += [e for need in graph.requirements for e in (need.violation, *need.extents)]
+        extents += [e for need in self.requirements for e in (need.violation, *need.extents)]
         for kernel in dict.fromkeys(launch.kernel for launch in launches):
             extents += [*kernel.symbols, kernel.task.extent, kernel.cycles]
         symbols = sorted(find(Symbol, *extents, arena_bytes), key=str)
@@ -73,7 +70,7 @@ class _Scheduled:
             tuple(symbols),
             len(graph.inputs),
             graph.outputs,
-            tuple(graph.requirements),
+            self.requirements,
             arena_bytes,
             max(counts, default=0),
         )
@@ -83,7 +80,7 @@ class _Scheduled:
         return program
 
 
-def compile_unit(unit: Unit, target: CpuTarget, observer: Observer) -> Contents:
+def compile_unit(unit: Unit, target: Target, observer: Observer) -> Contents:
     """Where no plan makes a kernel fit, less is fused into it."""
     for most_fused in FUSION_LIMITS[:-1]:
         with suppress(OverLimitError):
@@ -91,23 +88,34 @@ def compile_unit(unit: Unit, target: CpuTarget, observer: Observer) -> Contents:
     return _compile(unit, target, observer, FUSION_LIMITS[-1])
 
 
-def _compile(unit: Unit, target: CpuTarget, observer: Observer, most_fused: int) -> Contents:
+def _new_build(target: Target, observer: Observer) -> Build:
+    """Only the schedules that are needed are imported."""
+    if isinstance(target, CpuTarget):
+        from tilefit.compiler.cpu import CpuBuild
+
+        return CpuBuild(target, observer)
+    from tilefit.compiler.gpu import GpuBuild
+
+    return GpuBuild(target, observer)
+
+
+def _compile(unit: Unit, target: Target, observer: Observer, most_fused: int) -> Contents:
     observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
-    code = {"pool": assemble(pool_module(target), target)}
-    jobs, weights, scheduled = KernelJobs(target, observer), Weights(), []
+    build = _new_build(target, observer)
+    weights, scheduled = Weights(build.alignment), []
     for number, graph in enumerate(unit.graphs):
         share = 0.5 / len(unit.graphs)
         part = observer.within(f"graph{number}", 0.2 + number * share, share)
-        scheduled.append(_Scheduled(optimize(graph, target, part, most_fused), jobs, weights, part))
+        scheduled.append(
+            _Scheduled(optimize(graph, target, part, most_fused), build, weights, part)
+        )
     observer.progress("Packing weights", 0.7)
     packed = _gather(weights)
-    objects = jobs.finish(observer.within("", 0.8, 0.2))
-    programs = [each.program() for each in scheduled]
-    for number, program in enumerate(programs):
-        name = abi.entry_name(number)
-        code[name] = assemble(entry_module(program, name, target), target)
-    objects |= {name: read_object(future.result()) for name, future in code.items()}
-    return package(unit, programs, objects, packed, target)
+    jobs = list(dict.fromkeys(job for each in scheduled for job, _, _ in each.steps))
+    for number, job in enumerate(jobs):
+        observer.progress("Generating code", 0.8 + 0.2 * number / len(jobs))
+        job.finish()
+    return build.package(unit, [each.program() for each in scheduled], packed)
 
 
 def _gather(weights: Weights) -> memoryview:

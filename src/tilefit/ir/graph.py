@@ -39,6 +39,10 @@ class Tensor:
     def size(self) -> Index:
         return product(self.shape)
 
+    @cached_property
+    def bytes(self) -> Index:
+        return self.size * self.dtype.size
+
 
 @dataclass(frozen=True, eq=False)
 class Load(Scalar):
@@ -88,6 +92,7 @@ class Compute:
     they are undefined, and a later node fills them in. That is all there is to concatenation.
 
     `panel` is set on a contraction once its right operand is packed, that many columns wide.
+    For a GPU it is 1, on the contractions and attention that are to be tiled.
     """
 
     result: Tensor

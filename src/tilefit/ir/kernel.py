@@ -12,7 +12,7 @@ from tilefit.ir.dtypes import BOOL, DType
 from tilefit.ir.index import Axis, Index, Symbol
 from tilefit.ir.matrix import MatrixInstruction
 from tilefit.ir.scalar import Scalar
-from tilefit.ir.term import Term, find
+from tilefit.ir.term import Term, find, walk
 from tilefit.ir.workgroup import AwaitCopies, Barrier, EndCopyGroup, StartCopy, WriteMatrix
 
 
@@ -29,6 +29,9 @@ class Buffer:
     def bytes(self) -> int:
         assert self.size is not None
         return -(-self.size * self.dtype.size // 64) * 64
+
+    def at(self, address: Index) -> Read:
+        return Read(self, address, 1, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,6 +249,17 @@ class Kernel:
         """In one workgroup."""
         assert self.thread is not None and isinstance(self.thread.extent, int)
         return self.thread.extent
+
+    def rewritten(self, step: Callable[[Any, list[Any]], Term | int | None]) -> Kernel:
+        """From the leaves up: `step` gets each term with its new children, and may replace it."""
+        done: dict[Term | int, Term | int] = {}
+        for term in walk(*self.roots):
+            children = [done.get(child, child) for child in term.children]
+            new = step(term, children)
+            if new is None:
+                new = term if children == list(term.children) else term.rebuild(children)
+            done[term] = new
+        return replace(self, body=map_expressions(self.body, lambda x: done.get(x, x)))
 
     @cached_property
     def faults(self) -> list[Fault]:

@@ -112,6 +112,24 @@ def _ignoring_nan(pick: Callable[[Scalar, Scalar], Scalar]) -> Reducer:
     )
 
 
+def softmax_shift(largest: Scalar) -> Scalar:
+    """What a softmax subtracts. Scores of minus infinity throughout get weights of 0."""
+    return select(largest <= -math.inf, 0, largest)
+
+
+def _combine_softmax(a: State, b: State) -> State:
+    largest = apply("max", a[0], b[0])
+    left, right = (apply("exp", state[0] - softmax_shift(largest)) for state in (a, b))
+    return largest, a[1] * left + b[1] * right, a[2] * left + b[2] * right
+
+
+# Takes (score, 1, value). Carries the largest score, and the sums of the weights and of the
+# weighted values, where a weight is exp(score - largest).
+SOFTMAX = Reducer(
+    "softmax",
+    lambda dtype: (const(-math.inf, dtype), const(0, dtype), const(0, dtype)),
+    _combine_softmax,
+)
 MAX_NUMBER, MIN_NUMBER = _ignoring_nan(max_number), _ignoring_nan(min_number)
 SUM = _simple("add", "or", lambda dtype: 0)
 PRODUCT = _simple("mul", "and", lambda dtype: 1)

@@ -54,7 +54,13 @@ class KernelBuilder:
         self._block = outer
 
     def loop(
-        self, stem: str, extent: Index, start: Index = 0, stop: Index | None = None
+        self,
+        stem: str,
+        extent: Index,
+        start: Index = 0,
+        stop: Index | None = None,
+        *,
+        unroll: bool = False,
     ) -> Iterator[Index]:
         """`for i in loop(...)` emits its body once, inside a loop over part of `range(extent)`."""
         stop = extent if stop is None else minimum(stop, extent)
@@ -63,7 +69,7 @@ class KernelBuilder:
         if stop - start == 1:
             yield start
             return
-        statement = For(Axis(self.name(stem), extent), start, stop, [])
+        statement = For(Axis(self.name(stem), extent), start, stop, [], unroll)
         self.add(statement)
         with self._inside(statement.body):
             yield statement.axis
@@ -95,6 +101,16 @@ class KernelBuilder:
             if_true()
         with self._inside(statement.otherwise):
             if_false()
+
+    def when(self, condition: Scalar) -> Iterator[None]:
+        """`for _ in when(...)` emits its body under the condition, if that can hold."""
+        if isinstance(condition, Const):
+            yield from [None] * bool(condition.value)
+            return
+        statement = If(condition, [], [])
+        self.add(statement)
+        with self._inside(statement.body):
+            yield
 
     def let(self, stem: str, value: Scalar, lanes: int | None = None) -> Register:
         register = Register(self.name(stem), value.dtype, lanes or value.lanes)

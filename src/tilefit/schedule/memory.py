@@ -9,8 +9,6 @@ from tilefit.ir.graph import Graph, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.program import Place
 
-ALIGNMENT = 64
-
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -21,15 +19,16 @@ class MemoryPlan:
 class Weights:
     """The constants of a whole module, one after another."""
 
-    def __init__(self) -> None:
+    def __init__(self, alignment: int) -> None:
+        self.alignment = alignment
         self.offsets: dict[Tensor, int] = {}
         self.size = 0
 
     def place(self, tensor: Tensor) -> Place:
         if tensor not in self.offsets:
             self.offsets[tensor] = self.size
-            self.size += ix.estimate(_aligned_bytes(tensor))
-        return Place("weights", self.offsets[tensor])
+            self.size += ix.estimate(_aligned_bytes(tensor, self.alignment))
+        return Place("weights", self.offsets[tensor], tensor.bytes)
 
 
 @dataclass(eq=False)
@@ -43,11 +42,11 @@ class _Block:
     span: tuple[int, int] = (0, 0)  # where it lies at typical sizes
 
 
-def _aligned_bytes(tensor: Tensor) -> Index:
-    size = ix.ceildiv(tensor.size * tensor.dtype.size, ALIGNMENT)
+def _aligned_bytes(tensor: Tensor, alignment: int) -> Index:
+    size = ix.ceildiv(tensor.bytes, alignment)
     if any(atom.interval[0] < 0 for atoms in ix.terms(size) for atom in atoms):
         size = ix.Max((0, size))  # `_cover` needs terms that are never negative
-    return size * ALIGNMENT
+    return size * alignment
 
 
 def _cover(extents: list[Index]) -> Index:
@@ -68,7 +67,7 @@ def _arrange(blocks: list[_Block], steps: int) -> Index:
         return list(dict.fromkeys(b for step in live[block.first : block.last + 1] for b in step))
 
     for block in sorted(blocks, key=lambda block: -ix.estimate(block.size)):
-        size, start = max(ix.estimate(block.size), ALIGNMENT), 0
+        size, start = max(ix.estimate(block.size), 1), 0
         for low, high in sorted(other.span for other in neighbours(block)):
             if start + size <= low:
                 break
@@ -83,8 +82,8 @@ def _arrange(blocks: list[_Block], steps: int) -> Index:
 
 
 def plan_memory(graph: Graph, weights: Weights) -> MemoryPlan:
-    places = {tensor: Place("input", n) for n, tensor in enumerate(graph.inputs)}
-    places |= {tensor: Place("output", n) for n, tensor in enumerate(graph.outputs)}
+    places = {tensor: Place("input", n, tensor.bytes) for n, tensor in enumerate(graph.inputs)}
+    places |= {tensor: Place("output", n, tensor.bytes) for n, tensor in enumerate(graph.outputs)}
     # A node completes its base in place, so the pieces of a concatenation share the last one's.
     owner: dict[Tensor, Tensor] = {}
     for node in reversed(graph.nodes):
@@ -97,10 +96,11 @@ def plan_memory(graph: Graph, weights: Weights) -> MemoryPlan:
             if tensor in places:
                 continue
             if tensor.data is None:
-                blocks.setdefault(tensor, _Block(_aligned_bytes(tensor), step, step)).last = step
+                size = _aligned_bytes(tensor, weights.alignment)
+                blocks.setdefault(tensor, _Block(size, step, step)).last = step
             else:
                 places[tensor] = weights.place(tensor)
     arena_bytes = _arrange(list(blocks.values()), len(graph.nodes))
-    places |= {tensor: Place("arena", block.offset) for tensor, block in blocks.items()}
+    places |= {x: Place("arena", block.offset, x.bytes) for x, block in blocks.items()}
     places |= {piece: places[whole] for piece, whole in owner.items()}
     return MemoryPlan(places, arena_bytes)

@@ -16,6 +16,7 @@ from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, find, rewrite, substitute
+from tilefit.transforms.attention import is_attention
 from tilefit.transforms.axes import respace_body, swap_axes
 from tilefit.transforms.recognize import main_address, reduces_along_memory, row_axes
 
@@ -24,7 +25,7 @@ from tilefit.transforms.recognize import main_address, reduces_along_memory, row
 class Nest:
     """`store = body` at each point of `axes`, which are in the order of the stored addresses."""
 
-    family: Literal["map", "row", "contraction", "ordered", "sort"]
+    family: Literal["map", "row", "contraction", "attention", "ordered", "sort"]
     buffers: tuple[Buffer, ...]
     axes: tuple[Axis, ...]
     store: Read
@@ -35,6 +36,20 @@ class Nest:
     def reductions(self) -> list[Reduce]:
         """Inner ones come first."""
         return find(Reduce, self.body)
+
+    def with_pages(self, paged: Sequence[bool]) -> Nest:
+        """The nest with these of its buffers bound in pages."""
+        if not any(paged):
+            return self
+        new = {b: replace(b, is_paged=each) for b, each in zip(self.buffers, paged, strict=True)}
+
+        def step(term: Term) -> Read | None:
+            return (
+                new[term.buffer].at(rewrite(term.address, step)) if isinstance(term, Read) else None
+            )
+
+        store, body = rewrite(self.store, step), rewrite(self.body, step)
+        return replace(self, buffers=tuple(new.values()), store=store, body=body)
 
 
 def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
@@ -60,8 +75,11 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
     if not _is_native(node.result):
         body = narrow(body, node.result.dtype)
     is_row = reduces_along_memory(node) or (find(Reduce, body) and row_axes(node) != node.axes)
+    tiled: Literal["attention", "contraction"] = (
+        "attention" if is_attention(body) else "contraction"
+    )
     nest = Nest(
-        "contraction" if node.panel else "row" if is_row else "map",
+        tiled if node.panel else "row" if is_row else "map",
         tuple(buffers.values()),
         outermost_first(node.axes, node.address),
         Read(buffers[node.result], node.address, 1, None),

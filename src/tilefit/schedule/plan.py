@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from tilefit.ir.index import Index
+from tilefit.ir.index import Axis, Index
 from tilefit.ir.kernel import Buffer, Kernel
 from tilefit.schedule.builder import KernelBuilder
 from tilefit.schedule.nest import Nest
@@ -42,6 +42,9 @@ class Plan(ABC):
     def kernel(self, name: str) -> Kernel:
         builder = KernelBuilder()
         self.emit(builder)
+        return self.finish(name, builder)
+
+    def finish(self, name: str, builder: KernelBuilder, thread: Axis | None = None) -> Kernel:
         return Kernel(
             name,
             self.nest.buffers,
@@ -51,4 +54,5 @@ class Plan(ABC):
             self.cycles(),
             self.describe(),
             self.is_fallback,
+            thread,
         )

@@ -43,40 +43,43 @@ class Lanes:
         self.count = count
         self.lane = axis("lane", count)
 
+    def lowering(self, bounds: Sequence[Bound]) -> Lowering:
+        return Lowering(self, bounds)
+
     def value(self, scalar: Scalar, bounds: Bounds = ()) -> Scalar:
-        return _Lowering(self, bounds).value(scalar)
+        return self.lowering(bounds).value(scalar)
 
     def write(self, place: Read, scalar: Scalar, bounds: Bounds = ()) -> None:
-        _Lowering(self, bounds).write(place, scalar)
+        self.lowering(bounds).write(place, scalar)
 
 
-class _Lowering:
+class Lowering:
     def __init__(self, lanes: Lanes, bounds: Sequence[Bound]) -> None:
         self.lanes, self.builder, self.count = lanes, lanes.builder, lanes.count
         self.bounds = undecided(bounds)
         self._done: dict[Term, Scalar] = {}
-        self._single_lanes: dict[int, _Lowering] = {}
+        self._single_lanes: dict[int, Lowering] = {}
 
-    def _varies(self, term: Term | int) -> bool:
+    def varies(self, term: Term | int) -> bool:
         return self.lanes.lane in free(term)
 
-    def _stride(self, index: Index) -> Index | None:
+    def stride(self, index: Index) -> Index | None:
         lane = self.lanes.lane
         return stride_along(index, lane) if isinstance(lane, Axis) else 0
 
-    def _lane(self, lane: int) -> _Lowering:
+    def single_lane(self, lane: int) -> Lowering:
         """The lowering of one lane on its own."""
         if lane not in self._single_lanes:
             at = {self.lanes.lane: lane}
             bounds = [(substitute(index, at), extent) for index, extent in self.bounds or ()]
-            self._single_lanes[lane] = _Lowering(self.lanes, bounds)
+            self._single_lanes[lane] = self.lanes.lowering(bounds)
         return self._single_lanes[lane]
 
-    def _lane_by_lane(self, scalar: Scalar) -> Scalar:
+    def lane_by_lane(self, scalar: Scalar) -> Scalar:
         singles = (substitute(scalar, {self.lanes.lane: lane}) for lane in range(self.count))
-        return Stack(tuple(self._lane(n).value(single) for n, single in enumerate(singles)))
+        return Stack(tuple(self.single_lane(n).value(single) for n, single in enumerate(singles)))
 
-    def _index(self, index: Index) -> Index:
+    def index(self, index: Index) -> Index:
         """The index in lane 0."""
 
         def step(term: Term) -> Index | None:
@@ -85,71 +88,75 @@ class _Lowering:
             # A bound on an index cannot guard the loads that give that index.
             earlier = [bound for bound in self.bounds or () if term not in free(bound[0])]
             is_bounded = len(earlier) < len(self.bounds or ())
-            lowering = _Lowering(self.lanes, earlier) if is_bounded else self
+            lowering = self.lanes.lowering(earlier) if is_bounded else self
             return Dynamic(lowering.value(term.value), term.extent)
 
         return rewrite(substitute(index, {self.lanes.lane: 0}), step)
 
-    def _mask(self, bounds: Bounds | None) -> Scalar:
+    def mask(self, bounds: Bounds | None) -> Scalar:
         if bounds is None:
             return _FALSE
-        uniform = holds([(self._index(i), n) for i, n in bounds if not self._varies(i)])
+        uniform = holds([(self.index(i), n) for i, n in bounds if not self.varies(i)])
         masks = [] if uniform is _TRUE else [uniform]
         for index, extent in bounds:
-            if self._stride(index) == 1:
-                first = self._index(index)
+            if self.stride(index) == 1:
+                first = self.index(index)
                 if not at_most(index + 1, extent):
                     masks.append(LanesBelow(extent - first, self.count))
                 if not at_most(0, index):
                     masks.append(~LanesBelow(-first, self.count))
-            elif self._varies(index):
+            elif self.varies(index):
                 masks.append(
                     cast(self.value(IndexValue(index)), U64) < cast(index_value(extent), U64)
                 )
         return reduce(Scalar.__and__, masks) if masks else _TRUE
 
+    def optional_mask(self) -> Scalar | None:
+        mask = self.mask(self.bounds)
+        return None if mask is _TRUE else mask
+
     def _any_lane(self) -> Scalar:
         """Whether some lane is wanted."""
         bounds = self.bounds or ()
-        varying = [index for index, _ in bounds if self._varies(index)]
-        if len(varying) > 1 or any(self._stride(index) != 1 for index in varying):
-            lanes = (self._lane(lane) for lane in range(self.count))
-            return reduce(Scalar.__or__, (lane._mask(lane.bounds) for lane in lanes))
-        slack = [self.count - 1 if self._varies(index) else 0 for index, _ in bounds]
-        wide = [(self._index(i) + s, n + s) for (i, n), s in zip(bounds, slack, strict=True)]
-        nonempty = [(0, extent) for index, extent in bounds if self._varies(index)]
+        varying = [index for index, _ in bounds if self.varies(index)]
+        if len(varying) > 1 or any(self.stride(index) != 1 for index in varying):
+            lanes = (self.single_lane(lane) for lane in range(self.count))
+            return reduce(Scalar.__or__, (lane.mask(lane.bounds) for lane in lanes))
+        slack = [self.count - 1 if self.varies(index) else 0 for index, _ in bounds]
+        wide = [(self.index(i) + s, n + s) for (i, n), s in zip(bounds, slack, strict=True)]
+        nonempty = [(0, extent) for index, extent in bounds if self.varies(index)]
         return holds([*wide, *nonempty])
 
     def value(self, scalar: Scalar) -> Scalar:
         if self.bounds is None:
             return const(0, scalar.dtype)
         if scalar not in self._done:
-            self._done[scalar] = self._lower(scalar)
+            self._done[scalar] = self.lower(scalar)
         return self._done[scalar]
 
-    def _lower(self, scalar: Scalar) -> Scalar:
+    def lower(self, scalar: Scalar) -> Scalar:
         match scalar:
             case Apply(op, operands):
                 values = [self.value(operand) for operand in operands]
                 return EXPANSIONS[op](*values) if op in EXPANSIONS else scalar.rebuild(values)
             case IndexValue(index):
-                stride = self._stride(index)
+                stride = self.stride(index)
                 if not isinstance(stride, int):
-                    return self._lane_by_lane(scalar)
+                    return self.lane_by_lane(scalar)
                 steps = Stack(tuple(const(stride * lane, I64) for lane in range(self.count)))
-                first = index_value(self._index(index))
+                first = index_value(self.index(index))
                 return first + steps if stride else first
             case Read(buffer, address, 1):
-                stride = self._stride(address)
+                stride = self.stride(address)
                 if stride not in (0, 1):
-                    return self._lane_by_lane(scalar)
-                mask = self._mask(self.bounds) if stride else self._any_lane()
+                    return self.lane_by_lane(scalar)
+                mask = self.mask(self.bounds) if stride else self._any_lane()
                 width = self.count if stride else 1
-                return Read(buffer, self._index(address), width, None if mask is _TRUE else mask)
+                return Read(buffer, self.index(address), width, None if mask is _TRUE else mask)
             case Within():
                 return self._guarded(scalar)
-            case Checked() if self._varies(scalar):
-                return self._lane_by_lane(scalar)
+            case Checked() if self.varies(scalar):
+                return self.lane_by_lane(scalar)
             case Checked(value, extent, message):
                 position = self.builder.let("position", self.value(value))
                 inside = cast(position, U64) < cast(index_value(extent), U64)
@@ -159,27 +166,27 @@ class _Lowering:
         return scalar
 
     def _guarded(self, guard: Within) -> Scalar:
-        inner = _Lowering(self.lanes, (*(self.bounds or ()), *guard.bounds))
+        inner = self.lanes.lowering((*(self.bounds or ()), *guard.bounds))
         value = inner.value(guard.value)
         is_zero = isinstance(guard.fill, Const) and guard.fill is const(0, guard.dtype)
         if is_zero and isinstance(guard.value, Read) and value.lanes == self.count:
             return value  # a masked read gives zeros already
-        return select(self._mask(guard.bounds), value, self.value(guard.fill))
+        return select(self.mask(guard.bounds), value, self.value(guard.fill))
 
     def write(self, place: Read, scalar: Scalar) -> None:
         if self.bounds is None:
             return
         value = self.value(scalar)
-        if self._stride(place.address) == 1 or not self._varies(place):
-            self._write(place, value, self.count if self._varies(place) else 1)
+        if self.stride(place.address) == 1 or not self.varies(place):
+            self._write(place, value, self.count if self.varies(place) else 1)
             return
         vector = self.builder.let("scattered", value, self.count)
         for lane in range(self.count):
             single = substitute(place, {self.lanes.lane: lane})
-            self._lane(lane)._write(single, Shuffle(vector, (lane,)), 1)
+            self.single_lane(lane)._write(single, Shuffle(vector, (lane,)), 1)
 
     def _write(self, place: Read, value: Scalar, width: int) -> None:
-        mask = self._mask(self.bounds)
+        mask = self.mask(self.bounds)
         lane_mask = mask if mask.lanes > 1 else None
-        write = Write(Read(place.buffer, self._index(place.address), width, lane_mask), value)
+        write = Write(Read(place.buffer, self.index(place.address), width, lane_mask), value)
         self.builder.branch(mask if lane_mask is None else _TRUE, lambda: self.builder.add(write))

@@ -57,6 +57,11 @@ class GpuTarget:
     def chip(self) -> str:
         return self.name.partition(":")[2]
 
+    def registers_for(self, waves: int) -> int:
+        """The most that a thread may use if each SIMD unit is to hold so many subgroups."""
+        simds = 2 if self.backend == "rocm" and self.subgroup == 32 else 4
+        return self.machine.registers // (simds * self.subgroup * waves) // 8 * 8
+
     @property
     def limits(self) -> dict[str, int | None]:
         """Under the names that `--limit` takes."""

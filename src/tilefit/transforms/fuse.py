@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from tilefit.ir.address import axes_in, points
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
@@ -15,14 +16,23 @@ from tilefit.ir.index import Axis, Division, estimate
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
+from tilefit.transforms.attention import is_attention
 from tilefit.transforms.axes import becomes_affine, respace_body, split_node
 from tilefit.transforms.recognize import contraction
 from tilefit.transforms.views import element_at
 
-_MOST_LOADS = 32
 _MOST_DIVISIONS = 12
 _MOST_COPIES = 3
 _CHEAP_OPS = 4
+
+
+class Fusion(NamedTuple):
+    """The most that goes into one kernel."""
+
+    ops: int
+    loads: int = 32
+    # Whether a product may compute its narrow factors. Matrix instructions need them stored.
+    narrow_factors: bool = True
 
 
 @dataclass(eq=False)
@@ -47,8 +57,8 @@ class _Use:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, most_ops: int) -> None:
-        self.most_ops = most_ops
+    def __init__(self, graph: Graph, limits: Fusion) -> None:
+        self.limits = limits
         self.uses: defaultdict[Tensor, dict[_Use, None]] = defaultdict(dict)
         self.stored = {*graph.pinned, *(node.base for node in graph.nodes)}
         # Tensors that come from a reduction by elementwise steps, so its kernel could compute them.
@@ -75,7 +85,7 @@ class _Fuser:
         if not uses and node.result not in self.stored:
             return None
         reduces = bool(find(Reduce, node.body))
-        contracts = reduces and contraction(split_node(node)) is not None
+        contracts = reduces and (is_attention(node.body) or bool(contraction(split_node(node))))
         if not self._may_inline(node, uses, reduces=reduces, contracts=contracts):
             row = frozenset(node.axes) if reduces else None
             group = _Group(node, row=row, contracts=contracts)
@@ -117,7 +127,7 @@ class _Fuser:
             return False
         copies = len({(use.group, use.load) for use in uses})
         if copies > (1 if reduces else _MOST_COPIES) or not all(
-            _has_room(node, u, self.most_ops) for u in uses
+            _has_room(node, u, self.limits) for u in uses
         ):
             return False
         if node.loads and any(points(axes_in(u.load)) > estimate(node.result.size) for u in uses):
@@ -129,8 +139,10 @@ class _Fuser:
     def _may_inline_elementwise(self, node: Compute, uses: list[_Use], copies: int) -> bool:
         size = estimate(node.result.size)
         has_other_host = node.result in self.after_reduction
+        is_kept = node.result.dtype.size < 4 and not self.limits.narrow_factors
         for use in uses:
-            if use.group.contracts and use.in_reduction and (has_other_host or copies > 1):
+            is_factor = use.group.contracts and use.in_reduction
+            if is_factor and (has_other_host or copies > 1 or is_kept):
                 return False
             is_spread = points(axes_in(use.load)) < points(use.group.root.axes)
             if is_spread and node.loads and not (has_other_host and copies == 1):
@@ -150,10 +162,10 @@ def _op_count(node: Compute) -> int:
     return len(find(Apply, node.body))
 
 
-def _has_room(node: Compute, use: _Use, most_ops: int) -> bool:
+def _has_room(node: Compute, use: _Use, limits: Fusion) -> bool:
     return (
-        use.group.ops + _op_count(node) <= most_ops
-        and use.group.loads + len(node.loads) <= _MOST_LOADS
+        use.group.ops + _op_count(node) <= limits.ops
+        and use.group.loads + len(node.loads) <= limits.loads
         and len(find(Division, use.load, node.body)) <= _MOST_DIVISIONS
     )
 
@@ -192,7 +204,7 @@ def _assemble(group: _Group) -> Compute:
     return replace(group.root, body=rewrite(group.root.body, step), origins=tuple(origins))
 
 
-def fuse(graph: Graph, most_ops: int) -> Graph:
-    fuser = _Fuser(graph, most_ops)
+def fuse(graph: Graph, limits: Fusion) -> Graph:
+    fuser = _Fuser(graph, limits)
     groups = {n: fuser.visit(n) for n in reversed(graph.nodes) if isinstance(n, Compute)}
     return graph.map(lambda node: _assemble(group) if (group := groups[node]) else node)

@@ -14,6 +14,7 @@ from tilefit.ir.address import axes_in, points, typical_stride
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, rewrite
+from tilefit.transforms.attention import Attention, is_attention
 from tilefit.transforms.recognize import contraction, main_load
 
 T = TypeVar("T")
@@ -27,7 +28,8 @@ def _permute(items: Sequence[T], order: Order) -> tuple[T, ...]:
 def _preferred_order(node: Compute) -> Order:
     moving = [axes_in(index) for index in node.indices]
     dimensions = range(node.result.rank)
-    if found := contraction(node):
+    found = Attention.of(node.body, node.axes) if is_attention(node.body) else contraction(node)
+    if found:
         return tuple(sorted(dimensions, key=lambda d: not moving[d].isdisjoint(found.columns)))
     access = main_load(node.body)
     if access is None or access.tensor.data is not None:

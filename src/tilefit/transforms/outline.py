@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over
+from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Compute, Graph, Node, Tensor, plain_compute
 from tilefit.ir.index import Axis, Shape
 from tilefit.ir.scalar import Scalar
@@ -26,12 +27,13 @@ class Outliner:
         value: Scalar,
         axes: Sequence[Axis],
         then: Callable[[Compute], Compute] = lambda node: node,
+        dtype: DType | None = None,
     ) -> Tensor:
         """`value` over `axes`, in that order. `then` may rewrite the new node in its turn."""
         shape = tuple(axis.extent for axis in axes)
         body = substitute(value, dict(zip(axes, axes_over("i", shape), strict=True)))
         if (body, shape) not in self._stored:
-            node = plain_compute(Tensor(value.dtype, shape), body, self.origins)
+            node = plain_compute(Tensor(dtype or value.dtype, shape), body, self.origins)
             folded = evaluate(node)
             if folded is None:
                 self.nodes.append(then(node))

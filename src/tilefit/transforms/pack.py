@@ -21,6 +21,7 @@ from tilefit.ir.address import (
     spread,
     volume,
 )
+from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.reduction import SUM, reduce
@@ -40,7 +41,7 @@ def pack_operands(graph: Graph, panel_width: Callable[[Contraction], int]) -> Gr
             return node
         found = _facing_the_store(found, node)
         width = panel_width(found)
-        lhs = _with_depth_innermost(found, outliner)
+        lhs = with_depth_innermost(found, outliner)
         depth = outermost_first(found.total.axes, main_address(lhs))
         column = Axis("n", volume(found.columns))
         merge = spread(column, found.columns)
@@ -87,7 +88,9 @@ def _panels(
     return packed[*batch, *which, *depth, column % width]
 
 
-def _with_depth_innermost(found: Contraction, outliner: Outliner) -> Scalar:
+def with_depth_innermost(
+    found: Contraction, outliner: Outliner, dtype: DType | None = None
+) -> Scalar:
     """The left operand, copied if that gives the inner loop a longer run of memory to walk."""
     lhs, depth = found.lhs, set(found.total.axes)
     guard = found.guarded_lhs
@@ -123,6 +126,6 @@ def _with_depth_innermost(found: Contraction, outliner: Outliner) -> Scalar:
     at = [index + start for index, start in zip(axes, starts, strict=True)]
     value = within([(at[d], source.shape[d]) for d in padded], source[at], fill)
     order = [d for d in order if isinstance(axes[d], Axis)]
-    copy = outliner.store(value, only_axes(axes[d] for d in order))
+    copy = outliner.store(value, only_axes(axes[d] for d in order), dtype=dtype)
     others = [bound for bound in guard.bounds if bound not in [sides[d] for d in padded]]
     return within(others, copy[[access.indices[d] - starts[d] for d in order]], fill)

@@ -13,6 +13,7 @@ from tilefit.ir.index import Axis, estimate
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
+from tilefit.transforms.attention import is_attention
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 from tilefit.transforms.recognize import (
     is_constant,
@@ -54,7 +55,7 @@ def _is_free(value: Scalar, axes: tuple[Axis, ...]) -> bool:
 
 
 def _align(node: Compute, outliner: Outliner) -> Compute:
-    if not node.panel and reduces_along_memory(node):
+    if is_attention(node.body) or (not node.panel and reduces_along_memory(node)):
         return node
     vector = _vector_axes(node)
     reduced = [] if node.panel else [a for total in find(Reduce, node.body) for a in total.axes]

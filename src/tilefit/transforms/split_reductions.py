@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from tilefit.ir.address import axes_in, axis, contiguous_run, only_axes, outermost_first, points
 from tilefit.ir.graph import Compute, Graph
@@ -14,39 +15,58 @@ from tilefit.ir.term import Term, find, rewrite, substitute
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 from tilefit.transforms.recognize import contraction, main_address, reduces_along_memory, row_axes
 
-_LONG = 1024
 _SHORT_RUN = 64
-_FEW_ROWS = 8
-_ONE_THREAD = 1 << 16  # elements that are not worth sharing out
-_CHUNK = 4096
-_STRIDED_CHUNK = 8  # rows that are read side by side; prefetchers follow few more
 
 
-def split_reductions(graph: Graph) -> Graph:
-    return rewrite_nodes(graph, _split)
+class Sizes(NamedTuple):
+    """Where a kind of target stops liking a reduction whole, and the parts that it likes."""
+
+    long: int  # terms, for one thread to take with a stride
+    too_long: int  # terms of a row, unless there are `many_rows`
+    many_rows: int
+    chunk: int
+    strided_chunk: int
+    many_columns: int | None  # so many reductions side by side are never split
+    skips_contractions: bool  # all of them, since they are packed later
 
 
-def _suits_one_kernel(node: Compute, total: Reduce) -> bool:
-    length = points(total.axes)
-    if length >= _ONE_THREAD and points(row_axes(node)) < _FEW_ROWS:
+# A CPU reads eight rows side by side; prefetchers follow few more.
+FOR_CPUS = Sizes(1024, 1 << 16, 8, 4096, 8, None, skips_contractions=True)
+
+
+def for_gpu(units: int) -> Sizes:
+    return Sizes(256, 1 << 15, units, 4096, 32, units * 512, skips_contractions=False)
+
+
+def split_reductions(graph: Graph, sizes: Sizes) -> Graph:
+    return rewrite_nodes(graph, partial(_split, sizes=sizes))
+
+
+def _suits_one_kernel(node: Compute, total: Reduce, sizes: Sizes) -> bool:
+    length, rows = points(total.axes), row_axes(node)
+    if length >= sizes.too_long and points(rows) < sizes.many_rows:
         return False
     if not reduces_along_memory(node):
-        return row_axes(node) == node.axes and length < _LONG
-    return length < _LONG or points(contiguous_run(main_address(total), total.axes)) >= _SHORT_RUN
+        is_wide = sizes.many_columns is not None and points(rows) >= sizes.many_columns
+        return rows == node.axes and (length < sizes.long or is_wide)
+    run = contiguous_run(main_address(total), total.axes)
+    return length < sizes.long or points(run) >= _SHORT_RUN
 
 
-def _split(node: Compute, outliner: Outliner) -> Compute:
+def _split(node: Compute, outliner: Outliner, sizes: Sizes) -> Compute:
     reductions = find(Reduce, node.body)
-    if all(_suits_one_kernel(node, total) for total in reductions) or contraction(node):
+    if node.panel or all(_suits_one_kernel(node, total, sizes) for total in reductions):
+        return node
+    if sizes.skips_contractions and contraction(node):
         return node
     if len(reductions) == 1 and row_axes(node) == node.axes:
         (total,) = reductions
-        staged = _in_two_stages(total, node, outliner)
+        staged = _in_two_stages(total, node, outliner, sizes)
         return replace(node, body=rewrite(node.body, {total: staged}.get))
-    return replace(node, body=_store_statistics(node, outliner))
+    return replace(node, body=_store_statistics(node, outliner, sizes))
 
 
-def _store_statistics(node: Compute, outliner: Outliner) -> Scalar:
+def _store_statistics(node: Compute, outliner: Outliner, sizes: Sizes) -> Scalar:
     """Store each reduction, with all that follows it on the same row."""
     rows = row_axes(node)
 
@@ -62,12 +82,12 @@ def _store_statistics(node: Compute, outliner: Outliner) -> Scalar:
         if isinstance(term, Reduce):
             term = term.rebuild([rewrite(value, step) for value in term.values])
         axes = outermost_first(rows, main_address(term))
-        return outliner.store(term, axes, partial(_split, outliner=outliner))[axes]
+        return outliner.store(term, axes, partial(_split, outliner=outliner, sizes=sizes))[axes]
 
     return rewrite(node.body, step)
 
 
-def _in_two_stages(total: Reduce, node: Compute, outliner: Outliner) -> Scalar:
+def _in_two_stages(total: Reduce, node: Compute, outliner: Outliner, sizes: Sizes) -> Scalar:
     """A first stage keeps some axes as parallel ones, and so reads memory in order."""
     address = main_address(total)
     if len(total.values) > 1 or total.reducer.in_order:
@@ -78,7 +98,7 @@ def _in_two_stages(total: Reduce, node: Compute, outliner: Outliner) -> Scalar:
     if lanes == axes:
         return total
     outer, *inner = (item for item in axes if item not in lanes)
-    size = _CHUNK if run and not lanes else _STRIDED_CHUNK
+    size = sizes.chunk if run and not lanes else sizes.strided_chunk
     if not inner and at_most(outer.extent, size):
         inner, kept = [outer], lanes
     elif not inner:
@@ -92,6 +112,7 @@ def _in_two_stages(total: Reduce, node: Compute, outliner: Outliner) -> Scalar:
     order = outermost_first((*node.axes, *kept), address)
     first = outliner.store(reduce(total.reducer, inner, (value,)), order)
     second = reduce(total.reducer, kept, (first[order],))
-    if isinstance(second, Reduce) and _LONG * _STRIDED_CHUNK <= points(kept) < points(axes):
-        return _in_two_stages(second, node, outliner)
+    is_still_long = sizes.long * sizes.strided_chunk <= points(kept) < points(axes)
+    if isinstance(second, Reduce) and is_still_long:
+        return _in_two_stages(second, node, outliner, sizes)
     return second

@@ -17,13 +17,12 @@ from tilefit.ir.kernel import Read
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Bound, Dynamic, Scalar, Within, within
 from tilefit.ir.term import Term, find, rewrite, substitute
+from tilefit.schedule.accumulating import accumulate, start_state
 from tilefit.schedule.builder import KernelBuilder, holds
 from tilefit.schedule.cpu.sweep import (
     Vector,
-    accumulate,
     lane_count,
     nest_cycles,
-    start_state,
     sweep,
 )
 from tilefit.schedule.nest import Nest

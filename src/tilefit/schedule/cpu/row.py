@@ -11,17 +11,15 @@ from functools import cached_property
 
 from tilefit.ir.address import axes_in, points, spread, volume
 from tilefit.ir.index import Axis, Index
-from tilefit.ir.kernel import Register, Shuffle
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Scalar, is_costly, within
 from tilefit.ir.term import Term, rewrite, substitute, walk
+from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
 from tilefit.schedule.builder import KernelBuilder
 from tilefit.schedule.cpu.sweep import (
     Vector,
-    accumulate,
     lane_count,
     nest_cycles,
-    start_state,
     sweep,
 )
 from tilefit.schedule.nest import Nest
@@ -109,7 +107,7 @@ class RowPlan(Plan):
         at: dict[Axis, Index],
         known: dict[Term, Scalar],
         keep: Scalar | None,
-    ) -> Register:
+    ) -> Scalar:
         *outer, last = total.axes
         unroll = 1 if any(map(is_costly, walk(*total.values))) else self.unroll
         unroll = min(unroll, max(points([last]) // lanes.count, 1))
@@ -133,17 +131,7 @@ class RowPlan(Plan):
             sweep(lanes, last.extent, unroll, step)
         for other in states[1:]:
             accumulate(lanes, total, states[0], tuple(other))
-        return _across_lanes(lanes.builder, total, states[0])
-
-
-def _across_lanes(builder: KernelBuilder, total: Reduce, state: Sequence[Register]) -> Register:
-    while half := state[0].lanes // 2:
-        low, high = (
-            tuple(Shuffle(part, tuple(range(start, start + half))) for part in state)
-            for start in (0, half)
-        )
-        state = [builder.let("acc", value) for value in total.reducer.combine(low, high)]
-    return state[total.pick]
+        return across_lanes(lanes.builder, total, states[0])[total.pick]
 
 
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 from tilefit.ir.address import volume
 from tilefit.ir.index import Index, ceildiv, total
-from tilefit.ir.kernel import Register
-from tilefit.ir.reduction import SUM, Reduce, State
-from tilefit.ir.scalar import Apply, Scalar, apply, is_costly
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import Scalar, is_costly
 from tilefit.ir.term import find, walk
 from tilefit.schedule.builder import less
 from tilefit.schedule.nest import Nest
@@ -57,23 +56,6 @@ def sweep(
 
     if extent % step != 0:
         builder.branch(less(extent - 1, (which + 1) * size) if chunk else less(0, 1), tail)
-
-
-def accumulate(lanes: Lanes, total: Reduce, state: Sequence[Register], values: State) -> None:
-    """Combine lowered `values` into `state`."""
-    term = values[0]
-    if total.reducer is SUM and isinstance(term, Apply) and term.op == "mul":
-        combined: State = (apply("fma", *term.operands, state[0]),)
-    else:
-        combined = total.reducer.combine(tuple(state), values)
-    if len(state) > 1:  # each part is computed from the old values of all
-        combined = tuple(lanes.builder.let("next", value) for value in combined)
-    for register, value in zip(state, combined, strict=True):
-        lanes.builder.assign(register, value)
-
-
-def start_state(lanes: Lanes, total: Reduce) -> list[Register]:
-    return [lanes.builder.let("acc", identity, lanes.count) for identity in total.identities]
 
 
 def lane_count(nest: Nest, target: CpuTarget) -> int:

@@ -1,0 +1,62 @@
+"""What the pipeline needs of a back end: kernels that fit, and a module made of them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Protocol
+
+from tilefit.artifact.contents import Contents
+from tilefit.errors import Error
+from tilefit.ir.control import Unit
+from tilefit.ir.graph import Graph, Requirement, Tensor
+from tilefit.ir.kernel import Kernel
+from tilefit.ir.program import Launch, Program
+from tilefit.schedule.nest import Nest
+
+_MOST_SOURCES = 32
+
+
+class OverLimitError(Error):
+    """Even a kernel's plainest plan is over a limit."""
+
+    @staticmethod
+    def of(name: str, need: str, limit: str, allowed: int, enough: int) -> OverLimitError:
+        problem = f"{name} needs {need} at the least, and the limit is {allowed}"
+        return OverLimitError(f"{problem}; raise it with --limit {limit}={enough}")
+
+
+class Job(Protocol):
+    """It starts on its best plan at once, so that code is generated while others are scheduled."""
+
+    kernel: Kernel
+
+    def finish(self) -> None:
+        """Reads the binary back, and takes later plans until one fits. `kernel` is then final."""
+
+
+class Build(ABC):
+    alignment: int  # of tensors in the arena and among the weights
+
+    @abstractmethod
+    def job(self, nest: Nest, tensors: Sequence[Tensor]) -> Job:
+        """Equal nests share one."""
+
+    def requirements(self, graph: Graph) -> list[Requirement]:
+        """What the kernels need of dynamic extents."""
+        return []
+
+    @abstractmethod
+    def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents: ...
+
+
+def launches_by_kernel(programs: Sequence[Program]) -> dict[str, list[Launch]]:
+    launches: defaultdict[str, list[Launch]] = defaultdict(list)
+    for launch in (launch for program in programs for launch in program.launches):
+        launches[launch.kernel.name].append(launch)
+    return dict(launches)
+
+
+def sources(launch: Launch) -> tuple[str, ...]:
+    return tuple(origin.label for origin in launch.origins[:_MOST_SOURCES])

@@ -1,0 +1,108 @@
+"""Builds a module for a CPU: kernels whose frames fit the stack, linked with their entry points."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tilefit.artifact.contents import Contents, Header, KernelReport
+from tilefit.backends.cpu.codegen import assemble, entry_module, kernel_module, pool_module
+from tilefit.backends.cpu.link import link
+from tilefit.backends.cpu.objects import read_object
+from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
+from tilefit.compiler.observer import Observer
+from tilefit.ir.control import Unit
+from tilefit.ir.graph import Tensor
+from tilefit.ir.printer import format_kernel
+from tilefit.ir.program import Launch, Program
+from tilefit.ir.verifier import verify_kernel
+from tilefit.runtime import abi
+from tilefit.schedule.cpu.planner import plans
+from tilefit.schedule.nest import Nest
+from tilefit.targets.cpu import CpuTarget
+from tilefit.version import __version__
+
+
+def _over_limit(name: str, frame: int, target: CpuTarget) -> OverLimitError:
+    need = f"{frame} bytes of stack"
+    return OverLimitError.of(name, need, "stack", target.stack_limit, max(frame, 2048))
+
+
+class _Job:
+    def __init__(self, name: str, nest: Nest, target: CpuTarget, observer: Observer) -> None:
+        self._name, self._target, self._observer = name, target, observer
+        self._plans = plans(nest, target)
+        self._start_next()
+
+    def _start_next(self) -> bool:
+        plan = next(self._plans, None)
+        if plan is None:
+            return False
+        self.kernel = plan.kernel(self._name)
+        self._observer.dump(f"kernels/{self._name}.txt", partial(format_kernel, self.kernel))
+        verify_kernel(self.kernel)
+        module = kernel_module(self.kernel, self._target)
+        self._observer.dump(f"kernels/{self._name}.ll", lambda: module)
+        self._code = assemble(module, self._target)
+        return True
+
+    def finish(self) -> None:
+        while True:
+            self.binary = read_object(self._code.result())
+            frame = self.binary.frames[self._name]
+            if frame <= self._target.stack_limit:
+                return
+            if not self._start_next():
+                raise _over_limit(f"kernel {self._name}", frame, self._target)
+
+
+def _report(name: str, frame: int, launches: list[Launch] | None) -> KernelReport:
+    if launches is None:
+        role = "entry" if name.startswith(abi.ENTRY_PREFIX) else "thread pool"
+        return KernelReport(name, role, frame)
+    kernel = launches[0].kernel
+    use = kernel.fallback, kernel.scratch_bytes, len(launches), sources(launches[0])
+    return KernelReport(name, kernel.plan, frame, *use)
+
+
+class CpuBuild(Build):
+    alignment = 64
+
+    def __init__(self, target: CpuTarget, observer: Observer) -> None:
+        self._target, self._observer = target, observer
+        self._jobs: dict[Nest, _Job] = {}
+        self._pool = assemble(pool_module(target), target)
+
+    def job(self, nest: Nest, tensors: Sequence[Tensor]) -> _Job:
+        if nest not in self._jobs:
+            name = f"{nest.family}_{len(self._jobs)}"
+            self._jobs[nest] = _Job(name, nest, self._target, self._observer)
+        return self._jobs[nest]
+
+    def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:
+        target, code = self._target, {"pool": self._pool}
+        entries = list(map(abi.entry_name, range(len(programs))))
+        for name, program in zip(entries, programs, strict=True):
+            code[name] = assemble(entry_module(program, name, target), target)
+        objects = {job.kernel.name: job.binary for job in self._jobs.values()}
+        objects |= {name: read_object(future.result()) for name, future in code.items()}
+        frames = {name: size for file in objects.values() for name, size in file.frames.items()}
+        for name, frame in frames.items():
+            if frame > target.stack_limit:
+                raise _over_limit(name, frame, target)
+        image, starts = link(list(objects.values()))
+        launches = launches_by_kernel(programs)
+        header = Header(
+            producer=f"tilefit {__version__}",
+            target=target.name,
+            architecture=target.architecture,
+            features=target.features,
+            limits={"shared": None, "stack": target.stack_limit},
+            abi=abi.VERSION,
+            symbols={name: starts[name] for name in (abi.WORKER, *entries)},
+            functions=tuple(unit.functions),
+            entries=tuple(program.entry for program in programs),
+            kernels=tuple(_report(name, size, launches.get(name)) for name, size in frames.items()),
+        )
+        files = {f"{name}.o": file.content for name, file in objects.items()}
+        return Contents(header, image, files, weights)

@@ -1,0 +1,191 @@
+"""Builds a module for a GPU: kernels whose binaries fit every limit, and their dispatches."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from tilefit.artifact.contents import Contents, Header, KernelReport
+from tilefit.backends.binary import Binary
+from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
+from tilefit.compiler.observer import Observer
+from tilefit.errors import Error, InternalError, quote
+from tilefit.ir import index as ix
+from tilefit.ir.control import Unit
+from tilefit.ir.dtypes import F64
+from tilefit.ir.graph import Graph, Requirement, Tensor
+from tilefit.ir.kernel import Kernel
+from tilefit.ir.printer import format_kernel
+from tilefit.ir.program import Dispatch, Launch, Program, Signature
+from tilefit.ir.scalar import Scalar
+from tilefit.ir.term import find
+from tilefit.ir.verifier import verify_kernel
+from tilefit.ir.workgroup import Exchange, MatrixProduct
+from tilefit.runtime import abi
+from tilefit.schedule.gpu.legalize import legalize
+from tilefit.schedule.gpu.plan import GpuPlan
+from tilefit.schedule.gpu.planner import plans
+from tilefit.schedule.nest import Nest
+from tilefit.targets.gpu import BUFFER_ALIGNMENT, GpuTarget
+from tilefit.version import __version__
+
+_BACKENDS = {"vulkan": "spirv", "cuda": "ptx", "rocm": "amdgpu"}
+MOST_NARROW_ELEMENTS = 2**31 - 2**16  # for 32-bit indices, with room for the overhang of a tile
+_SMALLER = 0.85  # after a plan's binary is over, the next must promise this share of its registers
+
+
+class _Job:
+    def __init__(
+        self, name: str, nest: Nest, index_bits: int, target: GpuTarget, observer: Observer
+    ) -> None:
+        self._name, self._index_bits, self._target = name, index_bits, target
+        self._dump: Callable[[str, Callable[[], str]], None] = lambda suffix, text: observer.dump(
+            f"kernels/{name}.{suffix.lstrip('.')}", text
+        )
+        self._plans = plans(nest, target)
+        self._start(next(self._plans))
+
+    def _start(self, plan: GpuPlan) -> None:
+        self._plan = plan
+        self.kernel = legalize(plan.kernel(self._name), self._target, self._index_bits)
+        self._dump("txt", partial(format_kernel, self.kernel))
+        verify_kernel(self.kernel)
+        backend = f"tilefit.backends.{_BACKENDS[self._target.backend]}.codegen"
+        self._wait: Callable[[], Binary] = importlib.import_module(backend).start(
+            self.kernel, self._target, self._dump
+        )
+
+    def finish(self) -> None:
+        while True:
+            binary = self.binary = self._wait()
+            if binary.shared_bytes > self._target.shared_limit:
+                raise InternalError(f"{self._name} has more shared memory than its plan declared")
+            problem = self._over_limit(binary)
+            if problem is None and not binary.spill_bytes:
+                return
+            following = self._smaller_plan()
+            if following is not None:
+                self._start(following)
+            elif problem is None:
+                return
+            else:
+                raise problem
+
+    def _over_limit(self, binary: Binary) -> OverLimitError | None:
+        for limit, unit, figure in (
+            ("registers", "registers", binary.registers),
+            ("stack", "bytes of stack", binary.stack_bytes),
+        ):
+            allowed = self._target.limits[limit]
+            if figure and allowed is not None and figure > allowed:
+                return OverLimitError.of(
+                    f"kernel {self._name}", f"{figure} {unit}", limit, allowed, figure
+                )
+        return None
+
+    def _smaller_plan(self) -> GpuPlan | None:
+        last = None
+        for last in self._plans:
+            if last.registers <= self._plan.registers * _SMALLER:
+                break
+        return last
+
+
+def _report(
+    kernel: Kernel, binary: Binary, launches: list[Launch], target: GpuTarget
+) -> KernelReport:
+    products = find(MatrixProduct, *kernel.roots)
+    spans = (2 * exchange.bits for exchange in find(Exchange, *kernel.roots))
+    return KernelReport(
+        kernel.name,
+        kernel.plan,
+        binary.stack_bytes,
+        kernel.fallback,
+        launches=len(launches),
+        sources=sources(launches[0]),
+        shared_bytes=binary.shared_bytes,
+        registers=binary.registers,
+        spill_bytes=binary.spill_bytes,
+        workgroup=binary.workgroup,
+        subgroup=target.subgroup if products else max(spans, default=1),
+        matrix=products[0].instruction.name if products else None,
+        features=binary.features,
+        parameters=len(kernel.parameters),
+        paged=tuple(n for n, buffer in enumerate(kernel.parameters) if buffer.is_paged),
+        faults=tuple(fault.message for fault in kernel.faults),
+    )
+
+
+class GpuBuild(Build):
+    alignment = BUFFER_ALIGNMENT
+
+    def __init__(self, target: GpuTarget, observer: Observer) -> None:
+        self._target, self._observer = target, observer
+        self._jobs: dict[tuple[Nest, int], _Job] = {}
+
+    def _is_paged(self, tensor: Tensor) -> bool:
+        limit = self._target.binding_limit
+        return limit is not None and not ix.at_most(tensor.bytes, limit)
+
+    def job(self, nest: Nest, tensors: Sequence[Tensor]) -> _Job:
+        large = [x for x in tensors if isinstance(x.size, int) and x.size > MOST_NARROW_ELEMENTS]
+        if large and self._target.backend == "vulkan":
+            most = f"{MOST_NARROW_ELEMENTS:,} elements"
+            raise Error(f"a tensor of {large[0]} is too large for Vulkan, which indexes {most}")
+        key = nest.with_pages(list(map(self._is_paged, tensors))), 64 if large else 32
+        if key not in self._jobs:
+            name = f"{nest.family}_{len(self._jobs)}"
+            self._jobs[key] = _Job(name, *key, self._target, self._observer)
+        return self._jobs[key]
+
+    def requirements(self, graph: Graph) -> list[Requirement]:
+        sizes = dict.fromkeys(x.size for x in (*graph.inputs, *(n.result for n in graph.nodes)))
+        dynamic = [size for size in sizes if not isinstance(size, int)]
+        if not dynamic:
+            return []
+        largest = dynamic[0] if len(dynamic) == 1 else ix.Max(tuple(dynamic))
+        excess = ix.Max((0, largest - MOST_NARROW_ELEMENTS))
+        message = "a tensor of dynamic size has too many elements for a GPU; fix it with --shape"
+        return [Requirement(excess, message, (largest,))]
+
+    def _check_f64(self, unit: Unit) -> None:
+        """Steps within a model may lose f64's precision, but not its inputs and results."""
+        name = self._target.name
+        for signature in map(Signature.of, unit.functions):
+            for port in (*signature.inputs, *signature.outputs):
+                if port.dtype is F64:
+                    problem = f"{quote(port.name)} is {port.type_text}, and {name} has no f64"
+                    raise Error(f"{problem}; export the model in f32, or choose a target that has")
+        if any(x.dtype is F64 for nest, _ in self._jobs for x in find(Scalar, nest.body)):
+            warnings.warn(f"{name} has no f64, so the model's f64 steps run in f32", stacklevel=2)
+
+    def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:
+        target, jobs, launches = self._target, self._jobs.values(), launches_by_kernel(programs)
+        if "f64" not in target.features:
+            self._check_f64(unit)
+        reports = [_report(j.kernel, j.binary, launches[j.kernel.name], target) for j in jobs]
+        header = Header(
+            producer=f"tilefit {__version__}",
+            target=target.name,
+            architecture=target.backend,
+            features=tuple(sorted({name for report in reports for name in report.features})),
+            limits=target.limits,
+            abi=abi.VERSION,
+            symbols={},
+            functions=tuple(unit.functions),
+            entries=tuple(
+                replace(program.entry, dispatches=tuple(map(_dispatch, program.launches)))
+                for program in programs
+            ),
+            kernels=tuple(reports),
+        )
+        files = {f"{j.kernel.name}.{j.binary.suffix.lstrip('.')}": j.binary.content for j in jobs}
+        return Contents(header, b"", files, weights, {j.kernel.name: j.kernel for j in jobs})
+
+
+def _dispatch(launch: Launch) -> Dispatch:
+    kernel = launch.kernel
+    return Dispatch(kernel.name, kernel.task.extent, launch.arguments, tuple(kernel.symbols))

@@ -1,0 +1,38 @@
+"""The running state of a reduction, in vector registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilefit.ir.kernel import Register, Shuffle
+from tilefit.ir.reduction import SUM, Reduce, State
+from tilefit.ir.scalar import Apply, apply
+from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.vectorize import Lanes
+
+
+def start_state(lanes: Lanes, total: Reduce) -> list[Register]:
+    return [lanes.builder.let("acc", identity, lanes.count) for identity in total.identities]
+
+
+def accumulate(lanes: Lanes, total: Reduce, state: Sequence[Register], values: State) -> None:
+    """Combine lowered `values` into `state`."""
+    term = values[0]
+    if total.reducer is SUM and isinstance(term, Apply) and term.op == "mul":
+        combined: State = (apply("fma", *term.operands, state[0]),)
+    else:
+        combined = total.reducer.combine(tuple(state), values)
+    if len(state) > 1:  # each part is computed from the old values of all
+        combined = tuple(lanes.builder.let("next", value) for value in combined)
+    for register, value in zip(state, combined, strict=True):
+        lanes.builder.assign(register, value)
+
+
+def across_lanes(builder: KernelBuilder, total: Reduce, state: Sequence[Register]) -> State:
+    while half := state[0].lanes // 2:
+        low, high = (
+            tuple(Shuffle(part, tuple(range(start, start + half))) for part in state)
+            for start in (0, half)
+        )
+        state = [builder.let("acc", value) for value in total.reducer.combine(low, high)]
+    return tuple(state)

@@ -1,0 +1,1 @@
+"""The schedules that all GPU back ends share."""

@@ -1,0 +1,197 @@
+"""The contraction family: matrix products, and convolutions as implicit ones.
+
+A workgroup has a tile of the result in registers. It steps along the depth through staged tiles of
+both factors, and then applies the epilogue.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+
+from tilefit.ir.address import points, spread, volume
+from tilefit.ir.index import Axis, Index, ceildiv
+from tilefit.ir.kernel import Buffer
+from tilefit.ir.scalar import cast
+from tilefit.ir.term import rewrite, substitute
+from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
+from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
+from tilefit.schedule.gpu.plan import BASE_REGISTERS, GpuPlan, Workgroup, most_threads
+from tilefit.schedule.gpu.product import RegisterTiling, Step, Tiling, Totals
+from tilefit.schedule.gpu.staging import Factor, Staging, pipeline
+from tilefit.schedule.gpu.vectors import powers_of_two
+from tilefit.schedule.nest import Nest
+from tilefit.targets.gpu import GpuTarget
+from tilefit.transforms.recognize import Contraction, packed_contraction
+
+_DIRECT_DEPTH = 4
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """The columns are the side that the result lies along in memory."""
+
+    found: Contraction
+    arithmetic: Arithmetic
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        found = self.found
+        return tuple(map(points, (found.batch, found.rows, found.columns, found.total.axes)))
+
+
+@dataclass(frozen=True)
+class _TiledPlan(GpuPlan):
+    problem: _Problem
+    tiling: Tiling
+
+    @property
+    def threads(self) -> int:
+        return self.tiling.threads
+
+    def _launch_cycles(self, steps: Rounds) -> int:
+        tiling, size = self.tiling, self.nest.store.dtype.size
+        batch, rows, columns, _ = self.problem.sizes
+        stored = tiling.rows * tiling.columns * size * moved_bytes(tiling.columns * size)
+        groups = batch * -(-rows // tiling.rows) * -(-columns // tiling.columns)
+        return launch_cycles(self.target, self.footprint, groups, steps, Rounds(1, 0, 0, stored))
+
+    def emit_workgroup(self, group: Workgroup) -> None:
+        found, tiling = self.problem.found, self.tiling
+        rows, columns = volume(found.rows), volume(found.columns)
+        batch, down, across = group.parallel(
+            volume(found.batch), ceildiv(rows, tiling.rows), ceildiv(columns, tiling.columns)
+        )
+        at, corner = spread(batch, found.batch), (down * tiling.rows, across * tiling.columns)
+        for row, column, values in self._multiply(group, at, corner).pieces():
+            lanes = group.lanes(values.lanes)
+            row, column = corner[0] + row, corner[1] + column + lanes.lane
+            place = at | spread(row, found.rows) | spread(column, found.columns)
+            total = group.let("total", cast(values, found.total.dtype))
+            body = substitute(rewrite(self.nest.body, {found.total: total}.get), place)
+            lanes.write(substitute(self.nest.store, place), body, ((row, rows), (column, columns)))
+
+    def _multiply(
+        self, group: Workgroup, at: dict[Axis, Index], corner: tuple[Index, Index]
+    ) -> Totals:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class StagedPlan(_TiledPlan):
+    depth: int
+    stages: int
+
+    @cached_property
+    def _staging(self) -> Staging:
+        tiling, (lhs, rhs) = self.tiling, self.problem.arithmetic.factors
+        tiles = (
+            tiling.laid_out(lhs.tile("lhs", tiling.rows, self.depth, self.stages)),
+            tiling.laid_out(rhs.tile("rhs", tiling.columns, self.depth, self.stages)),
+        )
+        return Staging((lhs, rhs), tiles, self.target)
+
+    def scratch(self) -> tuple[Buffer, ...]:
+        return *self._staging.buffers, *self.tiling.scratch()
+
+    @property
+    def registers(self) -> int:
+        return BASE_REGISTERS + self.tiling.registers + self._staging.registers(self.threads)
+
+    def describe(self) -> str:
+        tile = f"{self.tiling.rows}x{self.tiling.columns}x{self.depth}"
+        return f"contraction: {tile} tiles, {self._staging.describe()}, {self.tiling.describe()}"
+
+    def cycles(self) -> int:
+        steps = -(-self.problem.sizes[3] // self.depth)
+        return self._launch_cycles(
+            self._staging.rounds(steps, self.tiling.work(self.depth, self.target))
+        )
+
+    def _multiply(
+        self, group: Workgroup, at: dict[Axis, Index], corner: tuple[Index, Index]
+    ) -> Totals:
+        staging = self._staging
+        lhs, rhs = staging.tiles
+        totals = self.tiling.start(group, lhs.is_transposed, rhs.is_transposed)
+        for _, stage in pipeline(group, staging, at, corner, volume(self.problem.found.total.axes)):
+            totals.add_product(Step(lhs, stage), Step(rhs, stage), self.depth)
+        return totals
+
+
+@dataclass(frozen=True)
+class DirectPlan(_TiledPlan):
+    """Each thread reads its own factors from global memory."""
+
+    tiling: RegisterTiling
+
+    @property
+    def is_fallback(self) -> bool:
+        return True
+
+    @property
+    def registers(self) -> int:
+        return BASE_REGISTERS + 2 * self.tiling.registers
+
+    def describe(self) -> str:
+        tile = f"{self.tiling.rows}x{self.tiling.columns}"
+        return f"contraction: {tile} tiles, not staged, {self.tiling.describe()}"
+
+    def cycles(self) -> int:
+        work = self.tiling.work(_DIRECT_DEPTH, self.target)
+        steps = -(-self.problem.sizes[3] // _DIRECT_DEPTH)
+        return self._launch_cycles(Rounds(steps, work.arithmetic, 0, work.shared_bytes))
+
+    def _multiply(
+        self, group: Workgroup, at: dict[Axis, Index], corner: tuple[Index, Index]
+    ) -> Totals:
+        lhs, rhs = self.problem.arithmetic.factors
+        totals = self.tiling.start(group, lhs.is_transposed, rhs.is_transposed)
+        for step in group.loop("step", ceildiv(volume(lhs.depth), _DIRECT_DEPTH)):
+            start = step * _DIRECT_DEPTH
+            elements = lhs.from_corner(at, corner[0], start), rhs.from_corner(at, corner[1], start)
+            totals.add_elements(*elements, _DIRECT_DEPTH)
+        return totals
+
+
+def _problems(nest: Nest, target: GpuTarget) -> list[_Problem]:
+    found = packed_contraction(nest.body, nest.axes)
+    if nest.axes[-1] in found.rows:
+        found = Contraction.of(found.total, found.rhs, found.lhs, nest.axes)
+    depth = found.total.axes
+    factors = Factor(found.lhs, found.rows, depth), Factor(found.rhs, found.columns, depth)
+    return [_Problem(found, arithmetic) for arithmetic in arithmetics(factors, target)]
+
+
+def _tilings(problem: _Problem, target: GpuTarget) -> Iterator[Tiling]:
+    instruction, (_, rows, columns, _) = problem.arithmetic.instruction, problem.sizes
+    least = (16, 16) if instruction else (4, 4)
+    threads = powers_of_two(most_threads(target, max(target.subgroup, 32)), most_threads(target))
+    sizes = tile_sizes(rows, least[0], 256), tile_sizes(columns, least[1], 256)
+    for m, n in product(*sizes):
+        for count in threads:
+            yield from problem.arithmetic.tilings(m, n, count, target)
+    if not instruction:  # a product too small to give each thread one result
+        yield from problem.arithmetic.tilings(8, 8, most_threads(target, 64), target)
+
+
+def _staged(nest: Nest, target: GpuTarget, problem: _Problem) -> Iterator[GpuPlan]:
+    stage_counts = Staging.stage_counts(problem.arithmetic.factors, target)
+    for tiling in _tilings(problem, target):
+        depths = tiling.depths()
+        for depth in (d for d in depths if d < 2 * problem.sizes[3] or d == depths[0]):
+            for stages in stage_counts:
+                yield StagedPlan(nest, target, problem, tiling, depth, stages)
+
+
+def tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterator[GpuPlan]]:
+    problems = _problems(nest, target)
+    for problem in problems:
+        yield _staged(nest, target, problem)
+    yield (
+        DirectPlan(nest, target, problems[-1], tiling)
+        for tiling in _tilings(problems[-1], target)
+        if isinstance(tiling, RegisterTiling) and max(tiling.each) <= 4
+    )

@@ -1,0 +1,85 @@
+"""The cost model for GPUs: roughly how many cycles a launch takes. It only ranks plans.
+
+A workgroup works in rounds. In each it keeps its compute unit busy with arithmetic, shared memory
+or global memory, whichever takes longest, and then stalls on latency. The workgroups that fit one
+unit together fill one another's stalls, so a large footprint costs occupancy. Rounds and groups
+count whole tiles, so tails cost what they waste.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilefit.targets.gpu import GpuTarget
+
+MEMORY_LATENCY = 500
+BARRIER_LATENCY = 40
+EXCHANGE_LATENCY = 25
+SHARED_BYTES_A_CYCLE = 128
+SECTOR_BYTES = 32  # the least that a global access moves
+
+_THREADS_TO_FILL_A_UNIT = 128
+_MOST_RESIDENT_GROUPS = 16
+_OVERLAP = 0.75  # how much of the lesser kinds of work hides behind the greatest
+
+
+class Footprint(NamedTuple):
+    threads: int
+    shared_bytes: int
+    registers: int
+
+    def fits(self, target: GpuTarget) -> bool:
+        return (
+            self.threads <= target.thread_limit
+            and self.shared_bytes <= target.shared_limit
+            and self.registers <= target.register_limit
+            and self.registers * self.threads <= target.machine.registers
+        )
+
+    def occupancy(self, target: GpuTarget) -> int:
+        """How many such workgroups one compute unit holds."""
+        machine = target.machine
+        room = min(
+            machine.threads // self.threads,
+            machine.shared_bytes // max(self.shared_bytes, 1),
+            machine.registers // (self.registers * self.threads),
+        )
+        return min(max(room, 1), _MOST_RESIDENT_GROUPS)
+
+
+class Rounds(NamedTuple):
+    """Like stretches of one workgroup's work. All but `times` is for one of them."""
+
+    times: int
+    arithmetic: float = 0  # cycles
+    shared_bytes: float = 0
+    global_bytes: float = 0
+    stall: float = 0  # cycles that nothing in this workgroup can hide
+    lookahead: int = 0  # how many rounds before their use global loads are issued
+
+
+def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: Rounds) -> int:
+    in_turn = max(-(-groups // target.machine.units), 1)
+    resident = min(footprint.occupancy(target), in_turn)
+    alone = together = 0.0
+    for rounds in work:
+        parts = (
+            rounds.arithmetic,
+            rounds.shared_bytes / SHARED_BYTES_A_CYCLE,
+            rounds.global_bytes / target.machine.memory_bytes,
+        )
+        busy = max(parts) * _OVERLAP + sum(parts) * (1 - _OVERLAP)
+        own = max(busy, rounds.arithmetic * _THREADS_TO_FILL_A_UNIT / footprint.threads)
+        if rounds.global_bytes and rounds.lookahead:
+            own = max(own, MEMORY_LATENCY / rounds.lookahead)
+        elif rounds.global_bytes:
+            own += MEMORY_LATENCY
+        alone += rounds.times * (own + rounds.stall)
+        together += rounds.times * busy * resident
+    wave = max(alone, together) * _OVERLAP + (alone + together) * (1 - _OVERLAP)
+    return round(wave * in_turn / resident)
+
+
+def moved_bytes(run_bytes: int) -> float:
+    """How many bytes move for each that is wanted, when they lie in runs of this length."""
+    return max(SECTOR_BYTES / max(run_bytes, 1), 1)

@@ -1,0 +1,270 @@
+"""A workgroup's tile of a product, by matrix instructions. Each subgroup has a block of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+
+from tilefit.ir.index import Index
+from tilefit.ir.kernel import Accumulator, Buffer
+from tilefit.ir.matrix import Layout, MatrixInstruction, Role
+from tilefit.ir.scalar import Scalar, const
+from tilefit.ir.workgroup import MatrixProduct, ReadMatrix, WriteMatrix
+from tilefit.schedule.gpu.cost import Rounds
+from tilefit.schedule.gpu.plan import Workgroup
+from tilefit.schedule.gpu.product import Piece, Step, Tiling, Totals
+from tilefit.schedule.gpu.staging import Tile
+from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two, stack
+from tilefit.targets.gpu import GpuTarget
+
+_MOST_ACCUMULATORS = 128
+_LONGEST_PIECE = 8
+
+
+@dataclass(frozen=True)
+class MatrixTiling(Tiling):
+    instruction: MatrixInstruction
+    subgroup: int
+    block: tuple[int, int]  # the rows and columns of one subgroup
+    can_load: bool  # whether the chip has an instruction that loads an operand
+
+    @property
+    def _size(self) -> int:
+        return self.instruction.operand.size
+
+    @cached_property
+    def packed(self) -> int:
+        """How many instructions' operands a thread reads at once, so that it reads 16 bytes.
+
+        That deals the depth out to the lanes in another order, alike for both operands.
+        """
+        return (
+            1 if self.can_load else max(WIDEST_BYTES // self._size // self.instruction.lhs.width, 1)
+        )
+
+    @property
+    def registers(self) -> int:
+        each = self.instruction
+        elements = (
+            self.block[0] // each.m * each.lhs.width + self.block[1] // each.n * each.rhs.width
+        )
+        return self.accumulators + 2 * elements * self.packed * self._size // 4
+
+    def depths(self) -> list[int]:
+        least = max(self.instruction.k * self.packed, 32 // self._size)
+        return powers_of_two(least, max(least, 128 // self._size))
+
+    def loads_whole(self, is_transposed: bool) -> bool:
+        return self.can_load and (self._size == 2 or not is_transposed)
+
+    def laid_out(self, tile: Tile) -> Tile:
+        if self.loads_whole(tile.is_transposed):
+            return tile._replace(is_padded=True)
+        if tile.is_transposed:  # lanes that read together lie this many rows apart
+            return tile._replace(skew_rows=_run(self.instruction.lhs) * self.packed)
+        reads_eight_rows = self.instruction.lhs.lanes[0].base >= 8
+        return tile._replace(is_padded=True, skew_rows=0 if reads_eight_rows else 8)
+
+    def scratch(self) -> tuple[Buffer, ...]:
+        each = self.instruction
+        size = self.threads // self.subgroup * each.m * each.n
+        return (Buffer("results", each.accumulator, size),) if each.is_opaque else ()
+
+    def work(self, depth: int, target: GpuTarget) -> Rounds:
+        rate = target.machine.matrix_multiplies * {1: 2, 2: 1, 4: 1 / 8}[self._size]
+        loads = self.threads // self.subgroup * sum(self.block) * depth * self._size
+        return Rounds(1, self.rows * self.columns * depth / rate, loads)
+
+    def describe(self) -> str:
+        blocks = f"{self.threads // self.subgroup} subgroups of {self.block[0]}x{self.block[1]}"
+        return f"{blocks} by {self.instruction.name}"
+
+    def start(self, group: Workgroup, lhs_is_transposed: bool, rhs_is_transposed: bool) -> Totals:
+        number, across = group.thread // self.subgroup, self.columns // self.block[1]
+        rows = _Side(group, self, "lhs", number // across * self.block[0], lhs_is_transposed)
+        columns = _Side(group, self, "rhs", number % across * self.block[1], rhs_is_transposed)
+        kind = _OpaqueTotals if self.instruction.is_opaque else _MatrixTotals
+        return kind(group, self, rows, columns)
+
+
+def _run(layout: Layout) -> int:
+    """How many of a thread's elements are neighbours along the depth."""
+    return layout.elements[0].base if layout.elements and layout.elements[0].across == 1 else 1
+
+
+@dataclass(frozen=True)
+class _Side:
+    """A subgroup's rows, or columns, as fragments of one instruction each."""
+
+    group: Workgroup
+    tiling: MatrixTiling
+    role: Role
+    first: Index
+    is_transposed: bool
+
+    @property
+    def size(self) -> int:
+        return self.tiling.instruction.shape(self.role)[0]
+
+    @property
+    def count(self) -> int:
+        return self.tiling.block[self.role == "rhs"] // self.size
+
+    @cached_property
+    def woven(self) -> int:
+        """So many fragments take turns row by row, so that one read has an element for each."""
+        if not self.is_transposed or self.tiling.loads_whole(True):
+            return 1
+        return min(self.count, WIDEST_BYTES // self.tiling.instruction.operand.size)
+
+    def offset(self, fragment: int, row: Index) -> Index:
+        together, turn = divmod(fragment, self.woven)
+        return (together * self.size + row) * self.woven + turn
+
+    def fragments(self, step: Step, depth: int) -> list[list[Scalar]]:
+        """For each of the packed instructions from `depth` on, each fragment."""
+        group, tiling, tile = self.group, self.tiling, step.tile
+        if tiling.loads_whole(self.is_transposed):
+            starts = (self.first + self.offset(n, 0) for n in range(self.count))
+            places = (tile.at(at, step.start + depth, step.stage).address for at in starts)
+            where = [(tile.buffer, at, tile.pitch, self.is_transposed) for at in places]
+            reads = (ReadMatrix(tiling.instruction, self.role, *place) for place in where)
+            return [[group.let(self.role, read) for read in reads]]
+        layout = tiling.instruction.layout(self.role)
+        row, column = layout.position(group.thread % tiling.subgroup, 0)
+        lanes = group.lanes(self.woven if self.is_transposed else _run(layout) * tiling.packed)
+        vectors: dict[tuple[Index, Index], Scalar] = {}
+
+        def element(fragment: int, turn: int, number: int) -> Scalar:
+            down, across = layout.position(0, number)
+            at = [self.offset(fragment, down), across + turn * layout.width]
+            moving = 0 if self.is_transposed else 1
+            lane = at[moving] % lanes.count
+            assert isinstance(lane, int)
+            at[moving] -= lane
+            key = (at[0], at[1])
+            if key not in vectors:
+                at[moving] += lanes.lane
+                outer = self.first + self.offset(0, row) + at[0]
+                value = step.element(outer, depth + column * tiling.packed + at[1], lanes.lane)
+                vectors[key] = group.let(self.role, lanes.value(value), lanes.count)
+            return lanes_of(vectors[key], lane)
+
+        return [
+            [stack([element(f, turn, e) for e in range(layout.width)]) for f in range(self.count)]
+            for turn in range(tiling.packed)
+        ]
+
+
+class _MatrixTotals(Totals):
+    def __init__(self, group: Workgroup, tiling: MatrixTiling, rows: _Side, columns: _Side) -> None:
+        self.group, self.tiling, self.rows, self.columns = group, tiling, rows, columns
+        each = self.instruction = tiling.instruction
+        # Where a thread's results run down a column, the transposed product has them along a row.
+        is_symmetric = each.lhs == each.rhs and columns.woven == 1
+        self.is_flipped = is_symmetric and each.result.elements[0].down == 1
+        self.registers = {
+            place: self._accumulator(const(0, each.accumulator))
+            for place in product(range(rows.count), range(columns.count))
+        }
+
+    def _accumulator(self, value: Scalar) -> Accumulator:
+        each = self.instruction
+        register = Accumulator(self.group.name("acc"), each.accumulator, each.result.width, each)
+        self.group.assign(register, value)
+        return register
+
+    def add_product(self, lhs: Step, rhs: Step, depth: int) -> None:
+        for first in range(0, depth, self.instruction.k * self.tiling.packed):
+            turns = self.rows.fragments(lhs, first), self.columns.fragments(rhs, first)
+            for left, right in zip(*turns, strict=True):
+                for (i, j), total in self.registers.items():
+                    a, b = (right[j], left[i]) if self.is_flipped else (left[i], right[j])
+                    self.group.assign(total, MatrixProduct(self.instruction, a, b, total))
+
+    def _position(self, lane: Index, element: int) -> tuple[Index, Index]:
+        row, column = self.instruction.result.position(lane, element)
+        return (column, row) if self.is_flipped else (row, column)
+
+    @cached_property
+    def _corner(self) -> tuple[Index, Index]:
+        row, column = self._position(self.group.thread % self.tiling.subgroup, 0)
+        rows, columns = self.rows, self.columns
+        return rows.first + rows.offset(0, row), columns.first + columns.offset(0, column)
+
+    def _offsets(self, i: int, j: int) -> list[tuple[Index, Index]]:
+        """Of each element of an accumulator, from the corner."""
+        places = (self._position(0, n) for n in range(self.instruction.result.width))
+        return [(self.rows.offset(i, row), self.columns.offset(j, at)) for row, at in places]
+
+    def scale_rows(self, factors: Buffer) -> None:
+        known: dict[Index, Scalar] = {}
+        for place, total in self.registers.items():
+            rows = [row for row, _ in self._offsets(*place)]
+            for row in rows:
+                if row not in known:
+                    known[row] = self.group.let("factor", factors.at(self._corner[0] + row))
+            self.group.assign(total, total * stack([known[row] for row in rows]))
+
+    def pieces(self) -> Iterator[Piece]:
+        values = {
+            offset: lanes_of(total, number)
+            for place, total in self.registers.items()
+            for number, offset in enumerate(self._offsets(*place))
+        }
+        width = 1
+        while width < _LONGEST_PIECE and all((0, n) in values for n in range(2 * width)):
+            width *= 2
+        for row, column in values:
+            if column % width == 0:
+                run = stack([values[row, column + n] for n in range(width)])
+                yield Piece(self._corner[0] + row, self._corner[1] + column, run)
+
+
+class _OpaqueTotals(_MatrixTotals):
+    """Results get their positions by a way through shared memory."""
+
+    def _place(self, buffer: Buffer, address: Index, pitch: int) -> ReadMatrix:
+        return ReadMatrix(self.instruction, "result", buffer, address, pitch, pitch == 0)
+
+    def _starts(self, i: int, j: int) -> tuple[Index, Index]:
+        return self.rows.first + i * self.instruction.m, self.columns.first + j * self.instruction.n
+
+    def scale_rows(self, factors: Buffer) -> None:
+        for i in range(self.rows.count):  # columns that lie 0 apart repeat each row's factor
+            factor = self._accumulator(self._place(factors, self._starts(i, 0)[0], 0))
+            for j in range(self.columns.count):
+                self.group.assign(self.registers[i, j], self.registers[i, j] * factor)
+
+    def store(self, group: Workgroup, tile: Tile) -> None:
+        for place, total in self.registers.items():
+            address = tile.at(*self._starts(*place)).address
+            group.add(WriteMatrix(self._place(tile.buffer, address, tile.pitch), total))
+
+    def pieces(self) -> Iterator[Piece]:
+        group, each, subgroup = self.group, self.instruction, self.tiling.subgroup
+        (results,) = self.tiling.scratch()
+        first, lanes = group.thread // subgroup * each.m * each.n, group.lanes(4)
+        for place, total in self.registers.items():
+            row, column = self._starts(*place)
+            group.add(WriteMatrix(self._place(results, first, each.n), total))
+            group.barrier()
+            for step in group.loop("piece", each.result.width // lanes.count, unroll=True):
+                at = (step * subgroup + group.thread % subgroup) * lanes.count
+                values = group.let("results", lanes.value(results.at(first + at + lanes.lane)))
+                yield Piece(row + at // each.n, column + at % each.n, values)
+            group.barrier()
+
+
+def matrix_tilings(
+    rows: int, columns: int, threads: int, instruction: MatrixInstruction, target: GpuTarget
+) -> Iterator[Tiling]:
+    """The squarest block for a subgroup, since that loads least for each instruction."""
+    count = threads // target.subgroup
+    blocks = [(rows // down, columns * down // count) for down in powers_of_two(1, count)]
+    blocks = [(m, n) for m, n in blocks if m >= instruction.m and n >= instruction.n]
+    if blocks and rows * columns <= _MOST_ACCUMULATORS * threads:
+        block, can_load = min(blocks, key=sum), "load_matrix" in target.features
+        yield MatrixTiling(rows, columns, threads, instruction, target.subgroup, block, can_load)

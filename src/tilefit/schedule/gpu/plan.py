@@ -1,0 +1,76 @@
+"""What the GPU schedules have in common: a workgroup of threads, and what it uses."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from tilefit.ir.index import Axis, Index
+from tilefit.ir.kernel import Kernel
+from tilefit.ir.workgroup import Barrier
+from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.gpu.cost import Footprint
+from tilefit.schedule.gpu.vectors import ThreadLanes, powers_of_two
+from tilefit.schedule.plan import Plan
+from tilefit.targets.gpu import GpuTarget
+
+BASE_REGISTERS = 24  # addresses, counters and temporaries
+
+
+class Workgroup(KernelBuilder):
+    """`parallel` shares a space out between workgroups, and `thread` tells their threads apart."""
+
+    def __init__(self, threads: int, target: GpuTarget) -> None:
+        super().__init__()
+        self.threads, self.target = threads, target
+        self.thread_axis = Axis("thread", threads)
+        self.thread: Index = self.thread_axis if threads > 1 else 0
+
+    def lanes(self, count: int = 1) -> ThreadLanes:
+        return ThreadLanes(self, count)
+
+    def barrier(self) -> None:
+        self.add(Barrier())
+
+
+def usable_subgroup(threads: int, target: GpuTarget) -> int:
+    """Threads exchange values only in full subgroups."""
+    return target.subgroup if threads % target.subgroup == 0 else 1
+
+
+def most_threads(target: GpuTarget, wanted: int = 256) -> int:
+    return powers_of_two(1, min(wanted, target.thread_limit))[-1]
+
+
+@dataclass(frozen=True)
+class GpuPlan(Plan):
+    target: GpuTarget
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    def registers(self) -> int:
+        """A guess for each thread. Only the binary can tell."""
+        return BASE_REGISTERS
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.threads, sum(b.bytes for b in self.scratch()), self.registers)
+
+    @abstractmethod
+    def cycles(self) -> int:
+        """What the cost model gives for the whole launch."""
+
+    @abstractmethod
+    def emit_workgroup(self, group: Workgroup) -> None: ...
+
+    def emit(self, builder: KernelBuilder) -> None:
+        assert isinstance(builder, Workgroup)
+        self.emit_workgroup(builder)
+
+    def kernel(self, name: str) -> Kernel:
+        group = Workgroup(self.threads, self.target)
+        self.emit(group)
+        return self.finish(name, group, group.thread_axis)

@@ -1,0 +1,46 @@
+"""Offers the plans that fit a GPU's budgets, best first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from tilefit.schedule.gpu import attention, contraction, map, row, streamed_attention, transpose
+from tilefit.schedule.gpu.plan import GpuPlan
+from tilefit.schedule.gpu.serial import OrderedPlan, SortPlan
+from tilefit.schedule.nest import Nest
+from tilefit.targets.gpu import GpuTarget
+
+
+def _tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterable[GpuPlan]]:
+    """Any plan of one tier comes before those of the next. The last is the plain one, alone."""
+    match nest.family:
+        case "map":
+            yield transpose.candidates(nest, target)
+            yield map.candidates(nest, target)
+            yield [map.plain(nest, target)]
+        case "row":
+            yield row.candidates(nest, target)
+            yield [row.plain(nest, target)]
+        case "contraction":
+            yield from contraction.tiers(nest, target)
+            yield [map.plain(nest, target)]
+        case "attention":
+            yield from attention.tiers(nest, target)
+            yield streamed_attention.candidates(nest, target)
+            yield [streamed_attention.plain(nest, target)]
+        case "ordered":
+            yield [OrderedPlan(nest, target)]
+        case "sort":
+            yield [SortPlan(nest, target)]
+
+
+def plans(nest: Nest, target: GpuTarget) -> Iterator[GpuPlan]:
+    """The last plan is always a plain one, which needs no shared memory and few registers.
+
+    Registers are only guessed here, so the caller takes a later plan if the binary is over.
+    """
+    *tiers, plain = _tiers(nest, target)
+    for tier in tiers:
+        fitting = (plan for plan in tier if plan.footprint.fits(target))
+        yield from sorted(fitting, key=lambda plan: (plan.cycles(), plan.footprint))
+    yield from plain

@@ -1,0 +1,127 @@
+"""Reductions within one thread, and across the threads of a workgroup."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from tilefit.ir.dtypes import U32, U64, DType
+from tilefit.ir.index import Index
+from tilefit.ir.kernel import Buffer, Write
+from tilefit.ir.reduction import Reduce, Reducer, State
+from tilefit.ir.scalar import Scalar, bitcast, cast
+from tilefit.ir.term import Term, find, rewrite, substitute
+from tilefit.ir.workgroup import Exchange
+from tilefit.schedule.accumulating import accumulate, start_state
+from tilefit.schedule.builder import holds
+from tilefit.schedule.gpu.cost import BARRIER_LATENCY, EXCHANGE_LATENCY
+from tilefit.schedule.gpu.plan import Workgroup
+from tilefit.schedule.gpu.vectors import ThreadLanes, powers_of_two
+
+_FAN_IN = 4  # of each level of a tree in shared memory
+_READ_BY_ALL = 8  # so few partial results are not worth another level
+
+
+def word_type(dtype: DType) -> DType:
+    """Shared memory and exchanges take nothing narrower than 32 bits."""
+    return dtype if dtype.size >= 4 else U32
+
+
+def with_reductions_done(lanes: ThreadLanes, value: Scalar) -> Scalar:
+    """Emits a loop for each reduction in `value`, and gives `value` in terms of their results."""
+    known: dict[Term, Scalar] = {}
+    for total in find(Reduce, value):
+        state = start_state(lanes, total)
+        for at in lanes.builder.loops(total.axes):
+            terms = (substitute(rewrite(term, known.get), at) for term in total.values)
+            accumulate(lanes, total, state, tuple(map(lanes.value, terms)))
+        known[total] = state[total.pick]
+    return rewrite(value, known.get)
+
+
+def _exchanged(group: Workgroup, value: Scalar, bits: int) -> Scalar:
+    if value.dtype.size == 8:
+        whole = bitcast(value, U64)
+        low, high = (_exchanged(group, cast(half, U32), bits) for half in (whole, whole >> 32))
+        return bitcast(cast(high, U64) << 32 | cast(low, U64), value.dtype)
+    other = group.let("other", Exchange(cast(value, word_type(value.dtype)), bits))
+    return cast(other, value.dtype)
+
+
+@dataclass(frozen=True)
+class Teams:
+    """A workgroup as teams of `span` neighbouring threads, each of which combines its values.
+
+    They exchange them within a subgroup, and pass them through shared memory beyond that.
+    """
+
+    threads: int
+    span: int
+    subgroup: int
+
+    @property
+    def count(self) -> int:
+        return self.threads // self.span
+
+    @property
+    def _parts(self) -> int:
+        return -(-self.span // self.subgroup)
+
+    @property
+    def stall(self) -> int:
+        exchanges = min(self.span, self.subgroup**2).bit_length() - 1
+        barriers = (self._parts > 1) + len(self._levels)
+        return exchanges * EXCHANGE_LATENCY + barriers * 2 * BARRIER_LATENCY
+
+    @property
+    def _levels(self) -> list[int]:
+        """How many partial results are left after each level of the tree."""
+        levels = [self._parts]
+        while levels[-1] > max(self.subgroup, _READ_BY_ALL):
+            levels.append(levels[-1] // _FAN_IN)
+        return levels[1:]
+
+    def scratch(self, name: str, types: Sequence[DType]) -> tuple[Buffer, ...]:
+        if self._parts == 1:
+            return ()
+        size = self.count * self._parts
+        return tuple(Buffer(f"{name}_{n}", word_type(t), size) for n, t in enumerate(types))
+
+    def combine(self, group: Workgroup, name: str, reducer: Reducer, state: State) -> State:
+        """Every thread gets its team's total. A barrier must come before `name` is used again."""
+
+        def combined(a: State, b: State) -> State:
+            return tuple(group.let("total", value) for value in reducer.combine(a, b))
+
+        def butterfly(state: State, width: int) -> State:
+            for bits in powers_of_two(1, width // 2):
+                state = combined(state, tuple(_exchanged(group, x, bits) for x in state))
+            return state
+
+        types = [value.dtype for value in state]
+        state, buffers = butterfly(state, self.span // self._parts), self.scratch(name, types)
+        if not buffers:
+            return state
+        member, first = group.thread % self.span, group.thread // self.span * self._parts
+
+        def get(part: Index) -> State:
+            places = (buffer.at(first + part) for buffer in buffers)
+            return tuple(group.let("part", x) for x in map(cast, places, types))
+
+        def put(part: Index, state: State) -> None:
+            for buffer, value in zip(buffers, state, strict=True):
+                group.add(Write(buffer.at(first + part), cast(value, buffer.dtype)))
+
+        for _ in group.when(holds([(member % self.subgroup, 1)])):
+            put(member // self.subgroup, state)
+        group.barrier()
+        left = self._parts
+        for left in self._levels:
+            for _ in group.when(holds([(member, left)])):
+                own = member % left
+                put(own, reduce(combined, [get(own + n * left) for n in range(_FAN_IN)]))
+            group.barrier()
+        if left <= self.subgroup:
+            return butterfly(get(member % left), left)
+        return reduce(combined, map(get, range(left)))

@@ -1,0 +1,153 @@
+"""The row family: a team of threads for each row reduces it, then computes what follows on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilefit.ir.address import points, spread, volume
+from tilefit.ir.index import Axis, Index, ceildiv, minimum
+from tilefit.ir.kernel import Buffer
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import Scalar, within
+from tilefit.ir.term import Term, rewrite, substitute
+from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
+from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
+from tilefit.schedule.gpu.plan import (
+    BASE_REGISTERS,
+    GpuPlan,
+    Workgroup,
+    most_threads,
+    usable_subgroup,
+)
+from tilefit.schedule.gpu.reducing import Teams, with_reductions_done
+from tilefit.schedule.gpu.vectors import (
+    WIDEST_BYTES,
+    ThreadLanes,
+    element_bytes,
+    powers_of_two,
+    widest_vector,
+)
+from tilefit.schedule.nest import Nest
+from tilefit.schedule.vectorize import Bounds
+from tilefit.targets.gpu import GpuTarget
+
+_MOST_LANES = 8
+# So few steps are written out. Later passes then repeat the first one's reads, which the emitter
+# merges, so a short row stays in registers.
+_WRITTEN_OUT = 4
+
+
+@dataclass(frozen=True)
+class RowPlan(GpuPlan):
+    teams: Teams
+    width: int
+    stands_in: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.teams.threads
+
+    @property
+    def registers(self) -> int:
+        return BASE_REGISTERS + self.width * (2 + _WRITTEN_OUT) * (not self.stands_in)
+
+    @property
+    def is_fallback(self) -> bool:
+        return self.stands_in
+
+    def scratch(self) -> tuple[Buffer, ...]:
+        return tuple(
+            buffer
+            for number, total in enumerate(self.nest.reductions)
+            for buffer in self.teams.scratch(f"parts{number}", [x.dtype for x in total.identities])
+        )
+
+    def describe(self) -> str:
+        teams = f"{self.teams.count} rows of {self.teams.span} threads"
+        return f"row: {len(self.nest.reductions)} reductions, {teams}, vectors of {self.width}"
+
+    @cached_property
+    def _outer(self) -> tuple[Axis, ...]:
+        reductions = self.nest.reductions
+        return tuple(a for a in self.nest.axes if any(a in total.free for total in reductions))
+
+    @cached_property
+    def _inner(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.nest.axes if axis not in self._outer)
+
+    def cycles(self) -> int:
+        size, step = element_bytes(self.nest.body), self._step
+        issue = 12 * self.threads / self.target.machine.multiplies
+        work = [Rounds(len(self.nest.reductions), stall=self.teams.stall)]
+        for axes in (*(total.axes for total in self.nest.reductions), self._inner):
+            run = min(step, points(axes)) * size
+            moved = self.teams.count * run * moved_bytes(run)
+            steps = -(-points(axes) // step)
+            work.append(Rounds(steps, issue, 0, moved, lookahead=min(steps, _WRITTEN_OUT)))
+        groups = -(-points(self._outer) // self.teams.count)
+        return launch_cycles(self.target, self.footprint, groups, *work)
+
+    @property
+    def _step(self) -> int:
+        return self.teams.span * self.width
+
+    def emit_workgroup(self, group: Workgroup) -> None:
+        rows, span = volume(self._outer), self.teams.span
+        (block,) = group.parallel(ceildiv(rows, self.teams.count))
+        row = block * self.teams.count + group.thread // span
+        # Teams beyond the last row repeat it, since they must still reach each barrier.
+        at = spread(minimum(row, rows - 1), self._outer)
+        known: dict[Term, Scalar] = {}
+        for number, total in enumerate(self.nest.reductions):
+            known[total] = self._reduce(group, f"parts{number}", total, at, known)
+        store, body = substitute(self.nest.store, at), rewrite(self.nest.body, known.get)
+        lanes = group.lanes(self.width if self._inner else 1)
+        for place, bounds in self._sweep(group, lanes, self._inner):
+            value = substitute(body, at | place)
+            lanes.write(substitute(store, place), value, ((row, rows), *bounds))
+
+    def _sweep(
+        self, group: Workgroup, lanes: ThreadLanes, axes: tuple[Axis, ...]
+    ) -> Iterator[tuple[dict[Axis, Index], Bounds]]:
+        size, span = volume(axes), self.teams.span
+        count = ceildiv(size, span * lanes.count)
+        is_short = isinstance(count, int) and count <= _WRITTEN_OUT and not self.stands_in
+        for step in range(count) if isinstance(count, int) and is_short else group.loop("v", count):
+            position = (step * span + group.thread % span) * lanes.count + lanes.lane
+            yield spread(position, axes), ((position, size),)
+
+    def _reduce(
+        self,
+        group: Workgroup,
+        name: str,
+        total: Reduce,
+        at: dict[Axis, Index],
+        known: dict[Term, Scalar],
+    ) -> Scalar:
+        values = [substitute(rewrite(value, known.get), at) for value in total.values]
+        if total.reducer.in_order:
+            return with_reductions_done(group.lanes(), total.rebuild(values))
+        lanes = group.lanes(self.width)
+        state = start_state(lanes, total)
+        for place, bounds in self._sweep(group, lanes, total.axes):
+            terms = (substitute(value, place) for value in values)
+            masked = map(within, [bounds] * len(state), terms, total.identities)
+            accumulate(lanes, total, state, tuple(map(lanes.value, masked)))
+        own = across_lanes(group, total, state)
+        return self.teams.combine(group, name, total.reducer, own)[total.pick]
+
+
+def candidates(nest: Nest, target: GpuTarget) -> Iterator[RowPlan]:
+    first = nest.reductions[0]
+    most = min(WIDEST_BYTES // element_bytes(first), _MOST_LANES)
+    for width in powers_of_two(1, widest_vector(first.values[0], first.axes, most)):
+        for threads in {most_threads(target, wanted) for wanted in (64, 128, 256, 1024)}:
+            for span in powers_of_two(1 if threads <= 256 else threads, threads):
+                teams = Teams(threads, span, usable_subgroup(threads, target))
+                yield RowPlan(nest, target, teams, width)
+
+
+def plain(nest: Nest, target: GpuTarget) -> RowPlan:
+    return RowPlan(nest, target, Teams(most_threads(target, 64), 1, 1), 1, stands_in=True)

@@ -1,0 +1,50 @@
+"""Scans, scatters and sorts with a thread for each independent line."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilefit.ir.address import points
+from tilefit.ir.index import ceildiv
+from tilefit.ir.term import substitute
+from tilefit.schedule.builder import holds
+from tilefit.schedule.gpu.cost import MEMORY_LATENCY
+from tilefit.schedule.gpu.plan import GpuPlan, Workgroup, most_threads
+from tilefit.schedule.heap import heap_sort
+
+
+@dataclass(frozen=True)
+class _LinePlan(GpuPlan):
+    @property
+    def threads(self) -> int:
+        return most_threads(self.target, 64)
+
+    def cycles(self) -> int:
+        return points(self.nest.axes[1:2]) * MEMORY_LATENCY
+
+
+class OrderedPlan(_LinePlan):
+    def describe(self) -> str:
+        return "ordered: a thread for each line"
+
+    def emit_workgroup(self, group: Workgroup) -> None:
+        outer, ordered, inner = self.nest.axes
+        lines = outer.extent * inner.extent
+        (block,) = group.parallel(ceildiv(lines, self.threads))
+        line = block * self.threads + group.thread
+        for _ in group.when(holds([(line, lines)])):
+            for step in group.loop("step", ordered.extent):
+                at = {outer: line // inner.extent, ordered: step, inner: line % inner.extent}
+                group.lanes().write(substitute(self.nest.store, at), substitute(self.nest.body, at))
+
+
+class SortPlan(_LinePlan):
+    def describe(self) -> str:
+        return "sort: a thread and a heap for each row"
+
+    def emit_workgroup(self, group: Workgroup) -> None:
+        rows = self.nest.axes[0].extent
+        (block,) = group.parallel(ceildiv(rows, self.threads))
+        row = block * self.threads + group.thread
+        for _ in group.when(holds([(row, rows)])):
+            heap_sort(group, self.nest, row)

@@ -1,0 +1,98 @@
+"""Attention without shared memory: a team within one subgroup takes a query through the keys."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilefit.ir.address import spread, volume
+from tilefit.ir.dtypes import F32
+from tilefit.ir.index import ceildiv, minimum
+from tilefit.ir.reduction import SUM
+from tilefit.ir.scalar import apply, const, within
+from tilefit.ir.term import substitute
+from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
+from tilefit.schedule.gpu.attention import AttentionPlan, rebase
+from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
+from tilefit.schedule.gpu.factors import tile_sizes
+from tilefit.schedule.gpu.plan import BASE_REGISTERS, Workgroup, most_threads, usable_subgroup
+from tilefit.schedule.gpu.reducing import Teams
+from tilefit.schedule.gpu.vectors import powers_of_two
+from tilefit.schedule.nest import Nest
+from tilefit.targets.gpu import GpuTarget
+from tilefit.transforms.attention import Attention
+
+_VECTOR = 4
+
+
+@dataclass(frozen=True)
+class StreamedPlan(AttentionPlan):
+    teams: Teams
+    own: int  # columns of the result, for each thread
+
+    @property
+    def threads(self) -> int:
+        return self.teams.threads
+
+    @property
+    def registers(self) -> int:
+        return BASE_REGISTERS + 2 * (self.own - 1)
+
+    @property
+    def is_fallback(self) -> bool:
+        return True
+
+    def describe(self) -> str:
+        return f"attention: not staged, {self.teams.span} threads of {self.own} columns for a query"
+
+    def cycles(self) -> int:
+        _, _, keys, head, _ = self.found.sizes
+        loaded = self.threads * (2 * max(head // self.teams.span, 1) + self.own)
+        moved = loaded * moved_bytes(self.teams.span * _VECTOR * 4)  # the first cache serves most
+        work = Rounds(keys, loaded / self.target.machine.multiplies, 0, moved, self.teams.stall)
+        groups = self.groups(self.teams.count, self.teams.span * self.own)
+        return launch_cycles(self.target, self.footprint, groups, work)
+
+    def emit_workgroup(self, group: Workgroup) -> None:
+        found, span, lanes = self.found, self.teams.span, group.lanes(min(self.own, _VECTOR))
+        at, top, left = self.begin(group, self.teams.count, span * self.own)
+        row, member = top + group.thread // span, group.thread % span
+        query = at | spread(minimum(row, volume(found.rows) - 1), found.rows)
+        vectors = range(self.own // lanes.count)
+        columns = [left + (n * span + member) * lanes.count + lanes.lane for n in vectors]
+        largest, total = (group.let(n, const(x, F32)) for n, x in (("max", -math.inf), ("sum", 0)))
+        sums = [group.let("acc", const(0, F32), lanes.count) for _ in vectors]
+        for key in group.loop("key", volume(found.keys)):
+            place, head = query | spread(key, found.keys), volume(found.dot.axes)
+            state = start_state(lanes, found.dot)
+            for step in group.loop("step", ceildiv(head, span * lanes.count)):
+                depth = (step * span + member) * lanes.count + lanes.lane
+                term = substitute(found.query * found.key, place | spread(depth, found.dot.axes))
+                accumulate(
+                    lanes, found.dot, state, (lanes.value(within([(depth, head)], term, 0)),)
+                )
+            (dot,) = self.teams.combine(group, "", SUM, across_lanes(group, found.dot, state))
+            score = group.let("score", group.lanes().value(self.score(dot, at, row, key)))
+            shift, factor = rebase(group, largest, score)
+            weight = group.let("weight", apply("exp", score - shift))
+            group.assign(total, apply("fma", total, factor, weight))
+            for column, partial in zip(columns, sums, strict=True):
+                value = substitute(found.value, place | spread(column, found.columns))
+                value = lanes.value(within([(column, volume(found.columns))], value, 0))
+                group.assign(partial, apply("fma", weight, value, partial * factor))
+        for column, partial in zip(columns, sums, strict=True):
+            self.write_result(lanes, at, row, column, (largest, total, partial))
+
+
+def candidates(nest: Nest, target: GpuTarget) -> Iterator[StreamedPlan]:
+    found, threads = Attention.of(nest.body, nest.axes), most_threads(target, 64)
+    subgroup = usable_subgroup(threads, target)
+    for span in powers_of_two(1, subgroup):
+        for own in tile_sizes(-(-found.sizes[4] // span), 1, 64):
+            yield StreamedPlan(nest, target, found, Teams(threads, span, subgroup), own)
+
+
+def plain(nest: Nest, target: GpuTarget) -> StreamedPlan:
+    teams = Teams(most_threads(target, 64), 1, 1)
+    return StreamedPlan(nest, target, Attention.of(nest.body, nest.axes), teams, 1)

@@ -1,0 +1,84 @@
+"""Lays out the factors of contractions so that a GPU can load them in whole vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
+from tilefit.ir.dtypes import DType
+from tilefit.ir.graph import Compute, Graph, Load
+from tilefit.ir.index import Axis, estimate
+from tilefit.ir.reduction import SUM, reduce
+from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast
+from tilefit.ir.term import find, rewrite
+from tilefit.transforms.attention import is_attention
+from tilefit.transforms.outline import Outliner, rewrite_nodes
+from tilefit.transforms.pack import with_depth_innermost
+from tilefit.transforms.recognize import Contraction, contraction, is_constant, main_address
+
+_VECTOR = 4
+_LONG_RUN = 8
+
+
+def arrange_factors(graph: Graph, matrix_types: Collection[DType]) -> Graph:
+    """`matrix_types` are those that matrix instructions take, which like the depth innermost."""
+
+    def arrange(node: Compute, outliner: Outliner) -> Compute:
+        if is_attention(node.body):
+            return replace(node, panel=1)
+        found = contraction(node)
+        if found is None:
+            return node
+        lhs = _left(found, outliner) if found.rows else found.lhs
+        depth = outermost_first(found.total.axes, main_address(lhs))
+        rhs = _right(found, depth, matrix_types, outliner)
+        body = rewrite(node.body, {found.total: reduce(SUM, depth, (lhs * rhs,))}.get)
+        # A matrix times a vector reuses nothing, so it stays a reduction along rows.
+        return replace(node, body=body, panel=1 if found.rows else None)
+
+    return rewrite_nodes(graph, arrange)
+
+
+def _uncast(factor: Scalar) -> Scalar:
+    return factor.operands[0] if isinstance(factor, Apply) and factor.op == "cast" else factor
+
+
+def _plain_load(factor: Scalar) -> Load | None:
+    value = _uncast(factor)
+    value = value.value if isinstance(value, Within) else value
+    return value if isinstance(value, Load) and not find(Dynamic, value) else None
+
+
+def _lies_along(access: Load, axes: tuple[Axis, ...]) -> bool:
+    run = contiguous_run(access.address, axes)
+    return bool(run) and run[-1] is axes[-1] and points(run) >= min(_LONG_RUN, points(axes))
+
+
+def _left(found: Contraction, outliner: Outliner) -> Scalar:
+    """An image that is not channels-last is copied, unless it has too few channels for a vector."""
+    access = _plain_load(found.lhs)
+    if access is None:
+        return found.lhs
+    sliding = [axes_in(i) for i in access.indices if not axes_in(i).isdisjoint(found.rows)]
+    channels = [a for a in found.total.axes if not any(a in each for each in sliding)]
+    has_window = len(channels) < len(found.total.axes)
+    if points(channels) < _LONG_RUN or (not has_window and _lies_along(access, found.rows)):
+        return found.lhs
+    inner = replace(found, lhs=_uncast(found.lhs))
+    return cast(with_depth_innermost(inner, outliner, access.tensor.dtype), found.lhs.dtype)
+
+
+def _right(
+    found: Contraction, depth: tuple[Axis, ...], matrix_types: Collection[DType], outliner: Outliner
+) -> Scalar:
+    access, columns = _plain_load(found.rhs), found.columns
+    if access is None or points(axes_in(access)) > 2 * estimate(access.tensor.size):
+        return found.rhs
+    if not is_constant(found.rhs) and (_lies_along(access, depth) or _lies_along(access, columns)):
+        return found.rhs
+    by_matrices = access.tensor.dtype in matrix_types and points(depth) % _LONG_RUN == 0
+    by_columns = found.rows and not by_matrices and points(columns) % _VECTOR == 0
+    axes = (*found.batch, *((*depth, *columns) if by_columns else (*columns, *depth)))
+    copy = outliner.store(_uncast(found.rhs), axes, dtype=access.tensor.dtype)
+    return cast(copy[axes], found.rhs.dtype)

@@ -1,0 +1,238 @@
+"""Finds attention by its structure, and makes it one node that never stores the scores.
+
+The weights of a product must be `exp(score - shift)` times whatever depends on the row alone, where
+the score comes from another product. The row's maximum and sum then become parts of one running
+`SOFTMAX` reduction. That covers every way in which exporters write a softmax.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilefit.ir.address import points
+from tilefit.ir.dtypes import BOOL, F32
+from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor
+from tilefit.ir.index import Axis
+from tilefit.ir.reduction import MAX, MAX_NUMBER, MIN, PRODUCT, SOFTMAX, SUM, Reduce
+from tilefit.ir.scalar import Apply, Scalar, apply, const, is_nan
+from tilefit.ir.term import Term, find, rewrite, walk
+from tilefit.transforms.axes import respace_body
+from tilefit.transforms.views import element_at
+
+_FEWEST_QUERIES = 8  # below that, the scores are smaller than the keys
+_MOST_STEPS = 24  # between the two products
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Only the query sees `rows`, and only the value sees `columns`."""
+
+    score: Scalar
+    dot: Reduce
+    query: Scalar
+    key: Scalar
+    value: Scalar
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    keys: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+
+    @staticmethod
+    def of(body: Scalar, axes: Sequence[Axis]) -> Attention:
+        dot, total, *_ = find(Reduce, body)
+        score, _, value = total.values
+        factors = _factors(dot)
+        assert factors
+        query, key = factors if factors[0].free.isdisjoint(total.axes) else factors[::-1]
+        columns = tuple(axis for axis in axes if axis not in score.free)
+        rows = tuple(axis for axis in axes if axis in score.free - key.free - value.free)
+        batch = tuple(axis for axis in axes if axis not in (*rows, *columns))
+        return Attention(score, dot, query, key, value, batch, rows, total.axes, columns)
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """Typical ones: batch, queries, keys, head and columns."""
+        return tuple(map(points, (self.batch, self.rows, self.keys, self.dot.axes, self.columns)))
+
+
+def is_attention(body: Scalar) -> bool:
+    return any(total.reducer is SOFTMAX for total in find(Reduce, body))
+
+
+def _factors(total: Reduce) -> tuple[Scalar, ...] | None:
+    term = total.values[0]
+    is_product = total.reducer is SUM and isinstance(term, Apply) and term.op == "mul"
+    return term.operands if is_product and isinstance(term, Apply) else None
+
+
+def _product_in(node: Node) -> Reduce | None:
+    reductions = find(Reduce, node.body) if isinstance(node, Compute) else []
+    is_one = len(reductions) == 1 and reductions[0].dtype is F32 and _factors(reductions[0])
+    return reductions[0] if is_one else None
+
+
+class _Finder:
+    def __init__(self, graph: Graph) -> None:
+        self.pinned = graph.pinned
+        self.producers = {n.result: n for n in graph.nodes if isinstance(n, Compute) and n.is_plain}
+        self.readers: defaultdict[Tensor, set[Tensor]] = defaultdict(set)
+        for node in graph.nodes:
+            for operand in node.operands:
+                self.readers[operand].add(node.result)
+
+    def path_from_scores(self, weights: Tensor) -> dict[Tensor, Compute]:
+        """The nodes from the nearest product that is as large as the weights, to the weights."""
+        met = [weights] if weights in self.producers else []
+        for tensor in met:
+            node = self.producers[tensor]
+            if len(met) > 4 * _MOST_STEPS:
+                break
+            if _product_in(node) is None:
+                met += [x for x in node.operands if x in self.producers and x not in met]
+            elif tensor.size == weights.size:
+                path = [tensor]
+                for step in path:
+                    path += [x for x in met if x in self.readers[step] and x not in path]
+                return {x: self.producers[x] for x in path} if len(path) <= _MOST_STEPS else {}
+        return {}
+
+    def fused(self, node: Compute) -> Compute:
+        total = _product_in(node)
+        factors = None if total is None else _factors(total)
+        if total is None or factors is None:
+            return node
+        for weights, value in (factors, factors[::-1]):
+            loads = find(Load, weights)
+            path = self.path_from_scores(loads[0].tensor) if len(loads) == 1 else {}
+            is_private = all(self.readers[x] <= {*path, node.result} for x in path)
+            if len(path) < 2 or not is_private or not self.pinned.isdisjoint(path):
+                continue
+            inlined = _inline(weights, path, total.axes)
+            running = None if inlined is None else _running(inlined, value, total.axes)
+            if running is None or any(x.tensor in path for x in find(Load, value)):
+                continue
+            body = rewrite(node.body, {total: running}.get)
+            if _suits_tiles(body, node.axes):
+                origins = (o for step in (*path.values(), node) for o in step.origins)
+                return replace(node, body=body, origins=tuple(dict.fromkeys(origins)))
+        return node
+
+
+def _inline(weights: Scalar, path: dict[Tensor, Compute], keys: tuple[Axis, ...]) -> Scalar | None:
+    """The weights in terms of the scores' operands. Statistics of a row run over `keys` too."""
+    done: dict[Load, Scalar] = {}
+
+    def step(term: Term) -> Scalar | None:
+        if not isinstance(term, Load) or term.tensor not in path:
+            return None
+        if term not in done:
+            node = path[term.tensor]
+            body, is_scores = node.body, node.result is next(iter(path))
+            for old in dict.fromkeys(total.axes for total in find(Reduce, body)):
+                new = tuple(Axis(f"head{n}", a.extent) for n, a in enumerate(old))
+                if not is_scores:
+                    same = [a.extent for a in old] == [a.extent for a in keys]
+                    if not same or not term.free.isdisjoint(keys):
+                        return term
+                    new = keys
+                body = respace_body(body, dict(zip(old, new, strict=True)), new)
+            done[term] = rewrite(element_at(node, body, term.indices), step)
+        return done[term]
+
+    inlined = rewrite(weights, step)
+    return None if any(x.tensor in path for x in find(Load, inlined)) else inlined
+
+
+def _running(weights: Scalar, value: Scalar, keys: tuple[Axis, ...]) -> Scalar | None:
+    """The sum over the keys of `weights * value`, in terms of a `SOFTMAX` reduction."""
+    sums = (t.values[0] for t in find(Reduce, weights) if t.reducer is SUM and t.axes == keys)
+    power = next((x for x in sums if isinstance(x, Apply) and x.op == "exp"), None)
+    if power is None:
+        return None
+    score = power.operands[0]
+    shift: Scalar = const(0, F32)
+    if isinstance(score, Apply) and score.op == "sub" and score.operands[1].free.isdisjoint(keys):
+        score, shift = score.operands
+    if len(find(Reduce, score)) != 1 or find(Reduce, value):
+        return None
+    largest, total, weighted = (
+        Reduce(SOFTMAX, keys, (score, const(1, F32), value), pick) for pick in range(3)
+    )
+
+    def statistic(term: Term) -> Scalar | None:
+        if not isinstance(term, Reduce):
+            return None
+        if term.values == (score,) and term.reducer in (MAX, MAX_NUMBER):
+            return largest
+        if term.values == (power,) and term.reducer is SUM:
+            return total * rescale()
+        return rewrite(term.values[0], {score: largest}.get) if _asks_any_key(term, score) else term
+
+    def rescale() -> Scalar:
+        return apply("exp", largest - rewrite(shift, statistic))
+
+    def summed(term: Scalar, power_as: Scalar) -> Scalar | None:
+        """`term`, which must be proportional to `power`, with that replaced."""
+        if term is power:
+            return power_as * rescale()
+        if not isinstance(term, Apply):
+            return None
+        if term.op.startswith(
+            "round_"
+        ):  # weights are rounded before they are normalised, if at all
+            return summed(term.operands[0], power_as)
+        *others, last = term.operands
+        if term.op == "select" and others[0] is is_nan(last) and others[1] is const(0, F32):
+            whole, part = summed(last, total), summed(last, power_as)
+            return None if whole is None else term.rebuild([is_nan(whole), others[1], part])
+        moving = [n for n, x in enumerate(term.operands) if not x.free.isdisjoint(keys)]
+        is_zero = [x is const(0, F32) for x in term.operands]
+        if len(moving) != 1 or not (
+            term.op == "mul"
+            or (term.op == "div" and moving == [0])
+            or (term.op == "select" and moving != [0] and is_zero[3 - moving[0]])
+        ):
+            return None
+        parts = [
+            summed(x, power_as) if n in moving else rewrite(x, statistic)
+            for n, x in enumerate(term.operands)
+        ]
+        return None if any(part is None for part in parts) else term.rebuild(parts)
+
+    result = summed(weights, weighted)
+    if result is None:
+        return None
+    outermost = walk(result, prune=lambda term: isinstance(term, Reduce))
+    left_over = any(isinstance(term, Reduce) and term.reducer is not SOFTMAX for term in outermost)
+    return None if left_over else result
+
+
+def _asks_any_key(total: Reduce, score: Scalar) -> bool:
+    """Whether it tells if some score is above minus infinity, which the largest one tells too."""
+    test, is_negated = total.values[0], total.reducer in (MIN, PRODUCT)
+    if total.dtype is not BOOL or not (is_negated or total.reducer in (MAX, SUM)):
+        return False
+    while isinstance(test, Apply) and test.op == "not":
+        test, is_negated = test.operands[0], not is_negated
+    return test is apply("eq" if is_negated else "ne", score, -math.inf)
+
+
+def _suits_tiles(body: Scalar, axes: Sequence[Axis]) -> bool:
+    found = Attention.of(body, axes)
+    sides = (found.query, found.key)
+    return (
+        points(found.rows) >= _FEWEST_QUERIES
+        and bool(found.columns)
+        and found.query.free.isdisjoint(found.keys)
+        and found.value.free.issuperset((*found.keys, *found.columns))
+        and found.key.free.issuperset(found.keys)
+        and all(side.free.issuperset(found.dot.axes) for side in sides)
+    )
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    return graph.map(_Finder(graph).fused)

@@ -1,0 +1,51 @@
+"""Split-K: shares the depth of a contraction out between workgroups where its tiles are few."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilefit.ir.address import outermost_first, points, spread, volume
+from tilefit.ir.graph import Compute, Graph
+from tilefit.ir.index import Axis
+from tilefit.ir.reduction import SUM, reduce
+from tilefit.ir.scalar import within
+from tilefit.ir.term import rewrite, substitute
+from tilefit.transforms.attention import is_attention
+from tilefit.transforms.outline import Outliner, rewrite_nodes
+from tilefit.transforms.recognize import packed_contraction
+
+_TILE = 64  # smaller tiles would fill the chip too, but load more for each multiply-add
+_STEP = 64  # no plan steps further along the depth
+_SHORTEST_PART = 256
+
+
+def split_depth(graph: Graph, units: int) -> Graph:
+    """The parts' sums are stored. A map adds them up, and applies the epilogue."""
+
+    def split(node: Compute, outliner: Outliner) -> Compute:
+        if not node.panel or is_attention(node.body):
+            return node
+        found = packed_contraction(node.body, node.axes)
+        depth, down, across = volume(found.total.axes), points(found.rows), points(found.columns)
+        tiles = points(found.batch) * -(-down // _TILE) * -(-across // _TILE)
+        if not isinstance(depth, int) or not tiles:
+            return node
+        count = min(units // tiles, depth // _SHORTEST_PART)
+        if count < 2:
+            return node
+        exact = (n for n in range(count, count // 2, -1) if depth % (n * _STEP) == 0)
+        length = -(-depth // (next(exact, count) * _STEP)) * _STEP
+        part, step = Axis("part", -(-depth // length)), Axis("step", length)
+        position = part * length + step
+        at = spread(position, found.total.axes)
+        lhs, rhs = (
+            within([(position, depth)], substitute(x, at), 0) for x in (found.lhs, found.rhs)
+        )
+        axes = (part, *outermost_first(node.axes, node.address))
+        sums = outliner.store(
+            reduce(SUM, [step], (lhs * rhs,)), axes, lambda n: replace(n, panel=1)
+        )
+        total = reduce(SUM, [part], (sums[axes],))
+        return replace(node, body=rewrite(node.body, {found.total: total}.get), panel=None)
+
+    return rewrite_nodes(graph, split)
