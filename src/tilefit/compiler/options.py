@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -38,12 +39,12 @@ def _named_target(name: str) -> Target:
         if not isinstance(target, GpuTarget) or target.matrices != AMPERE:
             raise Error(f"{target.name} has no TF32; CUDA targets have it from sm_80 on")
         return replace(target, matrices=(*AMPERE, TF32))
+    if re.fullmatch(rf"({'|'.join(_LOCAL_GPUS)})(:[0-9]+)?", str(name)):
+        return open_device(name).target
     if name not in _NAMES:
         close = difflib.get_close_matches(str(name), _NAMES, n=1)
         hint = f"did you mean {close[0]}?" if close else "`tilefit targets` lists them"
         raise Error(f"unknown target {quote(name)}; {hint}")
-    if name in _LOCAL_GPUS:
-        return open_device(name).target
     return host.best_target() if name == "cpu" else cpu.TARGETS.get(name) or gpu.TARGETS[name]
 
 
