@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from gpu_support import lavapipe
 from support import Net
 
 from tilefit.cli import main as cli
 from tilefit.cli.values import format_value, parse_value
 from tilefit.compiler import pipeline
+from tilefit.errors import Error
 from tilefit.ir.dtypes import F32, I64
+from tilefit.runtime import devices
 
 
 @pytest.fixture
@@ -93,6 +97,52 @@ def test_verify_checks_the_weights(command):
 def test_targets(command):
     listing = command("targets")
     assert all(name in listing for name in ("cpu:x86-64-v2", "cpu:aarch64", "32768", "device cpu"))
+
+
+def test_targets_lists_gpus_and_says_why_there_are_none(command, monkeypatch):
+    def refuse(backend):
+        raise Error(f"{backend} is broken")
+
+    monkeypatch.setattr(devices, "list_devices", refuse)
+    rows = [line.split() for line in command("targets").splitlines()]
+    assert ["cuda:sm_86", "101,376", "1,024", "32", "255"] in [row[:5] for row in rows]
+    assert ["vulkan:baseline", "16,384", "128", "any", "128", "134,217,728", "none"] in rows
+    assert " ".join(rows[-1]) == "no rocm device: rocm is broken"
+
+
+def test_targets_lists_the_devices_found(command):
+    pattern = rf"device {lavapipe()}: llvmpipe.*\n  shared 32768; threads 1024; subgroup 8;"
+    assert re.search(pattern, command("targets"))
+
+
+PRODUCT = "--input 2x2xf32=1,0,-1,-1 --expect 2x2xf32=1,2,-4,-6 2x1xi64=1,0"
+
+
+def test_a_gpu_module_is_inspected_and_run(command):
+    device = lavapipe()
+    command("compile m.onnx --target vulkan:baseline --limit shared=4096 -o m.tfit")
+    report = json.loads(command("inspect m.tfit --json --extract code"))
+    assert (report["target"], report["limits"]["shared"]) == ("vulkan:baseline", 4096)
+    assert sorted(os.listdir("code")) == sorted(f"{k['name']}.spv" for k in report["kernels"])
+    rows = [line.split()[:6] for line in command("inspect m.tfit").splitlines()]
+    for k in report["kernels"]:
+        figures = k["launches"], k["workgroup"][0], k["shared_bytes"]
+        assert [k["name"], *(f"{n:,}" for n in figures), "unknown", "unknown"] in rows
+    assert command(f"run m.tfit --device {device} {PRODUCT}").count("matches") == 2
+    assert "a module file does not hold" in command(f"run m.tfit --device simulator {PRODUCT}", 2)
+
+
+def test_a_device_chooses_the_target_and_times_its_kernels(command, monkeypatch):
+    monkeypatch.setattr(cli.benchmark, "_SECONDS", 0)
+    printed = command(f"benchmark m.onnx --device {lavapipe()} {PRODUCT}")
+    whole, on_device = map(float, re.findall(r"median (\S+) ms", printed))
+    assert 0 < on_device < whole and printed.count("matches") == 2
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_80", "rocm:gfx942", "vulkan:adreno"])
+def test_the_simulator_runs_a_source_model(command, target):
+    printed = command(f"run m.onnx --target {target} --device simulator {PRODUCT}")
+    assert printed.count("matches") == 2
 
 
 def test_dump_ir_writes_all_three_levels(command):

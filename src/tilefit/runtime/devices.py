@@ -15,6 +15,7 @@ from types import ModuleType
 from tilefit.artifact.contents import Header
 from tilefit.errors import Error, quote
 from tilefit.runtime.gpu.device import Device
+from tilefit.runtime.gpu.lifetime import check_process
 
 GPU_BACKENDS = ("vulkan", "cuda", "rocm")
 
@@ -58,7 +59,8 @@ def open_device(name: str) -> Device:
     with _lock:
         if key not in _opened:
             _opened[key] = _driver(backend).open_device(number)
-        return _opened[key]
+    check_process(_opened[key])
+    return _opened[key]
 
 
 def list_devices(backend: str) -> list[str]:

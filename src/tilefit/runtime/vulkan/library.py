@@ -1,7 +1,8 @@
 """Vulkan's C interface, through the `vulkan` package, with failures as `Error`s.
 
-`vk.CreateFence(...)` calls `vkCreateFence` and checks its result, and `vk.WHOLE_SIZE` is
-`VK_WHOLE_SIZE`. The package's own wrappers are not used: they free nested structures too early.
+`vk.CreateFence(...)` calls `vkCreateFence` and checks its result, and `vk.QUEUE_COMPUTE_BIT` is
+`VK_QUEUE_COMPUTE_BIT`. Only the package's C declarations are used: its Python wrappers let nested
+structures be freed too early, and some of their constants are None.
 """
 
 from __future__ import annotations
@@ -43,17 +44,14 @@ class _Vulkan:
 
     @cached_property
     def _structure_types(self) -> dict[str, int]:
-        return {
-            name.removeprefix(_TYPE_PREFIX).replace("_", ""): value
-            for name, value in vars(self.package).items()
-            if name.startswith(_TYPE_PREFIX)
-        }
+        values = self.ffi.typeof("VkStructureType").relements
+        return {name.removeprefix(_TYPE_PREFIX).replace("_", ""): values[name] for name in values}
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if name.isupper():
-            return self.ffi.NULL if name == "NULL" else getattr(self.package, f"VK_{name}")
+            return self.ffi.NULL if name == "NULL" else getattr(self.package.lib, f"VK_{name}")
         return self._checked(name, getattr(self.package.lib, f"vk{name}"))
 
     def extension(self, instance: Any, name: str) -> Callable[..., None]:

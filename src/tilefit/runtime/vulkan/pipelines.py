@@ -15,8 +15,6 @@ from tilefit.runtime.vulkan.context import Context
 from tilefit.runtime.vulkan.library import vk
 from tilefit.runtime.vulkan.physical import PhysicalDevice
 
-_REQUIRE_FULL_SUBGROUPS = 2  # a flag of a shader stage, for which the bindings have no value
-
 
 def _subgroup_control(kernel: KernelReport, physical: PhysicalDevice) -> dict[str, Any]:
     """The fields of a shader stage that give the kernel the subgroups that it was planned for."""
@@ -31,7 +29,7 @@ def _subgroup_control(kernel: KernelReport, physical: PhysicalDevice) -> dict[st
             "PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size
         )
     if physical.can_fill_subgroups and threads % size == 0:
-        fields["flags"] = _REQUIRE_FULL_SUBGROUPS
+        fields["flags"] = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
     return fields
 
 

@@ -1,0 +1,228 @@
+"""The Vulkan driver: on lavapipe, on lavapipe dressed as other devices, and when it fails."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gpu_support import lavapipe, missing
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Net
+from vulkan_mock import OLD_PHONE, failing, intercept, pretend
+
+import tilefit
+from tilefit.artifact.contents import KernelReport
+from tilefit.runtime import devices
+from tilefit.runtime.gpu.device import OutOfMemoryError, Span
+from tilefit.runtime.vulkan import device as driver
+from tilefit.runtime.vulkan import library, memory, physical, pipelines
+from tilefit.runtime.vulkan.kernels import fold_grid
+from tilefit.runtime.vulkan.library import vk
+from tilefit.targets.gpu import TARGETS
+
+
+@pytest.fixture
+def name():
+    return lavapipe()
+
+
+def read(name):
+    return physical.PhysicalDevice(physical.physical_devices()[int(name.partition(":")[2])])
+
+
+def negation(shape):
+    net = Net()
+    return net.model(net.Neg(net.input("x", shape)))
+
+
+def test_lavapipe_offers_what_its_target_promises(name):
+    found, known = devices.open_device(name).target, TARGETS["vulkan:lavapipe"]
+    assert (found.limits, found.features) == (known.limits, known.features)
+    assert found.matrices == known.matrices and found.binding_count >= known.binding_count
+
+
+def test_copies_go_through_staging_in_parts(name, monkeypatch):
+    monkeypatch.setattr(memory, "STAGING_BYTES", 1000)
+    device = driver.VulkanDevice(read(name))
+    block, data = device.allocate(4096), np.random.default_rng(0).integers(1, 256, 2501, np.uint8)
+    device.upload(Span(block, 0, 4096), np.zeros(4096, np.uint8))
+    device.upload(Span(block, 256, data.size), data)
+    device.download(Span(block, 0, 4096), whole := np.empty(4096, np.uint8))
+    device.free(block)
+    np.testing.assert_array_equal(whole, np.pad(data, (256, 4096 - 256 - data.size)))
+
+
+@given(st.integers(1, 1 << 31), st.sampled_from([(65535,) * 3, ((1 << 31) - 1, 65535, 65535)]))
+def test_a_grid_is_folded_with_little_waste(groups, most):
+    grid = fold_grid(groups, most)
+    assert all(extent <= limit for extent, limit in zip(grid, most, strict=True))
+    assert groups <= math.prod(grid) < groups + grid[1] * grid[2]
+
+
+def test_a_grid_of_three_axes_runs(name, monkeypatch):
+    pretend(monkeypatch, {"maxComputeWorkGroupCount": (3, 2, 65535)})
+    device = driver.VulkanDevice(read(name))
+    monkeypatch.setattr(devices, "open_device", lambda name: device)
+    x = np.arange(100_003, dtype=np.float32)
+    model = tilefit.load(tilefit.compile(negation(x.shape), "vulkan:lavapipe"))
+    np.testing.assert_array_equal(model(x), -x)
+
+
+def test_a_discrete_gpu_comes_first(monkeypatch):
+    def listing(name, rank):
+        return physical.Listing(None, name, physical.V1_3, physical._PREFERENCE.index(rank))
+
+    found = [listing("a", "CPU"), listing("b", "INTEGRATED_GPU"), listing("c", "DISCRETE_GPU")]
+    monkeypatch.setattr(driver, "physical_devices", lambda: found)
+    monkeypatch.setattr(driver, "_open", lambda number: found[number].name)
+    assert [driver.open_device(number) for number in (None, 0, 1)] == ["c", "a", "b"]
+    with pytest.raises(tilefit.Error, match=r"no device vulkan:3, only vulkan:0 \(a\), vulkan:1"):
+        driver.open_device(3)
+
+
+def test_an_old_device_gets_a_plain_target(name, monkeypatch):
+    pretend(monkeypatch, **OLD_PHONE)
+    target = read(name).target()
+    assert (target.shared_limit, target.features, target.matrices) == (16384, {"storage16"}, ())
+
+
+def test_version_1_0_is_refused(name, monkeypatch):
+    pretend(monkeypatch, {"apiVersion": 1 << 22})
+    with pytest.raises(tilefit.Error, match=r"has Vulkan 1\.0, and 1\.1 is needed"):
+        read(name)
+
+
+@pytest.mark.parametrize(
+    "structures",
+    [
+        {"ShaderFloat16Int8Features": {"shaderFloat16": False}},
+        {"VulkanMemoryModelFeatures": {"vulkanMemoryModel": False}},
+        {"CooperativeMatrixPropertiesKHR": {"cooperativeMatrixSupportedStages": 0}},
+        {"SubgroupProperties": {"supportedOperations": 1}},
+    ],
+)
+def test_matrices_need_all_their_parts(name, monkeypatch, structures):
+    pretend(monkeypatch, **structures)
+    assert read(name).target().matrices == ()
+
+
+def test_matrices_need_f32_sums(name, monkeypatch):
+    listed = vk.listed
+
+    def with_f16_sums(kind, *rest):
+        items = listed(kind, *rest)
+        for item in items if kind == "CooperativeMatrixPropertiesKHR" else ():
+            item.CType = item.ResultType = vk.COMPONENT_TYPE_FLOAT16_KHR
+        return items
+
+    monkeypatch.setattr(vk, "listed", with_f16_sums, raising=False)
+    assert read(name).target().matrices == ()
+
+
+@pytest.mark.parametrize(
+    ("subgroup", "threads", "pinned", "is_full"),
+    [(1, 64, None, False), (8, 16, 32, False), (32, 64, 32, True), (64, 128, 64, True)],
+)
+def test_a_subgroup_that_can_vary_is_pinned(name, monkeypatch, subgroup, threads, pinned, is_full):
+    pretend(
+        monkeypatch,
+        {"vendorID": 0x1002},
+        SubgroupProperties={"subgroupSize": 64},
+        SubgroupSizeControlProperties={"minSubgroupSize": 32, "maxSubgroupSize": 64},
+    )
+    radeon = read(name)
+    assert (radeon.target().subgroup, radeon.subgroup_sizes) == (64, (32, 64))
+    assert radeon.target().machine == TARGETS["vulkan:rdna3"].machine
+    kernel = KernelReport("k", "", None, workgroup=(threads, 1, 1), subgroup=subgroup)
+    fields = pipelines._subgroup_control(kernel, radeon)
+    assert (fields["pNext"].requiredSubgroupSize if "pNext" in fields else None) == pinned
+    assert ("flags" in fields) == is_full
+
+
+@pytest.mark.parametrize(
+    ("problem", "message"),
+    [(ImportError, r"pip install 'tilefit\[vulkan\]'$"), (OSError, "loader, libvulkan.so.1, was")],
+)
+def test_a_missing_package_or_loader(monkeypatch, problem, message):
+    def fail(name):
+        raise problem
+
+    monkeypatch.setattr(library, "import_module", fail)
+    with pytest.raises(tilefit.Error, match=message):
+        library._Vulkan().CreateInstance()
+
+
+def test_a_missing_driver(name, tmp_path):
+    tilefit.compile(negation((2,)), "vulkan:baseline").save(tmp_path / "m.tfit")
+    nowhere = dict.fromkeys(("VK_ICD_FILENAMES", "VK_DRIVER_FILES"), str(tmp_path / "none.json"))
+    command = [sys.executable, "-m", "tilefit", "run", tmp_path / "m.tfit", "--input", "2xf32"]
+    done = subprocess.run(command, env=os.environ | nowhere, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (2, f"error: {library.NO_DRIVER}\n")
+
+
+@pytest.mark.parametrize(
+    ("function", "result", "kind", "message"),
+    [
+        ("AllocateMemory", -2, OutOfMemoryError, "has no memory for [0-9,]+ more bytes"),
+        ("CreateDescriptorPool", -1, OutOfMemoryError, "out of host memory"),
+        ("QueueSubmit", -4, tilefit.Error, "device was lost"),
+        ("GetQueryPoolResults", -4, tilefit.Error, "device was lost"),
+        ("EndCommandBuffer", -13, tilefit.Error, "in vkEndCommandBuffer with VK_ERROR_UNKNOWN"),
+    ],
+)
+def test_a_failure_is_one_line_and_spoils_nothing(name, function, result, kind, message):
+    model, x = tilefit.load(tilefit.compile(negation((2,)), name), name), np.float32([1, -2])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(kind, match=message) as caught:
+        intercept(patch, **{function: failing(result)})
+        model(x)
+    assert "\n" not in str(caught.value)
+    np.testing.assert_array_equal(model(x), -x)
+
+
+def test_every_object_is_destroyed_with_its_model(name, monkeypatch):
+    kinds = "Buffer CommandPool Fence QueryPool DescriptorPool DescriptorSetLayout PipelineLayout"
+    pairs = {f"Create{kind}": f"Destroy{kind}" for kind in [*kinds.split(), "ShaderModule"]}
+    pairs |= {"AllocateMemory": "FreeMemory", "CreateComputePipelines": "DestroyPipeline"}
+    calls = []
+
+    def counted(function):
+        return lambda real, *arguments: calls.append(function) or real(*arguments)
+
+    intercept(monkeypatch, **{each: counted(each) for each in (*pairs, *pairs.values())})
+    model = tilefit.load(tilefit.compile(negation(("n",)), name), name)
+    for size in range(1, 50):
+        model(np.ones(size, np.float32))
+    del model
+    for create, destroy in pairs.items():
+        assert calls.count(create) == calls.count(destroy) > 0, create
+
+
+def validate(name, variant):
+    """What the layers say, which is nothing if all is well."""
+    layers = vk.listed("LayerProperties", vk.EnumerateInstanceLayerProperties)
+    if "VK_LAYER_KHRONOS_validation" not in [vk.text(layer.layerName) for layer in layers]:
+        missing("Khronos's validation layers are not installed")
+    settings = {
+        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
+        "VK_LOADER_DEBUG": "error",  # or a layer that fails to load is left out without a word
+        "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",
+        "VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "true",
+        "VK_KHRONOS_VALIDATION_REPORT_FLAGS": "error,warn,perf",
+        "VK_KHRONOS_VALIDATION_CHECK_SHADERS_CACHING": "false",
+    }
+    command = [sys.executable, Path(__file__).with_name("vulkan_workout.py"), name, variant]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    return done.stdout + done.stderr + f"status {done.returncode}" * bool(done.returncode)
+
+
+@pytest.mark.parametrize("variant", ["plain", "version-1.1", "old-phone"])
+def test_the_validation_layers_have_nothing_to_say(name, variant):
+    assert validate(name, variant) == ""
+
+
+def test_the_validation_layers_see_a_missing_barrier(name):
+    assert "vkCmdDispatch(): READ_AFTER_WRITE hazard" in validate(name, "no-barriers")
