@@ -94,7 +94,7 @@ def _one_output(model: Any, field: str, **inputs: Any) -> Example:
     return wrapper, inputs
 
 
-def _to_onnx(model: Any, inputs: dict[str, Any], path: Path) -> None:
+def to_onnx(model: Any, inputs: dict[str, Any], path: Path) -> None:
     import torch
 
     names = {"input_names": list(inputs), "output_names": ["output"]}
@@ -124,7 +124,7 @@ def export(name: str, folder: Path, forms: list[str]) -> None:
     with torch.no_grad():
         for form in forms:
             if form == "onnx":
-                _to_onnx(model.eval(), inputs, unfinished)
+                to_onnx(model.eval(), inputs, unfinished)
             else:
                 _to_mlir(model.eval(), inputs, form, unfinished)
             unfinished.replace(folder / f"{name}.{form if form == 'onnx' else form + '.mlir'}")

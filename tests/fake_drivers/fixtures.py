@@ -11,7 +11,6 @@ import pytest
 from gpu_support import missing
 
 from tilefit.runtime import devices
-from tilefit.runtime.streams.device import StreamDevice
 
 _FAKES = {
     "cuda": ("cuda.bindings.driver", "fake_drivers.cuda", "FakeCuda"),
@@ -59,14 +58,6 @@ def fake_cuda(monkeypatch):
 
 @pytest.fixture
 def fake_rocm(monkeypatch):
-    load = StreamDevice.load
-
-    def learn_and_load(device, contents):
-        if device.target.backend == "rocm":
-            install("rocm").learn(contents)
-        return load(device, contents)
-
-    monkeypatch.setattr(StreamDevice, "load", learn_and_load)
     yield from _plugged_in("rocm", monkeypatch)
 
 

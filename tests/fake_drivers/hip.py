@@ -16,6 +16,7 @@ from fake_drivers.objects import StatusError, require
 from tilefit.reference.simulator.device import SimulatorDevice
 from tilefit.runtime.gpu.allocator import reach
 from tilefit.runtime.gpu.device import Run, Span
+from tilefit.runtime.streams.device import StreamDevice
 from tilefit.targets.gpu import TARGETS
 
 _METADATA_NOTE = 32
@@ -63,6 +64,17 @@ class FakeHip(FakeDriver):
         "gfx1151": (64, 32, ""),
         "gfx1201": (64, 32, ""),
     }
+
+    def __init__(self, compiler, folder):
+        super().__init__(compiler, folder)
+        load = StreamDevice.load
+
+        def learn_and_load(device, contents):
+            if device.target.backend == self.backend:
+                self.learn(contents)
+            return load(device, contents)
+
+        StreamDevice.load = learn_and_load
 
     def reset(self):
         super().reset()
