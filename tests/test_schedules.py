@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import SCHEDULE_TARGETS, Net, check, interpret, kernels
 
-from tilefit.compiler import fitting
-from tilefit.schedule.planner import plans
+from tilefit.compiler import cpu
+from tilefit.schedule.cpu.planner import plans
 
 extents = st.sampled_from([0, 1, 2, 3, 7, 8, 13, 16, 31, 64, 257])
 small = st.sampled_from([1, 2, 3, 5, 8, 13])
@@ -128,7 +128,7 @@ def test_lesser_plans_are_right_too(skipped, monkeypatch):
         listed = list(plans(nest, target))
         return iter(listed[min(skipped, len(listed) - 1) :])
 
-    monkeypatch.setattr(fitting, "plans", later_plans)
+    monkeypatch.setattr(cpu, "plans", later_plans)
     module = check(*mixed_model(), sizes=[{"n": 2}])
     assert all(kernel.fallback for kernel in kernels(module)) == (skipped == 100)
 

@@ -30,6 +30,8 @@ def arrange_factors(graph: Graph, matrix_types: Collection[DType]) -> Graph:
         found = contraction(node)
         if found is None:
             return node
+        if found.rows and _window(found.rhs, found.columns, found.total.axes):
+            found = Contraction.of(found.total, found.rhs, found.lhs, node.axes)
         lhs = _left(found, outliner) if found.rows else found.lhs
         depth = outermost_first(found.total.axes, main_address(lhs))
         rhs = _right(found, depth, matrix_types, outliner)
@@ -55,15 +57,20 @@ def _lies_along(access: Load, axes: tuple[Axis, ...]) -> bool:
     return bool(run) and run[-1] is axes[-1] and points(run) >= min(_LONG_RUN, points(axes))
 
 
+def _window(factor: Scalar, outer: tuple[Axis, ...], depth: tuple[Axis, ...]) -> set[Axis]:
+    """The axes of the depth that share a dimension with outer ones, as a convolution's taps do."""
+    moving = [axes_in(index) for access in find(Load, factor) for index in access.indices]
+    return {axis for axis in depth for axes in moving if axis in axes and axes.intersection(outer)}
+
+
 def _left(found: Contraction, outliner: Outliner) -> Scalar:
     """An image that is not channels-last is copied, unless it has too few channels for a vector."""
     access = _plain_load(found.lhs)
     if access is None:
         return found.lhs
-    sliding = [axes_in(i) for i in access.indices if not axes_in(i).isdisjoint(found.rows)]
-    channels = [a for a in found.total.axes if not any(a in each for each in sliding)]
-    has_window = len(channels) < len(found.total.axes)
-    if points(channels) < _LONG_RUN or (not has_window and _lies_along(access, found.rows)):
+    window = _window(access, found.rows, found.total.axes)
+    channels = [axis for axis in found.total.axes if axis not in window]
+    if points(channels) < _LONG_RUN or (not window and _lies_along(access, found.rows)):
         return found.lhs
     inner = replace(found, lhs=_uncast(found.lhs))
     return cast(with_depth_innermost(inner, outliner, access.tensor.dtype), found.lhs.dtype)

@@ -24,7 +24,7 @@ from tilefit.transforms.axes import respace_body
 from tilefit.transforms.views import element_at
 
 _FEWEST_QUERIES = 8  # below that, the scores are smaller than the keys
-_MOST_STEPS = 24  # between the two products
+_MOST_NODES = 48  # that are looked at on the way back from one product to the other
 
 
 @dataclass(frozen=True)
@@ -86,19 +86,17 @@ class _Finder:
 
     def path_from_scores(self, weights: Tensor) -> dict[Tensor, Compute]:
         """The nodes from the nearest product that is as large as the weights, to the weights."""
-        met = [weights] if weights in self.producers else []
+        met, scores = [weights] if weights in self.producers else [], []
         for tensor in met:
             node = self.producers[tensor]
-            if len(met) > 4 * _MOST_STEPS:
-                break
-            if _product_in(node) is None:
+            if _product_in(node) is not None:
+                scores += [tensor] * (tensor.size == weights.size)
+            elif len(met) < _MOST_NODES:
                 met += [x for x in node.operands if x in self.producers and x not in met]
-            elif tensor.size == weights.size:
-                path = [tensor]
-                for step in path:
-                    path += [x for x in met if x in self.readers[step] and x not in path]
-                return {x: self.producers[x] for x in path} if len(path) <= _MOST_STEPS else {}
-        return {}
+        path = scores[:1]
+        for step in path:
+            path += [x for x in met if x in self.readers[step] and x not in path]
+        return {tensor: self.producers[tensor] for tensor in path}
 
     def fused(self, node: Compute) -> Compute:
         total = _product_in(node)

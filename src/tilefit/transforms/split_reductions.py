@@ -27,15 +27,16 @@ class Sizes(NamedTuple):
     chunk: int
     strided_chunk: int
     many_columns: int | None  # so many reductions side by side are never split
+    small: int  # terms in all, for which another launch would cost more than it saves
     skips_contractions: bool  # all of them, since they are packed later
 
 
 # A CPU reads eight rows side by side; prefetchers follow few more.
-FOR_CPUS = Sizes(1024, 1 << 16, 8, 4096, 8, None, skips_contractions=True)
+FOR_CPUS = Sizes(1024, 1 << 16, 8, 4096, 8, None, 0, skips_contractions=True)
 
 
 def for_gpu(units: int) -> Sizes:
-    return Sizes(256, 1 << 15, units, 4096, 32, units * 512, skips_contractions=False)
+    return Sizes(256, 1 << 15, units, 4096, 32, units * 512, 1 << 19, skips_contractions=False)
 
 
 def split_reductions(graph: Graph, sizes: Sizes) -> Graph:
@@ -46,6 +47,8 @@ def _suits_one_kernel(node: Compute, total: Reduce, sizes: Sizes) -> bool:
     length, rows = points(total.axes), row_axes(node)
     if length >= sizes.too_long and points(rows) < sizes.many_rows:
         return False
+    if length * points(rows) < sizes.small:
+        return True
     if not reduces_along_memory(node):
         is_wide = sizes.many_columns is not None and points(rows) >= sizes.many_columns
         return rows == node.axes and (length < sizes.long or is_wide)

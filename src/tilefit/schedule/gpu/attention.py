@@ -168,7 +168,7 @@ class FlashPlan(AttentionPlan):
         blocks, scores = -(-keys // block), self.scoring.rows * block
         steps = -(-head // self.depths[0]), block // self.depths[1]
         work = [
-            staging.rounds(blocks * count, tiling.work(depth, target))
+            staging.rounds(blocks * count, tiling.work(depth, target), self.threads)
             for staging, count, tiling, depth in zip(
                 self._stagings, steps, (self.scoring, self.weighing), self.depths, strict=True
             )

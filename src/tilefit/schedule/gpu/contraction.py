@@ -106,9 +106,8 @@ class StagedPlan(_TiledPlan):
 
     def cycles(self) -> int:
         steps = -(-self.problem.sizes[3] // self.depth)
-        return self._launch_cycles(
-            self._staging.rounds(steps, self.tiling.work(self.depth, self.target))
-        )
+        work = self.tiling.work(self.depth, self.target)
+        return self._launch_cycles(self._staging.rounds(steps, work, self.threads))
 
     def _multiply(
         self, group: Workgroup, at: dict[Axis, Index], corner: tuple[Index, Index]

@@ -14,10 +14,13 @@ from tilefit.targets.gpu import GpuTarget
 
 MEMORY_LATENCY = 500
 BARRIER_LATENCY = 40
+BARRIER_SLOTS = 12  # instructions that each thread loses while its pipeline drains
 EXCHANGE_LATENCY = 25
 SHARED_BYTES_A_CYCLE = 128
 SECTOR_BYTES = 32  # the least that a global access moves
 
+_LINE_BYTES = 128
+_PART_OF_A_LINE = 0.5  # the most that using only part of a cache line adds
 _THREADS_TO_FILL_A_UNIT = 128
 _MOST_RESIDENT_GROUPS = 16
 _OVERLAP = 0.75  # how much of the lesser kinds of work hides behind the greatest
@@ -82,4 +85,5 @@ def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: R
 
 def moved_bytes(run_bytes: int) -> float:
     """How many bytes move for each that is wanted, when they lie in runs of this length."""
-    return max(SECTOR_BYTES / max(run_bytes, 1), 1)
+    sectors = max(SECTOR_BYTES / max(run_bytes, 1), 1)
+    return sectors * (1 + _PART_OF_A_LINE * max(1 - run_bytes / _LINE_BYTES, 0))

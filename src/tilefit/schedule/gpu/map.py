@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from tilefit.ir.address import points, spread, volume
+from tilefit.ir.address import points, spread, typical_stride, volume
 from tilefit.ir.index import Index, ceildiv, estimate
 from tilefit.ir.kernel import Read
 from tilefit.ir.term import find, substitute
@@ -20,7 +20,6 @@ from tilefit.schedule.gpu.vectors import (
     element_bytes,
     main_read,
     powers_of_two,
-    widest_vector,
 )
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import GpuTarget
@@ -53,9 +52,11 @@ class MapPlan(GpuPlan):
     def cycles(self) -> int:
         nest, elements = self.nest, self.threads * self.width
         read, taps = main_read(nest.body), sum(points(total.axes) for total in nest.reductions)
-        size = 0 if read is None else read.dtype.size
-        if read is not None and self.width > widest_vector(read, nest.axes[-1:], self.width):
-            size *= round(moved_bytes(size) ** 0.5)  # the cache catches part of the waste
+        size = 0.0
+        if read is not None:
+            is_spread = any(axis in read.free for axis in nest.axes[-1:])
+            stride = typical_stride(read.address, nest.axes[-1]) if is_spread else 1
+            size = read.dtype.size * min(stride, moved_bytes(read.dtype.size))
         operands = len(find(Read, nest.body))
         issue = (operands + 8) * self.threads / self.target.machine.multiplies
         work = (

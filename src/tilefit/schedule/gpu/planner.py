@@ -14,12 +14,17 @@ from tilefit.targets.gpu import GpuTarget
 def _tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterable[GpuPlan]]:
     """Any plan of one tier comes before those of the next. The last is the plain one, alone."""
     match nest.family:
-        case "map":
+        case "map" | "row" if not nest.reductions:
             yield transpose.candidates(nest, target)
             yield map.candidates(nest, target)
             yield [map.plain(nest, target)]
-        case "row":
-            yield row.candidates(nest, target)
+        case "map" | "row":
+            # A thread can have a reduction to itself where no other needs the result.
+            is_private = all(total.free.issuperset(nest.axes) for total in nest.reductions)
+            yield [
+                *row.candidates(nest, target),
+                *(map.candidates(nest, target) if is_private else ()),
+            ]
             yield [row.plain(nest, target)]
         case "contraction":
             yield from contraction.tiers(nest, target)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from tilefit.ir.address import points, spread, volume
+from tilefit.ir.address import contiguous_run, points, spread, volume
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer
 from tilefit.ir.reduction import Reduce
@@ -26,6 +26,7 @@ from tilefit.schedule.gpu.vectors import (
     WIDEST_BYTES,
     ThreadLanes,
     element_bytes,
+    main_read,
     powers_of_two,
     widest_vector,
 )
@@ -81,9 +82,11 @@ class RowPlan(GpuPlan):
         size, step = element_bytes(self.nest.body), self._step
         issue = 12 * self.threads / self.target.machine.multiplies
         work = [Rounds(len(self.nest.reductions), stall=self.teams.stall)]
-        for axes in (*(total.axes for total in self.nest.reductions), self._inner):
-            run = min(step, points(axes)) * size
-            moved = self.teams.count * run * moved_bytes(run)
+        passes = [(main_read(total), total.axes) for total in self.nest.reductions]
+        for read, axes in (*passes, (self.nest.store, self._inner)):
+            address = 0 if read is None else read.address
+            run = min(step, points(contiguous_run(address, axes))) * size
+            moved = self.teams.count * min(step, points(axes)) * size * moved_bytes(run)
             steps = -(-points(axes) // step)
             work.append(Rounds(steps, issue, 0, moved, lookahead=min(steps, _WRITTEN_OUT)))
         groups = -(-points(self._outer) // self.teams.count)
@@ -144,7 +147,8 @@ def candidates(nest: Nest, target: GpuTarget) -> Iterator[RowPlan]:
     most = min(WIDEST_BYTES // element_bytes(first), _MOST_LANES)
     for width in powers_of_two(1, widest_vector(first.values[0], first.axes, most)):
         for threads in {most_threads(target, wanted) for wanted in (64, 128, 256, 1024)}:
-            for span in powers_of_two(1 if threads <= 256 else threads, threads):
+            widest = 1 if any(total.reducer.in_order for total in nest.reductions) else threads
+            for span in powers_of_two(1 if threads <= 256 else threads, widest):
                 teams = Teams(threads, span, usable_subgroup(threads, target))
                 yield RowPlan(nest, target, teams, width)
 

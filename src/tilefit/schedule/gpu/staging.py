@@ -15,7 +15,7 @@ from tilefit.ir.scalar import Scalar, Within, const, within
 from tilefit.ir.term import substitute
 from tilefit.ir.workgroup import AwaitCopies, EndCopyGroup, StartCopy
 from tilefit.schedule.builder import holds
-from tilefit.schedule.gpu.cost import BARRIER_LATENCY, Rounds, moved_bytes
+from tilefit.schedule.gpu.cost import BARRIER_LATENCY, BARRIER_SLOTS, Rounds, moved_bytes
 from tilefit.schedule.gpu.plan import Workgroup
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, ThreadLanes, main_read, widest_vector
 from tilefit.schedule.vectorize import Bounds
@@ -249,18 +249,17 @@ class Staging(NamedTuple):
         kind = "asynchronous stages" if self.is_asynchronous else "stages"
         return f"{self.stages} {kind}" if self.stages > 1 else "1 stage"
 
-    def rounds(self, steps: int, product: Rounds) -> Rounds:
+    def rounds(self, steps: int, product: Rounds, threads: int) -> Rounds:
         """The work of the steps, given that of one step's product."""
-        moved = sum(
-            f.traffic(t.outer, t.depth) for f, t in zip(self.factors, self.tiles, strict=True)
+        sides = zip(self.factors, self.tiles, strict=True)
+        moved = sum(factor.traffic(tile.outer, tile.depth) for factor, tile in sides)
+        barriers = 1 if self.stages > 1 else 2
+        slots = (
+            self._pieces * (2 if self.is_asynchronous else 4) + barriers * BARRIER_SLOTS * threads
         )
-        issue = self._pieces * (2 if self.is_asynchronous else 4) / self.target.machine.multiplies
-        # With one stage, nothing is computed while the next tiles are stored.
-        stall = BARRIER_LATENCY * (1 if self.stages > 1 else 3)
-        shared = product.shared_bytes + self._bytes
-        return Rounds(
-            steps, product.arithmetic + issue, shared, moved, stall, max(self.stages - 1, 1)
-        )
+        arithmetic = product.arithmetic + slots / self.target.machine.multiplies
+        shared, ahead = product.shared_bytes + self._bytes, max(self.stages - 1, 1)
+        return Rounds(steps, arithmetic, shared, moved, barriers * BARRIER_LATENCY, ahead)
 
 
 def pipeline(

@@ -1,0 +1,64 @@
+"""Any op, shape, type, target and budget gives right values from kernels that fit.
+
+TILEFIT_SEEDS=0:5000 runs more draws.
+"""
+
+import os
+import subprocess
+from itertools import islice
+
+import pytest
+from gpu_draws import Draw
+from gpu_support import lavapipe
+from support import as_list, assert_close, tool
+
+import tilefit
+from tilefit.compiler import gpu
+from tilefit.schedule.gpu.planner import plans
+from tilefit.targets.gpu import TARGETS
+
+SEEDS = range(*map(int, os.environ.get("TILEFIT_SEEDS", "0:120").split(":")))
+
+
+def by_chance(chooser):
+    def shuffled(nest, target):
+        rest = plans(nest, target)
+        best = list(islice(rest, 200))
+        yield chooser.choice(best)
+        yield from (*best, *rest)
+
+    return shuffled
+
+
+def assert_fits(module, target, limits):
+    allowed = {
+        name: min(limits.get(name, own), own)
+        for name, own in TARGETS[target].limits.items()
+        if own is not None
+    }
+    for kernel in module._contents.header.kernels:
+        assert kernel.shared_bytes <= allowed["shared"]
+        assert kernel.workgroup[0] <= allowed["threads"]
+        assert (kernel.registers or 0) <= allowed["registers"]
+        assert not kernel.spill_bytes or "registers" in limits
+    for name, content in module._contents.objects.items():
+        if name.endswith(".spv"):
+            command = [tool("spirv-val"), "--target-env", "vulkan1.1", "-"]
+            result = subprocess.run(command, input=content, capture_output=True, check=False)
+            assert result.returncode == 0, result.stderr.decode()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_draw(seed, monkeypatch):
+    draw = Draw(seed)
+    print(draw)
+    if draw.shuffle:
+        monkeypatch.setattr(gpu, "plans", by_chance(draw.shuffle))
+    module = tilefit.compile(draw.case.model, draw.target, limits=draw.limits)
+    print(*(kernel.plan for kernel in module._contents.header.kernels), sep="\n")
+    assert_fits(module, draw.target, draw.limits)
+    runs_here = draw.target in ("vulkan:lavapipe", "vulkan:baseline")
+    models = [tilefit.load(module, device) for device in ["simulator", *[lavapipe()] * runs_here]]
+    for inputs, expected in draw.case.calls():
+        for model in models:
+            assert_close(as_list(model(*inputs)), expected, draw.case.tolerance)
