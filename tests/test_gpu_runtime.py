@@ -38,7 +38,8 @@ class Watched(SimulatorDevice):
 
     def offers(self, feature):
         matrices = [matrix.name for matrix in self.target.matrices]
-        return feature in ("shuffle", "paging", *matrices) or super().offers(feature)
+        shuffle = ["shuffle"] * (self.target.subgroup > 1)
+        return feature in ("paging", *shuffle, *matrices) or super().offers(feature)
 
     def allocate(self, size):
         assert size <= self.largest_allocation

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import onnx
 import pytest
+from gpu_support import lavapipe
 from iree_tools import CPU, ours
-from support import Net
+from support import HOST, Net
+
+from tilefit.artifact.file import read_module
 
 COMMANDS = Path(__file__).parents[2] / "shared" / "cases" / "budget" / "commands.txt"
 
@@ -67,9 +70,31 @@ def test_only_our_own_shims_are_replaced(tmp_path):
 
 
 @pytest.mark.skipif(not COMMANDS.exists(), reason="the shared cases are absent")
-def test_the_cpu_lines_of_users_scripts(shell):
-    lines = [line for line in COMMANDS.read_text().splitlines() if line.startswith("iree-")]
-    on_cpu = [line for line in lines if "=llvm-cpu" in line or "--device=local" in line]
-    printed = shell("\n".join(on_cpu), cwd=COMMANDS.parent).stdout
+def test_every_line_of_users_scripts(shell):
+    printed = shell(COMMANDS.read_text(), cwd=COMMANDS.parent).stdout
     assert "[SUCCESS]" in printed
     assert "BM_forward/process_time/real_time" in printed
+    headers = {path.stem: read_module(path).header for path in Path().glob("*.vmfb")}
+    assert {name: header.target for name, header in headers.items()} == {
+        "conv": "rocm:gfx942",
+        "conv_rdna3": "rocm:gfx1100",
+        "attention": "cuda:sm_80",
+        "attention_h100": "cuda:sm_90",
+        "dispatch": "rocm:gfx942",
+        "upscaler": "vulkan:rdna3",
+        "dequant": HOST.name,
+        "attention_cpu": HOST.name,
+    }
+    assert headers["dispatch"].limits["registers"] == 512 // 2  # for two waves
+
+
+def test_a_vulkan_module_runs_and_is_timed(shell):
+    uri = lavapipe().replace(":", "://")
+    net = Net()
+    onnx.save(net.model(net.Mul(net.input("x", (2,)), [2.0, 3.0])), "m.onnx")
+    ours("compile m.onnx --iree-hal-target-backends=vulkan-spirv -o m.vmfb")
+    assert uri in ours("run-module --list_devices=vulkan").out.split()
+    flags = f"--module=m.vmfb --device={uri} --input=2xf32=1,2"
+    assert ours(f"run-module {flags}").out.endswith("2xf32=2 6\n")
+    checked = "--benchmark_min_time=2x --enable_output_processing --expected_output=2xf32=2,6"
+    assert "[SUCCESS]" in ours(f"benchmark-module {flags} {checked}").out

@@ -52,7 +52,8 @@ def _kernel_misfits(kernel: KernelReport, device: Device) -> Iterator[_Misfit]:
         return
     for feature in kernel.features:
         if feature != "cooperative_matrix" and not device.offers(feature):
-            yield _Misfit("feature", kernel, f"the feature {feature}", "no such feature")
+            kind = "subgroup" if feature == "shuffle" else "feature"
+            yield _Misfit(kind, kernel, f"the feature {feature}", "no such feature")
     if kernel.matrix and not device.offers(kernel.matrix):
         has = " and ".join(matrix.name for matrix in target.matrices) or "none"
         yield _Misfit("matrix", kernel, f"the matrix instruction {kernel.matrix}", has)
@@ -91,11 +92,14 @@ def _refuse(misfits: list[_Misfit], header: Header, device: Device) -> None:
     worst: dict[str, _Misfit] = {}
     for misfit in misfits:
         worst.setdefault(misfit.kind, misfit)
-    lines: list[str] = []
+    lines, last = [], None
     for _, kernel, needs, has, _ in worst.values():
         source = "".join(f" ({label})" for label in kernel.sources[:1])
-        holder = "the device" if lines else device.name
-        lines.append(f"kernel {kernel.name}{source} needs {needs}, and {holder} has {has}")
+        subject = "it also" if kernel is last else f"kernel {kernel.name}{source}"
+        lines.append(
+            f"{subject} needs {needs}, and {'the device' if last else device.name} has {has}"
+        )
+        last = kernel
     lines.append(f"compile the model again with {_remedy(set(worst), header, device)}")
     raise Error("\n  ".join(lines))
 
