@@ -1,7 +1,9 @@
-"""The attention op of tm_tensor and iree_linalg_ext."""
+"""The attention ops of tm_tensor and iree_linalg_ext."""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +11,18 @@ from tilefit.frontends.mlir.affine import affine_map
 from tilefit.frontends.mlir.dialects.linalg import ins_and_outs
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
+from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, product
-from tilefit.ir.scalar import Scalar, cast
+from tilefit.ir.reduction import MAX, SUM
+from tilefit.ir.scalar import Scalar, apply, cast, select
 from tilefit.ir.serial import Argument
 from tilefit.ops import movement
 from tilefit.ops.attention import attention
 from tilefit.ops.builder import compute, fail
-from tilefit.ops.elementwise import convert
-from tilefit.ops.matrix import transpose_matrices
+from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.matrix import matmul, transpose_matrices
+from tilefit.ops.reductions import reduce
 
 
 def _arranged(
@@ -30,35 +35,82 @@ def _arranged(
     return movement.reshape(spread, [product(extents[loop] for loop in group) for group in groups])
 
 
-@lowers("tm_tensor.attention", "iree_linalg_ext.attention")
-def attention_(op: Op) -> Tensor:
-    (query, key, value, *rest), (output,) = ins_and_outs(op)
-    scale = next((cast(x, query.dtype.compute) for x in rest if isinstance(x, Scalar)), None)
-    mask = next((x for x in rest if isinstance(x, Tensor)), None)
+class _Layout:
+    """An op's tensors as (batch, row, column) matrices. The operands that index a loop place it."""
+
+    def __init__(self, op: Op) -> None:
+        maps = [affine_map(text).results for text in op.attribute("indexing_maps")]
+        pairs = zip(op.operands, maps, strict=True)
+        self.tensors = [(x, loops) for x, loops in pairs if isinstance(x, Tensor)]
+        self.extents = {
+            loop: n for x, loops in self.tensors for loop, n in zip(loops, x.shape, strict=True)
+        }
+        q, k, out = (self.tensors[n][1] for n in (0, 1, -op.result_count))
+        self.batch = [loop for loop in out if loop in k]
+        self.rows = [loop for loop in out if loop in q and loop not in k]
+        self.columns = [loop for loop in out if loop not in q and loop not in k]
+        depth = [loop for loop in k if loop in q and loop not in out]
+        keys = [loop for loop in k if loop not in q and loop not in out]
+        self.query, self.key = self.read(0, self.rows, depth), self.read(1, keys, depth)
+        self.value = self.read(2, keys, self.columns)
+        has_mask = len(self.tensors) > 3 + op.result_count
+        self.mask = self.read(3, self.rows, keys) if has_mask else None
+
+    def read(self, number: int, rows: list[Any], columns: list[Any]) -> Tensor:
+        return _arranged(*self.tensors[number], (self.batch, rows, columns), self.extents)
+
+    def written(self, number: int, x: Tensor, columns: list[Any]) -> Tensor:
+        (output, own), loops = self.tensors[number], [*self.batch, *self.rows, *columns]
+        apart = movement.reshape(x, [self.extents[loop] for loop in loops])
+        return convert(movement.transpose(apart, [loops.index(loop) for loop in own]), output.dtype)
+
+
+def _scale(op: Op) -> Scalar | None:
+    """Also checks the body, which is the other thing that could change the scores."""
     if op.syntax.regions:
         score = Argument(0, parse_type(op.syntax.regions[0].arguments[0][1]).dtype.compute)
         if op.run(0, [score], loop=()) != [score]:
             fail("a body that changes the scores is not supported")
+    return next((cast(x, op[0].dtype.compute) for x in op.operands if isinstance(x, Scalar)), None)
+
+
+@lowers("tm_tensor.attention", "iree_linalg_ext.attention")
+def attention_(op: Op) -> Tensor:
+    (query, key, value, *rest), (_,) = ins_and_outs(op)
     if not op.get("indexing_maps"):
+        mask = next((x for x in rest if isinstance(x, Tensor)), None)
         value = transpose_matrices(value) if op.get("transpose_v") else value
-        return attention(query, key, value, mask, scale, is_causal=bool(op.get("is_causal")))
-    tensors = [n for n, operand in enumerate(op.operands) if isinstance(operand, Tensor)]
-    maps = [affine_map(text).results for text in op.attribute("indexing_maps")]
-    q, k, v, *masked, out = (maps[n] for n in tensors)
-    extents = {loop: n for at in tensors for loop, n in zip(maps[at], op[at].shape, strict=True)}
-    # The operands that a loop indexes tell its part.
-    batch = [loop for loop in out if loop in k]
-    rows = [loop for loop in out if loop in q and loop not in k]
-    columns = [loop for loop in out if loop not in q and loop not in k]
-    depth = [loop for loop in k if loop in q and loop not in out]
-    keys = [loop for loop in k if loop not in q and loop not in out]
-    result = attention(
-        _arranged(query, q, (batch, rows, depth), extents),
-        _arranged(key, k, (batch, keys, depth), extents),
-        _arranged(value, v, (batch, keys, columns), extents),
-        mask and _arranged(mask, masked[0], (batch, rows, keys), extents),
-        scale,
+        return attention(query, key, value, mask, _scale(op), is_causal=bool(op.get("is_causal")))
+    layout = _Layout(op)
+    result = attention(layout.query, layout.key, layout.value, layout.mask, _scale(op))
+    return layout.written(-1, result, layout.columns)
+
+
+@lowers("iree_linalg_ext.online_attention")
+def online_attention(op: Op) -> tuple[Tensor, ...]:
+    """Adds keys to a running result that is not yet divided, and to its rows' maxima and sums."""
+    layout, scale, real = _Layout(op), _scale(op), op[0].dtype.compute
+    if re.search(r"use_exp2\W+false", str(op.get("decomposition_config", "")).lower()):
+        fail("`use_exp2 = false` is not supported")
+    unit = math.log(2)  # the maxima are exponents of 2
+    query, key, value = (convert(x, real) for x in (layout.query, layout.key, layout.value))
+    scores = elementwise(
+        lambda x: x if scale is None else x * scale, matmul(query, transpose_matrices(key))
     )
-    loops = [*batch, *rows, *columns]
-    apart = movement.reshape(result, [extents[loop] for loop in loops])
-    return convert(movement.transpose(apart, [loops.index(loop) for loop in out]), output.dtype)
+    if layout.mask:
+        scores = elementwise(_masked, scores, layout.mask)
+    old = convert(layout.read(-3, layout.rows, layout.columns), real)
+    old_top, old_total = (convert(layout.read(n, layout.rows, []), real) for n in (-2, -1))
+    top = elementwise(lambda x, y: apply("max", x, y / unit), old_top, reduce(MAX, scores, [-1]))
+    decay = elementwise(lambda x, y: apply("exp", (x - y) * unit), old_top, top)
+    weights = elementwise(lambda score, y: apply("exp", score - y * unit), scores, top)
+    result = elementwise(lambda x, y, z: x * y + z, old, decay, matmul(weights, value))
+    total = elementwise(lambda x, y, z: x * y + z, old_total, decay, reduce(SUM, weights, [-1]))
+    statistics = (layout.written(n, x, []) for n, x in ((-2, top), (-1, total)))
+    return layout.written(-3, result, layout.columns), *statistics
+
+
+def _masked(score: Scalar, mask: Scalar) -> Scalar:
+    if mask.dtype.is_float:
+        return score + cast(mask, score.dtype)
+    return select(cast(mask, BOOL), score, score.dtype.lowest)

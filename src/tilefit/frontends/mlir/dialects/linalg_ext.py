@@ -1,4 +1,4 @@
-"""Scan and scatter, of tm_tensor and iree_linalg_ext."""
+"""Scan, scatter and gather, of tm_tensor and iree_linalg_ext."""
 
 from __future__ import annotations
 
@@ -7,11 +7,18 @@ from itertools import takewhile
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Load, Tensor
-from tilefit.ir.index import Index
+from tilefit.ir.index import Index, clamp
 from tilefit.ir.scalar import Scalar, cast, index_value, within
 from tilefit.ir.term import find
 from tilefit.ops import movement, serial
-from tilefit.ops.builder import compute, fail, normalize_axis, require_at_most
+from tilefit.ops.builder import (
+    compute,
+    fail,
+    normalize_axis,
+    require,
+    require_at_most,
+    require_equal,
+)
 
 
 def _in_both(name: str) -> tuple[str, str]:
@@ -65,3 +72,30 @@ def scatter(op: Op) -> Tensor:
     return serial.scatter(
         x, updates, updates.rank - whole, coordinates, lambda old, new: _combine(op, new, old)
     )
+
+
+@lowers("iree_linalg_ext.gather")
+def gather(op: Op) -> Tensor:
+    """The indices pick along the first axes of the source. The result has the rest whole."""
+    if len(op.operands) != 3:
+        fail("a mask is not supported")
+    operands: list[Tensor] = op.operands
+    (x, indices, output), targets = operands, op.integers("dimension_map")
+    batch = output.rank - x.rank + len(targets)
+    if sorted(targets) != list(range(len(targets))) or indices.rank - batch not in (0, 1):
+        fail(f"{indices} and `dimension_map` do not pick {output} from {x}")
+    has_depth_axis = indices.rank > batch
+    require_equal(indices.shape[-1] if has_depth_axis else 1, len(targets), "index depths differ")
+    limits = (*indices.shape[:batch], *x.shape[len(targets) :])
+    for extent, limit in zip(output.shape, limits, strict=True):
+        require_at_most(extent, limit, "the result is larger than what it is taken from")
+    require(clamp(1 - x.size, 0, 1) * output.size, "it takes elements from an empty tensor")
+
+    def element(*at: Index) -> Scalar:
+        def coordinate(axis: int) -> Index:
+            value = indices[(*at[:batch], *[targets.index(axis)] * has_depth_axis)]
+            return movement.checked_index(cast(value, I64), x.shape[axis])
+
+        return x[(*map(coordinate, range(len(targets))), *at[batch:])]
+
+    return compute(output.shape, element, x.dtype)

@@ -1,21 +1,24 @@
-"""Sort and top-k, of tm_tensor and iree_linalg_ext."""
+"""Sort, top-k and arg-compare, of tm_tensor and iree_linalg_ext."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
 
-from tilefit.frontends.mlir.dialects.linalg import ins_and_outs
+from tilefit.frontends.mlir.dialects.linalg import ins_and_outs, picking
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Load, Tensor
-from tilefit.ir.index import Index
-from tilefit.ir.scalar import COMPARISONS, Apply, Scalar, cast, const, index_value
+from tilefit.ir.index import Index, at_most
+from tilefit.ir.reduction import ARGMAX, ARGMIN
+from tilefit.ir.scalar import COMPARISONS, Apply, Scalar, cast, const, index_value, is_nan, select
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.ops import movement, serial
 from tilefit.ops.builder import compute, fail, normalize_axis
 from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.reductions import position_of
+from tilefit.ops.structured import structured
 
 _MOST_KEYS = 3
 _NO_ORDER = f"its body must order the two sides by at most {_MOST_KEYS} keys"
@@ -115,3 +118,31 @@ def top_k(op: Op) -> tuple[Tensor, Tensor]:
         labels = movement.concatenate([labels, places], axis)
     order = _positions(op, [x], axis, best.shape[axis])
     return movement.take_along_axis(x, order, axis), movement.take_along_axis(labels, order, axis)
+
+
+def _only_contenders(op: Op, x: Tensor, labels: Tensor, axis: int) -> list[Tensor]:
+    """A plain maximum or minimum is found in parallel, which leaves one candidate for each row."""
+    new, old = (Argument(n, x.dtype.compute) for n in (0, 1))
+    (test,) = op.run(0, [new, old], loop=())
+    if test not in (new > old, new < old) or not at_most(1, x.shape[axis]):
+        return [x, labels]
+    reducer, worst = (ARGMAX, x.dtype.lowest) if test is (new > old) else (ARGMIN, x.dtype.highest)
+    best = position_of(reducer, elementwise(lambda v: select(is_nan(v), worst, v), x), axis)
+    return [movement.take_along_axis(each, best, axis) for each in (x, labels)]
+
+
+@lowers("iree_linalg_ext.arg_compare")
+def arg_compare(op: Op) -> tuple[Tensor, ...]:
+    """The body says if an element replaces the best so far, which starts as the output."""
+    *inputs, best, places = (operand for operand in op.operands if isinstance(operand, Tensor))
+    x, axis = op[0], normalize_axis(op.attribute("dimension"), op[0].rank)
+    base = cast(op[-1], places.dtype) if isinstance(op[-1], Scalar) else 0
+    numbers = compute(x.shape, lambda *at: cast(index_value(at[axis]), places.dtype) + base)
+    candidates = _only_contenders(op, x, inputs[1] if len(inputs) > 1 else numbers, axis)
+
+    def body(_: Sequence[Index], values: list[Scalar]) -> list[Scalar]:
+        (wins,) = op.run(0, values[::2], loop=())
+        return [select(wins, *values[::2]), select(wins, *values[1::2])]
+
+    whole, kept = picking(range(x.rank)), picking([n for n in range(x.rank) if n != axis])
+    return structured(x.rank, [whole, whole, kept, kept], candidates, [best, places], body)
