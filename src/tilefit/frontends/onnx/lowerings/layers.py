@@ -48,7 +48,7 @@ def _share_padding(window: Window, total: Index, node: Node) -> Window:
     return replace(window, before=before, after=total - before, round_up=False)
 
 
-def _sliding_windows(node: Node, sizes: Sequence[Index]) -> list[Window]:
+def sliding_windows(node: Node, sizes: Sequence[Index]) -> list[Window]:
     windows = _windows(node, sizes)
     if not node.get("auto_pad", "").startswith("SAME"):
         return windows
@@ -67,7 +67,7 @@ def _with_bias(result: Tensor, node: Node, position: int = 2) -> Tensor:
 
 @lowers("Conv")
 def conv(node: Node) -> Tensor:
-    windows = _sliding_windows(node, node[1].shape[2:])
+    windows = sliding_windows(node, node[1].shape[2:])
     return _with_bias(ops.convolve(node[0], node[1], windows, positive(node, "group")), node)
 
 
@@ -123,7 +123,7 @@ def causal_conv(node: Node) -> tuple[Tensor, Tensor]:
 
 
 def _pool_windows(node: Node) -> list[Window]:
-    return _sliding_windows(node, _per_axis(node, "kernel_shape", node[0].rank - 2, 1))
+    return sliding_windows(node, _per_axis(node, "kernel_shape", node[0].rank - 2, 1))
 
 
 @lowers("MaxPool")

@@ -1,0 +1,275 @@
+"""The forms of attention. Each arranges its operands and its mask for ONNX's own operator."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import accumulate
+
+from tilefit.frontends.onnx.attributes import one_extent, positive
+from tilefit.frontends.onnx.lowerings.microsoft.layers import plus
+from tilefit.frontends.onnx.lowerings.microsoft.quantized import integer_matmul_to_float
+from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, standard
+from tilefit.frontends.onnx.table import Node
+from tilefit.ir.dtypes import BOOL, F32, I32, I64
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index, clamp, maximum
+from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, select, within
+from tilefit.ops.attention import merge_heads, split_heads
+from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal
+from tilefit.ops.elementwise import broadcast_to, clip, convert, elementwise, full, number
+from tilefit.ops.matrix import matmul
+from tilefit.ops.movement import (
+    concatenate,
+    move_axis,
+    narrow,
+    pad,
+    reshape,
+    split,
+    squeeze,
+    unsqueeze,
+)
+from tilefit.ops.reductions import rms_normalize, scale_and_shift
+from tilefit.ops.shapes import extents_of, only_value, require_shape
+
+_COMMON = {"num_heads": int, "scale": float, "unidirectional": int, "mask_filter_value": float}
+_SELF = _COMMON | {"do_rotary": 0, "past_present_share_buffer": 0, "rotary_embedding_dim": int}
+_SELF_LIMIT = "no `do_rotary`, and no buffer that past and present share"
+
+
+def _rotated(node: Node, x: Tensor, positions: Tensor, tables: int, **attributes: int) -> Tensor:
+    """The cosines are the input at `tables`, and the sines the next."""
+    cosines, sines = node[tables], node[tables + 1]
+    half = extents_of(cosines, 2, "cos_cache")[1]
+    if attributes.get("rotary_embedding_dim"):
+        wanted = attributes["rotary_embedding_dim"] // 2
+        require_at_most(wanted, half, "`cos_cache` is too narrow")
+        require_shape(sines, cosines.shape, "sin_cache")
+        cosines, sines = (narrow(table, 1, 0, wanted) for table in (cosines, sines))
+    given = {"rotary_embedding_dim": 2 * cosines.shape[1]}
+    return standard(node, "RotaryEmbedding", x, cosines, sines, positions, **attributes | given)
+
+
+@operator(
+    "RotaryEmbedding",
+    "real:T index real:T real:T",
+    dict.fromkeys(("interleaved", "num_heads", "rotary_embedding_dim"), int)
+    | {"scale": 1.0, "is_packed_batching": 0},
+)
+def rotary_embedding(node: Node) -> Tensor:
+    x, positions = node[0], node[1]
+    if x.rank != 4:
+        size = 2 * extents_of(node[2], 2, "cos_cache")[1]
+        heads = node.get("num_heads") or extents_of(x, 3, "input")[2] // maximum(size, 1)
+        if not isinstance(heads, int) or heads < 1:
+            fail("`num_heads` must be given")
+        return merge_heads(
+            rotary_embedding(replace(node, inputs=[split_heads(x, heads), *node.inputs[1:]]))
+        )
+    if positions.rank < 2:
+        first = cast(only_value(positions, "position_ids"), I64)
+        positions = compute((1, x.shape[2]), lambda _, token: first + index_value(token))
+    return _rotated(node, x, positions, 2, **node.attributes)
+
+
+def _visible(mask: Tensor, batch: Index, queries: Index, keys: Index) -> Tensor:
+    """From a mask of ones and zeros, or from each row's end and perhaps its start."""
+    if mask.rank != 1:
+        require_shape(mask, (batch, keys) if mask.rank == 2 else (batch, queries, keys), "mask")
+        return elementwise(lambda x: x > 0, unsqueeze(mask, range(1, 5 - mask.rank)))
+    length = mask.shape[0]
+    require((length - batch) * (length - 2 * batch), "the mask does not suit the batch", length)
+
+    def element(item: Index, _head: Index, _query: Index, key: Index) -> Scalar:
+        start = within([(batch + item, length)], mask[batch + item], 0)
+        return (start <= number(key, mask.dtype)) & (number(key, mask.dtype) < mask[item])
+
+    return compute((batch, 1, 1, keys), element)
+
+
+def _attend(
+    node: Node, operands: list[Tensor], mask: Tensor | None, bias: Tensor | None, past: Index
+) -> Tensor:
+    """Masked keys get a low score, which is finite: a row without any is a plain softmax."""
+    (batch, _, queries, _), keys = operands[0].shape, operands[1].shape[2]
+    terms = [convert(bias, F32)] if bias else []
+    if mask:
+        low = const(node.get("mask_filter_value", -10000.0), F32)
+        terms.append(elementwise(lambda x: select(x, 0, low), _visible(mask, batch, queries, keys)))
+    if node.get("unidirectional"):
+
+        def ahead(query: Index, key: Index) -> Scalar:
+            return select(index_value(query + past - key) < 0, const(F32.lowest, F32), 0)
+
+        terms.append(compute((queries, keys), ahead))
+    total = standard(node, "Sum", *terms) if terms else None
+    scale = node.get("scale") or None
+    return merge_heads(standard(node, "Attention", *operands, total, scale=scale))
+
+
+def _self_attention(
+    node: Node, packed: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
+) -> list[Tensor]:
+    sizes = node.get("qkv_hidden_sizes") or [extents_of(packed, 3, "input")[2] // 3] * 3
+    if len(sizes) != 3 or packed.rank != 3:
+        fail(f"{packed} cannot be split into queries, keys and values of sizes {sizes}")
+    heads = positive(node, "num_heads", None)
+    query, *pair = (split_heads(part, heads) for part in split(packed, 2, sizes))
+    if past:
+        require_equal(extents_of(past, 5, "past")[0], 2, "`past` must hold keys and values")
+        earlier = (squeeze(part, [0]) for part in split(past, 0, [1, 1]))
+        pair = [concatenate(both, 2) for both in zip(earlier, pair, strict=True)]
+    results = [_attend(node, [query, *pair], mask, bias, past.shape[3] if past else 0)]
+    if node.output_count > 1:
+        results.append(concatenate([unsqueeze(x, [0]) for x in pair], 0))
+    return results
+
+
+@operator(
+    "Attention",
+    "real:T real:T real:T? index? real:T? real:T?",
+    _SELF | {"qkv_hidden_sizes": [int]},
+    limit=_SELF_LIMIT,
+)
+def attention(node: Node) -> list[Tensor]:
+    packed = convert(plus(matmul(node[0], node[1]), node.optional(2)), node[0].dtype)
+    return _self_attention(node, packed, *map(node.optional, (3, 4, 5)))
+
+
+@operator(
+    "QAttention",
+    "byte:A byte:B real:T real:T real:T index? byte:A? byte:B? real:T?",
+    _SELF,
+    limit=_SELF_LIMIT,
+)
+def quantized_attention(node: Node) -> list[Tensor]:
+    inputs = [node.optional(position) for position in (0, 1, 3, 4, 6, 7, 2)]
+    packed = integer_matmul_to_float(replace(node, inputs=inputs))
+    return _self_attention(node, packed, node.optional(5), node.optional(8), None)
+
+
+@operator(
+    "MultiHeadAttention",
+    "real:T real:T? real:T? real:T? index? real:T? real:T? real:T?",
+    _COMMON,
+    limit="no buffer that past and present share, and no `qk` output",
+)
+def multi_head_attention(node: Node) -> list[Tensor]:
+    heads, operands = positive(node, "num_heads", None), []
+    for x in filter(None, map(node.optional, range(3))):
+        if x.rank == 5 and x.shape[3] in (2, 3):  # (batch, token, head, operand, feature)
+            parts = split(move_axis(x, 1, 2), 3, [1] * (3 if x.shape[3] == 3 else 2))
+            operands += [merge_heads(squeeze(part, [3])) for part in parts]
+        else:
+            operands.append(x)
+    if len(operands) != 3:
+        fail("it needs queries, keys and values")
+    given = [x if x.rank == 4 else split_heads(x, heads) for x in operands]
+    if node.optional(3):
+        sizes = [heads * x.shape[3] for x in given]
+        require_shape(node[3], [sum(sizes)], "bias")
+        for n, start in enumerate(accumulate(sizes[:2], initial=0)):
+            if operands[n].rank == 3:  # those that come as heads are from a cache, and have it
+                biased = plus(operands[n], narrow(node[3], 0, start, sizes[n]))
+                given[n] = split_heads(convert(biased, node[0].dtype), heads)
+    past: Index = 0
+    if node.optional(6) or node.optional(7):
+        past = extents_of(node[6], 4, "past_key")[2]
+        given[1:] = [concatenate([node[5 + n], given[n]], 2) for n in (1, 2)]
+    return [_attend(node, given, node.optional(4), node.optional(5), past), *given[1:]]
+
+
+def _cached(past: Tensor | None, new: Tensor, starts: Tensor, length: Index) -> Tensor:
+    """Each item's new tokens follow the `starts` that it already has. Zeros follow them."""
+    batch, heads, tokens, features = new.shape
+    if past:
+        require_shape(past, (batch, heads, past.shape[2], features), "past")
+    require(clamp(1 - tokens, 0, 1), "there are no new tokens")
+
+    def element(item: Index, head: Index, place: Index, feature: Index) -> Scalar:
+        token = number(place, I32) - starts[item]
+        nearest = clip(token, 0, number(tokens - 1, I32))
+        value = new[item, head, dynamic(cast(nearest, I64), tokens), feature]
+        value = select(apply("eq", token, nearest), value, 0)
+        if past is None:
+            return value
+        old = within([(place, past.shape[2])], past[item, head, place, feature], 0)
+        return select(token < 0, old, value)
+
+    return compute((batch, heads, length, features), element, new.dtype)
+
+
+def _grouped_operands(node: Node) -> list[Tensor]:
+    readers, writers = (positive(node, name, None) for name in ("num_heads", "kv_num_heads"))
+    counts = [readers, writers, writers]
+    if node.optional(1) or node.optional(2):
+        operands = [split_heads(node[n], count) for n, count in enumerate(counts)]
+    else:
+        operands = split(split_heads(node[0], sum(counts)), 1, counts)
+    for n, name in enumerate("qk"):
+        if node.optional(14 + n):
+            epsilon = node.get(f"{name}_norm_epsilon", node.get("qk_norm_epsilon", 1e-6))
+            normal = rms_normalize(operands[n], [-1], epsilon)[0]
+            operands[n] = scale_and_shift(normal, node[14 + n], None, node[0].dtype)
+    return operands
+
+
+def _grouped_mask(node: Node, starts: Tensor, queries: Index, keys: Index) -> Tensor:
+    window, bias = node.get("local_window_size", -1), node.optional(10)
+
+    def sees(item: Index, _head: Index, query: Index, key: Index) -> Scalar:
+        lag, result = starts[item] + number(query - key, I32), number(key, I32) <= node[5][item]
+        result = result & (lag >= 0) if node.get("causal", 1) else result
+        return result & (lag < min(window, I32.highest)) if window >= 0 else result
+
+    mask = compute((starts.shape[0], 1, queries, keys), sees)
+    if bias is None:
+        return mask
+    given = extents_of(bias, 4, "attention_bias")[3]
+    bias = pad(bias, [0] * 4, [0, 0, 0, keys - given], "constant", const(0, F32))
+    return elementwise(lambda seen, x: select(seen, x, F32.lowest), mask, bias)
+
+
+@operator(
+    "GroupQueryAttention",
+    "real:T real:T? real:T? real:T? real:T? i32 i32 real:T? real:T? index? real:T? real:T?"
+    " any? any? real:T? real:T?",
+    dict.fromkeys(("num_heads", "kv_num_heads", "local_window_size", "causal"), int)
+    | dict.fromkeys(("do_rotary", "rotary_interleaved", "smooth_softmax"), int)
+    | dict.fromkeys(("scale", "softcap", "q_norm_epsilon", "k_norm_epsilon"), float)
+    | {"qk_norm_epsilon": float, "qk_output": 0, "sliding_window_cache": 0}
+    | {"k_quant_type": "NONE", "v_quant_type": "NONE", "kv_cache_bit_width": 0},
+    limit="no quantised or window-sized cache, `query_seqlens` or `qk_output`",
+)
+def group_query_attention(node: Node) -> list[Tensor]:
+    query, key, value = _grouped_operands(node)
+    batch, heads, tokens, _ = query.shape
+    require_equal(node[5].size, batch, "`seqlens_k` must have a length for each item")
+    node = replace(node, inputs=[*node.inputs[:5], reshape(node[5], [batch]), *node.inputs[6:]])
+    starts = elementwise(lambda last: apply("max", last + 1 - number(tokens, I32), 0), node[5])
+    if node.get("do_rotary"):
+        positions = node.optional(9) or compute(
+            (batch, tokens), lambda item, token: starts[item] + number(token, I32)
+        )
+        interleaved = node.get("rotary_interleaved", 0)
+        query, key = (
+            _rotated(node, x, positions, 7, interleaved=interleaved) for x in (query, key)
+        )
+    held = extents_of(node[3], 4, "past_key")[2] if node.optional(3) or node.optional(4) else 0
+    length = maximum(one_extent(node, 6, "total_sequence_length"), held)
+    key, value = (
+        _cached(node.optional(3 + n), x, starts, length) for n, x in enumerate((key, value))
+    )
+    mask, operands = _grouped_mask(node, starts, tokens, length), [key, value]
+    if node.optional(11) or node.get("smooth_softmax", 0) > 0:
+        # A sink is one more key, which has only a score and a value of zero.
+        sinks = node.optional(11) or full([heads], 0, F32)
+        require_shape(sinks, [heads], "head_sink")
+        if mask.dtype is BOOL:
+            mask = elementwise(lambda seen: select(seen, const(0, F32), F32.lowest), mask)
+        rows, sinks = (batch, heads, tokens), unsqueeze(convert(sinks, F32), [1, 2])
+        mask = concatenate(
+            [broadcast_to(mask, (*rows, length)), broadcast_to(sinks, (*rows, 1))], 3
+        )
+        operands = [pad(x, [0] * 4, [0, 0, 1, 0], "constant", const(0, F32)) for x in operands]
+    options = {"scale": node.get("scale") or None, "softcap": node.get("softcap", 0.0)}
+    return [merge_heads(standard(node, "Attention", query, *operands, mask, **options)), key, value]

@@ -1,0 +1,83 @@
+"""ONNX has no schemas for this domain, so each operator states its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilefit.errors import quote
+from tilefit.frontends.onnx.table import L, Node, Value, lower, lowers
+from tilefit.ir.dtypes import BOOL, F32, I8, I32, I64, U8, DType
+from tilefit.ir.graph import Tensor
+from tilefit.ops.builder import fail
+
+_STANDARD_OPSET = 23
+_KINDS: dict[str, Callable[[DType], bool]] = {
+    "real": lambda dtype: dtype.compute is F32,
+    "byte": lambda dtype: dtype in (I8, U8),
+    "ui8": lambda dtype: dtype is U8,
+    "i32": lambda dtype: dtype is I32,
+    "index": lambda dtype: dtype in (I32, I64),
+    "bool": lambda dtype: dtype is BOOL,
+    "any": lambda _: True,
+}
+
+WINDOW: dict[str, Any] = {"kernel_shape": [int], "pads": [int], "strides": [int], "auto_pad": str}
+
+
+def check_inputs(node: Node, kinds: Sequence[str]) -> None:
+    """A kind that ends in `?` is optional. Inputs whose kinds end in one `:name` share a type."""
+    if extra := [n for n, x in enumerate(node.inputs) if x and n >= len(kinds)]:
+        fail(f"input {extra[0]} is not supported")
+    first: dict[str, Tensor] = {}
+    for position, kind in enumerate(kinds):
+        x, word = node.optional(position), kind.rstrip("?")
+        if x is None:
+            if word == kind:
+                fail(f"input {position} is missing")
+        elif not _KINDS[word.partition(":")[0]](x.dtype):
+            fail(f"input {position} cannot be {x}")
+        elif ":" in word and first.setdefault(word, x).dtype is not x.dtype:
+            fail(f"the element types of {first[word]} and {x} differ")
+
+
+def _is_of(value: Any, kind: Any) -> bool:
+    if isinstance(kind, list):
+        return isinstance(value, list) and all(_is_of(item, kind[0]) for item in value)
+    return isinstance(value, kind)
+
+
+def operator(
+    op_type: str,
+    inputs: str | None,
+    attributes: dict[str, Any] | None = None,
+    *,
+    domain: str = "com.microsoft",
+    limit: str = "",
+) -> Callable[[L], L]:
+    """`inputs` is for `check_inputs`. An attribute has a type, a list of one, or its only value."""
+
+    def register(lowering: L) -> L:
+        def checked(node: Node) -> Any:
+            if inputs is not None:
+                check_inputs(node, inputs.split())
+            for name, value in node.attributes.items():
+                kind = (attributes or {}).get(name)
+                if not isinstance(kind, type | list):
+                    if not (_is_of(value, type(kind)) and value == kind):
+                        fail(f"the attribute {quote(name)} is not supported")
+                elif not _is_of(value, kind):
+                    fail(f"the attribute {quote(name)} has the wrong type")
+            return lowering(node)
+
+        lowers(op_type, domain=domain, limit=limit)(checked)
+        return lowering
+
+    return register
+
+
+def standard(node: Node, op_type: str, *inputs: Value, **attributes: Any) -> Tensor:
+    """The first result of one of ONNX's own operators."""
+    result, *_ = lower(op_type, Node(_STANDARD_OPSET, inputs, attributes, 1, node.known))
+    assert isinstance(result, Tensor)
+    return result
