@@ -196,7 +196,9 @@ def _run(case):
         results = (model[case.function] if case.function else model)(*inputs)
     except InternalError:
         raise
-    except tilefit.Error as error:  # the inputs are valid, so this is no refusal
+    except tilefit.Error as error:
+        if re.match(r"input '\w+' must be", str(error)):  # the case contradicts its own model
+            raise
         raise AssertionError(f"the call fails: {error}") from None
     results = list(results) if isinstance(results, tuple) else [results]
     _assert_types(results, expected)

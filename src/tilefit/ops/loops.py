@@ -65,7 +65,7 @@ def _widened(kind: Kind, before: Tensor, after: Tensor) -> Kind:
 def infer_types(initial: Sequence[Tensor], body: Body) -> LoopTypes:
     """Builds the body on trial, and frees each extent that it changes, until none does."""
     kinds: list[Kind] = [(x.dtype, list(x.shape)) for x in initial]
-    outer_symbols = set(builder().symbols)
+    outer = len(builder().symbols)
     while True:
         carried = control.fresh(kinds)
         results = builder().block(carried, partial(body, *carried)).results
@@ -73,10 +73,11 @@ def infer_types(initial: Sequence[Tensor], body: Body) -> LoopTypes:
         if wider == kinds:
             break
         kinds = wider
+    inner = set(builder().symbols[outer:])
     stacks: list[Kind] = [
         (
             row.dtype,
-            [None, *(n if outer_symbols >= {*find(Symbol, n)} else None for n in row.shape)],
+            [None, *(n if inner.isdisjoint(find(Symbol, n)) else None for n in row.shape)],
         )
         for row in results[len(kinds) :]
     ]

@@ -12,7 +12,7 @@ from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import MAX, SUM
-from tilefit.ir.scalar import Scalar, apply, dynamic, index_value, is_nan, select, within
+from tilefit.ir.scalar import Scalar, apply, cast, dynamic, index_value, is_nan, select, within
 from tilefit.ops import serial
 from tilefit.ops.builder import compute, over, replaced
 from tilefit.ops.control import measure
@@ -20,7 +20,7 @@ from tilefit.ops.elementwise import convert, full
 from tilefit.ops.loops import for_each
 from tilefit.ops.movement import move_axis, reshape
 
-_HALVINGS_IN_A_NODE = 8
+_SEARCH_WIDTH, _SEARCH_LEVELS = 16, 6
 
 
 def picked(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
@@ -35,7 +35,7 @@ def picked(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
 def true_positions(mask: Tensor) -> Tensor:
     """The flat positions of the elements that are not zero, in order.
 
-    Each result finds its position by bisecting the running count, so none waits for another.
+    Each result finds its position by a search of the running count, so none waits for another.
     """
     size, ones = mask.size, convert(convert(reshape(mask, [mask.size]), BOOL), I64)
     if size == 0:
@@ -43,18 +43,21 @@ def true_positions(mask: Tensor) -> Tensor:
     running = serial.scan(ones, 0, Scalar.__add__)
     count = measure(over(SUM, [size], lambda at: ones[at]))
 
-    def narrowed(found: Tensor, bits: range, at: Index) -> Scalar:
-        position = found[at]
-        for bit in bits:
-            last = apply("min", position + ((1 << bit) - 1), index_value(size - 1))
-            position = select(running[dynamic(last, size)] <= index_value(at), last + 1, position)
-        return position
+    def narrowed(found: Tensor, stride: int, parts: Index, at: Index) -> Scalar:
+        def lies_before(part: Index) -> Scalar:
+            last = found[at] + index_value((part + 1) * stride - 1)
+            last = apply("min", last, index_value(size - 1))
+            return cast(running[dynamic(last, size)] <= index_value(at), I64)
+
+        return found[at] + over(SUM, [parts], lies_before) * stride
 
     found = full([count], 0, I64)
-    # A mask of more elements than this would not fit in memory with its running count.
-    bits = range(min(ix.interval(size)[1].bit_length(), 36))[::-1]
-    for first in range(0, len(bits), _HALVINGS_IN_A_NODE):
-        found = compute([count], partial(narrowed, found, bits[first:][:_HALVINGS_IN_A_NODE]))
+    for level in reversed(range(_SEARCH_LEVELS)):
+        stride = _SEARCH_WIDTH**level
+        parts = ix.maximum(size - 1, 0) // stride
+        parts = parts if level == _SEARCH_LEVELS - 1 else ix.minimum(parts, _SEARCH_WIDTH - 1)
+        if parts != 0:
+            found = compute([count], partial(narrowed, found, stride, parts))
     return found
 
 

@@ -158,7 +158,9 @@ class Op:
             fail(f"result {len(results)} is not supported")
         if self.syntax.declares_results:
             for result, declared in zip(results, self.result_types, strict=False):
-                if isinstance(result, Tensor) and declared.is_tensor:
+                # torch-mlir's ONNX importer used to print an unknown rank as rank 0.
+                is_vague = self.syntax.name == "torch.operator" and declared.extents == ()
+                if isinstance(result, Tensor) and declared.is_tensor and not is_vague:
                     check_type(result, declared)
         return list(map(_shortened, results)) if self.scope.loop is None else results
 

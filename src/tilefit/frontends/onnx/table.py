@@ -97,7 +97,8 @@ class Node:
         if tensor.size > _MOST_INTEGERS:
             fail(f"`{name}` has too many elements: {tensor}")
         values = [cast(tensor[delinearize(n, tensor.shape)], t.I64) for n in range(tensor.size)]
-        known = self.known.integers(tensor) or list(map(self.known.index, values))
+        whole = self.known.integers(tensor)
+        known = map(self.known.index, values) if whole is None else whole
         return [v if n is None else index_value(n) for v, n in zip(values, known, strict=True)]
 
     def sizes(self, values: Sequence[Scalar]) -> list[Index]:

@@ -81,7 +81,7 @@ def if_(node: Node) -> list[Value]:
     known = node.known.index(condition)
     if isinstance(known, int):
         return list((then if known else otherwise)())
-    sides = (lambda side=side: packing.pack(side()) for side in (then, otherwise))
+    sides = (lambda: packing.pack(then()), lambda: packing.pack(otherwise()))
     return packing.unpack(control.branch(condition, *sides))
 
 
