@@ -4,9 +4,11 @@ import subprocess
 from contextlib import ExitStack
 
 import numpy as np
+import pytest
 from gpu_support import lavapipe
 from support import tool
 
+import tilefit
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.backends.spirv import codegen
 from tilefit.ir.dtypes import BY_NUMPY_NAME
@@ -19,6 +21,7 @@ from tilefit.schedule.gpu.emulation.integers import emulate_i64
 from tilefit.targets.gpu import TARGETS
 
 LAVAPIPE, BASELINE = TARGETS["vulkan:lavapipe"], TARGETS["vulkan:baseline"]
+on_both = pytest.mark.parametrize("target", [LAVAPIPE, BASELINE], ids=lambda x: x.chip)
 
 
 def kernel_of(body, parameters, thread, task=None, scratch=()):
@@ -26,15 +29,27 @@ def kernel_of(body, parameters, thread, task=None, scratch=()):
     return Kernel("k", tuple(parameters), tuple(scratch), task, body, 1, "", False, thread, 32)
 
 
+def validate(content):
+    command = [tool("spirv-val"), "--target-env", "vulkan1.1", "-"]
+    result = subprocess.run(command, input=content, capture_output=True, check=False)
+    assert result.returncode == 0, result.stderr.decode()
+
+
 def binary_of(kernel, target):
     """Only a binary that spirv-val accepts."""
     kernel = kernel if "f64" in target.features else demote_f64(kernel)
     kernel = kernel if "i64" in target.features else emulate_i64(kernel)
     binary = codegen.start(kernel, target, lambda suffix, text: None)()
-    command = [tool("spirv-val"), "--target-env", "vulkan1.1", "-"]
-    result = subprocess.run(command, input=binary.content, capture_output=True, check=False)
-    assert result.returncode == 0, result.stderr.decode()
+    validate(binary.content)
     return binary
+
+
+def load(model, target, **limits):
+    """A whole model on lavapipe, and its module, whose every kernel spirv-val accepts."""
+    module = tilefit.compile(model, target.name, limits=limits)
+    for content in module._contents.objects.values():
+        validate(content)
+    return tilefit.load(module, device=lavapipe()), module
 
 
 def run(kernel, target, arrays, groups=1, symbols=()):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from spirv_support import BASELINE, LAVAPIPE, binary_of, kernel_of, run
+from spirv_support import BASELINE, LAVAPIPE, binary_of, kernel_of, on_both, run
 
 from tilefit.backends.spirv.codes import Capability, Op
 from tilefit.backends.spirv.readback import instructions, listing, read_back
@@ -36,7 +36,6 @@ from tilefit.ir.workgroup import (
 )
 
 THREAD = Axis("thread", 8)
-on_both = pytest.mark.parametrize("target", [LAVAPIPE, BASELINE], ids=lambda x: x.chip)
 
 
 def at(buffer, address, width=1, mask=None):
