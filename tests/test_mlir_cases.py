@@ -12,8 +12,7 @@ import tilefit
 from tilefit.ir.dtypes import BY_NAME
 
 CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"
-UNSUPPORTED = ("rfft_16384",)
-REPORTS = sorted({path.parent.name for path in CASES.glob("reports/*/*.mlir")} - {*UNSUPPORTED})
+REPORTS = sorted({path.parent.name for path in CASES.glob("reports/*/*.mlir")})
 STACK = 2048
 
 pytestmark = [

@@ -65,6 +65,7 @@ def test_all_unsupported_operators_are_listed_at_once():
         "<model>: 2 unsupported operators",
         "  StringSplit: used 2 times, first at 'n0'",
         "  com.example.Frobnicate: used once at 'n3'",
+        "  out of scope: strings",
     ]
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NoReturn
 
@@ -29,6 +30,7 @@ class GraphBuilder:
         self.runs = [Straight()]
         self.measured: dict[Scalar, Symbol] = {}  # in the blocks that are open
         self.symbols: list[Symbol] = []  # those that are no input's
+        self.rounds: list[Scalar] = []  # of the model's own loops around the current op
 
     def __enter__(self) -> GraphBuilder:
         self._token = _current.set(self)
@@ -45,6 +47,14 @@ class GraphBuilder:
     def add_step(self, step: Step) -> None:
         self.steps.append(step)
         self.runs.append(Straight())
+
+    @contextmanager
+    def in_round(self, number: Scalar) -> Iterator[None]:
+        self.rounds.append(number)
+        try:
+            yield
+        finally:
+            self.rounds.pop()
 
     def new_symbol(self) -> Symbol:
         self.symbols.append(Symbol(f"?{len(self.symbols) + 1}"))

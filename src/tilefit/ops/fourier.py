@@ -16,12 +16,12 @@ import numpy as np
 from tilefit.ir.address import delinearize, linearize
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Tensor, constant
-from tilefit.ir.index import Index, maximum, minimum, product
+from tilefit.ir.index import Index, ceildiv, maximum, minimum, product
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select, within
 from tilefit.ops import control
 from tilefit.ops.builder import compute, fail, over, replaced, require_at_most
-from tilefit.ops.elementwise import number
+from tilefit.ops.elementwise import elementwise, number
 from tilefit.ops.movement import reshape
 
 _LARGEST_RADIX = 16
@@ -46,11 +46,10 @@ def rotations(
         angles = from_quarter(np.minimum, *np.indices(extents, sparse=True))
         return constant(np.sin(angles / unit * (math.pi / 2)).astype(dtype.numpy))
 
-    def element(*at: Index) -> Scalar:
-        quarters = number(from_quarter(minimum, *at), dtype) / number(unit, dtype)
-        return apply("sin", quarters * (math.pi / 2))
+    def quarters(*at: Index) -> Scalar:
+        return number(from_quarter(minimum, *at), dtype) / number(unit, dtype)
 
-    return compute((2, 2, *shape), element)
+    return elementwise(lambda x: apply("sin", x * (math.pi / 2)), compute((2, 2, *shape), quarters))
 
 
 def _rotated(x: Tensor, at: Sequence[Index], by: Tensor, part: Index, *place: Index) -> Scalar:
@@ -81,12 +80,14 @@ def _stage(x: Tensor, radix: Index, rest: Index, sign: int) -> Tensor:
 
 def _radices(length: int) -> list[int] | None:
     """Few factors, none of them large."""
-    if length <= _LONGEST_DIRECT:
+    if length <= 2 * _LARGEST_RADIX:
         return [length]
     options = (*range(_LARGEST_RADIX, 1, -1), *range(_LARGEST_RADIX + 1, _LONGEST_DIRECT))
     radix = next((option for option in options if length % option == 0), None)
-    rest = radix and _radices(length // radix)
-    return [radix, *rest] if radix and rest else None
+    if radix is None or radix == length:
+        return [radix] if radix else None
+    rest = _radices(length // radix)
+    return rest and [radix, *rest]
 
 
 def _in_stages(x: Tensor, radices: Sequence[Index], sign: int) -> Tensor:
@@ -114,7 +115,8 @@ def _as_convolution(x: Tensor, sign: int) -> Tensor:
     _, rows, length = x.shape
     padded: Index
     if isinstance(length, int):
-        padded = 1 << (2 * length - 2).bit_length()
+        unit = 1 << length.bit_length() - 3  # so the length is a power of two, times at most 16
+        padded = ceildiv(2 * length - 1, unit) * unit
     else:
         require_at_most(length, _LONGEST_DYNAMIC, "the transform is too long")
         least, one = index_value(2 * length - 1), index_value(1)

@@ -13,18 +13,13 @@ from tilefit.ir.scalar import Scalar, apply, cast, dynamic, select
 from tilefit.ops.builder import compute, over, require
 from tilefit.ops.control import measure
 from tilefit.ops.elementwise import clip, number, round_half_away
-from tilefit.ops.movement import checked_index
+from tilefit.ops.shapes import as_indices
 from tilefit.ops.taps import LINEAR, Taps, blend, nearest_inside, weighted
 
 
 def _greatest(counts: Tensor) -> Index:
     """Every bin loops this often, and skips what it does not need."""
     return measure(apply("max", over(MAX, counts.shape, lambda *at: counts[at]), 0))
-
-
-def _image(x: Tensor, owners: Tensor, region: Index) -> Index:
-    require(clamp(1 - x.shape[0], 0, 1) * owners.size, "the regions have no image to lie in")
-    return checked_index(cast(owners[region], I64), x.shape[0])
 
 
 def align_regions(
@@ -41,7 +36,7 @@ def align_regions(
 
     `largest` takes the greatest of the samples' weighted elements instead.
     """
-    regions = boxes.shape[0]
+    regions, image = boxes.shape[0], as_indices(owners, x.shape[0])
 
     def bin_length(axis: int, region: Index) -> Scalar:
         length = boxes[region, 3 - axis] - boxes[region, 1 - axis]
@@ -78,7 +73,7 @@ def align_regions(
         at = [(table, (region, part)) for table, part in zip(tables, parts, strict=True)]
 
         def read(*places: Index) -> Scalar:
-            return x[_image(x, owners, region), channel, *places]
+            return x[image(region), channel, *places]
 
         def candidate(*taps: Index) -> Scalar:
             used = is_used(0, region, taps[0]) & is_used(1, region, taps[1])
@@ -94,7 +89,7 @@ def align_regions(
 
 def max_pool_regions(x: Tensor, boxes: Tensor, owners: Tensor, bins: Sequence[int]) -> Tensor:
     """Boxes are rounded to whole elements and include their far edges. An empty bin gives 0."""
-    regions = boxes.shape[0]
+    regions, image = boxes.shape[0], as_indices(owners, x.shape[0])
 
     def edge(axis: int, rounding: str, region: Index, part: Index) -> Scalar:
         first, last = (round_half_away(boxes[region, side - axis]) for side in (1, 3))
@@ -108,6 +103,7 @@ def max_pool_regions(x: Tensor, boxes: Tensor, owners: Tensor, bins: Sequence[in
         return starts, compute(shape, lambda n, i: edge(axis, "ceil", n, i + 1) - starts[n, i])
 
     starts, lengths = zip(side(0), side(1), strict=True)
+    require(clamp(1 - x.size, 0, 1) * regions * x.shape[1], "the regions have no image to lie in")
     most = list(map(_greatest, lengths))
 
     def element(region: Index, channel: Index, *parts: Index) -> Scalar:
@@ -119,8 +115,7 @@ def max_pool_regions(x: Tensor, boxes: Tensor, owners: Tensor, bins: Sequence[in
             inside = nearest_inside(starts[axis][region, parts[axis]] + offset, x.shape[2 + axis])
             return dynamic(cast(inside, I64), x.shape[2 + axis])
 
-        image = _image(x, owners, region)
-        best = over(MAX, most, lambda i, j: x[image, channel, place(0, i), place(1, j)])
+        best = over(MAX, most, lambda i, j: x[image(region), channel, place(0, i), place(1, j)])
         return select((height > 0) & (width > 0), best, 0)
 
     return compute((regions, x.shape[1], *bins), element, x.dtype)

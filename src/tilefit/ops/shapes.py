@@ -1,13 +1,16 @@
-"""Checks of an operand's shape, which name it in their messages."""
+"""Checks of an operand's shape, and of the indices that it holds."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, Shape
-from tilefit.ir.scalar import Scalar
-from tilefit.ops.builder import fail, require_equal
+from tilefit.ir.index import Index, Shape, clamp
+from tilefit.ir.reduction import MIN
+from tilefit.ir.scalar import Scalar, apply, cast
+from tilefit.ops.builder import fail, insist, over, require, require_equal
+from tilefit.ops.movement import checked_index
 
 
 def extents_of(x: Tensor, rank: int, name: str) -> Shape:
@@ -24,3 +27,12 @@ def require_shape(x: Tensor, shape: Sequence[Index], name: str) -> None:
 def only_value(x: Tensor, name: str) -> Scalar:
     require_equal(x.size, 1, f"`{name}` must be one value")
     return x[(0,) * x.rank]
+
+
+def as_indices(values: Tensor, extent: Index) -> Callable[..., Index]:
+    """Reads an element of `values` as an index, which must lie from 0 to below `extent`."""
+    require(clamp(1 - extent, 0, 1) * values.size, "it takes elements from an empty axis")
+    if extent == 1:  # a load drops such an index, and its check with it
+        all_zero = over(MIN, values.shape, lambda *at: apply("eq", values[at], 0))
+        insist(all_zero, "an index is out of range")
+    return lambda *at: checked_index(cast(values[at], I64), extent)

@@ -89,7 +89,8 @@ def _round(
     node: Node, number: Scalar, carried: Sequence[Value]
 ) -> tuple[Scalar, Sequence[Value], list[Tensor]]:
     """Whether to go on, the carried values and the rows. A round runs only if the last said so."""
-    results = node.get("body")(_stored(number), full((), 1, BOOL), *carried)
+    with builder().in_round(number):
+        results = node.get("body")(_stored(number), full((), 1, BOOL), *carried)
     if len(results) <= len(carried):
         fail(f"its body gives {len(results)} values for a condition and {len(carried)} carried")
     rows = list(map(_tensor, results[1 + len(carried) :]))
@@ -166,7 +167,8 @@ def _scan(
 
     def step(number: Index, *carried: Tensor) -> list[Tensor]:
         places = (count - 1 - number if flag else number for flag in backwards)
-        results = node.get("body")(*carried, *map(_slice, inputs, places))
+        with builder().in_round(index_value(number)):
+            results = node.get("body")(*carried, *map(_slice, inputs, places))
         if len(results) < len(carried):
             fail(f"its body gives {len(results)} values for a state of {len(carried)}")
         return list(map(_tensor, results))

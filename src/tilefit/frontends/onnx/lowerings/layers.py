@@ -168,7 +168,7 @@ def global_lp_pool(node: Node) -> Tensor:
     return elementwise(Scalar.__mul__, scale, length, dtype=x.dtype)
 
 
-@lowers("AveragePool", limit="taps beyond the padding never count, as in ONNX Runtime")
+@lowers("AveragePool", limit="Taps beyond the padding never count, as in ONNX Runtime")
 def average_pool(node: Node) -> Tensor:
     count_padding = bool(node.get("count_include_pad"))
     return ops.average_pool(node[0], _pool_windows(node), count_padding=count_padding)

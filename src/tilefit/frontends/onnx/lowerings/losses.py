@@ -6,14 +6,14 @@ from tilefit.frontends.onnx.attributes import choice
 from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, Shape, clamp
+from tilefit.ir.index import Index, Shape
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, const, select
-from tilefit.ops.builder import compute, fail, replaced, require
+from tilefit.ops.builder import compute, fail, replaced
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.movement import checked_index, reshape
+from tilefit.ops.movement import reshape
 from tilefit.ops.reductions import log_softmax, reduce
-from tilefit.ops.shapes import require_shape
+from tilefit.ops.shapes import as_indices, require_shape
 
 
 def _loss(node: Node, logs: Tensor) -> Tensor:
@@ -22,23 +22,23 @@ def _loss(node: Node, logs: Tensor) -> Tensor:
         fail(f"{logs} has no axis of classes")
     classes = logs.shape[1]
     require_shape(labels, replaced(logs.shape, 1), "target")
-    require(clamp(1 - classes, 0, 1) * labels.size, "there are no classes")
     if weights:
         require_shape(weights, [classes], "weight")
 
     def counts(at: Shape) -> Scalar:
         return const(True, BOOL) if ignored is None else apply("ne", cast(labels[at], I64), ignored)
 
-    def label(at: Shape) -> Index:
-        return checked_index(select(counts(at), cast(labels[at], I64), 0), classes)
+    label = as_indices(
+        compute(labels.shape, lambda *at: select(counts(at), labels[at], 0)), classes
+    )
 
     def weight(*at: Index) -> Scalar:
-        return select(counts(at), weights[label(at)] if weights else const(1, logs.dtype), 0)
+        return select(counts(at), weights[label(*at)] if weights else const(1, logs.dtype), 0)
 
     shares = compute(labels.shape, weight)
     losses = compute(
         labels.shape,
-        lambda *at: select(counts(at), -logs[at[0], label(at), *at[1:]] * shares[at], 0),
+        lambda *at: select(counts(at), -logs[at[0], label(*at), *at[1:]] * shares[at], 0),
     )
     reduction = choice(node, "reduction", "mean", "sum", "none")
     if reduction != "none":

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from tilefit.frontends.onnx.table import Node, lowers
-from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, clamp
+from tilefit.ir.index import Index
 from tilefit.ir.reduction import SUM
-from tilefit.ir.scalar import Scalar, cast
-from tilefit.ops.builder import compute, fail, over, require
+from tilefit.ir.scalar import Scalar
+from tilefit.ops.builder import compute, fail, over
 from tilefit.ops.determinant import determinant
 from tilefit.ops.einsum import einsum
 from tilefit.ops.elementwise import broadcast_to, elementwise
 from tilefit.ops.matrix import matmul, transpose_matrices
-from tilefit.ops.movement import checked_index
-from tilefit.ops.shapes import extents_of, require_shape
+from tilefit.ops.shapes import as_indices, extents_of, require_shape
 
 
 @lowers("MatMul")
@@ -50,12 +48,12 @@ def grouped_matmul(node: Node) -> Tensor:
     weights = transpose_matrices(node[1]) if node.get("transB") else node[1]
     groups, depth, columns = extents_of(weights, 3, "weights")
     require_shape(x, (extents_of(chosen, 2, "group_indices")[0], depth), "input")
-    require(clamp(1 - groups, 0, 1) * chosen.size, "there are no groups to choose from")
+    group_of = as_indices(chosen, groups)
     if bias:
         require_shape(bias, (groups, columns), "bias")
 
     def element(row: Index, selection: Index, column: Index) -> Scalar:
-        group = checked_index(cast(chosen[row, selection], I64), groups)
+        group = group_of(row, selection)
         total = over(SUM, [depth], lambda k: x[row, k] * weights[group, k, column])
         return total + bias[group, column] if bias else total
 

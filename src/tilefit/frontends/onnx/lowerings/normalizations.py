@@ -53,7 +53,7 @@ def group_normalization(node: Node) -> Tensor:
     return reshape(_scaled_by_channel(normal, node), node[0].shape)
 
 
-@lowers("BatchNormalization", limit="before opset 14, no outputs for training")
+@lowers("BatchNormalization", limit="Before opset 14, no outputs for training")
 def batch_normalization(node: Node) -> list[Tensor]:
     x, scale, shift, *running = node.operands
     if not node.get("spatial", 1) and x.rank > 2:  # each place in the image has its own statistics

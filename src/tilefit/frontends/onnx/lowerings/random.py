@@ -20,7 +20,8 @@ from tilefit.ops.reductions import reduce
 from tilefit.ops.serial import scan
 from tilefit.ops.shapes import extents_of, only_value
 
-_LIMIT = "each call draws the same numbers"
+_LIMIT = "Each call draws the same numbers"
+_SPREAD = 0x9E3779B1  # keeps the rounds of nested loops apart
 
 
 def _key(node: Node) -> ops.Words:
@@ -29,7 +30,10 @@ def _key(node: Node) -> ops.Words:
         words = zlib.crc32(builder().location.label.encode()), len(builder().producers) + 1
     else:
         words = zlib.crc32(struct.pack("<d", node.get("seed"))), 0
-    return const(words[0], U32), const(words[1], U32)
+    stream: Scalar = const(words[1], U32)
+    for number in builder().rounds:
+        stream = stream * _SPREAD + cast(number, U32) + 1
+    return const(words[0], U32), stream
 
 
 def _wanted(node: Node) -> tuple[Sequence[Index], DType]:
@@ -78,7 +82,7 @@ def multinomial(node: Node) -> Tensor:
     return compute(drawn.shape, element, dtype)
 
 
-@lowers("Dropout", limit=f"in training mode, {_LIMIT}")
+@lowers("Dropout", limit=f"{_LIMIT} in training mode")
 def dropout(node: Node) -> tuple[Tensor, Tensor]:
     x = node[0]
     is_training = only_value(node.optional(2) or full((), 0, BOOL), "training_mode")
