@@ -23,6 +23,7 @@ from tilefit.ir.kernel import (
     Write,
 )
 from tilefit.ir.scalar import const, dynamic
+from tilefit.reference.simulator.banks import summarize
 from tilefit.reference.simulator.device import SimulatorDevice
 from tilefit.reference.simulator.threads import KernelError
 from tilefit.runtime.gpu.allocator import Allocator
@@ -236,6 +237,8 @@ def test_bank_conflicts_are_counted(address, width, ways):
     *_, device = simulate([fill, BARRIER, For(STEP, 0, 5, [read]), COPY])
     found = [(x.kernel, x.statement, x.depth, x.ways, x.cycles) for x in device.bank_conflicts()]
     assert found == [("k", read, 1, ways, 3 * 5 * 2 * width * ways)] * (ways > 1)
+    summary = f"{30 * width * (ways - 1)} cycles lost in 1 statement; the worst is\n  {ways}-way in"
+    assert (summary if ways > 1 else "none") in summarize(device.bank_conflicts())
 
 
 def multiply(target, instruction, change=lambda body: body, padding=16):

@@ -34,7 +34,12 @@ class Memory:
     def locate(self, addresses, owners, size):
         """Bytes, and each address as an offset into them. All must lie in one allocation."""
         start = int(addresses.min()) >> _SPACING << _SPACING
-        return self.view(start, int(addresses.max()) + size - start), addresses - start
+        data = self._allocations.get(start >> _SPACING, np.empty(0))
+        if addresses.max() + size > start + data.size:
+            raise PtxError(
+                f"out of range: {size} bytes at {addresses.min():#x} to {addresses.max():#x}"
+            )
+        return data, addresses - start
 
 
 class PrivateMemory:

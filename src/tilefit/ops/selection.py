@@ -111,7 +111,8 @@ def unique(x: Tensor, axis: int, *, is_sorted: bool) -> Unique:
     ranked = picked(rows, order)
 
     def differs(at: Index, column: Index) -> Scalar:
-        one, other = ranked[at - 1, column], ranked[at, column]
+        # A reduction runs even where the guard around it fails.
+        one, other = ranked[ix.maximum(at - 1, 0), column], ranked[at, column]
         return apply("ne", one, other) & ~(is_nan(one) & is_nan(other))
 
     is_new = _vector(
