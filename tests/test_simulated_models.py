@@ -8,6 +8,7 @@ from support import Net
 import tilefit
 from tilefit.api import bank_conflicts
 from tilefit.cli.main import main
+from tilefit.reference.simulator import banks
 from tilefit.schedule.gpu.plan import Workgroup
 
 
@@ -20,7 +21,6 @@ def test_a_schedule_that_forgets_its_barriers_is_caught(monkeypatch):
     x = np.arange(64 * 96, dtype=np.float32).reshape(64, 96)
     model = tilefit.load(tilefit.compile(transposition(), "rocm:gfx942"), "simulator")
     np.testing.assert_array_equal(model(x), x.T)
-    assert bank_conflicts(model) == []
     monkeypatch.setattr(Workgroup, "barrier", lambda group: None)
     model = tilefit.load(tilefit.compile(transposition(), "rocm:gfx942"), "simulator")
     with pytest.raises(tilefit.Error, match=r"kernel \w+ at `.*`: race in shared memory"):
@@ -33,11 +33,15 @@ def test_a_module_file_is_refused(tmp_path):
         tilefit.load(tmp_path / "m.tfit", "simulator")
 
 
-def test_run_reports_bank_conflicts(tmp_path, capsys):
+def test_bank_conflicts_reach_the_user(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(banks, "vector_cost", lambda *_: banks.Cost(phases=1, cycles=7, ways=7))
+    model = tilefit.load(tilefit.compile(transposition(), "vulkan:rdna3"), "simulator")
+    model(np.zeros((64, 96), np.float32))
+    assert [use.ways for use in bank_conflicts(model)] == [7, 7]  # the tile's write and its read
     onnx.save(transposition(), tmp_path / "m.onnx")
     flags = "--target vulkan:rdna3 --device simulator --input 64x96xf32=3 --expect 96x64xf32=3"
     assert main(["run", str(tmp_path / "m.onnx"), *flags.split()]) == 0
-    assert capsys.readouterr().err == "bank conflicts: none\n"
+    assert "in 2 statements; the worst is\n  7-way in kernel " in capsys.readouterr().err
 
 
 def test_unique_rows_reads_nothing_before_the_first():
