@@ -20,6 +20,11 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 TARGET, DEVICE = os.environ.get("TILEFIT_TARGET", "cpu"), os.environ.get("TILEFIT_DEVICE")
 DRAWS = 400  # of each element, in the cases of random operators
 
+_DISPUTED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "the case counts a tap beyond the padding; ONNX Runtime does not, and we give its result"
+    )
+}
 _TYPES = {"i1": bool, "bf16": ml_dtypes.bfloat16, "f8E4M3FN": ml_dtypes.float8_e4m3fn}
 _TYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
 for _bits in (8, 16, 32, 64):
@@ -42,7 +47,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Verdict:
-    KINDS = ("right", "refused", "wrong", "crashed")
+    KINDS = ("right", "refused", "disputed", "wrong", "crashed")
 
     kind: str
     reason: str = ""
@@ -168,12 +173,14 @@ def _assert_rate(events, chance):
         assert is_likely.all(), "the draws do not have the distribution"
 
 
-def _assert_bernoulli(inputs, results):
+def _assert_bernoulli(case, inputs, results):
     assert np.isin(results[0], (0, 1)).all(), "a draw is neither 0 nor 1"
-    _assert_rate(results[0], inputs[0])
+    # The function body that these cases were expanded from asks whether a draw is above the input.
+    is_above = "Greater" in str(case.source)
+    _assert_rate(results[0], 1 - inputs[0] if is_above else inputs[0])
 
 
-def _assert_dropout(inputs, results):
+def _assert_dropout(case, inputs, results):
     x, ratio, _ = inputs
     kept = results[1] if len(results) > 1 else results[0] != 0
     np.testing.assert_allclose(results[0], x * kept / (1 - ratio), 1e-6)
@@ -203,7 +210,7 @@ def _run(case):
     results = list(results) if isinstance(results, tuple) else [results]
     _assert_types(results, expected)
     if distribution:
-        distribution(inputs, results)
+        distribution(case, inputs, results)
     else:
         _assert_values(case, results, expected)
 
@@ -213,7 +220,22 @@ def _one_line(error):
     return " ".join(re.sub(r"\n +\d* \| .*", "", text).split())[:300]
 
 
+def _judge_disputed(case, name):
+    """The published output is missed, and ONNX Runtime's for the same model is met."""
+    from support import onnx_runtime
+
+    model = next(each.source for each in node_cases() if each.name == f"node/{name}")
+    inputs, _ = case.values()
+    verdict = _judge(replace(case, values=lambda: (inputs, onnx_runtime(model, inputs))))
+    return Verdict("disputed", _DISPUTED[name]) if verdict.kind == "right" else verdict
+
+
 def judge(case):
+    verdict, name = _judge(case), case.name.partition("/")[2]
+    return _judge_disputed(case, name) if verdict.kind == "wrong" and name in _DISPUTED else verdict
+
+
+def _judge(case):
     try:
         _run(case)
     except Exception as error:

@@ -16,11 +16,16 @@ from pathlib import Path
 from onnx_cases import SUITES, Verdict, judge
 
 REFUSALS = Path(__file__).with_name("onnx_refusals.txt")
+LISTED_KINDS = ("refused", "disputed")
 SECONDS_FOR_A_CASE = 600
 
 
 def listed_refusals():
     return dict(line.split(": ", 1) for line in REFUSALS.read_text().splitlines())
+
+
+def is_expected(name, verdict, listed):
+    return verdict.kind in (LISTED_KINDS if name in listed else ["right"])
 
 
 def _work(cases, pipe):
@@ -62,11 +67,11 @@ def main():
         for case, verdict in verdicts(c for c in SUITES[suite]() if pattern.search(c.name)):
             counts[verdict.kind] += 1
             if verdict.kind != "right":
-                print(f"{verdict.kind:8}{case.name}: {verdict.reason}", flush=True)
+                print(f"{verdict.kind:9}{case.name}: {verdict.reason}", flush=True)
             if arguments.record:
                 listed.pop(case.name, None)
-                listed |= {case.name: verdict.reason} if verdict.kind == "refused" else {}
-            status |= verdict.kind != ("refused" if case.name in listed else "right")
+                listed |= {case.name: verdict.reason} if verdict.kind in LISTED_KINDS else {}
+            status |= not is_expected(case.name, verdict, listed)
         kinds = ", ".join(f"{counts[kind]} {kind}" for kind in Verdict.KINDS)
         print(f"{suite}: {counts.total()} cases: {kinds}", flush=True)
     if arguments.record:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnx_cases import SUITES, judge, node_cases, report_cases
-from onnx_suites import listed_refusals
+from onnx_suites import is_expected, listed_refusals
 
 ROOT = Path(__file__).resolve().parents[1]
 SEED, PARTS, CASES_IN_A_PART = int(os.environ.get("TILEFIT_SAMPLE_SEED", 0)), 4, 20
@@ -18,8 +18,7 @@ SEED, PARTS, CASES_IN_A_PART = int(os.environ.get("TILEFIT_SAMPLE_SEED", 0)), 4,
 def assert_right_or_listed(cases):
     listed = listed_refusals()
     verdicts = {case.name: judge(case) for case in cases}
-    wanted = {name: "refused" if name in listed else "right" for name in verdicts}
-    assert {name: v for name, v in verdicts.items() if v.kind != wanted[name]} == {}
+    assert {name: v for name, v in verdicts.items() if not is_expected(name, v, listed)} == {}
 
 
 @pytest.mark.parametrize("part", range(PARTS))

@@ -261,3 +261,12 @@ def test_sparse_constants():
     model = net.model(net.Add(net.Constant(sparse_value=flat), "weights"))
     model.graph.sparse_initializer.append(rows)
     assert tilefit.load(tilefit.compile(model))().tolist() == [[4, 4, 0], [0, 0, 10]]
+
+
+def test_known_extents_survive_beside_one_from_data():
+    net = Net()
+    x, rows = net.input("x", ("n", 12)), net.input("rows", (1,), np.int64)
+    matrix = net.Reshape(x, net.Concat(rows, [3], axis=0))
+    model = net.model(net.ConcatFromSequence(net.SplitToSequence(matrix, axis=1), axis=0))
+    inputs = [floats(2, 12), ints(-1)]
+    assert_close([tilefit.load(tilefit.compile(model))(*inputs)], onnx_runtime(model, inputs))

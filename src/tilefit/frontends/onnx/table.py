@@ -16,7 +16,7 @@ from tilefit.ir.dtypes import Array, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index
 from tilefit.ir.scalar import Const, Scalar, apply, cast, const, index_value
-from tilefit.ops.builder import checked_axis, fail, insist, require_equal
+from tilefit.ops.builder import checked_axis, fail, insist
 from tilefit.ops.control import measure_all, switch
 from tilefit.ops.elementwise import clip
 
@@ -49,11 +49,6 @@ class TensorList:
 
 
 Value = Tensor | TensorList | None  # an optional is its value, or None
-
-
-def only(tensor: Tensor) -> Scalar:
-    require_equal(tensor.size, 1, "an operand must have one element")
-    return tensor[(0,) * tensor.rank]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilefit.frontends.onnx.table import Node, TensorList, Value, lowers, only
+from tilefit.frontends.onnx.table import Node, TensorList, Value, lowers
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
@@ -20,6 +20,7 @@ from tilefit.ops.builder import (
 )
 from tilefit.ops.elementwise import full
 from tilefit.ops.movement import checked_index, flip, move_axis, narrow, reshape, stack
+from tilefit.ops.shapes import only_value
 
 _MOST_UNROLLED = 1024
 
@@ -67,7 +68,7 @@ def _tensor(value: Value) -> Tensor:
 def _condition(value: Value) -> Scalar:
     if _tensor(value).dtype is not BOOL:
         fail(f"a condition must be i1, not {value}")
-    return only(_tensor(value))
+    return only_value(_tensor(value), "cond")
 
 
 def _stored(value: Scalar) -> Tensor:
@@ -113,7 +114,7 @@ def _unrolled(node: Node, count: int, carried: Sequence[Value]) -> list[Value]:
 @lowers("Loop", limit="Carried tensors keep their rank. A sequence grows only in a fixed count")
 def loop(node: Node) -> list[Value]:
     initial, packing = node.inputs[2:], _Packing()
-    most = only(node[0]) if node.optional(0) else const(I64.highest, I64)
+    most = only_value(node[0], "M") if node.optional(0) else const(I64.highest, I64)
     starts = _condition(node[1]) if node.optional(1) else const(1, BOOL)
     most = select(starts, apply("max", most, 0), 0)
     count = node.known.index(most)

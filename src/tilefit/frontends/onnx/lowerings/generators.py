@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from tilefit.frontends.onnx.table import Node, element_type, lowers, only
+from tilefit.frontends.onnx.table import Node, element_type, lowers
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor, constant
@@ -14,6 +14,7 @@ from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
 from tilefit.ops.builder import builder, compute, fail, insist
 from tilefit.ops.elementwise import full
 from tilefit.ops.movement import vector
+from tilefit.ops.shapes import only_value
 
 
 @lowers("Constant", limit="No strings")
@@ -81,7 +82,7 @@ def _count(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> ix.Index:
 
 @lowers("Range")
 def range_(node: Node) -> Tensor:
-    start, limit, delta = map(only, node.operands)
+    start, limit, delta = map(only_value, node.operands, ("start", "limit", "delta"))
     dtype = node[0].dtype
     begin, end, step = (
         None if dtype.is_float else node.known.index(x) for x in (start, limit, delta)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from tilefit.frontends.onnx.table import Node, lowers, only
+from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, F32, I64
 from tilefit.ir.graph import Tensor, constant
@@ -14,6 +14,7 @@ from tilefit.ops import indexing, movement, selection
 from tilefit.ops.builder import fail, normalize_axis, require_equal
 from tilefit.ops.elementwise import full
 from tilefit.ops.movement import reshape
+from tilefit.ops.shapes import only_value
 from tilefit.ops.suppression import suppress
 
 _REDUCERS = {"add": SUM, "mul": PRODUCT, "max": MAX, "min": MIN}
@@ -72,7 +73,7 @@ def tensor_scatter(node: Node) -> Tensor:
 
 @lowers("OneHot")
 def one_hot(node: Node) -> Tensor:
-    (depth,) = node.sizes([cast(only(node[1]), I64)])
+    (depth,) = node.sizes([cast(only_value(node[1], "depth"), I64)])
     require_equal(node[2].size, 2, "`values` must have two elements")
     return indexing.one_hot(node[0], depth, node.get("axis", -1), reshape(node[2], [2]))
 
@@ -114,7 +115,10 @@ def unique(node: Node) -> list[Tensor]:
 @lowers("NonMaxSuppression")
 def non_max_suppression(node: Node) -> Tensor:
     most, overlap, score = (
-        only(x) if (x := node.optional(n)) and x.size != 0 else None for n in (2, 3, 4)
+        only_value(x, name) if (x := node.optional(n)) and x.size != 0 else None
+        for n, name in enumerate(
+            ("max_output_boxes_per_class", "iou_threshold", "score_threshold"), 2
+        )
     )
     return suppress(
         node[0],

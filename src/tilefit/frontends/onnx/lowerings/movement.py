@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from tilefit.frontends.onnx.axes import Axes
-from tilefit.frontends.onnx.table import Node, lowers, only
+from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir import index as ix
 from tilefit.ir.address import linearize
 from tilefit.ir.dtypes import I64
@@ -26,6 +26,7 @@ from tilefit.ops.builder import (
     require_equal,
 )
 from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, clip
+from tilefit.ops.shapes import only_value
 
 
 def _values(indices: Sequence[Index]) -> list[Scalar]:
@@ -34,13 +35,19 @@ def _values(indices: Sequence[Index]) -> list[Scalar]:
 
 def _completed(given: list[Scalar], x: Tensor, allows_zero: bool) -> list[Scalar]:
     """Reshape's rules for 0 and -1, on a shape that comes from data."""
+
+    def unless(special: int, extent: Scalar, meaning: Scalar) -> Scalar:
+        """An extent that is known stays so."""
+        if (known := as_index(extent)) is not None:
+            return meaning if known == special else extent
+        return select(apply("eq", extent, special), meaning, extent)
+
     if not allows_zero:
-        copies = zip(given, map(index_value, x.shape), strict=False)
-        given = [select(apply("eq", n, 0), own, n) for n, own in copies] + given[x.rank :]
+        given = [*map(partial(unless, 0), given, _values(x.shape)), *given[x.rank :]]
     # With one -1 among them, this is the product of the others. With two, it is negative.
     rest = -reduce(Scalar.__mul__, given)
     missing = select(rest < 0, -1, index_value(x.size) / rest)
-    return [select(apply("eq", n, -1), missing, n) for n in given]
+    return [unless(-1, extent, missing) for extent in given]
 
 
 @lowers("Reshape")
@@ -167,7 +174,11 @@ def pad(node: Node) -> Tensor:
     none, given = _values([0] * x.rank), node.optional(2)
     sides = [*axes.spread(pads[: len(axes)], none), *axes.spread(pads[len(axes) :], none)]
     amounts = node.offsets(sides)
-    fill = only(given) if given and given.size != 0 else const(node.get("value", 0), x.dtype)
+    fill = (
+        only_value(given, "constant_value")
+        if given and given.size != 0
+        else const(node.get("value", 0), x.dtype)
+    )
     return ops.pad(x, amounts[: x.rank], amounts[x.rank :], node.get("mode", "constant"), fill)
 
 
@@ -223,7 +234,7 @@ def columns_to_image(node: Node) -> Tensor:
 
 @lowers("Trilu")
 def trilu(node: Node) -> Tensor:
-    shift = only(node[1]) if node.optional(1) else const(0, I64)
+    shift = only_value(node[1], "k") if node.optional(1) else const(0, I64)
     return ops.triangle(node[0], shift, upper=bool(node.get("upper", 1)))
 
 

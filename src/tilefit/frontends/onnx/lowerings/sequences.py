@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilefit.frontends.onnx.table import Node, TensorList, Value, element_type, lowers, only
+from tilefit.frontends.onnx.table import Node, TensorList, Value, element_type, lowers
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import index_value
@@ -12,6 +12,7 @@ from tilefit.ops import movement as ops
 from tilefit.ops.builder import builder, fail, normalize_axis
 from tilefit.ops.control import switch
 from tilefit.ops.elementwise import full
+from tilefit.ops.shapes import only_value
 
 _FIXED_LENGTH = "The sequence's length must be known when compiling"
 _MOST_ITEMS = 4096
@@ -61,7 +62,7 @@ def sequence_length(node: Node) -> Tensor:
 @lowers("SequenceAt")
 def sequence_at(node: Node) -> Tensor:
     items = _sequence(node).items
-    if isinstance(node.known.index(only(node[1])), int) or not items:
+    if isinstance(node.known.index(only_value(node[1], "position")), int) or not items:
         return items[_place(node, 1, len(items) - 1)]
     choice = index_value(ops.position(node[1], (0,) * node[1].rank, len(items)))
     return switch(choice, lambda number: [items[number]], len(items))[0]
