@@ -20,6 +20,7 @@ from tilefit.transforms.pack import pack_operands
 from tilefit.transforms.small_operands import align_small_operands
 from tilefit.transforms.split_depth import split_depth
 from tilefit.transforms.split_reductions import FOR_CPUS, for_gpu, split_reductions
+from tilefit.transforms.split_serial import split_serial
 from tilefit.transforms.views import inline_views
 
 Passes = dict[str, Callable[[Graph], Graph]]
@@ -61,6 +62,7 @@ def _for_gpu(target: GpuTarget, most_fused: int) -> Passes:
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
         "arrange-factors": partial(arrange_factors, matrix_types=matrix_types),
+        "split-serial": partial(split_serial, many_lines=units * 128),
         "split-depth": partial(split_depth, units=units),
         "split-reductions": partial(split_reductions, sizes=for_gpu(units)),
         "align-small-operands": align_small_operands,

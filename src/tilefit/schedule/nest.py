@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Literal
 
@@ -43,6 +43,7 @@ class Nest:
             return self
         new = {b: replace(b, is_paged=each) for b, each in zip(self.buffers, paged, strict=True)}
 
+        @cache
         def step(term: Term) -> Read | None:
             return (
                 new[term.buffer].at(rewrite(term.address, step)) if isinstance(term, Read) else None
@@ -60,6 +61,7 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
         for n, tensor in enumerate(tensors)
     }
 
+    @cache  # loads within addresses would otherwise be visited once for each path to them
     def step(term: Term) -> Scalar | None:
         if isinstance(term, Load):
             read = Read(buffers[term.tensor], rewrite(term.address, step), 1, None)

@@ -70,7 +70,7 @@ def _check_fragments(statement: k.Statement, fragments: set[Term]) -> None:
     """Also notes the registers that hold opaque fragments."""
     match statement:
         case k.Assign(register, value):
-            is_whole = value in fragments or _is_opaque(value)
+            is_whole = value in fragments or _is_opaque(value) or _scales(value, fragments)
             if is_whole or _is_opaque(register):
                 fragments.add(register)
             is_set_by_lanes = register in fragments and not is_whole and value.lanes > 1
@@ -82,6 +82,11 @@ def _check_fragments(statement: k.Statement, fragments: set[Term]) -> None:
             _require(value not in fragments, "this looks inside an opaque fragment")
 
 
+def _scales(term: Term, fragments: set[Term]) -> bool:
+    """Two fragments can be multiplied element by element, whatever their layout is."""
+    return isinstance(term, Apply) and term.op == "mul" and fragments.issuperset(term.operands)
+
+
 def _is_opaque(term: Term) -> bool:
     kinds = k.Accumulator, w.ReadMatrix, w.MatrixProduct
     return isinstance(term, kinds) and term.instruction.is_opaque
@@ -91,7 +96,7 @@ def _check_term(kernel: k.Kernel, term: Term, fragments: set[Term]) -> None:
     for child in term.children:
         _require(not isinstance(child, w.Collective), "a collective must be assigned first")
         is_look = child in fragments and not isinstance(term, w.MatrixProduct)
-        _require(not is_look, "this looks inside an opaque fragment")
+        _require(not is_look or _scales(term, fragments), "this looks inside an opaque fragment")
     match term:
         case Apply(op, operands):
             values = operands[1:] if op == "select" else operands

@@ -16,7 +16,12 @@ from tilefit.ir.reduction import MAX, SUM, Reduce, softmax_shift
 from tilefit.ir.scalar import Scalar, apply, const, within
 from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.builder import holds
-from tilefit.schedule.gpu.cost import BARRIER_LATENCY, MEMORY_LATENCY, Rounds, launch_cycles
+from tilefit.schedule.gpu.cost import (
+    BARRIER_LATENCY,
+    BARRIER_SLOTS,
+    Rounds,
+    launch_cycles,
+)
 from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
 from tilefit.schedule.gpu.plan import (
     BASE_REGISTERS,
@@ -27,7 +32,7 @@ from tilefit.schedule.gpu.plan import (
 )
 from tilefit.schedule.gpu.product import Step, Tiling
 from tilefit.schedule.gpu.reducing import Teams
-from tilefit.schedule.gpu.staging import Factor, Feed, Staging, Tile, pipeline
+from tilefit.schedule.gpu.staging import Factor, Feed, Pipeline, Staging, Tile
 from tilefit.schedule.gpu.vectors import ThreadLanes, lanes_of, powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import GpuTarget
@@ -153,9 +158,9 @@ class FlashPlan(AttentionPlan):
 
     @property
     def registers(self) -> int:
-        scoring = self.scoring.registers + self._stagings[0].registers(self.threads)
-        weighing = self.weighing.registers + self._stagings[1].registers(self.threads)
-        return 2 * BASE_REGISTERS + max(scoring + self.weighing.accumulators, weighing)
+        held = sum(staging.registers(self.threads) for staging in self._stagings)
+        busiest = max(self.scoring.registers + self.weighing.accumulators, self.weighing.registers)
+        return 2 * BASE_REGISTERS + held + busiest
 
     def describe(self) -> str:
         tile = f"{self.scoring.rows} queries x {self.scoring.columns} keys"
@@ -174,7 +179,8 @@ class FlashPlan(AttentionPlan):
             )
         ]
         ops = scores * _SOFTMAX_OPS + self.weighing.rows * self.weighing.columns
-        stall = self._teams.stall + BARRIER_LATENCY + 2 * MEMORY_LATENCY  # each pipeline's start
+        ops += 4 * BARRIER_SLOTS * self.threads
+        stall = self._teams.stall + 2 * BARRIER_LATENCY
         work.append(Rounds(blocks, ops / target.machine.multiplies, 12 * scores, 0, stall))
         groups = self.groups(self.weighing.rows, self.weighing.columns)
         return launch_cycles(target, self.footprint, groups, *work)
@@ -191,21 +197,25 @@ class FlashPlan(AttentionPlan):
             Feed(group, self.arithmetic.factors[0], queries, at, top).fill()
         result = self.weighing.start(group, False, values.is_transposed)
         largest, total = (group.let(n, const(x, F32)) for n, x in (("max", -math.inf), ("sum", 0)))
-        for number in group.loop("block", ceildiv(volume(found.keys), block)):
-            first = number * block
+        scoring = Pipeline(group, self._stagings[0], at, volume(found.dot.axes))
+        weighing = Pipeline(group, self._stagings[1], at, block)
+        blocks = ceildiv(volume(found.keys), block)
+        scoring.begin((top, 0)[self.keeps_queries :])
+        for number in group.loop("block", blocks):
+            first, following = number * block, minimum(number + 1, blocks - 1) * block
             dots = self.scoring.start(group, queries.is_transposed, keys.is_transposed)
-            firsts = (top, first)[self.keeps_queries :]
-            for step, stage in pipeline(
-                group, self._stagings[0], at, firsts, volume(found.dot.axes)
-            ):
+            for step, stage in scoring.steps((top, first)[self.keeps_queries :]):
                 where = (0, step * self.depths[0]) if self.keeps_queries else (stage, 0)
                 dots.add_product(Step(queries, *where), Step(keys, stage), self.depths[0])
             dots.store(group, scores)
+            # The values, and the next keys, arrive during the softmax.
+            weighing.begin((left,), first)
+            scoring.begin((top, following)[self.keeps_queries :])
             group.barrier()
             self._softmax(group, at, top, first, largest, total)
             group.barrier()
             result.scale_rows(self._row_buffers[0])
-            for step, stage in pipeline(group, self._stagings[1], at, (left,), block, first):
+            for step, stage in weighing.steps((left,), first):
                 depth = self.depths[1]
                 result.add_product(Step(weights, 0, step * depth), Step(values, stage), depth)
         self._publish(group, (largest, *self._teams.combine(group, "parts", SUM, (total,))))

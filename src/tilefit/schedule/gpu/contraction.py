@@ -20,7 +20,7 @@ from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
 from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
 from tilefit.schedule.gpu.plan import BASE_REGISTERS, GpuPlan, Workgroup, most_threads
 from tilefit.schedule.gpu.product import RegisterTiling, Step, Tiling, Totals
-from tilefit.schedule.gpu.staging import Factor, Staging, pipeline
+from tilefit.schedule.gpu.staging import Factor, Pipeline, Staging
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import GpuTarget
@@ -115,7 +115,9 @@ class StagedPlan(_TiledPlan):
         staging = self._staging
         lhs, rhs = staging.tiles
         totals = self.tiling.start(group, lhs.is_transposed, rhs.is_transposed)
-        for _, stage in pipeline(group, staging, at, corner, volume(self.problem.found.total.axes)):
+        pipeline = Pipeline(group, staging, at, volume(self.problem.found.total.axes))
+        pipeline.begin(corner)
+        for _, stage in pipeline.steps(corner):
             totals.add_product(Step(lhs, stage), Step(rhs, stage), self.depth)
         return totals
 

@@ -14,7 +14,7 @@ from tilefit.targets.gpu import GpuTarget
 
 MEMORY_LATENCY = 500
 BARRIER_LATENCY = 40
-BARRIER_SLOTS = 12  # instructions that each thread loses while its pipeline drains
+BARRIER_SLOTS = 32  # instructions that each thread loses while its pipeline drains
 EXCHANGE_LATENCY = 25
 SHARED_BYTES_A_CYCLE = 128
 SECTOR_BYTES = 32  # the least that a global access moves
@@ -23,7 +23,8 @@ _LINE_BYTES = 128
 _PART_OF_A_LINE = 0.5  # the most that using only part of a cache line adds
 _THREADS_TO_FILL_A_UNIT = 128
 _MOST_RESIDENT_GROUPS = 16
-_OVERLAP = 0.75  # how much of the lesser kinds of work hides behind the greatest
+_GAPS = 0.3
+_OVERLAP = 0.5  # how much of the lesser kinds of work hides behind the greatest
 
 
 class Footprint(NamedTuple):
@@ -79,7 +80,11 @@ def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: R
             own += MEMORY_LATENCY
         alone += rounds.times * (own + rounds.stall)
         together += rounds.times * busy * resident
-    wave = max(alone, together) * _OVERLAP + (alone + together) * (1 - _OVERLAP)
+    # Few subgroups leave gaps between dependent instructions.
+    together *= 1 + _GAPS * _THREADS_TO_FILL_A_UNIT / max(
+        footprint.threads * resident, _THREADS_TO_FILL_A_UNIT
+    )
+    wave = (alone**3 + together**3) ** (1 / 3)
     return round(wave * in_turn / resident)
 
 

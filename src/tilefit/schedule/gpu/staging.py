@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilefit.ir.address import points, spread, typical_stride, volume
 from tilefit.ir.dtypes import DType
 from tilefit.ir.index import Axis, Index, ceildiv, exact_quotient, minimum
-from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.kernel import Buffer, Read, Register
 from tilefit.ir.scalar import Scalar, Within, const, within
 from tilefit.ir.term import substitute
 from tilefit.ir.workgroup import AwaitCopies, EndCopyGroup, StartCopy
@@ -262,59 +262,63 @@ class Staging(NamedTuple):
         return Rounds(steps, arithmetic, shared, moved, barriers * BARRIER_LATENCY, ahead)
 
 
-def pipeline(
-    group: Workgroup,
-    staging: Staging,
-    at: Mapping[Axis, Index],
-    firsts: Sequence[Index],
-    depth: Index,
-    start: Index = 0,
-) -> Iterator[tuple[Index, Index]]:
-    """A loop over `depth` from `start` on. Gives each step, and the stage that holds its tiles.
+class Pipeline:
+    """Steps along a depth through staged tiles, while later ones are on their way.
 
-    Later tiles are on their way meanwhile. A barrier stands before the first step and after the
-    last, so the tiles can be used again at once.
+    `firsts` are each factor's first row, and `start` is where along the depth the steps begin.
     """
-    sides = zip(staging.factors, staging.tiles, firsts, strict=True)
-    feeds = [Feed(group, factor, tile, at, first, start) for factor, tile, first in sides]
-    way = _through_copies if staging.is_asynchronous else _through_registers
-    return way(group, feeds, ceildiv(depth, staging.tiles[0].depth), staging.stages)
 
+    def __init__(
+        self, group: Workgroup, staging: Staging, at: Mapping[Axis, Index], depth: Index
+    ) -> None:
+        self._group, self._staging, self._at = group, staging, at
+        self._steps = ceildiv(depth, staging.tiles[0].depth)
+        self._held: list[list[Register]] = []
 
-def _through_registers(
-    group: Workgroup, feeds: Sequence[Feed], steps: Index, stages: int
-) -> Iterator[tuple[Index, Index]]:
-    held = [[group.let("held", x, feed.lanes.count) for x in feed.fetch(0)] for feed in feeds]
-    for step in group.loop("step", steps):
-        for feed, registers in zip(feeds, held, strict=True):
-            feed.put(step % stages, registers)
-        group.barrier()
-        if steps != 1:
-            for feed, registers in zip(feeds, held, strict=True):
-                following = feed.fetch(minimum(step + 1, steps - 1))
-                for register, value in zip(registers, following, strict=True):
+    def _feeds(self, firsts: Sequence[Index], start: Index) -> list[Feed]:
+        sides = zip(self._staging.factors, self._staging.tiles, firsts, strict=True)
+        return [Feed(self._group, *side[:2], self._at, side[2], start) for side in sides]
+
+    def _request(self, feeds: Sequence[Feed], step: Index) -> None:
+        group, inside = self._group, minimum(step, self._steps - 1) if step != 0 else 0
+        if self._staging.is_asynchronous:
+            for _ in group.when(holds([(step, self._steps)])):
+                for feed in feeds:
+                    feed.start_copies(inside, step % self._staging.stages)
+            group.add(EndCopyGroup())
+        elif not self._held:
+            self._held = [
+                [group.let("held", x, f.lanes.count) for x in f.fetch(inside)] for f in feeds
+            ]
+        elif step == 0 or self._steps != 1:  # after the last step, this loads that one again
+            for feed, registers in zip(feeds, self._held, strict=True):
+                for register, value in zip(registers, feed.fetch(inside), strict=True):
                     group.assign(register, value)
-        yield step, step % stages
-        if stages == 1:
+
+    @property
+    def _ahead(self) -> int:
+        return self._staging.stages - 1 if self._staging.is_asynchronous else 1
+
+    def begin(self, firsts: Sequence[Index], start: Index = 0) -> None:
+        """Asks for the first tiles. Other work may come between this and `steps`."""
+        for step in range(self._ahead):
+            self._request(self._feeds(firsts, start), step)
+
+    def steps(self, firsts: Sequence[Index], start: Index = 0) -> Iterator[tuple[Index, Index]]:
+        """A loop that gives each step, and the stage that holds its tiles.
+
+        A barrier stands before the first step and after the last, so the tiles are then free.
+        """
+        group, stages, feeds = self._group, self._staging.stages, self._feeds(firsts, start)
+        for step in group.loop("step", self._steps):
+            if self._staging.is_asynchronous:
+                group.add(AwaitCopies(stages - 2))
+            for feed, registers in zip(feeds, self._held, strict=False):
+                feed.put(step % stages, registers)
             group.barrier()
-    if stages > 1:
-        group.barrier()
-
-
-def _through_copies(
-    group: Workgroup, feeds: Sequence[Feed], steps: Index, stages: int
-) -> Iterator[tuple[Index, Index]]:
-    def start(step: Index) -> None:
-        for _ in group.when(holds([(step, steps)])):
-            for feed in feeds:
-                feed.start_copies(minimum(step, steps - 1), step % stages)
-        group.add(EndCopyGroup())
-
-    for early in range(stages - 1):
-        start(early)
-    for step in group.loop("step", steps):
-        group.add(AwaitCopies(stages - 2))
-        group.barrier()
-        start(step + stages - 1)
-        yield step, step % stages
-    group.barrier()
+            self._request(feeds, step + self._ahead)
+            yield step, step % stages
+            if stages == 1:
+                group.barrier()
+        if stages > 1:
+            group.barrier()
