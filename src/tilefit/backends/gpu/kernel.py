@@ -48,8 +48,8 @@ class GpuEmitter(GpuValues):
     def barrier(self) -> None: ...
 
     @abstractmethod
-    def masked_load(self, read: k.Read, mask: Scalar, type_: str) -> Value:
-        """From a parameter. It gives zeros, and touches nothing wild, where the mask is false."""
+    def load_operand(self, read: k.Read, type_: str) -> Value:
+        """From a parameter that the kernel does not write."""
 
     def shared_declaration(self) -> str:
         block = f"[{self.kernel.scratch_bytes} x i8]"
@@ -119,28 +119,24 @@ class GpuEmitter(GpuValues):
         return function.offset(pointer, "i8", integer(constant * size))
 
     def load(self, read: k.Read, pointer: Value, type_: str) -> Value:
-        instruction = f"load {type_}, {pointer}, align {_alignment(read)}"
+        instruction = f"load {type_}, {pointer}, align {read.width * read.dtype.size}"
         if read.buffer in self.unchanging:
             return self.function.pure(type_, f"{instruction}, !invariant.load !{{}}")
         return self.function.emit(type_, instruction)
 
-    def selected_load(self, read: k.Read, mask: Scalar, type_: str) -> Value:
-        """Where the mask is false, it reads the buffer's start and drops that."""
-        function, test = self.function, self.scalar(mask)
-        pointers = self.address(read.buffer, read.address), self.address(read.buffer, 0)
-        value = self.load(read, function.select(test, *pointers), type_)
+    def plain_load(self, read: k.Read, type_: str) -> Value:
+        """Where a mask is false, it reads the buffer's start and drops that."""
+        pointer = self.address(read.buffer, read.address)
+        if read.mask is None:
+            return self.load(read, pointer, type_)
+        function, test = self.function, self.scalar(read.mask)
+        value = self.load(read, function.select(test, pointer, self.address(read.buffer, 0)), type_)
         return function.select(test, value, Value(type_, "zeroinitializer"))
 
     def read(self, read: k.Read) -> Value:
         dtype = in_memory(read.dtype)
-        type_ = packed_type(dtype, read.width)
-        if read.mask is None:
-            value = self.load(read, self.address(read.buffer, read.address), type_)
-        elif read.buffer in self.unchanging:
-            value = self.masked_load(read, read.mask, type_)
-        else:
-            value = self.selected_load(read, read.mask, type_)
-        value = self.as_type(value, type_of(dtype, read.width))
+        load = self.load_operand if read.buffer in self.unchanging else self.plain_load
+        value = self.as_type(load(read, packed_type(dtype, read.width)), type_of(dtype, read.width))
         if read.dtype is BOOL:
             zeros = literal(0, dtype, read.width)
             return self.function.binary("icmp ne", value, zeros, type_of(BOOL, read.width))
@@ -152,7 +148,7 @@ class GpuEmitter(GpuValues):
             value = self.function.convert("zext", value, type_of(dtype, place.width))
         value = self.as_type(value, packed_type(dtype, place.width))
         pointer = self.address(place.buffer, place.address)
-        self.function.line(f"store {value}, {pointer}, align {_alignment(place)}")
+        self.function.line(f"store {value}, {pointer}, align {place.width * dtype.size}")
 
     def statement(self, statement: k.Statement) -> None:
         match statement:
@@ -174,8 +170,3 @@ class GpuEmitter(GpuValues):
             case _:
                 kind = type(statement).__name__
                 raise InternalError(f"{self.target.name} has no instruction for this {kind}")
-
-
-def _alignment(read: k.Read) -> int:
-    size = read.width * read.dtype.size
-    return size & -size

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import islice
+
 from tilefit.backends.gpu.kernel import GpuEmitter
+from tilefit.backends.gpu.values import packed_type
 from tilefit.backends.llvm_text import Value, integer, type_of
 from tilefit.errors import InternalError
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import F16, F32
-from tilefit.ir.scalar import Scalar
 from tilefit.ir.workgroup import AwaitCopies, EndCopyGroup, MatrixProduct, ReadMatrix, StartCopy
 
 DYNAMIC_SHARED = "// bytes of dynamic shared memory:"
 _MOST_STATIC_SHARED = 48 * 1024
+_MOST_BLOCKS = 4  # of one ldmatrix
 _REGISTERS_PER_LANE = 512  # in each quarter of a multiprocessor, which gives them out in eights
 
 
@@ -41,11 +45,11 @@ class PtxEmitter(GpuEmitter):
         everyone, distance, last_lane = (integer(n, 32) for n in (-1, bits, 31))
         return self.call("i32", "nvvm.shfl.sync.bfly.i32", everyone, word, distance, last_lane)
 
-    def masked_load(self, read: k.Read, mask: Scalar, type_: str) -> Value:
-        """A predicated load, for which LLVM has no instruction."""
+    def load_operand(self, read: k.Read, type_: str) -> Value:
+        if read.mask is None:
+            return self.plain_load(read, type_)
+        # A predicated load, for which LLVM has no instruction.
         size = read.width * read.dtype.size
-        if size & size - 1:
-            return self.selected_load(read, mask, type_)
         count, bits = max(size // 4, 1), 8 * min(size, 4)
         element, constraint = ("i32", "r") if bits == 32 else ("i16", "h")
         results = ", ".join(f"${n}" for n in range(count))
@@ -53,17 +57,17 @@ class PtxEmitter(GpuEmitter):
         text = f"@${count} ld.global.nc.{suffix}, [${count + 1}];"
         constraints = [f"={constraint}"] * count + ["b", "l", *map(str, range(count))]
         pointer = self.address(read.buffer, read.address)
-        arguments = [str(self.scalar(mask)), str(pointer), *[f"{element} 0"] * count]
+        arguments = [str(self.scalar(read.mask)), str(pointer), *[f"{element} 0"] * count]
         fields = _structure(element, count)
         call = f'call {fields} asm "{text}", "{",".join(constraints)}"({", ".join(arguments)})'
-        value = self._vector(self.function.pure(fields, call), element, count)
+        value = self.gather(self._fields(self.function.pure(fields, call), element, count), count)
         return self.function.convert("trunc", value, "i8") if size == 1 else value
 
-    def _vector(self, structure: Value, element: str, count: int) -> Value:
+    def _fields(self, structure: Value, element: str, count: int) -> list[Value]:
         if count == 1:
-            return structure
+            return [structure]
         fields = (f"extractvalue {structure}, {n}" for n in range(count))
-        return self.gather((self.function.pure(element, f, structure) for f in fields), count)
+        return [self.function.pure(element, field, structure) for field in fields]
 
     def multiply(self, product: MatrixProduct) -> Value:
         instruction, lanes = product.instruction, product.lanes
@@ -81,25 +85,35 @@ class PtxEmitter(GpuEmitter):
         total, element = self.scalar(product.total, lanes), type_of(product.dtype)
         words += [self.extract(total, lane) for lane in range(lanes)]
         result = self.call(_structure(element, lanes), f"nvvm.mma.{shape}.row.col.{kind}", *words)
-        return self._vector(result, element, lanes)
+        return self.gather(self._fields(result, element, lanes), lanes)
 
-    def _scalar(self, scalar: Scalar) -> Value:
-        if isinstance(scalar, ReadMatrix):
-            return self.as_type(self._read_matrix(scalar), type_of(scalar.dtype, scalar.lanes))
-        return super()._scalar(scalar)
+    def block(self, block: Sequence[k.Statement]) -> None:
+        position = 0
+        while position < len(block):
+            reads = _read_together(block[position : position + _MOST_BLOCKS])
+            if reads:
+                self.evaluated = {}
+                self._read_matrices(reads)
+            else:
+                super().block(block[position : position + 1])
+            position += max(len(reads), 1)
 
-    def _read_matrix(self, read: ReadMatrix) -> Value:
+    def _read_matrices(self, reads: Sequence[tuple[k.Register, ReadMatrix]]) -> None:
         """Each word is from a block of 8 rows, whose addresses 8 consecutive threads supply."""
-        per_word = 4 // read.dtype.size
+        (_, read), per_word = reads[0], 4 // reads[0][1].dtype.size
         if read.role == "result" or (read.is_transposed and per_word != 2):
             raise InternalError(f"ldmatrix cannot read this {read.role} of {read.instruction.name}")
-        count = read.lanes // per_word
-        corner = read.instruction.layout(read.role).position(0, self.thread // 8 % count * per_word)
+        each, block = read.lanes // per_word, self.thread // 8
+        corner = read.instruction.layout(read.role).position(0, block % each * per_word)
         row, column = reversed(corner) if read.is_transposed else corner
-        offset = (row + self.thread % 8) * read.pitch + column
+        stride = reads[1][1].address - read.address if len(reads) > 1 else 0
+        offset = block // each % len(reads) * stride + (row + self.thread % 8) * read.pitch + column
+        count, pointer = each * len(reads), self.address(read.buffer, read.address + offset)
         name = f"nvvm.ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * read.is_transposed}.b16.p3"
-        pointer = self.address(read.buffer, read.address + offset)
-        return self._vector(self.call(_structure("i32", count), name, pointer), "i32", count)
+        words = iter(self._fields(self.call(_structure("i32", count), name, pointer), "i32", count))
+        for register, _ in reads:
+            value = self.gather(islice(words, each), each)
+            self.bound[register] = self.as_type(value, packed_type(read.dtype, read.lanes))
 
     def statement(self, statement: k.Statement) -> None:
         match statement:
@@ -125,3 +139,20 @@ class PtxEmitter(GpuEmitter):
 
 def _structure(element: str, count: int) -> str:
     return element if count == 1 else f"{{{', '.join([element] * count)}}}"
+
+
+def _read_together(statements: Sequence[k.Statement]) -> list[tuple[k.Register, ReadMatrix]]:
+    """The leading reads of matrices that one ldmatrix can serve: alike, and evenly spaced."""
+    reads: list[tuple[k.Register, ReadMatrix]] = []
+    for statement in statements:
+        if not isinstance(statement, k.Assign) or not isinstance(statement.value, ReadMatrix):
+            break
+        read = statement.value
+        if reads:
+            first, second = reads[0][1], reads[1][1] if len(reads) > 1 else read
+            stride = second.address - first.address
+            fits = (len(reads) + 1) * read.lanes * read.dtype.size <= 4 * _MOST_BLOCKS
+            if not fits or read is not first.rebuild([first.address + len(reads) * stride]):
+                break
+        reads.append((statement.register, read))
+    return reads[:2] if len(reads) == 3 else reads
