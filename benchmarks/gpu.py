@@ -70,10 +70,11 @@ def time_turn(call: Callable[[], Any], seconds: float) -> list[float]:
 
 def compare(example: Example, dtype: torch.dtype, options: argparse.Namespace) -> Figures:
     place, (model, named) = options.torch_device, example
-    model = model.eval().to(place)
-    expected = model(*(x.to(place) for x in named.values()))
-    model.to(dtype)
     named = {k: x.to(place, dtype if x.is_floating_point() else x.dtype) for k, x in named.items()}
+    # From the same rounded weights and inputs, so that only the arithmetic differs.
+    model = model.eval().to(place, dtype).float()
+    expected = model(*(x.float() if x.is_floating_point() else x for x in named.values()))
+    model.to(dtype)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the exporter's
         to_onnx(model, named, Path(folder, "model.onnx"))
