@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from mlir_support import f32, i32, refusal, sample
 from onnx import helper
-from support import assert_close, check, onnx_runtime
+from support import assert_close, check, interpret, onnx_runtime
 from test_quantization import FullRangeNet, scales
 
 import tilefit
@@ -191,34 +191,77 @@ def test_multi_head_attention(net):
     check(net, *results, net.ms(op, q, *past, sample(48), num_heads=2))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"do_rotary": 1, "local_window_size": 3, "scale": 0.2},
-        {"do_rotary": 1, "rotary_interleaved": 1, "softcap": 1.5, "smooth_softmax": 1},
-        {"packed": True, "sinks": True},
-    ],
-    ids=lambda options: "-".join(options),
-)
-def test_group_query_attention(net, options):
-    options = dict(options)
-    new = [
-        net.input(name, ("b", "n", 16 * heads))
-        for name, heads in zip("qkv", (4, 2, 2), strict=True)
-    ]
-    new = [net.Concat(*new, axis=2), "", ""] if options.pop("packed", False) else new
+def grouped(net, new, rest, **options):
     past = [net.input(name, ("b", 2, "p", 16)) for name in "ab"]
     lengths = net.input("last", ("b",), np.int32), net.input("total", (), np.int32)
-    rest = [sample(12, 8), sample(12, 8, seed=1)] if options.get("do_rotary") else ["", ""]
-    rest += ["", "", sample(4)] * options.pop("sinks", False)
     options |= {"num_heads": 4, "kv_num_heads": 2, "outputs": 3}
-    model = net.model(*net.ms("GroupQueryAttention", *new, *past, *lengths, *rest, **options))
+    return net.model(*net.ms("GroupQueryAttention", *new, *past, *lengths, *rest, **options))
+
+
+TABLES = sample(12, 8), sample(12, 8, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("rest", "options"),
+    [
+        (TABLES, {"do_rotary": 1, "local_window_size": 3, "scale": 0.2}),
+        (("", "", "", "", sample(4)), {"softcap": 1.5}),
+    ],
+    ids=["window", "sinks"],
+)
+def test_group_query_attention(net, rest, options):
+    new = [net.input(f"x{n}", ("b", "n", size)) for n, size in enumerate((64, 32, 32))]
+    model = grouped(net, new, rest, **options)
     function = tilefit.load(tilefit.compile(model))
     # A prompt, a later piece of one, and a token for each of two items of different lengths.
     for tokens, held, totals in ((5, 0, [5, 5]), (3, 4, [7]), (1, 6, [7, 4])):
         inputs = [*net.feed(b=len(totals), n=tokens, p=held)[:5], i32(totals) - 1, i32(max(totals))]
         assert_close(function(*inputs), onnx_runtime(model, inputs))
+
+
+@pytest.mark.parametrize("held", [0, 4])
+@pytest.mark.parametrize(
+    ("rest", "options"),
+    [
+        ((*TABLES, np.array([[5, 2, 9]])), {"do_rotary": 1, "rotary_interleaved": 1}),
+        (("", "", "", "bias"), {"smooth_softmax": 1}),
+        ((), {"causal": 0}),
+    ],
+    ids=["positions", "bias", "both ways"],
+)
+def test_packed_group_query_attention(net, rest, options, held):
+    rest = [sample(1, 4, 3, held + 3) if isinstance(x, str) and x else x for x in rest]
+    model = grouped(net, [net.input("x", (1, 3, 128)), "", ""], rest, **options)
+    inputs = [*net.feed(b=1, p=held)[:3], i32([held + 2]), i32(held + 3)]
+    assert_close(interpret(model, inputs), onnx_runtime(model, inputs))
+
+
+def test_group_query_attention_normalizes_heads():
+    """ONNX Runtime's CPU kernel does not, so it gets operators of their own for that."""
+    fused, apart = MicrosoftNet(21), MicrosoftNet(21)
+    weights, new = (sample(16), sample(16, seed=1)), [sample(1, 3, n) for n in (64, 32, 32)]
+
+    def normalized(x, weight, epsilon):
+        heads = apart.SimplifiedLayerNormalization(x.reshape(-1, 16), weight, epsilon=epsilon)
+        return apart.Reshape(heads, list(x.shape))
+
+    model = grouped(fused, new, ("",) * 7 + weights, k_norm_epsilon=0.5)
+    oracle = grouped(apart, [*map(normalized, new, weights, (1e-6, 0.5)), new[2]], ())
+    inputs = [*fused.feed(b=1, p=2)[:2], i32([4]), i32(5)]
+    assert_close(interpret(model, inputs), onnx_runtime(oracle, inputs))
+
+
+def test_packed_multi_head_attention(net):
+    """ONNX Runtime takes this form only on GPUs, so it gets the operands apart."""
+    x, bias, op = net.input("x", (2, 3, 2, 3, 4)), sample(24), "MultiHeadAttention"
+    apart = [net.Reshape(net.Gather(x, [n], axis=3), [2, 3, 8]) for n in range(3)]
+    inputs = net.feed()
+    expected = onnx_runtime(net.model(net.ms(op, *apart, bias, num_heads=2)), inputs)
+    results = [
+        net.ms(op, x, "", "", bias, num_heads=2),
+        net.ms(op, apart[0], net.Gather(x, [1, 2], axis=3), "", bias, num_heads=2),
+    ]
+    assert_close(interpret(net.model(*results), inputs), expected * 2)
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,7 @@ def _cached(past: Tensor | None, new: Tensor, starts: Tensor, length: Index) -> 
     """Each item's new tokens follow the `starts` that it already has. Zeros follow them."""
     batch, heads, tokens, features = new.shape
     if past:
-        require_shape(past, (batch, heads, past.shape[2], features), "past")
+        require_shape(past, (batch, heads, extents_of(past, 4, "past")[2], features), "past")
     require(clamp(1 - tokens, 0, 1), "there are no new tokens")
 
     def element(item: Index, head: Index, place: Index, feature: Index) -> Scalar:
@@ -211,6 +211,18 @@ def _grouped_operands(node: Node) -> list[Tensor]:
             normal = rms_normalize(operands[n], [-1], epsilon)[0]
             operands[n] = scale_and_shift(normal, node[14 + n], None, node[0].dtype)
     return operands
+
+
+def _positions(given: Tensor | None, starts: Tensor, tokens: Index, total: Index) -> Tensor:
+    """A first prompt counts on from the first given position, and ignores the others."""
+    shape = (starts.shape[0], tokens)
+    if given is None:
+        return compute(shape, lambda item, token: starts[item] + number(token, I32))
+    require_shape(given, shape, "position_ids")
+    is_first = apply("eq", index_value(total - tokens), 0)
+    return compute(
+        shape, lambda *at: select(is_first, given[0, 0] + number(at[1], given.dtype), given[at])
+    )
 
 
 def _grouped_mask(node: Node, starts: Tensor, queries: Index, keys: Index) -> Tensor:
@@ -246,16 +258,15 @@ def group_query_attention(node: Node) -> list[Tensor]:
     require_equal(node[5].size, batch, "`seqlens_k` must have a length for each item")
     node = replace(node, inputs=[*node.inputs[:5], reshape(node[5], [batch]), *node.inputs[6:]])
     starts = elementwise(lambda last: apply("max", last + 1 - number(tokens, I32), 0), node[5])
+    total = one_extent(node, 6, "total_sequence_length")
     if node.get("do_rotary"):
-        positions = node.optional(9) or compute(
-            (batch, tokens), lambda item, token: starts[item] + number(token, I32)
-        )
+        positions = _positions(node.optional(9), starts, tokens, total)
         interleaved = node.get("rotary_interleaved", 0)
         query, key = (
             _rotated(node, x, positions, 7, interleaved=interleaved) for x in (query, key)
         )
     held = extents_of(node[3], 4, "past_key")[2] if node.optional(3) or node.optional(4) else 0
-    length = maximum(one_extent(node, 6, "total_sequence_length"), held)
+    length = maximum(total, held)
     key, value = (
         _cached(node.optional(3 + n), x, starts, length) for n, x in enumerate((key, value))
     )
