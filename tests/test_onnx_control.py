@@ -56,6 +56,18 @@ def test_branches_of_different_sizes():
     compare(branching(), ([1.0, -2, 3], True), ([1.0, -2, 3], False), (np.zeros(0), False))
 
 
+def test_a_rank_that_follows_from_an_extent():
+    net = Net()
+    x = net.input("x", ("n", 2))
+    sides = graph(net, lambda: [net.Squeeze(x, [0])]), graph(net, lambda: [x])
+    is_one = net.Equal(net.Shape(x, end=1), [1])
+    model = net.model(net.If(is_one, then_branch=sides[0], else_branch=sides[1]))
+    compare(model, net.feed(n=3), net.feed(n=0))
+    with pytest.raises(tilefit.Error, match="these extents change a rank; fix them with --shape"):
+        tilefit.load(tilefit.compile(model))([[1, 2]])
+    assert tilefit.load(tilefit.compile(model, shapes={"x": (1, 2)}))([[1, 2]]).tolist() == [1, 2]
+
+
 def test_regions_in_mlir(tmp_path):
     model, paths = branching(), [str(tmp_path / name) for name in ("m.onnx", "m.mlir")]
     for output in model.graph.output:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from tilefit.errors import Error
 from tilefit.ir.control import Block, Branch, Measure, Repeat, Tensors, While
 from tilefit.ir.dtypes import BOOL, I64, DType
 from tilefit.ir.graph import Tensor
@@ -14,6 +15,10 @@ from tilefit.ops.builder import builder, compute, fail, require_equal
 
 Body = Callable[..., Sequence[Tensor]]
 Kind = tuple[DType, Sequence["Index | None"]]  # None is an extent that may change
+
+
+class KindError(Error):
+    """Two tensors that stand for one value differ in element type or rank."""
 
 
 def _stored(value: Scalar) -> Tensor:
@@ -60,7 +65,7 @@ def common_kind(first: Tensor, second: Tensor) -> Kind:
     """Each symbol has one scope, so an extent that both tensors have is known outside both."""
     if first.dtype is not second.dtype or first.rank != second.rank:
         problem = f"a value may be {first} or {second}, but its element type and rank must be fixed"
-        fail(f"{problem}; if they follow from an extent, fix that with --shape")
+        raise KindError(*builder().location.error(problem).args)
     pairs = zip(first.shape, second.shape, strict=True)
     return first.dtype, [one if one == other else None for one, other in pairs]
 

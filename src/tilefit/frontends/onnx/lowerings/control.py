@@ -16,6 +16,7 @@ from tilefit.ops.builder import (
     compute,
     fail,
     normalize_axis,
+    require,
     require_equal,
 )
 from tilefit.ops.elementwise import full
@@ -75,7 +76,7 @@ def _stored(value: Scalar) -> Tensor:
     return compute((), lambda: value)
 
 
-@lowers("If", limit="Both branches give the same ranks, unless the condition is a constant")
+@lowers("If", limit="Both branches give the same ranks, unless the condition follows from shapes")
 def if_(node: Node) -> list[Value]:
     condition, packing = _condition(node[0]), _Packing()
     then, otherwise = node.get("then_branch"), node.get("else_branch")
@@ -83,7 +84,15 @@ def if_(node: Node) -> list[Value]:
     if isinstance(known, int):
         return list((then if known else otherwise)())
     sides = (lambda: packing.pack(then()), lambda: packing.pack(otherwise()))
-    return packing.unpack(control.branch(condition, *sides))
+    try:
+        return packing.unpack(control.branch(condition, *sides))
+    except control.KindError:
+        if known is None:
+            raise
+    # PyTorch exports `squeeze` so. Keep the branch for extents that are not small.
+    usual = ix.estimate(known)
+    require(known - usual, "these extents change a rank; fix them with --shape")
+    return list((then if usual else otherwise)())
 
 
 def _round(
