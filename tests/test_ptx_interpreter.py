@@ -79,6 +79,8 @@ def test_a_module_tells_what_a_driver_asks():
         ("ex2.approx.ftz.f32 %r0, 0fC3020000;", 0),
         ("setp.ne.f32 %p0, 0f7FC00000, 0f00000000; selp.b32 %r0, 1, 2, %p0;", 2),
         ("setp.ltu.f32 %p0, 0f7FC00000, 0f00000000; selp.b32 %r0, 1, 2, %p0;", 1),
+        ("mov.b16 %h0, 0x4200; sub.rn.f32.f16 %r0, %h0, 0f3F800000;", 0x40000000),
+        ("mov.b16 %h0, 0x4000; fma.rn.f32.bf16 %r0, %h0, %h0, 0f3F800000;", 0x40A00000),
         ("add.s16x2 %r0, 0x1FFFF, 0x10001;", 0x20000),
     ],
 )

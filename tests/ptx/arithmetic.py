@@ -77,6 +77,14 @@ for _pattern, _function in {
     _elementwise(_pattern, _function)
 
 
+@instruction(r"(?P<op>add|sub|fma)\.rn\.f32\.(?P<narrow>f16|bf16)")
+def mixed_precision(threads, result, *sources, op, narrow):
+    """Only the last operand is an f32."""
+    values = [threads.get(x, narrow).astype(np.float32) for x in sources[:-1]]
+    function = {"add": np.add, "sub": np.subtract, "fma": _fused}[op]
+    threads.set(result, function(*values, threads.get(sources[-1], "f32")))
+
+
 @instruction(r"(?:mul|mad)\.wide\.(?P<type_>[su](?:16|32))")
 def multiply_wide(threads, result, a, b, c=0, *, type_):
     wide = f"{type_[0]}{2 * int(type_[1:])}"
