@@ -25,7 +25,14 @@ _DISPUTED = {
         "the case counts a tap beyond the padding; ONNX Runtime does not, and we give its result"
     )
 }
-_TYPES = {"i1": bool, "bf16": ml_dtypes.bfloat16, "f8E4M3FN": ml_dtypes.float8_e4m3fn}
+_DISPUTED |= {
+    f"test_qlinearmatmul_{rank}D_int8_float{bits}": (
+        "the case wraps a result that ONNX says saturates; we give ONNX Runtime's result"
+    )
+    for rank in (2, 3)
+    for bits in (16, 32)
+}
+_TYPES = {"i1": bool, "bf16": ml_dtypes.bfloat16, "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz}
 _TYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
 for _bits in (8, 16, 32, 64):
     _TYPES |= {
