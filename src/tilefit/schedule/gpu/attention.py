@@ -32,8 +32,8 @@ from tilefit.schedule.gpu.plan import (
 )
 from tilefit.schedule.gpu.product import Step, Tiling
 from tilefit.schedule.gpu.reducing import Teams
-from tilefit.schedule.gpu.staging import Factor, Feed, Pipeline, Staging, Tile
-from tilefit.schedule.gpu.vectors import ThreadLanes, lanes_of, powers_of_two
+from tilefit.schedule.gpu.staging import BANK_CHUNKS, Factor, Feed, Pipeline, Staging, Tile
+from tilefit.schedule.gpu.vectors import WIDEST_BYTES, ThreadLanes, lanes_of, powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import GpuTarget
 from tilefit.transforms.attention import Attention
@@ -115,8 +115,12 @@ class FlashPlan(AttentionPlan):
 
     @cached_property
     def _teams(self) -> Teams:
-        span = self.threads // self.scoring.rows
-        return Teams(self.threads, span, usable_subgroup(self.threads, self.target))
+        """Neighbouring threads have different rows, which start in different banks."""
+        span, subgroup = (
+            self.threads // self.scoring.rows,
+            usable_subgroup(self.threads, self.target),
+        )
+        return Teams(self.threads, span, subgroup, BANK_CHUNKS)
 
     @cached_property
     def _queries(self) -> Tile:
@@ -137,10 +141,12 @@ class FlashPlan(AttentionPlan):
 
     @cached_property
     def _scores(self) -> tuple[Tile, Tile]:
-        """The raw products, and the weights. Of one type and layout, they are one tile."""
-        shape, staged = (self.scoring.rows, self.scoring.columns), self.arithmetic.factors[0]
-        scores = Tile("scores", F32, *shape, is_transposed=False, is_padded=True)
-        weights = self.weighing.laid_out(Tile("scores", staged.value.dtype, *shape, False))
+        """The raw products, and the weights. They are one tile where they can be."""
+        shape, (query, key, _) = (self.scoring.rows, self.scoring.columns), self.arithmetic.factors
+        scores = self.scoring.for_results(Tile("scores", F32, *shape, False), key.is_transposed)
+        if self.arithmetic.instruction is None:
+            return scores, scores
+        weights = self.weighing.laid_out(Tile("scores", query.value.dtype, *shape, False))
         return scores, scores if weights == scores else weights._replace(name="weights")
 
     @cached_property
@@ -227,10 +233,10 @@ class FlashPlan(AttentionPlan):
             self.write_result(lanes, at, top + row, left + column + lanes.lane, state)
 
     def _publish(self, group: Workgroup, values: tuple[Scalar, ...]) -> None:
-        span = self._teams.span
-        for _ in group.when(holds([(group.thread % span, 1)])):
+        row, member = self._teams.place(group.thread)
+        for _ in group.when(holds([(member, 1)])):
             for buffer, value in zip(self._row_buffers, values, strict=False):
-                group.add(Write(buffer.at(group.thread // span), value))
+                group.add(Write(buffer.at(row), value))
 
     def _softmax(
         self,
@@ -242,10 +248,10 @@ class FlashPlan(AttentionPlan):
         total: Register,
     ) -> None:
         """A team has a row. Each member sums its own weights, and only the maximum is shared."""
-        (scores, weights), span = self._scores, self._teams.span
-        own = self.scoring.columns // span
-        lanes, row = group.lanes(min(own, 4)), group.thread // span
-        columns = [group.thread % span * own + n + lanes.lane for n in range(0, own, lanes.count)]
+        (scores, weights), (row, member) = self._scores, self._teams.place(group.thread)
+        own = self.scoring.columns // self._teams.span
+        lanes = group.lanes(min(own, WIDEST_BYTES // weights.dtype.size))
+        columns = [member * own + n + lanes.lane for n in range(0, own, lanes.count)]
         values = []
         for column in columns:
             score = self.score(scores.at(row, column), at, top + row, first + column)

@@ -15,7 +15,7 @@ from tilefit.ir.workgroup import MatrixProduct, ReadMatrix, WriteMatrix
 from tilefit.schedule.gpu.cost import Rounds
 from tilefit.schedule.gpu.plan import Workgroup
 from tilefit.schedule.gpu.product import Piece, Step, Tiling, Totals
-from tilefit.schedule.gpu.staging import Tile
+from tilefit.schedule.gpu.staging import BANK_CHUNKS, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two, stack
 from tilefit.targets.gpu import GpuTarget
 
@@ -61,11 +61,26 @@ class MatrixTiling(Tiling):
 
     def laid_out(self, tile: Tile) -> Tile:
         if self.loads_whole(tile.is_transposed):
-            return tile._replace(is_padded=True)
+            return tile.padded()
+        half = BANK_CHUNKS // 2
         if tile.is_transposed:  # lanes that read together lie this many rows apart
-            return tile._replace(skew_rows=_run(self.instruction.lhs) * self.packed)
-        reads_eight_rows = self.instruction.lhs.lanes[0].base >= 8
-        return tile._replace(is_padded=True, skew_rows=0 if reads_eight_rows else 8)
+            return tile._replace(skew=half, skew_rows=_run(self.instruction.lhs) * self.packed)
+        if self.instruction.lhs.lanes[0].base < BANK_CHUNKS:  # and here, eight
+            return tile.padded()._replace(skew=half, skew_rows=BANK_CHUNKS)
+        return tile.padded()
+
+    def is_flipped(self, rhs_is_transposed: bool) -> bool:
+        """Where a thread's results run down a column, the transposed product has them in a row."""
+        each = self.instruction
+        return each.lhs == each.rhs and each.result.elements[0].down == 1 and not rhs_is_transposed
+
+    def for_results(self, tile: Tile, rhs_is_transposed: bool) -> Tile:
+        layout = self.instruction.result
+        rows = {layout.position(lane, 0)[0] for lane in range(32 // _run(layout))}
+        is_block = max(rows) < len(rows) and not self.is_flipped(rhs_is_transposed)
+        if is_block and not self.instruction.is_opaque:
+            return tile.padded(len(rows))
+        return self.laid_out(tile)
 
     def scratch(self) -> tuple[Buffer, ...]:
         each = self.instruction
@@ -162,9 +177,7 @@ class _MatrixTotals(Totals):
     def __init__(self, group: Workgroup, tiling: MatrixTiling, rows: _Side, columns: _Side) -> None:
         self.group, self.tiling, self.rows, self.columns = group, tiling, rows, columns
         each = self.instruction = tiling.instruction
-        # Where a thread's results run down a column, the transposed product has them along a row.
-        is_symmetric = each.lhs == each.rhs and columns.woven == 1
-        self.is_flipped = is_symmetric and each.result.elements[0].down == 1
+        self.is_flipped = tiling.is_flipped(columns.is_transposed)
         self.registers = {
             place: self._accumulator(const(0, each.accumulator))
             for place in product(range(rows.count), range(columns.count))

@@ -13,7 +13,7 @@ from tilefit.ir.kernel import Buffer
 from tilefit.ir.scalar import Scalar, apply, const
 from tilefit.schedule.gpu.cost import Rounds
 from tilefit.schedule.gpu.plan import Workgroup
-from tilefit.schedule.gpu.staging import Element, Tile
+from tilefit.schedule.gpu.staging import BANK_CHUNKS, Element, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of
 from tilefit.targets.gpu import GpuTarget
 
@@ -82,6 +82,10 @@ class Tiling(ABC):
     def laid_out(self, tile: Tile) -> Tile:
         """The tile, padded so that this tiling reads it without bank conflicts."""
 
+    @abstractmethod
+    def for_results(self, tile: Tile, rhs_is_transposed: bool) -> Tile:
+        """The f32 tile, padded so that `Totals.store` writes it without bank conflicts."""
+
     def scratch(self) -> tuple[Buffer, ...]:
         """What `pieces` needs."""
         return ()
@@ -112,7 +116,11 @@ class RegisterTiling(Tiling):
         return [4, 8, 16, 32]
 
     def laid_out(self, tile: Tile) -> Tile:
-        return tile._replace(is_padded=not tile.is_transposed)
+        return tile if tile.is_transposed else tile.padded()
+
+    def for_results(self, tile: Tile, rhs_is_transposed: bool) -> Tile:
+        run = min(self.each[1], 4) if rhs_is_transposed else 1
+        return tile.padded(min(max(32 * self.each[1] // (self.columns * run), 1), BANK_CHUNKS))
 
     def work(self, depth: int, target: GpuTarget) -> Rounds:
         loads = self.threads * sum(self.each) * depth

@@ -8,7 +8,7 @@ from functools import reduce
 
 from tilefit.ir.dtypes import U32, U64, DType
 from tilefit.ir.index import Index
-from tilefit.ir.kernel import Buffer, Write
+from tilefit.ir.kernel import Buffer, Read, Write
 from tilefit.ir.reduction import Reduce, Reducer, State
 from tilefit.ir.scalar import Scalar, bitcast, cast
 from tilefit.ir.term import Term, find, rewrite, substitute
@@ -51,7 +51,7 @@ def _exchanged(group: Workgroup, value: Scalar, bits: int) -> Scalar:
 
 @dataclass(frozen=True)
 class Teams:
-    """A workgroup as teams of `span` neighbouring threads, each of which combines its values.
+    """A workgroup as teams of `span` threads, `stride` apart, each of which combines its values.
 
     They exchange them within a subgroup, and pass them through shared memory beyond that.
     """
@@ -59,18 +59,29 @@ class Teams:
     threads: int
     span: int
     subgroup: int
+    stride: int = 1
 
     @property
     def count(self) -> int:
         return self.threads // self.span
 
+    def place(self, thread: Index) -> tuple[Index, Index]:
+        """A thread's team, and its number in that."""
+        side_by_side, member = thread % self.stride, thread // self.stride % self.span
+        return thread // (self.stride * self.span) * self.stride + side_by_side, member
+
+    @property
+    def _reach(self) -> int:
+        """How many members share a subgroup."""
+        return min(max(self.subgroup // self.stride, 1), self.span)
+
     @property
     def _parts(self) -> int:
-        return -(-self.span // self.subgroup)
+        return self.span // self._reach
 
     @property
     def stall(self) -> int:
-        exchanges = min(self.span, self.subgroup**2).bit_length() - 1
+        exchanges = min(self.span, self._reach**2).bit_length() - 1
         barriers = (self._parts > 1) + len(self._levels)
         return exchanges * EXCHANGE_LATENCY + barriers * 2 * BARRIER_LATENCY
 
@@ -78,7 +89,7 @@ class Teams:
     def _levels(self) -> list[int]:
         """How many partial results are left after each level of the tree."""
         levels = [self._parts]
-        while levels[-1] > max(self.subgroup, _READ_BY_ALL):
+        while levels[-1] > max(self._reach, _READ_BY_ALL):
             levels.append(levels[-1] // _FAN_IN)
         return levels[1:]
 
@@ -95,26 +106,30 @@ class Teams:
             return tuple(group.let("total", value) for value in reducer.combine(a, b))
 
         def butterfly(state: State, width: int) -> State:
-            for bits in powers_of_two(1, width // 2):
+            for bits in powers_of_two(self.stride, self.stride * width // 2):
                 state = combined(state, tuple(_exchanged(group, x, bits) for x in state))
             return state
 
-        types = [value.dtype for value in state]
-        state, buffers = butterfly(state, self.span // self._parts), self.scratch(name, types)
+        types, reach = [value.dtype for value in state], self._reach
+        state, buffers = butterfly(state, reach), self.scratch(name, types)
         if not buffers:
             return state
-        member, first = group.thread % self.span, group.thread // self.span * self._parts
+        team, member = self.place(group.thread)
+
+        def slots(part: Index) -> list[Read]:
+            """In the order of the threads, which keeps them in different banks."""
+            block = team // self.stride * self._parts + part
+            return [buffer.at(block * self.stride + team % self.stride) for buffer in buffers]
 
         def get(part: Index) -> State:
-            places = (buffer.at(first + part) for buffer in buffers)
-            return tuple(group.let("part", x) for x in map(cast, places, types))
+            return tuple(group.let("part", x) for x in map(cast, slots(part), types))
 
         def put(part: Index, state: State) -> None:
-            for buffer, value in zip(buffers, state, strict=True):
-                group.add(Write(buffer.at(first + part), cast(value, buffer.dtype)))
+            for slot, value in zip(slots(part), state, strict=True):
+                group.add(Write(slot, cast(value, slot.dtype)))
 
-        for _ in group.when(holds([(member % self.subgroup, 1)])):
-            put(member // self.subgroup, state)
+        for _ in group.when(holds([(member % reach, 1)])):
+            put(member // reach, state)
         group.barrier()
         left = self._parts
         for left in self._levels:
@@ -122,6 +137,6 @@ class Teams:
                 own = member % left
                 put(own, reduce(combined, [get(own + n * left) for n in range(_FAN_IN)]))
             group.barrier()
-        if left <= self.subgroup:
+        if left <= reach:
             return butterfly(get(member % left), left)
         return reduce(combined, map(get, range(left)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilefit.ir.address import points, spread, typical_stride, volume
 from tilefit.ir.dtypes import DType
-from tilefit.ir.index import Axis, Index, ceildiv, exact_quotient, minimum
+from tilefit.ir.index import Axis, Index, ceildiv, estimate, exact_quotient, minimum
 from tilefit.ir.kernel import Buffer, Read, Register
 from tilefit.ir.scalar import Scalar, Within, const, within
 from tilefit.ir.term import substitute
@@ -21,8 +21,7 @@ from tilefit.schedule.gpu.vectors import WIDEST_BYTES, ThreadLanes, main_read, w
 from tilefit.schedule.vectorize import Bounds
 from tilefit.targets.gpu import GpuTarget
 
-_BANK_CHUNKS = 8  # of 16 bytes, in one row of banks
-SKEW_BYTES = 64
+BANK_CHUNKS = 8  # of 16 bytes, in one row of banks
 
 
 @dataclass(frozen=True)
@@ -92,8 +91,8 @@ class Factor:
 class Tile(NamedTuple):
     """`stages` matrices of `outer` by `depth` in shared memory.
 
-    Two kinds of padding spread rows over the banks: 16 bytes after each row if it `is_padded`, and
-    `SKEW_BYTES` after every `skew_rows`.
+    Padding spreads rows over the banks. It counts in chunks of 16 bytes: `padding` after each row,
+    and `skew` more after every `skew_rows`.
     """
 
     name: str
@@ -102,27 +101,37 @@ class Tile(NamedTuple):
     depth: int
     is_transposed: bool
     stages: int = 1
-    is_padded: bool = False
-    skew_rows: int = 0
+    padding: int = 0
+    skew: int = 0
+    skew_rows: int = 1
 
     @property
     def shape(self) -> tuple[int, int]:
         return (self.depth, self.outer) if self.is_transposed else (self.outer, self.depth)
 
     @property
+    def chunks(self) -> int:
+        """In a row."""
+        return self.shape[1] * self.dtype.size // WIDEST_BYTES
+
+    def padded(self, together: int = BANK_CHUNKS) -> Tile:
+        """Any eight rows start in different banks, and `together` rows share the banks evenly."""
+        step = BANK_CHUNKS // together
+        if step in (1, BANK_CHUNKS) or self.chunks % step:
+            return self._replace(padding=1 - self.chunks % 2)
+        return self._replace(padding=(step - self.chunks) % (2 * step), skew=1, skew_rows=together)
+
+    @property
     def pitch(self) -> int:
-        chunk, length = WIDEST_BYTES // self.dtype.size, self.shape[1]
-        return (-(-length // chunk) | 1) * chunk if self.is_padded else length
+        return self.shape[1] + self.padding * (WIDEST_BYTES // self.dtype.size)
 
     def _row_start(self, row: Index) -> Index:
-        skew = row // self.skew_rows * (SKEW_BYTES // self.dtype.size) if self.skew_rows else 0
-        return row * self.pitch + skew
+        skew = self.skew * (WIDEST_BYTES // self.dtype.size)
+        return row * self.pitch + row // self.skew_rows * skew
 
     @property
     def _stage_size(self) -> int:
-        rows = self.shape[0]
-        skews = rows // self.skew_rows if self.skew_rows else 0
-        return rows * self.pitch + skews * (SKEW_BYTES // self.dtype.size)
+        return estimate(self._row_start(self.shape[0]))
 
     @property
     def buffer(self) -> Buffer:
@@ -157,11 +166,11 @@ class Feed:
         in_row = length // self.lanes.count
         piece = number * self.group.threads + self.group.thread
         row, column = piece // in_row % rows, piece % in_row * self.lanes.count + self.lanes.lane
-        chunks = length * self.tile.dtype.size // WIDEST_BYTES
-        if self.tile.is_padded and chunks in (2, 4) and rows % _BANK_CHUNKS == 0:
+        chunks = self.tile.chunks
+        if self.tile.padding and chunks in (2, 4) and rows % BANK_CHUNKS == 0:
             # Short rows that are written together must lie `chunks` apart to share no bank.
-            together, within_block = _BANK_CHUNKS // chunks, row % _BANK_CHUNKS
-            block = row // _BANK_CHUNKS * _BANK_CHUNKS
+            together, within_block = BANK_CHUNKS // chunks, row % BANK_CHUNKS
+            block = row // BANK_CHUNKS * BANK_CHUNKS
             row = block + within_block % together * chunks + within_block // together
         outer, depth = (column, row) if self.tile.is_transposed else (row, column)
         return outer, depth, ((piece, rows * in_row),)
