@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -237,6 +238,19 @@ def test_a_cuda_driver_too_old_for_the_ptx(fake_cuda):
     device, fake_cuda.version = devices.open_device(fake_cuda.device("sm_120")), 12040
     with one_line(r"the driver, of CUDA 12\.4, is too old for PTX 8\.7"):
         device.load(step_contents(device.target))
+
+
+def test_a_cuda_driver_too_old_for_the_binding(fake_cuda):
+    """The binding looks its functions up once in a process."""
+    code = (
+        "from fake_drivers.fixtures import install; install('cuda').version = 11000\n"
+        "from tilefit.runtime.devices import open_device\n"
+        "open_device('cuda')._driver.call('GraphInstantiate', 0, 0)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parent
+    )
+    assert re.search(r"Error: the cuda driver is too old .*'cuda-bindings<13'\n\Z", done.stderr)
 
 
 def test_the_cuda_drivers_complaint_is_shown(fake_cuda):

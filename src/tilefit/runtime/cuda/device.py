@@ -30,6 +30,7 @@ _ROWS = {_capability(row.chip): row for row in TARGETS.values() if row.backend =
 class _Cuda(Driver):
     backend, vendor, package, module = "cuda", "NVIDIA", "cuda-bindings", "cuda.bindings.driver"
     requirement, object_suffix, dlpack_type = "NVIDIA's GPU driver", ".ptx", 2
+    remedy_for_old_driver = "update it, or for CUDA 12: pip install 'cuda-bindings<13'"
 
     def __init__(self) -> None:
         super().__init__()

@@ -40,6 +40,7 @@ class _Hip(Driver):
     # Earlier releases of the package cannot give a graph's node its dependencies.
     package, module = "hip-python 10 or later", "rocm.bindings.hip"
     object_suffix, dlpack_type = ".hsaco", 10
+    remedy_for_old_driver = "install ROCm 6 or later"
 
     def spelling(self, name: str) -> str:
         return f"hip{_RENAMED.get(name, name)}"

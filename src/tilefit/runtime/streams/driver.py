@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 from tilefit.artifact.contents import KernelReport
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.targets.gpu import GpuTarget
 
@@ -45,6 +45,7 @@ class Driver(ABC):
     package: ClassVar[str]
     module: ClassVar[str]
     requirement: ClassVar[str]  # what must be installed beside the package
+    remedy_for_old_driver: ClassVar[str]
     object_suffix: ClassVar[str]
     dlpack_type: ClassVar[int]
 
@@ -67,9 +68,9 @@ class Driver(ABC):
         name = self.spelling(name)
         try:
             status, *results = getattr(self.api, name)(*arguments)
-        except RuntimeError as error:  # the library lacks the function
-            remedy = f"update {self.requirement}, which is older than the Python package"
-            raise Error(f"{name} cannot be called ({reason(error)}); {remedy}") from None
+        except RuntimeError:  # the binding looked for the function in vain
+            problem = f"the {self.backend} driver is too old to have {name}"
+            raise Error(f"{problem}; {self.remedy_for_old_driver}") from None
         if status:
             raise DriverError(name, int(status), status.name)
         return results[0] if results else None
