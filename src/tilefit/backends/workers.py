@@ -15,6 +15,7 @@ import sys
 import threading
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Literal
 
 from tilefit.errors import InternalError
 from tilefit.runtime.host import cpu_allowance
@@ -85,10 +86,16 @@ def start() -> _Workers:
         return _by_process[os.getpid()]
 
 
-def assemble(triple: str, cpu: str, module: str, features: str = "") -> Future[bytes]:
-    """The object file for an LLVM module; for NVIDIA, its PTX."""
+def assemble(
+    triple: str,
+    cpu: str,
+    module: str,
+    features: str = "",
+    form: Literal["object", "assembly"] = "object",
+) -> Future[bytes]:
+    """The code for an LLVM module."""
     future: Future[bytes] = Future()
-    start().requests.put((f"{triple}\n{cpu}\n{features}\n{module}".encode(), future))
+    start().requests.put((f"{triple}\n{cpu}\n{features}\n{form}\n{module}".encode(), future))
     return future
 
 

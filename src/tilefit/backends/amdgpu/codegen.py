@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 import msgpack
 from elftools.elf.elffile import ELFFile
@@ -21,13 +21,17 @@ from tilefit.targets.gpu import GpuTarget
 def start(kernel: Kernel, target: GpuTarget, dump: Dump) -> Callable[[], Binary]:
     module = AmdEmitter(kernel, target).module()
     dump("ll", lambda: module)
+    dump("s", lambda: assemble(module, target, "assembly").result().decode())
     code = assemble(module, target)
     return lambda: _read_back(link(code.result()))
 
 
-def assemble(module: str, target: GpuTarget) -> Future[bytes]:
-    features = f"+wavefrontsize{target.subgroup}"
-    return workers.assemble("amdgcn-amd-amdhsa", target.chip, module, features)
+def assemble(
+    module: str, target: GpuTarget, form: Literal["object", "assembly"] = "object"
+) -> Future[bytes]:
+    # With registers of 16 bits, LLVM spends two moves where one byte permutation does.
+    features = f"+wavefrontsize{target.subgroup},-real-true16"
+    return workers.assemble("amdgcn-amd-amdhsa", target.chip, module, features, form)
 
 
 def _read_back(content: bytes) -> Binary:

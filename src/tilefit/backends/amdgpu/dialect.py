@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from tilefit.backends.gpu.kernel import GLOBAL, GpuEmitter
-from tilefit.backends.llvm_text import Scope, Value, integer, literal, mangled, type_of
-from tilefit.ir import index as ix
-from tilefit.ir import kernel as k
-from tilefit.ir.dtypes import BOOL, I32
-from tilefit.ir.index import Index
-from tilefit.ir.term import Term, free
+from tilefit.backends.amdgpu.memory import AmdMemory
+from tilefit.backends.llvm_text import Value, integer, literal
+from tilefit.ir.dtypes import BOOL
 from tilefit.ir.workgroup import MatrixProduct
-from tilefit.targets.gpu import GpuTarget
 
 # By an instruction's name and how many elements a thread holds: its intrinsic, and their type.
 _PRODUCTS = {
@@ -38,22 +33,14 @@ _UNUSED_INPUTS = (
 # Within a row of lanes, an operand can come from another lane at no cost. By the bits that they
 # flip, these patterns are: rotate by 8, mirror each half, and two swaps within each four.
 _ROW, _ROW_PATTERNS = 16, {8: 0x128, 7: 0x141, 2: 0x4E, 1: 0xB1}
-_ONLY_ARITHMETIC_CROSSES = 6  # scalar and vector, not matrix
-_BUFFER, _BUFFER_BYTES, _WORDS = "ptr addrspace(8)", 2**31, 0x27000  # the last is a format
 _ORDINARY_REGISTERS = 256  # some chips have as many again, which only matrix instructions can use
 
 
-class AmdEmitter(GpuEmitter):
+class AmdEmitter(AmdMemory):
     convention = "protected amdgpu_kernel"
     thread_id = "amdgcn.workitem.id.x"
     group_id = "amdgcn.workgroup.id"
     exp2 = "amdgcn.exp2.f32"
-
-    def __init__(self, kernel: k.Kernel, target: GpuTarget) -> None:
-        super().__init__(kernel, target)
-        self._is_cdna = target.chip.startswith("gfx9")
-        self._uniform: set[Term] = {kernel.task}  # the axes that all threads agree on
-        self._loading: Scope | None = None  # where global loads have just begun
 
     def module(self) -> str:
         version = (
@@ -63,7 +50,7 @@ class AmdEmitter(GpuEmitter):
 
     def attributes(self) -> str:
         threads, registers = self.kernel.threads, self.target.register_limit
-        has_one_file = self._is_cdna and self.target.chip != "gfx908"
+        has_one_file = self.is_cdna and self.target.chip != "gfx908"
         settings = {
             "flat-work-group-size": f"{threads},{threads}",
             "num-vgpr": registers // 2 if has_one_file else registers,  # LLVM doubles it there
@@ -97,59 +84,6 @@ class AmdEmitter(GpuEmitter):
                 arguments = Value("i32", "poison"), word, *controls, literal(True, BOOL)
                 word, bits = self.call("i32", "amdgcn.update.dpp.i32", *arguments), bits ^ flipped
         return word
-
-    def statement(self, statement: k.Statement) -> None:
-        if isinstance(statement, k.For) and free(statement.start) <= self._uniform:
-            self._uniform.add(statement.axis)
-        super().statement(statement)
-
-    def read(self, read: k.Read) -> Value:
-        if read.buffer in self.kernel.scratch and self._loading is self.function.scope:
-            # LLVM would put the next tile's loads off to save registers, and hide less latency.
-            self.do("amdgcn.sched.barrier", integer(_ONLY_ARITHMETIC_CROSSES, 32))
-            self._loading = None
-        return super().read(read)
-
-    def load_operand(self, read: k.Read, type_: str) -> Value:
-        if self.function.depth:
-            self._loading = self.function.scope
-        if (self.function.depth or read.mask is not None) and (parts := self._buffer_offsets(read)):
-            return self._buffer_load(read, type_, *parts)
-        if read.mask is None:
-            return self.plain_load(read, type_)
-        # Choosing the address, not the value, leaves nothing that must wait for the load.
-        zeros = "@zeros = internal addrspace(1) constant [16 x i8] zeroinitializer, align 16"
-        self.function.globals[zeros] = None
-        pointers = self.address(read.buffer, read.address), Value(GLOBAL, "@zeros")
-        return self.load(read, self.function.select(self.scalar(read.mask), *pointers), type_)
-
-    def _buffer_offsets(self, read: k.Read) -> tuple[Index, Index, int] | None:
-        """The address in bytes as the thread's part plus the wave's, less a bias; all from 0 up."""
-        size = read.dtype.size
-        if not self._is_cdna or self.index_bits != 32 or size * read.width < 4:
-            return None
-        terms = ix.terms(read.address * size).items()
-        own = ix.polynomial({m: n for m, n in terms if any(a.free - self._uniform for a in m)})
-        common = read.address * size - own
-        (least, most), (low, high) = ix.interval(own), ix.interval(common)
-        bias = 1 << (-low).bit_length() if low < 0 else 0  # rounded, so that loads share it
-        fits = own != 0 and least >= 0 and most + high + bias + 16 <= _BUFFER_BYTES
-        return (own, common + bias, bias) if fits else None
-
-    def _buffer_load(self, read: k.Read, type_: str, own: Index, common: Index, bias: int) -> Value:
-        """The chip adds the parts up, and gives zeros for an offset beyond the buffer."""
-        function, offset = self.function, self.index(own)
-        base = function.offset(self.pointers[read.buffer], "i8", integer(-bias))
-        layout = integer(0, 16), integer(_BUFFER_BYTES), integer(_WORDS, 32)
-        buffer = function.intrinsic(_BUFFER, "amdgcn.make.buffer.rsrc.p8.p1", base, *layout)
-        if read.mask is not None:
-            offset = function.select(self.scalar(read.mask), offset, integer(_BUFFER_BYTES, 32))
-        count = read.width * read.dtype.size // 4
-        name = f"llvm.amdgcn.raw.ptr.buffer.load.{mangled(I32, count)}"
-        words, arguments = type_of(I32, count), (buffer, offset, self.index(common), integer(0, 32))
-        return self.as_type(
-            function.pure(words, function.call_text(words, name, *arguments)), type_
-        )
 
     def multiply(self, product: MatrixProduct) -> Value:
         instruction = product.instruction

@@ -25,9 +25,8 @@ _SHARED = re.compile(rf"\.shared \.align \d+ \.b8 \S+\[(\d+)\]|{DYNAMIC_SHARED} 
 def start(kernel: Kernel, target: GpuTarget, dump: Dump) -> Callable[[], Binary]:
     module = PtxEmitter(kernel, target).module()
     dump("ll", lambda: module)
-    code = workers.assemble(
-        "nvptx64-nvidia-cuda", target.chip, module, _VERSIONS.get(target.chip, "")
-    )
+    version = _VERSIONS.get(target.chip, "")
+    code = workers.assemble("nvptx64-nvidia-cuda", target.chip, module, version, "assembly")
     binary = _readers(os.getpid()).submit(_read_back, code, target.chip)
 
     def finish() -> Binary:
