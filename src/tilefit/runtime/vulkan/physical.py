@@ -214,6 +214,8 @@ class PhysicalDevice:
         """Only the cost model comes from a known target."""
         limits, nearest = self.limits, _NEAREST.get(self._general.vendorID, "baseline")
         features = self.offers | {"load_matrix"} if self._matrices else self.offers
+        if "i64" not in features:  # the functions of f64 work on its bits
+            features = features - {"f64"}
         return replace(
             TARGETS[f"vulkan:{nearest}"],
             name="vulkan:local",
