@@ -1,4 +1,4 @@
-"""The benchmark, in one command: `python benchmarks/run.py [--help]`.
+"""The benchmark, in one command: `python benchmarks/run.py [--vulkan] [--help]`.
 
 It keeps its own environment and the exported models in a cache outside the checkout.
 """
@@ -29,8 +29,9 @@ def main() -> int:
         install(*PEERS, *EXPORTERS)
         install("--no-deps", "openvino", "torch-mlir")  # without telemetry, or another torch
         ready.touch()
-    install(str(HERE.parent))  # the checkout as it is now
-    command = [python, HERE / "compare.py", CACHE, *sys.argv[1:]]
+    install(f"{HERE.parent}[vulkan]")  # the checkout as it is now
+    script = "lavapipe.py" if "--vulkan" in sys.argv else "compare.py"
+    command = [python, HERE / script, CACHE, *(x for x in sys.argv[1:] if x != "--vulkan")]
     return subprocess.run(command, check=False).returncode
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["fake_drivers.fixtures"]
-pytest.register_assert_rewrite("support", "iree_tools", "gpu_support")
+pytest.register_assert_rewrite("support", "gpu_support", "iree_tools", "gpu_support")
 
 settings.register_profile(
     "seeded",

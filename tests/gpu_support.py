@@ -1,11 +1,14 @@
 """What tests need in order to run on a GPU device."""
 
 import os
+import subprocess
 
 import pytest
+from support import tool
 
 import tilefit
 from tilefit.runtime import devices
+from tilefit.targets.gpu import TARGETS
 
 
 def missing(reason):
@@ -25,3 +28,18 @@ def lavapipe():
                 return f"vulkan:{number}"
             missing("lavapipe is too old; conda-forge's mesa-lavapipe will do")
     missing("lavapipe is not installed")
+
+
+def assert_fits(module, target, limits):
+    """By the figures that were read back from the binaries. SPIR-V must be valid too."""
+    allowed = TARGETS[target].limits | limits
+    for kernel in module._contents.header.kernels:
+        assert kernel.shared_bytes <= allowed["shared"]
+        assert kernel.workgroup[0] <= allowed["threads"]
+        assert (kernel.registers or 0) <= allowed["registers"]
+        assert not kernel.spill_bytes or "registers" in limits
+    for name, content in module._contents.objects.items():
+        if name.endswith(".spv"):
+            command = [tool("spirv-val"), "--target-env", "vulkan1.1", "-"]
+            result = subprocess.run(command, input=content, capture_output=True, check=False)
+            assert result.returncode == 0, result.stderr.decode()

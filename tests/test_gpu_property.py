@@ -4,18 +4,16 @@ TILEFIT_SEEDS=0:5000 runs more draws.
 """
 
 import os
-import subprocess
 from itertools import islice
 
 import pytest
 from gpu_draws import Draw
-from gpu_support import lavapipe
-from support import as_list, assert_close, tool
+from gpu_support import assert_fits, lavapipe
+from support import as_list, assert_close
 
 import tilefit
 from tilefit.compiler import gpu
 from tilefit.schedule.gpu.planner import plans
-from tilefit.targets.gpu import TARGETS
 
 SEEDS = range(*map(int, os.environ.get("TILEFIT_SEEDS", "0:120").split(":")))
 
@@ -28,24 +26,6 @@ def by_chance(chooser):
         yield from (*best, *rest)
 
     return shuffled
-
-
-def assert_fits(module, target, limits):
-    allowed = {
-        name: min(limits.get(name, own), own)
-        for name, own in TARGETS[target].limits.items()
-        if own is not None
-    }
-    for kernel in module._contents.header.kernels:
-        assert kernel.shared_bytes <= allowed["shared"]
-        assert kernel.workgroup[0] <= allowed["threads"]
-        assert (kernel.registers or 0) <= allowed["registers"]
-        assert not kernel.spill_bytes or "registers" in limits
-    for name, content in module._contents.objects.items():
-        if name.endswith(".spv"):
-            command = [tool("spirv-val"), "--target-env", "vulkan1.1", "-"]
-            result = subprocess.run(command, input=content, capture_output=True, check=False)
-            assert result.returncode == 0, result.stderr.decode()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

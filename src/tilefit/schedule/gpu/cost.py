@@ -8,6 +8,7 @@ count whole tiles, so tails cost what they waste.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilefit.targets.gpu import GpuTarget
@@ -84,7 +85,7 @@ def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: R
     together *= 1 + _GAPS * _THREADS_TO_FILL_A_UNIT / max(
         footprint.threads * resident, _THREADS_TO_FILL_A_UNIT
     )
-    wave = (alone**3 + together**3) ** (1 / 3)
+    wave = math.cbrt(alone**3 + together**3)  # a maximum with a soft knee
     return round(wave * in_turn / resident)
 
 

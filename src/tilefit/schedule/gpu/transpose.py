@@ -98,7 +98,11 @@ def candidates(nest: Nest, target: GpuTarget) -> Iterator[TransposePlan]:
     read_axes = max(runs.values(), key=points)
     crosswise = tuple(x for x, run in runs.items() if run[-1] is read_axes[-1])[:_MOST_STAGED]
     write_axes = nest.axes[max(map(nest.axes.index, read_axes)) + 1 :]
+    # Only the largest tile is free of bank conflicts. Others serve short runs and small budgets.
+    shorter = min(points(read_axes), points(write_axes))
     for side in (32, 16, 8):
         plan = TransposePlan(nest, target, crosswise, read_axes, write_axes, side)
-        if side * side <= plan.threads * _MOST_STEPS:
+        if side * side <= plan.threads * _MOST_STEPS and plan.footprint.fits(target):
             yield plan
+            if side <= shorter:
+                return

@@ -1,0 +1,121 @@
+"""Compares tilefit with IREE on lavapipe, and their compile times for the three GPU families.
+
+`run.py --vulkan` starts this inside an environment that has both.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import subprocess
+import sys
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from compare import HERE, TOLERANCE, TOOLS, distance, print_table, run, timed
+from engine import onnxruntime
+from iree import runtime
+
+import tilefit
+from tilefit.runtime.devices import list_devices
+
+IREE_TARGETS = {
+    "vulkan:lavapipe": ["--iree-hal-target-device=vulkan", "--iree-vulkan-target=llvmpipe"],
+    "vulkan:rdna3": ["--iree-hal-target-device=vulkan", "--iree-vulkan-target=rdna3"],
+    "cuda:sm_80": ["--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80"],
+    "rocm:gfx942": ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx942"],
+}
+OPERATORS = {
+    "matmul": """(float[16384,512] x, float[512,512] w, float[512] b) => (float[16384,512] y) {
+        y = Gemm <transB = 1> (x, w, b) }""",
+    "attention": """(float[8,1024,64] q, float[8,64,1024] k, float[8,1024,64] v)
+        => (float[8,1024,64] y) { s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }""",
+}
+MODELS = ["mobilenet_v2", "resnet50", "minilm", "vit_base"]
+
+
+def prepare(name: str, cache: Path) -> Path:
+    """The path of the case's files, without their suffixes."""
+    base = cache / name
+    if name in OPERATORS:
+        header = '<ir_version: 8, opset_import: ["" : 17]> main_graph'
+        model = onnx.parser.parse_model(f"{header} {OPERATORS[name]}")
+        shapes = {
+            x.name: [d.dim_value for d in x.type.tensor_type.shape.dim] for x in model.graph.input
+        }
+        random = np.random.default_rng(0)
+        np.savez(base, **{x: random.standard_normal(s, np.float32) for x, s in shapes.items()})
+        onnx.save(model, f"{base}.onnx")
+    elif not base.with_suffix(".onnx").exists():
+        run(sys.executable, HERE / "models.py", name, cache)
+    return base
+
+
+def compile_both(base: Path, target: str) -> tuple[float, float | None]:
+    """Seconds for whole processes. IREE's is None if it fails."""
+    ours = timed(
+        TOOLS / "tilefit", "compile", f"{base}.onnx", "--target", target, "-o", f"{base}.gpu.tfit"
+    )
+    theirs = timed(TOOLS / "iree-import-onnx", f"{base}.onnx", "-o", f"{base}.gpu.mlir")
+    command = [
+        TOOLS / "iree-compile",
+        f"{base}.gpu.mlir",
+        *IREE_TARGETS[target],
+        "-o",
+        f"{base}.gpu.vmfb",
+    ]
+    start = timeit.default_timer()
+    failed = subprocess.run(command, capture_output=True, check=False).returncode
+    Path(f"{base}.gpu.mlir").unlink()
+    return ours, None if failed else theirs + timeit.default_timer() - start
+
+
+def compare_runs(base: Path, device: int, rounds: int) -> tuple[list[object], float]:
+    inputs = dict(np.load(f"{base}.npz"))
+    expected = onnxruntime(f"{base}.onnx")(inputs)
+    _, iree_compiled = compile_both(base, "vulkan:lavapipe")
+    model = tilefit.load(f"{base}.gpu.tfit", f"vulkan:{device}")
+    calls: list[Callable[[], Any]] = [lambda: model(**inputs)]
+    if iree_compiled:
+        module = runtime.load_vm_flatbuffer_file(f"{base}.gpu.vmfb", driver="vulkan")
+        calls.append(lambda: module.main_graph(*inputs.values()).to_host())
+    errors = [distance(call(), expected) for call in calls]
+    turns = [[timeit.timeit(call, number=1) for call in calls] for _ in range(rounds)]
+    ours, *theirs = (statistics.median(times) * 1e3 for times in zip(*turns, strict=True))
+    against = (
+        [f"{theirs[0]:.0f}", f"{theirs[0] / ours:.1f}x"] if theirs else ["does not compile", ""]
+    )
+    return [base.name, f"{ours:.0f}", *against, " and ".join(f"{e:.0e}" for e in errors)], errors[0]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("benchmarks/run.py --vulkan", description=__doc__)
+    parser.add_argument("cache", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--cases", nargs="*", choices=[*OPERATORS, *MODELS], default=[*OPERATORS, *MODELS]
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each side gets")
+    options = parser.parse_args()
+    names = list_devices("vulkan")
+    if len(names) != 1 or not names[0].startswith("llvmpipe"):
+        sys.exit("lavapipe must be the only Vulkan device; see scripts/install-vulkan")
+    results = [
+        compare_runs(prepare(name, options.cache), 0, options.rounds) for name in options.cases
+    ]
+    if results:
+        print_table("Case | tilefit, ms | IREE | Speed-up | Errors", [row for row, _ in results])
+    rows: list[list[object]] = []
+    for target in list(IREE_TARGETS)[1:]:
+        ours, theirs = compile_both(prepare("resnet50", options.cache), target)
+        against = [f"{theirs:.1f}", f"{theirs / ours:.1f}x"] if theirs else ["fails", ""]
+        rows.append([target, f"{ours:.1f}", *against])
+    print_table("ResNet-50 for | Compile, s | IREE | Speed-up", rows)
+    return int(not all(error <= TOLERANCE for _, error in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
