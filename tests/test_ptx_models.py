@@ -1,5 +1,7 @@
 """Whole models on CUDA targets: their PTX in the interpreter, and their IR on the simulator."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from support import Net, as_list, assert_close, kernels, onnx_runtime
 import tilefit
 from tilefit.backends.ptx import ptxas
 from tilefit.ir.dtypes import type_text
+from tilefit.targets.gpu import TARGETS
 
 CHIPS = ["sm_70", "sm_75", "sm_80", "sm_90"]
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
@@ -136,3 +139,16 @@ FAMILIES = {
 def test_each_family(fake_cuda, family, chip, dtype, limits):
     plans, code = check(fake_cuda, chip, FAMILIES[family], dtype, limits, n=33)
     assert ".shared" not in code if limits else family in plans
+
+
+def large_matmul(net, dtype):
+    return net.MatMul(net.input("x", (256, 256), dtype), net.input("w", (256, 256), dtype))
+
+
+def test_the_tiles_of_large_problems(fake_cuda, monkeypatch):
+    """A card with one multiprocessor gets them for a problem that is small enough to interpret."""
+    target = TARGETS["cuda:sm_80"]
+    small = replace(target, machine=target.machine._replace(units=1))
+    monkeypatch.setitem(TARGETS, target.name, small)
+    _, code = check(fake_cuda, "sm_80", large_matmul, F16)
+    assert all(word in code for word in (".extern .shared", "cp.async.cg", "ldmatrix", ".trans"))
