@@ -13,6 +13,8 @@ from tilefit.ir.term import Term
 
 
 class Control(Values):
+    hoists_from_branches = False
+
     def __init__(self, kernel: k.Kernel) -> None:
         super().__init__(Function(), kernel.index_bits)
         self.kernel = kernel
@@ -78,11 +80,13 @@ class Control(Values):
     def branch(self, branch: k.If) -> None:
         function, after = self.function, self.function.fresh("after")
         labels = function.fresh("then"), function.fresh("else")
-        function.line(f"br {self.scalar(branch.condition)}, label %{labels[0]}, label %{labels[1]}")
+        lines = [f"br {self.scalar(branch.condition)}, label %{labels[0]}, label %{labels[1]}"]
+        floor = function.scope.floor if self.hoists_from_branches else function.depth + 1
         arrivals = []
         for label, block in zip(labels, (branch.body, branch.otherwise), strict=True):
-            scope = Scope(label, function.depth + 1)
+            scope = Scope(label, floor)
             bound = self._nested(block, scope, {})
-            function.scope.lines += [f"{label}:", *scope.lines, f"br label %{after}"]
+            lines += [f"{label}:", *scope.lines, f"br label %{after}"]
             arrivals.append((scope.label, bound))
+        function.scope.lines += lines
         self._join(after, self._changed_by([branch]), *arrivals)

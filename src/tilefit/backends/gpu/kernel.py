@@ -26,6 +26,8 @@ _FAULT, _GROUPS = Value(GLOBAL, "%fault"), Value("i32", "%groups")
 
 
 class GpuEmitter(GpuValues):
+    # Guarded stores then share their work, and LLVM moves back what only one of them needs.
+    hoists_from_branches = True
     convention: str
     thread_id: str  # intrinsics, the second without its axis
     group_id: str

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from tilefit.ir.dtypes import F16, F32
+from tilefit.ir.dtypes import BF16, F16, F32
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.scalar import Apply, Scalar, apply
@@ -26,7 +26,8 @@ def _expansions(target: GpuTarget) -> dict[str, Callable[..., Scalar]]:
     table = EXPANSIONS | {"exp": _exp} | ({} if {"f64", "i64"} <= target.features else F32_ONLY)
     del table["widen_f16"]
     if target.backend != "vulkan":  # whose conversions may round either way
-        del table["narrow_f16"]
+        del table["narrow_f16"], table["narrow_bf16"]
+        table["round_bf16"] = lambda x: table["widen_bf16"](narrow(x, BF16))
         table["round_f16"] = lambda x: widen(narrow(x, F16), F16)
     return table
 
