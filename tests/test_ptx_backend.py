@@ -158,9 +158,10 @@ def fake_ptxas(folder, message):
     [
         "ptxas fatal   : Value 'sm_80' is not defined for option 'gpu-name'",
         "ptxas kernel.ptx, line 5; fatal   : Unsupported .version 7.0; current version is '6.5'",
+        "ptxas: error while loading shared libraries: libc.so.6",
     ],
 )
-def test_a_ptxas_that_is_too_old_counts_as_absent(complaint, tmp_path, monkeypatch):
+def test_a_ptxas_that_is_too_old_or_broken_counts_as_absent(complaint, tmp_path, monkeypatch):
     programs = (fake_ptxas(tmp_path, complaint), str(tmp_path / "gone"))
     monkeypatch.setattr(ptxas, "installed", lambda: programs)
     binary = start(shared_kernel(64), SM_80)()
@@ -169,6 +170,8 @@ def test_a_ptxas_that_is_too_old_counts_as_absent(complaint, tmp_path, monkeypat
 
 
 def test_code_that_ptxas_refuses_is_an_internal_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(ptxas, "installed", lambda: (fake_ptxas(tmp_path, "error: no such op"),))
+    monkeypatch.setattr(
+        ptxas, "installed", lambda: (fake_ptxas(tmp_path, "ptxas error   : no such op"),)
+    )
     with pytest.raises(InternalError, match="no such op"):
         start(shared_kernel(64), SM_80)()

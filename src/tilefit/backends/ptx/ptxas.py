@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from tilefit.errors import InternalError
 
+_REFUSAL = re.compile(r"\b(error|fatal) +: .*")
 _TOO_OLD = re.compile(r"Unsupported \.version|is not defined for option 'gpu-name'")
 _FIGURES = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes stack frame")
 
@@ -39,19 +40,22 @@ def installed() -> tuple[str, ...]:
 def usage(ptx: bytes, chip: str) -> Usage:
     """By the first ptxas that runs and knows the chip. With none, every figure is unknown."""
     for program in installed():
+        report = _report(program, ptx, chip)
+        if (refusal := _REFUSAL.search(report)) and not _TOO_OLD.search(report):
+            raise InternalError(f"ptxas refused the code: {refusal[0]}")
+        figures = [int(found[1]) for each in _FIGURES if (found := re.search(each, report))]
+        if len(figures) == len(_FIGURES):
+            return Usage(*figures)
+    return Usage()
+
+
+def _report(program: str, ptx: bytes, chip: str) -> str:
+    try:
         with tempfile.TemporaryDirectory(prefix="tilefit-") as folder:
             source = Path(folder, "kernel.ptx")
             source.write_bytes(ptx)
             command = [program, "-v", f"-arch={chip}", str(source), "-o", f"{source}.cubin"]
-            try:
-                run = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            except OSError:
-                continue
-        report = run.stdout + run.stderr
-        if _TOO_OLD.search(report):
-            continue
-        figures = [re.search(pattern, report) for pattern in _FIGURES]
-        if run.returncode or not all(figures):
-            raise InternalError(f"ptxas refused the code: {' '.join(report.splitlines()[:3])}")
-        return Usage(*(int(figure[1]) for figure in figures if figure))
-    return Usage()
+            run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError:
+        return ""
+    return run.stdout + run.stderr
