@@ -32,6 +32,14 @@ _DISPUTED |= {
     for rank in (2, 3)
     for bits in (16, 32)
 }
+_DISPUTED |= dict.fromkeys(
+    (
+        "test_maxunpool_export_with_output_shape",
+        "test_resize_downsample_scales_cubic_align_corners",
+        "test_resize_downsample_scales_linear_align_corners",
+    ),
+    "onnx 1.24 has corrected this case; we give its result, which is ONNX Runtime's",
+)
 _TYPES = {"i1": bool, "bf16": ml_dtypes.bfloat16, "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz}
 _TYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
 for _bits in (8, 16, 32, 64):

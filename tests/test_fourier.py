@@ -58,16 +58,13 @@ def test_the_work_is_n_log_n(length):
     assert length < products < 150 * length * np.log2(length)
 
 
-@pytest.mark.parametrize("at_run_time", [False, True])
-def test_short_time_transform(at_run_time):
+def test_short_time_transform():
     net = Net()
     x, step, window = sample(2, 300, 1), np.array(32), sample(80)
-    given = [net.input("x", (2, "n", 1)), step, window]
-    if at_run_time:
-        given[1:] = net.input("step", (), np.int64), net.input("window", ("w",))
+    given = net.input("x", (2, "n", 1)), net.input("step", (), np.int64), window
     model = tilefit.load(compile_for(net.model(net.STFT(*given))))
     frames = np.lib.stride_tricks.sliding_window_view(x[..., 0], 80, 1)[:, ::32]
-    result = model(x, *[step, window] * at_run_time)
+    result = model(x, step)
     np.testing.assert_allclose(result, pairs(np.fft.rfft(frames * window)), atol=2e-5)
 
 

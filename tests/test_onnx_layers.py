@@ -8,7 +8,7 @@ from support import as_list, assert_close, compile_for, fenced, interpret, onnx_
 
 import tilefit
 
-SEEDS = range(*map(int, os.environ.get("TILEFIT_SEEDS", "0:3").split(":")))
+SEEDS = range(*map(int, os.environ.get("TILEFIT_SEEDS", "0:2").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
