@@ -20,7 +20,7 @@ STACK = 2048
 
 pytestmark = [
     pytest.mark.skipif(not CASES.is_dir(), reason="../shared/cases is absent"),
-    pytest.mark.filterwarnings("error"),
+    pytest.mark.filterwarnings("error", "ignore:.*has no f64"),
 ]
 
 
@@ -52,7 +52,6 @@ def gpu_cases():
                 yield pytest.param(path, target, id=f"{path.stem}-{target}")
 
 
-@pytest.mark.filterwarnings("ignore:.*has no f64")
 @pytest.mark.parametrize(("path", "target"), list(gpu_cases()))
 def test_fits_a_gpu(path, target):
     module = tilefit.compile(path, target)

@@ -36,7 +36,7 @@ def compile_source(
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
     try:
         return compile_unit(read_model(source, options), resolved, observer)
-    except Error:
+    except (Error, Warning):  # the caller may have made warnings errors
         raise
     except MemoryError:
         raise Error("there is not enough memory to compile this model") from None

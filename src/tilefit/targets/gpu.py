@@ -115,7 +115,8 @@ def _vulkan(
         features | {"load_matrix"} if size else features,
         (matrix.cooperative(size, size, size, subgroup),) if size else (),
         thread_limit=threads,
-        register_limit=255 if "f64" in features else 128,
+        # No binary tells a Vulkan kernel's registers, so guesses keep clear of the true 255.
+        register_limit=200 if "f64" in features else 128,
         binding_limit=binding_mib * MIB,
         binding_count=bindings,
     )

@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilefit.ir.address import points
-from tilefit.ir.dtypes import BOOL, F32
+from tilefit.ir.dtypes import BOOL, F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor
 from tilefit.ir.index import Axis
 from tilefit.ir.reduction import MAX, MAX_NUMBER, MIN, PRODUCT, SOFTMAX, SUM, Reduce
-from tilefit.ir.scalar import Apply, Scalar, apply, const, is_nan
+from tilefit.ir.scalar import Apply, Scalar, apply, cast, const, is_nan
 from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.transforms.axes import respace_body
 from tilefit.transforms.views import element_at
@@ -216,7 +216,8 @@ def _asks_any_key(total: Reduce, score: Scalar) -> bool:
         return False
     while isinstance(test, Apply) and test.op == "not":
         test, is_negated = test.operands[0], not is_negated
-    return test is apply("eq" if is_negated else "ne", score, -math.inf)
+    op = "eq" if is_negated else "ne"
+    return any(test is apply(op, cast(score, dtype), -math.inf) for dtype in (F32, F64))
 
 
 def _suits_tiles(body: Scalar, axes: Sequence[Axis]) -> bool:

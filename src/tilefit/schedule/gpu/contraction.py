@@ -143,7 +143,11 @@ class DirectPlan(_TiledPlan):
     def cycles(self) -> int:
         work = self.tiling.work(_DIRECT_DEPTH, self.target)
         steps = -(-self.problem.sizes[3] // _DIRECT_DEPTH)
-        return self._launch_cycles(Rounds(steps, work.arithmetic, 0, work.shared_bytes))
+        # The first cache takes the place of shared memory, and keeps less well.
+        moved = (
+            2 * (self.tiling.rows + self.tiling.columns) * _DIRECT_DEPTH * self.tiling.dtype.size
+        )
+        return self._launch_cycles(work._replace(times=steps, global_bytes=moved))
 
     def _multiply(
         self, group: Workgroup, at: dict[Axis, Index], corner: tuple[Index, Index]

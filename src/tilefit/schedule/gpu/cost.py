@@ -20,7 +20,7 @@ EXCHANGE_LATENCY = 25
 SHARED_BYTES_A_CYCLE = 128
 SECTOR_BYTES = 32  # the least that a global access moves
 
-_LINE_BYTES = 128
+_LINE_BYTES = 64
 _PART_OF_A_LINE = 0.5  # the most that using only part of a cache line adds
 _THREADS_TO_FILL_A_UNIT = 128
 _MOST_RESIDENT_GROUPS = 16
