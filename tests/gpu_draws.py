@@ -228,7 +228,7 @@ class Draw:
             ),
             ("threads", 0.15, [1, 8, 32, 64, 100]),
             ("registers", 0.15, [32, 48, 64, 128]),
-            ("binding", 0.1, [1 << 16, 1 << 18]),
+            ("binding", 0.1, [1 << 18, 1 << 19]),
         ):
             if chooser.random() < chance:
                 self.limits[name] = chooser.choice(options)

@@ -105,3 +105,16 @@ def test_heads_over_a_length_that_strides_have_shortened():
     rows = net.Reshape(net.Transpose(heads, perm=[0, 2, 1, 3]), [0, 0, -1])
     module = check(net, net.Softmax(rows), sizes=[{"b": 2, "n": 400}, {"b": 1, "n": 1234}])
     assert not any("tiles of 1x" in k.plan for k in kernels(module) if "contraction" in k.name)
+
+
+@pytest.mark.parametrize("source", ["one row", "broadcast", "uniform"])
+def test_an_index_is_checked_even_where_the_value_does_not_depend_on_it(source):
+    net = Net()
+    x, index = net.input("x", (1, 3)), net.input("index", (2,), np.int64)
+    ones = net.ConstantOfShape([4, 3], value=net.tensor(np.ones(1, np.float32)))
+    table = {"one row": x, "broadcast": net.Expand(x, [4, 3]), "uniform": ones}[source]
+    model = tilefit.load(tilefit.compile(net.model(net.Gather(table, index))))
+    row = np.ones((1, 3), np.float32)
+    np.testing.assert_array_equal(model(row, np.array([0, -1])), np.ones((2, 3)))
+    with pytest.raises(tilefit.Error, match="an index is out of range"):
+        model(row, np.array([0, 5]))

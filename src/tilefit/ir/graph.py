@@ -11,7 +11,7 @@ from tilefit.ir.address import axes_over, linearize, only_axes, recombine
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, DType, type_text
 from tilefit.ir.index import Axis, Index, Shape, Symbol, product
-from tilefit.ir.scalar import Scalar, const
+from tilefit.ir.scalar import Scalar, const, keeping_checks
 from tilefit.ir.term import find, walk
 
 
@@ -76,8 +76,8 @@ def load(tensor: Tensor, indices: Sequence[Index]) -> Scalar:
     if tensor.data is not None:
         fixed = [i for i, n in zip(at, tensor.data.shape, strict=True) if _inside(i, n)]
         if len(fixed) == len(at):
-            return const(tensor.data[at].item(), tensor.dtype)  # type: ignore[index]
-    return Load(tensor, at)
+            return keeping_checks(const(tensor.data[at].item(), tensor.dtype), indices)  # type: ignore[index]
+    return keeping_checks(Load(tensor, at), indices)
 
 
 def _inside(index: Index, extent: int) -> bool:

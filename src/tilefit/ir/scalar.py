@@ -11,7 +11,7 @@ import numpy as np
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, F32, I32, I64, NARROW, DType
 from tilefit.ir.index import Index, Ranged, at_most, in_range
-from tilefit.ir.term import Term, find
+from tilefit.ir.term import Term, find, free, walk
 
 Operand: TypeAlias = "Scalar | float"
 Bound: TypeAlias = "tuple[Index, Index]"
@@ -304,6 +304,15 @@ def checked(value: Scalar, extent: Index, message: str) -> Scalar:
     if known is not None and in_range(known, extent):
         return value
     return Checked(value, extent, message)
+
+
+def keeping_checks(value: Scalar, indices: Iterable[Index]) -> Scalar:
+    """`value`, which was taken at these indices. It still checks those that it does not need."""
+    moving = [i for i in indices if any(isinstance(variable, Dynamic) for variable in free(i))]
+    for term in walk(*moving, prune=lambda term: isinstance(term, Dynamic)):
+        if isinstance(term, Dynamic) and term not in value.free and find(Checked, term):
+            value = select(apply("eq", term.value, term.value), value, 0)
+    return value
 
 
 def undecided(bounds: Iterable[Bound]) -> tuple[Bound, ...] | None:

@@ -23,7 +23,7 @@ from tilefit.ir.scalar import (
     Dynamic,
     Within,
 )
-from tilefit.ir.term import Term, free, walk
+from tilefit.ir.term import Term, find, free, walk
 
 
 def _check(holds: object, rule: str) -> None:
@@ -72,6 +72,8 @@ def _verify_compute(node: Compute) -> None:
         _verify_term(term)
         if isinstance(term, Reduce):
             _check(axes.isdisjoint(term.axes), "a reduction hides an axis")
+        if isinstance(term, Within):  # schedules run reductions first, outside every guard
+            _check(not find(Reduce, term.value), "a reduction is under a guard")
     for access in walk(node.body, prune=lambda term: isinstance(term, Within)):
         if isinstance(access, Load) and volume(node.axes) != 0:
             inside = map(_may_be_inside, access.indices, access.tensor.shape)

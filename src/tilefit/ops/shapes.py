@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Shape, clamp
-from tilefit.ir.reduction import MIN
-from tilefit.ir.scalar import Scalar, apply, cast
-from tilefit.ops.builder import fail, insist, over, require, require_equal
+from tilefit.ir.scalar import Scalar, cast
+from tilefit.ops.builder import fail, require, require_equal
 from tilefit.ops.movement import checked_index
 
 
@@ -32,7 +31,4 @@ def only_value(x: Tensor, name: str) -> Scalar:
 def as_indices(values: Tensor, extent: Index) -> Callable[..., Index]:
     """Reads an element of `values` as an index, which must lie from 0 to below `extent`."""
     require(clamp(1 - extent, 0, 1) * values.size, "it takes elements from an empty axis")
-    if extent == 1:  # a load drops such an index, and its check with it
-        all_zero = over(MIN, values.shape, lambda *at: apply("eq", values[at], 0))
-        insist(all_zero, "an index is out of range")
     return lambda *at: checked_index(cast(values[at], I64), extent)

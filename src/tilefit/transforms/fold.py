@@ -9,7 +9,7 @@ from tilefit.ir.address import points
 from tilefit.ir.graph import Compute, Graph, Load, Tensor, constant
 from tilefit.ir.index import estimate
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Const, Scalar
+from tilefit.ir.scalar import Const, Scalar, keeping_checks
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.reference.interpreter import run_node
 
@@ -28,7 +28,7 @@ def _redirect(
 ) -> Scalar:
     def step(term: Term) -> Scalar | None:
         if isinstance(term, Load) and term.tensor in uniform:
-            return uniform[term.tensor]
+            return keeping_checks(uniform[term.tensor], [rewrite(i, step) for i in term.indices])
         if isinstance(term, Load) and term.tensor in sources:
             return sources[term.tensor][[rewrite(index, step) for index in term.indices]]
         return None

@@ -7,17 +7,18 @@ from dataclasses import replace
 from tilefit.ir.address import only_axes
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
-from tilefit.ir.index import Division
-from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue, Scalar, Within
+from tilefit.ir.index import Division, Index
+from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue, Scalar, Within, keeping_checks
 from tilefit.ir.term import Term, find, rewrite, substitute
 
 _MOST_DIVISIONS = 12
 
 
-def element_at(node: Compute, body: Scalar, indices: tuple[Term | int, ...]) -> Scalar:
+def element_at(node: Compute, body: Scalar, indices: tuple[Index, ...]) -> Scalar:
     """`body`, which is that of a plain node, at the given element."""
     moving = (index for index, own in zip(indices, node.indices, strict=True) if own != 0)
-    return substitute(body, dict(zip(only_axes(node.indices), moving, strict=True)))
+    at = dict(zip(only_axes(node.indices), moving, strict=True))
+    return keeping_checks(substitute(body, at), indices)
 
 
 def _only_moves(term: Scalar) -> bool:
