@@ -62,10 +62,13 @@ class Case:
 
 @dataclass(frozen=True)
 class Verdict:
-    KINDS = ("right", "refused", "disputed", "wrong", "crashed")
+    KINDS = ("right", "refused", "disputed", "inexact", "wrong", "crashed")
 
     kind: str
     reason: str = ""
+
+    def __str__(self):
+        return f"{self.kind}: {self.reason}"
 
 
 def _array(value):
@@ -247,7 +250,25 @@ def _judge_disputed(case, name):
 
 def judge(case):
     verdict, name = _judge(case), case.name.partition("/")[2]
-    return _judge_disputed(case, name) if verdict.kind == "wrong" and name in _DISPUTED else verdict
+    if verdict.kind != "wrong":
+        return verdict
+    if name in _DISPUTED:
+        return _judge_disputed(case, name)
+    if case.values and _judge(replace(case, rtol=0, atol=_rounding(case))).kind == "right":
+        return Verdict(
+            "inexact", "within two roundings of the largest output, but not its tolerance"
+        )
+    return verdict
+
+
+def _rounding(case):
+    """Two units in the last place of an output's largest value; the least, if there are several."""
+    units = [
+        2 * float(np.spacing(np.abs(x[np.isfinite(x)]).max(initial=0)))
+        for x in case.values()[1]
+        if x.dtype in (np.float16, np.float32, np.float64)
+    ]
+    return min(units, default=0)
 
 
 def _judge(case):

@@ -2,8 +2,8 @@
 
     python tests/onnx_suites.py [--suite node|onnx_ops|reports] [--record] [REGEX ...]
 
-TILEFIT_TARGET and TILEFIT_DEVICE choose where they run. The exit status is 1 if a case is wrong,
-crashes, or is refused without being listed in onnx_refusals.txt.
+TILEFIT_TARGET and TILEFIT_DEVICE choose where they run. The exit status is 1 if a case is wrong or
+crashes, or if its verdict is not the one in onnx_failures.txt, where right cases are left out.
 """
 
 import argparse
@@ -15,17 +15,17 @@ from pathlib import Path
 
 from onnx_cases import SUITES, Verdict, judge
 
-REFUSALS = Path(__file__).with_name("onnx_refusals.txt")
-LISTED_KINDS = ("refused", "disputed")
+FAILURES = Path(__file__).with_name("onnx_failures.txt")
+LISTED_KINDS = ("refused", "disputed", "inexact")
 SECONDS_FOR_A_CASE = 600
 
 
-def listed_refusals():
-    return dict(line.split(": ", 1) for line in REFUSALS.read_text().splitlines())
+def listed_failures():
+    return dict(line.split(": ", 1) for line in FAILURES.read_text().splitlines())
 
 
 def is_expected(name, verdict, listed):
-    return verdict.kind in (LISTED_KINDS if name in listed else ["right"])
+    return verdict.kind == listed.get(name, "right").partition(":")[0]
 
 
 def _work(cases, pipe):
@@ -59,9 +59,9 @@ def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("patterns", nargs="*", metavar="REGEX", help="run cases with such names")
     parser.add_argument("--suite", choices=SUITES, action="append")
-    parser.add_argument("--record", action="store_true", help="update the list of refusals")
+    parser.add_argument("--record", action="store_true", help="update the list of failures")
     arguments = parser.parse_args()
-    pattern, listed, status = re.compile("|".join(arguments.patterns)), listed_refusals(), 0
+    pattern, listed, status = re.compile("|".join(arguments.patterns)), listed_failures(), 0
     for suite in arguments.suite or SUITES:
         counts = Counter()
         for case, verdict in verdicts(c for c in SUITES[suite]() if pattern.search(c.name)):
@@ -70,12 +70,12 @@ def main():
                 print(f"{verdict.kind:9}{case.name}: {verdict.reason}", flush=True)
             if arguments.record:
                 listed.pop(case.name, None)
-                listed |= {case.name: verdict.reason} if verdict.kind in LISTED_KINDS else {}
+                listed |= {case.name: str(verdict)} if verdict.kind in LISTED_KINDS else {}
             status |= not is_expected(case.name, verdict, listed)
         kinds = ", ".join(f"{counts[kind]} {kind}" for kind in Verdict.KINDS)
         print(f"{suite}: {counts.total()} cases: {kinds}", flush=True)
     if arguments.record:
-        REFUSALS.write_text("".join(f"{name}: {why}\n" for name, why in sorted(listed.items())))
+        FAILURES.write_text("".join(f"{name}: {why}\n" for name, why in sorted(listed.items())))
     return status
 
 

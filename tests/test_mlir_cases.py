@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from gpu_support import assert_fits, lavapipe
 from mlir_support import f32, sample, softmax
+from onnx_cases import read_value
 from support import as_list, assert_close, kernels
 
 import tilefit
-from tilefit.ir.dtypes import BY_NAME
 from tilefit.targets.gpu import TARGETS
 
 CASES = Path(__file__).resolve().parents[2] / "shared" / "cases"
@@ -59,19 +59,6 @@ def test_fits_a_gpu(path, target):
     assert not any(kernel.fallback for kernel in kernels(module))
     has_attention = any(kernel.plan.startswith("attention") for kernel in kernels(module))
     assert has_attention == ("vae" in f"{path.parent.name}{path.name}" and "conv" not in path.name)
-
-
-def read_value(folder, text):
-    """A file, a bare number, or `2x2xf32=` and then all elements or one for all."""
-    if text.endswith(".npy"):
-        return np.on_cpu(folder / text)
-    if "=" not in text:
-        return f32(text) if "." in text else np.array(int(text), np.int32)
-    type_, values = text.split("=")
-    *shape, element = type_.split("x")
-    numbers = np.array(values.replace("[", " ").replace("]", " ").split(), float)
-    numbers, shape = numbers.astype(BY_NAME[element].numpy), list(map(int, shape))
-    return np.full(shape, numbers[0]) if numbers.size == 1 else numbers.reshape(shape)
 
 
 @pytest.mark.parametrize("name", REPORTS)

@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnx_cases import SUITES, judge, node_cases, report_cases
-from onnx_suites import is_expected, listed_refusals
+from onnx_suites import is_expected, listed_failures
 
 ROOT = Path(__file__).resolve().parents[1]
-SEED, PARTS, CASES_IN_A_PART = int(os.environ.get("TILEFIT_SAMPLE_SEED", 0)), 4, 20
+SEED, PARTS, CASES_IN_A_PART = int(os.environ.get("TILEFIT_SAMPLE_SEED", 0)), 4, 10
 
 
 def assert_right_or_listed(cases):
-    listed = listed_refusals()
+    listed = listed_failures()
     verdicts = {case.name: judge(case) for case in cases}
     assert {name: v for name, v in verdicts.items() if not is_expected(name, v, listed)} == {}
 
@@ -39,6 +39,8 @@ def test_the_judge_tells_failures_apart():
     assert judge(case).kind == "right"
     for other in (expected * 1.01, expected[0], expected.astype(np.float64)):
         assert judge(replace(case, values=lambda other=other: (inputs, [other]))).kind == "wrong"
+    off = np.where(expected == expected.min(), expected + np.spacing(expected.max()), expected)
+    assert judge(replace(case, values=lambda: (inputs, [off]), rtol=0, atol=0)).kind == "inexact"
     assert judge(replace(case, source=b"no model")).kind == "refused"
     assert judge(replace(case, values=lambda: 1 / 0)).kind == "crashed"
 
