@@ -108,7 +108,7 @@ def _flag_values(folder):
     for kind, shape, file in re.findall(r"--(\w+)=((?:\d+x)*)\w+=@(\S+)", flags):
         array = np.fromfile(folder / file, _TYPES[next(elements)])
         values[kind].append(array.reshape([int(n) for n in shape.split("x")[:-1]]))
-    return values.values()
+    return list(values.values())
 
 
 @cache
