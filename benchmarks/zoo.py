@@ -273,7 +273,9 @@ def piper(path: Path) -> list[Feed]:
     hello_world = [20, 59, 24, 120, 27, 100, 3, 35, 120, 62, 122, 24, 17]
     scales = np.array([0, 1, 0], np.float32)  # noise, length and the durations' noise
     ids = [[1, 0, *(x for id in hello_world[:n] for x in (id, 0)), 2] for n in (13, 2)]
-    return [{"input": np.array([x]), "input_lengths": np.array([len(x)]), "scales": scales} for x in ids]
+    return [
+        {"input": np.array([x]), "input_lengths": np.array([len(x)]), "scales": scales} for x in ids
+    ]
 
 
 def export(name: str, folder: Path) -> None:

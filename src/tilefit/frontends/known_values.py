@@ -23,6 +23,7 @@ from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within, const
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import rewrite, substitute
+from tilefit.ops.builder import builder
 from tilefit.reference import semantics
 from tilefit.reference.interpreter import run_node
 
@@ -84,14 +85,14 @@ class KnownValues:
         if array is not None:
             return [int(value) for value in array.flat]
         try:
-            return [_integer(self._element(tensor, at)) for at in _points(tensor.shape)]
+            return [_simplest(self._element(tensor, at)) for at in _points(tensor.shape)]
         except _UnknownError:
             return None
 
     def index(self, value: Scalar) -> Index | None:
         """An integer or a truth value, if it depends on shapes and axes alone."""
         try:
-            return _integer(self._value(value))
+            return _simplest(self._value(value))
         except _UnknownError:
             return None
 
@@ -183,6 +184,10 @@ def _ratio(value: Scalar) -> tuple[Index, int]:
 
 def _integer(value: Scalar) -> Index:
     return _truncate(*_ratio(value))
+
+
+def _simplest(value: Scalar) -> Index:
+    return builder().facts.simplified(_integer(value))
 
 
 def _truncate(dividend: Index, divisor: Index) -> Index:

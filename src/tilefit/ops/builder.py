@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over, only_axes
@@ -16,6 +16,7 @@ from tilefit.ir.index import Index, Symbol, at_most, maximum
 from tilefit.ir.reduction import Reducer, reduce
 from tilefit.ir.scalar import Const, Scalar, cast, checked, const, select
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
+from tilefit.ops.facts import Facts, Precedence
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
 
@@ -23,8 +24,11 @@ _current: ContextVar[GraphBuilder] = ContextVar("builder")
 class GraphBuilder:
     """Ops called inside `with builder:` add their nodes here, at `builder.location`."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, assumed: frozenset[Precedence] = frozenset()) -> None:
         self.location = location
+        self.assumed = assumed  # each call checks them
+        self.facts = Facts()
+        self.lowered: dict[Hashable, Sequence[Any]] = {}  # results of ops, in the open blocks
         self.producers: dict[Tensor, Node] = {}
         self.steps: list[Step] = []
         self.runs = [Straight()]
@@ -66,13 +70,14 @@ class GraphBuilder:
 
     def block(self, parameters: Tensors, body: Callable[[], Sequence[Tensor]]) -> Block:
         """Collect what `body` adds as a block of its own."""
-        outer = self.steps, self.runs, self.measured
+        outer = self.steps, self.runs, self.measured, self.lowered, self.facts
         self.steps, self.runs, self.measured = [], [Straight()], {**self.measured}
+        self.lowered = {**self.lowered}
         try:
             results = tuple(body())
             return OpenBlock(parameters, self.steps, results, self.runs)
         finally:
-            self.steps, self.runs, self.measured = outer
+            self.steps, self.runs, self.measured, self.lowered, self.facts = outer
 
     def finish(
         self,
@@ -106,11 +111,13 @@ def require(violation: Index, message: str, *extents: Index) -> None:
     if at_most(1, violation) or at_most(violation, -1):
         fail(Requirement(violation, message, extents).describe(extents))
     requirement = Requirement(violation, f"{builder().location.label}: {message}", extents)
-    builder().runs[-1].requirements.setdefault(violation, requirement)
+    if builder().runs[-1].requirements.setdefault(violation, requirement) is requirement:
+        builder().facts = builder().facts.given_zero(violation)
 
 
 def require_equal(left: Index, right: Index, message: str) -> None:
     require(left - right, message, left, right)
+    builder().facts = builder().facts.given_equal(left, right)
 
 
 def require_at_most(small: Index, large: Index, message: str) -> None:

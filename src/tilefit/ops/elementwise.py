@@ -13,7 +13,8 @@ from tilefit.ir.dtypes import BOOL, F64, I32, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Shape
 from tilefit.ir.scalar import Const, Scalar, apply, bitcast, cast, const, index_value, select
-from tilefit.ops.builder import compute, fail, require, require_equal
+from tilefit.ops import facts
+from tilefit.ops.builder import builder, compute, fail, require, require_equal
 
 
 def _one_when(extent: Index) -> Index:
@@ -32,7 +33,7 @@ def _broadcast_extents(left: Index, right: Index) -> Index:
     if _one_when(left) == _one_when(right):
         require_equal(left, right, "extents differ")
         return left if left == _one_when(left) else right
-    result = ix.broadcast(left, right)
+    result = facts.broadcast(left, right, builder().assumed)
     for extent in (left, right):
         require((extent - 1) * (extent - result), "extents do not broadcast", left, right)
     return result

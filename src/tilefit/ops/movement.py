@@ -91,16 +91,16 @@ def flip(x: Tensor, axis: int) -> Tensor:
 
 def slice_axis(x: Tensor, axis: int, start: Index, stop: Index, step: int) -> Tensor:
     """As Python slices: negative ends count from the back, and both are clamped."""
-    extent = x.shape[axis]
+    extent, simplified = x.shape[axis], builder().facts.simplified
 
     def resolve(end: Index, low: Index, high: Index) -> Index:
-        return ix.clamp(end + extent * ix.clamp(-end, 0, 1), low, high)
+        return simplified(ix.clamp(end + extent * ix.clamp(-end, 0, 1), low, high))
 
     if step > 0:
         start, stop = resolve(start, 0, extent), resolve(stop, 0, extent)
     else:
         start, stop = resolve(start, 0, extent - 1), resolve(stop, -1, extent - 1)
-    span = ix.maximum(stop - start if step > 0 else start - stop, 0)
+    span = simplified(ix.maximum(stop - start if step > 0 else start - stop, 0))
     return narrow(x, axis, start, ix.ceildiv(span, abs(step)), step)
 
 

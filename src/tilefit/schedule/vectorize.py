@@ -7,7 +7,7 @@ from functools import reduce
 
 from tilefit.ir.address import axis
 from tilefit.ir.dtypes import BOOL, I64, U64
-from tilefit.ir.index import Axis, Index, at_most, stride_along
+from tilefit.ir.index import Axis, Expr, Index, at_most, in_range, stride_along
 from tilefit.ir.kernel import Fault, LanesBelow, Read, Shuffle, Stack, Write
 from tilefit.ir.scalar import (
     Apply,
@@ -141,13 +141,18 @@ class Lowering:
                 return EXPANSIONS[op](*values) if op in EXPANSIONS else scalar.rebuild(values)
             case IndexValue(index):
                 stride = self.stride(index)
-                if not isinstance(stride, int):
+                if stride is None:
                     return self.lane_by_lane(scalar)
+                if not isinstance(stride, int):
+                    numbers = self.value(index_value(self.lanes.lane))
+                    return index_value(self.index(index)) + numbers * index_value(stride)
                 steps = Stack(tuple(const(stride * lane, I64) for lane in range(self.count)))
                 first = index_value(self.index(index))
                 return first + steps if stride else first
             case Read(buffer, address, 1):
                 stride = self.stride(address)
+                if isinstance(stride, Expr) and in_range(stride, 2):
+                    return self._maybe_broadcast(scalar, stride)
                 if stride not in (0, 1):
                     return self.lane_by_lane(scalar)
                 mask = self.mask(self.bounds) if stride else self._any_lane()
@@ -164,6 +169,15 @@ class Lowering:
                 self.builder.branch(~inside & self._any_lane(), lambda: self.builder.add(fault))
                 return select(inside, position, 0)
         return scalar
+
+    def _maybe_broadcast(self, read: Read, stride: Index) -> Scalar:
+        """A dynamic extent that turns out to be 1 makes the stride 0."""
+        lane = self.lanes.lane
+        first = read.address - stride * lane
+        along, same = (Read(read.buffer, address, 1, None) for address in (first + lane, first))
+        moves = self.lanes.lowering((*(self.bounds or ()), (0, stride)))
+        stays = self.lanes.lowering((*(self.bounds or ()), (stride, 1)))
+        return select(holds([(0, stride)]), moves.value(along), stays.value(same))
 
     def _guarded(self, guard: Within) -> Scalar:
         inner = self.lanes.lowering((*(self.bounds or ()), *guard.bounds))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,10 +16,17 @@ from tilefit.frontends.onnx.functions import bound_nodes, function_key, standard
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
 from tilefit.frontends.onnx.table import LOWERINGS, Node, Value, domain_name, lower, table_name
-from tilefit.ir.graph import constant
+from tilefit.ir.graph import Tensor, constant
 from tilefit.ops.builder import builder, fail
 
 _MOST_NESTED_CALLS = 64
+_MOST_COMPARED_ELEMENTS = 16
+_DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_PLAIN_ATTRIBUTES = {
+    getattr(onnx.AttributeProto, kind + plural)
+    for kind in ("INT", "FLOAT", "STRING")
+    for plural in ("", "S")
+}
 
 
 def label(node: onnx.NodeProto) -> str:
@@ -28,6 +35,24 @@ def label(node: onnx.NodeProto) -> str:
 
 def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_name(entry.domain): entry.version for entry in imports}
+
+
+def _identity(proto: onnx.NodeProto, operands: Sequence[Value]) -> Hashable | None:
+    """What decides a node's results. Exporters repeat nodes, and the copies must share extents."""
+
+    def operand(x: Value) -> Hashable:
+        if not isinstance(x, Tensor):
+            return x
+        if proto.op_type == "Shape":
+            return x.shape
+        is_small = x.data is not None and x.data.size <= _MOST_COMPARED_ELEMENTS
+        return (x.dtype, x.shape, x.data.tobytes()) if x.data is not None and is_small else x
+
+    is_plain = all(item.type in _PLAIN_ATTRIBUTES for item in proto.attribute)
+    if not is_plain or proto.op_type.startswith(_DRAWING):
+        return None
+    attributes = (item.SerializeToString() for item in proto.attribute)
+    return tuple(attributes), tuple(map(operand, operands)), tuple(map(bool, proto.output))
 
 
 @dataclass(frozen=True)
@@ -62,6 +87,16 @@ class Scope:
         if opset is None:
             fail(f"the model imports no opset for {quote(key[0] or 'ai.onnx')}")
         check_schema(proto, operands, opset)
+        identity, lowered = _identity(proto, operands), builder().lowered
+        if identity is None:
+            return self._lower(name, proto, operands, opset)
+        if (name, opset, identity) not in lowered:
+            lowered[name, opset, identity] = self._lower(name, proto, operands, opset)
+        return lowered[name, opset, identity]
+
+    def _lower(
+        self, name: str, proto: onnx.NodeProto, operands: list[Value], opset: int
+    ) -> Sequence[Value]:
         if name not in LOWERINGS:
             return self.expand(proto, operands, opset)
         attributes = {item.name: self._attribute(item) for item in proto.attribute}

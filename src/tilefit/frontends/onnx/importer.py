@@ -17,10 +17,14 @@ from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, element_type, 
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.index import Symbol
+from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder, fail
 from tilefit.ops.elementwise import convert
+from tilefit.ops.facts import Precedence
 
 _ONLY_TENSORS = "only tensors can be a model's inputs and outputs"
+_MOST_READINGS = 3
 
 
 def import_model(source: Source, options: ImportOptions) -> Unit:
@@ -36,7 +40,8 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
     constants = {name: constant(array) for name, array in source.initializers().items()}
     declared = [_declare(value, source) for value in graph.input if value.name not in constants]
     inputs = make_inputs(declared, options, source.name)
-    with GraphBuilder(Location(source.name, "graph")) as builder:
+
+    def read(builder: GraphBuilder) -> dict[str, Tensor]:
         scope = Scope(source, KnownValues(builder.producers), opsets(model.opset_import), functions)
         scope.values.update(constants)
         scope.values.update({x.name: convert(inputs[x.name], x.dtype) for x in declared})
@@ -44,8 +49,22 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
         outputs = {value.name: _output(value.name, scope) for value in graph.output}
         if len(outputs) < len(graph.output):
             fail("an output is listed twice")
+        return demoted(outputs, options)
+
+    # Later ops may show which side of a broadcast has the result's extent. A reading that knows
+    # this from the start has plain extents throughout.
+    assumed: frozenset[Precedence] = frozenset()
+    for _ in range(_MOST_READINGS):
+        with GraphBuilder(Location(source.name, "graph"), assumed) as builder:
+            outputs = read(builder)
+        own = set(builder.symbols)  # another reading may number them differently
+        found = {pair for pair in builder.facts.precedences if own.isdisjoint(find(Symbol, *pair))}
+        if found <= assumed:
+            break
+        assumed |= found
+    with builder:
         unit, names = Unit([], []), list(dict.fromkeys(["main", graph.name or "main"]))
-        builder.finish(names, inputs, demoted(outputs, options), unit)
+        builder.finish(names, inputs, outputs, unit)
         return unit
 
 

@@ -1,0 +1,78 @@
+"""What a model's requirements tell about its dynamic extents, for simplifying later ones."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from tilefit.ir import index as ix
+from tilefit.ir.index import Index, Symbol
+from tilefit.ir.term import find, rewrite
+
+_MOST_STEPS = 64  # by which one requirement raises a symbol's least value
+_MOST_GUESSES = 16
+
+# The first extent is never stretched to the second: that one is equal to it, or is 1.
+Precedence = tuple[Index, Index]
+
+
+@dataclass(frozen=True)
+class Facts:
+    """They hold from the requirement that shows them to the end of its block."""
+
+    least: Mapping[Symbol, int] = field(default_factory=dict)
+    precedences: frozenset[Precedence] = frozenset()
+
+    def given_zero(self, violation: Index) -> Facts:
+        symbols = find(Symbol, violation)
+        if len(symbols) != 1:
+            return self
+        first = self.least.get(symbols[0], 0)
+        for value in range(first, first + _MOST_STEPS):
+            if ix.evaluate(violation, {symbols[0]: value}) == 0:
+                return replace(self, least={**self.least, symbols[0]: value})
+        return self
+
+    def given_equal(self, left: Index, right: Index) -> Facts:
+        """If only one outcome of their broadcasts makes them equal, the model counts on it."""
+        atoms = find(ix.Broadcast, left - right)
+        if not atoms or math.prod(len(atom.options) for atom in atoms) > _MOST_GUESSES:
+            return self
+        outcomes = itertools.product(*(atom.options for atom in atoms))
+        fitting = [
+            x for x in outcomes if _chosen(left - right, dict(zip(atoms, x, strict=True))) == 0
+        ]
+        found = {
+            (winners[0], other)
+            for atom, winners in zip(atoms, zip(*fitting, strict=True), strict=False)
+            if len(set(winners)) == 1
+            for other in atom.options
+            if other != winners[0]
+        }
+        return replace(self, precedences=self.precedences | found)
+
+    def simplified(self, index: Index) -> Index:
+        """Without the minima and maxima that only guard against extents too small to be allowed."""
+        least = {s: n for s in find(Symbol, index) if (n := self.least.get(s))}
+        if not least or not find(ix.Choice, index):
+            return index
+        # A symbol's own range starts at 0, so it stands in for its excess over the least value.
+        excess = rewrite(index, {s: s + n for s, n in least.items()}.get)
+        return rewrite(excess, {s: s - n for s, n in least.items()}.get)
+
+
+def _chosen(index: Index, choices: Mapping[ix.Broadcast, Index]) -> Index:
+    return rewrite(index, lambda x: _chosen(choices[x], choices) if x in choices else None)
+
+
+def broadcast(left: Index, right: Index, precedences: Collection[Precedence]) -> Index:
+    result = ix.broadcast(left, right)
+    if not isinstance(result, ix.Broadcast):
+        return result
+    kept = list(result.options)
+    for option in result.options:
+        if any((other, option) in precedences for other in kept):
+            kept.remove(option)
+    return ix.broadcast(*kept)
