@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import dataclass
 
+from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.workgroup import Barrier
@@ -55,7 +56,7 @@ class GpuPlan(Plan):
         """A guess for each thread. Only the binary can tell."""
         return BASE_REGISTERS
 
-    @property
+    @cached_property
     def footprint(self) -> Footprint:
         return Footprint(self.threads, sum(b.bytes for b in self.scratch()), self.registers)
 
