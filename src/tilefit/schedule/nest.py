@@ -18,7 +18,13 @@ from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, find, rewrite, substitute
 from tilefit.transforms.attention import is_attention
 from tilefit.transforms.axes import respace_body, swap_axes
-from tilefit.transforms.recognize import main_address, reduces_along_memory, row_axes
+from tilefit.transforms.recognize import (
+    main_address,
+    packed_contraction,
+    reduces_along_memory,
+    row_axes,
+)
+from tilefit.transforms.windows import sliding
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,8 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
         body,
         node.panel,
     )
+    if nest.family == "contraction" and sliding(packed_contraction(body, nest.axes)):
+        return nest, tensors  # merging would hide its taps
     return _merge_axes(nest), tensors
 
 

@@ -29,6 +29,10 @@ class Plan(ABC):
         """
         return ()
 
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.scratch())
+
     @abstractmethod
     def describe(self) -> str: ...
 

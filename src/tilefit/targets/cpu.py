@@ -21,9 +21,16 @@ class CpuTarget:
     has_fma: bool
     l2_bytes: int
     stack_limit: int = DEFAULT_STACK_LIMIT
+    l3_bytes: int = 8192 * KIB  # which all threads share
+    precise: bool = False  # forbids algorithms that round more than the direct one does
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.size, 4)
+
+    @property
+    def scratch_limit(self) -> int:
+        """For one thread. What a kernel streams through in order may lie in the shared cache."""
+        return max(self.l2_bytes, min(self.l3_bytes // 4, 8192 * KIB))
 
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")

@@ -28,7 +28,7 @@ from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
 from tilefit.ir.scalar import Const, Dynamic, Within, apply, const
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
-from tilefit.schedule.cpu import tiles
+from tilefit.schedule.cpu import tiles, winograd_tiles
 from tilefit.schedule.cpu.map import plain_plan
 from tilefit.schedule.cpu.sweep import Vector, op_cycles, sweep
 from tilefit.schedule.nest import Nest
@@ -36,6 +36,7 @@ from tilefit.schedule.plan import Plan
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.recognize import Contraction, packed_contraction
+from tilefit.transforms.windows import sliding
 
 _UNROLL = 4
 _MOST_STAGED_DEPTH = 512
@@ -328,6 +329,8 @@ class _Emitter:
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
     found, width = packed_contraction(nest.body, nest.axes), nest.panel
     assert width is not None
+    if not target.precise and (window := sliding(found)):
+        yield from winograd_tiles.candidates(nest, window, target)
     total = found.total
     sizes, lanes = tiles.Sizes.of(found), target.lanes(total.dtype)
     depth = tiles.depth_block(sizes, width, target)

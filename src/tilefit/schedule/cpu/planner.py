@@ -24,5 +24,5 @@ def plans(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
     Only the binary can tell a plan's stack frame, so the caller takes the next if that is over.
     """
     for plan in _FAMILIES[nest.family](nest, target):
-        if sum(buffer.bytes for buffer in plan.scratch()) <= target.l2_bytes:
+        if plan.scratch_bytes <= target.scratch_limit:
             yield plan

@@ -21,7 +21,7 @@ _TASK_OVERHEAD = 100
 _BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
-def _ceil(dividend: int, divisor: int) -> int:
+def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
@@ -40,6 +40,11 @@ class Sizes:
         spaces = (found.batch, found.rows, found.columns, found.total.axes)
         batch, rows, columns, depth = (max(points(axes), 1) for axes in spaces)
         return Sizes(batch, rows, columns, depth, found.total.dtype.size)
+
+
+def imbalance(tasks: int) -> float:
+    """What few equal tasks lose to idle threads, on average over small and larger machines."""
+    return sum(ceil_div(tasks, n) * n / tasks * share for n, share in ((2, 0.85), (8, 0.15)))
 
 
 def fitting_heights(vectors: int, target: CpuTarget) -> range:
@@ -65,7 +70,7 @@ def panel_width(found: Contraction, target: CpuTarget) -> int:
 
     def cycles(vectors: int) -> float:
         best = min(panel_cycles(sizes, h, vectors) for h in fitting_heights(vectors, target))
-        return best * _ceil(sizes.columns, vectors * lanes)
+        return best * ceil_div(sizes.columns, vectors * lanes)
 
     return min(range(1, 7), key=cycles) * lanes
 
@@ -79,11 +84,11 @@ def task_shape(
     sizes: Sizes, height: int, width: int, depth: int, cycles: float, target: CpuTarget
 ) -> tuple[int, int]:
     """The tiles and panels in a task. Large tasks reread less; small ones share out more evenly."""
-    tiles, panels = _ceil(sizes.rows, height), _ceil(sizes.columns, width)
+    tiles, panels = ceil_div(sizes.rows, height), ceil_div(sizes.columns, width)
     depth_bytes = sizes.depth * sizes.element_bytes
 
     def cost(shape: tuple[int, int]) -> float:
-        down, across = _ceil(tiles, shape[0]), _ceil(panels, shape[1])
+        down, across = ceil_div(tiles, shape[0]), ceil_div(panels, shape[1])
         rows, columns = shape[0] * height, shape[1] * width
         rows_fit = rows * min(depth, sizes.depth) * sizes.element_bytes <= target.l2_bytes // 2
         rereads = sizes.rows * (across if rows_fit else panels) + sizes.columns * down
@@ -94,6 +99,6 @@ def task_shape(
         return traffic + idle + _TASK_OVERHEAD * tasks if sums_fit else math.inf
 
     def even_parts(count: int) -> list[int]:
-        return sorted({_ceil(count, _ceil(count, size)) for size in _BLOCK_SIZES})
+        return sorted({ceil_div(count, ceil_div(count, size)) for size in _BLOCK_SIZES})
 
     return min(((t, p) for t in even_parts(tiles) for p in even_parts(panels)), key=cost)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import product
@@ -13,7 +13,7 @@ from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Register, Write
 from tilefit.ir.reduction import MAX, SUM, Reduce, softmax_shift
-from tilefit.ir.scalar import Scalar, apply, const, within
+from tilefit.ir.scalar import Scalar, apply, const, select, within
 from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.builder import holds
 from tilefit.schedule.gpu.cost import (
@@ -84,6 +84,11 @@ class AttentionPlan(GpuPlan):
     def groups(self, rows: int, columns: int) -> int:
         batch, queries, _, _, values = self.found.sizes
         return batch * -(-queries // rows) * -(-values // columns)
+
+
+def _larger(a: Scalar, b: Scalar) -> Scalar:
+    """Cheaper than `max`. A NaN may get lost here, since its weight carries it on."""
+    return select(a < b, b, a)
 
 
 def rebase(group: Workgroup, largest: Register, new: Scalar) -> tuple[Scalar, Scalar]:
@@ -257,17 +262,16 @@ class FlashPlan(AttentionPlan):
             score = self.score(scores.at(row, column), at, top + row, first + column)
             values.append(group.let("score", lanes.value(score), lanes.count))
 
-        def folded(op: str, vectors: list[Register]) -> Scalar:
-            vector = group.let(op, reduce(lambda a, b: apply(op, a, b), list[Scalar](vectors)))
-            parts = [lanes_of(vector, lane) for lane in range(lanes.count)]
-            return reduce(lambda a, b: apply(op, a, b), parts)
+        def folded(op: Callable[[Scalar, Scalar], Scalar], vectors: list[Register]) -> Scalar:
+            vector = group.let("folded", reduce(op, list[Scalar](vectors)))
+            return reduce(op, [lanes_of(vector, lane) for lane in range(lanes.count)])
 
-        own_largest = group.let("largest", folded("max", values))
+        own_largest = group.let("largest", folded(_larger, values))
         shift, factor = rebase(
             group, largest, *self._teams.combine(group, "parts", MAX, (own_largest,))
         )
         values = [group.let("weight", apply("exp", value - shift)) for value in values]
-        group.assign(total, apply("fma", total, factor, folded("add", values)))
+        group.assign(total, apply("fma", total, factor, folded(Scalar.__add__, values)))
         for column, value in zip(columns, values, strict=True):
             lanes.write(weights.at(row, column), self.arithmetic.staged(value))
         self._publish(group, (factor,))

@@ -16,7 +16,7 @@ from tilefit.ir.index import Axis, Index, ceildiv
 from tilefit.ir.kernel import Buffer
 from tilefit.ir.scalar import cast
 from tilefit.ir.term import rewrite, substitute
-from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
+from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes, planned_size
 from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
 from tilefit.schedule.gpu.plan import BASE_REGISTERS, GpuPlan, Workgroup, most_threads
 from tilefit.schedule.gpu.product import RegisterTiling, Step, Tiling, Totals
@@ -39,7 +39,9 @@ class _Problem:
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         found = self.found
-        return tuple(map(points, (found.batch, found.rows, found.columns, found.total.axes)))
+        return points(found.batch), *map(
+            planned_size, (found.rows, found.columns, found.total.axes)
+        )
 
 
 @dataclass(frozen=True)

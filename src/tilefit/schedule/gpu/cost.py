@@ -9,8 +9,11 @@ count whole tiles, so tails cost what they waste.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from tilefit.ir.address import volume
+from tilefit.ir.index import Axis, estimate
 from tilefit.targets.gpu import GpuTarget
 
 MEMORY_LATENCY = 500
@@ -24,6 +27,7 @@ _LINE_BYTES = 64
 _PART_OF_A_LINE = 0.5  # the most that using only part of a cache line adds
 _THREADS_TO_FILL_A_UNIT = 128
 _MOST_RESIDENT_GROUPS = 16
+_LARGE_EXTENT = 1024
 _GAPS = 0.3
 _OVERLAP = 0.5  # how much of the lesser kinds of work hides behind the greatest
 
@@ -87,6 +91,12 @@ def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: R
     )
     wave = math.cbrt(alone**3 + together**3)  # a maximum with a soft knee
     return round(wave * in_turn / resident)
+
+
+def planned_size(axes: Iterable[Axis]) -> int:
+    """A dynamic extent counts as large: on a GPU, large tiles lose little on a small problem."""
+    extent = volume(axes)
+    return extent if isinstance(extent, int) else max(estimate(extent), _LARGE_EXTENT)
 
 
 def moved_bytes(run_bytes: int) -> float:

@@ -58,7 +58,7 @@ class GpuPlan(Plan):
 
     @cached_property
     def footprint(self) -> Footprint:
-        return Footprint(self.threads, sum(b.bytes for b in self.scratch()), self.registers)
+        return Footprint(self.threads, self.scratch_bytes, self.registers)
 
     @abstractmethod
     def cycles(self) -> int:

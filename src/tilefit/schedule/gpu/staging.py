@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tilefit.ir.address import points, spread, typical_stride, volume
+from tilefit.ir.address import spread, typical_stride, volume
 from tilefit.ir.dtypes import DType
 from tilefit.ir.index import Axis, Index, ceildiv, estimate, exact_quotient, minimum
 from tilefit.ir.kernel import Buffer, Read, Register
@@ -15,7 +15,13 @@ from tilefit.ir.scalar import Scalar, Within, const, within
 from tilefit.ir.term import substitute
 from tilefit.ir.workgroup import AwaitCopies, EndCopyGroup, StartCopy
 from tilefit.schedule.builder import holds
-from tilefit.schedule.gpu.cost import BARRIER_LATENCY, BARRIER_SLOTS, Rounds, moved_bytes
+from tilefit.schedule.gpu.cost import (
+    BARRIER_LATENCY,
+    BARRIER_SLOTS,
+    Rounds,
+    moved_bytes,
+    planned_size,
+)
 from tilefit.schedule.gpu.plan import Workgroup
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, ThreadLanes, main_read, widest_vector
 from tilefit.schedule.vectorize import Bounds
@@ -61,7 +67,7 @@ class Factor:
 
     @cached_property
     def sizes(self) -> tuple[int, int]:
-        return points(self.outer), points(self.depth)
+        return planned_size(self.outer), planned_size(self.depth)
 
     def traffic(self, outer: int, depth: int) -> float:
         """The bytes of global memory that one tile moves."""

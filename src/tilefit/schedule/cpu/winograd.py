@@ -1,0 +1,279 @@
+"""3x3 convolutions by Winograd's method, which multiplies up to four times less.
+
+The image falls into patches of results. A task transforms the inputs of its patches into scratch.
+Then, panel by panel, it transforms the weights a row of products at a time, multiplies, and turns
+the sums into results. Transformed weights are four times the size, so they are never stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+
+from tilefit.ir.address import delinearize, spread, volume
+from tilefit.ir.dtypes import F32
+from tilefit.ir.index import Axis, Index, ceildiv, minimum
+from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, Write
+from tilefit.ir.scalar import Scalar, apply, const, within
+from tilefit.ir.term import rewrite, substitute
+from tilefit.schedule.builder import KernelBuilder, holds, less
+from tilefit.schedule.cpu.winograd_transforms import Filtering, combination
+from tilefit.schedule.plan import Plan
+from tilefit.schedule.vectorize import Lanes
+from tilefit.transforms.windows import TAPS, Sliding
+
+_LINE = 16  # elements in a cache line
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class WinogradPlan(Plan):
+    window: Sliding
+    filters: tuple[Filtering, Filtering]  # down, and across
+    lanes: int
+    height: int  # patches in a register tile
+    width: int  # columns in a panel
+    block: int  # channels at a time
+    blocks: int
+    tiles: int  # in a task
+    panels: int  # in a task
+
+    def describe(self) -> str:
+        size, task = self.filters[0].size, f"{self.patches}x{self.panels * self.width}x{self.block}"
+        method = f"Winograd {size}x{size} in {self.products} products"
+        return f"contraction: {method}, tiles of {self.height}x{self.width}, blocks of {task}"
+
+    def cycles(self) -> Index:
+        return volume(self.nest.axes) * self.block * self.blocks // self.lanes
+
+    @property
+    def products(self) -> int:
+        return self.filters[0].products * self.filters[1].products
+
+    @property
+    def patches(self) -> int:
+        return self.tiles * self.height
+
+    def _buffer(self, name: str, count: int, size: int) -> Buffer:
+        """A line between its parts keeps them out of one another's cache sets."""
+        return Buffer(name, F32, count * (size + _LINE))
+
+    @cached_property
+    def inputs(self) -> Buffer:
+        return self._buffer("inputs", self.blocks * self.products, self.patches * self.block)
+
+    @cached_property
+    def weights(self) -> Buffer:
+        return self._buffer("weights", self.filters[1].products, self.block * self.width)
+
+    @cached_property
+    def sums(self) -> Buffer:
+        return self._buffer("sums", self.products, self.patches * self.width)
+
+    @cached_property
+    def halfway(self) -> Buffer:
+        """One patch, transformed along one axis."""
+        side = self.filters[0].size + TAPS - 1
+        return self._buffer("halfway", side * side, max(self.block, self.width))
+
+    @cached_property
+    def results(self) -> Buffer:
+        return Buffer("results", F32, self.filters[0].size * self.width)
+
+    def scratch(self) -> tuple[Buffer, ...]:
+        return self.inputs, self.weights, self.sums, self.halfway, self.results
+
+    def emit(self, builder: KernelBuilder) -> None:
+        _Emitter(self, builder).task()
+
+
+class _Emitter:
+    def __init__(self, plan: WinogradPlan, builder: KernelBuilder) -> None:
+        self.plan, self.builder, self.lanes = plan, builder, Lanes(builder, plan.lanes)
+        self.window, self.found, self.size = plan.window, plan.window.found, plan.filters[0].size
+        (self.column,) = self.found.columns
+        counts = (ceildiv(step.extent, self.size) for step in self.window.steps)
+        self.grid = [volume(self.window.others), *counts]
+        self.patch_count = self.grid[0] * self.grid[1] * self.grid[2]
+        self.panel_count = ceildiv(self.column.extent, plan.width)
+        down, across = (
+            ceildiv(self.patch_count, plan.patches),
+            ceildiv(self.panel_count, plan.panels),
+        )
+        batch, self.across, self.down = builder.parallel(volume(self.found.batch), across, down)
+        self.batch = spread(batch, self.found.batch)
+        self.own = minimum(plan.patches, self.patch_count - self.down * plan.patches)
+
+    def task(self) -> None:
+        plan, builder = self.plan, self.builder
+        for patch in builder.loop("patch", plan.patches, stop=self.own):
+            for block in builder.loop("block", plan.blocks):
+                self._transform_inputs(patch, block)
+        for panel in builder.block_of("panel", self.panel_count, self.across, plan.panels):
+            for block in builder.loop("block", plan.blocks):
+                for row in builder.loop("row", plan.filters[0].products):
+                    for number, taps in enumerate(plan.filters[0].taps):
+                        for _ in builder.when(holds([(row - number, 1)])):
+                            self._transform_weights(panel, block, taps)
+                    for column in builder.loop("column", plan.filters[1].products):
+                        self._multiply(block, row * plan.filters[1].products + column, column)
+            for patch in builder.loop("patch", plan.patches, stop=self.own):
+                self._transform_sums(patch, panel)
+
+    def _vector(self, buffer: Buffer, slot: Index, slots: int, offset: Index) -> Read:
+        """In one of the equal parts of a buffer."""
+        assert buffer.size is not None
+        return Read(buffer, slot * (buffer.size // slots) + offset, self.plan.lanes, None)
+
+    def _halfway(self, row: Index, column: Index, offset: Index) -> Read:
+        side = self.size + TAPS - 1
+        return self._vector(self.plan.halfway, row * side + column, side * side, offset)
+
+    def _input(self, block: Index, point: Index, patch: Index, offset: Index) -> Read:
+        plan = self.plan
+        slot = block * plan.products + point
+        return self._vector(
+            plan.inputs, slot, plan.blocks * plan.products, patch * plan.block + offset
+        )
+
+    def _weight(self, column: Index, channel: Index, offset: Index) -> Read:
+        plan = self.plan
+        return self._vector(
+            plan.weights, column, plan.filters[1].products, channel * plan.width + offset
+        )
+
+    def _sum(self, point: Index, patch: Index, offset: Index) -> Read:
+        return self._vector(
+            self.plan.sums, point, self.plan.products, patch * self.plan.width + offset
+        )
+
+    def _offsets(self, count: int) -> Iterator[Index]:
+        for vector in self.builder.loop("v", count // self.plan.lanes):
+            yield vector * self.plan.lanes
+
+    def _store(self, places: Sequence[Read], values: Sequence[Scalar]) -> None:
+        for place, value in zip(places, values, strict=True):
+            self.builder.add(Write(place, value))
+
+    def _loaded(self, values: Sequence[Scalar]) -> list[Scalar]:
+        return [self.builder.let("x", value, self.plan.lanes) for value in values]
+
+    def _corner(self, patch: Index) -> tuple[dict[Axis, Index], Index, Index]:
+        other, down, across = delinearize(self.down * self.plan.patches + patch, self.grid)
+        return self.batch | spread(other, self.window.others), down * self.size, across * self.size
+
+    def _transform_inputs(self, patch: Index, block: Index) -> None:
+        plan, builder, window, side = self.plan, self.builder, self.window, self.size + TAPS - 1
+        (down, across), (at, top, left) = plan.filters, self._corner(patch)
+        for column in builder.loop("column", side):
+            for offset in self._offsets(plan.block):
+                channel = block * plan.block + offset + self.lanes.lane
+                pixels = [
+                    window.pixel(at | {window.channel: channel}, top + n, left + column)
+                    for n in range(side)
+                ]
+                bounds = ((channel, window.channel.extent),)
+                values = self._loaded([self.lanes.value(within(bounds, x, 0)) for x in pixels])
+                places = [self._halfway(row, column, offset) for row in range(down.products)]
+                self._store(places, down.of_inputs(values))
+        for row in builder.loop("row", down.products):
+            for offset in self._offsets(plan.block):
+                values = self._loaded([self._halfway(row, n, offset) for n in range(side)])
+                first = row * across.products
+                places = [
+                    self._input(block, first + n, patch, offset) for n in range(across.products)
+                ]
+                self._store(places, across.of_inputs(values))
+
+    def _transform_weights(self, panel: Index, block: Index, factors: Sequence[float]) -> None:
+        plan, window, across = self.plan, self.window, self.plan.filters[1]
+        for channel in self.builder.loop("channel", plan.block, stop=self._channels(block)):
+            for offset in self._offsets(plan.width):
+                at = self.batch | {window.channel: block * plan.block + channel}
+                at[self.column] = panel * plan.width + offset + self.lanes.lane
+                columns = []
+                for j in range(TAPS):
+                    places = (at | dict(zip(window.taps, (i, j), strict=True)) for i in range(TAPS))
+                    taps = [self.lanes.value(substitute(self.found.rhs, x)) for x in places]
+                    column = combination(factors, taps)
+                    assert column is not None
+                    columns.append(column)
+                slots = [self._weight(n, channel, offset) for n in range(across.products)]
+                self._store(slots, across.of_taps(self._loaded(columns)))
+
+    def _channels(self, block: Index) -> Index:
+        return minimum(self.plan.block, self.window.channel.extent - block * self.plan.block)
+
+    def _multiply(self, block: Index, point: Index, column: Index) -> None:
+        """Patches beyond the task's own hold leftovers, whose sums no one reads."""
+        plan, builder, offsets = self.plan, self.builder, range(0, self.plan.width, self.plan.lanes)
+        for tile in builder.loop("tile", plan.tiles, stop=ceildiv(self.own, plan.height)):
+            patches = [tile * plan.height + n for n in range(plan.height)]
+            sums = {
+                x: builder.let("sum", const(0, F32), plan.lanes) for x in product(patches, offsets)
+            }
+            for _ in builder.when(less(0, block)):
+                for place, total in sums.items():
+                    builder.assign(total, self._sum(point, *place))
+
+            def step(
+                channel: Index,
+                patches: list[Index] = patches,
+                sums: dict[tuple[Index, int], Register] = sums,
+            ) -> None:
+                right = self._loaded([self._weight(column, channel, offset) for offset in offsets])
+                for patch in patches:
+                    value = plan.inputs.at(self._input(block, point, patch, channel).address)
+                    left = builder.let("left", value, plan.lanes)
+                    for offset, vector in zip(offsets, right, strict=True):
+                        builder.assign(
+                            sums[patch, offset], apply("fma", left, vector, sums[patch, offset])
+                        )
+
+            count = self._channels(block)
+            for group in builder.loop("k", plan.block // _UNROLL, stop=count // _UNROLL):
+                ahead = self._input(block, point, patches[-1] + 1, group * plan.height * _UNROLL)
+                for line in range(0, plan.height * _UNROLL, _LINE):
+                    builder.add(Prefetch(plan.inputs, ahead.address + line))
+                for n in range(_UNROLL):
+                    step(group * _UNROLL + n)
+            for rest in builder.loop("k", plan.block, count // _UNROLL * _UNROLL, count):
+                step(rest)
+            self._store([self._sum(point, *place) for place in sums], list(sums.values()))
+
+    def _transform_sums(self, patch: Index, panel: Index) -> None:
+        plan, builder, (down, across) = self.plan, self.builder, self.plan.filters
+        for column in builder.loop("column", across.products):
+            for offset in self._offsets(plan.width):
+                sums = (
+                    self._sum(n * across.products + column, patch, offset)
+                    for n in range(down.products)
+                )
+                places = [self._halfway(row, column, offset) for row in range(self.size)]
+                self._store(places, down.of_products(self._loaded(list(sums))))
+        at, top, left = self._corner(patch)
+        rows, columns = self.window.steps
+        for row in builder.loop("row", self.size, stop=rows.extent - top):
+            for offset in self._offsets(plan.width):
+                values = self._loaded(
+                    [self._halfway(row, n, offset) for n in range(across.products)]
+                )
+                places = [
+                    self._vector(plan.results, n, self.size, offset) for n in range(self.size)
+                ]
+                self._store(places, across.of_products(values))
+            for column in builder.loop("column", self.size, stop=columns.extent - left):
+                self._epilogue(at | {rows: top + row, columns: left + column}, column, panel)
+
+    def _epilogue(self, at: dict[Axis, Index], pixel: Index, panel: Index) -> None:
+        plan = self.plan
+        for offset in self._offsets(plan.width):
+            position = panel * plan.width + offset + self.lanes.lane
+            total = self.builder.let("sum", self._vector(plan.results, pixel, self.size, offset))
+            place = at | {self.column: position}
+            body = substitute(rewrite(plan.nest.body, {self.found.total: total}.get), place)
+            self.lanes.write(
+                substitute(plan.nest.store, place), body, ((position, self.column.extent),)
+            )

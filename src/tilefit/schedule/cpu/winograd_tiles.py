@@ -1,0 +1,97 @@
+"""Chooses Winograd's patch size and blocks, or else the direct method, by a count of cycles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+from tilefit.ir.address import points
+from tilefit.ir.dtypes import F32
+from tilefit.ir.index import Axis, Index, ceildiv, estimate
+from tilefit.schedule.cpu import tiles
+from tilefit.schedule.cpu.tiles import ceil_div
+from tilefit.schedule.cpu.winograd import WinogradPlan
+from tilefit.schedule.cpu.winograd_transforms import F2, F4, Filtering
+from tilefit.schedule.nest import Nest
+from tilefit.targets.cpu import CpuTarget
+from tilefit.transforms.windows import TAPS, Sliding
+
+# Measured cycles for one vector of one product. Most of each is waiting for the outer caches.
+_WEIGHT_CYCLES = 5
+_INPUT_CYCLES = 8
+_SUM_CYCLES = 6
+_TASK_PATCHES = (12, 24, 48, 72, 96)
+_FEW_PATCHES = 32
+_WORTH_THE_ERROR = 0.9  # of the direct method's time
+
+
+def _filters(window: Sliding, base: Filtering) -> tuple[Filtering, Filtering]:
+    """An image that was upsampled repeats its pixels, which makes some products zero."""
+
+    def along(axis: int) -> Filtering:
+        patch = Axis("patch", ceildiv(window.steps[axis].extent, base.size))
+        spots, pixels = list[Index](window.spots), []
+        for n in range(base.size + TAPS - 1):
+            spots[axis] = patch * base.size + n
+            pixels.append(window.pixel({}, *spots))
+        return base.knowing(pixels)
+
+    return along(0), along(1)
+
+
+def _patch_count(window: Sliding, size: int) -> int:
+    counts = (ceil_div(estimate(step.extent), size) for step in window.steps)
+    return max(points(window.others) * math.prod(counts), 1)
+
+
+def _cycles(plan: WinogradPlan, sizes: tiles.Sizes) -> float:
+    count, vectors = _patch_count(plan.window, plan.filters[0].size), plan.width // plan.lanes
+    panels, channels = ceil_div(sizes.columns, plan.width), estimate(plan.window.channel.extent)
+    down, across = ceil_div(count, plan.patches), ceil_div(panels, plan.panels)
+    tile = tiles.tile_cycles(plan.height, vectors, ceil_div(channels, plan.blocks)) * plan.blocks
+    for_a_panel = (
+        ceil_div(count, plan.height) * tile
+        + down * channels * vectors * _WEIGHT_CYCLES
+        + count * vectors * _SUM_CYCLES
+    )
+    inputs = across * count * ceil_div(channels, plan.lanes) * _INPUT_CYCLES
+    work = sizes.batch * plan.products * (panels * for_a_panel + inputs)
+    return work * tiles.imbalance(sizes.batch * down * across)
+
+
+def _plans(nest: Nest, window: Sliding, width: int, target: CpuTarget) -> Iterator[WinogradPlan]:
+    lanes, channels = target.lanes(F32), estimate(window.channel.extent)
+    panels = ceil_div(points(window.found.columns), width)
+    heights = tiles.fitting_heights(width // lanes, target)
+    for base in (F4, F2):
+        filters, count = _filters(window, base), _patch_count(window, base.size)
+        # With few patches the weights' transform counts most, and a short block keeps it in cache.
+        most = target.l2_bytes // (64 if count < _FEW_PATCHES else 32) // (width * F32.size)
+        blocks = ceil_div(channels, max(most, lanes))
+        block = ceil_div(channels, blocks * lanes) * lanes
+        for height, patches, parts in product(heights[-3:], _TASK_PATCHES, (1, 2, 4, 8)):
+            all_tiles = ceil_div(count, height)
+            task = (
+                ceil_div(all_tiles, ceil_div(all_tiles * height, patches)),
+                ceil_div(panels, parts),
+            )
+            blocking = block, ceil_div(channels, block), *task
+            yield WinogradPlan(nest, window, filters, lanes, height, width, *blocking)
+
+
+def candidates(nest: Nest, window: Sliding, target: CpuTarget) -> Iterator[WinogradPlan]:
+    width, sizes = nest.panel, tiles.Sizes.of(window.found)
+    assert width is not None
+    vectors = width // target.lanes(F32)
+    direct = min(
+        tiles.panel_cycles(sizes, h, vectors) for h in tiles.fitting_heights(vectors, target)
+    )
+    direct *= sizes.batch * ceil_div(sizes.columns, width)
+    for plan in sorted(_plans(nest, window, width, target), key=lambda plan: _cycles(plan, sizes)):
+        if (
+            _cycles(plan, sizes) < direct * _WORTH_THE_ERROR
+            and plan.scratch_bytes <= target.scratch_limit
+        ):
+            yield plan
+            return
