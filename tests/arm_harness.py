@@ -70,6 +70,7 @@ def run_graph(contents, folder, number, inputs, symbols):
                 2,
                 *regions,
                 header.scratch_bytes,
+                0,
                 *extents,
                 *buffers,
                 *[0] * (1 + entry.argument_count),

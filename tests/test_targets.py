@@ -13,7 +13,7 @@ from test_dynamic_shapes import encoder
 from test_schedules import mixed_model
 
 import tilefit
-from tilefit.backends.cpu.codegen import _module, assemble
+from tilefit.backends.cpu.codegen import assemble, llvm_module
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import read_object
 from tilefit.errors import InternalError
@@ -70,7 +70,7 @@ def test_a_target_loads_exactly_where_it_runs(name):
 def function_with_stack(size, target, body="store volatile i8 1, ptr %array"):
     text = f"define hidden void @f() #0 {{\n%array = alloca [{size} x i8]\n{body}\nret void\n}}"
     return read_object(
-        assemble(_module(f"{text}\ndeclare hidden void @g()", target), target).result()
+        assemble(llvm_module(f"{text}\ndeclare hidden void @g()", target), target).result()
     )
 
 

@@ -65,6 +65,10 @@ def device_seconds(function: Function) -> float | None:
     return function._module.device_seconds
 
 
+def cpu_module(function: Function) -> CpuModule | None:
+    return function._module if isinstance(function._module, CpuModule) else None
+
+
 def bank_conflicts(loaded: Model | Function) -> list[BankUse]:
     """The statements that have met any on the simulator so far, the costliest first."""
     from tilefit.reference.simulator.device import SimulatorDevice
@@ -107,18 +111,20 @@ def compile(
     *,
     limits: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    precise: bool = False,
 ) -> Module:
     """Compile a model.
 
     `limits` changes the target's budgets, in bytes: `{"shared": 16384}`. `shapes` fixes the
-    shapes of inputs by name. Extents that stay dynamic may differ from call to call.
+    shapes of inputs by name. Extents that stay dynamic may differ from call to call. With
+    `precise`, convolutions are computed directly, which is slower and rounds less.
     """
     from tilefit.compiler.driver import compile_source
     from tilefit.compiler.observer import Observer
     from tilefit.frontends.options import ImportOptions
 
     options = ImportOptions(shapes or {})
-    return Module(compile_source(source, target, limits or {}, options, Observer()))
+    return Module(compile_source(source, target, limits or {}, options, Observer(), precise))
 
 
 def _simulator(contents: Contents) -> Device:

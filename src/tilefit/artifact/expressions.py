@@ -10,7 +10,7 @@ from tilefit.ir import control
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BY_NAME, DType
 from tilefit.ir.graph import Requirement, Tensor
-from tilefit.ir.program import Dispatch, Entry, Place
+from tilefit.ir.program import Dispatch, Entry, Place, Work
 
 _OPERATORS: dict[str, Any] = {
     "floordiv": ix.floordiv,
@@ -29,7 +29,7 @@ _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (
         *(control.Function, control.Block, control.Call, control.Measure),
-        *(control.Branch, control.Repeat, control.While, Entry, Requirement, Dispatch, Place),
+        *(control.Branch, control.Repeat, control.While, Entry, Requirement, Dispatch, Place, Work),
     )
 }
 

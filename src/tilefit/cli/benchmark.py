@@ -10,9 +10,11 @@ import numpy as np
 
 from tilefit import api
 from tilefit.cli.calling import Call, add_call_flags, conclude, prepare
-from tilefit.errors import quote
+from tilefit.cli.profile import print_profile
+from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import Index
+from tilefit.runtime.profile import Profile
 
 _SECONDS = 1.0
 _FEWEST_RUNS = 3
@@ -20,6 +22,7 @@ _FEWEST_RUNS = 3
 
 def configure(parser: ArgumentParser) -> None:
     add_call_flags(parser)
+    parser.add_argument("--profile", action="store_true", help="time each kernel of a CPU module")
 
 
 def _complete_inputs(call: Call) -> list[Array]:
@@ -48,8 +51,13 @@ def _summary(times: list[float]) -> str:
 
 def execute(options: Namespace) -> int:
     call = prepare(options)
+    module = api.cpu_module(call.function)
+    if options.profile and module is None:
+        raise Error("--profile is for CPU modules; without it, a GPU's kernels are timed together")
     inputs = _complete_inputs(call)
     results = call.run(inputs)  # pages in the weights and starts the threads
+    if options.profile and module:
+        module.profile = Profile(module.header)
     times: list[float] = []
     clock = [api.device_seconds(call.function)]
     deadline = time.perf_counter() + _SECONDS
@@ -61,4 +69,6 @@ def execute(options: Namespace) -> int:
     print(_summary(times))
     if readings := [seconds for seconds in clock if seconds is not None]:
         print(f"kernels alone, on the device: {_summary(list(np.diff(readings) * 1e3))}")
+    if module and module.profile:
+        print_profile(module.header, module.profile, len(times), module.threads)
     return conclude(call, results, options)

@@ -77,8 +77,8 @@ def prepare(options: Namespace) -> Call:
         contents = read_module(path)
         own = contents.header.target
         target = options.target not in (None, own, own.partition(":")[0])
-        if target or options.limit or options.shape or options.dump_ir:
-            flags = "--target, --limit, --shape and --dump-ir"
+        if target or options.limit or options.shape or options.precise or options.dump_ir:
+            flags = "--target, --limit, --shape, --precise and --dump-ir"
             raise Error(f"{path}: the module is compiled for {own}; {flags} need the source model")
     else:
         _settle_target(options)

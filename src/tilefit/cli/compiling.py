@@ -28,6 +28,7 @@ def add_compiler_flags(parser: ArgumentParser) -> None:
         "threads, subgroup, registers or waves",
     )
     add("--shape", action="append", metavar="NAME=1x3x224x224", help="fix the shape of an input")
+    add("--precise", action="store_true", help="compute convolutions directly, with less rounding")
     add("--dump-ir", type=Path, metavar="DIR", help="write the IR after each pass there")
 
 
@@ -71,12 +72,14 @@ def compile_with_progress(
     limits: Mapping[str, int],
     options: ImportOptions,
     dump_folder: Path | None = None,
+    precise: bool = False,
 ) -> Contents:
     from tilefit.compiler.driver import compile_source
     from tilefit.compiler.observer import Observer
 
     with _without_collector(), _progress_bar() as progress:
-        return compile_source(source, target, limits, options, Observer(progress, dump_folder))
+        observer = Observer(progress, dump_folder)
+        return compile_source(source, target, limits, options, observer, precise)
 
 
 def compile_model(options: Namespace) -> Contents:
@@ -89,4 +92,5 @@ def compile_model(options: Namespace) -> Contents:
         {name: int(value) for name, value in limits.items()},
         ImportOptions(extents),
         options.dump_ir,
+        options.precise,
     )

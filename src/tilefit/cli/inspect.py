@@ -54,7 +54,7 @@ def _report(contents: Contents) -> dict[str, Any]:
     }
 
 
-def _sources(kernel: KernelReport) -> str:
+def sources_text(kernel: KernelReport) -> str:
     others = [source.partition(" ")[0] for source in kernel.sources[1:]]
     return " + ".join([*kernel.sources[:1], *others[:4], *["..."] * (len(others) > 4)])
 
@@ -75,7 +75,7 @@ def _print_text(contents: Contents) -> None:
     (_print_gpu_kernels if header.architecture in GPU_BACKENDS else _print_cpu_kernels)(header)
 
 
-def _plan(kernel: KernelReport) -> str:
+def plan_text(kernel: KernelReport) -> str:
     return kernel.plan + " (fallback)" * kernel.fallback
 
 
@@ -97,8 +97,8 @@ def _print_gpu_kernels(header: Header) -> None:
                 k.launches,
                 math.prod(k.workgroup or ()),
                 *map(figure, (k.shared_bytes, k.registers, k.spill_bytes)),
-                _plan(k),
-                _sources(k),
+                plan_text(k),
+                sources_text(k),
             )
             for k in header.kernels
         ),
@@ -112,7 +112,7 @@ def _print_cpu_kernels(header: Header) -> None:
     print_table(
         ("kernel", "launches", "stack", "plan", "first used for"),
         (
-            (k.name, k.launches or "", k.stack_bytes or 0, _plan(k), _sources(k))
+            (k.name, k.launches or "", k.stack_bytes or 0, plan_text(k), sources_text(k))
             for k in header.kernels
         ),
     )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from tilefit.artifact.contents import Contents, Header, KernelReport
@@ -11,10 +13,12 @@ from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import read_object
 from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
 from tilefit.compiler.observer import Observer
+from tilefit.compiler.work import bytes_touched, operations
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index
 from tilefit.ir.printer import format_kernel
-from tilefit.ir.program import Launch, Program
+from tilefit.ir.program import Entry, Launch, Program, Work
 from tilefit.ir.verifier import verify_kernel
 from tilefit.runtime import abi
 from tilefit.schedule.cpu.planner import plans
@@ -71,13 +75,20 @@ class CpuBuild(Build):
     def __init__(self, target: CpuTarget, observer: Observer) -> None:
         self._target, self._observer = target, observer
         self._jobs: dict[Nest, _Job] = {}
+        self._work: dict[str, tuple[Index, Index]] = {}
         self._pool = assemble(pool_module(target), target)
 
     def job(self, nest: Nest, tensors: Sequence[Tensor]) -> _Job:
         if nest not in self._jobs:
             name = f"{nest.family}_{len(self._jobs)}"
             self._jobs[nest] = _Job(name, nest, self._target, self._observer)
+            self._work[name] = operations(nest), bytes_touched(nest, tensors)
         return self._jobs[nest]
+
+    def _entry(self, program: Program) -> Entry:
+        counts = Counter(launch.kernel.name for launch in program.launches)
+        work = tuple(Work(name, count, *self._work[name]) for name, count in counts.items())
+        return replace(program.entry, work=work)
 
     def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:
         target, code = self._target, {"pool": self._pool}
@@ -99,9 +110,9 @@ class CpuBuild(Build):
             features=target.features,
             limits={"shared": None, "stack": target.stack_limit},
             abi=abi.VERSION,
-            symbols={name: starts[name] for name in (abi.WORKER, *entries)},
+            symbols={name: starts[name] for name in (abi.WORKER, *entries, *self._work)},
             functions=tuple(unit.functions),
-            entries=tuple(program.entry for program in programs),
+            entries=tuple(map(self._entry, programs)),
             kernels=tuple(_report(name, size, launches.get(name)) for name, size in frames.items()),
         )
         files = {f"{name}.o": file.content for name, file in objects.items()}

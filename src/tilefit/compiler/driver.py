@@ -22,8 +22,9 @@ def compile_source(
     limits: Mapping[str, int],
     options: ImportOptions,
     observer: Observer,
+    precise: bool = False,
 ) -> Contents:
-    resolved = resolve_target(target, limits)
+    resolved = resolve_target(target, limits, precise)
     options = replace(options, shapes=resolve_shapes(options.shapes))
     observer.progress("Reading the model", 0)
     if not resolved.name.startswith("vulkan"):

@@ -45,10 +45,12 @@ def _named_target(name: str) -> Target:
         close = difflib.get_close_matches(str(name), _NAMES, n=1)
         hint = f"did you mean {close[0]}?" if close else "`tilefit targets` lists them"
         raise Error(f"unknown target {quote(name)}; {hint}")
-    return host.best_target() if name == "cpu" else cpu.TARGETS.get(name) or gpu.TARGETS[name]
+    if name == "cpu":
+        return host.with_own_caches(host.best_target())
+    return cpu.TARGETS.get(name) or gpu.TARGETS[name]
 
 
-def resolve_target(name: str, limits: Mapping[str, int]) -> Target:
+def resolve_target(name: str, limits: Mapping[str, int], precise: bool = False) -> Target:
     """A limit on something that the target does not have is met by every kernel."""
     target = _named_target(name)
     for key in limits:
@@ -56,7 +58,9 @@ def resolve_target(name: str, limits: Mapping[str, int]) -> Target:
             raise Error(f"unknown limit {quote(key)}; the limits are {', '.join(_LEAST)}")
     counts = {key: _count(value, f"the {key} limit", _LEAST[key]) for key, value in limits.items()}
     target = replace(target, stack_limit=counts.pop("stack", target.stack_limit))
-    return _limited(target, counts) if isinstance(target, GpuTarget) else target
+    if isinstance(target, GpuTarget):
+        return _limited(target, counts)
+    return replace(target, precise=bool(precise))
 
 
 def _limited(target: GpuTarget, counts: dict[str, int]) -> GpuTarget:

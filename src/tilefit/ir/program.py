@@ -76,6 +76,16 @@ class Dispatch:
 
 
 @dataclass(frozen=True)
+class Work:
+    """A kernel's part in a program, for a profile. Operations and bytes are those of one launch."""
+
+    kernel: str
+    launches: int
+    operations: Index
+    bytes: Index
+
+
+@dataclass(frozen=True)
 class Entry:
     """All that the runtime needs in order to call one program."""
 
@@ -86,6 +96,7 @@ class Entry:
     arena_bytes: Index
     argument_count: int = 0  # the most buffers and symbols that one launch passes
     dispatches: tuple[Dispatch, ...] = ()  # on a CPU they are native code instead
+    work: tuple[Work, ...] = ()  # on a CPU
 
 
 @dataclass(frozen=True)

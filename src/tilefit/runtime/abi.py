@@ -26,7 +26,17 @@ class Frame(IntEnum):
     ARENA = 4
     SCRATCH = 5
     SCRATCH_BYTES = 6  # for each thread
-    WORDS = 7
+    LOG = 7  # where the next launch leaves its `Record`, or 0 for nowhere
+    WORDS = 8
+
+
+class Record(IntEnum):
+    """One launch, in a profile's log. A time is two words: seconds and nanoseconds."""
+
+    KERNEL = 0
+    START = 1
+    END = 3
+    WORDS = 5
 
 
 class Pool(IntEnum):
@@ -35,6 +45,7 @@ class Pool(IntEnum):
     SLEEP = 0  # int sleep(signal, 1)
     WAKE = 1  # void wake(signal)
     YIELD = 2  # int yield()
+    CLOCK = 3  # int clock(1, time)
     BUSY = 16
     LAUNCH = 32  # six words
     THREADS = 38

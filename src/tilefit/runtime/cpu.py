@@ -20,6 +20,7 @@ from tilefit.runtime.abi import Frame
 from tilefit.runtime.arguments import as_array
 from tilefit.runtime.control import run_function
 from tilefit.runtime.pool import POOL
+from tilefit.runtime.profile import Profile
 from tilefit.runtime.sizes import new_result, resolve_sizes
 
 _PROGRAM = ctypes.CFUNCTYPE(None, ctypes.c_void_p)  # releases the GIL
@@ -66,6 +67,7 @@ class CpuModule:
         self._programs = [_PROGRAM(self.code.address + start) for start in starts]
         self._sizes = [lru_cache(256)(partial(resolve_sizes, entry)) for entry in header.entries]
         self._idle: list[_Workspace] = []
+        self.profile: Profile | None = None  # while there is one, calls add to it
 
     def accept(self, port: Port, value: Any) -> Array:
         return as_array(port, value)
@@ -88,7 +90,14 @@ class CpuModule:
         frame = workspace.frame
         words: list[Any] = [*extents, *map(system.address_of, (*inputs, *outputs))]
         frame[Frame.WORDS : Frame.WORDS + len(words)] = words
-        self._programs[number](frame)
+        if self.profile is None:
+            self._programs[number](frame)
+        else:
+            log = self.profile.new_log(number)
+            frame[Frame.LOG] = system.address_of(log)
+            self._programs[number](frame)
+            frame[Frame.LOG] = 0
+            self.profile.add(number, log, self.code.address, symbols)
         if frame[Frame.FAULT]:
             raise Error(ctypes.string_at(frame[Frame.FAULT]).decode())
         self._idle.append(workspace)

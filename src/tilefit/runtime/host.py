@@ -7,12 +7,13 @@ import math
 import os
 import platform
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from tilefit.errors import Error
 from tilefit.runtime.system import Executable
-from tilefit.targets.cpu import TARGETS, CpuTarget
+from tilefit.targets.cpu import KIB, TARGETS, CpuTarget
 
 # void cpuid(uint32_t leaf, uint32_t out[4]), for subleaf 0:
 #   push rbx; mov eax, edi; xor ecx, ecx; cpuid; mov [rsi], eax; mov [rsi+4], ebx;
@@ -83,6 +84,18 @@ def best_target() -> CpuTarget:
     if not usable:
         raise Error(f"no target suits this {architecture()} CPU; see `tilefit targets`")
     return usable[-1]
+
+
+def with_own_caches(target: CpuTarget, root: Path = Path("/")) -> CpuTarget:
+    """The target with this machine's caches, as far as the system tells them."""
+    sizes = {}
+    for folder in root.glob("sys/devices/system/cpu/cpu0/cache/index*"):
+        level, size = (_read(folder / name).strip().removesuffix("K") for name in ("level", "size"))
+        if size.isdigit() and int(size):
+            sizes[level] = int(size) * KIB
+    return replace(
+        target, l2_bytes=sizes.get("2", target.l2_bytes), l3_bytes=sizes.get("3", target.l3_bytes)
+    )
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -16,6 +16,7 @@ class _ThreadPool:
         self.words = system.allocate(8 * (Pool.SLOTS + MOST_THREADS * Slot.WORDS)).view(np.uint64)
         self.address = system.address_of(self.words)
         self.words[[Pool.SLEEP, Pool.WAKE, Pool.YIELD]] = system.waiting_functions()
+        self.words[Pool.CLOCK] = system.clock_function()
         self.reset()
         system.keep_forever(self.words)
 

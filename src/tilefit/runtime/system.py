@@ -70,6 +70,11 @@ def waiting_functions() -> tuple[int, int, int]:
     )
 
 
+def clock_function() -> int:
+    """The address of a function that writes the time. Its clock 1 never jumps."""
+    return _function_address(_libc(), "clock_gettime")
+
+
 def new_signal() -> int:
     """What a thread sleeps on until it is woken."""
     lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()

@@ -11,7 +11,7 @@ from tilefit.backends.cpu.entry import entry_functions
 from tilefit.backends.cpu.kernel import kernel_function
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.program import Program
-from tilefit.runtime.abi import Frame, Pool, Slot
+from tilefit.runtime.abi import Frame, Pool, Record, Slot
 from tilefit.targets.cpu import CpuTarget
 
 _PAUSE = {
@@ -20,7 +20,7 @@ _PAUSE = {
 }
 
 
-def _module(functions: str, target: CpuTarget) -> str:
+def llvm_module(functions: str, target: CpuTarget) -> str:
     # Unwind tables give each frame's size, provided that there is no red zone or frame pointer.
     bits = 8 * target.vector_bytes
     frames = 'nounwind uwtable noredzone "no-realign-stack" "frame-pointer"="none"'
@@ -29,22 +29,22 @@ def _module(functions: str, target: CpuTarget) -> str:
 
 
 def kernel_module(kernel: Kernel, target: CpuTarget) -> str:
-    return _module(kernel_function(kernel), target)
+    return llvm_module(kernel_function(kernel), target)
 
 
 def entry_module(program: Program, name: str, target: CpuTarget) -> str:
-    return _module(entry_functions(program, name), target)
+    return llvm_module(entry_functions(program, name), target)
 
 
 def pool_module(target: CpuTarget) -> str:
     declaration, pause = _PAUSE[target.architecture]
     words = {
         f"{table.__name__.upper()}_{name}": int(word)
-        for table in (Frame, Pool, Slot)
+        for table in (Frame, Pool, Record, Slot)
         for name, word in table.__members__.items()
     }
     source = Template(files(__package__).joinpath("pool.ll").read_text(encoding="utf-8"))
-    return _module(source.substitute(words, PAUSE=pause) + declaration, target)
+    return llvm_module(source.substitute(words, PAUSE=pause) + declaration, target)
 
 
 def assemble(module: str, target: CpuTarget) -> Future[bytes]:

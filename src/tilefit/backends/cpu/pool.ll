@@ -126,6 +126,32 @@ sleep:
 
 define hidden void @tilefit_launch(ptr %frame, ptr %kernel, ptr %arguments, i64 %tasks, i64 %cycles) #0 {
 entry:
+  %log.at = getelementptr i64, ptr %frame, i64 $FRAME_LOG
+  %record = load ptr, ptr %log.at
+  %is.logged = icmp ne ptr %record, null
+  br i1 %is.logged, label %logged, label %plain
+plain:
+  tail call void @tilefit_share(ptr %frame, ptr %kernel, ptr %arguments, i64 %tasks, i64 %cycles)
+  ret void
+logged:
+  %pool.at = getelementptr i64, ptr %frame, i64 $FRAME_POOL
+  %pool = load ptr, ptr %pool.at
+  %clock.at = getelementptr i64, ptr %pool, i64 $POOL_CLOCK
+  %clock = load ptr, ptr %clock.at
+  %kernel.at = getelementptr i64, ptr %record, i64 $RECORD_KERNEL
+  store ptr %kernel, ptr %kernel.at
+  %start = getelementptr i64, ptr %record, i64 $RECORD_START
+  call i32 %clock(i32 1, ptr %start)
+  call void @tilefit_share(ptr %frame, ptr %kernel, ptr %arguments, i64 %tasks, i64 %cycles)
+  %end = getelementptr i64, ptr %record, i64 $RECORD_END
+  call i32 %clock(i32 1, ptr %end)
+  %record.next = getelementptr i64, ptr %record, i64 $RECORD_WORDS
+  store ptr %record.next, ptr %log.at
+  ret void
+}
+
+define hidden void @tilefit_share(ptr %frame, ptr %kernel, ptr %arguments, i64 %tasks, i64 %cycles) #0 {
+entry:
   %pool.at = getelementptr i64, ptr %frame, i64 $FRAME_POOL
   %pool = load ptr, ptr %pool.at
   %allowed.at = getelementptr i64, ptr %frame, i64 $FRAME_THREADS

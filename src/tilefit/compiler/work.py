@@ -1,0 +1,34 @@
+"""How much a kernel has to do, as its nest says it and whatever its plan makes of that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilefit.ir.address import axes_in, volume
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index, minimum, total
+from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import Apply
+from tilefit.ir.term import find, walk
+from tilefit.schedule.nest import Nest
+
+
+def operations(nest: Nest) -> Index:
+    """Each operation counts once for each point of the axes that its value depends on."""
+    counts = []
+    for term in walk(nest.body):
+        if isinstance(term, Reduce):
+            counts.append(volume(axes_in(term).union(term.axes)))
+        elif isinstance(term, Apply):
+            counts.append(volume(axes_in(term)))
+    return total(counts)
+
+
+def bytes_touched(nest: Nest, tensors: Sequence[Tensor]) -> Index:
+    """A tensor counts once, or less where only some of it is read, as in a gather."""
+    counts: dict[Buffer, Index] = dict.fromkeys(nest.buffers, 0)
+    for read in find(Read, nest.store, nest.body):
+        counts[read.buffer] += volume(axes_in(read))
+    pairs = zip(counts.values(), tensors, strict=False)
+    return total(minimum(count, tensor.size) * tensor.dtype.size for count, tensor in pairs)
