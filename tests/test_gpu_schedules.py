@@ -322,3 +322,11 @@ def test_positions_as_data_keep_all_their_bits(target):
     y = net.Add(net.Range(start, net.Add(net.Mul(count, step), start), step), x)
     model = tilefit.load(tilefit.compile(net.model(y), target), "simulator")
     assert_close([model(np.zeros(300, np.int64))], [start + step * np.arange(300)])
+
+
+def test_the_baseline_keeps_nan_on_a_device_that_can():
+    net = Net()
+    x = net.input("x", (3,))
+    model = tilefit.load(tilefit.compile(net.model(net.Sub(x, x)), "vulkan:baseline"), lavapipe())
+    result = model(np.array([1, np.inf, np.nan], np.float32))
+    np.testing.assert_array_equal(result, [0, np.nan, np.nan])

@@ -12,6 +12,7 @@ from typing import Any
 
 from tilefit.artifact.contents import KernelReport
 from tilefit.runtime.vulkan.context import Context
+from tilefit.runtime.vulkan.float_controls import keeping_nan
 from tilefit.runtime.vulkan.library import vk
 from tilefit.runtime.vulkan.physical import PhysicalDevice
 
@@ -71,6 +72,8 @@ class Pipeline:
             pushConstantRangeCount=1,
             pPushConstantRanges=vk.new("PushConstantRange", stageFlags=compute, size=pushed),
         )
+        if "float_controls" in context.physical.offers.difference(kernel.features):
+            binary = keeping_nan(binary)
         with ExitStack() as once_built:
             code = vk.ffi.from_buffer("uint32_t[]", binary)
             stage = vk.new(
