@@ -23,7 +23,7 @@ from tilefit.targets.cpu import TARGETS
 
 HOST = host.best_target()
 # Every target's schedules run here. Where the CPU lacks its vectors, LLVM splits them.
-SCHEDULE_TARGETS = [
+ALL_SCHEDULE_TARGETS = [
     target
     if host.runs(target)
     else replace(
@@ -31,6 +31,8 @@ SCHEDULE_TARGETS = [
     )
     for target in TARGETS.values()
 ]
+# The extensions change only products of integers.
+SCHEDULE_TARGETS = [target for target in ALL_SCHEDULE_TARGETS if "+" not in target.name]
 
 
 class Net:

@@ -43,10 +43,12 @@ def target_of(flags):
         (f"{X86} --iree-llvmcpu-target-cpu=generic", "cpu:x86-64-v2"),
         (f"{X86} --iree-llvmcpu-target-cpu=ivybridge", "cpu:x86-64-v2"),
         (f"{X86} --iree-llvm-target-cpu=znver3", "cpu:x86-64-v3"),
-        (f"{X86} --iree-llvmcpu-target-cpu=cascadelake", "cpu:x86-64-v4"),
+        (f"{X86} --iree-llvmcpu-target-cpu=skx", "cpu:x86-64-v4"),
+        (f"{X86} --iree-llvmcpu-target-cpu=cascadelake", "cpu:x86-64-v4+vnni"),
+        (f"{X86} --iree-llvmcpu-target-cpu=alderlake", "cpu:x86-64-v3+vnni"),
         (f"{X86} --iree-llvmcpu-target-cpu-features=+avx,+avx2,+fma", "cpu:x86-64-v3"),
         (f"{X86} --iree-llvmcpu-target-cpu-features=+avx512f", "cpu:x86-64-v3"),
-        (f"{X86} --iree-llvmcpu-target-cpu-features=+avx512f,+avx512vnni", "cpu:x86-64-v4"),
+        (f"{X86} --iree-llvmcpu-target-cpu-features=+avx512f,+avx512vnni", "cpu:x86-64-v4+vnni"),
         (f"{X86} --iree-llvmcpu-target-cpu-features=-fma,+avx2", "cpu:x86-64-v2"),
         (
             f"{X86} --iree-llvmcpu-target-cpu=znver4 --iree-llvmcpu-target-cpu-features=-avx512f",
@@ -55,7 +57,7 @@ def target_of(flags):
         (
             "--iree-llvmcpu-target-triple=aarch64-none-linux-android29 "
             "--iree-llvmcpu-target-cpu=cortex-a78 --iree-llvmcpu-target-cpu-features=+dotprod",
-            "cpu:aarch64",
+            "cpu:aarch64+dotprod",
         ),
     ],
 )

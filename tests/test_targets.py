@@ -1,6 +1,7 @@
 """Each instruction set: run where it can be, emulated where not, and refused where it cannot."""
 
 import platform
+import re
 import subprocess
 import sys
 
@@ -63,7 +64,7 @@ def test_a_target_loads_exactly_where_it_runs(name):
     if host.runs(TARGETS[name]):
         assert_close([tilefit.load(module)(*inputs)], onnx_runtime(model, inputs))
     else:
-        with pytest.raises(tilefit.Error, match=f"the module is for {name}, and this CPU"):
+        with pytest.raises(tilefit.Error, match=f"the module is for {re.escape(name)}, and this"):
             tilefit.load(module)
 
 

@@ -159,6 +159,30 @@ class LanesBelow(Scalar):
         return LanesBelow(children[0], self.width)
 
 
+@dataclass(frozen=True, eq=False)
+class Dot(Scalar):
+    """Each i32 of `total`, plus the products of its own 4 bytes of `groups` with `group`."""
+
+    total: Scalar
+    group: Scalar
+    groups: Scalar
+
+    @property
+    def dtype(self) -> DType:
+        return self.total.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.total.lanes
+
+    @property
+    def children(self) -> Sequence[Scalar]:
+        return self.total, self.group, self.groups
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        return Dot(*children)
+
+
 @dataclass(frozen=True)
 class Assign:
     register: Register

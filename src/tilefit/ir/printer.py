@@ -81,6 +81,8 @@ class _Expressions:
                 return f"{buffer.name}[{' if '.join([parts[0] + lanes, *parts[1:]])}]"
             case k.Shuffle(_, picks):
                 return f"{listed}.lanes{list(picks)}"
+            case k.Dot():
+                return f"dot({listed})"
             case k.LanesBelow():
                 return f"(lane < {listed})"
             case w.IndexWord():

@@ -15,14 +15,16 @@ from tilefit.errors import Error
 from tilefit.runtime.system import Executable
 from tilefit.targets.cpu import KIB, TARGETS, CpuTarget
 
-# void cpuid(uint32_t leaf, uint32_t out[4]), for subleaf 0:
-#   push rbx; mov eax, edi; xor ecx, ecx; cpuid; mov [rsi], eax; mov [rsi+4], ebx;
+# void cpuid(uint32_t leaf, uint32_t out[4]), where out[0] is the subleaf at first:
+#   push rbx; mov eax, edi; mov ecx, [rsi]; cpuid; mov [rsi], eax; mov [rsi+4], ebx;
 #   mov [rsi+8], ecx; mov [rsi+12], edx; pop rbx; ret
-_CPUID = bytes.fromhex("53 89f8 31c9 0fa2 8906 895e04 894e08 89560c 5b c3")
+_CPUID = bytes.fromhex("53 89f8 8b0e 0fa2 8906 895e04 894e08 89560c 5b c3")
 # uint32_t saved_registers(void): xor ecx, ecx; xgetbv; ret
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")
 
-_EBX, _ECX = 1, 2
+_EAX, _EBX, _ECX = 0, 1, 2
+_SUBLEAF = 1 << 32
+_AT_HWCAP, _HAS_DOTPROD = 16, 20
 _HAS_XGETBV = 27
 _YMM, _ZMM = 0x06, 0xE6  # the registers that the system must save for the feature to be usable
 _FEATURES = {  # leaf, register, bit, saved registers
@@ -43,6 +45,8 @@ _FEATURES = {  # leaf, register, bit, saved registers
     "avx512cd": (7, _EBX, 28, _ZMM),
     "avx512bw": (7, _EBX, 30, _ZMM),
     "avx512vl": (7, _EBX, 31, _ZMM),
+    "avx512vnni": (7, _ECX, 11, _ZMM),
+    "avxvnni": (7 + _SUBLEAF, _EAX, 4, _YMM),
     "lzcnt": (0x80000001, _ECX, 5, 0),
 }
 
@@ -55,16 +59,21 @@ def architecture() -> str:
 @cache
 def features() -> frozenset[str]:
     """Asks the CPU itself, since /proc describes the wrong one under an emulator."""
+    if architecture() == "aarch64" and platform.system() == "Linux":
+        capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
+        return frozenset(["dotprod"] if capabilities >> _HAS_DOTPROD & 1 else [])
     if architecture() != "x86_64":
         return frozenset()
     code = Executable(_CPUID + _XGETBV)
 
     def cpuid(leaf: int) -> list[int]:
-        registers = (ctypes.c_uint32 * 4)()
+        registers = (ctypes.c_uint32 * 4)(leaf // _SUBLEAF)
         ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_void_p)(code.address)(leaf, registers)
         return list(registers)
 
     leaves = {leaf: cpuid(leaf) for leaf in (1, 7, 0x80000001) if leaf <= cpuid(leaf & 1 << 31)[0]}
+    if 7 in leaves and leaves[7][_EAX]:
+        leaves[7 + _SUBLEAF] = cpuid(7 + _SUBLEAF)
     saved = 0
     if leaves[1][_ECX] >> _HAS_XGETBV & 1:
         saved = ctypes.CFUNCTYPE(ctypes.c_uint32)(code.address + len(_CPUID))()

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tilefit.ir.address import axis
-from tilefit.ir.dtypes import BOOL, I64, U64
+from tilefit.ir.dtypes import BOOL, F16, I64, U64
 from tilefit.ir.index import Axis, Expr, Index, at_most, in_range, stride_along
 from tilefit.ir.kernel import Fault, LanesBelow, Read, Shuffle, Stack, Write
+from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.scalar import (
     Apply,
     Bound,
@@ -30,6 +31,9 @@ from tilefit.schedule.elementary import EXPANSIONS
 
 Bounds = tuple[Bound, ...]
 _TRUE, _FALSE = const(True, BOOL), const(False, BOOL)
+# The back end converts f16, since most CPUs have instructions for that.
+_EXPANSIONS = {op: how for op, how in EXPANSIONS.items() if not op.endswith("_f16")}
+_EXPANSIONS["round_f16"] = lambda value: widen(narrow(value, F16), F16)
 
 
 class Lanes:
@@ -138,7 +142,7 @@ class Lowering:
         match scalar:
             case Apply(op, operands):
                 values = [self.value(operand) for operand in operands]
-                return EXPANSIONS[op](*values) if op in EXPANSIONS else scalar.rebuild(values)
+                return _EXPANSIONS[op](*values) if op in _EXPANSIONS else scalar.rebuild(values)
             case IndexValue(index):
                 stride = self.stride(index)
                 if stride is None:

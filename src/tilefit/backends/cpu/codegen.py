@@ -29,7 +29,7 @@ def llvm_module(functions: str, target: CpuTarget) -> str:
 
 
 def kernel_module(kernel: Kernel, target: CpuTarget) -> str:
-    return llvm_module(kernel_function(kernel), target)
+    return llvm_module(kernel_function(kernel, target), target)
 
 
 def entry_module(program: Program, name: str, target: CpuTarget) -> str:
@@ -48,4 +48,6 @@ def pool_module(target: CpuTarget) -> str:
 
 
 def assemble(module: str, target: CpuTarget) -> Future[bytes]:
-    return workers.assemble(f"{target.architecture}-unknown-linux-gnu", target.llvm_cpu, module)
+    triple = f"{target.architecture}-unknown-linux-gnu"
+    features = ",".join(f"+{name}" for name in target.features)
+    return workers.assemble(triple, target.llvm_cpu, module, features)

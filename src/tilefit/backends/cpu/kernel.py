@@ -5,20 +5,21 @@ The arguments are 64-bit words: the call's frame, each buffer's address, then ea
 
 from __future__ import annotations
 
-from tilefit.backends.llvm_control import Control
+from tilefit.backends.cpu.values import CpuValues
 from tilefit.backends.llvm_text import Value, in_memory, integer, literal, mangled, type_of
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import BOOL, I32
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.scalar import Scalar
 from tilefit.runtime.abi import Frame
+from tilefit.targets.cpu import CpuTarget
 
 _ARGUMENTS, _SCRATCH = Value("ptr", "%arguments"), Value("ptr", "%scratch")
 _HIDDEN_ZERO = 'call i32 asm "", "=r,0"(i32 0)'
 
 
-def kernel_function(kernel: k.Kernel) -> str:
-    emitter = _Emitter(kernel)
+def kernel_function(kernel: k.Kernel, target: CpuTarget) -> str:
+    emitter = _Emitter(kernel, target)
     function = emitter.function
     emitter.loop(kernel.task, Value("i64", "%first"), Value("i64", "%end"), kernel.body)
     function.line("ret void")
@@ -26,9 +27,9 @@ def kernel_function(kernel: k.Kernel) -> str:
     return "\n".join([*function.globals, function.definition(header)])
 
 
-class _Emitter(Control):
-    def __init__(self, kernel: k.Kernel) -> None:
-        super().__init__(kernel)
+class _Emitter(CpuValues):
+    def __init__(self, kernel: k.Kernel, target: CpuTarget) -> None:
+        super().__init__(kernel, target)
         self.words = {x: n for n, x in enumerate((*kernel.parameters, *kernel.symbols), 1)}
         self.pointers: dict[k.Buffer, Value] = {}
         offset = 0

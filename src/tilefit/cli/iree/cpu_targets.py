@@ -27,13 +27,17 @@ _X86_CPUS = {
         ),
         (
             _V3,
-            "x86-64-v3 haswell core-avx2 broadwell skylake alderlake raptorlake meteorlake "
-            "arrowlake arrowlake-s lunarlake gracemont pantherlake wildcatlake sierraforest "
-            "grandridge clearwaterforest knl knm bdver4 znver1 znver2 znver3",
+            "x86-64-v3 haswell core-avx2 broadwell skylake knl knm bdver4 znver1 znver2 znver3",
         ),
         (
-            _V4,
-            "x86-64-v4 skylake-avx512 skx cascadelake cooperlake cannonlake icelake-client "
+            (*_V3, "avxvnni"),
+            "alderlake raptorlake meteorlake arrowlake arrowlake-s lunarlake gracemont "
+            "pantherlake wildcatlake sierraforest grandridge clearwaterforest",
+        ),
+        (_V4, "x86-64-v4 skylake-avx512 skx cannonlake"),
+        (
+            (*_V4, "avx512vnni"),
+            "cascadelake cooperlake icelake-client "
             "rocketlake icelake-server tigerlake sapphirerapids novalake graniterapids "
             "graniterapids-d emeraldrapids diamondrapids znver4 znver5 znver6",
         ),

@@ -1,0 +1,74 @@
+"""The values for which only some CPUs have an instruction."""
+
+from __future__ import annotations
+
+from abc import ABC
+from functools import reduce
+
+from tilefit.backends.llvm_control import Control
+from tilefit.backends.llvm_text import Value, type_of
+from tilefit.ir import kernel as k
+from tilefit.ir.dtypes import F16, I8, I16, I32, U8, DType
+from tilefit.ir.narrow_floats import from_bits, to_bits
+from tilefit.ir.scalar import Apply, Scalar, cast
+from tilefit.targets.cpu import CpuTarget
+
+# By the two operand types and the lanes: the feature that it needs, and the intrinsic.
+_DOTS: dict[tuple[DType, DType, int], tuple[str, str]] = {
+    (U8, I8, 16): ("avx512vnni", "x86.avx512.vpdpbusd.512"),
+    (U8, I8, 8): ("avxvnni", "x86.avx512.vpdpbusd.256"),
+    (I16, I16, 16): ("avx512bw", "x86.avx512.pmaddw.d.512"),
+    (I16, I16, 8): ("avx2", "x86.avx2.pmadd.wd"),
+    (I16, I16, 4): ("sse3", "x86.sse2.pmadd.wd"),
+    (I8, I8, 4): ("dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
+}
+
+
+class CpuValues(Control, ABC):
+    def __init__(self, kernel: k.Kernel, target: CpuTarget) -> None:
+        super().__init__(kernel)
+        self.features = target.features
+        self.has_f16 = "f16c" in target.features or target.architecture == "aarch64"
+
+    def _scalar(self, scalar: Scalar) -> Value:
+        match scalar:
+            case k.Dot():
+                return self._dot(scalar)
+            case Apply("widen_f16", (bits,)):
+                if self.has_f16:
+                    return self._through_f16(scalar, "bitcast", "fpext")
+                return self.scalar(from_bits(bits, F16))
+            case Apply("narrow_f16", (value,)):
+                if self.has_f16:
+                    return self._through_f16(scalar, "fptrunc", "bitcast")
+                return self.scalar(to_bits(value, F16))
+        return super()._scalar(scalar)
+
+    def _through_f16(self, scalar: Apply, there: str, back: str) -> Value:
+        half = "half" if scalar.lanes == 1 else f"<{scalar.lanes} x half>"
+        value = self.function.convert(there, self.scalar(scalar.operands[0]), half)
+        return self.function.convert(back, value, type_of(scalar.dtype, scalar.lanes))
+
+    def _dot(self, dot: k.Dot) -> Value:
+        function, lanes = self.function, dot.lanes
+        types = sorted((dot.group.dtype, dot.groups.dtype), key=lambda dtype: dtype is not U8)
+        feature, name = _DOTS.get((types[0], types[1], lanes), ("", ""))
+        if feature not in self.features:
+            return self.scalar(_spelled_out(dot))
+        total, groups = self.scalar(dot.total), self.scalar(dot.groups)
+        word = function.convert("bitcast", self.scalar(dot.group), "i32")
+        group = function.convert("bitcast", self.splat(word, lanes), groups.type)
+        operands = (groups, group) if dot.groups.dtype is U8 else (group, groups)
+        if dot.group.dtype is I16:
+            return function.binary("add", total, function.intrinsic(total.type, name, *operands))
+        return function.intrinsic(total.type, name, total, *operands)
+
+
+def _spelled_out(dot: k.Dot) -> Scalar:
+    size = dot.group.lanes
+    products = (
+        cast(k.Shuffle(dot.group, (n,)), I32)
+        * cast(k.Shuffle(dot.groups, tuple(range(n, dot.groups.lanes, size))), I32)
+        for n in range(size)
+    )
+    return reduce(Scalar.__add__, products, dot.total)
