@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,13 +66,13 @@ def compare(path: Path, target: str, tokens: int) -> float:
     return max(distances)
 
 
-def flaws(path: Path, target: str, has_attention: bool) -> list[str]:
+def flaws(path: Path, target: str, attentions: int) -> list[str]:
     kernels = tilefit.compile(path, target)._contents.header.kernels
-    tiled = [k for k in kernels if k.name.startswith(("contraction", "attention"))]
-    found = [f"{k.name} is a fallback" for k in tiled if k.fallback]
+    found = [f"{k.name} is a fallback" for k in kernels if k.fallback]
     found += [f"{k.name} spills" for k in kernels if k.spill_bytes]
-    if has_attention and not any(k.name.startswith("attention") for k in kernels):
-        found.append("attention is not fused")
+    fused = sum(k.launches for k in kernels if k.name.startswith("attention"))
+    if fused < attentions:
+        found.append(f"only {fused} of {attentions} attentions are fused")
     return found
 
 
@@ -81,8 +82,10 @@ def check(path: Path, options: argparse.Namespace) -> bool:
     passed = distance <= entry.tolerance
     print(f"{path.stem}: {distance:.1e} on {options.target}{'' if passed else ', too far'}")
     for target in options.gpus:
-        found = flaws(path, target, entry.has_attention)
-        print(f"  {target}: {'; '.join(found) or 'compiles'}", flush=True)
+        start = time.process_time()
+        found = flaws(path, target, entry.attentions)
+        seconds = time.process_time() - start  # without LLVM's worker processes
+        print(f"  {target}: {'; '.join(found) or 'compiles'} ({seconds:.0f} s)", flush=True)
         passed &= not found
     return passed
 

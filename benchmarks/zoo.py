@@ -21,16 +21,16 @@ Build = Callable[[Path], list[Feed]]
 
 class Entry(NamedTuple):
     build: Build
-    has_attention: bool
+    attentions: int
     tolerance: float
 
 
 MODELS: dict[str, Entry] = {}
 
 
-def _model(attention: bool = False, tolerance: float = 1e-3) -> Callable[[Build], Build]:
+def _model(attentions: int = 0, tolerance: float = 1e-3) -> Callable[[Build], Build]:
     def register(build: Build) -> Build:
-        MODELS[build.__name__] = Entry(build, attention, tolerance)
+        MODELS[build.__name__] = Entry(build, attentions, tolerance)
         return build
 
     return register
@@ -92,7 +92,7 @@ def _causal(path: Path, model: Any, heads: int, head: int, dynamo: bool) -> list
     return [feed(1, 9, 0)]
 
 
-@_model(attention=True)
+@_model(attentions=6)
 def distilgpt2(path: Path) -> list[Feed]:
     from transformers import AutoModelForCausalLM
 
@@ -100,7 +100,7 @@ def distilgpt2(path: Path) -> list[Feed]:
     return _causal(path, model, 12, 64, dynamo=False)
 
 
-@_model(attention=True)
+@_model(attentions=3)
 def smollm2(path: Path) -> list[Feed]:
     from transformers import AutoModelForCausalLM
 
@@ -109,7 +109,7 @@ def smollm2(path: Path) -> list[Feed]:
     return _causal(path, model, 3, 64, dynamo=True)
 
 
-@_model(attention=True)
+@_model(attentions=4)
 def whisper_encoder(path: Path) -> list[Feed]:
     from transformers import WhisperModel
 
@@ -119,7 +119,7 @@ def whisper_encoder(path: Path) -> list[Feed]:
     return [feed]
 
 
-@_model(attention=True)
+@_model(attentions=8)
 def whisper_decoder(path: Path) -> list[Feed]:
     from transformers import WhisperForConditionalGeneration
 
@@ -135,7 +135,7 @@ def whisper_decoder(path: Path) -> list[Feed]:
     return feeds
 
 
-@_model(attention=True)
+@_model(attentions=18)
 def t5_small(path: Path) -> list[Feed]:
     from transformers import T5ForConditionalGeneration
 
@@ -162,7 +162,7 @@ def _as_in_transformers(name: str) -> str:
     return name.replace(".conv.", ".convolution.").replace(".bn.", ".normalization.")
 
 
-@_model(attention=True)
+@_model(attentions=18)
 def detr(path: Path) -> list[Feed]:
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file

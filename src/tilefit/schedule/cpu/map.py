@@ -15,8 +15,8 @@ from tilefit.ir.address import axes_in, points, spread, typical_stride, volume
 from tilefit.ir.index import Axis, Index, bounds, ceildiv, estimate, minimum, stride_along
 from tilefit.ir.kernel import Read
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Bound, Dynamic, Scalar, Within, within
-from tilefit.ir.term import Term, find, rewrite, substitute
+from tilefit.ir.scalar import Bound, Checked, Dynamic, Scalar, Within, is_costly, within
+from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, start_state
 from tilefit.schedule.builder import KernelBuilder, holds
 from tilefit.schedule.cpu.sweep import (
@@ -171,6 +171,8 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
 
 def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
     vector = min(reversed(nest.axes), key=lambda axis: _lane_cost(nest, axis, lanes))
+    if _only_gathers(nest, vector):
+        lanes = 1
     while lanes > 2 and isinstance(vector.extent, int) and vector.extent <= lanes // 2:
         lanes //= 2
     others = [axis for axis in nest.axes if axis is not vector]
@@ -193,6 +195,12 @@ def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
     chunk = -(-chunk // step) * step
     rows = max(task // max(min(chunk, estimate(vector.extent)), 1) // height, 1)
     return MapPlan(nest, vector, second, lanes, unroll, chunk, rows, taps, height)
+
+
+def _only_gathers(nest: Nest, axis: Axis) -> bool:
+    """Each lane checks its own index, so vectors would only make the code longer."""
+    checks = any(axis in check.free for check in find(Checked, nest.body, nest.store))
+    return checks and not nest.reductions and not any(map(is_costly, walk(nest.body)))
 
 
 def _slides(nest: Nest, axis: Axis) -> bool:
