@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx import ValueInfoProto, helper
-from support import Net, check, optimized
+from support import Net, assert_close, check, kernels, onnx_runtime, optimized
 
 import tilefit
 from tilefit.ir import index as ix
@@ -72,3 +72,82 @@ def test_repeated_nodes_share_their_sizes_from_data():
     other = net.NonZero(net.Greater(x, 0.5))
     module = check(net, net.Add(a, b), other, sizes=[{"n": 13}])
     assert len(module._contents.header.entries) == 3
+
+
+def test_a_gather_along_the_vectors_is_scalar_code():
+    net = Net()
+    y = net.GatherElements(net.input("x", (3, 7)), net.input("at", (3, "n"), np.int64), axis=1)
+    (kernel,) = kernels(check(net, y, sizes=[{"n": 0}, {"n": 37}]))
+    assert "tiles of 1x1," in kernel.plan and not kernel.fallback
+
+
+def scores_of(net, q, k):
+    return net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))
+
+
+def own_mask_extents(net, q, k, v):
+    mask = net.input("mask", ("b2", 1, "n2", "m2"))
+    return net.MatMul(net.Softmax(net.Add(scores_of(net, q, k), mask)), v)
+
+
+def causal_table(net, q, k, v):
+    scores = scores_of(net, q, k)
+    n, m = net.Shape(q, start=2, end=3), net.Shape(k, start=2, end=3)
+    table = np.tril(np.ones((1, 1, 32, 32), bool))
+    seen = net.Slice(net.Slice(table, net.Sub(m, n), m, [2]), [0], m, [3])
+    return net.MatMul(net.Softmax(net.Where(seen, net.Div(scores, 4.0), -1e30)), v)
+
+
+def capped(net, q, k, v):
+    return net.MatMul(net.Softmax(net.Mul(net.Tanh(net.Div(scores_of(net, q, k), 5.0)), 5.0)), v)
+
+
+def merged_heads(net, q, k, v):
+    def merged(x):
+        return net.Reshape(x, net.Concat([-1], net.Shape(x, start=2), axis=0))
+
+    scores = net.MatMul(merged(q), net.Transpose(merged(k), perm=[0, 2, 1]))
+    split = net.Reshape(scores, net.Concat([-1, 2], net.Shape(scores, start=1), axis=0))
+    masked = net.Add(split, net.input("mask", ("b", 1, "n", "m")))
+    return net.MatMul(net.Softmax(merged(masked)), merged(v))
+
+
+def half_scores(net, q, k, v):
+    q, k, v = (net.Cast(x, to=10) for x in (q, k, v))
+    weights = net.Cast(net.Softmax(net.Cast(scores_of(net, q, k), to=1)), to=10)
+    return net.Cast(net.MatMul(weights, v), to=1)
+
+
+def einsums(net, q, k, v):
+    weights = net.Softmax(net.Einsum(q, k, equation="bhnd,bhmd->bhnm"))
+    return net.Einsum(weights, v, equation="bhnm,bhmd->bnhd")
+
+
+def stabilised_twice(net, q, k, v):
+    scores = scores_of(net, q, k)
+    return net.MatMul(net.Softmax(net.Sub(scores, net.ReduceMax(scores, axes=[-1]))), v)
+
+
+def values_first(net, q, k, v):
+    weights = net.Softmax(scores_of(net, k, q), axis=2)
+    return net.MatMul(net.Transpose(v, perm=[0, 1, 3, 2]), weights)
+
+
+FORMS = [own_mask_extents, causal_table, capped, merged_heads, half_scores, einsums]
+FORMS += [stabilised_twice, values_first]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_attention_is_fused_for_gpus(form):
+    """Exporters that are given no names for axes give each input its own."""
+    net = Net()
+    k, v = (net.input(name, ("b2", 2, "m", 8)) for name in "kv")
+    model = net.model(form(net, net.input("q", ("b", 2, "n", 8)), k, v))
+    module = tilefit.compile(model, "vulkan:rdna3")
+    assert any(each.name.startswith("attention") and not each.fallback for each in kernels(module))
+    sizes = {"b": 2, "b2": 2, "n": 3, "n2": 3, "m": 5, "m2": 5}
+    stretched = [{"b2": 1, "n2": 1}, {"b": 1, "n": 1, "m2": 1}] * (form is own_mask_extents)
+    for changed in ({}, *stretched):
+        inputs = net.feed(**sizes | changed)
+        result = tilefit.load(module, "simulator")(*inputs)
+        assert_close([result], onnx_runtime(model, inputs), 2e-3 if form is half_scores else 2e-5)

@@ -12,7 +12,7 @@ from tilefit.ir.index import Index, Symbol
 from tilefit.ir.term import find, rewrite
 
 _MOST_STEPS = 64  # by which one requirement raises a symbol's least value
-_MOST_GUESSES = 16
+_MOST_GUESSES = 64
 
 # The first extent is never stretched to the second: that one is equal to it, or is 1.
 Precedence = tuple[Index, Index]
@@ -37,19 +37,13 @@ class Facts:
 
     def given_equal(self, left: Index, right: Index) -> Facts:
         """If only one outcome of their broadcasts makes them equal, the model counts on it."""
-        atoms = find(ix.Broadcast, left - right)
-        if not atoms or math.prod(len(atom.options) for atom in atoms) > _MOST_GUESSES:
-            return self
-        outcomes = itertools.product(*(atom.options for atom in atoms))
-        fitting = [
-            x for x in outcomes if _chosen(left - right, dict(zip(atoms, x, strict=True))) == 0
-        ]
+        fitting = equal_when(left, right)
         found = {
-            (winners[0], other)
-            for atom, winners in zip(atoms, zip(*fitting, strict=True), strict=False)
-            if len(set(winners)) == 1
+            (winner, other)
+            for atom, winner in (fitting[0].items() if fitting else ())
+            if all(outcome[atom] == winner for outcome in fitting)
             for other in atom.options
-            if other != winners[0]
+            if other != winner
         }
         return replace(self, precedences=self.precedences | found)
 
@@ -61,6 +55,17 @@ class Facts:
         # A symbol's own range starts at 0, so it stands in for its excess over the least value.
         excess = rewrite(index, {s: s + n for s, n in least.items()}.get)
         return rewrite(excess, {s: s - n for s, n in least.items()}.get)
+
+
+def equal_when(left: Index, right: Index) -> list[dict[ix.Broadcast, Index]]:
+    """The outcomes of their broadcasts under which two extents are sure to be equal."""
+    gap = left - right
+    atoms = find(ix.Broadcast, gap)
+    if math.prod(len(atom.options) for atom in atoms) > _MOST_GUESSES:
+        return []
+    options = itertools.product(*(atom.options for atom in atoms))
+    outcomes = (dict(zip(atoms, chosen, strict=True)) for chosen in options)
+    return [outcome for outcome in outcomes if _chosen(gap, outcome) == 0]
 
 
 def _chosen(index: Index, choices: Mapping[ix.Broadcast, Index]) -> Index:

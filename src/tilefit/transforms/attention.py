@@ -20,6 +20,7 @@ from tilefit.ir.index import Axis
 from tilefit.ir.reduction import MAX, MAX_NUMBER, MIN, PRODUCT, SOFTMAX, SUM, Reduce
 from tilefit.ir.scalar import Apply, Scalar, apply, cast, const, is_nan
 from tilefit.ir.term import Term, find, rewrite, walk
+from tilefit.ops.facts import equal_when
 from tilefit.transforms.axes import respace_body
 from tilefit.transforms.views import element_at
 
@@ -90,7 +91,7 @@ class _Finder:
         for tensor in met:
             node = self.producers[tensor]
             if _product_in(node) is not None:
-                scores += [tensor] * (tensor.size == weights.size)
+                scores += [tensor] * bool(equal_when(tensor.size, weights.size))
             elif len(met) < _MOST_NODES:
                 met += [x for x in node.operands if x in self.producers and x not in met]
         path = scores[:1]
@@ -151,10 +152,10 @@ def _running(weights: Scalar, value: Scalar, keys: tuple[Axis, ...]) -> Scalar |
     power = next((x for x in sums if isinstance(x, Apply) and x.op == "exp"), None)
     if power is None:
         return None
-    score = power.operands[0]
-    shift: Scalar = const(0, F32)
-    if isinstance(score, Apply) and score.op == "sub" and score.operands[1].free.isdisjoint(keys):
-        score, shift = score.operands
+    shifted = [power.operands[0]]  # some models subtract the maximum before a softmax does
+    while (unshifted := _unshifted(shifted[-1], keys)) is not None:
+        shifted.append(unshifted)
+    score = shifted[-1]
     if len(find(Reduce, score)) != 1 or find(Reduce, value):
         return None
     largest, total, weighted = (
@@ -164,14 +165,20 @@ def _running(weights: Scalar, value: Scalar, keys: tuple[Axis, ...]) -> Scalar |
     def statistic(term: Term) -> Scalar | None:
         if not isinstance(term, Reduce):
             return None
-        if term.values == (score,) and term.reducer in (MAX, MAX_NUMBER):
-            return largest
+        if term.values[0] in shifted and term.reducer in (MAX, MAX_NUMBER):
+            return at_largest(term.values[0])
         if term.values == (power,) and term.reducer is SUM:
             return total * rescale()
         return rewrite(term.values[0], {score: largest}.get) if _asks_any_key(term, score) else term
 
+    def at_largest(value: Scalar) -> Scalar:
+        if value is score:
+            return largest
+        assert isinstance(value, Apply)
+        return at_largest(value.operands[0]) - rewrite(value.operands[1], statistic)
+
     def rescale() -> Scalar:
-        return apply("exp", largest - rewrite(shift, statistic))
+        return apply("exp", at_largest(shifted[0]))
 
     def summed(term: Scalar, power_as: Scalar) -> Scalar | None:
         """`term`, which must be proportional to `power`, with that replaced."""
@@ -207,6 +214,14 @@ def _running(weights: Scalar, value: Scalar, keys: tuple[Axis, ...]) -> Scalar |
     outermost = walk(result, prune=lambda term: isinstance(term, Reduce))
     left_over = any(isinstance(term, Reduce) and term.reducer is not SOFTMAX for term in outermost)
     return None if left_over else result
+
+
+def _unshifted(score: Scalar, keys: tuple[Axis, ...]) -> Scalar | None:
+    """The score before a statistic of its row was subtracted."""
+    if not isinstance(score, Apply) or score.op != "sub":
+        return None
+    before, shift = score.operands
+    return before if shift.free.isdisjoint(keys) and find(Reduce, shift) else None
 
 
 def _asks_any_key(total: Reduce, score: Scalar) -> bool:
