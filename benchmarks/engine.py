@@ -1,50 +1,56 @@
-"""Times one engine on one model, in a process of its own. Prints the figures as JSON.
+"""Holds one engine with one model, in a process of its own, and times it when asked.
 
-Run as `python engine.py ENGINE MODEL INPUTS.npz OUTPUT.npy SECONDS`.
+Run as `python engine.py ENGINE MODEL INPUTS.npz OUTPUT.npy`. It loads the model, runs it once and
+prints its peak memory. Then for each line of input, a number of seconds, it prints a call's time.
 """
 
 from __future__ import annotations
 
-import json
-import re
-import statistics
+import itertools
 import sys
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 THREADS = 2
+_TOKENS_IN_A_TURN = 40
+_LONGEST_CONTEXT = 1000
 
 Inputs = dict[str, Any]
-Run = Callable[[Inputs], Any]
+Run = Callable[[Inputs], Sequence[Any]]
 
 
 def tilefit(path: str) -> Run:
     import tilefit
 
     model = tilefit.load(path, threads=THREADS)
-    return lambda inputs: model(**inputs)
+
+    def run(inputs: Inputs) -> Sequence[Any]:
+        results = model(**inputs)
+        return results if isinstance(results, tuple) else (results,)
+
+    return run
 
 
 def onnxruntime(path: str) -> Run:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
+    options.intra_op_num_threads, options.log_severity_level = THREADS, 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda inputs: session.run(None, inputs)[0]
+    return lambda inputs: session.run(None, inputs)
 
 
 def openvino(path: str) -> Run:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # so that it reports nothing
     import openvino
 
     # Without the precision hint it would compute in bf16 on some CPUs.
     settings = {"INFERENCE_NUM_THREADS": THREADS, "INFERENCE_PRECISION_HINT": "f32"}
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return lambda inputs: request.infer(inputs, share_inputs=True)[0]
+    return lambda inputs: request.infer(inputs, share_inputs=True).to_tuple()
 
 
 def iree(path: str) -> Run:
@@ -52,24 +58,52 @@ def iree(path: str) -> Run:
 
     runtime.flags.parse_flags(f"--task_topology_group_count={THREADS}")
     module = runtime.load_vm_flatbuffer_file(path, driver="local-task")
-    return lambda inputs: module.main_graph(*inputs.values()).to_host()
+    return lambda inputs: [module.main_graph(*inputs.values()).to_host()]
 
 
 ENGINES = {load.__name__: load for load in (tilefit, onnxruntime, openvino, iree)}
 
 
-def main(engine: str, model: str, inputs_file: str, output_file: str, seconds: str) -> None:
-    inputs = dict(np.load(inputs_file))
-    run = ENGINES[engine](model)
-    np.save(output_file, run(inputs))
-    times: list[float] = []
-    while sum(times) < float(seconds):
-        start = time.perf_counter()
+def _tokens(run: Run, prompt: Inputs) -> Iterator[tuple[float, Any]]:
+    """The time and logits of each generated token. Every engine is fed the same tokens."""
+    pasts = [name for name in prompt if name.startswith("past")]
+    while True:
+        outputs = run(prompt)
+        for length in range(prompt["input_ids"].shape[1] + 1, _LONGEST_CONTEXT):
+            inputs = dict(zip(pasts, outputs[1:], strict=True))
+            inputs["input_ids"] = np.array([[1000 + length]])
+            inputs["attention_mask"] = np.ones((1, length), np.int64)
+            start = time.perf_counter()
+            outputs = run(inputs)
+            yield time.perf_counter() - start, outputs[0]
+
+
+def _calls(run: Run, inputs: Inputs, seconds: float) -> list[float]:
+    times, deadline = [], time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or not times:
         run(inputs)
         times.append(time.perf_counter() - start)
-    # Unlike getrusage, this does not inherit the parent's peak.
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    print(json.dumps({"seconds": statistics.median(times), "peak_bytes": int(peak) * 1024}))
+    return times
+
+
+def _peak_bytes() -> int:
+    """Unlike getrusage, this does not inherit the parent's peak."""
+    with open("/proc/self/status", encoding="ascii") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+
+
+def main(engine: str, model: str, inputs_file: str, output_file: str) -> None:
+    inputs = dict(np.load(inputs_file))
+    run = ENGINES[engine](model)
+    tokens = _tokens(run, inputs) if "past0" in inputs else None
+    np.save(output_file, next(tokens)[1] if tokens else run(inputs)[0])
+    print(_peak_bytes(), flush=True)
+    for line in sys.stdin:
+        if tokens:
+            times = [seconds for seconds, _ in itertools.islice(tokens, _TOKENS_IN_A_TURN)]
+        else:
+            times = _calls(run, inputs, float(line))
+        print(np.median(times), flush=True)
 
 
 if __name__ == "__main__":

@@ -16,19 +16,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-from compare import HERE, TOLERANCE, TOOLS, distance, print_table, run, timed
 from engine import onnxruntime
 from iree import runtime
+from measure import HERE, TOLERANCE, TOOLS, distance, print_table, run, timed
+from parts import IREE_TARGETS
 
 import tilefit
 from tilefit.runtime.devices import list_devices
 
-IREE_TARGETS = {
-    "vulkan:lavapipe": ["--iree-hal-target-device=vulkan", "--iree-vulkan-target=llvmpipe"],
-    "vulkan:rdna3": ["--iree-hal-target-device=vulkan", "--iree-vulkan-target=rdna3"],
-    "cuda:sm_80": ["--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80"],
-    "rocm:gfx942": ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx942"],
-}
 OPERATORS = {
     "matmul": """(float[16384,512] x, float[512,512] w, float[512] b) => (float[16384,512] y) {
         y = Gemm <transB = 1> (x, w, b) }""",
@@ -76,7 +71,7 @@ def compile_both(base: Path, target: str) -> tuple[float, float | None]:
 
 def compare_runs(base: Path, device: int, rounds: int) -> tuple[list[object], float]:
     inputs = dict(np.load(f"{base}.npz"))
-    expected = onnxruntime(f"{base}.onnx")(inputs)
+    expected = onnxruntime(f"{base}.onnx")(inputs)[0]
     _, iree_compiled = compile_both(base, "vulkan:lavapipe")
     model = tilefit.load(f"{base}.gpu.tfit", f"vulkan:{device}")
     calls: list[Callable[[], Any]] = [lambda: model(**inputs)]
@@ -109,7 +104,7 @@ def main() -> int:
     if results:
         print_table("Case | tilefit, ms | IREE | Speed-up | Errors", [row for row, _ in results])
     rows: list[list[object]] = []
-    for target in list(IREE_TARGETS)[1:]:
+    for target in list(IREE_TARGETS)[2:]:
         ours, theirs = compile_both(prepare("resnet50", options.cache), target)
         against = [f"{theirs:.1f}", f"{theirs / ours:.1f}x"] if theirs else ["fails", ""]
         rows.append([target, f"{ours:.1f}", *against])

@@ -1,4 +1,4 @@
-"""The benchmark, in one command: `python benchmarks/run.py [--vulkan] [--help]`.
+"""The benchmark, in one command: `python benchmarks/run.py [--vulkan] [--here] [--help]`.
 
 It keeps its own environment and the exported models in a cache outside the checkout.
 """
@@ -14,10 +14,10 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilefit" / "benchmarks"
 PEERS = ["onnxruntime", "iree-base-compiler", "iree-base-runtime"]
-EXPORTERS = ["torch==2.13.0", "transformers", "diffusers"]
+EXPORTERS = ["torch==2.13.0", "transformers", "diffusers", "onnxscript"]
 
 
-def main() -> int:
+def _own_python() -> Path:
     python, ready = CACHE / "venv/bin/python", CACHE / "venv/ready"
 
     def install(*arguments: str) -> None:
@@ -29,9 +29,20 @@ def main() -> int:
         install(*PEERS, *EXPORTERS)
         install("--no-deps", "openvino", "torch-mlir")  # without telemetry, or another torch
         ready.touch()
-    install(f"{HERE.parent}[vulkan]")  # the checkout as it is now
+    install(f"{HERE.parent}[vulkan]", "matplotlib")  # the checkout as it is now
+    return python
+
+
+def main() -> int:
+    CACHE.mkdir(parents=True, exist_ok=True)
+    python = Path(sys.executable) if "--here" in sys.argv else _own_python()
     script = "lavapipe.py" if "--vulkan" in sys.argv else "compare.py"
-    command = [python, HERE / script, CACHE, *(x for x in sys.argv[1:] if x != "--vulkan")]
+    command = [
+        python,
+        HERE / script,
+        CACHE,
+        *(x for x in sys.argv[1:] if x not in ("--vulkan", "--here")),
+    ]
     return subprocess.run(command, check=False).returncode
 
 

@@ -48,7 +48,17 @@ def test_a_cpu_without_avx(target, status, tmp_path):
     tilefit.compile(model, target).save(tmp_path / "m.tfit")
     np.save(tmp_path / "x.npy", inputs[0])
     np.save(tmp_path / "y.npy", onnx_runtime(model, inputs)[0])
-    emulator = [tool("qemu-x86_64"), "-cpu", "Nehalem", sys.executable, "-m", "tilefit"]
+    plain_blas = "OPENBLAS_CORETYPE=Nehalem"  # or NumPy may pick kernels that this CPU lacks
+    emulator = [
+        tool("qemu-x86_64"),
+        "-cpu",
+        "Nehalem",
+        "-E",
+        plain_blas,
+        sys.executable,
+        "-m",
+        "tilefit",
+    ]
     command = [*emulator, "run", "m.tfit", "--input", "@x.npy", "--expect", "@y.npy"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == status, done.stderr

@@ -1,0 +1,117 @@
+"""Runs commands and engines in processes of their own, and measures them."""
+
+from __future__ import annotations
+
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+HERE, TOOLS = Path(__file__).parent, Path(sys.executable).parent
+TOLERANCE = 1e-3
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: float
+
+
+class Speed(NamedTuple):
+    seconds: float
+    error: float  # from ONNX Runtime's answer
+
+
+def run(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def timed(*command: object) -> float:
+    start = time.perf_counter()
+    run(*command)
+    return time.perf_counter() - start
+
+
+def cost(*arguments: object) -> Cost:
+    """Of a `tilefit` command. The peak is its own process's, without LLVM's workers."""
+    script = "from tilefit.cli.main import main; assert not main(); print(open(%r).read())"
+    start = time.perf_counter()
+    status = run(sys.executable, "-c", script % "/proc/self/status", *arguments)
+    return Cost(time.perf_counter() - start, int(status.split("VmHWM:")[1].split()[0]) * 1024)
+
+
+def median_cost(costs: list[Cost]) -> Cost:
+    return Cost(*map(statistics.median, zip(*costs, strict=True)))
+
+
+def distance(answer: np.ndarray, expected: np.ndarray) -> float:
+    if answer.shape != expected.shape:
+        return np.inf
+    return float(np.abs(answer - expected).max() / np.abs(expected).max())
+
+
+class Engine:
+    """A process of `engine.py`. Between its turns it is stopped, so its threads cannot spin."""
+
+    def __init__(self, name: str, model: Path, inputs: Path, folder: Path) -> None:
+        self._name, answer = f"{name} with {model}", folder / f"{name}.npy"
+        command = [sys.executable, HERE / "engine.py", name, model, inputs, answer]
+        start, pipe = time.perf_counter(), subprocess.PIPE
+        self._process = subprocess.Popen(list(map(str, command)), stdin=pipe, stdout=pipe)
+        peak = self._reply()
+        self.first_run = Cost(time.perf_counter() - start, peak)
+        self.answer = np.load(answer)
+
+    def _reply(self) -> float:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            sys.exit(f"{self._name} failed")
+        self._process.send_signal(signal.SIGSTOP)
+        return float(line)
+
+    def turn(self, seconds: float) -> float:
+        assert self._process.stdin
+        self._process.send_signal(signal.SIGCONT)
+        self._process.stdin.write(f"{seconds}\n".encode())
+        self._process.stdin.flush()
+        return self._reply()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+def race(
+    models: Mapping[str, Path], inputs: Path, folder: Path, rounds: int, seconds: float
+) -> dict[str, Speed]:
+    """The engines take turns. A time is the median over the turns of each turn's median."""
+    with ExitStack() as stack:
+        engines = {e: stack.enter_context(Engine(e, m, inputs, folder)) for e, m in models.items()}
+        times: dict[str, list[float]] = {name: [] for name in engines}
+        for number in range(rounds):
+            for name, engine in engines.items():
+                if name != "iree" or number == 0:  # it is far behind, and slow to measure
+                    times[name].append(engine.turn(seconds))
+    expected = engines["onnxruntime"].answer
+    return {
+        name: Speed(statistics.median(times[name]), distance(engine.answer, expected))
+        for name, engine in engines.items()
+    }
+
+
+def print_table(heading: str, rows: list[list[object]]) -> None:
+    print(f"\n| {heading} |\n" + "|---" * len(rows[0]) + "|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
