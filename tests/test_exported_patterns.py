@@ -81,6 +81,12 @@ def test_a_gather_along_the_vectors_is_scalar_code():
     assert "tiles of 1x1," in kernel.plan and not kernel.fallback
 
 
+def test_a_real_signal_needs_no_axis_for_its_parts():
+    net = Net()
+    y = net.STFT(net.input("x", (2, "n")), np.int64(5), net.weights(20), np.int64(20))
+    check(net, y, sizes=[{"n": 63}])
+
+
 def scores_of(net, q, k):
     return net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))
 

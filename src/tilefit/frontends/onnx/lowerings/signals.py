@@ -14,6 +14,7 @@ from tilefit.ir.scalar import Const, Scalar, apply, cast, checked, const, select
 from tilefit.ops.builder import builder, checked_axis, compute, fail, require_at_most
 from tilefit.ops.elementwise import convert, expm1, log1p, number
 from tilefit.ops.fourier import dft
+from tilefit.ops.movement import unsqueeze
 from tilefit.ops.shapes import extents_of, only_value, require_shape
 
 
@@ -37,6 +38,8 @@ def fourier_transform(node: Node) -> Tensor:
 @lowers("STFT")
 def short_time_transform(node: Node) -> Tensor:
     x, window = node[0], node.optional(2)
+    if x.rank == 2:  # as PyTorch exports a real signal, and ONNX Runtime takes it
+        x = unsqueeze(x, [2])
     batch, samples, parts = extents_of(x, 3, "signal")
     step = one_extent(node, 1, "frame_step")
     length = one_extent(node, 3, "frame_length") if node.optional(3) else None
