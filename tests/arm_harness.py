@@ -10,7 +10,7 @@ from support import tool
 from tilefit.runtime import abi
 from tilefit.runtime.abi import Pool, Slot
 from tilefit.runtime.control import run_function
-from tilefit.runtime.cpu import resolve_sizes
+from tilefit.runtime.sizes import resolve_sizes
 
 BASE, PAGE = 0x400000, 4096
 CLONE, WRITE, EXIT_GROUP = 220, 64, 94

@@ -8,7 +8,6 @@ from tilefit import api
 from tilefit.cli.main import main
 from tilefit.compiler.options import resolve_target
 from tilefit.runtime import host
-from tilefit.runtime.profile import Profile
 
 
 def product():
@@ -19,11 +18,10 @@ def product():
 
 def test_a_profile_counts_the_work_of_each_call():
     function = api.load(api.compile(product()))["main"]
-    module = api.cpu_module(function)
-    module.profile = Profile(module.header)
+    profile = api.cpu_module(function).start_profile()
     for rows in (3, 70):
         function(np.ones((rows, 40), np.float32))
-    (use,) = module.profile.kernels.values()
+    (use,) = profile.kernels.values()
     assert (use.launches, use.operations) == (2, 2 * 73 * 40 * 32)
     assert use.bytes == 4 * (73 * 40 + 2 * 40 * 32 + 73 * 32)
     assert 0 < use.seconds < 5

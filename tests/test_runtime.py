@@ -13,6 +13,8 @@ import pytest
 from support import Net, assert_close
 
 import tilefit
+from tilefit.ir.index import Symbol, broadcast, maximum, minimum
+from tilefit.runtime.formulas import Formulas, tuple_of
 from tilefit.runtime.host import cpu_allowance
 
 WEIGHTS = np.random.default_rng(0).standard_normal((96, 80)).astype(np.float32) / 10
@@ -187,3 +189,31 @@ def test_a_containers_quota_limits_the_threads(files, allowed, tmp_path, monkeyp
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(content + "\n")
     assert cpu_allowance(tmp_path) == allowed
+
+
+def test_large_results_reuse_only_memory_that_nothing_sees():
+    net = Net()
+    model = tilefit.load(tilefit.compile(net.model(net.Neg(net.input("x", ("n", 1024))))))
+    ones = np.ones((41, 1024), np.float32)
+    first = model(ones[:40])
+    place, view = first.ctypes.data, first.reshape(-1)[7:].view(np.int32).view(np.float32)
+    del first
+    second = model(2 * ones)
+    assert (view == -1).all() and (second == -2).all() and second.flags.writeable
+    del view
+    third = model(3 * ones)
+    assert third.ctypes.data == place and (third == -3).all() and (second == -2).all()
+
+
+def test_formulas_agree_with_python():
+    a, b = Symbol("a); exit("), Symbol("b")
+    cases = {
+        (3 * a * a - b) // b: lambda x, y: (3 * x * x - y) // (y or 1),
+        (a - 9) % 4: lambda x, y: (x - 9) % 4,
+        minimum(a, 5) - maximum(b, a - 2): lambda x, y: min(x, 5) - max(y, x - 2),
+        broadcast(a, b): lambda x, y: y if x == 1 else x,
+    }
+    formulas = Formulas([a, b])
+    function = formulas.function(["s0", "s1"], tuple_of(map(formulas.value, cases)))
+    for x, y in np.ndindex(8, 8):
+        assert function(x, y) == tuple(expected(x, y) for expected in cases.values())

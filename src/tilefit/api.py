@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,17 +15,15 @@ from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import default_function
 from tilefit.runtime import abi, devices
-from tilefit.runtime.arguments import check_shapes, in_order
+from tilefit.runtime.arguments import in_order
 from tilefit.runtime.cpu import CpuModule
-from tilefit.runtime.gpu.device import Device
-from tilefit.runtime.gpu.fit import check_fit
-from tilefit.runtime.gpu.module import GpuModule
-from tilefit.targets import gpu
 
 if TYPE_CHECKING:
     import onnx
 
     from tilefit.reference.simulator.banks import BankUse
+    from tilefit.runtime.gpu.device import Device
+    from tilefit.runtime.gpu.module import GpuModule
 
 
 class Module:
@@ -47,16 +44,17 @@ class Function:
     """One function of a loaded model. Several threads may call it at once."""
 
     def __init__(self, module: CpuModule | GpuModule, number: int) -> None:
-        self._module, self._body = module, module.header.functions[number].body
-        self._signature = module.header.signatures[number]
-        self._check_shapes = lru_cache(256)(partial(check_shapes, self._signature))
+        self._module, self._signature = module, module.header.signatures[number]
+        self._run = module.function(number)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run on arrays, given by position or by name. One result is an array, several a tuple."""
-        values = in_order(self._signature, inputs, named)
-        arrays: list[Any] = list(map(self._module.accept, self._signature.inputs, values))
-        self._check_shapes(tuple([array.shape for array in arrays]))
-        outputs = self._module.call(self._body, arrays)
+        return self._call(inputs, named)
+
+    def _call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        if named or len(inputs) != len(self._signature.inputs):
+            inputs = in_order(self._signature, inputs, named)
+        outputs = self._run(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
@@ -74,14 +72,14 @@ def bank_conflicts(loaded: Model | Function) -> list[BankUse]:
     from tilefit.reference.simulator.device import SimulatorDevice
 
     module = loaded._module
-    assert isinstance(module, GpuModule) and isinstance(module._device, SimulatorDevice)
+    assert not isinstance(module, CpuModule) and isinstance(module._device, SimulatorDevice)
     return module._device.bank_conflicts()
 
 
 def on_device(function: Function, inputs: Sequence[Array]) -> list[Any]:
     """The inputs as its calls can read them without a copy."""
     module = function._module
-    return list(map(module.keep, inputs) if isinstance(module, GpuModule) else inputs)
+    return list(inputs if isinstance(module, CpuModule) else map(module.keep, inputs))
 
 
 class Model:
@@ -102,7 +100,7 @@ class Model:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Call the only function, or else `main`."""
-        return self[self._default](*inputs, **named)
+        return self[self._default]._call(inputs, named)
 
 
 def compile(
@@ -129,6 +127,7 @@ def compile(
 
 def _simulator(contents: Contents) -> Device:
     from tilefit.reference.simulator.device import SimulatorDevice
+    from tilefit.targets import gpu
 
     header = contents.header
     # A target that was read from a Vulkan device has no row of its own.
@@ -162,6 +161,10 @@ def load(
     name = devices.choose(header, device)
     if name == "cpu":
         return Model(CpuModule(contents, threads and int(threads)))
+    # A CPU's caller does not wait for these.
+    from tilefit.runtime.gpu.fit import check_fit
+    from tilefit.runtime.gpu.module import GpuModule
+
     if name == "simulator":
         return Model(GpuModule(contents, _simulator(contents), keep_on_device))
     opened = devices.open_device(name)

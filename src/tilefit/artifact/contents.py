@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilefit.artifact.expressions import Decoder, Encoder
 from tilefit.ir.control import Function
-from tilefit.ir.kernel import Kernel
 from tilefit.ir.program import Entry, Signature
+
+if TYPE_CHECKING:
+    from tilefit.ir.kernel import Kernel
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Header:
     def signatures(self) -> tuple[Signature, ...]:
         return tuple(map(Signature.of, self.functions))
 
-    @property
+    @cached_property
     def scratch_bytes(self) -> int:
         """What each thread needs."""
         return max((kernel.scratch_bytes for kernel in self.kernels), default=0)

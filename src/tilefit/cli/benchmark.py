@@ -14,7 +14,6 @@ from tilefit.cli.profile import print_profile
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import Index
-from tilefit.runtime.profile import Profile
 
 _SECONDS = 1.0
 _FEWEST_RUNS = 3
@@ -56,8 +55,7 @@ def execute(options: Namespace) -> int:
         raise Error("--profile is for CPU modules; without it, a GPU's kernels are timed together")
     inputs = _complete_inputs(call)
     results = call.run(inputs)  # pages in the weights and starts the threads
-    if options.profile and module:
-        module.profile = Profile(module.header)
+    profile = module.start_profile() if options.profile and module else None
     times: list[float] = []
     clock = [api.device_seconds(call.function)]
     deadline = time.perf_counter() + _SECONDS
@@ -69,6 +67,6 @@ def execute(options: Namespace) -> int:
     print(_summary(times))
     if readings := [seconds for seconds in clock if seconds is not None]:
         print(f"kernels alone, on the device: {_summary(list(np.diff(readings) * 1e3))}")
-    if module and module.profile:
-        print_profile(module.header, module.profile, len(times), module.threads)
+    if module and profile:
+        print_profile(module.header, profile, len(times), module.threads)
     return conclude(call, results, options)

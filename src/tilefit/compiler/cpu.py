@@ -16,9 +16,10 @@ from tilefit.compiler.observer import Observer
 from tilefit.compiler.work import bytes_touched, operations
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index
+from tilefit.ir.index import Index, Symbol
 from tilefit.ir.printer import format_kernel
-from tilefit.ir.program import Entry, Launch, Program, Work
+from tilefit.ir.program import Launch, Program, Work
+from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_kernel
 from tilefit.runtime import abi
 from tilefit.schedule.cpu.planner import plans
@@ -85,13 +86,16 @@ class CpuBuild(Build):
             self._work[name] = operations(nest), bytes_touched(nest, tensors)
         return self._jobs[nest]
 
-    def _entry(self, program: Program) -> Entry:
+    def _with_work(self, program: Program) -> Program:
         counts = Counter(launch.kernel.name for launch in program.launches)
         work = tuple(Work(name, count, *self._work[name]) for name, count in counts.items())
-        return replace(program.entry, work=work)
+        figures = [figure for each in work for figure in (each.operations, each.bytes)]
+        symbols = dict.fromkeys([*program.entry.symbols, *find(Symbol, *figures)])
+        return replace(program, entry=replace(program.entry, work=work, symbols=tuple(symbols)))
 
     def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:
         target, code = self._target, {"pool": self._pool}
+        programs = list(map(self._with_work, programs))
         entries = list(map(abi.entry_name, range(len(programs))))
         for name, program in zip(entries, programs, strict=True):
             code[name] = assemble(entry_module(program, name, target), target)
@@ -112,7 +116,7 @@ class CpuBuild(Build):
             abi=abi.VERSION,
             symbols={name: starts[name] for name in (abi.WORKER, *entries, *self._work)},
             functions=tuple(unit.functions),
-            entries=tuple(map(self._entry, programs)),
+            entries=tuple(program.entry for program in programs),
             kernels=tuple(_report(name, size, launches.get(name)) for name, size in frames.items()),
         )
         files = {f"{name}.o": file.content for name, file in objects.items()}

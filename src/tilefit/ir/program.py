@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tilefit.errors import Location
 from tilefit.ir.control import Function, Tensors
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Requirement
 from tilefit.ir.index import Index, Shape, Symbol
-from tilefit.ir.kernel import Kernel
+
+if TYPE_CHECKING:  # loading a module needs no kernel's IR
+    from tilefit.ir.kernel import Kernel
 
 
 @dataclass(frozen=True)

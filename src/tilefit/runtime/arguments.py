@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Symbol
 from tilefit.ir.program import Port, Signature
+from tilefit.runtime.formulas import Formulas, tuple_of
 
 
 def describe_inputs(signature: Signature) -> str:
@@ -21,8 +23,11 @@ def in_order(
     signature: Signature, positional: Sequence[Any], named: Mapping[str, Any]
 ) -> Sequence[Any]:
     ports = signature.inputs
-    if not named and len(positional) == len(ports):
-        return positional
+    if len(positional) + len(named) == len(ports):
+        try:
+            return [*positional, *[named[port.name] for port in ports[len(positional) :]]]
+        except KeyError:
+            pass
     names = [port.name for port in ports]
     given, wanted = names[: len(positional)], names[len(positional) :]
     if len(positional) > len(ports):
@@ -31,10 +36,8 @@ def in_order(
         problem = f"input {quote(strays[0])} " + (
             "is given twice" if strays[0] in given else "is unknown"
         )
-    elif missing := [name for name in wanted if name not in named]:
-        problem = f"input {quote(missing[0])} is missing"
     else:
-        return [*positional, *(named[name] for name in wanted)]
+        problem = f"input {quote(next(name for name in wanted if name not in named))} is missing"
     raise Error(f"{problem}\n  the inputs are {describe_inputs(signature)}")
 
 
@@ -60,10 +63,30 @@ def as_array(port: Port, value: Any) -> Array:
     return np.asarray(array, dtype, order="C")
 
 
-def check_shapes(signature: Signature, shapes: Sequence[tuple[int, ...]]) -> None:
+def shape_reader(
+    signature: Signature, order: Iterable[int], symbols: Sequence[Symbol] = ()
+) -> Callable[..., tuple[Sequence[Any], Sequence[int]]]:
+    """Checks the inputs' shapes. Gives those in `order`, and the values of the symbols."""
+    formulas = Formulas()
+    arrays = [f"x{n}" for n in range(len(signature.inputs))]
+    refusal = f"refuse({tuple_of(arrays)})"
+    for array, port in zip(arrays, signature.inputs, strict=True):
+        for position, extent in enumerate(port.shape):
+            if isinstance(extent, Symbol) and extent not in formulas.names:
+                name = formulas.names[extent] = f"s{len(formulas.names)}"
+                size = f"{array}.shape[{position}] if len({array}.shape) > {position} else 0"
+                formulas.lines += [f"{name} = {size}", f"if {name} > most: {refusal}"]
+        shape = tuple_of(map(formulas.value, port.shape))
+        formulas.lines.append(f"if {array}.shape != {shape}: {refusal}")
+    result = f"{tuple_of(arrays[n] for n in order)}, {tuple_of(map(formulas.value, symbols))}"
+    refuse = partial(_refuse_shapes, signature)
+    return formulas.function(arrays, result, refuse=refuse, most=MAX_DYNAMIC_EXTENT)
+
+
+def _refuse_shapes(signature: Signature, arrays: Sequence[Array]) -> None:
     values: dict[Symbol, int] = {}
     source: dict[Symbol, Port] = {}
-    for port, shape in zip(signature.inputs, shapes, strict=True):
+    for port, shape in zip(signature.inputs, (array.shape for array in arrays), strict=True):
         problem = (
             f"input {quote(port.name)} must be {port.type_text}, not {type_text(shape, port.dtype)}"
         )

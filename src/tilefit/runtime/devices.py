@@ -11,11 +11,13 @@ import re
 import threading
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from tilefit.artifact.contents import Header
 from tilefit.errors import Error, quote
-from tilefit.runtime.gpu.device import Device
-from tilefit.runtime.gpu.lifetime import check_process
+
+if TYPE_CHECKING:
+    from tilefit.runtime.gpu.device import Device
 
 GPU_BACKENDS = ("vulkan", "cuda", "rocm")
 
@@ -55,6 +57,8 @@ def _driver(backend: str) -> ModuleType:
 
 def open_device(name: str) -> Device:
     """A GPU, such as `vulkan` or `cuda:1`. It stays open until the process ends."""
+    from tilefit.runtime.gpu.lifetime import check_process
+
     backend, number = key = _parse(name)
     with _lock:
         if key not in _opened:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilefit.artifact.contents import Header
 from tilefit.ir.dtypes import Array
-from tilefit.ir.index import Symbol, evaluate
+from tilefit.ir.index import evaluate
 from tilefit.runtime.abi import Record
 
 
@@ -33,10 +33,11 @@ class Profile:
         launches = sum(work.launches for work in self._header.entries[entry].work)
         return np.zeros((launches, Record.WORDS), np.int64)
 
-    def add(self, entry: int, log: Array, code: int, symbols: Mapping[Symbol, int]) -> None:
+    def add(self, entry: int, log: Array, code: int, extents: Sequence[int]) -> None:
         """`code` is the address of the module's image."""
         whole, nano = (log[:, Record.END + n] - log[:, Record.START + n] for n in range(2))
         seconds, places = whole + nano / 1e9, log[:, Record.KERNEL] - code
+        symbols = dict(zip(self._header.entries[entry].symbols, extents, strict=True))
         for work in self._header.entries[entry].work:
             use = self.kernels[work.kernel]
             use.seconds += seconds[places == self._header.symbols[work.kernel]].sum()

@@ -23,9 +23,13 @@ def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)
 
 
+_word_at = ctypes.c_size_t.from_address
+_OBJECT_HEADER = object.__basicsize__
+
+
 def address_of(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    """In NumPy's ABI it follows the object's header. Asking the array takes ten times as long."""
+    return _word_at(id(array) + _OBJECT_HEADER).value
 
 
 def allocate(size: int) -> Array:

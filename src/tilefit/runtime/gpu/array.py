@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilefit.ir.dtypes import Array, type_text
-from tilefit.runtime.gpu.device import Device, Stored
 from tilefit.runtime.gpu.lifetime import check_process
 from tilefit.runtime.sizes import new_result
+
+if TYPE_CHECKING:  # every user of the package imports this file
+    from tilefit.runtime.gpu.device import Device, Stored
 
 
 class DeviceArray:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilefit.errors import Error
-from tilefit.runtime.gpu.device import Device
+
+if TYPE_CHECKING:
+    from tilefit.runtime.gpu.device import Device
 
 _first_used_in: weakref.WeakKeyDictionary[Device, int] = weakref.WeakKeyDictionary()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import Symbol
 from tilefit.ir.kernel import Fault
 from tilefit.ir.program import Port
-from tilefit.runtime.arguments import as_array
+from tilefit.runtime.arguments import as_array, shape_reader
 from tilefit.runtime.control import run_function
 from tilefit.runtime.gpu import allocator
 from tilefit.runtime.gpu.array import DeviceArray, stored_on
@@ -81,7 +81,14 @@ class GpuModule:
         self._may_fault = {kernel.name for kernel in header.kernels if kernel.faults}
         self._clear_words: list[allocator.Block] = []
 
-    def accept(self, port: Port, value: Any) -> _Value:
+    def function(self, number: int) -> Callable[[Sequence[Any]], Sequence[_Value]]:
+        """It takes the inputs in order, as the user gave them."""
+        body, signature = self.header.functions[number].body, self.header.signatures[number]
+        ports = signature.inputs
+        read = shape_reader(signature, range(len(ports)))
+        return lambda values: self._call(body, read(*map(self._accept, ports, values))[0])
+
+    def _accept(self, port: Port, value: Any) -> _Value:
         stored = stored_on(self._device, value)
         if stored is None:
             return as_array(port, value)
@@ -90,7 +97,7 @@ class GpuModule:
             raise Error(f"input {quote(port.name)} must be {port.type_text}, not {given}")
         return DeviceArray(self._device, stored)
 
-    def call(self, body: Block, inputs: Sequence[_Value]) -> list[_Value]:
+    def _call(self, body: Block, inputs: Sequence[_Value]) -> list[_Value]:
         check_process(self._device)
         results = run_function(body, inputs, partial(self._run, {}))
         if self._keep_on_device:
