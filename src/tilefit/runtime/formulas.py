@@ -32,7 +32,9 @@ class Formulas:
     def _formula(self, index: ix.Expr) -> str:
         match index:
             case ix.Sum(items):
-                products = ("*".join(map(self.value, (k, *atoms))) for atoms, k in items)
+                products = (
+                    "*".join([self.value(k), *map(self.value, atoms)]) for atoms, k in items
+                )
                 return f"sum({tuple_of(products)})"
             case ix.Division(dividend, divisor):
                 operator = "//" if isinstance(index, ix.FloorDiv) else "%"

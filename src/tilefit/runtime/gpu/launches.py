@@ -69,7 +69,7 @@ class SizedGraph:
 
 
 def size_graph(entry: Entry, extents: Sequence[int], largest_allocation: int) -> SizedGraph:
-    shapes = resolve_sizes(entry, extents).outputs
+    shapes = list(resolve_sizes(entry, extents).outputs)
     values = dict(zip(entry.symbols, extents, strict=True))
     launches = [
         Launch(
