@@ -60,7 +60,7 @@ def test_equal_layers_share_a_kernel_and_dead_buffers_are_reused():
         x = net.Tanh(net.MatMul(x, net.weights(64, 64)))
     (kernel,) = kernels(check(net, x))
     assert kernel.launches == 20
-    assert plan_memory(optimized(net.model(x)), Weights()).arena_bytes == 2 * 16 * 64 * 4
+    assert plan_memory(optimized(net.model(x)), Weights(64)).arena_bytes == 2 * 16 * 64 * 4
 
 
 def test_images_become_channels_last():

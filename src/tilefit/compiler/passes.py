@@ -12,6 +12,7 @@ from tilefit.targets.cpu import CpuTarget
 from tilefit.targets.gpu import GpuTarget
 from tilefit.transforms.arrange import arrange_factors
 from tilefit.transforms.attention import fuse_attention
+from tilefit.transforms.attention_operands import arrange_attention
 from tilefit.transforms.axes import split_axes
 from tilefit.transforms.fold import fold
 from tilefit.transforms.fuse import Fusion, fuse
@@ -27,6 +28,7 @@ Passes = dict[str, Callable[[Graph], Graph]]
 
 # The most ops that fusion puts in a kernel, in the order they are tried.
 FUSION_LIMITS = (80, 10, 0)
+_LARGEST_CPU_HEAD = 1024  # a task keeps whole queries and results in scratch
 _OTHER_BINDINGS = 8  # the result, the fault word, and room for pages
 
 
@@ -40,9 +42,11 @@ def _for_cpu(target: CpuTarget, most_fused: int) -> Passes:
     return {
         "fold": fold,
         "inline-views": inline_views,
+        "fuse-attention": partial(fuse_attention, largest_head=_LARGEST_CPU_HEAD),
         "fuse": partial(fuse, limits=Fusion(most_fused)),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
+        "arrange-attention": arrange_attention,
         "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
         "pack-operands": partial(pack_operands, panel_width=partial(panel_width, target=target)),
         "align-small-operands": align_small_operands,

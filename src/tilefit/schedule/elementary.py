@@ -97,6 +97,13 @@ def exp(x: Scalar) -> Scalar:
     )
 
 
+def exp_of_negative(x: Scalar) -> Scalar:
+    """For an f32 up to 0, as in a softmax. What would be subnormal is 0."""
+    fraction, exponent = _exp_parts(x)
+    scale = power_of_two(exponent)
+    return select(x < -87.3, 0, _fma(fraction, scale, scale))
+
+
 def log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     """A positive `x` is `first * 2 ** second`, with the first as near to 1 as can be."""
     dtype, integer, bits = x.dtype, _INTEGER[x.dtype], _FRACTION_BITS[x.dtype]

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilefit.ir.address import points
+from tilefit.ir.address import points, volume
 from tilefit.ir.dtypes import BOOL, F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor
 from tilefit.ir.index import Axis
@@ -77,8 +77,8 @@ def _product_in(node: Node) -> Reduce | None:
 
 
 class _Finder:
-    def __init__(self, graph: Graph) -> None:
-        self.pinned = graph.pinned
+    def __init__(self, graph: Graph, largest_head: int | None) -> None:
+        self.pinned, self.largest_head = graph.pinned, largest_head
         self.producers = {n.result: n for n in graph.nodes if isinstance(n, Compute) and n.is_plain}
         self.readers: defaultdict[Tensor, set[Tensor]] = defaultdict(set)
         for node in graph.nodes:
@@ -115,7 +115,7 @@ class _Finder:
             if running is None or any(x.tensor in path for x in find(Load, value)):
                 continue
             body = rewrite(node.body, {total: running}.get)
-            if _suits_tiles(body, node.axes):
+            if _suits_tiles(Attention.of(body, node.axes), self.largest_head):
                 origins = (o for step in (*path.values(), node) for o in step.origins)
                 return replace(node, body=body, origins=tuple(dict.fromkeys(origins)))
         return node
@@ -235,8 +235,10 @@ def _asks_any_key(total: Reduce, score: Scalar) -> bool:
     return any(test is apply(op, cast(score, dtype), -math.inf) for dtype in (F32, F64))
 
 
-def _suits_tiles(body: Scalar, axes: Sequence[Axis]) -> bool:
-    found = Attention.of(body, axes)
+def _suits_tiles(found: Attention, largest_head: int | None) -> bool:
+    heads = volume(found.dot.axes), volume(found.columns)
+    if largest_head and not all(isinstance(n, int) and 0 < n <= largest_head for n in heads):
+        return False
     sides = (found.query, found.key)
     return (
         points(found.rows) >= _FEWEST_QUERIES
@@ -248,5 +250,6 @@ def _suits_tiles(body: Scalar, axes: Sequence[Axis]) -> bool:
     )
 
 
-def fuse_attention(graph: Graph) -> Graph:
-    return graph.map(_Finder(graph).fused)
+def fuse_attention(graph: Graph, largest_head: int | None = None) -> Graph:
+    """Where there is a `largest_head`, heads must also be static."""
+    return graph.map(_Finder(graph, largest_head).fused)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilefit.schedule.cpu import contraction, map, ordered, row, sort
+from tilefit.schedule.cpu import attention, contraction, map, ordered, row, sort
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Plan
 from tilefit.targets.cpu import CpuTarget
@@ -13,6 +13,7 @@ _FAMILIES = {
     "map": map.candidates,
     "row": row.candidates,
     "contraction": contraction.candidates,
+    "attention": attention.candidates,
     "ordered": ordered.candidates,
     "sort": sort.candidates,
 }

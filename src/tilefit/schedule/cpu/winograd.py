@@ -7,25 +7,24 @@ the sums into results. Transformed weights are four times the size, so they are 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import product
+from functools import cached_property, partial
 
 from tilefit.ir.address import delinearize, spread, volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
-from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, Write
-from tilefit.ir.scalar import Scalar, apply, const, within
+from tilefit.ir.kernel import Buffer, Prefetch, Read, Write
+from tilefit.ir.scalar import Scalar, const, within
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
+from tilefit.schedule.cpu.register_tile import UNROLL, add_products
 from tilefit.schedule.cpu.winograd_transforms import Filtering, combination
 from tilefit.schedule.plan import Plan
 from tilefit.schedule.vectorize import Lanes
 from tilefit.transforms.windows import TAPS, Sliding
 
 _LINE = 16  # elements in a cache line
-_UNROLL = 4
 
 
 @dataclass(frozen=True)
@@ -208,40 +207,40 @@ class _Emitter:
 
     def _multiply(self, block: Index, point: Index, column: Index) -> None:
         """Patches beyond the task's own hold leftovers, whose sums no one reads."""
+        plan, offsets = self.plan, range(0, self.plan.width, self.plan.lanes)
+        for tile in self.builder.loop("tile", plan.tiles, stop=ceildiv(self.own, plan.height)):
+            self._tile(
+                block,
+                point,
+                tile * plan.height,
+                [partial(self._weight, column, offset=x) for x in offsets],
+            )
+
+    def _tile(
+        self, block: Index, point: Index, first: Index, weights: Sequence[Callable[[Index], Read]]
+    ) -> None:
         plan, builder, offsets = self.plan, self.builder, range(0, self.plan.width, self.plan.lanes)
-        for tile in builder.loop("tile", plan.tiles, stop=ceildiv(self.own, plan.height)):
-            patches = [tile * plan.height + n for n in range(plan.height)]
-            sums = {
-                x: builder.let("sum", const(0, F32), plan.lanes) for x in product(patches, offsets)
-            }
-            for _ in builder.when(less(0, block)):
-                for place, total in sums.items():
-                    builder.assign(total, self._sum(point, *place))
+        places = [self._sum(point, first + n, x) for n in range(plan.height) for x in offsets]
+        sums = [
+            [builder.let("sum", const(0, F32), plan.lanes) for _ in offsets]
+            for _ in range(plan.height)
+        ]
+        totals = [total for row in sums for total in row]
+        for _ in builder.when(less(0, block)):
+            for total, place in zip(totals, places, strict=True):
+                builder.assign(total, place)
 
-            def step(
-                channel: Index,
-                patches: list[Index] = patches,
-                sums: dict[tuple[Index, int], Register] = sums,
-            ) -> None:
-                right = self._loaded([self._weight(column, channel, offset) for offset in offsets])
-                for patch in patches:
-                    value = plan.inputs.at(self._input(block, point, patch, channel).address)
-                    left = builder.let("left", value, plan.lanes)
-                    for offset, vector in zip(offsets, right, strict=True):
-                        builder.assign(
-                            sums[patch, offset], apply("fma", left, vector, sums[patch, offset])
-                        )
+        def left(n: int, channel: Index) -> Read:
+            return plan.inputs.at(self._input(block, point, first + n, channel).address)
 
-            count = self._channels(block)
-            for group in builder.loop("k", plan.block // _UNROLL, stop=count // _UNROLL):
-                ahead = self._input(block, point, patches[-1] + 1, group * plan.height * _UNROLL)
-                for line in range(0, plan.height * _UNROLL, _LINE):
-                    builder.add(Prefetch(plan.inputs, ahead.address + line))
-                for n in range(_UNROLL):
-                    step(group * _UNROLL + n)
-            for rest in builder.loop("k", plan.block, count // _UNROLL * _UNROLL, count):
-                step(rest)
-            self._store([self._sum(point, *place) for place in sums], list(sums.values()))
+        def prefetch(group: Index) -> None:
+            ahead = left(plan.height, group * plan.height * UNROLL).address
+            for line in range(0, plan.height * UNROLL, _LINE):
+                builder.add(Prefetch(plan.inputs, ahead + line))
+
+        count = self._channels(block)
+        add_products(builder, sums, left, lambda n, k: weights[n](k), count, plan.block, prefetch)
+        self._store(places, totals)
 
     def _transform_sums(self, patch: Index, panel: Index) -> None:
         plan, builder, (down, across) = self.plan, self.builder, self.plan.filters
