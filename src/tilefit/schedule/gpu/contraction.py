@@ -20,7 +20,8 @@ from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes, planne
 from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
 from tilefit.schedule.gpu.plan import BASE_REGISTERS, GpuPlan, Workgroup, most_threads
 from tilefit.schedule.gpu.product import RegisterTiling, Step, Tiling, Totals
-from tilefit.schedule.gpu.staging import Factor, Pipeline, Staging
+from tilefit.schedule.gpu.staging import Pipeline, Staging
+from tilefit.schedule.gpu.tiles import Factor
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import GpuTarget

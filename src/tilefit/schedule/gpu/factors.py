@@ -14,7 +14,7 @@ from tilefit.ir.scalar import Apply, Const, Scalar, Within, cast, const
 from tilefit.schedule.gpu.matrix_product import matrix_tilings
 from tilefit.schedule.gpu.product import Tiling, register_tilings
 from tilefit.schedule.gpu.reducing import word_type
-from tilefit.schedule.gpu.staging import Factor
+from tilefit.schedule.gpu.tiles import Factor
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.targets.gpu import GpuTarget
 

@@ -15,7 +15,7 @@ from tilefit.ir.workgroup import MatrixProduct, ReadMatrix, WriteMatrix
 from tilefit.schedule.gpu.cost import Rounds
 from tilefit.schedule.gpu.plan import Workgroup
 from tilefit.schedule.gpu.product import Piece, Step, Tiling, Totals
-from tilefit.schedule.gpu.staging import BANK_CHUNKS, Tile
+from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two, stack
 from tilefit.targets.gpu import GpuTarget
 

@@ -17,8 +17,17 @@ def _fits(low: int, high: int) -> bool:
     return I32.lowest <= low and high <= I32.highest
 
 
-def _is_dynamic(index: ix.Index) -> bool:
+def _is_like_an_address(index: ix.Index) -> bool:
+    """Whether only dynamic extents, and no large constant, could take it beyond 32 bits."""
+    parts = [index, *(child for term in find(ix.Expr, index) for child in term.children)]
+    indices = (part for part in parts if isinstance(part, int | ix.Expr))
+    if not all(_fits(k, k) for part in indices for k in ix.terms(part).values()):
+        return False
     return bool(find(ix.Symbol, index, *(each.extent for each in find(ix.Ranged, index))))
+
+
+def _unsigned(word: Scalar) -> Scalar:
+    return const(word.value % 2**32, U32) if isinstance(word, Const) else cast(word, U32)
 
 
 class _Narrowing:
@@ -45,16 +54,17 @@ class _Narrowing:
     def index(self, index: ix.Index) -> Scalar:
         if isinstance(index, int):
             return const(index, I64)
-        if not isinstance(index, ix.Sum) or _fits(*index.interval):
-            if _fits(*index.interval) or _is_dynamic(index):
-                return self.widened(IndexWord(index))
+        is_atom = not isinstance(index, ix.Sum)
+        if _fits(*index.interval) or (is_atom and _is_like_an_address(index)):
+            return self.widened(IndexWord(index))
+        if not isinstance(index, ix.Sum):
             return self.wide_atom(index)
         products = (
             reduce(Scalar.__mul__, map(self.index, atoms), self.index(k))
             for atoms, k in index.items
         )
         value = reduce(Scalar.__add__, products)
-        if _is_dynamic(index) and all(_fits(k, k) for _, k in index.items):
+        if _is_like_an_address(index):
             self.compared[value] = IndexWord(index)
         return value
 
@@ -76,18 +86,11 @@ class _Narrowing:
                 word = self.word(children[0], self.compared)
                 return Dynamic(cast(children[0], I32) if word is None else word, extent)
             case Apply(op) if op in COMPARISONS:
-                words = [
-                    x for child in children if (x := self.word(child, self.compared)) is not None
-                ]
-                if len(words) == 2:
-                    kind = U32 if children[0].dtype is U64 else I32
-                    words = [
-                        const(x.value % 2**32, kind)
-                        if isinstance(x, Const) and kind is U32
-                        else cast(x, kind)
-                        for x in words
-                    ]
-                    return Apply(op, tuple(words), term.dtype)
+                left, right = (self.word(child, self.compared) for child in children)
+                if left is not None and right is not None:
+                    is_signed = children[0].dtype is I64
+                    words = (left, right) if is_signed else (_unsigned(left), _unsigned(right))
+                    return Apply(op, words, term.dtype)
             case Apply("cast"):
                 return self.converted(term, children[0])
         return None

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from tilefit.schedule.gpu import attention, contraction, map, row, streamed_attention, transpose
+from tilefit.schedule.gpu import (
+    contraction,
+    flash_attention,
+    map,
+    row,
+    streamed_attention,
+    transpose,
+)
 from tilefit.schedule.gpu.plan import GpuPlan
 from tilefit.schedule.gpu.serial import OrderedPlan, SortPlan
 from tilefit.schedule.nest import Nest
@@ -30,7 +37,7 @@ def _tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterable[GpuPlan]]:
             yield from contraction.tiers(nest, target)
             yield [map.plain(nest, target)]
         case "attention":
-            yield from attention.tiers(nest, target)
+            yield from flash_attention.tiers(nest, target)
             yield streamed_attention.candidates(nest, target)
             yield [streamed_attention.plain(nest, target)]
         case "ordered":

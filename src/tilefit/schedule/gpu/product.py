@@ -13,7 +13,7 @@ from tilefit.ir.kernel import Buffer
 from tilefit.ir.scalar import Scalar, apply, const
 from tilefit.schedule.gpu.cost import Rounds
 from tilefit.schedule.gpu.plan import Workgroup
-from tilefit.schedule.gpu.staging import BANK_CHUNKS, Element, Tile
+from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Element, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of
 from tilefit.targets.gpu import GpuTarget
 
