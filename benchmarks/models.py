@@ -95,11 +95,14 @@ def convnext_tiny() -> Example:
 
 
 def efficientnet_b0() -> Example:
+    import torch
     from transformers import EfficientNetConfig, EfficientNetForImageClassification
 
     sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
     config = EfficientNetConfig(num_labels=1000, **sizes)
-    return _vision(EfficientNetForImageClassification(config), 1, 224, 224)
+    model = EfficientNetForImageClassification(config)
+    model.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)  # its own is wider than the image
+    return _vision(model, 1, 224, 224)
 
 
 def resnet18() -> Example:
