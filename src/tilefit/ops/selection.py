@@ -116,7 +116,7 @@ def unique(x: Tensor, axis: int, *, is_sorted: bool) -> Unique:
         return apply("ne", one, other) & ~(is_nan(one) & is_nan(other))
 
     is_new = _vector(
-        count, lambda at: within([(at - 1, count)], over(MAX, [width], partial(differs, at)), True)
+        count, lambda at: over(MAX, [width], partial(differs, at)) | (index_value(at) < 1)
     )
     starts = true_positions(is_new)
     found = starts.size
