@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from run import CACHE
 from zoo import MODELS
 
 import tilefit
@@ -96,7 +97,7 @@ def main() -> int:
     parser.add_argument("--target", default="cpu", help="where the models run")
     parser.add_argument("--gpus", nargs="*", default=GPUS, help="what they are compiled for too")
     parser.add_argument("--tokens", type=int, default=50, help="how many a decoder generates")
-    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/tilefit/benchmarks")
+    parser.add_argument("--cache", type=Path, default=CACHE)
     parser.add_argument("--python", default=sys.executable, help="one with torch and transformers")
     options = parser.parse_args()
     folder = options.cache / "zoo"

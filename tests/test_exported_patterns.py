@@ -53,8 +53,8 @@ def test_a_later_op_tells_which_side_of_a_broadcast_wins():
     scores, mask = net.input("scores", (3, "keys")), net.input("mask", (1, "total"))
     y = net.MatMul(net.Softmax(net.Add(scores, mask)), net.input("values", ("keys", 5)))
     assert not find(ix.Broadcast, *extents(net, y))
-    sizes = [{"keys": k, "total": t} for k, t in ((19, 19), (19, 1), (1, 1), (8, 8))]
-    function = tilefit.load(check(net, y, sizes=sizes))
+    lengths = [{"keys": k, "total": t} for k, t in ((19, 19), (19, 1), (1, 1), (8, 8))]
+    function = tilefit.load(check(net, y, sizes=lengths))
     with pytest.raises(tilefit.Error, match="do not broadcast"):
         function(*net.feed(keys=1, total=4))
 
@@ -151,9 +151,9 @@ def test_attention_is_fused_for_gpus(form):
     model = net.model(form(net, net.input("q", ("b", 2, "n", 8)), k, v))
     module = tilefit.compile(model, "vulkan:rdna3")
     assert any(each.name.startswith("attention") and not each.fallback for each in kernels(module))
-    sizes = {"b": 2, "b2": 2, "n": 3, "n2": 3, "m": 5, "m2": 5}
+    usual = {"b": 2, "b2": 2, "n": 3, "n2": 3, "m": 5, "m2": 5}
     stretched = [{"b2": 1, "n2": 1}, {"b": 1, "n": 1, "m2": 1}] * (form is own_mask_extents)
     for changed in ({}, *stretched):
-        inputs = net.feed(**sizes | changed)
+        inputs = net.feed(**usual | changed)
         result = tilefit.load(module, "simulator")(*inputs)
         assert_close([result], onnx_runtime(model, inputs), 2e-3 if form is half_scores else 2e-5)

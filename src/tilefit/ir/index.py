@@ -489,7 +489,10 @@ def evaluate(index: Index, values: Mapping[Symbol, int]) -> int:
     if isinstance(index, Sum):
         return sum(k * math.prod(evaluate(a, values) for a in atoms) for atoms, k in index.items)
     assert isinstance(index, Division | Choice), index
-    result = index.rebuild([evaluate(child, values) for child in index.children])
+    numbers = [evaluate(child, values) for child in index.children]
+    if isinstance(index, Min | Max):  # a decoder's every token comes here, so nothing is proved
+        return min(numbers) if isinstance(index, Min) else max(numbers)
+    result = index.rebuild(numbers)
     assert isinstance(result, int)
     return result
 
