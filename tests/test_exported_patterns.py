@@ -87,6 +87,16 @@ def test_a_real_signal_needs_no_axis_for_its_parts():
     check(net, y, sizes=[{"n": 63}])
 
 
+def test_stacked_recurrences_share_kernels_but_no_symbols():
+    net = Net()
+    x = net.input("x", ("n", "b", 3))
+    for _ in range(2):
+        weights = net.weights(2, 3, 3), net.weights(2, 3, 3)
+        both = net.RNN(x, *weights, hidden_size=3, direction="bidirectional")
+        x = net.ReduceSum(both, [1], keepdims=0)
+    check(net, x, sizes=[{"n": 5, "b": 2}])
+
+
 def scores_of(net, q, k):
     return net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))
 

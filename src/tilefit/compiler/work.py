@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilefit.ir.address import axes_in, volume
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, minimum, total
+from tilefit.ir.index import Index, Symbol, minimum, total
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply
@@ -30,5 +30,9 @@ def bytes_touched(nest: Nest, tensors: Sequence[Tensor]) -> Index:
     counts: dict[Buffer, Index] = dict.fromkeys(nest.buffers, 0)
     for read in find(Read, nest.store, nest.body):
         counts[read.buffer] += volume(axes_in(read))
-    pairs = zip(counts.values(), tensors, strict=False)
-    return total(minimum(count, tensor.size) * tensor.dtype.size for count, tensor in pairs)
+    # Other graphs may share the kernel, and they know only the symbols of its nest.
+    own = set(find(Symbol, nest.store, nest.body, *counts.values()))
+    return total(
+        (minimum(count, x.size) if own.issuperset(find(Symbol, x.size)) else count) * x.dtype.size
+        for count, x in zip(counts.values(), tensors, strict=False)
+    )
