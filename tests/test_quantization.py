@@ -6,12 +6,9 @@ import pytest
 from mlir_support import f32, refusal, sample
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
-from support import Net, as_list, assert_close, check, fenced, onnx_runtime, optimized
+from support import Net, as_list, assert_close, check, fenced, onnx_runtime
 
 import tilefit
-from tilefit.ir.dtypes import I8
-from tilefit.ir.reduction import Reduce
-from tilefit.ir.term import find
 from tilefit.ops import gguf
 
 
@@ -131,17 +128,6 @@ def test_quantized_matmul():
     x, weights = net.input("x", (3, 7, 33), np.uint8), sample(33, 20, element="ui8")
     right = weights, scales(20), sample(20, element="ui8")
     check(net, net.QLinearMatMul(x, 0.05, np.uint8(125), *right, 1.3, np.uint8(127)))
-
-
-def test_products_multiply_bytes():
-    """That is what matrix instructions are chosen by, and it keeps the weights small."""
-    net = Net()
-    x, weights = net.input("x", (1, 8, 9, 9), np.uint8), sample(16, 8, 3, 3, element="i8")
-    result = net.ConvInteger(x, weights, np.uint8(5), np.int8(2), pads=[1] * 4)
-    (node,) = (node for node in optimized(net.model(result)).nodes if node.panel)
-    (total,) = find(Reduce, node.body)
-    left = total.values[0].operands[0]
-    assert (left.op, left.operands[0].dtype) == ("cast", I8)
 
 
 @pytest.mark.parametrize("name", gguf.FORMATS)

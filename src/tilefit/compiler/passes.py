@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from tilefit.ir.dtypes import I8, U8
 from tilefit.ir.graph import Graph
 from tilefit.schedule.cpu.tiles import panel_width
 from tilefit.targets import Target
@@ -16,8 +17,10 @@ from tilefit.transforms.attention_operands import arrange_attention
 from tilefit.transforms.axes import split_axes
 from tilefit.transforms.fold import fold
 from tilefit.transforms.fuse import Fusion, fuse
+from tilefit.transforms.integers import multiply_levels
 from tilefit.transforms.layout import choose_layouts
 from tilefit.transforms.pack import pack_operands
+from tilefit.transforms.simplify import simplify_levels
 from tilefit.transforms.small_operands import align_small_operands
 from tilefit.transforms.split_depth import split_depth
 from tilefit.transforms.split_reductions import FOR_CPUS, for_gpu, split_reductions
@@ -39,16 +42,20 @@ def graph_passes(target: Target, most_fused: int = FUSION_LIMITS[0]) -> Passes:
 
 
 def _for_cpu(target: CpuTarget, most_fused: int) -> Passes:
+    byte_types = (U8, I8) if target.dot == (U8, I8) else (I8, I8)
+    widths = partial(panel_width, target=target)
     return {
         "fold": fold,
         "inline-views": inline_views,
         "fuse-attention": partial(fuse_attention, largest_head=_LARGEST_CPU_HEAD),
+        "multiply-levels": partial(multiply_levels, types=byte_types),
         "fuse": partial(fuse, limits=Fusion(most_fused)),
+        "simplify-levels": partial(simplify_levels, reorder=not target.precise),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
         "arrange-attention": arrange_attention,
         "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
-        "pack-operands": partial(pack_operands, panel_width=partial(panel_width, target=target)),
+        "pack-operands": partial(pack_operands, panel_width=widths, dot=target.dot),
         "align-small-operands": align_small_operands,
     }
 
@@ -62,7 +69,9 @@ def _for_gpu(target: GpuTarget, most_fused: int) -> Passes:
         "fold": fold,
         "inline-views": inline_views,
         "fuse-attention": fuse_attention,
+        "multiply-levels": partial(multiply_levels, types=(I8, I8)),
         "fuse": partial(fuse, limits=fusion),
+        "simplify-levels": partial(simplify_levels, reorder=False),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
         "arrange-factors": partial(arrange_factors, matrix_types=matrix_types),

@@ -1,4 +1,7 @@
-"""Evaluates what depends on constants alone, and computes equal nodes once."""
+"""Evaluates what depends on constants alone, and computes equal nodes once.
+
+Narrow constants are not widened. Their readers get the expression that decodes them.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,18 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from tilefit.ir.address import points
+from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Compute, Graph, Load, Tensor, constant
 from tilefit.ir.index import estimate
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Const, Scalar, keeping_checks
+from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, const, is_costly
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.reference.interpreter import run_node
+from tilefit.transforms.simplify import simplified
+from tilefit.transforms.views import element_at
 
 _ALWAYS_WORTH_STORING = 1024
+_MOST_DECODING_OPS = 16
 
 
 def evaluate(node: Compute) -> Tensor | None:
@@ -24,11 +31,12 @@ def evaluate(node: Compute) -> Tensor | None:
 
 
 def _redirect(
-    body: Scalar, sources: Mapping[Tensor, Tensor], uniform: Mapping[Tensor, Scalar]
+    body: Scalar, sources: Mapping[Tensor, Tensor], inlined: Mapping[Tensor, Compute]
 ) -> Scalar:
     def step(term: Term) -> Scalar | None:
-        if isinstance(term, Load) and term.tensor in uniform:
-            return keeping_checks(uniform[term.tensor], [rewrite(i, step) for i in term.indices])
+        if isinstance(term, Load) and term.tensor in inlined:
+            node = inlined[term.tensor]
+            return element_at(node, node.body, tuple(rewrite(i, step) for i in term.indices))
         if isinstance(term, Load) and term.tensor in sources:
             return sources[term.tensor][[rewrite(index, step) for index in term.indices]]
         return None
@@ -43,17 +51,62 @@ def _only_spreads(node: Compute) -> bool:
     return points(node.axes) > operands + allowance and not find(Reduce, node.body)
 
 
+def _spreads_a_constant(node: Compute) -> bool:
+    return (
+        isinstance(node.body, Load)
+        and node.result.dtype is node.body.tensor.dtype
+        and _only_spreads(node)
+    )
+
+
+def _decodes(node: Compute) -> bool:
+    """Whether it makes a narrow constant larger, in a few cheap steps."""
+    source, steps = max(node.operands, key=lambda x: estimate(x.size)), find(Apply, node.body)
+    if source.dtype.size >= 4 or source.dtype is BOOL or find(Reduce, node.body):
+        return False
+    is_cheap = len(steps) <= _MOST_DECODING_OPS and not any(map(is_costly, steps))
+    return is_cheap and estimate(node.result.bytes) > estimate(source.bytes)
+
+
+def _without_uniform_loads(body: Scalar) -> Scalar:
+    """Zero points, above all, are often the same for every channel."""
+
+    def step(term: Term) -> Scalar | None:
+        if not isinstance(term, Load) or (data := term.tensor.data) is None:
+            return None
+        first = data.flat[0]
+        is_uniform = term.dtype.is_integer and first == data.flat[-1] and (data == first).all()
+        return const(int(first), term.dtype) if is_uniform else None
+
+    return simplified(rewrite(body, step))
+
+
+def _inlined(node: Compute) -> Compute | None:
+    """The node, if its readers had better compute it from constants than load it."""
+    if not node.is_plain or find(Dynamic, node.body):
+        return None
+    if isinstance(node.body, Const):
+        return node if node.result.dtype is node.body.dtype else None
+    if not node.operands or any(operand.data is None for operand in node.operands):
+        return None
+    if _spreads_a_constant(node):
+        return node
+    return replace(node, body=_without_uniform_loads(node.body)) if _decodes(node) else None
+
+
 def fold(graph: Graph) -> Graph:
     sources: dict[Tensor, Tensor] = {}
     first: dict[Hashable, Tensor] = {}
-    uniform: dict[Tensor, Scalar] = {}
+    inlined: dict[Tensor, Compute] = {}
     bases = {node.base for node in graph.nodes}
 
     def visit(node: Compute) -> Compute:
         # The node stays, in case it is pinned or a base. Otherwise it ends up unused.
-        node = replace(node, body=_redirect(node.body, sources, uniform))
-        if isinstance(node.body, Const) and node.is_plain and node.result.dtype is node.body.dtype:
-            uniform[node.result] = node.body
+        node = replace(node, body=_redirect(node.body, sources, inlined))
+        if formula := _inlined(node):
+            inlined[node.result] = formula
+            if node.operands:
+                return node
         base = node.base and sources.get(node.base, node.base)
         key = (node.result.dtype, node.result.shape, node.indices, node.body, base)
         same = first.get(key) or (

@@ -19,6 +19,7 @@ from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.transforms.attention import is_attention
 from tilefit.transforms.axes import becomes_affine, respace_body, split_node
 from tilefit.transforms.recognize import contraction
+from tilefit.transforms.simplify import BYTES
 from tilefit.transforms.views import element_at
 
 _MOST_DIVISIONS = 12
@@ -65,9 +66,14 @@ class _Fuser:
         self.after_reduction: set[Tensor] = set()
         # Of those, the ones that spread a row's statistics back over it, as `x - mean` does.
         self.normalizing: set[Tensor] = set()
-        for node in graph.nodes:
+        # The number of the last reduction that each tensor comes from.
+        self.latest: dict[Tensor, int] = {}
+        for number, node in enumerate(graph.nodes):
             if isinstance(node, Compute):
                 self._classify(node)
+                earlier = (self.latest.get(tensor, -1) for tensor in node.operands)
+                reduces = find(Reduce, node.body)
+                self.latest[node.result] = number if reduces else max(earlier, default=-1)
 
     def _classify(self, node: Compute) -> None:
         sources = [tensor for tensor in node.operands if tensor.data is None]
@@ -144,6 +150,9 @@ class _Fuser:
             is_factor = use.group.contracts and use.in_reduction
             if is_factor and (has_other_host or copies > 1 or is_kept):
                 return False
+            is_byte = node.result.dtype in BYTES and has_other_host
+            if is_byte and self.latest[node.result] < self.latest[use.group.root.result]:
+                return False  # its reduction will be stored, and this is the smallest form of it
             is_spread = points(axes_in(use.load)) < points(use.group.root.axes)
             if is_spread and node.loads and not (has_other_host and copies == 1):
                 return False

@@ -8,9 +8,9 @@ from tilefit.errors import Location
 from tilefit.ir.address import axes_over
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Compute, Graph, Node, Tensor, plain_compute
-from tilefit.ir.index import Axis, Shape
+from tilefit.ir.index import Axis, FloorDiv, Index, Shape, ceildiv
 from tilefit.ir.scalar import Scalar
-from tilefit.ir.term import substitute
+from tilefit.ir.term import find, rewrite, substitute
 from tilefit.transforms.fold import evaluate
 
 
@@ -39,6 +39,26 @@ class Outliner:
                 self.nodes.append(then(node))
             self._stored[body, shape] = folded or node.result
         return self._stored[body, shape]
+
+    def looked_up(self, value: Scalar, axes: Sequence[Axis]) -> Scalar:
+        """`value`, read from a tensor that has each of its values once."""
+        value, keys = coarsened(value, axes)
+        return self.store(value, list(keys))[list(keys.values())]
+
+
+def coarsened(value: Scalar, axes: Sequence[Axis]) -> tuple[Scalar, dict[Axis, Index]]:
+    """`value` over the axes that change it. One that it sees only as `axis // n` gets shorter."""
+    keys: dict[Axis, Index] = {}
+    for axis in (axis for axis in axes if axis in value.free):
+        for quotient in (x for x in find(FloorDiv, value) if x.dividend is axis):
+            shorter = Axis(f"{axis.name}c", ceildiv(axis.extent, quotient.divisor))
+            simpler = rewrite(value, {quotient: shorter}.get)
+            if axis not in simpler.free:
+                value, keys[shorter] = simpler, quotient
+                break
+        else:
+            keys[axis] = axis
+    return value, keys
 
 
 def rewrite_nodes(graph: Graph, change: Callable[[Compute, Outliner], Compute]) -> Graph:

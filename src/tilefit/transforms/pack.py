@@ -1,6 +1,6 @@
 """Lays out the operands of contractions as their inner loop reads them.
 
-The right operand becomes panels: (batch, panel, depth, column). Weights are packed now, and
+The right operand becomes panels. Weights are packed now, and
 anything else by a kernel of its own, which also computes any prologue that was fused there.
 """
 
@@ -13,7 +13,6 @@ from tilefit.ir import index as ix
 from tilefit.ir.address import (
     axes_in,
     axes_over,
-    axis,
     contiguous_run,
     only_axes,
     outermost_first,
@@ -25,31 +24,60 @@ from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.reduction import SUM, reduce
-from tilefit.ir.scalar import Const, Dynamic, Scalar, within
+from tilefit.ir.scalar import Const, Dynamic, Scalar, cast, within
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.transforms.axes import respace
 from tilefit.transforms.outline import Outliner, rewrite_nodes
+from tilefit.transforms.pack_bytes import in_groups
+from tilefit.transforms.panels import Panels, stays_narrow
 from tilefit.transforms.recognize import Contraction, contraction, main_address, main_load
 
 _GOOD_RUN = 16
 
 
-def pack_operands(graph: Graph, panel_width: Callable[[Contraction], int]) -> Graph:
+def pack_operands(
+    graph: Graph, panel_width: Callable[[Contraction, int], int], dot: tuple[DType, DType] | None
+) -> Graph:
+    """`panel_width` is also told how many elements of the depth one instruction takes."""
+
     def pack(node: Compute, outliner: Outliner) -> Compute:
         found = contraction(node)
         if found is None:
             return node
         found = _facing_the_store(found, node)
-        width = panel_width(found)
-        lhs = with_depth_innermost(found, outliner)
-        depth = outermost_first(found.total.axes, main_address(lhs))
+        grouped = dot and in_groups(found, dot, outliner)
+        width = panel_width(grouped or found, points(grouped.total.axes[-1:]) if grouped else 1)
         column = Axis("n", volume(found.columns))
         merge = spread(column, found.columns)
-        rhs = _panels(substitute(found.rhs, merge), found.batch, column, depth, width, outliner)
-        body = rewrite(node.body, {found.total: reduce(SUM, depth, (lhs * rhs,))}.get)
+        if grouped:
+            lhs, depth = grouped.lhs, grouped.total.axes
+            panels = Panels(found.batch, column, depth, width, outliner)
+            rhs = panels.whole(substitute(grouped.rhs, merge), depth[-1:])
+        else:
+            lhs, rhs = with_depth_innermost(found, outliner), substitute(found.rhs, merge)
+            depth = outermost_first(found.total.axes, main_address(lhs))
+            if is_narrow := stays_narrow(rhs, [column]):
+                lhs, rhs, depth = _with_blocks_joined(lhs, rhs, depth)
+            panels = Panels(found.batch, column, depth, width, outliner)
+            rhs = panels.piece_by_piece(rhs) if is_narrow else panels.whole(rhs)
+        term = cast(lhs, found.total.dtype) * cast(rhs, found.total.dtype)
+        body = rewrite(node.body, {found.total: reduce(SUM, depth, (term,))}.get)
         return respace(replace(node, body=body, panel=width), merge, [column])
 
     return rewrite_nodes(graph, pack)
+
+
+def _with_blocks_joined(
+    lhs: Scalar, rhs: Scalar, depth: tuple[Axis, ...]
+) -> tuple[Scalar, Scalar, tuple[Axis, ...]]:
+    """Blocks that share a scale, and fields that share a byte, would cut the inner loop short."""
+    run = contiguous_run(main_address(lhs), depth)
+    seen = {len(access.free.intersection(run)) for access in find(Load, rhs)}
+    if seen <= {0, len(run)} or depth[-len(run) :] != run:
+        return lhs, rhs, depth
+    joined = Axis(run[-1].name, volume(run))
+    at = spread(joined, run)
+    return substitute(lhs, at), substitute(rhs, at), (*depth[: -len(run)], joined)
 
 
 def _facing_the_store(found: Contraction, node: Compute) -> Contraction:
@@ -70,22 +98,6 @@ def _facing_the_store(found: Contraction, node: Compute) -> Contraction:
     return Contraction.of(
         found.total, found.rhs, found.lhs, outermost_first(node.axes, node.address)
     )
-
-
-def _panels(
-    rhs: Scalar,
-    batch: tuple[Axis, ...],
-    column: Axis,
-    depth: tuple[Axis, ...],
-    width: int,
-    outliner: Outliner,
-) -> Scalar:
-    panel, lane = axis("panel", ix.ceildiv(column.extent, width)), Axis("lane", width)
-    position = panel * width + lane
-    padded = within([(position, column.extent)], substitute(rhs, {column: position}), 0)
-    which = [column // width] if isinstance(panel, Axis) else []
-    packed = outliner.store(padded, only_axes((*batch, panel, *depth, lane)))
-    return packed[*batch, *which, *depth, column % width]
 
 
 def with_depth_innermost(

@@ -44,7 +44,8 @@ def _is_slow(value: Scalar, vector: tuple[Axis, ...]) -> bool:
     varying = [access for access in find(Load, value) if not access.free.isdisjoint(vector)]
     if any(contiguous_run(access.address, vector) != vector for access in varying):
         return True
-    return bool(varying) and any(map(is_costly, walk(value)))
+    is_decoded = is_constant(value) and not isinstance(value, Load)
+    return bool(varying) and (is_decoded or any(map(is_costly, walk(value))))
 
 
 def _is_free(value: Scalar, axes: tuple[Axis, ...]) -> bool:

@@ -3,16 +3,19 @@
 A tile broadcasts scalars from `height` rows of the left operand against one panel of the right.
 The depth falls into segments: stretches of its innermost axis, one for each tap of a window. In a
 segment each row is a plain pointer, aimed at a row of fill values if the tap lies in the padding.
-A left operand that is more than a load is first computed into scratch.
+A left operand that is more than a load is first computed into scratch. Narrow weights are
+decoded in registers if one tile holds all the rows, and else into scratch, once for a task's tiles.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from tilefit.ir.address import axes_in, delinearize, spread, volume
+from tilefit.ir.address import delinearize, spread, volume
+from tilefit.ir.dtypes import BOOL
 from tilefit.ir.index import (
     Axis,
     Index,
@@ -25,17 +28,18 @@ from tilefit.ir.index import (
     stride_along,
 )
 from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
-from tilefit.ir.scalar import Const, Dynamic, Within, apply, const
-from tilefit.ir.term import find, rewrite, substitute
+from tilefit.ir.scalar import Scalar, Within, const
+from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
 from tilefit.schedule.cpu import tiles, winograd_tiles
+from tilefit.schedule.cpu.factors import Factors
 from tilefit.schedule.cpu.map import plain_plan
 from tilefit.schedule.cpu.sweep import Vector, op_cycles, sweep
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Plan
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
-from tilefit.transforms.recognize import Contraction, packed_contraction
+from tilefit.transforms.recognize import Contraction
 from tilefit.transforms.windows import sliding
 
 _UNROLL = 4
@@ -44,7 +48,7 @@ _MOST_STAGED_DEPTH = 512
 
 @dataclass(frozen=True)
 class ContractionPlan(Plan):
-    found: Contraction
+    factors: Factors
     lanes: int
     height: int  # rows in a tile
     width: int  # columns in a panel
@@ -57,15 +61,34 @@ class ContractionPlan(Plan):
     def describe(self) -> str:
         block = (self.tiles * self.height, self.panels * self.width, self.segment * self.segments)
         text = f"tiles of {self.height}x{self.width}, blocks of {'x'.join(map(str, block))}"
-        return f"contraction: {text}" + ", staged" * self.is_staged
+        notes = {"staged": self.is_staged, "narrow weights": self.factors.is_decoded}
+        notes[f"dots of {self.factors.group}"] = self.factors.group > 1
+        return f"contraction: {text}" + "".join(
+            f", {note}" for note, holds in notes.items() if holds
+        )
 
     def cycles(self) -> Index:
         work = volume(self.found.total.axes) + 2 * op_cycles(self.nest.body)
         return volume(self.nest.axes) * work // (2 * self.lanes)
 
-    @cached_property
+    @property
+    def found(self) -> Contraction:
+        return self.factors.found
+
+    @property
     def direct(self) -> Within | None:
-        return _direct_operand(self.found)
+        return self.factors.direct
+
+    @cached_property
+    def shares_weights(self) -> Scalar:
+        """The condition under which several tiles use the weights that are decoded."""
+        is_shared = less(self.height, volume(self.found.rows))
+        return is_shared if self.factors.is_decoded else const(False, BOOL)
+
+    @cached_property
+    def widened(self) -> Buffer:
+        """A panel of decoded weights, in one block of depth."""
+        return Buffer("widened", self.found.total.dtype, self.segments * self.segment * self.width)
 
     @property
     def is_staged(self) -> bool:
@@ -94,35 +117,25 @@ class ContractionPlan(Plan):
     def rows(self) -> Buffer:
         """A task's share of the left operand if that is staged, and else one row of padding."""
         count = self.tiles * self.height * self.segments if self.is_staged else 1
-        return Buffer("rows", self.found.total.dtype, count * self.row_pitch)
+        return Buffer("rows", self.found.lhs.dtype, count * self.row_pitch * self.factors.group)
 
     @property
     def row_pitch(self) -> int:
         return -(-self.segment // self.lanes) * self.lanes
 
     def scratch(self) -> tuple[Buffer, ...]:
-        return (self.sums, self.rows) if self.is_staged or self.is_padded else (self.sums,)
+        rows = [self.rows] * (self.is_staged or self.is_padded)
+        widened = [self.widened] * (self.shares_weights is not const(False, BOOL))
+        return self.sums, *rows, *widened
 
     def emit(self, builder: KernelBuilder) -> None:
         _Emitter(self, builder).task()
 
 
-def _direct_operand(found: Contraction) -> Within | None:
-    """The left operand as a guarded read, if a pointer can walk it through a segment."""
-    lhs, inner = found.lhs, found.total.axes[-1]
-    guard = found.guarded_lhs
-    if not isinstance(guard.value, Read) or not isinstance(guard.fill, Const) or find(Dynamic, lhs):
-        return None
-    stride = stride_along(guard.value.address, inner)
-    if stride is None or (guard.bounds and stride != 1):
-        return None
-    return None if any(inner in axes_in(index) for index, _ in guard.bounds) else guard
-
-
 class _Emitter:
     def __init__(self, plan: ContractionPlan, builder: KernelBuilder) -> None:
         self.plan, self.builder, self.found = plan, builder, plan.found
-        self.lanes = Lanes(builder, plan.lanes)
+        self.factors, self.lanes = plan.factors, Lanes(builder, plan.lanes)
         (self.column,), self.inner = self.found.columns, self.found.total.axes[-1]
         self.row_count = volume(self.found.rows)
         self.tile_count = ceildiv(self.row_count, plan.height)
@@ -138,16 +151,22 @@ class _Emitter:
     def task(self) -> None:
         plan, builder = self.plan, self.builder
         if plan.direct is not None and plan.is_padded:
+            fill, count = self.lanes.value(plan.direct.fill), plan.lanes * self.factors.group
             for vector in builder.loop("v", plan.row_pitch // plan.lanes):
-                builder.add(
-                    Write(Read(plan.rows, vector * plan.lanes, plan.lanes, None), plan.direct.fill)
-                )
+                builder.add(Write(Read(plan.rows, vector * count, count, None), fill))
         for block in builder.loop("block", plan.blocks):
             if plan.is_staged:
                 self._stage(block)
             for panel in builder.block_of("panel", self.panel_count, self.across, plan.panels):
+                for _ in builder.when(plan.shares_weights):
+                    self._widen(block, panel)
                 for tile in builder.block_of("tile", self.tile_count, self.down, plan.tiles):
-                    self._tile_of_any_height(block, panel, tile, self._heights())
+                    any_height = partial(self._tile_of_any_height, block, panel, tile)
+                    builder.branch(
+                        plan.shares_weights,
+                        partial(any_height, self._heights(), is_widened=True),
+                        partial(any_height, self._heights(), is_widened=False),
+                    )
                     finish = partial(self._epilogue, panel, tile)
                     builder.branch(less(plan.blocks - 2, block), finish)
 
@@ -160,13 +179,13 @@ class _Emitter:
         return [rest, height] if is_wasteful else [height]
 
     def _tile_of_any_height(
-        self, block: Index, panel: Index, tile: Index, heights: list[int]
+        self, block: Index, panel: Index, tile: Index, heights: list[int], *, is_widened: bool
     ) -> None:
         shortest, *taller = heights
         self.builder.branch(
             less(self.row_count - tile * self.plan.height, shortest + 1) if taller else less(0, 1),
-            partial(self._tile, block, panel, tile, shortest),
-            partial(self._tile_of_any_height, block, panel, tile, taller),
+            partial(self._tile, block, panel, tile, shortest, is_widened=is_widened),
+            partial(self._tile_of_any_height, block, panel, tile, taller, is_widened=is_widened),
         )
 
     def _segments(self, block: Index) -> Iterator[tuple[Index, dict[Axis, Index], Index]]:
@@ -200,7 +219,7 @@ class _Emitter:
         self, row: Index, slot: Index, start: dict[Axis, Index]
     ) -> tuple[Buffer, Index]:
         """A view of one row of the left operand in one segment, and its stride."""
-        plan, view = self.plan, Buffer(self.builder.name("row"), self.found.total.dtype)
+        plan, view = self.plan, Buffer(self.builder.name("row"), self.found.lhs.dtype)
         if plan.direct is None:
             self.builder.add(View(view, plan.rows, self._staged_at(row, slot)))
             return view, 1
@@ -216,7 +235,9 @@ class _Emitter:
         slot = 0 if plan.blocks == 1 else panel % plan.panels * plan.tiles + tile % plan.tiles
         return slot * plan.height * plan.width
 
-    def _tile(self, block: Index, panel: Index, tile: Index, height: int) -> None:
+    def _tile(
+        self, block: Index, panel: Index, tile: Index, height: int, *, is_widened: bool
+    ) -> None:
         plan, builder, zero = self.plan, self.builder, const(0, self.found.total.dtype)
         columns = range(0, plan.width, plan.lanes)
         sums = [[builder.let("sum", zero, plan.lanes) for _ in columns] for _ in range(height)]
@@ -236,58 +257,87 @@ class _Emitter:
         rows = [minimum(tile * plan.height + r, self.row_count - 1) for r in range(height)]
         for slot, start, length in self._segments(block):
             pointers = [self._row_pointer(row, slot, start) for row in rows]
-            rhs = substitute(self.found.rhs, self.batch | start | {self.column: panel * plan.width})
-            assert isinstance(rhs, Read)
-            step = partial(self._multiply, sums, pointers, rhs)
-            ahead = self._prefetch_start(block, panel, tile, slot, rhs)
-            for group in builder.loop("k", ceildiv(plan.segment, _UNROLL), stop=length // _UNROLL):
-                if plan.prefetch:
-                    builder.add(Prefetch(rhs.buffer, ahead + group * self._prefetch_step))
-                for k in range(_UNROLL):
-                    step(group * _UNROLL + k)
-            for rest in builder.loop("k", plan.segment, length // _UNROLL * _UNROLL, length):
-                step(rest)
+            right = self._right_operand(panel, slot, start, is_widened=is_widened)
+            for k in self._steps(length, self._prefetcher(block, panel, tile, start)):
+                self._multiply(sums, pointers, right, k)
         for total, place in places.items():
             builder.add(Write(place, total))
+
+    def _right_operand(
+        self, panel: Index, slot: Index, start: dict[Axis, Index], *, is_widened: bool
+    ) -> Callable[[Index, int], Scalar]:
+        """Gives a vector of a segment, by its step and its first column in the panel."""
+        plan, group = self.plan, self.factors.group
+        at = self.batch | start | {self.column: panel * plan.width}
+        first = slot * plan.segment * plan.width
+        rhs = plan.widened.at(first) if is_widened else substitute(self.found.rhs, at)
+
+        def read(k: Index, column: int) -> Scalar:
+            if isinstance(rhs, Read):
+                address = rhs.address + (k * plan.width + column) * group
+                return self.factors.ready(Read(rhs.buffer, address, plan.lanes * group, None))
+            lane = at[self.column] + column + self.lanes.lane
+            place = at | {self.inner: at[self.inner] + k, self.column: lane}
+            return self.lanes.value(substitute(self.found.rhs, place))
+
+        return read
+
+    def _widen(self, block: Index, panel: Index) -> None:
+        plan = self.plan
+        for slot, start, length in self._segments(block):
+            right = self._right_operand(panel, slot, start, is_widened=False)
+            for k in self._steps(length):
+                for column in range(0, plan.width, plan.lanes):
+                    address = (slot * plan.segment + k) * plan.width + column
+                    place = Read(plan.widened, address, plan.lanes, None)
+                    self.builder.add(Write(place, right(k, column)))
+
+    def _steps(
+        self, length: Index, each_round: Callable[[Index], None] = lambda _: None
+    ) -> Iterator[Index]:
+        segment, whole = self.plan.segment, length // _UNROLL
+        for number in self.builder.loop("k", segment // _UNROLL, stop=whole):
+            each_round(number)
+            yield from (number * _UNROLL + k for k in range(_UNROLL))
+        if isinstance(length, int):
+            yield from range(length - length % _UNROLL, length)
+        else:
+            yield from self.builder.loop("k", segment, whole * _UNROLL, length)
 
     def _multiply(
         self,
         sums: Sequence[Sequence[Register]],
         pointers: Sequence[tuple[Buffer, Index]],
-        rhs: Read,
+        right: Callable[[Index, int], Scalar],
         k: Index,
     ) -> None:
-        plan, builder = self.plan, self.builder
-        first = rhs.address + k * plan.width
+        plan, builder, group = self.plan, self.builder, self.factors.group
         columns = range(0, plan.width, plan.lanes)
-        right = [
-            builder.let("right", Read(rhs.buffer, first + c, plan.lanes, None)) for c in columns
-        ]
+        vectors = [builder.let("right", right(k, c), plan.lanes * group) for c in columns]
         for row, (view, stride) in zip(sums, pointers, strict=True):
-            left = builder.let("left", Read(view, k * stride, 1, None), plan.lanes)
-            for total, vector in zip(row, right, strict=True):
-                builder.assign(total, apply("fma", left, vector, total))
+            read = Read(view, k * stride, group, None)
+            left = builder.let("left", read, plan.lanes if group == 1 else group)
+            for total, vector in zip(row, vectors, strict=True):
+                builder.assign(total, self.factors.multiply_add(left, vector, total))
 
-    @property
-    def _prefetch_step(self) -> int:
+    def _prefetcher(
+        self, block: Index, panel: Index, tile: Index, start: dict[Axis, Index]
+    ) -> Callable[[Index], None]:
         """The tiles of a task share out the next panel, which hides the wait for memory."""
-        return min(
-            -(-self.plan.width * _UNROLL // self.plan.tiles), 64 // self.found.total.dtype.size
-        )
-
-    def _prefetch_start(
-        self, block: Index, panel: Index, tile: Index, slot: Index, rhs: Read
-    ) -> Index:
-        plan = self.plan
-        panel_size = volume(self.found.total.axes) * plan.width
-        block_size = plan.segments * plan.segment * plan.width
+        plan, weights, pitch = self.plan, self.factors.weights, self.factors.pitch
+        if weights is None or not plan.prefetch:
+            return lambda _: None
+        step = min(math.ceil(pitch * _UNROLL / plan.tiles), 64 // weights.dtype.size)
+        panel_size = volume(self.found.total.axes) * pitch.numerator // pitch.denominator
+        block_size = int(plan.segments * plan.segment * pitch)
         # After a task's last panel comes its first, in the next block of depth.
         wraps = clamp(panel % plan.panels + 2 - plan.panels, 0, 1) * clamp(
             plan.blocks - 1 - block, 0, 1
         )
-        next_panel = panel_size + wraps * (block_size - plan.panels * panel_size)
-        share = tile % plan.tiles * (plan.segment // _UNROLL) * self._prefetch_step
-        return rhs.address + next_panel + share
+        here = substitute(weights.address, self.batch | start | {self.column: panel * plan.width})
+        ahead = here + panel_size + wraps * (block_size - plan.panels * panel_size)
+        ahead += tile % plan.tiles * (plan.segment // _UNROLL) * step
+        return lambda number: self.builder.add(Prefetch(weights.buffer, ahead + number * step))
 
     def _epilogue(self, panel: Index, tile: Index) -> None:
         plan, builder, lanes = self.plan, self.builder, self.lanes
@@ -327,14 +377,18 @@ class _Emitter:
 
 
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
-    found, width = packed_contraction(nest.body, nest.axes), nest.panel
+    steps, factors = Factors.of(nest)
+    found, width = factors.found, nest.panel
     assert width is not None
     if not target.precise and (window := sliding(found)):
         yield from winograd_tiles.candidates(nest, window, target)
     total = found.total
     sizes, lanes = tiles.Sizes.of(found), target.lanes(total.dtype)
+    if factors.is_decoded:
+        sizes = replace(sizes, decoding=(1 + op_cycles(found.rhs)) / lanes)
+    target = tiles.for_groups(target, factors.group)
     depth = tiles.depth_block(sizes, width, target)
-    if _direct_operand(found) is None:
+    if factors.direct is None:
         depth = min(depth, _MOST_STAGED_DEPTH)
     *taps, inner = total.axes
     segment = depth
@@ -349,6 +403,6 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
         work = cycles(height) * sizes.batch * sizes.columns / width
         shape = tiles.task_shape(sizes, height, width, segment * segments, work, target)
         yield ContractionPlan(
-            nest, found, lanes, height, width, segment, segments, *shape, prefetch
+            steps, factors, lanes, height, width, segment, segments, *shape, prefetch
         )
     yield plain_plan(nest)

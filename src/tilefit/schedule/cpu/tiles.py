@@ -6,7 +6,7 @@ Costs are cycles on a core that, each cycle, starts two vector multiply-adds and
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilefit.ir.address import points
 from tilefit.targets.cpu import CpuTarget
@@ -34,6 +34,7 @@ class Sizes:
     columns: int
     depth: int
     element_bytes: int
+    decoding: float = 0  # cycles for a weight, which each task pays
 
     @staticmethod
     def of(found: Contraction) -> Sizes:
@@ -65,8 +66,14 @@ def panel_cycles(sizes: Sizes, height: int, vectors: int) -> float:
     return whole * tile_cycles(height, vectors, sizes.depth) + last
 
 
-def panel_width(found: Contraction, target: CpuTarget) -> int:
+def for_groups(target: CpuTarget, group: int) -> CpuTarget:
+    """The products of pairs are added by a second instruction, so they need a register."""
+    return replace(target, has_fma=False) if group == 2 else target
+
+
+def panel_width(found: Contraction, group: int, target: CpuTarget) -> int:
     sizes, lanes = Sizes.of(found), target.lanes(found.total.dtype)
+    sizes, target = replace(sizes, depth=ceil_div(sizes.depth, group)), for_groups(target, group)
 
     def cycles(vectors: int) -> float:
         best = min(panel_cycles(sizes, h, vectors) for h in fitting_heights(vectors, target))
@@ -93,6 +100,7 @@ def task_shape(
         rows_fit = rows * min(depth, sizes.depth) * sizes.element_bytes <= target.l2_bytes // 2
         rereads = sizes.rows * (across if rows_fit else panels) + sizes.columns * down
         traffic = sizes.batch * rereads * depth_bytes / _OUTER_CACHE_BYTES_PER_CYCLE
+        traffic += sizes.batch * sizes.columns * down * sizes.depth * sizes.decoding
         tasks = sizes.batch * down * across
         idle = cycles / tasks * _THREADS_TO_FEED / 2  # at the end, each waits for half a task
         sums_fit = rows * columns * sizes.element_bytes <= target.l2_bytes // 4

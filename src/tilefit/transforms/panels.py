@@ -1,0 +1,104 @@
+"""The right operand of a contraction as panels: (batch, panel, depth, column).
+
+Narrow weights stay narrow. Each tensor that they are made of gets panels of its own, and the
+expression that decodes them is left for the kernel.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from tilefit.ir.address import axes_in, axis, only_axes, points
+from tilefit.ir.dtypes import BF16, BOOL, F16, I32, U8, DType
+from tilefit.ir.graph import Load
+from tilefit.ir.index import Axis, ceildiv
+from tilefit.ir.scalar import Dynamic, IndexValue, Scalar, Within, cast, const, within
+from tilefit.ir.term import Term, find, rewrite, substitute, walk
+from tilefit.ops.quantization import bit_field
+from tilefit.transforms.outline import Outliner, coarsened
+from tilefit.transforms.recognize import is_constant, main_load
+from tilefit.transforms.simplify import simplified
+
+_FEWEST_NARROW_WEIGHTS = 4096
+
+
+def stays_narrow(rhs: Scalar, columns: Sequence[Axis]) -> bool:
+    weights = main_load(rhs)
+    if weights is None or not is_constant(rhs) or find(Dynamic, rhs):
+        return False
+    outside = walk(rhs, prune=lambda term: isinstance(term, Within))
+    if any(isinstance(x, IndexValue) and not x.free.isdisjoint(columns) for x in outside):
+        return False
+    dtype = weights.tensor.dtype
+    is_narrow = dtype.size < rhs.dtype.size and dtype is not BOOL
+    return is_narrow and points(axes_in(rhs)) >= _FEWEST_NARROW_WEIGHTS
+
+
+@dataclass(frozen=True)
+class Panels:
+    batch: tuple[Axis, ...]
+    column: Axis
+    depth: tuple[Axis, ...]
+    width: int
+    outliner: Outliner
+
+    def whole(self, value: Scalar, group: Sequence[Axis] = ()) -> Scalar:
+        """The members of a group, which is part of the depth, lie together."""
+        depth = [each for each in self.depth if each not in group]
+        return self._stored(value, self.batch, depth, group)
+
+    def piece_by_piece(self, value: Scalar) -> Scalar:
+        def step(term: Term) -> Scalar | None:
+            if not isinstance(term, Load | Within):
+                return None
+            if self.column not in term.free:
+                return term
+            dtype = _stored_type(term)
+            is_dense = self.depth[-1] in coarsened(term, self.depth)[1]
+            if dtype.is_integer and dtype.width < 8 and is_dense:
+                return self._in_fields(term, dtype)
+            return self._own_panels(term, dtype)
+
+        return simplified(rewrite(value, step))
+
+    def _own_panels(self, value: Scalar, dtype: DType) -> Scalar:
+        """Over only the axes that change it, such as the blocks that share a scale."""
+        value, keys = coarsened(value, self.depth)
+        batch = [each for each in self.batch if each in value.free]
+        return substitute(self._stored(value, batch, list(keys), (), dtype), keys)
+
+    def _in_fields(self, value: Scalar, dtype: DType) -> Scalar:
+        """Neighbours along the depth share a byte."""
+        inner, each, lowest = self.depth[-1], 8 // dtype.width, int(dtype.lowest)
+        places = [inner // each * each + n for n in range(each)]
+        values = (within([(k, inner.extent)], substitute(value, {inner: k}), 0) for k in places)
+        fields = (cast(x, I32) - lowest << n * dtype.width for n, x in enumerate(values))
+        octet = self._own_panels(cast(reduce(operator.or_, fields), U8), U8)
+        return cast(bit_field(octet, inner % each, dtype.width) + lowest, dtype.compute)
+
+    def _stored(
+        self,
+        value: Scalar,
+        batch: Sequence[Axis],
+        depth: Sequence[Axis],
+        group: Sequence[Axis],
+        dtype: DType | None = None,
+    ) -> Scalar:
+        column, width = self.column, self.width
+        panel, lane = axis("panel", ceildiv(column.extent, width)), Axis("lane", width)
+        position = panel * width + lane
+        padded = within([(position, column.extent)], substitute(value, {column: position}), 0)
+        which = [column // width] if isinstance(panel, Axis) else []
+        axes = only_axes((*batch, panel, *depth, lane, *group))
+        packed = self.outliner.store(padded, axes, dtype=dtype)
+        return packed[*batch, *which, *depth, column % width, *group]
+
+
+def _stored_type(term: Load | Within) -> DType:
+    if isinstance(term, Load):
+        return term.tensor.dtype
+    dtype = term.value.tensor.dtype if isinstance(term.value, Load) else term.dtype
+    return dtype if dtype in (F16, BF16) and term.fill is const(0, dtype) else term.dtype

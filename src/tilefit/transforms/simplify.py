@@ -1,0 +1,187 @@
+"""Shortens the arithmetic around quantised values, which would cost as much as their products."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from tilefit.ir.dtypes import F32, I8, I32, U8
+from tilefit.ir.graph import Compute, Graph, Load
+from tilefit.ir.reduction import SUM, Reduce
+from tilefit.ir.scalar import Apply, Const, Scalar, apply, cast, const
+from tilefit.ir.term import Term, find, rewrite
+from tilefit.reference import semantics
+from tilefit.transforms.recognize import is_constant
+
+BYTES = (I8, U8)
+# From 2**23 to 2**24, an f32 is a whole number, and its bits count along with it.
+_WHOLE, _WHOLE_BITS = 2**23, 0x4B000000
+
+Range = tuple[float, float]
+
+
+def simplify_levels(graph: Graph, *, reorder: bool) -> Graph:
+    """With `reorder`, the scales after a sum of products merge, which may change their rounding."""
+
+    def visit(node: Compute) -> Compute:
+        if not any(term.op == "cast" and _meets_bytes(term) for term in find(Apply, node.body)):
+            return node
+        body = simplified(node.body)
+        if reorder and any(map(_sums_products, find(Reduce, body))):
+            body = _with_multiply_adds(_with_merged_scales(body))
+        return replace(node, body=body)
+
+    return graph.map(visit)
+
+
+def _meets_bytes(term: Apply) -> bool:
+    return term.dtype in BYTES or term.operands[0].dtype in BYTES
+
+
+def _sums_products(total: Reduce) -> bool:
+    term = total.values[0]
+    return total.reducer is SUM and isinstance(term, Apply) and term.op == "mul"
+
+
+def widened_byte(factor: Scalar) -> Scalar | None:
+    match factor:
+        case Apply("cast", (byte,)) if factor.dtype is I32 and byte.dtype in BYTES:
+            return byte
+    return None
+
+
+def simplified(value: Scalar) -> Scalar:
+    """The very same value, in fewer ops. A product of bytes stays one."""
+
+    @cache
+    def step(term: Term) -> Scalar | None:
+        if not isinstance(term, Apply):
+            return None
+        if term.op == "mul" and None not in (octets := list(map(widened_byte, term.operands))):
+            return term.rebuild([cast(rewrite(x, step), I32) for x in octets if x is not None])
+        return _shortened(term.rebuild([rewrite(operand, step) for operand in term.operands]))
+
+    return rewrite(value, step)
+
+
+def _wrapped(number: float) -> Const:
+    return const((int(number) + 2**31) % 2**32 - 2**31, I32)
+
+
+def _shortened(term: Scalar) -> Scalar:
+    if not isinstance(term, Apply):
+        return term
+    numbers = [np.array(x.value, x.dtype.numpy) for x in term.operands if isinstance(x, Const)]
+    if len(numbers) == len(term.operands):
+        number = semantics.apply(term.op, numbers, term.dtype).item()
+        return term if math.isnan(number) else const(number, term.dtype)
+    if term.op == "cast":
+        return _shortened_cast(term)
+    match term:
+        case Apply("sub", (x, Const(c))) if term.dtype is I32:
+            return _shortened(x + _wrapped(-c))
+        case Apply("add", (Apply("add", (x, Const(b))), Const(c))) if term.dtype is I32:
+            return _shortened(x + _wrapped(b + c))
+        case Apply("add", (x, Const(0))) if term.dtype is I32:
+            return x
+    return term
+
+
+def _shortened_cast(term: Apply) -> Scalar:
+    (source,), dtype = term.operands, term.dtype
+    whole, offset = source, 0
+    match source:
+        case Apply("add", (x, Const(c))) if source.dtype is I32:
+            whole, offset = x, int(c)
+        case Apply("cast", (x,)) if source.dtype in BYTES and x.dtype is I32 and dtype is I32:
+            low, high = _range(x)
+            return x if source.dtype.lowest <= low and high <= source.dtype.highest else term
+    match whole:
+        case Apply("cast", (byte,)) if (
+            dtype in BYTES and byte.dtype in BYTES and whole.dtype is I32
+        ):
+            if isinstance(byte, Apply) and byte.op == "cast" and byte.operands[0].dtype is I32:
+                return _shortened(cast(_shortened(byte.operands[0] + offset), dtype))
+            return term if offset % 256 else cast(byte, dtype)
+        case Apply("bitcast", (real,)) if dtype is F32 and whole.dtype is I32:
+            if max(map(abs, _range(source))) < _WHOLE and math.isfinite(_range(whole)[0]):
+                return real + (offset + _WHOLE_BITS - _WHOLE)
+    return cast(whole, dtype) if dtype in BYTES and offset % 256 == 0 else term
+
+
+def _range(value: Scalar) -> Range:
+    """Bounds on a value, where it is a byte or has been clamped."""
+    match value:
+        case Const(number):
+            return number, number
+        case _ if value.dtype in BYTES:
+            return value.dtype.lowest, value.dtype.highest
+        case Apply("cast", (x,)) if x.dtype in BYTES and value.dtype is I32:
+            return _range(x)
+        case Apply("and", (_, Const(mask))) if mask >= 0:
+            return 0, mask
+        case Apply("min" | "max" as op, (x, Const(c))):
+            low, high = _range(x)
+            return (min(low, c), min(high, c)) if op == "min" else (max(low, c), max(high, c))
+        case Apply("add", (x, Const(c))) if value.dtype in (I32, F32):
+            low, high = _range(x)
+            if low + c > -(2**31) and high + c < 2**31:
+                return math.floor(low + c), math.ceil(high + c)
+        case Apply("bitcast", (x,)) if value.dtype is I32 and x.dtype is F32:
+            low, high = _range(x)
+            if low >= _WHOLE and high < 2 * _WHOLE and not _may_read_nan(x):
+                return low - _WHOLE + _WHOLE_BITS, high - _WHOLE + _WHOLE_BITS
+    return -math.inf, math.inf
+
+
+def _may_read_nan(value: Scalar) -> bool:
+    return any(x.dtype.is_float and x.tensor.data is None for x in find(Load, value))
+
+
+def _is_known(value: Scalar) -> bool:
+    return is_constant(value) and not find(Reduce, value)
+
+
+def _scaled(value: Scalar, divisor: Const) -> Scalar | None:
+    """`value / divisor`, if constants that it has already can take the division."""
+    match value:
+        case _ if _is_known(value):
+            return _shortened(value / divisor)
+        case Apply("mul", (x, y)) if _is_known(y):
+            return x * _shortened(y / divisor)
+        case Apply("add" | "min" | "max" as op, (x, y)):
+            left, right = _scaled(x, divisor), _scaled(y, divisor)
+            return None if left is None or right is None else apply(op, left, right)
+    return None
+
+
+def _with_merged_scales(body: Scalar) -> Scalar:
+    @cache
+    def step(term: Term) -> Scalar | None:
+        match term:
+            case Reduce():
+                return term
+            case Apply("div", (x, Const(c) as divisor)) if term.dtype is F32 and 1e-20 < c < 1e20:
+                x = rewrite(x, step)
+                merged = _scaled(x, divisor)
+                return x * (1 / c) if merged is None else merged
+        return None
+
+    return rewrite(body, step)
+
+
+def _with_multiply_adds(body: Scalar) -> Scalar:
+    @cache
+    def step(term: Term) -> Scalar | None:
+        match term:
+            case Reduce():
+                return term
+            case Apply("add", (Apply("mul", (x, y)), z) | (z, Apply("mul", (x, y)))):
+                if term.dtype is F32 and not _is_known(x * y):
+                    return apply("fma", *(rewrite(operand, step) for operand in (x, y, z)))
+        return None
+
+    return rewrite(body, step)
