@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import re
 import sys
@@ -17,6 +18,8 @@ from measure import TOOLS, run
 from models import MODELS
 from parts import EXTRA_PARTS, OTHER_MODELS, PARTS, Bench, Figures
 from summary import draw_chart, print_summary
+
+import tilefit
 
 
 def _options() -> argparse.Namespace:
@@ -44,6 +47,8 @@ def _options() -> argparse.Namespace:
 
 def main() -> int:
     options = _options()
+    # As pip does for the peers. An editable install may have no bytecode.
+    compileall.compile_dir(Path(tilefit.__file__).parent, quiet=1)
     print(re.findall(r"device cpu.*", run(TOOLS / "tilefit", "targets"))[0])
     print(", ".join(f"{p} {version(p)}" for p in ("onnxruntime", "openvino", "iree-base-compiler")))
     results: dict[str, Figures] = {}

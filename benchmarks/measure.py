@@ -43,7 +43,8 @@ def timed(*command: object) -> float:
 
 def cost(*arguments: object) -> Cost:
     """Of a `tilefit` command. The peak is its own process's, without LLVM's workers."""
-    script = "from tilefit.cli.main import main; assert not main(); print(open(%r).read())"
+    script = "import atexit, runpy; atexit.register(lambda: print(open(%r).read())); "
+    script += "runpy.run_module('tilefit')"
     start = time.perf_counter()
     status = run(sys.executable, "-c", script % "/proc/self/status", *arguments)
     return Cost(time.perf_counter() - start, int(status.split("VmHWM:")[1].split()[0]) * 1024)

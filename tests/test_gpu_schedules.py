@@ -13,11 +13,16 @@ from support import Net, as_list, assert_close, compile_for, kernels, onnx_runti
 import tilefit
 from tilefit import api
 from tilefit.backends.spirv import codegen
+from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_target
 from tilefit.compiler.passes import graph_passes
+from tilefit.compiler.pipeline import optimize
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
 from tilefit.reference.interpreter import run_unit
+from tilefit.schedule.gpu import planner
+from tilefit.schedule.gpu.contraction import tiers
+from tilefit.schedule.nest import flatten
 from tilefit.targets.gpu import TARGETS
 
 KIB = 1024
@@ -330,3 +335,15 @@ def test_the_baseline_keeps_nan_on_a_device_that_can():
     model = tilefit.load(tilefit.compile(net.model(net.Sub(x, x)), "vulkan:baseline"), lavapipe())
     result = model(np.array([1, np.inf, np.nan], np.float32))
     np.testing.assert_array_equal(result, [0, np.nan, np.nan])
+
+
+@pytest.mark.parametrize("name", ["cuda:sm_80", "rocm:gfx942", "vulkan:baseline"])
+def test_bounds_on_cycles_do_not_change_the_order_of_plans(name):
+    target = resolve_target(name, {})
+    for net, y in (linear(300, 70, 520), linear(512, 256, 96, np.float16)):
+        graph = optimize(read_model(net.model(y), ImportOptions()).graphs[0], target, Observer())
+        nest = next(flatten(node)[0] for node in graph.nodes if node.panel)
+        every = [plan for group in next(tiers(nest, target)) for plan in group.plans]
+        fitting = [plan for plan in every if plan.footprint.fits(target)]
+        fitting.sort(key=lambda plan: (plan.cycles(), plan.footprint))
+        assert len(fitting) > 20 and list(planner.plans(nest, target))[: len(fitting)] == fitting

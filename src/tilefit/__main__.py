@@ -1,7 +1,5 @@
 """`python -m tilefit`."""
 
-import sys
+from tilefit.cli.main import program
 
-from tilefit.cli.main import main
-
-sys.exit(main())
+program()

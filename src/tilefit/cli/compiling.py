@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import re
 import sys
 from argparse import ArgumentParser, Namespace
@@ -56,16 +55,6 @@ def _progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield lambda step, fraction: bar.update(task, description=step, completed=fraction)
 
 
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """The compiler makes many objects and few cycles, so collecting only costs time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 def compile_with_progress(
     source: object,
     target: str,
@@ -77,7 +66,7 @@ def compile_with_progress(
     from tilefit.compiler.driver import compile_source
     from tilefit.compiler.observer import Observer
 
-    with _without_collector(), _progress_bar() as progress:
+    with _progress_bar() as progress:
         observer = Observer(progress, dump_folder)
         return compile_source(source, target, limits, options, observer, precise)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -24,6 +25,7 @@ _COMMANDS = {
     "iree": iree,
 }
 _BAD_INPUT, _INTERNAL_FAULT, _INTERRUPTED, _CLOSED_PIPE = 2, 3, 130, 141
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,3 +88,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("  this is a fault in tilefit; TILEFIT_TRACEBACK=1 shows where", file=sys.stderr)
         return _INTERNAL_FAULT
     return status
+
+
+def program() -> NoReturn:
+    """`main`, in a process that is its own."""
+    # The compiler makes many objects and few cycles, so collecting often only costs time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    status = main()
+    gc.freeze()  # or the interpreter would look through them all as it ends
+    sys.exit(status)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
 
@@ -31,11 +32,12 @@ def optimize(
     graph: Graph, target: Target, observer: Observer, most_fused: int = FUSION_LIMITS[0]
 ) -> Graph:
     passes = {"import": lambda graph: graph, **graph_passes(target, most_fused)}
+    valid: set[Hashable] = set()
     for number, (name, run) in enumerate(passes.items()):
         observer.progress("Optimising the graph", 0.4 * number / len(passes))
         graph = run(graph)
         observer.dump(f"{number:02}-{name}.txt", partial(format_graph, graph))
-        verify_graph(graph)
+        verify_graph(graph, valid)
     return graph
 
 

@@ -25,13 +25,22 @@ Polynomial: TypeAlias = "dict[Monomial, int]"
 
 
 class Expr(Term):
+    items: tuple[tuple[Monomial, int], ...]  # its polynomial
+
     def __add__(self, other: Index) -> Index:
-        return total((self, other))
+        if not isinstance(other, int):
+            return total((self, other))
+        if not other:
+            return self
+        items = self.items
+        if not items[-1][0]:  # a constant comes last
+            items, other = items[:-1], other + items[-1][1]
+        return _ordered((*items, ((), int(other))) if other else items)
 
     __radd__ = __add__
 
     def __sub__(self, other: Index) -> Index:
-        return total((self, -other))
+        return self + -other
 
     def __rsub__(self, other: Index) -> Index:
         return total((other, -self))
@@ -42,6 +51,8 @@ class Expr(Term):
     def __mul__(self, other: Index) -> Index:
         if other == 1:
             return self
+        if isinstance(other, int):
+            return _ordered(tuple([(atoms, k * other) for atoms, k in self.items])) if other else 0
         result: Polynomial = {}
         for left, a in terms(self).items():
             for right, b in terms(other).items():
@@ -87,6 +98,10 @@ class Expr(Term):
 
 class Atom(Expr):
     """Whatever a polynomial cannot see into."""
+
+    @property
+    def items(self) -> tuple[tuple[Monomial, int], ...]:  # type: ignore[override]
+        return (((self,), 1),)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -142,11 +157,26 @@ class Sum(Expr):
 
     @cached_property
     def children(self) -> Sequence[Atom]:
-        return tuple(dict.fromkeys(atom for monomial, _ in self.items for atom in monomial))
+        return tuple({atom: None for monomial, _ in self.items for atom in monomial})
+
+    @cached_property
+    def groups(self) -> Mapping[Monomial, Index]:
+        if all(atom.free for atom in self.children):
+            return dict(self.items)
+        groups: dict[Monomial, Polynomial] = {}
+        for atoms, k in self.items:
+            varying = tuple(atom for atom in atoms if atom.free)
+            groups.setdefault(varying, {})[tuple(atom for atom in atoms if not atom.free)] = k
+        return {varying: polynomial(items) for varying, items in groups.items()}
 
     def rebuild(self, children: Sequence[Any]) -> Index:
         new = dict(zip(self.children, children, strict=True))
-        return total(product([new[atom] for atom in atoms]) * k for atoms, k in self.items)
+        result: Polynomial = {}
+        for atoms, k in self.items:
+            value = new[atoms[0]] if len(atoms) == 1 else product([new[atom] for atom in atoms])
+            for others, factor in (((), value),) if isinstance(value, int) else value.items:
+                result[others] = result.get(others, 0) + k * factor
+        return polynomial(result)
 
     def format(self, children: list[str]) -> str:
         names = dict(zip(self.children, children, strict=True))
@@ -267,30 +297,40 @@ class Broadcast(Choice):
 def terms(index: Index) -> Polynomial:
     if isinstance(index, int):
         return {(): index} if index else {}
-    if isinstance(index, Sum):
-        return dict(index.items)
-    assert isinstance(index, Atom), index
-    return {(index,): 1}
+    return dict(index.items)
+
+
+def _rank(item: tuple[Monomial, int]) -> list[str]:
+    atoms = item[0]
+    return [atoms[0].text] if len(atoms) == 1 else [atom.text for atom in atoms]
 
 
 def polynomial(items: Mapping[Monomial, int]) -> Index:
-    kept = [item for item in items.items() if item[1]]
-    if not kept:
+    kept = [item for item in items.items() if item[1] and item[0]]
+    if len(kept) > 1:
+        kept.sort(key=_rank)
+    if constant := items.get(()):
+        kept.append(((), constant))
+    return _ordered(tuple(kept))
+
+
+def _ordered(items: tuple[tuple[Monomial, int], ...]) -> Index:
+    """From items that are in the canonical order, and none of them zero."""
+    if len(items) > 1:
+        return Sum(items)
+    if not items:
         return 0
-    if len(kept) == 1:
-        atoms, k = kept[0]
-        if not atoms:
-            return k
-        if k == 1 and len(atoms) == 1:
-            return atoms[0]
-    kept.sort(key=lambda item: (not item[0], [atom.text for atom in item[0]]))
-    return Sum(tuple(kept))
+    atoms, k = items[0]
+    return k if not atoms else atoms[0] if k == 1 and len(atoms) == 1 else Sum(items)
 
 
 def total(parts: Iterable[Index]) -> Index:
-    result: Polynomial = {}
+    result: Polynomial = {(): 0}
     for part in parts:
-        for atoms, k in terms(part).items():
+        if isinstance(part, int):
+            result[()] += part
+            continue
+        for atoms, k in part.items:
             result[atoms] = result.get(atoms, 0) + k
     return polynomial(result)
 
@@ -334,6 +374,10 @@ def exact_quotient(dividend: Index, divisor: Index) -> Index | None:
     """Polynomial long division; None if it leaves a remainder."""
     if divisor == 0:
         return None
+    if isinstance(divisor, int):
+        items = terms(dividend).items()
+        is_exact = not any(k % divisor for _, k in items)
+        return _ordered(tuple([(atoms, k // divisor) for atoms, k in items])) if is_exact else None
 
     def leading(index: Index) -> tuple[Monomial, int]:
         return min(terms(index).items(), key=lambda item: (-len(item[0]), list(map(str, item[0]))))
@@ -356,18 +400,24 @@ def _varies(index: Index) -> bool:
     return not isinstance(index, int) and bool(index.free)
 
 
-def by_variable(index: Index) -> dict[Monomial, Index]:
+def by_variable(index: Index) -> Mapping[Monomial, Index]:
     """Group terms by their varying atoms; the coefficients hold only symbols."""
-    groups: dict[Monomial, Polynomial] = {}
-    for atoms, k in terms(index).items():
-        varying = tuple(atom for atom in atoms if atom.free)
-        groups.setdefault(varying, {})[tuple(atom for atom in atoms if not atom.free)] = k
-    return {varying: polynomial(items) for varying, items in groups.items()}
+    if isinstance(index, Sum):
+        return index.groups
+    return (
+        {(index,): 1}
+        if isinstance(index, Atom) and index.free
+        else {(): index}
+        if index != 0
+        else {}
+    )
 
 
 def stride_along(index: Index, axis: Axis) -> Index | None:
     """How much `index` grows with each step of `axis`; None if that is not one fixed amount."""
     stride: Index = 0
+    if isinstance(index, int) or axis not in index.free:
+        return 0
     for varying, coefficient in by_variable(index).items():
         if varying == (axis,):
             stride = coefficient
@@ -392,6 +442,11 @@ def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
         return dividend, 0
     if isinstance(dividend, int) and isinstance(divisor, int):
         return divmod(dividend, divisor)
+    return _divide_expressions(dividend, divisor)
+
+
+@lru_cache(maxsize=1 << 12)
+def _divide_expressions(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     quotient, rest = _take_multiples(dividend, divisor)
     if rest == 0 or in_range(rest, divisor):
         return quotient, rest
@@ -510,6 +565,8 @@ def estimate(extent: Index) -> int:
 
     A model that divides an extent by much is given inputs large enough to leave some of it.
     """
+    if isinstance(extent, int):
+        return extent
     if isinstance(extent, Sum):
         return sum(k * math.prod(map(estimate, atoms)) for atoms, k in extent.items)
     if isinstance(extent, Division | Choice):

@@ -2,32 +2,63 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, ClassVar, TypeVar
 
 from tilefit.ir.cached import cached_property
 
 T = TypeVar("T")
 
-_instances: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
-_instances_lock = threading.Lock()
+
+class _Entry(weakref.ref[Any]):
+    __slots__ = ("key",)
+    key: Hashable
+
+
+# WeakValueDictionary does the same, in twice the time. A term can die while the lock is held.
+_instances: dict[Hashable, _Entry] = {}
+_lock = threading.RLock()
+_bits = itertools.count()
+
+
+def _forget(
+    entry: _Entry, instances: dict[Hashable, _Entry] = _instances, lock: Any = _lock
+) -> None:
+    with lock:
+        if instances.get(entry.key) is entry:
+            del instances[entry.key]
 
 
 class _Interning(type):
+    def __init__(cls: Any, name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> None:
+        super().__init__(name, bases, members)
+        cls.bit = cls.lineage = 1 << next(_bits)
+        for base in bases:
+            cls.lineage |= getattr(base, "lineage", 0)
+
     def __call__(cls: Any, *fields: Any) -> Any:
         key = (cls, cls.identity(fields))
-        found = _instances.get(key)
-        if found is None:
-            made = super().__call__(*fields)
-            with _instances_lock:
-                found = _instances.setdefault(key, made)
+        entry = _instances.get(key)
+        if entry is not None and (found := entry()) is not None:
+            return found
+        made = object.__new__(cls)
+        made.__dict__.update(zip(cls.__match_args__, fields, strict=True))
+        new = _Entry(made, _forget)
+        new.key = key
+        with _lock:
+            if (found := _instances.setdefault(key, new)()) is None:
+                _instances[key], found = new, made
         return found
 
 
 class Term(metaclass=_Interning):
     """An immutable expression. Equal terms are one object, so sharing and comparing are free."""
+
+    bit: ClassVar[int]  # each class has its own
+    lineage: ClassVar[int]  # the bits of the class and of its bases
 
     @staticmethod
     def identity(fields: tuple[Any, ...]) -> Hashable:
@@ -49,52 +80,85 @@ class Term(metaclass=_Interning):
     @cached_property
     def free(self) -> frozenset[Term]:
         """The axes and run-time variables that the value depends on."""
-        return frozenset().union(*(free(child) for child in self.children))
+        variables = _NOTHING
+        for child in self.children:
+            if not isinstance(child, int) and not child.free <= variables:
+                variables = variables | child.free if variables else child.free
+        return variables
+
+    @cached_property
+    def kinds(self) -> int:
+        """The bits of every class that occurs in the term, so that a search can pass it by."""
+        bits = self.lineage
+        for child in self.children:
+            if not isinstance(child, int):
+                bits |= child.kinds
+        return bits
+
+
+_NOTHING: frozenset[Term] = frozenset()
 
 
 def free(term: Term | int) -> frozenset[Term]:
-    return frozenset() if isinstance(term, int) else term.free
+    return _NOTHING if isinstance(term, int) else term.free
 
 
 def walk(*roots: Term | int, prune: Callable[[Term], bool] | None = None) -> Iterator[Term]:
     """Each distinct term once, children first. A pruned term is yielded without its children."""
     seen: set[Term] = set()
-    stack: list[tuple[Term | int, bool]] = [(root, False) for root in reversed(roots)]
-    while stack:
-        term, expanded = stack.pop()
-        if isinstance(term, int):
-            continue
-        if expanded:
-            yield term
-        elif term not in seen:
+    path: list[tuple[Term, Iterator[Term | int]]] = []
+    waiting = iter(roots)
+    while True:
+        for term in waiting:
+            if isinstance(term, int) or term in seen:
+                continue
             seen.add(term)
-            stack.append((term, True))
-            if prune is None or not prune(term):
-                stack.extend((child, False) for child in reversed(term.children))
+            if (prune is None or not prune(term)) and (children := term.children):
+                path.append((term, waiting))
+                waiting = iter(children)
+                break
+            yield term
+        else:
+            if not path:
+                return
+            term, waiting = path.pop()
+            yield term
 
 
 def find(kind: type[T], *roots: Term | int) -> list[T]:
-    return [term for term in walk(*roots) if isinstance(term, kind)]
+    """The terms of a class, in the order of `walk`."""
+    found: list[T] = []
+    _collect(roots, kind.bit, set(), found)  # type: ignore[attr-defined]
+    return found
+
+
+def _collect(terms: Sequence[Term | int], bit: int, seen: set[Term], found: list[Any]) -> None:
+    for term in terms:
+        if not isinstance(term, int) and term.kinds & bit and term not in seen:
+            seen.add(term)
+            _collect(term.children, bit, seen, found)
+            if term.lineage & bit:
+                found.append(term)
 
 
 def rewrite(root: T, replace: Callable[[Any], Term | int | None]) -> T:
     """Rebuild `root` from the top down. Where `replace` gives a term, that term stands as it is."""
-    done: dict[Term, Term | int] = {}
+    return root if isinstance(root, int) else _rewrite(root, replace, {})
 
-    def visit(term: Any) -> Any:
-        if isinstance(term, int):
-            return term
-        result = done.get(term)
-        if result is None:
-            result = replace(term)
-            if result is None:
-                old = term.children
-                new = [visit(child) for child in old]
-                result = term if new == list(old) else term.rebuild(new)
-            done[term] = result
-        return result
 
-    return visit(root)  # type: ignore[no-any-return]
+def _rewrite(term: Any, replace: Callable[[Any], Any], done: dict[Term, Term | int]) -> Any:
+    result = replace(term)
+    if result is None:
+        new, is_changed = [], False
+        for child in term.children:
+            after = child if isinstance(child, int) else done.get(child)
+            if after is None:
+                after = _rewrite(child, replace, done)
+            new.append(after)
+            is_changed |= after is not child
+        result = term.rebuild(new) if is_changed else term
+    done[term] = result
+    return result
 
 
 def substitute(root: T, values: Mapping[Any, Term | int]) -> T:

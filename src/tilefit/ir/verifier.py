@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tilefit.errors import InternalError
@@ -21,9 +21,12 @@ from tilefit.ir.scalar import (
     Apply,
     Checked,
     Dynamic,
+    Scalar,
     Within,
 )
 from tilefit.ir.term import Term, find, free, walk
+
+_INTEGERS_ONLY, _FLOATS_ONLY = {*BITWISE, "rem"}, {*ROUNDING, *TRANSCENDENTAL}
 
 
 def _check(holds: object, rule: str) -> None:
@@ -31,18 +34,25 @@ def _check(holds: object, rule: str) -> None:
         raise InternalError(f"invalid IR: {rule}")
 
 
+def _misuse(op: str, operands: Sequence[Scalar]) -> str | None:
+    if len(operands) != ARITY.get(op):
+        return f"with {len(operands)} operands"
+    if len({1, *[x.lanes for x in operands]}) > 2:
+        return "mixes vector widths"
+    if op == "select":
+        _check(operands[0].dtype is BOOL, "a condition is not i1")
+        operands = operands[1:]
+    dtype = operands[0].dtype
+    if len({x.dtype for x in operands}) > 1:
+        return "mixes types"
+    return f"of {dtype}" if op in (_INTEGERS_ONLY if dtype.is_float else _FLOATS_ONLY) else None
+
+
 def _verify_term(term: Term) -> None:
     match term:
         case Apply(op, operands):
-            _check(len(operands) == ARITY.get(op), f"{op} with {len(operands)} operands")
-            _check(len({x.lanes for x in operands} - {1}) <= 1, f"{op} mixes vector widths")
-            if op == "select":
-                _check(operands[0].dtype is BOOL, "a condition is not i1")
-                operands = operands[1:]
-            dtype = operands[0].dtype
-            _check(all(x.dtype is dtype for x in operands), f"{op} mixes types")
-            _check(dtype.is_float or op not in ROUNDING | TRANSCENDENTAL, f"{op} of {dtype}")
-            _check(not dtype.is_float or op not in (*BITWISE, "rem"), f"{op} of {dtype}")
+            if problem := _misuse(op, operands):
+                _check(False, f"{op} {problem}")
         case Within(_, value, fill):
             _check(value.dtype is fill.dtype, "a fill value has another type")
         case Dynamic(value) | Checked(value):
@@ -50,7 +60,7 @@ def _verify_term(term: Term) -> None:
 
 
 def _unbound(term: Term | int, bound: set[Any]) -> list[Term]:
-    return [x for x in free(term) if isinstance(x, Axis | k.Register) and x not in bound]
+    return [x for x in free(term) - bound if isinstance(x, Axis | k.Register)]
 
 
 def _may_be_inside(index: Index, extent: Index) -> bool:
@@ -80,14 +90,19 @@ def _verify_compute(node: Compute) -> None:
             _check(all(inside), "a load is always out of range")
 
 
-def verify_graph(graph: Graph) -> None:
+def verify_graph(graph: Graph, valid: set[Hashable] | None = None) -> None:
+    """`valid` remembers nodes from one pass to the next, since most stay as they are."""
+    valid = set() if valid is None else valid
     defined = set(graph.inputs)
     for node in graph.nodes:
         try:
             _check(all(t in defined or t.data is not None for t in node.operands), "undefined use")
             _check(node.result not in defined and node.result.data is None, "second definition")
             if isinstance(node, Compute):
-                _verify_compute(node)
+                key = node.result, node.axes, node.indices, node.body, node.base
+                if key not in valid:
+                    _verify_compute(node)
+                    valid.add(key)
         except InternalError as error:
             raise InternalError(", ".join([str(error), *map(str, node.origins[:1])])) from None
         defined.add(node.result)
@@ -134,7 +149,7 @@ def _verify_block(block: Sequence[k.Statement], outer: set[Any], valid: set[Term
 
 def _verify_kernel_term(term: Term, scope: set[Any]) -> None:
     _verify_term(term)
-    _check(not isinstance(term, Load | Reduce | Within | Checked), "a graph term in a kernel")
+    _check(not isinstance(term, (Load, Reduce, Within, Checked)), "a graph term in a kernel")
     if isinstance(term, k.Read):
         _check(term.buffer in scope, f"no buffer {term.buffer.name}")
         if term.buffer.size is not None:

@@ -174,7 +174,8 @@ class _Space:
 
     def _strided_view(self, array: Array, indices: Sequence[Index]) -> Array | None:
         steps = zip(indices, array.strides, strict=True)
-        offsets = ix.by_variable(recombine(ix.total(index * stride for index, stride in steps)))
+        address = recombine(ix.total(index * stride for index, stride in steps))
+        offsets = dict(ix.by_variable(address))
         start = ix.evaluate(offsets.pop((), 0), self.symbols)
         strides = [ix.evaluate(offsets.pop((axis,), 0), self.symbols) for axis in self.axes]
         if offsets:

@@ -16,9 +16,9 @@ from tilefit.ir.index import Axis, Index, ceildiv
 from tilefit.ir.kernel import Buffer
 from tilefit.ir.scalar import cast
 from tilefit.ir.term import rewrite, substitute
-from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes, planned_size
+from tilefit.schedule.gpu.cost import Rounds, launch_cycles, least_cycles, moved_bytes, planned_size
 from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
-from tilefit.schedule.gpu.plan import BASE_REGISTERS, GpuPlan, Workgroup, most_threads
+from tilefit.schedule.gpu.plan import BASE_REGISTERS, GpuPlan, Variants, Workgroup, most_threads
 from tilefit.schedule.gpu.product import RegisterTiling, Step, Tiling, Totals
 from tilefit.schedule.gpu.staging import Pipeline, Staging
 from tilefit.schedule.gpu.tiles import Factor
@@ -45,6 +45,12 @@ class _Problem:
         )
 
 
+def _groups_and_stores(nest: Nest, problem: _Problem, tiling: Tiling) -> tuple[int, Rounds]:
+    size, (batch, rows, columns, _) = nest.store.dtype.size, problem.sizes
+    stored = tiling.rows * tiling.columns * size * moved_bytes(tiling.columns * size)
+    return batch * -(-rows // tiling.rows) * -(-columns // tiling.columns), Rounds(1, 0, 0, stored)
+
+
 @dataclass(frozen=True)
 class _TiledPlan(GpuPlan):
     problem: _Problem
@@ -55,11 +61,8 @@ class _TiledPlan(GpuPlan):
         return self.tiling.threads
 
     def _launch_cycles(self, steps: Rounds) -> int:
-        tiling, size = self.tiling, self.nest.store.dtype.size
-        batch, rows, columns, _ = self.problem.sizes
-        stored = tiling.rows * tiling.columns * size * moved_bytes(tiling.columns * size)
-        groups = batch * -(-rows // tiling.rows) * -(-columns // tiling.columns)
-        return launch_cycles(self.target, self.footprint, groups, steps, Rounds(1, 0, 0, stored))
+        groups, stores = _groups_and_stores(self.nest, self.problem, self.tiling)
+        return launch_cycles(self.target, self.footprint, groups, steps, stores)
 
     def emit_workgroup(self, group: Workgroup) -> None:
         found, tiling = self.problem.found, self.tiling
@@ -185,16 +188,27 @@ def _tilings(problem: _Problem, target: GpuTarget) -> Iterator[Tiling]:
         yield from problem.arithmetic.tilings(8, 8, most_threads(target, 64), target)
 
 
-def _staged(nest: Nest, target: GpuTarget, problem: _Problem) -> Iterator[GpuPlan]:
-    stage_counts = Staging.stage_counts(problem.arithmetic.factors, target)
-    for tiling in _tilings(problem, target):
+def _staged(nest: Nest, target: GpuTarget, problem: _Problem) -> Iterator[Variants]:
+    factors, whole = problem.arithmetic.factors, problem.sizes[3]
+    stage_counts = Staging.stage_counts(factors, target)
+
+    def variants(tiling: Tiling) -> Iterator[GpuPlan]:
         depths = tiling.depths()
-        for depth in (d for d in depths if d < 2 * problem.sizes[3] or d == depths[0]):
+        for depth in (d for d in depths if d < 2 * whole or d == depths[0]):
             for stages in stage_counts:
                 yield StagedPlan(nest, target, problem, tiling, depth, stages)
 
+    for tiling in _tilings(problem, target):
+        # However the depth is cut into steps, each of its elements is staged and multiplied.
+        sides = zip(factors, (tiling.rows, tiling.columns), strict=True)
+        staged = sum(outer * factor.value.dtype.size for factor, outer in sides)
+        each = tiling.work(1, target)
+        steps = Rounds(whole, each.arithmetic, each.shared_bytes + staged, staged)
+        groups, stores = _groups_and_stores(nest, problem, tiling)
+        yield Variants(least_cycles(target, groups, steps, stores), variants(tiling))
 
-def tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterator[GpuPlan]]:
+
+def tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterator[GpuPlan | Variants]]:
     problems = _problems(nest, target)
     for problem in problems:
         yield _staged(nest, target, problem)

@@ -67,17 +67,27 @@ class Rounds(NamedTuple):
     lookahead: int = 0  # how many rounds before their use global loads are issued
 
 
+def _busy_cycles(target: GpuTarget, rounds: Rounds) -> float:
+    parts = (
+        rounds.arithmetic,
+        rounds.shared_bytes / SHARED_BYTES_A_CYCLE,
+        rounds.global_bytes / target.machine.memory_bytes,
+    )
+    return max(parts) * _OVERLAP + sum(parts) * (1 - _OVERLAP)
+
+
+def least_cycles(target: GpuTarget, groups: int, *work: Rounds) -> int:
+    """What `launch_cycles` gives at the least, for any footprint and for this much work or more."""
+    in_turn = max(-(-groups // target.machine.units), 1)
+    return int(in_turn * sum(rounds.times * _busy_cycles(target, rounds) for rounds in work))
+
+
 def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: Rounds) -> int:
     in_turn = max(-(-groups // target.machine.units), 1)
     resident = min(footprint.occupancy(target), in_turn)
     alone = together = 0.0
     for rounds in work:
-        parts = (
-            rounds.arithmetic,
-            rounds.shared_bytes / SHARED_BYTES_A_CYCLE,
-            rounds.global_bytes / target.machine.memory_bytes,
-        )
-        busy = max(parts) * _OVERLAP + sum(parts) * (1 - _OVERLAP)
+        busy = _busy_cycles(target, rounds)
         own = max(busy, rounds.arithmetic * _THREADS_TO_FILL_A_UNIT / footprint.threads)
         if rounds.global_bytes and rounds.lookahead:
             own = max(own, MEMORY_LATENCY / rounds.lookahead)

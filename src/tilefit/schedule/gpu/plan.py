@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Axis, Index
@@ -75,3 +77,10 @@ class GpuPlan(Plan):
         group = Workgroup(self.threads, self.target)
         self.emit(group)
         return self.finish(name, group, group.thread_axis)
+
+
+class Variants(NamedTuple):
+    """Plans that need not be made while another is known to take fewer than `least_cycles`."""
+
+    least_cycles: int
+    plans: Iterable[GpuPlan]

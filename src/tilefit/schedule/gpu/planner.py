@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterable, Iterator
 
 from tilefit.schedule.gpu import (
@@ -12,13 +13,14 @@ from tilefit.schedule.gpu import (
     streamed_attention,
     transpose,
 )
-from tilefit.schedule.gpu.plan import GpuPlan
+from tilefit.schedule.gpu.cost import Footprint
+from tilefit.schedule.gpu.plan import GpuPlan, Variants
 from tilefit.schedule.gpu.serial import OrderedPlan, SortPlan
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import GpuTarget
 
 
-def _tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterable[GpuPlan]]:
+def _tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterable[GpuPlan | Variants]]:
     """Any plan of one tier comes before those of the next. The last is the plain one, alone."""
     match nest.family:
         case "map" | "row" if not nest.reductions:
@@ -46,6 +48,19 @@ def _tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterable[GpuPlan]]:
             yield [SortPlan(nest, target)]
 
 
+def _best_first(tier: Iterable[GpuPlan | Variants], target: GpuTarget) -> Iterator[GpuPlan]:
+    """By cycles, then by footprint, and then as they were offered."""
+    groups = [each if isinstance(each, Variants) else Variants(0, [each]) for each in tier]
+    ranked: list[tuple[int, Footprint, int, int, GpuPlan]] = []
+    for number, group in sorted(enumerate(groups), key=lambda item: item[1].least_cycles):
+        while ranked and ranked[0][0] < group.least_cycles:
+            yield heapq.heappop(ranked)[-1]
+        for position, plan in enumerate(group.plans):
+            if plan.footprint.fits(target):
+                heapq.heappush(ranked, (plan.cycles(), plan.footprint, number, position, plan))
+    yield from (entry[-1] for entry in sorted(ranked))
+
+
 def plans(nest: Nest, target: GpuTarget) -> Iterator[GpuPlan]:
     """The last plan is always a plain one, which needs no shared memory and few registers.
 
@@ -53,6 +68,5 @@ def plans(nest: Nest, target: GpuTarget) -> Iterator[GpuPlan]:
     """
     *tiers, plain = _tiers(nest, target)
     for tier in tiers:
-        fitting = (plan for plan in tier if plan.footprint.fits(target))
-        yield from sorted(fitting, key=lambda plan: (plan.cycles(), plan.footprint))
-    yield from plain
+        yield from _best_first(tier, target)
+    yield from (plan for plan in plain if isinstance(plan, GpuPlan))
