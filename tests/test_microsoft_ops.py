@@ -114,13 +114,14 @@ def test_integer_products(net):
     [(4, 32, 96, "packed"), (4, 16, 41, "real"), (4, 128, 128, ""), (8, 32, 70, "packed"),
      (2, 32, 160, "packed")],
 )  # fmt: skip
-def test_n_bit_weights(net, bits, block, depth, zeros):
+@pytest.mark.parametrize("n", [11, 107])
+def test_n_bit_weights(net, bits, block, depth, zeros, n):
     blocks = -(-depth // block)
-    weights = sample(11, blocks, block * bits // 8, element="ui8")
-    packed = sample(11, -(-blocks * bits // 8), element="ui8")
-    zero = {"packed": packed, "real": 8 + sample(11, blocks), "": ""}[zeros]
-    operands = net.input("x", (2, "n", depth)), weights, scales(11, blocks), zero, "", sample(11)
-    result = net.ms("MatMulNBits", *operands, K=depth, N=11, bits=bits, block_size=block)
+    weights = sample(n, blocks, block * bits // 8, element="ui8")
+    packed = sample(n, -(-blocks * bits // 8), element="ui8")
+    zero = {"packed": packed, "real": 8 + sample(n, blocks), "": ""}[zeros]
+    operands = net.input("x", (2, "n", depth)), weights, scales(n, blocks), zero, "", sample(n)
+    result = net.ms("MatMulNBits", *operands, K=depth, N=n, bits=bits, block_size=block)
     check(net, result, sizes=[{"n": 1}, {"n": 6}])
 
 
