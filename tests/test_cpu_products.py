@@ -96,3 +96,10 @@ def test_attention_stores_no_scores(head):
     y = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1]))), v)
     module = check(net, y, sizes=[{"queries": n} for n in (1, 70, 0)], target=HOST)
     assert module._contents.header.entries[0].arena_bytes == 0
+
+
+def test_a_dynamic_row_count_spills_no_sums():
+    net = Net()
+    result = net.MatMul(net.input("x", ("n", 512)), net.weights(512, 2048))
+    (kernel,) = kernels(tilefit.compile(net.model(result), "cpu:x86-64-v4"))
+    assert kernel.stack_bytes < 8 * 64

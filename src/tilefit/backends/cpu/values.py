@@ -9,6 +9,7 @@ from tilefit.backends.llvm_control import Control
 from tilefit.backends.llvm_text import Value, type_of
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import F16, I8, I16, I32, U8, DType
+from tilefit.ir.index import Division
 from tilefit.ir.narrow_floats import from_bits, to_bits
 from tilefit.ir.scalar import Apply, Scalar, cast
 from tilefit.targets.cpu import CpuTarget
@@ -43,6 +44,13 @@ class CpuValues(Control, ABC):
                     return self._through_f16(scalar, "fptrunc", "bitcast")
                 return self.scalar(to_bits(value, F16))
         return super()._scalar(scalar)
+
+    def _division(self, division: Division) -> Value:
+        """LLVM recomputes, inside a loop, each address that it can trace to a variable divisor."""
+        value = super()._division(division)
+        if isinstance(division.divisor, int):
+            return value
+        return self.function.pure(value.type, f"freeze {value}", value)
 
     def _through_f16(self, scalar: Apply, there: str, back: str) -> Value:
         half = "half" if scalar.lanes == 1 else f"<{scalar.lanes} x half>"
