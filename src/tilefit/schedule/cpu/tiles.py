@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from tilefit.ir.address import points
+from tilefit.ir.address import points, volume
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.recognize import Contraction
 
@@ -19,6 +19,7 @@ _OUTER_CACHE_BYTES_PER_CYCLE = 16
 _THREADS_TO_FEED = 4
 _TASK_OVERHEAD = 100
 _BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
+_LIKELY_ROWS = (24, 144, 1200)
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -35,12 +36,18 @@ class Sizes:
     depth: int
     element_bytes: int
     decoding: float = 0  # cycles for a weight, which each task pays
+    rows_vary: bool = False
 
     @staticmethod
     def of(found: Contraction) -> Sizes:
         spaces = (found.batch, found.rows, found.columns, found.total.axes)
         batch, rows, columns, depth = (max(points(axes), 1) for axes in spaces)
-        return Sizes(batch, rows, columns, depth, found.total.dtype.size)
+        rows_vary = not isinstance(volume(found.rows), int)
+        return Sizes(batch, rows, columns, depth, found.total.dtype.size, rows_vary=rows_vary)
+
+    def likely(self) -> list[Sizes]:
+        """The sizes that one plan has to serve."""
+        return [replace(self, rows=rows) for rows in _LIKELY_ROWS] if self.rows_vary else [self]
 
 
 def imbalance(tasks: int) -> float:
@@ -91,10 +98,11 @@ def task_shape(
     sizes: Sizes, height: int, width: int, depth: int, cycles: float, target: CpuTarget
 ) -> tuple[int, int]:
     """The tiles and panels in a task. Large tasks reread less; small ones share out more evenly."""
-    tiles, panels = ceil_div(sizes.rows, height), ceil_div(sizes.columns, width)
-    depth_bytes = sizes.depth * sizes.element_bytes
+    likely, panels = sizes.likely(), ceil_div(sizes.columns, width)
+    depth_bytes, row_cycles = sizes.depth * sizes.element_bytes, cycles / sizes.rows
 
-    def cost(shape: tuple[int, int]) -> float:
+    def cost(shape: tuple[int, int], sizes: Sizes) -> float:
+        tiles, cycles = ceil_div(sizes.rows, height), row_cycles * sizes.rows
         down, across = ceil_div(tiles, shape[0]), ceil_div(panels, shape[1])
         rows, columns = shape[0] * height, shape[1] * width
         rows_fit = rows * min(depth, sizes.depth) * sizes.element_bytes <= target.l2_bytes // 2
@@ -109,4 +117,6 @@ def task_shape(
     def even_parts(count: int) -> list[int]:
         return sorted({ceil_div(count, ceil_div(count, size)) for size in _BLOCK_SIZES})
 
-    return min(((t, p) for t in even_parts(tiles) for p in even_parts(panels)), key=cost)
+    heights = {n for each in likely for n in even_parts(ceil_div(each.rows, height))}
+    shapes = ((t, p) for t in sorted(heights) for p in even_parts(panels))
+    return min(shapes, key=lambda shape: sum(cost(shape, each) / each.rows for each in likely))
