@@ -21,7 +21,7 @@ def test_a_profile_counts_the_work_of_each_call():
     profile = api.cpu_module(function).start_profile()
     for rows in (3, 70):
         function(np.ones((rows, 40), np.float32))
-    (use,) = profile.kernels.values()
+    (use,) = profile.kernels().values()
     assert (use.launches, use.operations) == (2, 2 * 73 * 40 * 32)
     assert use.bytes == 4 * (73 * 40 + 2 * 40 * 32 + 73 * 32)
     assert 0 < use.seconds < 5

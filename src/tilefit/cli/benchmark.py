@@ -17,6 +17,7 @@ from tilefit.ir.index import Index
 
 _SECONDS = 1.0
 _FEWEST_RUNS = 3
+_MOST_PROFILED_RUNS = 1000
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -55,7 +56,6 @@ def execute(options: Namespace) -> int:
         raise Error("--profile is for CPU modules; without it, a GPU's kernels are timed together")
     inputs = _complete_inputs(call)
     results = call.run(inputs)  # pages in the weights and starts the threads
-    profile = module.start_profile() if options.profile and module else None
     times: list[float] = []
     clock = [api.device_seconds(call.function)]
     deadline = time.perf_counter() + _SECONDS
@@ -67,6 +67,9 @@ def execute(options: Namespace) -> int:
     print(_summary(times))
     if readings := [seconds for seconds in clock if seconds is not None]:
         print(f"kernels alone, on the device: {_summary(list(np.diff(readings) * 1e3))}")
-    if module and profile:
-        print_profile(module.header, profile, len(times), module.threads)
+    if module and options.profile:
+        profile, calls = module.start_profile(), min(len(times), _MOST_PROFILED_RUNS)
+        for _ in range(calls):
+            call.run(inputs)
+        print_profile(module.header, profile, calls, module.threads)
     return conclude(call, results, options)

@@ -18,7 +18,7 @@ def print_profile(header: Header, profile: Profile, calls: int, threads: int) ->
 
     peak = peak_flops(TARGETS.get(header.target) or host.best_target(), threads)
     reports = {kernel.name: kernel for kernel in header.kernels}
-    uses = sorted(profile.kernels.items(), key=lambda item: -item[1].seconds)
+    uses = sorted(profile.kernels().items(), key=lambda item: -item[1].seconds)
     whole = sum(use.seconds for _, use in uses)
     rows = []
     for name, use in uses:

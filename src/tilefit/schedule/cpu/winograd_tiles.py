@@ -23,6 +23,7 @@ _INPUT_CYCLES = 8
 _SUM_CYCLES = 6
 _TASK_PATCHES = (12, 24, 48, 72, 96)
 _FEW_PATCHES = 32
+_MANY_COLUMNS = 256
 _WORTH_THE_ERROR = 0.9  # of the direct method's time
 
 
@@ -57,7 +58,9 @@ def _cycles(plan: WinogradPlan, sizes: tiles.Sizes) -> float:
     )
     inputs = across * count * ceil_div(channels, plan.lanes) * _INPUT_CYCLES
     work = sizes.batch * plan.products * (panels * for_a_panel + inputs)
-    return work * tiles.imbalance(sizes.batch * down * across)
+    # Many channels come with small images, whose patches may all fit in one task.
+    may_be_small = sizes.rows_vary and sizes.columns >= _MANY_COLUMNS
+    return work * tiles.imbalance(sizes.batch * (1 if may_be_small else down) * across)
 
 
 def _plans(nest: Nest, window: Sliding, width: int, target: CpuTarget) -> Iterator[WinogradPlan]:
