@@ -347,3 +347,9 @@ def test_bounds_on_cycles_do_not_change_the_order_of_plans(name):
         fitting = [plan for plan in every if plan.footprint.fits(target)]
         fitting.sort(key=lambda plan: (plan.cycles(), plan.footprint))
         assert len(fitting) > 20 and list(planner.plans(nest, target))[: len(fitting)] == fitting
+
+
+def test_a_small_softmax_across_memory_is_one_kernel_that_stores_nothing():
+    net = Net()
+    module = check(net, net.LogSoftmax(net.input("x", (1, 4099, 3)), axis=1))
+    assert module._contents.header.entries[0].arena_bytes == 0

@@ -20,6 +20,7 @@ from tilefit.transforms.recognize import (
     main_address,
     packed_contraction,
     reduces_along_memory,
+    row_axes,
 )
 
 _GOOD_RUN = 32
@@ -56,11 +57,13 @@ def _is_free(value: Scalar, axes: tuple[Axis, ...]) -> bool:
 
 
 def _align(node: Compute, outliner: Outliner) -> Compute:
-    if is_attention(node.body) or (not node.panel and reduces_along_memory(node)):
+    reductions = [] if node.panel else find(Reduce, node.body)
+    is_row = reductions and (reduces_along_memory(node) or row_axes(node) != node.axes)
+    if is_row or is_attention(node.body):
         return node
     vector = _vector_axes(node)
-    reduced = [] if node.panel else [a for total in find(Reduce, node.body) for a in total.axes]
-    scope = list(dict.fromkeys([*node.axes, *reduced]))
+    scope = list(dict.fromkeys([*node.axes, *(a for total in reductions for a in total.axes)]))
+    uses = points(node.axes) * max((points(total.axes) for total in reductions), default=1)
 
     def step(term: Term) -> Term | None:
         if isinstance(term, Within | Dynamic) or (node.panel and isinstance(term, Reduce)):
@@ -71,7 +74,7 @@ def _align(node: Compute, outliner: Outliner) -> Compute:
             return term
         others = [axis for axis in scope if axis in axes_in(term) and axis not in vector]
         axes = (*outermost_first(others, main_address(term)), *vector)
-        if _is_free(term, axes) or points(axes) * _SMALL <= points(scope):
+        if _is_free(term, axes) or points(axes) * _SMALL <= uses:
             return outliner.store(term, axes)[axes]
         return None
 
