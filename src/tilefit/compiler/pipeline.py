@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
@@ -14,13 +15,13 @@ from tilefit.compiler.observer import Observer
 from tilefit.compiler.passes import FUSION_LIMITS, graph_passes
 from tilefit.ir.address import volume
 from tilefit.ir.control import Unit
-from tilefit.ir.graph import Compute, Graph
+from tilefit.ir.graph import Compute, Graph, Tensor
 from tilefit.ir.index import Symbol
 from tilefit.ir.printer import format_function, format_graph, format_program
 from tilefit.ir.program import Entry, Launch, Program
 from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_graph, verify_program
-from tilefit.runtime import system
+from tilefit.runtime import host, system
 from tilefit.schedule.memory import Weights, plan_memory
 from tilefit.schedule.nest import flatten
 from tilefit.schedule.serial_nests import flatten_serial
@@ -123,7 +124,11 @@ def _compile(unit: Unit, target: Target, observer: Observer, most_fused: int) ->
 def _gather(weights: Weights) -> memoryview:
     """Folded constants are still views of the model's own. This is the one copy that packs them."""
     memory = system.allocate(weights.size)
-    for tensor, offset in weights.offsets.items():
+
+    def copy(tensor: Tensor, offset: int) -> None:
         assert tensor.data is not None
         np.ndarray(tensor.data.shape, tensor.data.dtype, memory, offset)[...] = tensor.data
+
+    with ThreadPoolExecutor(host.cpu_allowance()) as threads:
+        list(threads.map(copy, weights.offsets, weights.offsets.values()))
     return memory.data.toreadonly()

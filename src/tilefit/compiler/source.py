@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from pathlib import Path
 
@@ -10,7 +11,6 @@ from tilefit.errors import Error, reason
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
-from tilefit.runtime.system import allocate
 
 _FOREIGN = {
     MAGIC: "is a compiled module already; `tilefit run` runs it",
@@ -41,11 +41,10 @@ def _import(content: memoryview, name: str, folder: Path | None, options: Import
 
 def _read(path: Path) -> memoryview:
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if size == 0:  # a pipe, perhaps
+        try:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):  # it is empty, or a pipe
             return memoryview(file.read())
-        content = allocate(size).data  # huge pages, which fill several times as fast
-        return content[: file.readinto(content)]
 
 
 def read_model(source: object, options: ImportOptions) -> Unit:

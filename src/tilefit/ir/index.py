@@ -572,5 +572,7 @@ def estimate(extent: Index) -> int:
     if isinstance(extent, Division | Choice):
         value = extent.rebuild([estimate(child) for child in extent.children])
         assert isinstance(value, int)
+        if isinstance(extent, Min) and not any(isinstance(x, int) for x in extent.options):
+            return value - value // 3  # so that a slice from there on is not taken to be empty
         return max(value, _LEAST_QUOTIENT) if isinstance(extent, FloorDiv) else value
     return evaluate(extent, TYPICAL_EXTENTS)

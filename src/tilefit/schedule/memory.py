@@ -62,9 +62,11 @@ def _arrange(blocks: list[_Block], steps: int) -> Index:
     Typical sizes decide which block lies above which; offsets then follow for all sizes.
     """
     live: list[list[_Block]] = [[] for _ in range(steps)]
+    born: list[list[_Block]] = [[] for _ in range(steps)]
 
     def neighbours(block: _Block) -> list[_Block]:
-        return list(dict.fromkeys(b for step in live[block.first : block.last + 1] for b in step))
+        later = born[block.first + 1 : block.last + 1]
+        return live[block.first] + [other for step in later for other in step]
 
     for block in sorted(blocks, key=lambda block: -ix.estimate(block.size)):
         size, start = max(ix.estimate(block.size), 1), 0
@@ -73,6 +75,7 @@ def _arrange(blocks: list[_Block], steps: int) -> Index:
                 break
             start = max(start, high)
         block.span = (start, start + size)
+        born[block.first].append(block)
         for step in live[block.first : block.last + 1]:
             step.append(block)
     for block in sorted(blocks, key=lambda block: block.span):
