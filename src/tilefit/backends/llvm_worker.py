@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 _OPTIONS = (
+    "-x86-machine-combiner=false",  # it reorders integer sums until a tile has to spill
     "-nvptx-short-ptr",  # 32 bits address all of shared memory
     "-amdgpu-mfma-vgpr-form",  # sums stay where other instructions can read them
     "-amdgpu-codegenprepare-break-large-phis=false",  # or loops copy accumulators lane by lane
