@@ -216,3 +216,10 @@ def test_a_qdq_network_uses_matrix_instructions(target, suffix):
     assert_close([tilefit.load(module, "simulator")(*inputs)], onnx_runtime(model, inputs), 0)
     assert len(products(module)) == 2
     assert all(suffix in plan for plan in products(module))
+
+
+def test_a_last_column_of_one_byte_leaves_the_next_row_alone():
+    net = QdqNet("ui8")
+    x = net.level(net.input("x", (40, 16)), 2.0**-5, 120)
+    y = net.MatMul(x, net.dequantized(16, 129, axis=1))
+    check(net, net.QuantizeLinear(y, 2.0**-5, np.uint8(128)))

@@ -93,6 +93,9 @@ class _Emitter(CpuValues):
         pointer = self.address(place.buffer, place.address)
         if place.mask is None:
             function.line(f"store {value}, {pointer}, align 1")
+        elif place.mask is k.LanesBelow(1, place.width):
+            # LLVM 22 would store this lane as wide as it was before a truncation.
+            function.line(f"store {self.extract(value, 0)}, {pointer}, align 1")
         else:
             name = f"llvm.masked.store.{mangled(dtype, place.width)}.p0"
             function.line(
