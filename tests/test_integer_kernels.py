@@ -223,3 +223,17 @@ def test_a_last_column_of_one_byte_leaves_the_next_row_alone():
     x = net.level(net.input("x", (40, 16)), 2.0**-5, 120)
     y = net.MatMul(x, net.dequantized(16, 129, axis=1))
     check(net, net.QuantizeLinear(y, 2.0**-5, np.uint8(128)))
+
+
+def test_linalg_multiplies_bytes_too():
+    x, weights, start = "tensor<9x50xi8>", "tensor<50x21xi8>", "tensor<9x21xi32>"
+    module = tilefit.compile(f"""
+        func.func @main(%x: {x}, %w: {weights}, %p: i32, %q: i32, %start: {start}) -> {start} {{
+          %y = linalg.quantized_matmul ins(%x, %w, %p, %q : {x}, {weights}, i32, i32)
+              outs(%start : {start}) -> {start}
+          return %y : {start}
+        }}""")
+    a, b, c = sample(9, 50, element="i8"), sample(50, 21, element="i8"), np.ones((9, 21), np.int32)
+    result = tilefit.load(module)(a, b, np.int32(1000), np.int32(-7), c)
+    np.testing.assert_array_equal(result, (a.astype(int) - 1000) @ (b.astype(int) + 7) + 1)
+    assert_uses_dots(module, HOST)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from tilefit.ir.address import delinearize, spread, volume
@@ -27,23 +27,16 @@ from tilefit.ir.index import (
     product,
     stride_along,
 )
-from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
+from tilefit.ir.kernel import Buffer, Prefetch, Read, View, Write
 from tilefit.ir.scalar import Scalar, Within, const
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
-from tilefit.schedule.cpu import tiles, winograd_tiles
 from tilefit.schedule.cpu.factors import Factors
-from tilefit.schedule.cpu.map import plain_plan
+from tilefit.schedule.cpu.register_tile import UNROLL, add_products, depth_steps
 from tilefit.schedule.cpu.sweep import Vector, op_cycles, sweep
-from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Plan
 from tilefit.schedule.vectorize import Lanes
-from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.recognize import Contraction
-from tilefit.transforms.windows import sliding
-
-_UNROLL = 4
-_MOST_STAGED_DEPTH = 512
 
 
 @dataclass(frozen=True)
@@ -60,12 +53,10 @@ class ContractionPlan(Plan):
 
     def describe(self) -> str:
         block = (self.tiles * self.height, self.panels * self.width, self.segment * self.segments)
+        group = self.factors.group
         text = f"tiles of {self.height}x{self.width}, blocks of {'x'.join(map(str, block))}"
-        notes = {"staged": self.is_staged, "narrow weights": self.factors.is_decoded}
-        notes[f"dots of {self.factors.group}"] = self.factors.group > 1
-        return f"contraction: {text}" + "".join(
-            f", {note}" for note, holds in notes.items() if holds
-        )
+        text += ", staged" * self.is_staged + ", narrow weights" * self.factors.is_decoded
+        return f"contraction: {text}" + f", dots of {group}" * (group > 1)
 
     def cycles(self) -> Index:
         work = volume(self.found.total.axes) + 2 * op_cycles(self.nest.body)
@@ -256,23 +247,28 @@ class _Emitter:
         builder.branch(less(0, block), resume)
         rows = [minimum(tile * plan.height + r, self.row_count - 1) for r in range(height)]
         for slot, start, length in self._segments(block):
-            pointers = [self._row_pointer(row, slot, start) for row in rows]
+            left = partial(self._left, [self._row_pointer(row, slot, start) for row in rows])
             right = self._right_operand(panel, slot, start, is_widened=is_widened)
-            for k in self._steps(length, self._prefetcher(block, panel, tile, start)):
-                self._multiply(sums, pointers, right, k)
+            prefetch = self._prefetcher(block, panel, tile, start)
+            add_products(builder, sums, left, right, length, plan.segment, prefetch)
         for total, place in places.items():
             builder.add(Write(place, total))
 
+    def _left(self, pointers: Sequence[tuple[Buffer, Index]], row: int, k: Index) -> Scalar:
+        view, stride = pointers[row]
+        return Read(view, k * stride, self.factors.group, None)
+
     def _right_operand(
         self, panel: Index, slot: Index, start: dict[Axis, Index], *, is_widened: bool
-    ) -> Callable[[Index, int], Scalar]:
-        """Gives a vector of a segment, by its step and its first column in the panel."""
+    ) -> Callable[[int, Index], Scalar]:
+        """Gives a vector of a segment, by its number in the panel and its step."""
         plan, group = self.plan, self.factors.group
         at = self.batch | start | {self.column: panel * plan.width}
         first = slot * plan.segment * plan.width
         rhs = plan.widened.at(first) if is_widened else substitute(self.found.rhs, at)
 
-        def read(k: Index, column: int) -> Scalar:
+        def read(vector: int, k: Index) -> Scalar:
+            column = vector * plan.lanes
             if isinstance(rhs, Read):
                 address = rhs.address + (k * plan.width + column) * group
                 return self.factors.ready(Read(rhs.buffer, address, plan.lanes * group, None))
@@ -286,39 +282,11 @@ class _Emitter:
         plan = self.plan
         for slot, start, length in self._segments(block):
             right = self._right_operand(panel, slot, start, is_widened=False)
-            for k in self._steps(length):
-                for column in range(0, plan.width, plan.lanes):
-                    address = (slot * plan.segment + k) * plan.width + column
+            for k in depth_steps(self.builder, length, plan.segment):
+                for vector in range(plan.width // plan.lanes):
+                    address = (slot * plan.segment + k) * plan.width + vector * plan.lanes
                     place = Read(plan.widened, address, plan.lanes, None)
-                    self.builder.add(Write(place, right(k, column)))
-
-    def _steps(
-        self, length: Index, each_round: Callable[[Index], None] = lambda _: None
-    ) -> Iterator[Index]:
-        segment, whole = self.plan.segment, length // _UNROLL
-        for number in self.builder.loop("k", segment // _UNROLL, stop=whole):
-            each_round(number)
-            yield from (number * _UNROLL + k for k in range(_UNROLL))
-        if isinstance(length, int):
-            yield from range(length - length % _UNROLL, length)
-        else:
-            yield from self.builder.loop("k", segment, whole * _UNROLL, length)
-
-    def _multiply(
-        self,
-        sums: Sequence[Sequence[Register]],
-        pointers: Sequence[tuple[Buffer, Index]],
-        right: Callable[[Index, int], Scalar],
-        k: Index,
-    ) -> None:
-        plan, builder, group = self.plan, self.builder, self.factors.group
-        columns = range(0, plan.width, plan.lanes)
-        vectors = [builder.let("right", right(k, c), plan.lanes * group) for c in columns]
-        for row, (view, stride) in zip(sums, pointers, strict=True):
-            read = Read(view, k * stride, group, None)
-            left = builder.let("left", read, plan.lanes if group == 1 else group)
-            for total, vector in zip(row, vectors, strict=True):
-                builder.assign(total, self.factors.multiply_add(left, vector, total))
+                    self.builder.add(Write(place, right(vector, k)))
 
     def _prefetcher(
         self, block: Index, panel: Index, tile: Index, start: dict[Axis, Index]
@@ -327,7 +295,7 @@ class _Emitter:
         plan, weights, pitch = self.plan, self.factors.weights, self.factors.pitch
         if weights is None or not plan.prefetch:
             return lambda _: None
-        step = min(math.ceil(pitch * _UNROLL / plan.tiles), 64 // weights.dtype.size)
+        step = min(math.ceil(pitch * UNROLL / plan.tiles), 64 // weights.dtype.size)
         panel_size = volume(self.found.total.axes) * pitch.numerator // pitch.denominator
         block_size = int(plan.segments * plan.segment * pitch)
         # After a task's last panel comes its first, in the next block of depth.
@@ -336,7 +304,7 @@ class _Emitter:
         )
         here = substitute(weights.address, self.batch | start | {self.column: panel * plan.width})
         ahead = here + panel_size + wraps * (block_size - plan.panels * panel_size)
-        ahead += tile % plan.tiles * (plan.segment // _UNROLL) * step
+        ahead += tile % plan.tiles * (plan.segment // UNROLL) * step
         return lambda number: self.builder.add(Prefetch(weights.buffer, ahead + number * step))
 
     def _epilogue(self, panel: Index, tile: Index) -> None:
@@ -374,35 +342,3 @@ class _Emitter:
             less(first_column + plan.width - 1, self.column.extent) if rest != 0 else less(0, 1)
         )
         builder.branch(is_whole, partial(store, plan.width), partial(store, rest))
-
-
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
-    steps, factors = Factors.of(nest)
-    found, width = factors.found, nest.panel
-    assert width is not None
-    if not target.precise and (window := sliding(found)):
-        yield from winograd_tiles.candidates(nest, window, target)
-    total = found.total
-    sizes, lanes = tiles.Sizes.of(found), target.lanes(total.dtype)
-    if factors.is_decoded:
-        sizes = replace(sizes, decoding=(1 + op_cycles(found.rhs)) / lanes)
-    target = tiles.for_groups(target, factors.group)
-    depth = tiles.depth_block(sizes, width, target)
-    if factors.direct is None:
-        depth = min(depth, _MOST_STAGED_DEPTH)
-    *taps, inner = total.axes
-    segment = depth
-    if isinstance(inner.extent, int):
-        segment = -(-inner.extent // -(-inner.extent // depth))
-        segment = segment if segment == inner.extent else -(-segment // lanes) * lanes
-    count = max(estimate(volume(taps) * ceildiv(inner.extent, segment)), 1)
-    segments = -(-count // -(-count // max(depth // segment, 1)))
-    prefetch = sizes.depth * sizes.columns * sizes.element_bytes > target.l2_bytes // 4
-    cycles = partial(tiles.panel_cycles, sizes, vectors=width // lanes)
-    for height in sorted(tiles.fitting_heights(width // lanes, target), key=cycles):
-        work = cycles(height) * sizes.batch * sizes.columns / width
-        shape = tiles.task_shape(sizes, height, width, segment * segments, work, target)
-        yield ContractionPlan(
-            steps, factors, lanes, height, width, segment, segments, *shape, prefetch
-        )
-    yield plain_plan(nest)

@@ -1,4 +1,4 @@
-"""How the inner loop of a contraction reads its two factors, and multiplies them."""
+"""How the inner loop of a contraction reads its two factors."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from functools import cached_property
 
 from tilefit.ir.address import axes_in, points
 from tilefit.ir.index import stride_along
-from tilefit.ir.kernel import Dot, Read
+from tilefit.ir.kernel import Read
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, apply, cast
+from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.nest import Nest
 from tilefit.transforms.recognize import Contraction, packed_contraction
@@ -72,11 +72,6 @@ class Factors:
         inner, steps = self.found.total.axes[-1], 256
         distance = substitute(read.address, {inner: steps}) - substitute(read.address, {inner: 0})
         return Fraction(distance if isinstance(distance, int) else 0, steps)
-
-    def multiply_add(self, left: Scalar, right: Scalar, total: Scalar) -> Scalar:
-        if self.group == 1:
-            return apply("fma", left, right, total)
-        return Dot(total, left, right)
 
     def ready(self, right: Scalar) -> Scalar:
         """Pairs are multiplied as 16-bit values."""

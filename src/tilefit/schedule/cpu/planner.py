@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilefit.schedule.cpu import attention, contraction, map, ordered, row, sort
+from tilefit.schedule.cpu import attention, contraction_tiles, map, ordered, row, sort
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Plan
 from tilefit.targets.cpu import CpuTarget
@@ -12,7 +12,7 @@ from tilefit.targets.cpu import CpuTarget
 _FAMILIES = {
     "map": map.candidates,
     "row": row.candidates,
-    "contraction": contraction.candidates,
+    "contraction": contraction_tiles.candidates,
     "attention": attention.candidates,
     "ordered": ordered.candidates,
     "sort": sort.candidates,

@@ -15,15 +15,11 @@ from tilefit.frontends.mlir.dialects.linalg import (
     picking,
 )
 from tilefit.frontends.mlir.dialects.math import FLOAT_FUNCTIONS
-from tilefit.frontends.mlir.table import Op, lowers, scalar_of
-from tilefit.ir.dtypes import I32
+from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, select
-from tilefit.ops.builder import compute, fail
-from tilefit.ops.elementwise import elementwise
-from tilefit.ops.integer_products import integer_matmul
-from tilefit.ops.shapes import require_shape
+from tilefit.ops.builder import fail
 from tilefit.ops.structured import IndexMap, structured
 
 _PRODUCTS = {
@@ -85,18 +81,6 @@ def _product(layout: str, op: Op) -> tuple[Tensor, ...]:
     loops = list(dict.fromkeys(layout.replace(" ", "")))
     maps = [picking([loops.index(letter) for letter in operand]) for operand in layout.split(" ")]
     return _sum_of_products(op, len(loops), maps)
-
-
-def _quantized_matmul(layout: str, op: Op) -> Tensor | tuple[Tensor, ...]:
-    """Bytes take the form that matrix instructions need."""
-    lhs, rhs, *zeros, start = op.operands
-    is_bytes = [type_.element for type_ in op.types[:5]] == ["i8", "i8", "i32", "i32", "i32"]
-    if not is_bytes or {lhs.rank, rhs.rank, start.rank} != {len(layout.split()[0])}:
-        return _product(layout, op)
-    require_shape(lhs, (*start.shape[:-1], lhs.shape[-1]), "ins")
-    require_shape(rhs, (*start.shape[:-2], rhs.shape[-2], start.shape[-1]), "ins")
-    lhs_zero, rhs_zero = (compute((), partial(scalar_of, I32, zero)) for zero in zeros)
-    return elementwise(Scalar.__add__, start, integer_matmul(lhs, lhs_zero, rhs, rhs_zero))
 
 
 def _window_maps(op: Op, image: str, window: str, result: str) -> tuple[int, list[IndexMap]]:
@@ -166,8 +150,7 @@ def _elementwise(op: Op) -> tuple[Tensor, ...]:
 
 
 for _name, _layout in _PRODUCTS.items():
-    _lowering = _quantized_matmul if _name.startswith("quantized") else _product
-    lowers(f"linalg.{_name}")(partial(_lowering, _layout))
+    lowers(f"linalg.{_name}")(partial(_product, _layout))
 for _name in _CONVOLUTIONS.split():
     *_, _image, _window = _name.split("_")
     lowers(f"linalg.{_name}", f"linalg.{_name}_q")(partial(_convolution, _image, _window))
