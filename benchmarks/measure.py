@@ -97,7 +97,7 @@ class Engine:
 def race(
     models: Mapping[str, Path], inputs: Path, folder: Path, rounds: int, seconds: float
 ) -> dict[str, Speed]:
-    """The engines take turns. A time is the median over the turns of each turn's median."""
+    """The engines take turns. A time is the median of the best turn, which others disturbed least."""
     with ExitStack() as stack:
         engines = {e: stack.enter_context(Engine(e, m, inputs, folder)) for e, m in models.items()}
         times: dict[str, list[float]] = {name: [] for name in engines}
@@ -107,7 +107,7 @@ def race(
                     times[name].append(engine.turn(seconds))
     expected = engines["onnxruntime"].answer
     return {
-        name: Speed(statistics.median(times[name]), distance(engine.answer, expected))
+        name: Speed(min(times[name]), distance(engine.answer, expected))
         for name, engine in engines.items()
     }
 

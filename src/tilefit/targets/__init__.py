@@ -1,8 +1,9 @@
 """Targets, as data: their limits, caches and instructions."""
 
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-from tilefit.targets.cpu import CpuTarget
-from tilefit.targets.gpu import GpuTarget
+if TYPE_CHECKING:  # a CPU's runtime does not wait for the GPUs' tables
+    from tilefit.targets.cpu import CpuTarget
+    from tilefit.targets.gpu import GpuTarget
 
-Target: TypeAlias = CpuTarget | GpuTarget
+Target: TypeAlias = "CpuTarget | GpuTarget"
