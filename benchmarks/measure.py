@@ -97,7 +97,7 @@ class Engine:
 def race(
     models: Mapping[str, Path], inputs: Path, folder: Path, rounds: int, seconds: float
 ) -> dict[str, Speed]:
-    """The engines take turns. A time is the median of the best turn, which others disturbed least."""
+    """The engines take turns. A time is the median of the best, least disturbed turn."""
     with ExitStack() as stack:
         engines = {e: stack.enter_context(Engine(e, m, inputs, folder)) for e, m in models.items()}
         times: dict[str, list[float]] = {name: [] for name in engines}
