@@ -64,23 +64,23 @@ def as_array(port: Port, value: Any) -> Array:
 
 
 def shape_reader(
-    signature: Signature, order: Iterable[int], symbols: Sequence[Symbol] = ()
-) -> Callable[..., tuple[Sequence[Any], Sequence[int]]]:
+    signature: Signature, order: Iterable[int]
+) -> Callable[..., tuple[Sequence[Any], dict[Symbol, int]]]:
     """Checks the inputs' shapes. Gives those in `order`, and the values of the symbols."""
     formulas = Formulas()
     arrays = [f"x{n}" for n in range(len(signature.inputs))]
-    refusal = f"refuse({tuple_of(arrays)})"
+    refusal = f"{formulas.name_for(partial(_refuse_shapes, signature))}({tuple_of(arrays)})"
     for array, port in zip(arrays, signature.inputs, strict=True):
         for position, extent in enumerate(port.shape):
             if isinstance(extent, Symbol) and extent not in formulas.names:
                 name = formulas.names[extent] = f"s{len(formulas.names)}"
                 size = f"{array}.shape[{position}] if len({array}.shape) > {position} else 0"
-                formulas.lines += [f"{name} = {size}", f"if {name} > most: {refusal}"]
+                formulas.lines.append(f"if ({name} := {size}) > {MAX_DYNAMIC_EXTENT}: {refusal}")
         shape = tuple_of(map(formulas.value, port.shape))
         formulas.lines.append(f"if {array}.shape != {shape}: {refusal}")
-    result = f"{tuple_of(arrays[n] for n in order)}, {tuple_of(map(formulas.value, symbols))}"
-    refuse = partial(_refuse_shapes, signature)
-    return formulas.function(arrays, result, refuse=refuse, most=MAX_DYNAMIC_EXTENT)
+    known = ", ".join(f"{formulas.name_for(x)}: {name}" for x, name in formulas.names.items())
+    result = f"{tuple_of(arrays[n] for n in order)}, {{{known}}}"
+    return formulas.function(arrays, result)
 
 
 def _refuse_shapes(signature: Signature, arrays: Sequence[Array]) -> None:

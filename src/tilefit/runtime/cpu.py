@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,21 +14,20 @@ from tilefit.artifact.contents import Contents, Header
 from tilefit.errors import Error
 from tilefit.ir.control import Block, Call
 from tilefit.ir.dtypes import Array
-from tilefit.ir.index import Symbol
 from tilefit.runtime import abi, host, system
 from tilefit.runtime.abi import Frame
 from tilefit.runtime.arguments import as_array, shape_reader
-from tilefit.runtime.control import run_function
+from tilefit.runtime.control import Run, prepare_function
+from tilefit.runtime.formulas import tuple_of
 from tilefit.runtime.pool import POOL
-from tilefit.runtime.results import Results
-from tilefit.runtime.sizes import sizer
+from tilefit.runtime.results import LARGE_BYTES, Results
+from tilefit.runtime.sizes import checked_formulas
 from tilefit.runtime.system import address_of
 
 if TYPE_CHECKING:
     from tilefit.runtime.profile import Profile
 
 _NATIVE = ctypes.CFUNCTYPE(None)  # releases the GIL, and passes an array as its address
-_Program = Callable[[Sequence[Array], Sequence[int]], list[Array]]  # on inputs and extents
 
 
 def _check_runs_here(header: Header) -> None:
@@ -84,23 +83,20 @@ class _Machine:
         return _Workspace(self, roomy)
 
 
-def _program(machine: _Machine, number: int) -> _Program:
-    """All that can be looked up once is, since a small model's call takes a few microseconds."""
+def _launcher(machine: _Machine, number: int) -> Callable[..., None]:
+    """It takes the arena's size, and then the frame's words: symbols, inputs and outputs."""
     header = machine.header
     entry = header.entries[number]
     native = _NATIVE(machine.code.address + header.symbols[abi.entry_name(number)])
-    sizes, dtypes = sizer(entry), [tensor.dtype.numpy for tensor in entry.outputs]
     fill = struct.Struct(f"{abi.frame_layout(entry).outputs.stop - Frame.WORDS}Q").pack_into
-    new, start, fault = machine.results.new, 8 * Frame.WORDS, int(Frame.FAULT)
+    start, fault = 8 * Frame.WORDS, int(Frame.FAULT)
 
-    def run(inputs: Sequence[Array], extents: Sequence[int]) -> list[Array]:
-        shapes, arena_bytes = sizes(*extents)
+    def launch(arena_bytes: int, words: Sequence[int]) -> None:
         if POOL.threads < machine.threads:
             POOL.grow(machine.threads, machine.code, header.symbols[abi.WORKER])
-        outputs = list(map(new, shapes, dtypes))
         workspace = machine.workspace(arena_bytes)
         frame = workspace.frame
-        fill(frame, start, *extents, *map(address_of, inputs), *map(address_of, outputs))
+        fill(frame, start, *words)
         if machine.profile is None:
             native(frame)
         else:
@@ -108,13 +104,33 @@ def _program(machine: _Machine, number: int) -> _Program:
             frame[Frame.LOG] = address_of(log)
             native(frame)
             frame[Frame.LOG] = 0
-            machine.profile.add(number, log, machine.code.address, extents)
+            machine.profile.add(number, log, machine.code.address, words[: len(entry.symbols)])
         if frame[fault]:
             raise Error(ctypes.string_at(frame[fault]).decode())
         machine.idle.append(workspace)
-        return outputs
 
-    return run
+    return launch
+
+
+def _program(machine: _Machine, number: int) -> Run:
+    """A function without a loop, since a small graph's own work takes a microsecond."""
+    entry = machine.header.entries[number]
+    formulas = checked_formulas(entry.symbols, entry.requirements)
+    value, name_for = formulas.value, formulas.name_for
+    small, large, address = name_for(np.empty), name_for(machine.results.new), name_for(address_of)
+    outputs = [f"y{n}" for n in range(len(entry.outputs))]
+    for output, tensor in zip(outputs, entry.outputs, strict=True):
+        extents = list(map(value, tensor.shape))
+        size = "*".join([value(tensor.dtype.size), *extents])
+        new = f"({small} if 0 < {size} < {LARGE_BYTES} else {large})"
+        formulas.lines.append(
+            f"{output} = {new}({tuple_of(extents)}, {name_for(tensor.dtype.numpy)})"
+        )
+    arrays = [*(f"inputs[{n}]" for n in range(entry.input_count)), *outputs]
+    words = [*map(value, entry.symbols), *(f"{address}({array})" for array in arrays)]
+    launch = name_for(_launcher(machine, number))
+    formulas.lines.append(f"{launch}({value(entry.arena_bytes)}, {tuple_of(words)})")
+    return formulas.function(["inputs", "known"], tuple_of(outputs))
 
 
 class CpuModule:
@@ -140,21 +156,15 @@ class CpuModule:
         """It takes the inputs in order, as the user gave them."""
         body, signature = self.header.functions[number].body, self.header.signatures[number]
         ports, call = signature.inputs, _only_call(body)
-        symbols = self.header.entries[call.graph].symbols if call else ()
-        order = [body.parameters.index(x) for x in call.operands] if call else range(len(ports))
-        read = shape_reader(signature, order, symbols)
         if call is None:
-            return lambda values: run_function(
-                body, read(*map(as_array, ports, values))[0], self._run
+            read, run = (
+                shape_reader(signature, range(len(ports))),
+                prepare_function(body, self._program),
             )
+            return lambda values: run(read(*map(as_array, ports, values))[0])
+        read = shape_reader(signature, map(body.parameters.index, call.operands))
         program = self._program(call.graph)
         return lambda values: program(*read(*map(as_array, ports, values)))
-
-    def _run(
-        self, number: int, inputs: Sequence[Array], symbols: Mapping[Symbol, int]
-    ) -> list[Array]:
-        extents = [symbols[symbol] for symbol in self.header.entries[number].symbols]
-        return self._program(number)(inputs, extents)
 
 
 def _only_call(body: Block) -> Call | None:

@@ -17,7 +17,7 @@ from tilefit.ir.dtypes import Array
 from tilefit.runtime import system
 from tilefit.runtime.sizes import new_result
 
-_LEAST_BYTES = 64 << 10
+LARGE_BYTES = 64 << 10
 
 
 class _Lease:
@@ -41,7 +41,7 @@ class Results:
 
     def new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        memory = self._take(size) if size >= _LEAST_BYTES else None
+        memory = self._take(size) if size >= LARGE_BYTES else None
         if memory is None:
             return new_result(shape, dtype)
         return np.asarray(_Lease(memory, size, self._spare)).view(dtype).reshape(shape)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -25,13 +25,10 @@ class Sizes(NamedTuple):
 
 
 def resolve_sizes(entry: Entry, extents: Sequence[int]) -> Sizes:
-    return Sizes(*sizer(entry)(*extents))
-
-
-def sizer(entry: Entry) -> Callable[..., tuple[Shapes, int]]:
-    """From the values of the entry's symbols to its `Sizes`, once they meet its requirements."""
+    """What follows from the values of the entry's symbols, once they meet its requirements."""
     shapes = tuple(tensor.shape for tensor in entry.outputs)
-    return _sizer(entry.symbols, entry.requirements, shapes, entry.arena_bytes)
+    size = _sizer(entry.symbols, entry.requirements, shapes, entry.arena_bytes)
+    return Sizes(*size(dict(zip(entry.symbols, extents, strict=True))))
 
 
 @lru_cache(256)
@@ -41,19 +38,25 @@ def _sizer(
     shapes: tuple[Shape, ...],
     arena_bytes: Index,
 ) -> Callable[..., tuple[Shapes, int]]:
-    def refuse(number: int, extents: tuple[int, ...]) -> NoReturn:
-        need, values = requirements[number], dict(zip(symbols, extents, strict=True))
-        sizes = ", ".join(f"{s} = {values[s]}" for s in find(Symbol, need.violation))
-        problem = need.describe(evaluate(extent, values) for extent in need.extents)
-        raise Error(f"the model cannot run with {sizes or 'these inputs'}\n  {problem}")
-
-    formulas = Formulas(symbols)
-    parameters = list(formulas.names.values())
-    for number, need in enumerate(requirements):
-        violation = formulas.value(need.violation)
-        formulas.lines.append(f"if {violation}: refuse({number}, {tuple_of(parameters)})")
+    formulas = checked_formulas(symbols, requirements)
     outputs = tuple_of(tuple_of(map(formulas.value, shape)) for shape in shapes)
-    return formulas.function(parameters, f"{outputs}, {formulas.value(arena_bytes)}", refuse=refuse)
+    return formulas.function(["known"], f"{outputs}, {formulas.value(arena_bytes)}")
+
+
+def checked_formulas(symbols: Sequence[Symbol], requirements: Sequence[Requirement]) -> Formulas:
+    """The start of a function, whose parameter `known` maps symbols to their values."""
+    formulas = Formulas(symbols)
+    formulas.lines += [f"{formulas.value(x)} = known[{formulas.name_for(x)}]" for x in symbols]
+    for need in requirements:
+        violation, refuse = formulas.value(need.violation), partial(_refuse, need)
+        formulas.lines.append(f"if {violation}: {formulas.name_for(refuse)}(known)")
+    return formulas
+
+
+def _refuse(need: Requirement, values: Mapping[Symbol, int]) -> NoReturn:
+    sizes = ", ".join(f"{symbol} = {values[symbol]}" for symbol in find(Symbol, need.violation))
+    problem = need.describe(evaluate(extent, values) for extent in need.extents)
+    raise Error(f"the model cannot run with {sizes or 'these inputs'}\n  {problem}")
 
 
 def new_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
