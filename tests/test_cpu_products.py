@@ -16,6 +16,7 @@ from support import (
     compile_for,
     fenced,
     kernels,
+    onnx_runtime,
 )
 
 import tilefit
@@ -103,3 +104,22 @@ def test_a_dynamic_row_count_spills_no_sums():
     result = net.MatMul(net.input("x", ("n", 512)), net.weights(512, 2048))
     (kernel,) = kernels(tilefit.compile(net.model(result), "cpu:x86-64-v4"))
     assert kernel.stack_bytes < 8 * 64
+
+
+@pytest.mark.parametrize("target", SCHEDULE_TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize(("head", "columns"), [(64, 64), (19, 83)])
+def test_attention_for_one_query(target, head, columns):
+    net = Net()
+    q, k = net.input("q", (3, "queries", head)), net.input("k", (3, "keys", head))
+    v, mask = net.input("v", (3, "keys", columns)), net.input("mask", (3, "queries", "keys"))
+    scores = net.Add(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1])), mask)
+    source = net.model(net.MatMul(net.Softmax(scores), v))
+    module = compile_for(source, target)
+    assert any(kernel.name.startswith("attention") for kernel in kernels(module))
+    model = tilefit.load(module)
+    for keys in (1, 16, 37, 2100):
+        inputs = net.feed(queries=1, keys=keys)
+        inputs[3][1, 0, : keys * 3 // 4] = -np.inf  # whole blocks are masked
+        assert_close([model(*map(fenced, inputs))], onnx_runtime(source, inputs))
+    inputs[1][2, 5, 0] = np.nan
+    assert list(np.isnan(model(*inputs)).all(axis=(1, 2))) == [False, False, True]

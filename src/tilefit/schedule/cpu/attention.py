@@ -20,6 +20,7 @@ from tilefit.ir.scalar import Scalar, apply, const, select
 from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, less
 from tilefit.schedule.cpu import tiles
+from tilefit.schedule.cpu.one_query import OneQuery, suits_one_query
 from tilefit.schedule.cpu.register_tile import add_products
 from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.cpu.tiles import ceil_div
@@ -90,7 +91,13 @@ class AttentionPlan(Plan):
                 ).attend()
 
         is_full = less(first + self.width - self.lanes, rows) if self.vectors > 1 else less(0, 1)
-        builder.branch(is_full, whole, vector_by_vector)
+        several = partial(builder.branch, is_full, whole, vector_by_vector)
+        if self.lanes == 1 or not suits_one_query(found):
+            several()
+            return
+        place = at | dict.fromkeys(found.rows, 0)
+        one = OneQuery(self.nest, found, Lanes(builder, self.lanes), place, self.scratch()[:3])
+        builder.branch(less(1, rows), several, partial(one.attend, self.block))
 
 
 class _Queries:

@@ -1,0 +1,167 @@
+"""Attention for one query, as when decoding. The lanes lie along the head, keys and columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tilefit.ir.address import contiguous_run, spread, volume
+from tilefit.ir.dtypes import F32
+from tilefit.ir.index import Axis, Index, ceildiv, minimum
+from tilefit.ir.kernel import Buffer, Read, Register, Shuffle
+from tilefit.ir.reduction import Reduce, softmax_shift
+from tilefit.ir.scalar import Scalar, apply, const, select, within
+from tilefit.ir.term import Term, rewrite, substitute
+from tilefit.schedule.cpu.sweep import Vector, sweep
+from tilefit.schedule.elementary import exp_of_negative
+from tilefit.schedule.nest import Nest
+from tilefit.schedule.vectorize import Lanes
+from tilefit.transforms.attention import Attention
+
+_UNROLL = 4
+
+
+def suits_one_query(found: Attention) -> bool:
+    """Whether each key and each value is a run of memory."""
+    return all(
+        isinstance(factor, Read) and contiguous_run(factor.address, axes) == axes
+        for factor, axes in ((found.key, found.dot.axes), (found.value, found.columns))
+    )
+
+
+def _larger(left: Scalar, right: Scalar) -> Scalar:
+    return select(left < right, right, left)  # the weights keep a NaN
+
+
+class OneQuery:
+    """`at` fixes the batch and the query. The scratch is for the query, scores and sums."""
+
+    def __init__(
+        self,
+        nest: Nest,
+        found: Attention,
+        lanes: Lanes,
+        at: dict[Axis, Index],
+        scratch: Sequence[Buffer],
+    ) -> None:
+        self.nest, self.found, self.lanes, self.at = nest, found, lanes, at
+        self.builder, self.single = lanes.builder, Lanes(lanes.builder, 1)
+        self.query, self.scores, self.sums = scratch
+        *_, self.head, self.columns = found.sizes
+
+    def attend(self, block: int) -> None:
+        builder, keys = self.builder, volume(self.found.keys)
+        self._fill(self.query, self.head, self.found.query, self.found.dot.axes)
+        self._fill(self.sums, self.columns, const(0, F32), self.found.columns)
+        largest = builder.let("largest", const(-math.inf, F32))
+        total = builder.let("total", const(0, F32))
+        for number in builder.loop("block", ceildiv(keys, block)):
+            start, count = number * block, minimum(block, keys - number * block)
+            for key in builder.loop("key", block, stop=count):
+                self.single.write(self.scores.at(key), self._dot(start + key))
+            factor = self._softmax(start, count, largest, total)
+            weigh = partial(self._weigh, start, count, block, factor)
+            sweep(self.lanes, self.columns, _UNROLL, weigh)
+        sweep(self.lanes, self.columns, 1, partial(self._write_result, largest, total))
+
+    def _fill(self, buffer: Buffer, size: int, value: Scalar, axes: Sequence[Axis]) -> None:
+        def step(vectors: Sequence[Vector]) -> None:
+            for vector in vectors:
+                element = substitute(value, self.at | spread(vector.position, axes))
+                self.lanes.write(buffer.at(vector.position), element, vector.bounds)
+
+        sweep(self.lanes, size, 1, step)
+
+    def _of_key(self, value: Scalar, key: Index, more: dict[Axis, Index]) -> Scalar:
+        return substitute(value, self.at | spread(key, self.found.keys) | more)
+
+    def _across(self, combine: Callable[[Scalar, Scalar], Scalar], vector: Scalar) -> Scalar:
+        while half := vector.lanes // 2:
+            low, high = (Shuffle(vector, tuple(range(n, n + half))) for n in (0, half))
+            vector = self.builder.let("half", combine(low, high))
+        return vector
+
+    def _dot(self, key: Index) -> Scalar:
+        lanes, found = self.lanes, self.found
+        dot = self.builder.let("dot", const(0, F32), lanes.count)
+
+        def step(vectors: Sequence[Vector]) -> None:
+            for vector in vectors:  # a masked read gives zeros
+                element = self._of_key(found.key, key, spread(vector.position, found.dot.axes))
+                pair = (
+                    lanes.value(x, vector.bounds) for x in (self.query.at(vector.position), element)
+                )
+                self.builder.assign(dot, apply("fma", *pair, dot))
+
+        sweep(lanes, self.head, _UNROLL, step)
+        return self._across(Scalar.__add__, dot)
+
+    def _softmax(self, start: Index, count: Index, largest: Register, total: Register) -> Scalar:
+        """Turns a block's dots into weights. Gives the factor for the sums so far."""
+        builder, lanes, found = self.builder, self.lanes, self.found
+        most = builder.let("most", largest, lanes.count)
+
+        def score(vectors: Sequence[Vector]) -> None:
+            for vector in vectors:
+                place = self.scores.at(vector.position)
+                dot = builder.let("dot", lanes.value(place, vector.bounds))
+                value = rewrite(found.score, {found.dot: dot}.get)
+                value = self._of_key(value, start + vector.position, {})
+                value = lanes.value(within(vector.bounds, value, -math.inf))
+                value = builder.let("score", value, lanes.count)
+                lanes.write(place, value, vector.bounds)
+                builder.assign(most, _larger(most, value))
+
+        sweep(lanes, count, 1, score)
+        new = builder.let("largest", self._across(_larger, most))
+        shift = builder.let("shift", softmax_shift(new))
+        factor = builder.let("factor", self.single.value(apply("exp", largest - shift)))
+        weights = builder.let("weights", const(0, F32), lanes.count)
+
+        def weigh(vectors: Sequence[Vector]) -> None:
+            for vector in vectors:
+                place = self.scores.at(vector.position)
+                value = builder.let("score", lanes.value(within(vector.bounds, place, -math.inf)))
+                weight = builder.let("weight", exp_of_negative(value - shift))
+                lanes.write(place, weight, vector.bounds)
+                builder.assign(weights, weights + weight)
+
+        sweep(lanes, count, 1, weigh)
+        builder.assign(total, total * factor + self._across(Scalar.__add__, weights))
+        builder.assign(largest, new)
+        return factor
+
+    def _weigh(
+        self, start: Index, count: Index, block: int, factor: Scalar, vectors: Sequence[Vector]
+    ) -> None:
+        builder, lanes, found = self.builder, self.lanes, self.found
+        sums = {
+            v: builder.let(
+                "sum", lanes.value(self.sums.at(v.position), v.bounds) * factor, lanes.count
+            )
+            for v in vectors
+        }
+        for key in builder.loop("key", block, stop=count):
+            weight = builder.let("weight", self.scores.at(key), lanes.count)
+            for vector, total in sums.items():
+                value = self._of_key(
+                    found.value, start + key, spread(vector.position, found.columns)
+                )
+                builder.assign(
+                    total, apply("fma", weight, lanes.value(value, vector.bounds), total)
+                )
+        for vector, total in sums.items():
+            lanes.write(self.sums.at(vector.position), total, vector.bounds)
+
+    def _write_result(self, largest: Scalar, total: Scalar, vectors: Sequence[Vector]) -> None:
+        for vector in vectors:
+            sums = self.lanes.value(self.sums.at(vector.position), vector.bounds)
+            state = largest, total, self.builder.let("sums", sums)
+
+            def step(term: Term, state: tuple[Scalar, ...] = state) -> Scalar | None:
+                return state[term.pick] if isinstance(term, Reduce) else None
+
+            at = self.at | spread(vector.position, self.found.columns)
+            body = substitute(rewrite(self.nest.body, step), at)
+            self.lanes.write(substitute(self.nest.store, at), body, vector.bounds)
