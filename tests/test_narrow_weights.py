@@ -10,6 +10,7 @@ from support import HOST, SCHEDULE_TARGETS, Net, assert_close, check, kernels
 from test_quantization import reference, scales
 
 import tilefit
+from tilefit.ops import gguf
 
 ROWS = [{"n": 1}, {"n": 4}, {"n": 23}]
 DEPTH, COLUMNS = 131, 96
@@ -78,3 +79,14 @@ def test_a_table_that_is_both_gathered_from_and_multiplied():
     x = net.Gather(table, net.input("tokens", ("n",), np.int64))
     module = check(net, net.MatMul(net.Tanh(x), net.Transpose(table)), sizes=ROWS)
     assert_narrow(module, COLUMNS * 64, 2.8)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q8_0", "q5_k"])
+def test_gguf_weights(name):
+    net, (elements, size, _) = Net(29), gguf.FORMATS[name]
+    data = sample(COLUMNS * 256 // elements * size, element="ui8") % 60  # so scales are finite
+    attributes = {"format": f"gguf:{name}", "shape": [COLUMNS, 256], "output_dtype": 1}
+    weights = net.Transpose(net.DequantizePacked(data, **attributes))
+    result = net.MatMul(net.input("x", ("n", 256)), weights)
+    module = check(net, result, sizes=ROWS, oracle=reference)
+    assert_narrow(module, data.size, 1.1)

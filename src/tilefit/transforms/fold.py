@@ -20,7 +20,7 @@ from tilefit.transforms.simplify import simplified
 from tilefit.transforms.views import element_at
 
 _ALWAYS_WORTH_STORING = 1024
-_MOST_DECODING_OPS = 16
+_MOST_DECODING_OPS = 32
 
 
 def evaluate(node: Compute) -> Tensor | None:

@@ -56,10 +56,11 @@ def pack_operands(
         else:
             lhs, rhs = with_depth_innermost(found, outliner), substitute(found.rhs, merge)
             depth = outermost_first(found.total.axes, main_address(lhs))
-            if is_narrow := stays_narrow(rhs, [column]):
-                lhs, rhs, depth = _with_blocks_joined(lhs, rhs, depth)
             panels = Panels(found.batch, column, depth, width, outliner)
-            rhs = panels.piece_by_piece(rhs) if is_narrow else panels.whole(rhs)
+            if stays_narrow(rhs, column):
+                lhs, rhs, depth = _with_blocks_joined(lhs, panels.piece_by_piece(rhs), depth)
+            else:
+                rhs = panels.whole(rhs)
         term = cast(lhs, found.total.dtype) * cast(rhs, found.total.dtype)
         body = rewrite(node.body, {found.total: reduce(SUM, depth, (term,))}.get)
         return respace(replace(node, body=body, panel=width), merge, [column])

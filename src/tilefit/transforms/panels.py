@@ -12,29 +12,33 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tilefit.ir.address import axes_in, axis, only_axes, points
-from tilefit.ir.dtypes import BF16, BOOL, F16, I32, U8, DType
+from tilefit.ir.dtypes import BF16, F16, I32, U8, DType
 from tilefit.ir.graph import Load
 from tilefit.ir.index import Axis, ceildiv
 from tilefit.ir.scalar import Dynamic, IndexValue, Scalar, Within, cast, const, within
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.ops.quantization import bit_field
 from tilefit.transforms.outline import Outliner, coarsened
-from tilefit.transforms.recognize import is_constant, main_load
+from tilefit.transforms.recognize import is_constant
 from tilefit.transforms.simplify import simplified
 
 _FEWEST_NARROW_WEIGHTS = 4096
+_MOST_NARROW_SHARE = 0.6  # of the size of the widened weights
 
 
-def stays_narrow(rhs: Scalar, columns: Sequence[Axis]) -> bool:
-    weights = main_load(rhs)
-    if weights is None or not is_constant(rhs) or find(Dynamic, rhs):
+def stays_narrow(rhs: Scalar, column: Axis) -> bool:
+    count = points(axes_in(rhs))
+    if count < _FEWEST_NARROW_WEIGHTS or not is_constant(rhs) or find(Dynamic, rhs):
         return False
-    outside = walk(rhs, prune=lambda term: isinstance(term, Within))
-    if any(isinstance(x, IndexValue) and not x.free.isdisjoint(columns) for x in outside):
+    terms = list(walk(rhs, prune=lambda term: isinstance(term, Load | Within)))
+    if any(isinstance(term, IndexValue) and column in term.free for term in terms):
         return False
-    dtype = weights.tensor.dtype
-    is_narrow = dtype.size < rhs.dtype.size and dtype is not BOOL
-    return is_narrow and points(axes_in(rhs)) >= _FEWEST_NARROW_WEIGHTS
+    size = sum(
+        points(coarsened(term, list(axes_in(term)))[1]) * _stored_type(term).size
+        for term in terms
+        if isinstance(term, Load | Within)
+    )
+    return size <= _MOST_NARROW_SHARE * count * rhs.dtype.size
 
 
 @dataclass(frozen=True)
