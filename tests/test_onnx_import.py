@@ -135,3 +135,20 @@ def test_names_stay_text():
 def test_a_name_that_is_not_text_is_refused(name):
     content = dense()[1].SerializeToString().replace(name, b"\xff" + name[1:])
     assert "a name in it is not text" in refusal(content)
+
+
+def test_nodes_may_come_in_any_order():
+    net = Net()
+    x = net.input("x", (2, 3))
+    y = net.Sub(net.Relu(x), net.Exp(net.Neg(x)))
+    net.nodes.reverse()
+    (value,) = net.feed()
+    result = tilefit.load(tilefit.compile(net.model(y)))(value)
+    np.testing.assert_allclose(result, np.maximum(value, 0) - np.exp(-value), rtol=1e-5, atol=1e-6)
+
+
+def test_a_cycle_is_refused():
+    net = Net()
+    y = net.Relu(net.Add(net.input("x", (2,)), "t1_0"))
+    with pytest.raises(tilefit.Error, match="nothing defines"):
+        tilefit.compile(net.model(y))

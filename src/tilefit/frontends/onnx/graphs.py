@@ -13,6 +13,7 @@ import onnx
 from tilefit.errors import Location, quote
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.functions import bound_nodes, function_key, standard_body
+from tilefit.frontends.onnx.order import in_order_of_use
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
 from tilefit.frontends.onnx.table import LOWERINGS, Node, Value, domain_name, lower, table_name
@@ -72,7 +73,7 @@ class Scope:
 
     def run(self, nodes: Iterable[onnx.NodeProto]) -> None:
         outer = builder().location
-        for proto in nodes:
+        for proto in in_order_of_use(nodes):
             if self.is_users:
                 builder().location = Location(self.source.name, proto.op_type, label(proto))
             operands = [self.value(name) if name else None for name in proto.input]
