@@ -43,9 +43,10 @@ def align_regions(
         return (apply("max", length, 1) if at_least_one else length) / bins[axis]
 
     def sample_count(axis: int, region: Index) -> Scalar:
-        return (
-            number(samples, I32) if samples else cast(apply("ceil", bin_length(axis, region)), I32)
-        )
+        if samples:
+            return number(samples, I32)
+        # A region may have no samples, and must name a real image even so.
+        return keeping_checks(cast(apply("ceil", bin_length(axis, region)), I32), [image(region)])
 
     counts = [compute([regions], partial(sample_count, axis)) for axis in (0, 1)]
 
