@@ -1,4 +1,4 @@
-"""Compares tilefit with IREE on lavapipe, and their compile times for the three GPU families.
+"""Compares tilefit with IREE on lavapipe.
 
 `run.py --vulkan` starts this inside an environment that has both.
 """
@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 from engine import onnxruntime
 from iree import runtime
-from measure import HERE, TOLERANCE, TOOLS, distance, print_table, run, timed
+from measure import HERE, TOLERANCE, TOOLS, distance, print_table, run
 from parts import IREE_TARGETS
 
 import tilefit
@@ -50,29 +50,21 @@ def prepare(name: str, cache: Path) -> Path:
     return base
 
 
-def compile_both(base: Path, target: str) -> tuple[float, float | None]:
-    """Seconds for whole processes. IREE's is None if it fails."""
-    ours = timed(
-        TOOLS / "tilefit", "compile", f"{base}.onnx", "--target", target, "-o", f"{base}.gpu.tfit"
-    )
-    theirs = timed(TOOLS / "iree-import-onnx", f"{base}.onnx", "-o", f"{base}.gpu.mlir")
-    command = [
-        TOOLS / "iree-compile",
-        f"{base}.gpu.mlir",
-        *IREE_TARGETS[target],
-        "-o",
-        f"{base}.gpu.vmfb",
-    ]
-    start = timeit.default_timer()
+def compile_both(base: Path) -> bool:
+    """Whether IREE could too."""
+    target, text = "vulkan:lavapipe", Path(f"{base}.gpu.mlir")
+    run(TOOLS / "tilefit", "compile", f"{base}.onnx", "--target", target, "-o", f"{base}.gpu.tfit")
+    run(TOOLS / "iree-import-onnx", f"{base}.onnx", "-o", text)
+    command = [TOOLS / "iree-compile", text, *IREE_TARGETS[target], "-o", f"{base}.gpu.vmfb"]
     failed = subprocess.run(command, capture_output=True, check=False).returncode
-    Path(f"{base}.gpu.mlir").unlink()
-    return ours, None if failed else theirs + timeit.default_timer() - start
+    text.unlink()
+    return not failed
 
 
 def compare_runs(base: Path, device: int, rounds: int) -> tuple[list[object], float]:
     inputs = dict(np.load(f"{base}.npz"))
     expected = onnxruntime(f"{base}.onnx")(inputs)[0]
-    _, iree_compiled = compile_both(base, "vulkan:lavapipe")
+    iree_compiled = compile_both(base)
     model = tilefit.load(f"{base}.gpu.tfit", f"vulkan:{device}")
     calls: list[Callable[[], Any]] = [lambda: model(**inputs)]
     if iree_compiled:
@@ -91,7 +83,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("benchmarks/run.py --vulkan", description=__doc__)
     parser.add_argument("cache", type=Path, help=argparse.SUPPRESS)
     parser.add_argument(
-        "--cases", nargs="*", choices=[*OPERATORS, *MODELS], default=[*OPERATORS, *MODELS]
+        "--cases", nargs="+", choices=[*OPERATORS, *MODELS], default=[*OPERATORS, *MODELS]
     )
     parser.add_argument("--rounds", type=int, default=3, help="turns that each side gets")
     options = parser.parse_args()
@@ -101,14 +93,7 @@ def main() -> int:
     results = [
         compare_runs(prepare(name, options.cache), 0, options.rounds) for name in options.cases
     ]
-    if results:
-        print_table("Case | tilefit, ms | IREE | Speed-up | Errors", [row for row, _ in results])
-    rows: list[list[object]] = []
-    for target in list(IREE_TARGETS)[2:]:
-        ours, theirs = compile_both(prepare("resnet50", options.cache), target)
-        against = [f"{theirs:.1f}", f"{theirs / ours:.1f}x"] if theirs else ["fails", ""]
-        rows.append([target, f"{ours:.1f}", *against])
-    print_table("ResNet-50 for | Compile, s | IREE | Speed-up", rows)
+    print_table("Case | tilefit, ms | IREE | Speed-up | Errors", [row for row, _ in results])
     return int(not all(error <= TOLERANCE for _, error in results))
 
 

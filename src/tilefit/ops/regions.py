@@ -9,7 +9,7 @@ from tilefit.ir.dtypes import I32, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, clamp
 from tilefit.ir.reduction import MAX
-from tilefit.ir.scalar import Scalar, apply, cast, dynamic, select
+from tilefit.ir.scalar import Scalar, apply, cast, dynamic, keeping_checks, select
 from tilefit.ops.builder import compute, over, require
 from tilefit.ops.control import measure
 from tilefit.ops.elementwise import clip, number, round_half_away
