@@ -9,6 +9,7 @@ import argparse
 import statistics
 import subprocess
 import sys
+import tempfile
 import timeit
 from collections.abc import Callable
 from pathlib import Path
@@ -30,7 +31,7 @@ OPERATORS = {
     "attention": """(float[8,1024,64] q, float[8,64,1024] k, float[8,1024,64] v)
         => (float[8,1024,64] y) { s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }""",
 }
-MODELS = ["mobilenet_v2", "resnet50", "minilm", "vit_base"]
+MODELS = ["mobilenet_v2", "resnet50", "minilm"]
 
 
 def prepare(name: str, cache: Path) -> Path:
@@ -61,16 +62,29 @@ def compile_both(base: Path) -> bool:
     return not failed
 
 
+def iree_answer(base: Path, inputs: dict[str, Any]) -> Any:
+    """By its command line, since its Python binding cannot fetch a result from lavapipe."""
+    flags = [f"--module={base}.gpu.vmfb", "--device=vulkan", "--function=main_graph"]
+    with tempfile.TemporaryDirectory() as folder:
+        for number, array in enumerate(inputs.values()):
+            np.save(f"{folder}/{number}.npy", array)
+            flags.append(f"--input=@{folder}/{number}.npy")
+        run(TOOLS / "iree-run-module", *flags, f"--output=@{folder}/answer.npy")
+        return np.load(f"{folder}/answer.npy")
+
+
 def compare_runs(base: Path, device: int, rounds: int) -> tuple[list[object], float]:
     inputs = dict(np.load(f"{base}.npz"))
     expected = onnxruntime(f"{base}.onnx")(inputs)[0]
     iree_compiled = compile_both(base)
     model = tilefit.load(f"{base}.gpu.tfit", f"vulkan:{device}")
     calls: list[Callable[[], Any]] = [lambda: model(**inputs)]
+    errors = [distance(calls[0](), expected)]
     if iree_compiled:
         module = runtime.load_vm_flatbuffer_file(f"{base}.gpu.vmfb", driver="vulkan")
-        calls.append(lambda: module.main_graph(*inputs.values()).to_host())
-    errors = [distance(call(), expected) for call in calls]
+        calls.append(lambda: module.main_graph(*inputs.values()))
+        calls[1]()
+        errors.append(distance(iree_answer(base, inputs), expected))
     turns = [[timeit.timeit(call, number=1) for call in calls] for _ in range(rounds)]
     ours, *theirs = (statistics.median(times) * 1e3 for times in zip(*turns, strict=True))
     against = (

@@ -123,3 +123,10 @@ def test_attention_for_one_query(target, head, columns):
         assert_close([model(*map(fenced, inputs))], onnx_runtime(source, inputs))
     inputs[1][2, 5, 0] = np.nan
     assert list(np.isnan(model(*inputs)).all(axis=(1, 2))) == [False, False, True]
+
+
+@pytest.mark.parametrize("repeats", [4, 15])
+def test_winograd_on_an_image_that_repeats_itself(repeats):
+    net = Net()
+    x = net.Tile(net.input("x", (1, 64, 2, 2)), [1, 1, repeats, repeats])
+    check(net, net.Conv(x, net.weights(64, 64, 3, 3)), tolerance=5e-5)

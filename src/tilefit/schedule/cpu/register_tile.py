@@ -20,13 +20,14 @@ def add_products(
     depth: Index,
     most: int,
     each_group: Callable[[Index], None] = lambda group: None,
+    unroll: int = UNROLL,
 ) -> None:
     """`sums[i][j] += left(i, k) * right(j, k)` for each k below `depth`, at most `most`.
 
     Where `left` gives a group of narrow integers, `right` gives one for each lane.
     """
     lanes = sums[0][0].lanes
-    for k in depth_steps(builder, depth, most, UNROLL if lanes > 1 else 1, each_group):
+    for k in depth_steps(builder, depth, most, unroll if lanes > 1 else 1, each_group):
         values = (right(j, k) for j in range(len(sums[0])))
         vectors = [builder.let("right", value, max(value.lanes, lanes)) for value in values]
         for i, row in enumerate(sums):

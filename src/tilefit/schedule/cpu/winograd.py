@@ -15,15 +15,16 @@ from tilefit.ir.address import delinearize, spread, volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Prefetch, Read, Write
-from tilefit.ir.scalar import Scalar, const, within
+from tilefit.ir.scalar import Scalar, apply, const, select, within
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products
-from tilefit.schedule.cpu.winograd_transforms import Filtering, combination
+from tilefit.schedule.cpu.winograd_transforms import Filtering
 from tilefit.schedule.plan import Plan
 from tilefit.schedule.vectorize import Lanes
 from tilefit.transforms.windows import TAPS, Sliding
 
+_LARGE_TILE = 16  # sums; it needs little unrolling, which saves compile time
 _LINE = 16  # elements in a cache line
 
 
@@ -113,9 +114,7 @@ class _Emitter:
         for panel in builder.block_of("panel", self.panel_count, self.across, plan.panels):
             for block in builder.loop("block", plan.blocks):
                 for row in builder.loop("row", plan.filters[0].products):
-                    for number, taps in enumerate(plan.filters[0].taps):
-                        for _ in builder.when(holds([(row - number, 1)])):
-                            self._transform_weights(panel, block, taps)
+                    self._transform_weights(panel, block, row)
                     for column in builder.loop("column", plan.filters[1].products):
                         self._multiply(block, row * plan.filters[1].products + column, column)
             for patch in builder.loop("patch", plan.patches, stop=self.own):
@@ -186,19 +185,38 @@ class _Emitter:
                 ]
                 self._store(places, across.of_inputs(values))
 
-    def _transform_weights(self, panel: Index, block: Index, factors: Sequence[float]) -> None:
+    def _transform_weights(self, panel: Index, block: Index, row: Index) -> None:
+        """The first and last rows each take one tap. Those between evaluate them at a point."""
+        builder, rows = self.builder, self.plan.filters[0].taps
+        is_between = holds([(row - 1, len(rows) - 2)])
+        point: Scalar = const(rows[1][1], F32)
+        for number, factors in list(enumerate(rows))[2:-1]:
+            point = select(holds([(row - number, 1)]), const(factors[1], F32), point)
+        point = builder.let("point", point, self.plan.lanes)
+
+        def evaluated(tap: Callable[[Index], Scalar]) -> Scalar:
+            return apply("fma", apply("fma", tap(2), point, tap(1)), point, tap(0))
+
+        def outer(tap: Callable[[Index], Scalar]) -> Scalar:
+            return tap(minimum(row, TAPS - 1))
+
+        along = partial(self._transform_across, panel, block)
+        builder.branch(is_between, partial(along, evaluated), partial(along, outer))
+
+    def _transform_across(
+        self, panel: Index, block: Index, down: Callable[[Callable[[Index], Scalar]], Scalar]
+    ) -> None:
         plan, window, across = self.plan, self.window, self.plan.filters[1]
+
+        def tap(rhs: Scalar, j: int, i: Index) -> Scalar:
+            return self.lanes.value(substitute(rhs, dict(zip(window.taps, (i, j), strict=True))))
+
         for channel in self.builder.loop("channel", plan.block, stop=self._channels(block)):
             for offset in self._offsets(plan.width):
                 at = self.batch | {window.channel: block * plan.block + channel}
                 at[self.column] = panel * plan.width + offset + self.lanes.lane
-                columns = []
-                for j in range(TAPS):
-                    places = (at | dict(zip(window.taps, (i, j), strict=True)) for i in range(TAPS))
-                    taps = [self.lanes.value(substitute(self.found.rhs, x)) for x in places]
-                    column = combination(factors, taps)
-                    assert column is not None
-                    columns.append(column)
+                rhs = substitute(self.found.rhs, at)
+                columns = [down(partial(tap, rhs, j)) for j in range(TAPS)]
                 slots = [self._weight(n, channel, offset) for n in range(across.products)]
                 self._store(slots, across.of_taps(self._loaded(columns)))
 
@@ -233,13 +251,17 @@ class _Emitter:
         def left(n: int, channel: Index) -> Read:
             return plan.inputs.at(self._input(block, point, first + n, channel).address)
 
+        unroll = UNROLL if len(totals) < _LARGE_TILE else UNROLL // 2
+
         def prefetch(group: Index) -> None:
-            ahead = left(plan.height, group * plan.height * UNROLL).address
-            for line in range(0, plan.height * UNROLL, _LINE):
+            ahead = left(plan.height, group * plan.height * unroll).address
+            for line in range(0, plan.height * unroll, _LINE):
                 builder.add(Prefetch(plan.inputs, ahead + line))
 
         count = self._channels(block)
-        add_products(builder, sums, left, lambda n, k: weights[n](k), count, plan.block, prefetch)
+        add_products(
+            builder, sums, left, lambda n, k: weights[n](k), count, plan.block, prefetch, unroll
+        )
         self._store(places, totals)
 
     def _transform_sums(self, patch: Index, panel: Index) -> None:

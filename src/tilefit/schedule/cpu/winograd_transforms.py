@@ -35,7 +35,8 @@ class Filtering:
             pairs = list(zip(row, inputs, strict=True))
             return not any(sum(k for k, other in pairs if other is x) for x in inputs)
 
-        kept = [n for n, row in enumerate(self.inputs) if not vanishes(row)]
+        ends = (0, self.products - 1)  # schedules count on these
+        kept = [n for n, row in enumerate(self.inputs) if n in ends or not vanishes(row)]
         return Filtering(
             *(tuple(m[n] for n in kept) for m in (self.inputs, self.taps, self.outputs))
         )
@@ -50,7 +51,7 @@ class Filtering:
         return _times(tuple(zip(*self.outputs, strict=True)), values)
 
 
-def combination(row: Sequence[float], values: Sequence[Scalar]) -> Scalar | None:
+def _combination(row: Sequence[float], values: Sequence[Scalar]) -> Scalar | None:
     """None if every factor is zero."""
     terms = sorted(((k, x) for k, x in zip(row, values, strict=True) if k), key=lambda t: t[0] != 1)
     if not terms:
@@ -71,23 +72,24 @@ def _times(matrix: Matrix, values: Sequence[Scalar]) -> list[Scalar]:
         even, odd = ([k * (n % 2 == parity) for n, k in enumerate(row)] for parity in (0, 1))
         mirrored = tuple(a - b for a, b in zip(even, odd, strict=True))
         sign = 1 if odd > [-k for k in odd] else -1
-        parts = combination(even, values), combination([k * sign for k in odd], values)
+        parts = _combination(even, values), _combination([k * sign for k in odd], values)
         if mirrored in matrix and parts[0] is not None and parts[1] is not None:
             results.append(parts[0] + parts[1] if sign == 1 else parts[0] - parts[1])
         else:
-            result = combination(row, values)
+            result = _combination(row, values)
             assert result is not None
             results.append(result)
     return results
 
 
-# At the points 0, 1, -1 and infinity.
+# At the points 0, 1, -1 and infinity. The usual fractions stand among the outputs, so that a row of
+# `taps` is the powers of its point.
 F2 = Filtering(
     ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, -1, 0, 1)),
-    ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1)),
-    ((1, 0), (1, 1), (1, -1), (0, 1)),
+    ((1, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 1)),
+    ((1, 0), (0.5, 0.5), (0.5, -0.5), (0, 1)),
 )
-# Also at 2 and -2. The usual fractions stand among the outputs, where they cost least.
+# Also at 2 and -2.
 F4 = Filtering(
     (
         (4, 0, -5, 0, 1, 0),
