@@ -130,3 +130,12 @@ def test_winograd_on_an_image_that_repeats_itself(repeats):
     net = Net()
     x = net.Tile(net.input("x", (1, 64, 2, 2)), [1, 1, repeats, repeats])
     check(net, net.Conv(x, net.weights(64, 64, 3, 3)), tolerance=5e-5)
+
+
+@pytest.mark.parametrize(("last", "is_regular"), [(15, True), (3, False)])
+def test_upsampling_written_as_a_gather_is_folded_in_too(last, is_regular):
+    net = Net()
+    twice = net.constant(np.append(np.arange(31) // 2, last))
+    x = net.Gather(net.Gather(net.input("x", (1, 64, 16, 16)), twice, axis=2), twice, axis=3)
+    module = check(net, net.Conv(x, net.weights(64, 64, 3, 3), pads=[1] * 4), tolerance=5e-5)
+    assert ("in 25 products" in plans(module)) == is_regular

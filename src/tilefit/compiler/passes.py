@@ -20,6 +20,7 @@ from tilefit.transforms.fuse import Fusion, fuse
 from tilefit.transforms.integers import multiply_levels
 from tilefit.transforms.layout import choose_layouts
 from tilefit.transforms.pack import pack_operands
+from tilefit.transforms.regular_indices import find_regular_indices
 from tilefit.transforms.simplify import simplify_levels
 from tilefit.transforms.small_operands import align_small_operands
 from tilefit.transforms.split_depth import split_depth
@@ -46,6 +47,7 @@ def _for_cpu(target: CpuTarget, most_fused: int) -> Passes:
     widths = partial(panel_width, target=target)
     return {
         "fold": fold,
+        "regular-indices": find_regular_indices,
         "inline-views": inline_views,
         "fuse-attention": partial(fuse_attention, largest_head=_LARGEST_CPU_HEAD),
         "multiply-levels": partial(multiply_levels, types=byte_types),
@@ -67,6 +69,7 @@ def _for_gpu(target: GpuTarget, most_fused: int) -> Passes:
     matrix_types = {instruction.operand for instruction in target.matrices}
     return {
         "fold": fold,
+        "regular-indices": find_regular_indices,
         "inline-views": inline_views,
         "fuse-attention": fuse_attention,
         "multiply-levels": partial(multiply_levels, types=(I8, I8)),
