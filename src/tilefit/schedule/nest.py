@@ -43,6 +43,15 @@ class Nest:
         """Inner ones come first."""
         return find(Reduce, self.body)
 
+    @cached_property
+    def row_axes(self) -> tuple[Axis, ...]:
+        """Those that its reductions depend on."""
+        return tuple(a for a in self.axes if any(a in total.free for total in self.reductions))
+
+    @cached_property
+    def axes_in_row(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.axes if axis not in self.row_axes)
+
     def with_pages(self, paged: Sequence[bool]) -> Nest:
         """The nest with these of its buffers bound in pages."""
         if not any(paged):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from tilefit.ir.address import axes_in, points, spread, volume
 from tilefit.ir.index import Axis, Index
@@ -41,21 +40,12 @@ class RowPlan(Plan):
         return f"row: {len(self.nest.reductions)} reductions, {self.unroll}x{self.lanes} lanes"
 
     def cycles(self) -> Index:
-        return nest_cycles(self.nest, self.lanes) + volume(self._outer) * 40
-
-    @cached_property
-    def _outer(self) -> tuple[Axis, ...]:
-        reductions = self.nest.reductions
-        return tuple(a for a in self.nest.axes if any(a in total.free for total in reductions))
-
-    @cached_property
-    def _inner(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in self.nest.axes if axis not in self._outer)
+        return nest_cycles(self.nest, self.lanes) + volume(self.nest.row_axes) * 40
 
     def emit(self, builder: KernelBuilder) -> None:
         lanes = Lanes(builder, self.lanes)
-        (row,) = builder.parallel(volume(self._outer))
-        at = spread(row, self._outer)
+        (row,) = builder.parallel(volume(self.nest.row_axes))
+        at = spread(row, self.nest.row_axes)
         known: dict[Term, Scalar] = {}
         kept = self._kept()
         for total in self.nest.reductions:
@@ -64,10 +54,10 @@ class RowPlan(Plan):
         if kept:
             known[substitute(kept[1], self._onto_row(kept[0]))] = self.nest.store
         body, store = substitute(rewrite(self.nest.body, known.get), at), self.nest.store
-        if not self._inner:
+        if not self.nest.axes_in_row:
             Lanes(builder, 1).write(substitute(store, at), body)
             return
-        *outer, last = self._inner
+        *outer, last = self.nest.axes_in_row
         for place in builder.loops(outer):
 
             def step(vectors: Sequence[Vector], place: dict[Axis, Index] = place) -> None:
@@ -78,7 +68,7 @@ class RowPlan(Plan):
             sweep(lanes, last.extent, 1, step)
 
     def _onto_row(self, total: Reduce) -> dict[Axis, Axis]:
-        return dict(zip(total.axes, self._inner, strict=True))
+        return dict(zip(total.axes, self.nest.axes_in_row, strict=True))
 
     def _kept(self) -> tuple[Reduce, Scalar] | None:
         """A costly value that a reduction and the result both need. It waits in the result."""
@@ -88,7 +78,7 @@ class RowPlan(Plan):
 
         final = set(unconditional(self.nest.body))
         for total in self.nest.reductions:
-            if [a.extent for a in total.axes] == [a.extent for a in self._inner]:
+            if [a.extent for a in total.axes] == [a.extent for a in self.nest.axes_in_row]:
                 for term in reversed(unconditional(total.values[0])):
                     if (
                         isinstance(term, Scalar)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 from tilefit.ir.address import contiguous_run, points, spread, volume
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
@@ -69,27 +68,18 @@ class RowPlan(GpuPlan):
         teams = f"{self.teams.count} rows of {self.teams.span} threads"
         return f"row: {len(self.nest.reductions)} reductions, {teams}, vectors of {self.width}"
 
-    @cached_property
-    def _outer(self) -> tuple[Axis, ...]:
-        reductions = self.nest.reductions
-        return tuple(a for a in self.nest.axes if any(a in total.free for total in reductions))
-
-    @cached_property
-    def _inner(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in self.nest.axes if axis not in self._outer)
-
     def cycles(self) -> int:
         size, step = element_bytes(self.nest.body), self._step
         issue = 12 * self.threads / self.target.machine.multiplies
         work = [Rounds(len(self.nest.reductions), stall=self.teams.stall)]
         passes = [(main_read(total), total.axes) for total in self.nest.reductions]
-        for read, axes in (*passes, (self.nest.store, self._inner)):
+        for read, axes in (*passes, (self.nest.store, self.nest.axes_in_row)):
             address = 0 if read is None else read.address
             run = min(step, points(contiguous_run(address, axes))) * size
             moved = self.teams.count * min(step, points(axes)) * size * moved_bytes(run)
             steps = -(-points(axes) // step)
             work.append(Rounds(steps, issue, 0, moved, lookahead=min(steps, _WRITTEN_OUT)))
-        groups = -(-points(self._outer) // self.teams.count)
+        groups = -(-points(self.nest.row_axes) // self.teams.count)
         return launch_cycles(self.target, self.footprint, groups, *work)
 
     @property
@@ -97,17 +87,17 @@ class RowPlan(GpuPlan):
         return self.teams.span * self.width
 
     def emit_workgroup(self, group: Workgroup) -> None:
-        rows, span = volume(self._outer), self.teams.span
+        rows, span = volume(self.nest.row_axes), self.teams.span
         (block,) = group.parallel(ceildiv(rows, self.teams.count))
         row = block * self.teams.count + group.thread // span
         # Teams beyond the last row repeat it, since they must still reach each barrier.
-        at = spread(minimum(row, rows - 1), self._outer)
+        at = spread(minimum(row, rows - 1), self.nest.row_axes)
         known: dict[Term, Scalar] = {}
         for number, total in enumerate(self.nest.reductions):
             known[total] = self._reduce(group, f"parts{number}", total, at, known)
         store, body = substitute(self.nest.store, at), rewrite(self.nest.body, known.get)
-        lanes = group.lanes(self.width if self._inner else 1)
-        for place, bounds in self._sweep(group, lanes, self._inner):
+        lanes = group.lanes(self.width if self.nest.axes_in_row else 1)
+        for place, bounds in self._sweep(group, lanes, self.nest.axes_in_row):
             value = substitute(body, at | place)
             lanes.write(substitute(store, place), value, ((row, rows), *bounds))
 
