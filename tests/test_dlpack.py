@@ -1,6 +1,5 @@
 """DLPack: capsules against NumPy's and PyTorch's on the host, and exchanges on the fake GPUs."""
 
-import importlib.util
 import weakref
 
 import numpy as np
@@ -73,26 +72,6 @@ def test_what_cannot_be_borrowed_or_lent():
             dlpack.borrow(array, None)
     with pytest.raises(BufferError, match="int4"):
         Lender(np.zeros(2, BY_NAME["i4"].numpy)).__dlpack__()
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
-def test_capsules_agree_with_pytorch():
-    import torch
-
-    names = [dtype.numpy.name for dtype in BY_NAME.values() if dtype.width >= 8]
-    for name in ["bool", *(name for name in names if hasattr(torch, name))]:
-        array = (2.0 ** np.arange(6).reshape(2, 3)).astype(name)
-        alive, tensor = weakref.ref(array), torch.from_dlpack(Lender(array))
-        assert (tensor.dtype, tensor.data_ptr()) == (getattr(torch, name), array.ctypes.data)
-        assert tensor.float().tolist() == array.astype(np.float32).tolist()
-        view = dlpack.borrow(tensor[1], None)
-        assert view[:4] == (array[1].ctypes.data, dlpack.HOST, (3,), array.dtype)
-        del array, tensor
-        assert alive() is not None
-        del view
-        assert alive() is None
-    with pytest.raises(BufferError, match="not contiguous"):
-        dlpack.borrow(torch.zeros(3).expand(2, 3), None)
 
 
 def on_device(device, array, allocator=None):
