@@ -133,7 +133,7 @@ def test_the_printed_graph():
 def test_a_factor_for_each_channel_is_computed_once():
     net = Net()
     x = net.Conv(net.input("x", (1, 3, 12, 12)), net.weights(32, 3, 1, 1))
-    picks = np.arange(32) // 4
+    picks = np.arange(32) * 3 % 8  # irregular, so that it stays a gather
     factor = net.Gather(net.ReduceMean(net.input("s", (8, 5)), axes=[1], keepdims=0), picks)
     result = net.Conv(
         net.Mul(net.Add(x, x), net.Reshape(factor, [32, 1, 1])), net.weights(4, 32, 3, 3)
