@@ -39,7 +39,8 @@ def _as_index(value: Scalar) -> Index | None:
     first = int(table.flat[0])
     index: Index = first
     fitted = np.full(table.shape, first)
-    for axis, counts in zip(axes, np.indices(table.shape, sparse=True), strict=True):
+    grid: tuple[Array, ...] = np.indices(table.shape, sparse=True)
+    for axis, counts in zip(axes, grid, strict=True):
         line = table[tuple(slice(None) if other is axis else 0 for other in axes)] - first
         if repeats := int(np.argmax(line != 0)):
             index += axis // repeats * int(line[repeats])
