@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilefit.ir.graph import Serial, Tensor
 from tilefit.ir.index import Axis, Index, product
-from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.kernel import Buffer
 from tilefit.ir.scalar import Dynamic, Scalar, within
 from tilefit.ir.serial import Argument, Scan, Scatter
 from tilefit.ir.term import rewrite
@@ -13,10 +13,6 @@ from tilefit.schedule.nest import Nest
 
 def _axes(*extents: Index) -> tuple[Axis, ...]:
     return tuple(Axis(f"i{number}", extent) for number, extent in enumerate(extents))
-
-
-def _at(buffer: Buffer, address: Index) -> Read:
-    return Read(buffer, address, 1, None)
 
 
 def _combined(combine: Scalar, *values: Scalar) -> Scalar:
@@ -33,17 +29,17 @@ def flatten_serial(node: Serial) -> tuple[Nest, list[Tensor]]:
         length, width = shape[node.axis], product(shape[node.axis + 1 :])
         row, step, column = axes = _axes(product(shape[: node.axis]), length, width)
         address = (row * length + step) * width + column
-        new = _at(source, address)
+        new = source.at(address)
         body = within(
-            [(step - 1, length)], _combined(node.combine, _at(out, address - width), new), new
+            [(step - 1, length)], _combined(node.combine, out.at(address - width), new), new
         )
-        return Nest("ordered", buffers, axes, _at(out, address), body, None), tensors
+        return Nest("ordered", buffers, axes, out.at(address), body, None), tensors
     if isinstance(node, Scatter):
         offsets = tensors[1]
         _, step, column = axes = _axes(1, offsets.size, product(shape[offsets.rank :]))
-        store = _at(out, Dynamic(_at(buffers[1], step), node.result.size) + column)
-        body = _combined(node.combine, store, _at(source, step * column.extent + column))
+        store = out.at(Dynamic(buffers[1].at(step), node.result.size) + column)
+        body = _combined(node.combine, store, source.at(step * column.extent + column))
         return Nest("ordered", buffers, axes, store, body, None), tensors
     row, rank, position = axes = _axes(product(shape[:-1]), node.result.shape[-1], shape[-1])
-    store, key = _at(out, row * rank.extent + rank), _at(source, row * position.extent + position)
+    store, key = out.at(row * rank.extent + rank), source.at(row * position.extent + position)
     return Nest("sort", buffers, axes, store, key, None), tensors

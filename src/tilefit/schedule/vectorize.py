@@ -178,7 +178,7 @@ class Lowering:
         """A dynamic extent that turns out to be 1 makes the stride 0."""
         lane = self.lanes.lane
         first = read.address - stride * lane
-        along, same = (Read(read.buffer, address, 1, None) for address in (first + lane, first))
+        along, same = (read.buffer.at(address) for address in (first + lane, first))
         moves = self.lanes.lowering((*(self.bounds or ()), (0, stride)))
         stays = self.lanes.lowering((*(self.bounds or ()), (stride, 1)))
         return select(holds([(0, stride)]), moves.value(along), stays.value(same))

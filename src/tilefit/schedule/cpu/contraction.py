@@ -320,7 +320,7 @@ class _Emitter:
                             self.column: first_column + vector.position
                         }
                         waiting = self._sums_at(panel, tile) + r * plan.width + vector.position
-                        total = lanes.value(Read(plan.sums, waiting, 1, None))
+                        total = lanes.value(plan.sums.at(waiting))
                         body = rewrite(
                             plan.nest.body, {self.found.total: builder.let("sum", total)}.get
                         )

@@ -91,10 +91,8 @@ def candidates(nest: Nest, window: Sliding, target: CpuTarget) -> Iterator[Winog
         tiles.panel_cycles(sizes, h, vectors) for h in tiles.fitting_heights(vectors, target)
     )
     direct *= sizes.batch * ceil_div(sizes.columns, width)
-    for plan in sorted(_plans(nest, window, width, target), key=lambda plan: _cycles(plan, sizes)):
-        if (
-            _cycles(plan, sizes) < direct * _WORTH_THE_ERROR
-            and plan.scratch_bytes <= target.scratch_limit
-        ):
-            yield plan
-            return
+    plans = _plans(nest, window, width, target)
+    fitting = (plan for plan in plans if plan.scratch_bytes <= target.scratch_limit)
+    best = min(fitting, key=lambda plan: _cycles(plan, sizes), default=None)
+    if best is not None and _cycles(best, sizes) < direct * _WORTH_THE_ERROR:
+        yield best

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,11 +55,10 @@ class Arithmetic:
             return matrix_tilings(rows, columns, threads, self.instruction, target)
         return register_tilings(rows, columns, threads, self.dtype)
 
-    @property
-    def staged(self) -> Callable[[Scalar], Scalar]:
-        """Turns a computed value into a factor."""
+    def staged(self, value: Scalar) -> Scalar:
+        """A computed value as a factor."""
         operand = self.instruction.operand if self.instruction else self.dtype
-        return lambda value: narrow(value, operand) if operand.is_narrow else value
+        return narrow(value, operand) if operand.is_narrow else value
 
 
 def arithmetics(factors: tuple[Factor, ...], target: GpuTarget) -> Iterator[Arithmetic]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilefit.ir.address import points
-from tilefit.ir.index import ceildiv
+from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.term import substitute
 from tilefit.schedule.builder import holds
 from tilefit.schedule.gpu.cost import MEMORY_LATENCY
@@ -22,6 +23,13 @@ class _LinePlan(GpuPlan):
     def cycles(self) -> int:
         return points(self.nest.axes[1:2]) * MEMORY_LATENCY
 
+    def own_line(self, group: Workgroup, lines: Index) -> Iterator[Index]:
+        """Gives this thread's line, under the condition that it has one."""
+        (block,) = group.parallel(ceildiv(lines, self.threads))
+        line = block * self.threads + group.thread
+        for _ in group.when(holds([(line, lines)])):
+            yield line
+
 
 class OrderedPlan(_LinePlan):
     def describe(self) -> str:
@@ -29,10 +37,7 @@ class OrderedPlan(_LinePlan):
 
     def emit_workgroup(self, group: Workgroup) -> None:
         outer, ordered, inner = self.nest.axes
-        lines = outer.extent * inner.extent
-        (block,) = group.parallel(ceildiv(lines, self.threads))
-        line = block * self.threads + group.thread
-        for _ in group.when(holds([(line, lines)])):
+        for line in self.own_line(group, outer.extent * inner.extent):
             for step in group.loop("step", ordered.extent):
                 at = {outer: line // inner.extent, ordered: step, inner: line % inner.extent}
                 group.lanes().write(substitute(self.nest.store, at), substitute(self.nest.body, at))
@@ -43,8 +48,5 @@ class SortPlan(_LinePlan):
         return "sort: a thread and a heap for each row"
 
     def emit_workgroup(self, group: Workgroup) -> None:
-        rows = self.nest.axes[0].extent
-        (block,) = group.parallel(ceildiv(rows, self.threads))
-        row = block * self.threads + group.thread
-        for _ in group.when(holds([(row, rows)])):
+        for row in self.own_line(group, self.nest.axes[0].extent):
             heap_sort(group, self.nest, row)
