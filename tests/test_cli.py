@@ -16,11 +16,11 @@ from gpu_support import lavapipe
 from support import Net
 
 from tilefit.cli import main as cli
-from tilefit.cli.values import format_value, parse_value
-from tilefit.compiler import pipeline
+from tilefit.compiler import scheduled
 from tilefit.errors import Error
 from tilefit.ir.dtypes import F32, I64
 from tilefit.runtime import devices
+from tilefit.tools.values import format_value, parse_value
 
 
 @pytest.fixture
@@ -196,7 +196,7 @@ def test_bad_input_gets_a_few_lines_and_status_2(command, line, message):
 
 
 def test_an_internal_fault_gets_status_3(command, monkeypatch):
-    monkeypatch.setattr(pipeline, "plan_memory", lambda *_: 1 / 0)
+    monkeypatch.setattr(scheduled, "plan_memory", lambda *_: 1 / 0)
     assert command("compile m.onnx -o m.tfit", 3).startswith("internal error: ZeroDivisionError")
 
 

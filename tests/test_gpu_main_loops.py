@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from support import Net
 
-from tilefit.compiler.driver import compile_source
+from tilefit.compiler.driver import compile_request
 from tilefit.compiler.observer import Observer
-from tilefit.frontends.options import ImportOptions
+from tilefit.compiler.request import Request
 
 
 def matmul(net, half):
@@ -36,7 +36,7 @@ def main_loop(build, target, folder):
     """The opcodes of the loop that has the most matrix instructions, in order."""
     net = Net()
     model = net.model(build(net, lambda name, *shape: net.input(name, shape, np.float16)))
-    contents = compile_source(model, target, {}, ImportOptions(), Observer(dump_folder=folder))
+    contents = compile_request(Request(model, target), Observer(dump_folder=folder))
     (kernel,) = (kernel for kernel in contents.header.kernels if kernel.matrix)
     assert not kernel.spill_bytes
     (path,) = folder.rglob(f"{kernel.name}.{'ptx' if 'cuda' in target else 's'}")
@@ -114,5 +114,5 @@ def test_attention_loads_128_bits_and_never_widens_an_operand(target, load, wide
 def test_plain_products_do_not_read_whole_tiles_into_registers():
     net = Net()
     model = net.model(net.MatMul(net.input("a", (784, 512)), net.input("b", (512, 128))))
-    contents = compile_source(model, "rocm:gfx1100", {}, ImportOptions(), Observer())
+    contents = compile_request(Request(model, "rocm:gfx1100"), Observer())
     assert max(kernel.registers for kernel in contents.header.kernels) <= 160

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from tilefit.artifact.file import read_module, write_module
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import default_function
-from tilefit.runtime import abi, devices
+from tilefit.loading import open_module
 from tilefit.runtime.arguments import in_order
 from tilefit.runtime.cpu import CpuModule
 
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     import onnx
 
     from tilefit.reference.simulator.banks import BankUse
-    from tilefit.runtime.gpu.device import Device
     from tilefit.runtime.gpu.module import GpuModule
 
 
@@ -110,32 +108,23 @@ def compile(
     limits: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     precise: bool = False,
+    tuning: str | os.PathLike[str] | None = None,
 ) -> Module:
     """Compile a model.
 
     `limits` changes the target's budgets, in bytes: `{"shared": 16384}`. `shapes` fixes the
     shapes of inputs by name. Extents that stay dynamic may differ from call to call. With
-    `precise`, convolutions are computed directly, which is slower and rounds less.
+    `precise`, convolutions are computed directly, which is slower and rounds less. `tuning` is a
+    file that `tilefit tune` wrote.
     """
-    from tilefit.compiler.driver import compile_source
+    from tilefit.compiler.driver import compile_request
     from tilefit.compiler.observer import Observer
+    from tilefit.compiler.request import Request
     from tilefit.frontends.options import ImportOptions
 
-    options = ImportOptions(shapes or {})
-    return Module(compile_source(source, target, limits or {}, options, Observer(), precise))
-
-
-def _simulator(contents: Contents) -> Device:
-    from tilefit.reference.simulator.device import SimulatorDevice
-    from tilefit.targets import gpu
-
-    header = contents.header
-    # A target that was read from a Vulkan device has no row of its own.
-    target = gpu.TARGETS.get(header.target, gpu.TARGETS["vulkan:lavapipe"])
-    limits: dict[str, Any] = {
-        field: header.limits[name] for name, field in gpu.LIMITS.items() if name in header.limits
-    }
-    return SimulatorDevice(replace(target, **limits))
+    options, tuned = ImportOptions(shapes or {}), None if tuning is None else Path(tuning)
+    request = Request(source, target, limits or {}, options, precise, tuned)
+    return Module(compile_request(request, Observer()))
 
 
 def load(
@@ -155,18 +144,4 @@ def load(
     if not isinstance(module, Module | str | os.PathLike):
         raise Error(f"a module is a path or a tilefit.Module, not {type(module).__name__}")
     contents = module._contents if isinstance(module, Module) else read_module(Path(module))
-    header = contents.header
-    if header.abi != abi.VERSION:
-        raise Error(f"the module is from {header.producer}, which is too new; upgrade tilefit")
-    name = devices.choose(header, device)
-    if name == "cpu":
-        return Model(CpuModule(contents, threads and int(threads)))
-    # A CPU's caller does not wait for these.
-    from tilefit.runtime.gpu.fit import check_fit
-    from tilefit.runtime.gpu.module import GpuModule
-
-    if name == "simulator":
-        return Model(GpuModule(contents, _simulator(contents), keep_on_device))
-    opened = devices.open_device(name)
-    check_fit(header, opened)
-    return Model(GpuModule(contents, opened, keep_on_device))
+    return Model(open_module(contents, device, threads and int(threads), keep_on_device))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 
@@ -11,6 +13,8 @@ class Error(Exception):
 
 class InternalError(Error):
     """A fault in tilefit itself, never in the user's input."""
+
+    origins: Sequence[Location] = ()  # the ops that tilefit was working on, if it knows them
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,22 @@ class Location:
         number = f"{self.line:5}"
         pointer = f"{' ' * len(number)} | {' ' * self.caret}^"
         return Error(f"{self}: {message}\n{number} | {self.excerpt}\n{pointer}")
+
+
+@contextmanager
+def working_on(origins: Sequence[Location] = ()) -> Iterator[None]:
+    """Whatever goes wrong by accident becomes an `InternalError` that knows the user's ops."""
+    try:
+        yield
+    except InternalError as fault:
+        fault.origins = fault.origins or origins
+        raise
+    except (Error, Warning, MemoryError, RecursionError):  # warnings may have been made errors
+        raise
+    except Exception as error:
+        internal = InternalError(f"{type(error).__name__}: {reason(error)}")
+        internal.origins = origins
+        raise internal from error
 
 
 def quote(text: object, limit: int = 80) -> str:

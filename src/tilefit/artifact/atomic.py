@@ -37,3 +37,9 @@ def _replace(path: Path, parts: Iterable[bytes | memoryview]) -> None:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def check_distinct(source: Path, *outputs: Path | None) -> None:
+    for output in outputs:
+        if output and os.path.exists(source) and os.path.exists(output) and output.samefile(source):
+            raise Error(f"{output}: the output would overwrite the model")

@@ -69,6 +69,7 @@ class Contents:
     objects: dict[str, bytes]  # as the back end gave them; a GPU's are KERNEL.spv, .ptx or .hsaco
     weights: memoryview
     kernel_ir: Mapping[str, Kernel] = field(default_factory=dict)  # never stored; for the simulator
+    notes: Mapping[str, bytes] = field(default_factory=dict)  # see `artifact.notes`
 
 
 def encode_header(header: Header) -> dict[str, Any]:

@@ -32,10 +32,11 @@ def encode_module(contents: Contents) -> list[bytes | memoryview]:
     sizes = {
         "image": len(contents.image),
         "objects": {n: len(o) for n, o in contents.objects.items()},
+        "notes": {n: len(note) for n, note in contents.notes.items()},
     }
     described = {"module": encode_header(contents.header), "code": sizes}
     header = json.dumps(described, separators=(",", ":")).encode()
-    code = b"".join([contents.image, *contents.objects.values()])
+    code = b"".join([contents.image, *contents.objects.values(), *contents.notes.values()])
     # The padding counts as code, so that every byte is under a checksum.
     code += bytes(-(_HEADER_START + len(header) + len(code)) % _WEIGHT_ALIGNMENT)
     parts: list[bytes | memoryview] = [header, code, contents.weights]
@@ -107,9 +108,11 @@ def decode_module(data: memoryview, path: Path | str, *, verify_weights: bool = 
     try:
         described = json.loads(bytes(header))
         sizes = described["code"]
-        image, *objects = map(bytes, _cut(code, [sizes["image"], *sizes["objects"].values()]))
-        named = dict(zip(sizes["objects"], objects, strict=True))
-        return Contents(decode_header(described["module"]), image, named, weights)
+        kinds = sizes["objects"], sizes["notes"]
+        parts = map(bytes, _cut(code, [sizes["image"], *(n for k in kinds for n in k.values())]))
+        image = next(parts)
+        objects, notes = ({name: next(parts) for name in kind} for kind in kinds)
+        return Contents(decode_header(described["module"]), image, objects, weights, notes=notes)
     except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
         raise Error(f"{path}: the module's header makes no sense: {reason(error)}") from None
 

@@ -9,11 +9,9 @@ from argparse import ArgumentParser, Namespace
 import numpy as np
 
 from tilefit import api
-from tilefit.cli.calling import Call, add_call_flags, conclude, prepare
+from tilefit.cli.calling import add_call_flags, conclude, prepare, with_random_inputs
 from tilefit.cli.profile import print_profile
-from tilefit.errors import Error, quote
-from tilefit.ir.dtypes import Array, type_text
-from tilefit.ir.index import Index
+from tilefit.errors import Error
 
 _SECONDS = 1.0
 _FEWEST_RUNS = 3
@@ -23,25 +21,6 @@ _MOST_PROFILED_RUNS = 1000
 def configure(parser: ArgumentParser) -> None:
     add_call_flags(parser)
     parser.add_argument("--profile", action="store_true", help="time each kernel of a CPU module")
-
-
-def _complete_inputs(call: Call) -> list[Array]:
-    """A dynamic extent is that of a given input, or else 1. Integers are 0 or 1: safe indices."""
-    ports, generator = call.signature.inputs, np.random.default_rng(0)
-    extents: dict[Index, int] = {}
-    for port, given in zip(ports, call.inputs, strict=False):
-        extents.update(zip(port.shape, given.shape, strict=False))
-    inputs = list(call.inputs)
-    for port in ports[len(inputs) :]:
-        shape = tuple(n if isinstance(n, int) else extents.get(n, 1) for n in port.shape)
-        values = (
-            generator.standard_normal(shape)
-            if port.dtype.is_float
-            else generator.integers(2, size=shape)
-        )
-        inputs.append(np.asarray(values, port.dtype.numpy))
-        print(f"input {quote(port.name)}: random {type_text(shape, port.dtype)}")
-    return inputs
 
 
 def _summary(times: list[float]) -> str:
@@ -54,7 +33,7 @@ def execute(options: Namespace) -> int:
     module = api.cpu_module(call.function)
     if options.profile and module is None:
         raise Error("--profile is for CPU modules; without it, a GPU's kernels are timed together")
-    inputs = _complete_inputs(call)
+    inputs = with_random_inputs(call.signature, call.inputs)
     results = call.run(inputs)  # pages in the weights and starts the threads
     times: list[float] = []
     clock = [api.device_seconds(call.function)]

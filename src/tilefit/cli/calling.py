@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilefit import api
-from tilefit.artifact.file import is_module, read_module
-from tilefit.cli.comparing import difference
-from tilefit.cli.compiling import add_compiler_flags, compile_model
-from tilefit.cli.values import parse_value, save_value
+from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module
 from tilefit.errors import Error, quote
-from tilefit.ir.dtypes import Array
+from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.program import Signature, default_function
 from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.tools.comparing import difference
+from tilefit.tools.inputs import complete_inputs
+from tilefit.tools.values import parse_value, save_value
 
 
 def add_call_flags(parser: ArgumentParser) -> None:
@@ -57,7 +57,7 @@ class Call:
         return results if isinstance(results, tuple) else (results,)
 
 
-def _settle_target(options: Namespace) -> None:
+def settle_target(options: Namespace) -> None:
     """With a source model, naming a GPU is enough: the code is made for it."""
     backend = (options.device or "").partition(":")[0]
     if options.device == "simulator" and not options.target:
@@ -72,17 +72,9 @@ def prepare(options: Namespace) -> Call:
     for output in options.output:
         if not output.startswith("@"):
             raise Error(f"--output {quote(output)} is not of the form @FILE.npy")
-    path = options.model
-    if is_module(path) or path.suffix.lower() == ".tfit":
-        contents = read_module(path)
-        own = contents.header.target
-        target = options.target not in (None, own, own.partition(":")[0])
-        if target or options.limit or options.shape or options.precise or options.dump_ir:
-            flags = "--target, --limit, --shape, --precise and --dump-ir"
-            raise Error(f"{path}: the module is compiled for {own}; {flags} need the source model")
-    else:
-        _settle_target(options)
-        contents = compile_model(options)
+    if not names_a_module(options.model):
+        settle_target(options)
+    contents = module_of(options)
     signatures = contents.header.signatures
     options.function = options.function or default_function(signatures)
     function = api.load(api.Module(contents), options.device, threads=options.threads)[
@@ -102,6 +94,13 @@ def prepare(options: Namespace) -> Call:
     inputs = list(map(parse_value, options.input, (port.dtype for port in signature.inputs)))
     expected = list(map(parse_value, options.expect, (port.dtype for port in signature.outputs)))
     return Call(function, signature, inputs, expected)
+
+
+def with_random_inputs(signature: Signature, given: list[Array]) -> list[Array]:
+    inputs = complete_inputs(signature.inputs, given)
+    for port, array in list(zip(signature.inputs, inputs, strict=True))[len(given) :]:
+        print(f"input {quote(port.name)}: random {type_text(array.shape, port.dtype)}")
+    return inputs
 
 
 def conclude(call: Call, results: tuple[Array, ...], options: Namespace) -> int:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from tilefit.artifact.atomic import check_distinct
 from tilefit.artifact.file import write_module
 from tilefit.cli.compiling import add_compiler_flags, compile_model
-from tilefit.errors import Error
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -17,8 +17,6 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> int:
-    model, output = options.model, options.output
-    if model.exists() and output.exists() and output.samefile(model):
-        raise Error(f"{output}: the module would overwrite the model")
-    write_module(compile_model(options), output)
+    check_distinct(options.model, options.output)
+    write_module(compile_model(options), options.output)
     return 0

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tilefit.artifact.contents import Contents
+from tilefit.artifact.file import is_module, read_module
+from tilefit.compiler.request import Request
 from tilefit.errors import Error, quote
 from tilefit.frontends.options import ImportOptions
 
@@ -28,6 +30,7 @@ def add_compiler_flags(parser: ArgumentParser) -> None:
     )
     add("--shape", action="append", metavar="NAME=1x3x224x224", help="fix the shape of an input")
     add("--precise", action="store_true", help="compute convolutions directly, with less rounding")
+    add("--tuning", type=Path, metavar="FILE", help="use the plans that `tilefit tune` measured")
     add("--dump-ir", type=Path, metavar="DIR", help="write the IR after each pass there")
 
 
@@ -42,7 +45,7 @@ def _settings(flag: str, items: list[str] | None, form: str, example: str) -> di
 
 
 @contextmanager
-def _progress_bar() -> Iterator[Callable[[str, float], None]]:
+def progress_bar() -> Iterator[Callable[[str, float], None]]:
     if not sys.stderr.isatty():
         yield lambda step, fraction: None
         return
@@ -55,31 +58,46 @@ def _progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield lambda step, fraction: bar.update(task, description=step, completed=fraction)
 
 
-def compile_with_progress(
-    source: object,
-    target: str,
-    limits: Mapping[str, int],
-    options: ImportOptions,
-    dump_folder: Path | None = None,
-    precise: bool = False,
-) -> Contents:
-    from tilefit.compiler.driver import compile_source
+def compile_with_progress(request: Request, dump_folder: Path | None = None) -> Contents:
+    from tilefit.compiler.driver import compile_request
     from tilefit.compiler.observer import Observer
 
-    with _progress_bar() as progress:
-        observer = Observer(progress, dump_folder)
-        return compile_source(source, target, limits, options, observer, precise)
+    with progress_bar() as progress:
+        return compile_request(request, Observer(progress, dump_folder))
 
 
-def compile_model(options: Namespace) -> Contents:
+def request_of(options: Namespace) -> Request:
     limits = _settings("--limit", options.limit, r"\d{1,18}", "stack=4096")
     shapes = _settings("--shape", options.shape, r"(\d{1,18}(x\d{1,18})*)?", "NAME=1x3x224x224")
     extents = {name: [int(n) for n in value.split("x") if n] for name, value in shapes.items()}
-    return compile_with_progress(
+    return Request(
         options.model,
         options.target or "cpu",
         {name: int(value) for name, value in limits.items()},
         ImportOptions(extents),
-        options.dump_ir,
         options.precise,
+        options.tuning,
     )
+
+
+def compile_model(options: Namespace) -> Contents:
+    return compile_with_progress(request_of(options), options.dump_ir)
+
+
+def names_a_module(path: Path) -> bool:
+    return is_module(path) or path.suffix.lower() == ".tfit"
+
+
+def module_of(options: Namespace, *, verify_weights: bool = False) -> Contents:
+    """For the commands that take either a module or a source model."""
+    path = options.model
+    if not names_a_module(path):
+        return compile_model(options)
+    contents = read_module(path, verify_weights=verify_weights)
+    own = contents.header.target
+    target = options.target not in (None, own, own.partition(":")[0])
+    others = options.limit, options.shape, options.precise, options.tuning, options.dump_ir
+    if target or any(others):
+        flags = "--target, --limit, --shape, --precise, --tuning and --dump-ir"
+        raise Error(f"{path}: the module is compiled for {own}; {flags} need the source model")
+    return contents

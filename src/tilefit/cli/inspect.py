@@ -1,133 +1,83 @@
-"""Show a module's signature, kernels and budgets."""
+"""Show a module's kernels and budgets, why a kernel has its plan, or a page with the graph."""
 
 from __future__ import annotations
 
+import difflib
 import json
-import math
 from argparse import ArgumentParser, Namespace
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from tilefit.artifact.atomic import make_folder, write_atomically
-from tilefit.artifact.contents import Contents, Header, KernelReport
-from tilefit.artifact.file import read_module
-from tilefit.cli.tables import print_table
-from tilefit.errors import quote
-from tilefit.ir.index import Index, maximum
-from tilefit.ir.program import Port
-from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.artifact.atomic import check_distinct, make_folder, write_atomically
+from tilefit.artifact.contents import Contents, KernelReport
+from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module, request_of
+from tilefit.errors import Error, quote
 
 
 def configure(parser: ArgumentParser) -> None:
-    parser.add_argument("module", type=Path, metavar="MODULE", help="a .tfit module")
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--verify", action="store_true", help="also check the weights' checksum")
-    parser.add_argument(
-        "--extract", type=Path, metavar="DIR", help="write the .o, .spv, .ptx or .hsaco files there"
-    )
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODULE", help="a .tfit module, or an ONNX or MLIR file")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--verify", action="store_true", help="also check the weights' checksum")
+    add("--kernel", metavar="NAME", help="say why this kernel has its plan")
+    add("--reproducer", type=Path, metavar="FILE", help="write that kernel as a model of its own")
+    add("--html", type=Path, metavar="FILE", help="write a page with the graph and the budgets")
+    add("--extract", type=Path, metavar="DIR", help="write the .o, .spv, .ptx or .hsaco files")
+    add_compiler_flags(parser)
 
 
-def _arena_bytes(contents: Contents) -> Index:
-    return maximum(0, *(entry.arena_bytes for entry in contents.header.entries))
+def _named_kernel(contents: Contents, name: str) -> KernelReport:
+    kernels = {kernel.name: kernel for kernel in contents.header.kernels}
+    if name not in kernels:
+        close = difflib.get_close_matches(name, kernels, n=1)
+        hint = f"did you mean {close[0]}?" if close else "`tilefit inspect` lists them"
+        raise Error(f"there is no kernel {quote(name)}; {hint}")
+    return kernels[name]
 
 
-def _report(contents: Contents) -> dict[str, Any]:
-    def ports(listed: tuple[Port, ...]) -> list[dict[str, str]]:
-        return [{"name": port.name, "type": port.type_text} for port in listed]
-
-    header = contents.header
-    arena = _arena_bytes(contents)
-    return {
-        "producer": header.producer,
-        "target": header.target,
-        "limits": header.limits,
-        "functions": [
-            {"names": each.names, "inputs": ports(each.inputs), "outputs": ports(each.outputs)}
-            for each in header.signatures
-        ],
-        "weight_bytes": len(contents.weights),
-        "arena_bytes": arena if isinstance(arena, int) else None,
-        "arena_formula": str(arena),
-        "scratch_bytes": header.scratch_bytes,
-        "kernels": [asdict(kernel) for kernel in header.kernels],
-    }
+def _draws_the_source(options: Namespace) -> bool:
+    of_kernels = options.target, options.kernel, options.json, options.extract, options.limit
+    return bool(options.html) and not any(of_kernels) and not names_a_module(options.model)
 
 
-def sources_text(kernel: KernelReport) -> str:
-    others = [source.partition(" ")[0] for source in kernel.sources[1:]]
-    return " + ".join([*kernel.sources[:1], *others[:4], *["..."] * (len(others) > 4)])
-
-
-def _print_text(contents: Contents) -> None:
-    header = contents.header
-    print(f"target   {header.target}, compiled by {header.producer}")
-    for signature in header.signatures:
-        print(f"function {' or '.join(map(quote, signature.names))}")
-        for kind, ports in (("input ", signature.inputs), ("result", signature.outputs)):
-            for port in ports:
-                print(f"  {kind} {quote(port.name)}: {port.type_text}")
-    arena = _arena_bytes(contents)
-    print(
-        f"arena    {f'{arena:,} B' if isinstance(arena, int) else 'grows with the dynamic extents'}"
-    )
-    print(f"weights  {len(contents.weights):,} B")
-    (_print_gpu_kernels if header.architecture in GPU_BACKENDS else _print_cpu_kernels)(header)
-
-
-def plan_text(kernel: KernelReport) -> str:
-    return kernel.plan + " (fallback)" * kernel.fallback
-
-
-def _print_gpu_kernels(header: Header) -> None:
-    def figure(value: int | None) -> int | str:
-        return "unknown" if value is None else value
-
-    largest = max((kernel.shared_bytes or 0 for kernel in header.kernels), default=0)
-    print(f"shared   {largest:,} B in the largest kernel, of {header.limits['shared']:,} B allowed")
-    if needs := sorted({feature for kernel in header.kernels for feature in kernel.features}):
-        print(f"features {', '.join(needs)}")
-    print()
-    columns = "launches", "workgroup", "shared", "registers", "spills", "plan", "first used for"
-    print_table(
-        ("kernel", *columns),
-        (
-            (
-                k.name,
-                k.launches,
-                math.prod(k.workgroup or ()),
-                *map(figure, (k.shared_bytes, k.registers, k.spill_bytes)),
-                plan_text(k),
-                sources_text(k),
-            )
-            for k in header.kernels
-        ),
-    )
-
-
-def _print_cpu_kernels(header: Header) -> None:
-    print(f"scratch  {header.scratch_bytes:,} B for each thread")
-    largest = max(kernel.stack_bytes or 0 for kernel in header.kernels)
-    print(f"stack    {largest:,} B in the largest frame, of {header.limits['stack']:,} B allowed\n")
-    print_table(
-        ("kernel", "launches", "stack", "plan", "first used for"),
-        (
-            (k.name, k.launches or "", k.stack_bytes or 0, plan_text(k), sources_text(k))
-            for k in header.kernels
-        ),
-    )
-
-
-def execute(options: Namespace) -> int:
-    contents = read_module(options.module, verify_weights=options.verify)
+def _write_files(contents: Contents, kernel: KernelReport | None, options: Namespace) -> None:
     if options.extract:
         make_folder(options.extract)
         for name, content in contents.objects.items():
             write_atomically(options.extract / Path(name).name, [content])
-    if options.json:
-        print(json.dumps(_report(contents), indent=2))
+    if options.html:
+        from tilefit.tools.report.page import module_page
+
+        write_atomically(options.html, [module_page(contents, options.model.name).encode()])
+    if kernel and options.reproducer:
+        from tilefit.tools.kernel_model import kernel_model
+
+        write_atomically(options.reproducer, [kernel_model(contents, kernel).encode()])
+
+
+def execute(options: Namespace) -> int:
+    from tilefit.cli.choice import choice_as_json, print_choice
+    from tilefit.cli.summary import as_json, print_summary
+
+    if options.reproducer and not options.kernel:
+        raise Error("--reproducer needs --kernel NAME; `tilefit inspect` lists the kernels")
+    check_distinct(options.model, options.html, options.reproducer)
+    if _draws_the_source(options):
+        from tilefit.tools.report.page import source_page
+
+        page = source_page(request_of(options), options.model.name)
+        write_atomically(options.html, [page.encode()])
         return 0
-    _print_text(contents)
-    if options.verify:
+    contents = module_of(options, verify_weights=options.verify)
+    kernel = None if options.kernel is None else _named_kernel(contents, options.kernel)
+    _write_files(contents, kernel, options)
+    if options.json:
+        report = choice_as_json(contents, kernel) if kernel else as_json(contents)
+        print(json.dumps(report, indent=2))
+        return 0
+    if kernel:
+        print_choice(contents, kernel)
+    else:
+        print_summary(contents)
+    if options.verify and names_a_module(options.model):
         print("\nThe checksums of header, code and weights are right.")
     return 0

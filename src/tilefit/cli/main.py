@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from tilefit.cli import benchmark, compile, inspect, run, targets
+from tilefit.cli import benchmark, compare, compile, debug, inspect, run, suite, targets, tune
 from tilefit.cli.iree import command as iree
 from tilefit.errors import Error, InternalError, reason
 from tilefit.version import __version__
@@ -22,6 +22,10 @@ _COMMANDS = {
     "benchmark": benchmark,
     "inspect": inspect,
     "targets": targets,
+    "debug": debug,
+    "tune": tune,
+    "suite": suite,
+    "compare": compare,
     "iree": iree,
 }
 _BAD_INPUT, _INTERNAL_FAULT, _INTERRUPTED, _CLOSED_PIPE = 2, 3, 130, 141

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilefit.artifact.contents import Header
-from tilefit.cli.inspect import plan_text, sources_text
+from tilefit.cli.summary import plan_text, sources_text
 from tilefit.cli.tables import print_table
 from tilefit.runtime import host
 from tilefit.runtime.profile import Profile

@@ -7,8 +7,8 @@ from argparse import ArgumentParser, Namespace
 
 from tilefit import api
 from tilefit.cli.calling import add_call_flags, conclude, prepare
-from tilefit.cli.values import format_value
 from tilefit.errors import quote
+from tilefit.tools.values import format_value
 
 
 def configure(parser: ArgumentParser) -> None:

@@ -3,45 +3,52 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tilefit.artifact.contents import Contents
 from tilefit.backends import workers
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_shapes, resolve_target
-from tilefit.errors import Error, InternalError, reason
-from tilefit.frontends.options import ImportOptions
+from tilefit.compiler.request import Request
+from tilefit.errors import Error, working_on
+from tilefit.ir.control import Unit
+from tilefit.targets import Target
 
 _RECURSION_LIMIT = 6000
 
 
-def compile_source(
-    source: object,
-    target: str,
-    limits: Mapping[str, int],
-    options: ImportOptions,
-    observer: Observer,
-    precise: bool = False,
-) -> Contents:
-    resolved = resolve_target(target, limits, precise)
-    options = replace(options, shapes=resolve_shapes(options.shapes))
-    observer.progress("Reading the model", 0)
-    if not resolved.name.startswith("vulkan"):
-        workers.start()
-    # Imported only now, so that the workers load LLVM meanwhile.
-    from tilefit.compiler.pipeline import compile_unit
-    from tilefit.compiler.source import read_model
-
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Around any use of the compiler, so that only an `Error` comes out of it."""
     # Passes recurse over expressions, and one op's body may be a chain of hundreds of steps.
     sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
     try:
-        return compile_unit(read_model(source, options), resolved, observer)
-    except (Error, Warning):  # the caller may have made warnings errors
-        raise
+        with working_on():
+            yield
     except MemoryError:
         raise Error("there is not enough memory to compile this model") from None
     except RecursionError:
         raise Error("an expression in the model is nested too deeply to compile") from None
-    except Exception as error:
-        raise InternalError(f"{type(error).__name__}: {reason(error)}") from error
+
+
+def read_request(request: Request) -> tuple[Unit, Target]:
+    target = resolve_target(request.target, request.limits, request.precise)
+    options = replace(request.options, shapes=resolve_shapes(request.options.shapes))
+    if not target.name.startswith("vulkan"):
+        workers.start()
+    # Imported only now, so that the workers load LLVM meanwhile.
+    from tilefit.compiler.source import read_model
+
+    with compiling():
+        return read_model(request.source, options), target
+
+
+def compile_request(request: Request, observer: Observer) -> Contents:
+    observer.progress("Reading the model", 0)
+    unit, target = read_request(request)
+    from tilefit.compiler.pipeline import compile_unit
+
+    with compiling():
+        return compile_unit(unit, target, observer)

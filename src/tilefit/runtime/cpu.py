@@ -143,7 +143,7 @@ class CpuModule:
         _check_runs_here(self.header)
         self.threads = min(threads or host.cpu_allowance(), abi.MOST_THREADS)
         self._machine = _Machine(contents, self.threads)
-        self._program = cache(partial(_program, self._machine))
+        self.graph = cache(partial(_program, self._machine))
 
     def start_profile(self) -> Profile:
         """Later calls add to it."""
@@ -159,11 +159,11 @@ class CpuModule:
         if call is None:
             read, run = (
                 shape_reader(signature, range(len(ports))),
-                prepare_function(body, self._program),
+                prepare_function(body, self.graph),
             )
             return lambda values: run(read(*map(as_array, ports, values))[0])
         read = shape_reader(signature, map(body.parameters.index, call.operands))
-        program = self._program(call.graph)
+        program = self.graph(call.graph)
         return lambda values: program(*read(*map(as_array, ports, values)))
 
 

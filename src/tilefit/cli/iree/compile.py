@@ -12,6 +12,7 @@ from tilefit.cli.iree import streams
 from tilefit.cli.iree.backends import is_for_another, named_backend, target_name
 from tilefit.cli.iree.compile_flags import ROWS, TYPE_CHANGES
 from tilefit.cli.iree.flags import Given, Syntax, listed, note_ignored
+from tilefit.compiler.request import Request
 from tilefit.errors import Error
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import BY_NAME, DType
@@ -61,5 +62,6 @@ def execute(given: Given) -> int:
     )
     _report_unused(given, backend, target)
     source = streams.read_all(model) if model == streams.STANDARD else Path(model)
-    streams.write_all(output, encode_module(compile_with_progress(source, target, limits, options)))
+    contents = compile_with_progress(Request(source, target, limits, options))
+    streams.write_all(output, encode_module(contents))
     return 0

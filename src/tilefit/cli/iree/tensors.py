@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tilefit.cli.values import TYPED, open_value, parse_value, read_npy, read_typed
 from tilefit.errors import Error, quote, reason
 from tilefit.ir.dtypes import BOOL, BY_NAME, BY_NUMPY_NAME, F32, Array, DType, type_text
 from tilefit.ir.program import Port
+from tilefit.tools.values import TYPED, open_value, parse_value, read_npy, read_typed
 
 IGNORED = "(ignored)"
 

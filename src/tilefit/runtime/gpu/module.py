@@ -16,8 +16,8 @@ from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import Symbol
 from tilefit.ir.kernel import Fault
 from tilefit.ir.program import Port
+from tilefit.runtime import control
 from tilefit.runtime.arguments import as_array, shape_reader
-from tilefit.runtime.control import run_function
 from tilefit.runtime.gpu import allocator
 from tilefit.runtime.gpu.array import DeviceArray, stored_on
 from tilefit.runtime.gpu.device import Device, Kernels, Recording, Run, Span, Stored
@@ -88,6 +88,10 @@ class GpuModule:
         read = shape_reader(signature, range(len(ports)))
         return lambda values: self._call(body, read(*map(self._accept, ports, values))[0])
 
+    def graph(self, number: int) -> control.Run:
+        """It takes contiguous arrays of the right types, and the value of each symbol."""
+        return lambda operands, symbols: self._run({}, number, operands, symbols)
+
     def _accept(self, port: Port, value: Any) -> _Value:
         stored = stored_on(self._device, value)
         if stored is None:
@@ -99,7 +103,7 @@ class GpuModule:
 
     def _call(self, body: Block, inputs: Sequence[_Value]) -> list[_Value]:
         check_process(self._device)
-        results = run_function(body, inputs, partial(self._run, {}))
+        results = control.run_function(body, inputs, partial(self._run, {}))
         if self._keep_on_device:
             return list(map(self.keep, results))
         return [np.asarray(result) for result in results]

@@ -1,0 +1,25 @@
+"""A node as a graph of its own, so that its kernel can be run, checked and timed alone."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilefit.ir.graph import Compute, Graph, Node, Tensor, copy_of
+
+
+def isolated(node: Node) -> Graph:
+    """Its inputs are the node's operands, less the constants. The node's launch comes last.
+
+    A node that completes a tensor in place gets a copy of it first, since no input is written.
+    """
+    inputs = tuple(tensor for tensor in node.operands if tensor.data is None)
+    if node.base is None:
+        return Graph(inputs, (node.result,), [node])
+    copy = copy_of(node.base, node.origins)
+    return Graph(inputs, (node.result,), [copy, _with_base(node, copy.result)])
+
+
+def _with_base(node: Node, base: Tensor) -> Node:
+    if isinstance(node, Compute):
+        return replace(node, base=base)
+    return replace(node, operands=(base, *node.operands[1:]))

@@ -1,0 +1,68 @@
+"""A graph whose kernels are on their way through the back end, and then its program."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+from tilefit.compiler.build import Build, Job
+from tilefit.compiler.observer import Observer
+from tilefit.errors import working_on
+from tilefit.ir.address import volume
+from tilefit.ir.graph import Compute, Graph, Node, Tensor
+from tilefit.ir.index import Symbol
+from tilefit.ir.printer import format_program
+from tilefit.ir.program import Entry, Launch, Program
+from tilefit.ir.term import find
+from tilefit.ir.verifier import verify_program
+from tilefit.schedule.memory import Weights, plan_memory
+from tilefit.schedule.nest import flatten
+from tilefit.schedule.serial_nests import flatten_serial
+
+
+class Step(NamedTuple):
+    """A node that is launched."""
+
+    node: Node
+    job: Job
+    tensors: list[Tensor]  # behind the kernel's parameters; the result comes first
+
+
+class Scheduled:
+    def __init__(self, graph: Graph, build: Build, weights: Weights, observer: Observer) -> None:
+        self.graph, self.observer = graph, observer
+        self.requirements = (*graph.requirements, *build.requirements(graph))
+        self.steps: list[Step] = []
+        for number, node in enumerate(graph.nodes):
+            observer.progress("Scheduling kernels", 0.4 + 0.6 * number / len(graph.nodes))
+            with working_on(node.origins):
+                nest, tensors = flatten(node) if isinstance(node, Compute) else flatten_serial(node)
+                if volume(nest.axes) != 0:
+                    self.steps.append(Step(node, build.job(nest, tensors), tensors))
+        self.memory = plan_memory(graph, weights)
+
+    def program(self) -> Program:
+        """Call this once the kernels are final."""
+        graph, places, arena_bytes = self.graph, self.memory.places, self.memory.arena_bytes
+        launches = [
+            Launch(job.kernel, tuple(places[tensor] for tensor in tensors), node.origins)
+            for node, job, tensors in self.steps
+        ]
+        extents = [extent for tensor in graph.outputs for extent in tensor.shape]
+        extents += [e for need in self.requirements for e in (need.violation, *need.extents)]
+        for kernel in dict.fromkeys(launch.kernel for launch in launches):
+            extents += [*kernel.symbols, kernel.task.extent, kernel.cycles]
+        symbols = sorted(find(Symbol, *extents, arena_bytes), key=str)
+        counts = (len(launch.arguments) + len(launch.kernel.symbols) for launch in launches)
+        entry = Entry(
+            tuple(symbols),
+            len(graph.inputs),
+            graph.outputs,
+            self.requirements,
+            arena_bytes,
+            max(counts, default=0),
+        )
+        program = Program(entry, launches)
+        self.observer.dump("program.txt", partial(format_program, program))
+        verify_program(program)
+        return program

@@ -1,0 +1,1 @@
+"""Writes graph nodes as MLIR."""

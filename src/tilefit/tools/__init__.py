@@ -1,0 +1,1 @@
+"""What explains a model or watches it: the report, the debugger, the tuner and the suite."""
