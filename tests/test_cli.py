@@ -168,7 +168,7 @@ def test_dump_ir_writes_all_three_levels(command):
         ("compile m.onnx -o gone/m.tfit", "cannot write the file"),
         ("compile m.onnx -o m.tfit --shape x=1,2", "not of the form NAME=1x3x224x224"),
         ("compile m.onnx -o m.tfit --limit stack", "not of the form stack=4096"),
-        ("inspect x.npy", "is a NumPy array, not a model"),
+        ("inspect m.onnx --kernel map_9", "there is no kernel 'map_9'"),
         ("run gone.tfit", "gone.tfit: No such file"),
         ("run m.onnx", "input 'x' is missing"),
         ("run m.onnx --input 1x2xf32 1x2xf32", "2 values for --input, and the model has 1"),
