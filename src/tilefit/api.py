@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
-from tilefit.ir.program import default_function
+from tilefit.ir.program import default_function, function_number
 from tilefit.loading import open_module
 from tilefit.runtime.arguments import in_order
 from tilefit.runtime.cpu import CpuModule
@@ -85,16 +85,12 @@ class Model:
 
     def __init__(self, module: CpuModule | GpuModule) -> None:
         self._module = module
-        self._functions: dict[str, Function] = {}
-        for number, signature in enumerate(module.header.signatures):
-            self._functions |= dict.fromkeys(signature.names, Function(module, number))
-        self._default = default_function(module.header.signatures)
+        signatures = self._signatures = module.header.signatures
+        self._functions = [Function(module, number) for number in range(len(signatures))]
+        self._default = default_function(signatures)
 
     def __getitem__(self, name: str) -> Function:
-        if name not in self._functions:
-            known = ", ".join(map(quote, self._functions))
-            raise Error(f"there is no function {quote(name)}, only {known}")
-        return self._functions[name]
+        return self._functions[function_number(self._signatures, name)]
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Call the only function, or else `main`."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,36 +14,48 @@ from tilefit import api
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array, type_text
-from tilefit.ir.program import Signature, default_function
+from tilefit.ir.program import Port, Signature, function_number
+from tilefit.loading import open_module
 from tilefit.runtime.devices import GPU_BACKENDS
 from tilefit.tools.comparing import difference
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.values import parse_value, save_value
 
 
-def add_call_flags(parser: ArgumentParser) -> None:
+def add_input_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "model",
-        type=Path,
-        metavar="MODEL_OR_MODULE",
-        help="an ONNX or MLIR file, or a .tfit module",
-    )
     add("--function", help="which function to call; the default is the only one, or else main")
     add("--device", help="cpu, vulkan, cuda, rocm (each with an optional :N) or simulator")
-    add("--threads", type=int, metavar="N", help="the default is as many as this process may use")
+    add("--threads", type=_count, metavar="N", help="the default is all that this process may use")
+    about = "the inputs, in order: @x.npy, 2x3xf32=@x.bin, 2x3xf32=7, '3xi32=1 2 3'"
+    add("--input", action="extend", nargs="+", default=[], metavar="VALUE", help=about)
+
+
+def _count(text: str) -> int:
+    with suppress(ValueError):
+        if int(text) >= 1:
+            return int(text)
+    raise ArgumentTypeError(f"threads must be a whole number from 1 up, not {quote(text)}")
+
+
+def tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"--rtol and --atol must be numbers from 0 up, not {quote(text)}")
+
+
+def add_call_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL_OR_MODULE", help="an ONNX or MLIR file, or a module")
+    add_input_flags(parser)
     for flag, metavar, about in (
-        (
-            "--input",
-            "VALUE",
-            "the inputs, in order: @x.npy, 2x3xf32=@x.bin, 2x3xf32=7, '3xi32=1 2 3'",
-        ),
         ("--output", "@FILE.npy", "where to save the results, in order"),
         ("--expect", "VALUE", "the expected results, in order; a mismatch gives exit status 1"),
     ):
         add(flag, action="extend", nargs="+", default=[], metavar=metavar, help=about)
-    add("--rtol", type=float, default=1e-3, help="relative tolerance of --expect (default 1e-3)")
-    add("--atol", type=float, default=1e-4, help="absolute tolerance of --expect (default 1e-4)")
+    add("--rtol", type=tolerance, default=1e-3, help="relative tolerance of --expect (1e-3)")
+    add("--atol", type=tolerance, default=1e-4, help="absolute tolerance of --expect (1e-4)")
     add_compiler_flags(parser)
 
 
@@ -66,9 +80,18 @@ def settle_target(options: Namespace) -> None:
         options.target = options.device
 
 
+def _check_count(flag: str, values: Sequence[str], ports: Sequence[Port]) -> None:
+    if len(values) > len(ports):
+        listed = ", ".join(f"{quote(port.name)}: {port.type_text}" for port in ports) or "none"
+        raise Error(f"{len(values)} values for {flag}, and the model has {len(ports)}: {listed}")
+
+
+def parse_values(flag: str, values: Sequence[str], ports: Sequence[Port]) -> list[Array]:
+    _check_count(flag, values, ports)
+    return list(map(parse_value, values, (port.dtype for port in ports)))
+
+
 def prepare(options: Namespace) -> Call:
-    if not (0 <= options.rtol < math.inf and 0 <= options.atol < math.inf):
-        raise Error("--rtol and --atol must be numbers from 0 up")
     for output in options.output:
         if not output.startswith("@"):
             raise Error(f"--output {quote(output)} is not of the form @FILE.npy")
@@ -76,23 +99,12 @@ def prepare(options: Namespace) -> Call:
         settle_target(options)
     contents = module_of(options)
     signatures = contents.header.signatures
-    options.function = options.function or default_function(signatures)
-    function = api.load(api.Module(contents), options.device, threads=options.threads)[
-        options.function
-    ]
-    signature = next(s for s in signatures if options.function in s.names)
-    for flag, values, ports in (
-        ("--input", options.input, signature.inputs),
-        ("--output", options.output, signature.outputs),
-        ("--expect", options.expect, signature.outputs),
-    ):
-        if len(values) > len(ports):
-            listed = ", ".join(f"{quote(port.name)}: {port.type_text}" for port in ports) or "none"
-            raise Error(
-                f"{len(values)} values for {flag}, and the model has {len(ports)}: {listed}"
-            )
-    inputs = list(map(parse_value, options.input, (port.dtype for port in signature.inputs)))
-    expected = list(map(parse_value, options.expect, (port.dtype for port in signature.outputs)))
+    number = function_number(signatures, options.function)
+    function = api.Function(open_module(contents, options.device, options.threads), number)
+    signature = signatures[number]
+    inputs = parse_values("--input", options.input, signature.inputs)
+    _check_count("--output", options.output, signature.outputs)
+    expected = parse_values("--expect", options.expect, signature.outputs)
     return Call(function, signature, inputs, expected)
 
 

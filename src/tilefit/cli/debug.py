@@ -3,11 +3,70 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tilefit.cli.calling import (
+    add_input_flags,
+    parse_values,
+    settle_target,
+    tolerance,
+    with_random_inputs,
+)
+from tilefit.cli.compiling import add_compiler_flags, progress_bar, request_of
+from tilefit.ir.program import Signature, function_number
+
+if TYPE_CHECKING:
+    from tilefit.tools.debug.search import FindingError
+    from tilefit.tools.debug.subject import Subject
+
+_MOST_OTHER_OPS = 6
 
 
 def configure(parser: ArgumentParser) -> None:
-    pass
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="an ONNX or MLIR file")
+    add_input_flags(parser)
+    add("--rtol", type=tolerance, default=1e-3, help="as a share of each value (1e-3)")
+    add("--atol", type=tolerance, default=1e-4, help="as a share of a tensor's largest (1e-4)")
+    add_compiler_flags(parser)
+
+
+def _print_finding(finding: FindingError, subject: Subject) -> None:
+    origins, others = finding.origins, finding.origins[1:]
+    print(origins[0].error(finding.headline) if origins else finding.headline)
+    for detail in finding.details:
+        print(f"  {detail}")
+    if labels := [origin.label for origin in others[:_MOST_OTHER_OPS]]:
+        print(f"  it also computes {', '.join(labels)}" + ", ..." * (len(others) > len(labels)))
+    for kernel in subject.module.header.kernels:
+        if kernel.name == finding.kernel:
+            print(f"  its plan is {kernel.plan}")
 
 
 def execute(options: Namespace) -> int:
-    raise NotImplementedError
+    from tilefit.compiler.driver import compiling, read_request
+    from tilefit.tools.debug.agreement import Tolerance
+    from tilefit.tools.debug.search import FindingError, Search
+    from tilefit.tools.debug.subject import Subject
+
+    settle_target(options)
+    unit, target = read_request(request_of(options))
+    signatures = list(map(Signature.of, unit.functions))
+    number = function_number(signatures, options.function)
+    given = parse_values("--input", options.input, signatures[number].inputs)
+    inputs = with_random_inputs(signatures[number], given)
+    allowed = Tolerance(options.rtol, options.atol)
+    try:
+        with progress_bar() as progress:
+            progress("Compiling", 0)
+            with compiling():
+                subject = Subject(unit, target, options.device, options.threads)
+            search = Search(subject, number, inputs, allowed, progress)
+            search.run()
+    except FindingError as finding:
+        _print_finding(finding, subject)
+        return 1
+    counts = f"{search.launches:,} launches of {len(search.kernels):,} kernels"
+    print(f"{counts} match the reference, and so do the results")
+    return 0

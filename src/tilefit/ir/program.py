@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
-from tilefit.errors import Location
+from tilefit.errors import Error, Location, quote
 from tilefit.ir.control import Function, Tensors
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Requirement
@@ -56,6 +56,15 @@ class Signature:
 def default_function(signatures: Sequence[Signature]) -> str:
     """The name that a call uses if it gives none."""
     return signatures[0].names[0] if len(signatures) == 1 else "main"
+
+
+def function_number(signatures: Sequence[Signature], name: str | None) -> int:
+    name = default_function(signatures) if name is None else name
+    for number, signature in enumerate(signatures):
+        if name in signature.names:
+            return number
+    known = ", ".join(quote(name) for signature in signatures for name in signature.names)
+    raise Error(f"there is no function {quote(name)}, only {known}")
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -19,41 +19,30 @@ from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Compute, Graph, Load, Node, Serial, Tensor
 from tilefit.ir.index import Axis, Index, Symbol
-from tilefit.ir.reduction import SUM, Reduce
+from tilefit.ir.reduction import SOFTMAX, SUM, Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within
 from tilefit.ir.serial import Argument, Scan, Scatter
 from tilefit.ir.term import Term
 from tilefit.reference import semantics
 from tilefit.runtime.control import run_function
 
-
-def run_unit(unit: Unit, inputs: Sequence[Array], function: int = 0) -> list[Array]:
-    def run(number: int, arrays: Sequence[Array], symbols: Mapping[Symbol, int]) -> list[Array]:
-        return run_graph(unit.graphs[number], arrays, symbols)
-
-    return run_function(unit.functions[function].body, inputs, run)
-
-
-def run_graph(graph: Graph, inputs: Sequence[Array], symbols: Mapping[Symbol, int]) -> list[Array]:
-    arrays = dict(zip(graph.inputs, inputs, strict=True))
-    for need in graph.requirements:
-        if ix.evaluate(need.violation, symbols):
-            raise Error(need.describe(ix.evaluate(extent, symbols) for extent in need.extents))
-    last_use = {tensor: node for node in graph.nodes for tensor in node.operands}
-    for node in graph.nodes:
-        arrays[node.result] = run_node(node, arrays, symbols)
-        for tensor in node.operands:
-            if last_use[tensor] is node and tensor not in graph.outputs:
-                arrays.pop(tensor, None)
-    return [np.array(arrays[tensor], order="C") for tensor in graph.outputs]
+Arrays: TypeAlias = Mapping[Tensor, Array]
+Symbols: TypeAlias = Mapping[Symbol, int]
+RunNode: TypeAlias = Callable[[Node, Arrays, Symbols], Array]
+# Changes a value that is about to enter arithmetic, as another order of rounding would have.
+Noise: TypeAlias = Callable[[Scalar, Array], Array]
 
 
-def run_node(node: Node, arrays: Mapping[Tensor, Array], symbols: Mapping[Symbol, int]) -> Array:
+def _no_noise(term: Scalar, values: Array) -> Array:
+    return values
+
+
+def run_node(node: Node, arrays: Arrays, symbols: Symbols, noise: Noise = _no_noise) -> Array:
     """The node's result, perhaps as a read-only view of an operand."""
     if not isinstance(node, Compute):
         operands = [arrays[x] if x.data is None else x.data for x in node.operands]
-        return _run_serial(node, operands, symbols)
-    space = _Space(node.axes, arrays, symbols, np.array(True))
+        return _run_serial(node, operands, symbols, noise)
+    space = _Space(node.axes, arrays, symbols, noise, np.array(True))
     shape = [ix.evaluate(extent, symbols) for extent in node.result.shape]
     dtype = node.result.dtype.numpy
     with np.errstate(all="ignore"):
@@ -66,10 +55,35 @@ def run_node(node: Node, arrays: Mapping[Tensor, Array], symbols: Mapping[Symbol
     return result
 
 
-def _run_serial(node: Serial, operands: list[Array], symbols: Mapping[Symbol, int]) -> Array:
+def run_graph(
+    graph: Graph, inputs: Sequence[Array], symbols: Symbols, run: RunNode = run_node
+) -> list[Array]:
+    arrays = dict(zip(graph.inputs, inputs, strict=True))
+    for need in graph.requirements:
+        if ix.evaluate(need.violation, symbols):
+            raise Error(need.describe(ix.evaluate(extent, symbols) for extent in need.extents))
+    last_use = {tensor: node for node in graph.nodes for tensor in node.operands}
+    for node in graph.nodes:
+        arrays[node.result] = run(node, arrays, symbols)
+        for tensor in node.operands:
+            if last_use[tensor] is node and tensor not in graph.outputs:
+                arrays.pop(tensor, None)
+    return [np.array(arrays[tensor], order="C") for tensor in graph.outputs]
+
+
+def run_unit(
+    unit: Unit, inputs: Sequence[Array], function: int = 0, run: RunNode = run_node
+) -> list[Array]:
+    def graph(number: int, arrays: Sequence[Array], symbols: Symbols) -> list[Array]:
+        return run_graph(unit.graphs[number], arrays, symbols, run)
+
+    return run_function(unit.functions[function].body, inputs, graph)
+
+
+def _run_serial(node: Serial, operands: list[Array], symbols: Symbols, noise: Noise) -> Array:
     def combined(combine: Scalar, *values: Array) -> Array:
         known: dict[Term, Array] = {Argument(n, combine.dtype): v for n, v in enumerate(values)}
-        return _Space((), {}, symbols, np.array(True), known)[combine]
+        return _Space((), {}, symbols, noise, np.array(True), known)[combine]
 
     result = np.array(operands[0], order="C")
     if isinstance(node, Scan):
@@ -92,8 +106,9 @@ class _Space:
     """Evaluates terms at all points at once. Values broadcast to one dimension for each axis."""
 
     axes: tuple[Axis, ...]
-    arrays: Mapping[Tensor, Array]
-    symbols: Mapping[Symbol, int]
+    arrays: Arrays
+    symbols: Symbols
+    noise: Noise
     active: Array
     known: dict[Term, Array] = field(default_factory=dict)
 
@@ -141,7 +156,8 @@ class _Space:
             case Const(value, dtype):
                 return np.array(value, dtype.numpy)
             case Apply(op, operands, dtype):
-                return semantics.apply(op, [self[operand] for operand in operands], dtype)
+                read = self._operand if op in semantics.ROUNDING else self.__getitem__
+                return semantics.apply(op, list(map(read, operands)), dtype)
             case IndexValue(index):
                 return self[index]
             case Load():
@@ -157,6 +173,9 @@ class _Space:
                 return np.where(inside, self[value], 0)
         assert isinstance(term, Reduce), term
         return self._reduce(term)
+
+    def _operand(self, term: Scalar) -> Array:
+        return self.noise(term, self[term])
 
     def _inside(self, index: Term | int, extent: Index) -> Array:
         return (self[index] >= 0) & (self[index] < self[extent])
@@ -198,7 +217,9 @@ class _Space:
             return self[term.identities[term.pick]]
         first = term.values[0]
         if term.reducer is SUM and isinstance(first, Apply) and first.op == "mul":
-            return _sum_of_products([inner[factor] for factor in first.operands], shape, rank)
+            return _sum_of_products(list(map(inner._operand, first.operands)), shape, rank)
+        if term.reducer is SOFTMAX:
+            return _softmax_state(list(map(inner._operand, term.values)), term.pick, shape, rank)
         flat = (math.prod(shape[:rank]), *shape[rank:])
         state = [np.broadcast_to(inner[value], shape).reshape(flat) for value in term.values]
         if term.reducer.in_order:
@@ -221,6 +242,16 @@ class _Space:
         space = replace(self, known=dict(zip(arguments, (*state, *values), strict=True)))
         combined = term.reducer.combine(arguments[: len(state)], arguments[len(state) :])
         return [space[value] for value in combined]
+
+
+def _softmax_state(values: list[Array], pick: int, shape: list[int], rank: int) -> Array:
+    """By its definition. Combining pairs would keep a state for each score and each column."""
+    scores = values[0].reshape((1,) * (len(shape) - values[0].ndim) + values[0].shape)
+    largest = scores.max(tuple(range(rank)))
+    if pick == 0:
+        return np.asarray(largest)
+    weights = np.exp(scores - np.where(largest == -np.inf, 0, largest))
+    return _sum_of_products([weights, values[pick]], shape, rank)
 
 
 def _sum_of_products(factors: list[Array], shape: list[int], rank: int) -> Array:

@@ -17,7 +17,7 @@ def _divide(x: Array, y: Array) -> Any:
 
 
 def _erf(x: Array) -> Any:
-    return np.vectorize(math.erf, otypes=[x.dtype])(x)
+    return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 
 
 def cast(x: Array, dtype: DType) -> Array:
@@ -69,6 +69,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pow": np.power,
     "select": np.where,
 }
+
+# Those whose results, on floats, may differ from one right implementation to another.
+ROUNDING = {"add", "sub", "mul", "div", "fma", "sqrt", "pow"}
+ROUNDING |= {"exp", "exp2", "log", "erf", "tanh", "sin", "cos"}
 
 
 def apply(op: str, operands: list[Array], dtype: DType) -> Array:

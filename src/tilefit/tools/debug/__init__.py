@@ -1,0 +1,1 @@
+"""Runs a model against the reference interpreter, a kernel at a time."""

@@ -1,0 +1,134 @@
+"""Looks for the first thing that is wrong: in a kernel, in the program, in a pass, or a NaN."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from tilefit.compiler.passes import graph_passes
+from tilefit.errors import Location
+from tilefit.ir.control import Unit
+from tilefit.ir.dtypes import BOOL, Array
+from tilefit.ir.graph import Compute, Node, Tensor
+from tilefit.ir.scalar import const
+from tilefit.reference.interpreter import Arrays, Noise, Symbols, run_node, run_unit
+from tilefit.runtime.arguments import as_array
+from tilefit.tools.debug.agreement import Tolerance, disagreement
+from tilefit.tools.debug.subject import Subject
+from tilefit.tools.debug.tracing import Cause, trace
+
+
+@dataclass
+class FindingError(Exception):
+    """What ends the search."""
+
+    headline: str
+    details: Sequence[str]
+    origins: Sequence[Location] = ()  # the most telling op comes first
+    kernel: str | None = None
+
+
+def _written(node: Compute, arrays: Arrays, symbols: Symbols) -> Array:
+    marks = replace(node, result=Tensor(BOOL, node.result.shape), body=const(True, BOOL))
+    return run_node(marks, arrays, symbols)
+
+
+def _made(cause: Cause, what: str) -> str:
+    return f"{cause.count:,} of {cause.size:,} elements are {what}"
+
+
+class Search:
+    def __init__(
+        self,
+        subject: Subject,
+        function: int,
+        inputs: Sequence[Array],
+        tolerance: Tolerance,
+        progress: Callable[[str, float], None],
+    ) -> None:
+        self._subject, self._function, self._tolerance = subject, function, tolerance
+        self._given, self._progress = inputs, progress
+        self._inputs: list[Array] = []
+        self._nodes = sum(len(graph.nodes) for graph in subject.optimized.graphs)
+        self.launches = 0
+        self.kernels: set[str] = set()
+
+    def run(self) -> None:
+        """Raises a `FindingError` unless all is well."""
+        subject = self._subject
+        whole = list(map(np.asarray, subject.module.function(self._function)(self._given)))
+        ports = subject.module.header.signatures[self._function].inputs
+        self._inputs = list(map(as_array, ports, self._given))
+        stepped, nan = trace(subject.optimized, self._inputs, self._function, self._checked_launch)
+        if problem := disagreement(whole, stepped, lambda noise: stepped, self._tolerance):
+            remark = "each kernel is right alone, so the fault is in their order or their memory"
+            raise FindingError("the program differs from its kernels", [problem, remark])
+        self._progress("Running the reference", 1)
+        expected, own_nan = trace(subject.imported, self._inputs, self._function, run_node)
+        if nan:
+            raise self._nan_finding(nan, own_nan)
+        if problem := self._against_source(whole, expected):
+            raise self._pass_finding(problem, expected)
+
+    def _checked_launch(self, node: Node, arrays: Arrays, symbols: Symbols) -> Array:
+        """Kernel and reference get the same operands, so errors do not add up."""
+        self._progress("Checking kernels", min(self.launches / self._nodes, 1))
+        expected, kernel = run_node(node, arrays, symbols), self._subject.kernel_of(node)
+        if kernel is None:
+            return expected
+        self.launches += 1
+        self.kernels.add(kernel)
+        actual = self._subject.launch(node, arrays, symbols)
+        if isinstance(node, Compute) and not node.base and not node.is_plain:
+            actual = np.where(_written(node, arrays, symbols), actual, expected)
+
+        def rerun(noise: Noise) -> list[Array]:
+            return [run_node(node, arrays, symbols, noise)]
+
+        if problem := disagreement([actual], [expected], rerun, self._tolerance):
+            headline = f"kernel {kernel} differs from the reference, at launch {self.launches:,}"
+            raise FindingError(headline, [problem], node.origins, kernel)
+        return actual
+
+    def _against_source(self, results: list[Array], expected: list[Array]) -> str | None:
+        def rerun(noise: Noise) -> list[Array]:
+            noisy = partial(run_node, noise=noise)
+            return run_unit(self._subject.imported, self._inputs, self._function, noisy)
+
+        return disagreement(results, expected, rerun, self._tolerance)
+
+    def _nan_finding(self, nan: Cause, own: Cause | None) -> FindingError:
+        """`own` is the NaN of the model as it was written, where each op is a node."""
+        assert nan.node
+        kernel, blamed = self._subject.kernel_of(nan.node), own or nan
+        assert blamed.node
+        details = [_made(nan, "NaN")]
+        weights = (x for x in blamed.node.operands if x.data is not None and x.dtype.is_float)
+        if spoilt := [x for x in weights if x.data is not None and not np.isfinite(x.data).all()]:
+            details.append(f"it reads a constant of {spoilt[0]} that is not finite throughout")
+        if (before := blamed.after) and before.node and before.node.origins:
+            details.append(f"it reads infinities, first made by {before.node.origins[0].label}")
+        elif before and not before.node:
+            details.append("it reads infinities from an input")
+        details.append(
+            "the reference makes them too, so the cause is in the model or its inputs"
+            if own
+            else "the reference makes none, so the cause is in how the model was optimised"
+        )
+        origins = list(dict.fromkeys([*blamed.node.origins, *nan.node.origins]))
+        return FindingError(f"kernel {kernel} makes a NaN", details, origins, kernel)
+
+    def _pass_finding(self, problem: str, expected: list[Array]) -> FindingError:
+        subject = self._subject
+        unit, passes = subject.imported, graph_passes(subject.target, subject.most_fused)
+        for number, (name, change) in enumerate(passes.items()):
+            self._progress("Checking passes", number / len(passes))
+            unit = Unit(unit.functions, list(map(change, unit.graphs)))
+            if own := self._against_source(run_unit(unit, self._inputs, self._function), expected):
+                remark = "each kernel is right; --dump-ir DIR shows the graph around the pass"
+                return FindingError(f"pass {name} changes the results", [own, remark])
+        remark = "each kernel and pass is within tolerance, and their errors add up; try --precise"
+        return FindingError("the results differ from the reference", [problem, remark])
