@@ -5,12 +5,15 @@ from __future__ import annotations
 import statistics
 import time
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 import numpy as np
 
 from tilefit import api
+from tilefit.artifact.atomic import check_distinct, write_atomically
 from tilefit.cli.calling import add_call_flags, conclude, prepare, with_random_inputs
-from tilefit.cli.profile import print_profile
+from tilefit.cli.compiling import module_of
+from tilefit.cli.profile import Figures, figures_of, print_profile
 from tilefit.errors import Error
 
 _SECONDS = 1.0
@@ -21,6 +24,9 @@ _MOST_PROFILED_RUNS = 1000
 def configure(parser: ArgumentParser) -> None:
     add_call_flags(parser)
     parser.add_argument("--profile", action="store_true", help="time each kernel of a CPU module")
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="write the page of `inspect`, with the profile"
+    )
 
 
 def _summary(times: list[float]) -> str:
@@ -29,6 +35,7 @@ def _summary(times: list[float]) -> str:
 
 
 def execute(options: Namespace) -> int:
+    check_distinct(options.model, options.html)
     call = prepare(options)
     module = api.cpu_module(call.function)
     if options.profile and module is None:
@@ -43,12 +50,22 @@ def execute(options: Namespace) -> int:
         call.run(inputs)
         times.append((time.perf_counter() - start) * 1e3)
         clock.append(api.device_seconds(call.function))
-    print(_summary(times))
+    lines = [_summary(times)]
     if readings := [seconds for seconds in clock if seconds is not None]:
-        print(f"kernels alone, on the device: {_summary(list(np.diff(readings) * 1e3))}")
-    if module and options.profile:
+        lines.append(f"kernels alone, on the device: {_summary(list(np.diff(readings) * 1e3))}")
+    print(*lines, sep="\n")
+    figures = Figures((), {})
+    if module and (options.profile or options.html):
         profile, calls = module.start_profile(), min(len(times), _MOST_PROFILED_RUNS)
         for _ in range(calls):
             call.run(inputs)
-        print_profile(module.header, profile, calls, module.threads)
+        figures = figures_of(module.header, profile, calls, module.threads)
+        if options.profile:
+            print_profile(module.header, figures)
+    if options.html:
+        from tilefit.tools.report.page import module_page
+
+        measured = (*lines, *figures.totals)
+        page = module_page(module_of(options), options.model.name, figures.kernels, measured)
+        write_atomically(options.html, [page.encode()])
     return conclude(call, results, options)

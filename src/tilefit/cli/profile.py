@@ -1,6 +1,8 @@
-"""The table of `benchmark --profile`."""
+"""The figures of `benchmark --profile`, and their table."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from tilefit.artifact.contents import Header
 from tilefit.cli.summary import plan_text, sources_text
@@ -12,28 +14,46 @@ from tilefit.targets.cpu import TARGETS
 _NUMBERS = "ms", "share", "launches", "GFLOP/s", "of peak", "bytes", "GB/s"
 
 
-def print_profile(header: Header, profile: Profile, calls: int, threads: int) -> None:
-    """Figures are means over the calls."""
+class Figures(NamedTuple):
+    """Means over the calls. Kernels come by name, the slowest first."""
+
+    totals: tuple[str, ...]
+    kernels: dict[str, tuple[float, dict[str, str]]]  # a share of the time, and the columns
+
+
+def figures_of(header: Header, profile: Profile, calls: int, threads: int) -> Figures:
     from tilefit.compiler.peak import peak_flops
 
     peak = peak_flops(TARGETS.get(header.target) or host.best_target(), threads)
-    reports = {kernel.name: kernel for kernel in header.kernels}
     uses = sorted(profile.kernels().items(), key=lambda item: -item[1].seconds)
     whole = sum(use.seconds for _, use in uses)
-    rows = []
+    kernels = {}
     for name, use in uses:
         seconds = max(use.seconds, 1e-9)
+        share = float(seconds / max(whole, seconds))
         numbers = (
             f"{seconds / calls * 1e3:.3f}",
-            f"{seconds / max(whole, seconds):.1%}",
+            f"{share:.1%}",
             f"{use.launches / calls:,.0f}",
             f"{use.operations / seconds / 1e9:.1f}",
             f"{use.operations / seconds / peak:.0%}",
             f"{use.bytes // calls:,}",
             f"{use.bytes / seconds / 1e9:.1f}",
         )
-        rows.append((name, *numbers, plan_text(reports[name]), sources_text(reports[name])))
+        kernels[name] = share, dict(zip(_NUMBERS, numbers, strict=True))
     work = sum(use.operations for _, use in uses) / calls / 1e9
-    print(f"kernels: {whole / calls * 1e3:.4g} ms and {work:.4g} GFLOP in a mean call")
-    print(f"peak: {peak / 1e9:.0f} GFLOP/s on {threads} thread{'s' * (threads > 1)}\n")
+    totals = (
+        f"kernels: {whole / calls * 1e3:.4g} ms and {work:.4g} GFLOP in a mean call",
+        f"peak: {peak / 1e9:.0f} GFLOP/s on {threads} thread{'s' * (threads > 1)}",
+    )
+    return Figures(totals, kernels)
+
+
+def print_profile(header: Header, figures: Figures) -> None:
+    reports = {kernel.name: kernel for kernel in header.kernels}
+    rows = [
+        (name, *numbers.values(), plan_text(reports[name]), sources_text(reports[name]))
+        for name, (_, numbers) in figures.kernels.items()
+    ]
+    print(*figures.totals, "", sep="\n")
     print_table(("kernel", *_NUMBERS, "plan", "first used for"), rows, _NUMBERS)

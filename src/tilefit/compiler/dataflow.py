@@ -1,12 +1,56 @@
-"""A module's note on what flows between its launches."""
+"""A module's note on what flows between its launches. docs/report.md gives its schema."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 from tilefit.compiler.scheduled import Scheduled
 from tilefit.ir.control import Unit
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import estimate
+from tilefit.schedule.memory import Block
 
 
 def dataflow(unit: Unit, graphs: Sequence[Scheduled]) -> object:
-    return [[step.job.kernel.name for step in graph.steps] for graph in graphs]
+    """How the functions join the graphs is in the header already."""
+    return list(map(_of_graph, graphs))
+
+
+def _of_graph(scheduled: Scheduled) -> dict[str, object]:
+    graph, memory = scheduled.graph, scheduled.memory
+    tensors: dict[Tensor, int] = {}
+    blocks: dict[Block, int] = {}
+
+    def numbers(listed: Iterable[Tensor]) -> list[int]:
+        return [tensors.setdefault(tensor, len(tensors)) for tensor in listed]
+
+    def describe(tensor: Tensor) -> tuple[object, ...]:
+        block = memory.blocks.get(tensor)
+        number = block and blocks.setdefault(block, len(blocks))
+        return repr(tensor), estimate(tensor.bytes), memory.places[tensor].region, number
+
+    # A node without elements is not launched, so what it completes stands for its result.
+    launched = {step.node for step in scheduled.steps}
+    written: dict[Tensor, Tensor] = {}
+    for node in graph.nodes:
+        if node not in launched and node.base:
+            written[node.result] = written.get(node.base, node.base)
+    before = [0, *accumulate(node in launched for node in graph.nodes)]
+    return {
+        "inputs": numbers(graph.inputs),
+        "outputs": numbers(written.get(x, x) for x in graph.outputs),
+        "launches": [
+            (
+                job.kernel.name,
+                list(dict.fromkeys((at.op, at.line or at.name) for at in node.origins)),
+                numbers(written.get(x, x) for x in (node.result, *node.operands)),
+            )
+            for node, job, _ in scheduled.steps
+        ],
+        "tensors": list(map(describe, tensors)),
+        "blocks": [
+            (estimate(x.offset), estimate(x.size), before[x.first], before[x.last + 1])
+            for x in blocks
+        ],
+    }

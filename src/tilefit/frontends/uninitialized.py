@@ -3,33 +3,54 @@
 Each tensor gets a mask of the elements that such a value reaches. A product with a constant zero
 stops it, and so does overwriting. A mask that varies is computed, at typical sizes, by the
 interpreter. A warning should be certain, so what cannot be told counts as initialised: what a loop
-or a branch yields, and what is written at places that come from data.
+may fill bit by bit, and what is written at places that come from data.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from copy import copy
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
+from itertools import zip_longest
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilefit.errors import Location
 from tilefit.frontends.known_values import KnownValues
 from tilefit.ir.address import points
+from tilefit.ir.control import Block, Branch, Repeat, Step, While
 from tilefit.ir.dtypes import BOOL, Array
 from tilefit.ir.graph import Compute, Load, Node, Tensor, needed_by
-from tilefit.ir.index import TYPICAL_EXTENTS, evaluate
+from tilefit.ir.index import TYPICAL_EXTENTS, Symbol, evaluate
 from tilefit.ir.reduction import MAX, Reduce
 from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, Within, const, select, within
 from tilefit.ir.serial import Scatter
 from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder
+from tilefit.ops.cut import OpenBlock
 from tilefit.reference.interpreter import run_node
 
 _NONE, _ALL = const(False, BOOL), const(True, BOOL)
 _MOST_POINTS = 1 << 28
+_MOST_ROUNDS = 4
+
+
+class UninitializedRead(UserWarning):
+    """The elements of the tensor that was `made` reach a result, through each of `readers`."""
+
+    def __init__(self, made: Location, readers: Sequence[Location]) -> None:
+        super().__init__(made, readers)
+        self.made, self.readers = made, readers
+
+    def __str__(self) -> str:
+        message = (
+            f"it reads the uninitialised tensor from {self.made.label}, and that reaches a result; "
+            "the tensor reads as zero"
+        )
+        return str((self.readers[0] if self.readers else self.made).error(message))
 
 
 def warn_of_uninitialized(
@@ -38,16 +59,31 @@ def warn_of_uninitialized(
     sources: Mapping[Tensor, Location],
     results: Sequence[Tensor],
 ) -> None:
-    nodes = needed_by(results, list(builder.producers.values()))
-    for position, node in enumerate(nodes):
-        made = sources.get(node.result)
-        if made and (reader := _Trace(node, known).first_reader(nodes[position + 1 :], results)):
-            place = reader.origins[0] if reader.origins else made
-            message = (
-                f"it reads the uninitialised tensor from {made.label}, and that reaches a result; "
-                "the tensor reads as zero"
-            )
-            warnings.warn(str(place.error(message)), stacklevel=2)
+    whole = OpenBlock((), builder.steps, tuple(results), builder.runs)
+    nodes = needed_by(_passed_on(whole), list(builder.producers.values())) if sources else []
+    needed = set(nodes)
+    for node in nodes:
+        if made := sources.get(node.result):
+            trace = _Trace(node, known, needed)
+            trace.block(whole, [])
+            readers = {x for result in results for x in trace.readers.get(result, ())}
+            if readers:
+                readers.discard(node)
+                places = [x.origins[0] for x in nodes if x in readers and x.origins]
+                warnings.warn(UninitializedRead(made, list(dict.fromkeys(places))), stacklevel=2)
+
+
+def _passed_on(block: Block) -> Iterator[Tensor]:
+    """The tensors that leave a block, or enter one, at any depth."""
+    yield from block.results
+    for step in block.steps:
+        match step:
+            case Branch(_, then, otherwise):
+                yield from (*_passed_on(then), *_passed_on(otherwise))
+            case Repeat(_, _, initial, body):
+                yield from (*initial, *_passed_on(body))
+            case While(initial, test, body):
+                yield from (*initial, *_passed_on(test), *_passed_on(body))
 
 
 def _either(masks: Iterable[Scalar]) -> Scalar:
@@ -59,23 +95,90 @@ def _filled(mask: Tensor, value: bool) -> Array:
     return np.broadcast_to(value, [evaluate(extent, TYPICAL_EXTENTS) for extent in mask.shape])
 
 
+class _Reach(NamedTuple):
+    """How the source reaches a tensor. Among `readers` it stands for itself, not yet read."""
+
+    mask: Tensor | None
+    readers: frozenset[Node]
+
+
+_Reaches: TypeAlias = Sequence[_Reach | None]
+
+
 class _Trace:
     """Follows the result of one node."""
 
-    def __init__(self, source: Node, known: KnownValues) -> None:
-        self.source, self.known = source, known
-        self.masks: dict[Tensor, Tensor | None] = {source.result: None}  # None is every element
+    def __init__(self, source: Node, known: KnownValues, needed: Set[Node]) -> None:
+        self.source, self.known, self.needed = source, known, needed
+        self.masks: dict[Tensor, Tensor | None] = {}  # None is every element
+        self.readers: dict[Tensor, frozenset[Node]] = {}
         self.arrays: dict[Tensor, Array] = {}  # the masks' values
         self.done: dict[Scalar, Scalar] = {}
+        self.counters: set[Symbol] = set()
 
-    def first_reader(self, nodes: Sequence[Node], results: Sequence[Tensor]) -> Node | None:
-        """The node that takes the source on its way to a result."""
-        readers = {self.source.result: self.source}
-        for node in nodes:
-            reached = next((tensor for tensor in node.operands if tensor in self.masks), None)
-            if reached and self._visit(node):
-                readers[node.result] = node if reached is self.source.result else readers[reached]
-        return next((readers[result] for result in results if result in readers), None)
+    def block(self, block: Block, arguments: _Reaches) -> _Reaches:
+        assert isinstance(block, OpenBlock)
+        self._bind(block.parameters, arguments)
+        for run, step in zip_longest(block.runs, block.steps):
+            for node in run.nodes:
+                if node is self.source:
+                    self._bind([node.result], [_Reach(None, frozenset([node]))])
+                elif self.masks and node in self.needed:
+                    self._follow(node)
+            self._step(step)
+        return self._reaches(block.results)
+
+    def _reaches(self, tensors: Sequence[Tensor]) -> _Reaches:
+        return [
+            _Reach(self.masks[x], self.readers[x]) if x in self.masks else None for x in tensors
+        ]
+
+    def _bind(self, tensors: Sequence[Tensor], reaches: _Reaches) -> None:
+        self.done = {}
+        for tensor, reach in zip(tensors, reaches, strict=True):
+            if reach and (reach.mask is None or reach.mask.shape == tensor.shape):
+                self.masks[tensor], self.readers[tensor] = reach
+
+    def _step(self, step: Step | None) -> None:
+        match step:
+            case Branch(_, then, otherwise, results):
+                sides = zip(self.block(then, []), self.block(otherwise, []), strict=True)
+                self._bind(results, [first or second for first, second in sides])
+            case Repeat(_, counter, initial, body, results):
+                self.counters.add(counter)
+                self._bind(results, self._settled(initial, partial(self.block, body)))
+            case While(initial, test, body, results):
+                last = self._settled(initial, lambda x: self.block(body, self.block(test, x)[1:]))
+                self._bind(results, self.block(test, last)[1:])
+
+    def _settled(
+        self, initial: Sequence[Tensor], run_round: Callable[[_Reaches], _Reaches]
+    ) -> _Reaches:
+        """The carried tensors that are wholly reached, once further rounds change nothing."""
+        carried, outside = self._reaches(initial), (self.masks, self.readers)
+        for _ in range(_MOST_ROUNDS):
+            self.masks, self.readers = dict(outside[0]), dict(outside[1])
+            after = [x if x and x.mask is None else None for x in run_round(carried)]
+            self.masks, self.readers = outside
+            if after == carried:
+                return after
+            carried = after
+        return [None] * len(carried)
+
+    def _follow(self, node: Node) -> None:
+        reached = [tensor for tensor in node.operands if tensor in self.masks]
+        if not reached or not self._visit(node):
+            return
+        if len({self.readers[tensor] for tensor in reached}) > 1:
+            reached = [tensor for tensor in reached if self._passes(node, tensor)]
+        readers = (reader for tensor in reached for reader in self.readers[tensor])
+        self.readers[node.result] = frozenset(node if x is self.source else x for x in readers)
+
+    def _passes(self, node: Node, operand: Tensor) -> bool:
+        """Whether the node's result would be reached through this operand alone."""
+        alone = copy(self)
+        alone.masks, alone.done = {operand: self.masks[operand]}, {}
+        return alone._visit(node)
 
     def _visit(self, node: Node) -> bool:
         """Whether any element of the result is reached."""
@@ -95,6 +198,8 @@ class _Trace:
     def _compute_mask(self, node: Compute, body: Scalar) -> bool:
         reduced = [axis for total in find(Reduce, body) for axis in total.axes]
         if points((*node.axes, *reduced)) > _MOST_POINTS or find(Dynamic, body):
+            return False
+        if self.counters and self.counters.intersection(find(Symbol, body, *node.indices)):
             return False
         mask, base = Tensor(BOOL, node.result.shape), None
         if not node.is_plain:

@@ -14,6 +14,7 @@ from tilefit.ir.program import Place
 class MemoryPlan:
     places: dict[Tensor, Place]
     arena_bytes: Index
+    blocks: dict[Tensor, Block]  # of the tensors in the arena; some share one
 
 
 class Weights:
@@ -32,7 +33,7 @@ class Weights:
 
 
 @dataclass(eq=False)
-class _Block:
+class Block:
     """Storage, from the step that first writes it to the last that reads it."""
 
     size: Index
@@ -56,15 +57,15 @@ def _cover(extents: list[Index]) -> Index:
     return ix.polynomial({m: max(each.get(m, 0) for each in polynomials) for m in monomials})
 
 
-def _arrange(blocks: list[_Block], steps: int) -> Index:
+def _arrange(blocks: list[Block], steps: int) -> Index:
     """Place the largest blocks first, each in the lowest gap. Returns the size of the arena.
 
     Typical sizes decide which block lies above which; offsets then follow for all sizes.
     """
-    live: list[list[_Block]] = [[] for _ in range(steps)]
-    born: list[list[_Block]] = [[] for _ in range(steps)]
+    live: list[list[Block]] = [[] for _ in range(steps)]
+    born: list[list[Block]] = [[] for _ in range(steps)]
 
-    def neighbours(block: _Block) -> list[_Block]:
+    def neighbours(block: Block) -> list[Block]:
         later = born[block.first + 1 : block.last + 1]
         return live[block.first] + [other for step in later for other in step]
 
@@ -92,7 +93,7 @@ def plan_memory(graph: Graph, weights: Weights) -> MemoryPlan:
     for node in reversed(graph.nodes):
         if node.base:
             owner[node.base] = owner.get(node.result, node.result)
-    blocks: dict[Tensor, _Block] = {}
+    blocks: dict[Tensor, Block] = {}
     for step, node in enumerate(graph.nodes):
         for tensor in (*node.operands, node.result):
             tensor = owner.get(tensor, tensor)
@@ -100,10 +101,11 @@ def plan_memory(graph: Graph, weights: Weights) -> MemoryPlan:
                 continue
             if tensor.data is None:
                 size = _aligned_bytes(tensor, weights.alignment)
-                blocks.setdefault(tensor, _Block(size, step, step)).last = step
+                blocks.setdefault(tensor, Block(size, step, step)).last = step
             else:
                 places[tensor] = weights.place(tensor)
     arena_bytes = _arrange(list(blocks.values()), len(graph.nodes))
     places |= {x: Place("arena", block.offset, x.bytes) for x, block in blocks.items()}
     places |= {piece: places[whole] for piece, whole in owner.items()}
-    return MemoryPlan(places, arena_bytes)
+    blocks |= {piece: blocks[whole] for piece, whole in owner.items() if whole in blocks}
+    return MemoryPlan(places, arena_bytes, blocks)

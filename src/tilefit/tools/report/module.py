@@ -1,0 +1,114 @@
+"""A module's launches as sheets, and its arenas and budgets as the page takes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilefit.artifact.contents import Header, KernelReport
+from tilefit.ir.control import Block, Branch, Call, Measure, Repeat, Step, Tensors, While
+from tilefit.tools.report.drawing import Box, Pen, Sheet, Value
+
+_REGIONS = {"arena": "in the arena", "output": "in a result"}
+
+
+@dataclass
+class Launches:
+    note: Sequence[dict[str, Any]]
+    sheets: list[Sheet] = field(default_factory=list)
+
+    def draw(self, header: Header) -> list[Sheet]:
+        for function in header.functions:
+            pen = Pen(self.sheets, function.names[0])
+            self._block(pen, function.body, function.input_names, function.output_names)
+        return self.sheets
+
+    def _block(
+        self, pen: Pen, block: Block, inputs: Sequence[str] = (), results: Sequence[str] = ()
+    ) -> None:
+        for n, tensor in enumerate(block.parameters):
+            pen.input(tensor, inputs[n] if inputs else f"carried {n}", repr(tensor))
+        for step in block.steps:
+            self._step(pen, step)
+        for n, tensor in enumerate(block.results):
+            pen.result(tensor, results[n] if results else f"yield {n}")
+
+    def _step(self, pen: Pen, step: Step) -> None:
+        def control(title: str, operands: Tensors, results: Tensors, **bodies: Block) -> None:
+            box = pen.add(Box("control", title, "run by the host"), operands)
+            for name, body in bodies.items():
+                inner = pen.inside(box, f"{title}: {name}")
+                self._block(inner, body)
+                inner.close()
+            pen.values |= {tensor: Value(box, repr(tensor)) for tensor in results}
+
+        match step:
+            case Call():
+                self._call(pen, step)
+            case Measure(source, symbol, place):
+                pen.add(Box("control", f"read the extent {symbol}", place), [source])
+            case Branch(condition, then, otherwise, results):
+                control("branch", (condition,), results, then=then, otherwise=otherwise)
+            case Repeat(count, _, initial, body, results):
+                control("repeat", (count, *initial), results, body=body)
+            case While(initial, test, body, results):
+                control("while", initial, results, test=test, body=body)
+
+    def _call(self, pen: Pen, call: Call) -> None:
+        graph = self.note[call.graph]
+        tensors = graph["tensors"]
+        for number, (type_, size, region, _) in enumerate(tensors):
+            if region == "weights":
+                pen.values[call.graph, number] = Value(None, type_, f"{size:,} B")
+        for number, tensor in zip(graph["inputs"], call.operands, strict=True):
+            if value := pen.find(tensor):
+                pen.values[call.graph, number] = value
+        for launch, (kernel, origins, (result, *operands)) in enumerate(graph["launches"]):
+            type_, size, region, _ = tensors[result]
+            box = Box("kernel", kernel, launch=(call.graph, launch))
+            box.ops = [(op, f"line {at}" if isinstance(at, int) else at) for op, at in origins]
+            box.facts = [("writes", f"{type_}, {size:,} B {_REGIONS[region]}")]
+            drawn = pen.add(box, [(call.graph, number) for number in operands])
+            pen.values[call.graph, result] = Value(drawn, type_)
+        for number, tensor in zip(graph["outputs"], call.results, strict=True):
+            pen.values[tensor] = pen.find((call.graph, number)) or Value(None, repr(tensor))
+
+
+def arenas(header: Header, note: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    def arena(graph: dict[str, Any], is_typical: bool) -> dict[str, Any]:
+        types = {block: type_ for type_, _, _, block in graph["tensors"]}
+        blocks = [
+            {"offset": offset, "size": size, "start": start, "stop": stop, "type": types[number]}
+            for number, (offset, size, start, stop) in enumerate(graph["blocks"])
+            if size > 0 and start < stop
+        ]
+        return {"launches": len(graph["launches"]), "blocks": blocks, "isTypical": is_typical}
+
+    pairs = zip(note, header.entries, strict=True)
+    return [arena(graph, not isinstance(entry.arena_bytes, int)) for graph, entry in pairs]
+
+
+def budgets(header: Header) -> list[dict[str, Any]]:
+    """Each with every kernel's use of it, which is None where the target cannot tell."""
+
+    def budget(name: str, unit: str, uses: Sequence[int | None]) -> dict[str, Any]:
+        return {"name": name, "unit": unit, "limit": header.limits.get(name), "uses": uses}
+
+    kernels = header.kernels
+    stack = budget("stack", " B", [kernel.stack_bytes for kernel in kernels])
+    if header.limits.get("shared") is None:
+        return [stack, budget("scratch", " B", [kernel.scratch_bytes for kernel in kernels])]
+    return [
+        budget("shared", " B", [kernel.shared_bytes for kernel in kernels]),
+        budget("registers", "", [kernel.registers for kernel in kernels]),
+        budget("threads", "", [k.workgroup and math.prod(k.workgroup) for k in kernels]),
+        stack,
+        budget("spills", " B", [kernel.spill_bytes for kernel in kernels]),
+    ]
+
+
+def kernel_facts(kernel: KernelReport) -> dict[str, Any]:
+    plan = kernel.plan + " (fallback)" * kernel.fallback
+    return {"name": kernel.name, "plan": plan, "launches": kernel.launches}
