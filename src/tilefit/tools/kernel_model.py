@@ -2,9 +2,49 @@
 
 from __future__ import annotations
 
-from tilefit.artifact.contents import Contents, KernelReport
+import shlex
+
+from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.artifact.notes import read_note
+from tilefit.errors import Error, quote
+from tilefit.export.spelling import one_line
+from tilefit.targets import cpu, gpu
+
+_MOST_SOURCES = 12
+
+
+def _own_limits(target: str) -> dict[str, int | None]:
+    """None are known of a target that came from a device."""
+    if target in cpu.TARGETS:
+        return {"stack": cpu.TARGETS[target].stack_limit}
+    return gpu.TARGETS[target].limits if target in gpu.TARGETS else {}
+
+
+def _command(header: Header) -> str:
+    own = _own_limits(header.target.removesuffix("+tf32"))
+    target = header.target if own else header.target.partition(":")[0]
+    words = ["tilefit", "compile", "FILE", "--target", target]
+    for name, value in header.limits.items():
+        if value is not None and value != own.get(name):
+            words += ["--limit", f"{name}={value}"]
+    return shlex.join([*words, "-o", "kernel.tfit"])
 
 
 def kernel_model(contents: Contents, kernel: KernelReport) -> str:
-    return str(read_note(contents, "models")[kernel.name])
+    if not kernel.launches:
+        raise Error(
+            f"{quote(kernel.name)} calls kernels or runs threads, and is no part of the model; "
+            "name a kernel that has launches"
+        )
+    models = read_note(contents, "models") if "models" in contents.notes else {}
+    model = models.get(kernel.name) if isinstance(models, dict) else None
+    if not model or not isinstance(model, str):
+        raise Error(f"the module holds no model of {quote(kernel.name)}; compile it again")
+    rest = len(kernel.sources) - _MOST_SOURCES
+    lines = [
+        f"Kernel {kernel.name}: {kernel.plan}",
+        *(f"From {source}" for source in kernel.sources[:_MOST_SOURCES]),
+        *[f"and {rest} more"] * (rest > 0),
+        _command(contents.header),
+    ]
+    return "".join(f"// {one_line(line)}\n" for line in lines) + model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from tilefit.errors import quote
+from tilefit.ir import index as ix
 from tilefit.ops.builder import fail
 
 _MAP = re.compile(r"affine_map<\s*\(([^)]*)\)\s*(?:\[([^\]]*)\])?\s*->\s*\((.*)\)\s*>", re.DOTALL)
@@ -16,6 +18,15 @@ _TOKEN = re.compile(r"[\w$.]+|\S")
 _MOST_TOKENS = 600
 
 Operations = Mapping[str, Callable[[Any, Any], Any]]
+
+ON_INDICES: Operations = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "floordiv": ix.floordiv,
+    "ceildiv": ix.ceildiv,
+    "mod": ix.mod,
+}
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import I64, Array, DType
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Expr, Index
-from tilefit.ir.scalar import Scalar, cast, const
+from tilefit.ir.scalar import Bound, Scalar, cast, const
 from tilefit.ir.term import walk
 from tilefit.ops.builder import builder, compute, fail, require_equal
 from tilefit.ops.control import measure
@@ -75,6 +75,7 @@ class Scope:
     values: MutableMapping[str, Any] = field(default_factory=dict)
     loop: Sequence[Index] | None = None  # inside an op's scalar body, its loop indices
     condition: Scalar | None = None  # there, what holds in the enclosing branches
+    bounds: tuple[Bound, ...] = ()  # the part of that which guards loads
     is_certain: bool = True  # false in the branches and loops that the host runs
 
     def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:

@@ -10,18 +10,31 @@ from typing import Any
 import numpy as np
 
 from tilefit.errors import quote
-from tilefit.frontends.mlir.affine import affine_map
+from tilefit.frontends.mlir.affine import ON_INDICES, affine_map
 from tilefit.frontends.mlir.dense import wrapped
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.ir import dtypes
+from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I8, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.graph import constant as constant_tensor
 from tilefit.ir.narrow_floats import reinterpret
 from tilefit.ir.reduction import max_number, min_number
-from tilefit.ir.scalar import ARITY, Scalar, apply, cast, const, is_nan, select
+from tilefit.ir.scalar import (
+    ARITY,
+    Apply,
+    Const,
+    Scalar,
+    apply,
+    as_index,
+    cast,
+    const,
+    index_value,
+    is_nan,
+    select,
+)
 from tilefit.ops.builder import compute, fail, require_equal
 from tilefit.ops.remainder import float_remainder, floor_divide, floor_mod
 
@@ -85,14 +98,25 @@ def register(name: str, formula: Callable[[Type], Formula], *, is_float: bool) -
     lowers(name)(lowering)
 
 
+def _retyped(x: Scalar, dtype: DType) -> Scalar:
+    """A cast. Signless ops change an integer's sign to and fro, which would hide its source."""
+    if not (x.dtype.is_integer and dtype.is_integer and x.dtype.width == dtype.width):
+        return cast(x, dtype)
+    if isinstance(x, Const):
+        return const((x.value - dtype.lowest) % (1 << dtype.width) + dtype.lowest, dtype)
+    if isinstance(x, Apply) and x.op == "cast" and x.operands[0].dtype.is_integer:
+        return cast(x.operands[0], dtype)
+    return cast(x, dtype)
+
+
 def as_signed(x: Scalar, type_: Type) -> Scalar:
     if x.dtype is BOOL:
         return -cast(x, I8)
-    return cast(x, dtypes.BY_NAME[x.dtype.name.removeprefix("u")])
+    return _retyped(x, dtypes.BY_NAME[x.dtype.name.removeprefix("u")])
 
 
 def as_unsigned(x: Scalar, type_: Type) -> Scalar:
-    value = cast(x, dtypes.BY_NAME[f"ui{8 * x.dtype.size}"])
+    value = _retyped(x, dtypes.BY_NAME[f"ui{8 * x.dtype.size}"])
     return value if type_.bits in (1, 8 * x.dtype.size) else value & (1 << type_.bits) - 1
 
 
@@ -100,7 +124,7 @@ def narrowed(x: Scalar, type_: Type) -> Scalar:
     """The low bits of an integer, as a value of the type."""
     if type_.dtype is BOOL:
         return x if x.dtype is BOOL else cast(x & 1, BOOL)
-    x, spare = cast(x, type_.dtype.compute), 8 * type_.dtype.size - type_.bits
+    x, spare = _retyped(x, type_.dtype.compute), 8 * type_.dtype.size - type_.bits
     return x << spare >> spare if spare else x
 
 
@@ -115,7 +139,8 @@ def on_integers(
 
 
 def _shift(op: str, x: Scalar, count: Scalar) -> Scalar:
-    return apply(op, x, count & 8 * x.dtype.size - 1)
+    mask = 8 * x.dtype.size - 1
+    return apply(op, x, int(count.value) & mask if isinstance(count, Const) else count & mask)
 
 
 def _ceil_divide(x: Scalar, y: Scalar) -> Scalar:
@@ -179,6 +204,8 @@ def compare_floats(op: Op) -> Tensor | Scalar:
     test = _predicate(op, _FLOAT_TESTS)
     if test in ("false", "true"):
         return each(op, lambda *_: const(test == "true", BOOL), BOOL)
+    if test == "une":
+        return each(op, primitive("ne"), BOOL)
     if test[0] == "o":
         return each(op, _ORDERED[test[1:]], BOOL)
     return each(op, lambda x, y: ~_ORDERED[_OPPOSITE[test[1:]]](x, y), BOOL)
@@ -233,6 +260,8 @@ def bitcast_(op: Op) -> Tensor | Scalar:
         fail(f"{op.types[0].element} and {op.type.element} differ in width")
 
     _check_operands(op, op.types[0], is_float=None)
+    if source.is_integer and target.is_integer and not source.is_narrow:
+        return each(op, partial(_retyped, dtype=target), target)
     return each(op, partial(reinterpret, source=source, target=target), target)
 
 
@@ -255,7 +284,11 @@ def _affine(combine: str, op: Op) -> Scalar:
 
     operations = {name: lifted(formula) for name, formula in _ON_SCALARS.items()}
     indices = [scalar_of(I64, operand) for operand in op.operands]
-    results = affine_map(op.attribute("map"))(indices, operations)
+    function, known = affine_map(op.attribute("map")), list(map(as_index, indices))
+    if None not in known:
+        pick = ix.minimum if combine == "min" else ix.maximum
+        return index_value(pick(*function(known, ON_INDICES)))
+    results = function(indices, operations)
     return reduce(partial(apply, combine), map(scalar, results))
 
 

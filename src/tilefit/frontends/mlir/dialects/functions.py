@@ -15,7 +15,7 @@ from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Requirement, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import MAX, reduce
-from tilefit.ir.scalar import Scalar, cast, checked, const
+from tilefit.ir.scalar import Scalar, cast, checked, const, within
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
 from tilefit.ops.builder import builder, compute, fail, require
@@ -87,6 +87,7 @@ def _violation(op: Op, holds: Scalar) -> Index | Tensor:
     broken = ~holds if op.scope.condition is None else ~holds & op.scope.condition
     if broken.dtype is not BOOL or find(Argument, broken):
         fail("its condition must be an i1 that depends on no accumulator")
+    broken = within(op.scope.bounds, broken, False)
     known = op.known_index(broken)
     if known is not None and not axes_in(known):
         return known

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tilefit.frontends.mlir.affine import Operations, affine_map
+from tilefit.frontends.mlir.affine import ON_INDICES, affine_map
 from tilefit.frontends.mlir.dialects.arith import FORMULAS, convert
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import Type
-from tilefit.ir import index as ix
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, index_value
@@ -19,22 +17,13 @@ from tilefit.ops.builder import compute, fail, normalize_axes
 from tilefit.ops.reductions import softmax
 from tilefit.ops.structured import Body, IndexMap, structured
 
-_ON_INDICES: Operations = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "floordiv": ix.floordiv,
-    "ceildiv": ix.ceildiv,
-    "mod": ix.mod,
-}
-
 
 def indexing_maps(op: Op) -> tuple[int, list[IndexMap]]:
     """The number of loops, and each operand's map."""
     maps = [affine_map(text) for text in op.attribute("indexing_maps")]
     if len(maps) != len(op.operands):
         fail(f"it has {len(op.operands)} operands and {len(maps)} indexing maps")
-    return maps[0].arguments, [partial(each, operations=_ON_INDICES) for each in maps]
+    return maps[0].arguments, [partial(each, operations=ON_INDICES) for each in maps]
 
 
 def picking(loops: Sequence[int]) -> IndexMap:

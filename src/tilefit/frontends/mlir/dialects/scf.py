@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tilefit.frontends.mlir.dialects.guards import bounds_of
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.ir import index as ix
@@ -13,6 +14,7 @@ from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import (
+    Bound,
     Checked,
     Scalar,
     apply,
@@ -23,6 +25,7 @@ from tilefit.ir.scalar import (
     select,
     within,
 )
+from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
 from tilefit.ops import control
 from tilefit.ops.builder import builder, compute, fail, require
@@ -57,6 +60,24 @@ def _only_if(condition: Scalar, value: Scalar) -> Scalar:
     return within(guard, value, 0) if find(Checked, value) else value
 
 
+def _choice(op: Op, condition: Scalar) -> tuple[Scalar, ...]:
+    """A branch inside an op's body. One that tests ranges of indices is padding."""
+
+    def side(number: int, holds: Scalar, bounds: Sequence[Bound]) -> list[Scalar]:
+        holds = holds if op.scope.condition is None else op.scope.condition & holds
+        return op.run(number, [], condition=holds, bounds=(*op.scope.bounds, *bounds))
+
+    bounds = bounds_of(condition)
+    then, otherwise = side(0, condition, bounds), side(1, ~condition, ())
+    accumulators = find(Argument, *then, *otherwise)
+    if bounds and accumulators:  # which no guard may hold
+        bounds, then = [], side(0, condition, ())
+    pairs = zip(then, (_only_if(~condition, value) for value in otherwise), strict=True)
+    if bounds:
+        return tuple(within(bounds, value, fill) for value, fill in pairs)
+    return tuple(select(condition, _only_if(condition, value), other) for value, other in pairs)
+
+
 @lowers("scf.if")
 def if_(op: Op) -> tuple[Any, ...]:
     condition, types = op[0], op.result_types
@@ -66,11 +87,7 @@ def if_(op: Op) -> tuple[Any, ...]:
     if isinstance(known, int):
         return tuple(op.run(0 if known else 1, []))
     if op.scope.loop is not None:
-        outer, sides = op.scope.condition, []
-        for number, holds in enumerate((condition, ~condition)):
-            values = op.run(number, [], condition=holds if outer is None else outer & holds)
-            sides.append([_only_if(holds, value) for value in values])
-        return tuple(select(condition, *pair) for pair in zip(*sides, strict=True))
+        return _choice(op, condition)
     then, otherwise = (lambda n=n: _stored(op.run(n, [], is_certain=False), types) for n in (0, 1))
     return _loaded(control.branch(condition, then, otherwise, _kinds(types)), types)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilefit.frontends.mlir.dialects.guards import keeps_inside
 from tilefit.frontends.mlir.table import Op, check_type, lowers, scalar_of
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_in, linearize
@@ -51,6 +52,8 @@ def position(op: Op, value: Scalar, extent: Index) -> Index:
     value = cast(value, I64)
     known = op.known_index(value)
     if known is not None and _matches_exactly(value, known):
+        if keeps_inside(op.scope.bounds, known, extent):
+            return known
         value = index_value(known)
     if op.scope.loop is None or extent == 0:
         require(ix.clamp(1 - extent, 0, 1), "an index is out of range")

@@ -1,0 +1,44 @@
+"""Branches that keep indices in range, under which a load needs no check."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilefit.ir.dtypes import U64
+from tilefit.ir.index import Axis, Index, at_most, in_range, terms
+from tilefit.ir.scalar import Apply, Bound, Const, Scalar, as_index
+from tilefit.ir.term import rewrite
+
+
+def _unsigned_index(value: Scalar) -> Index | None:
+    if isinstance(value, Const):
+        return int(value.value) if value.value < 1 << 62 else None
+    is_cast = isinstance(value, Apply) and value.op == "cast"
+    return as_index(value.operands[0]) if is_cast and isinstance(value, Apply) else None
+
+
+def bounds_of(condition: Scalar) -> list[Bound]:
+    """The bounds that say the same as unsigned comparisons of indices; else none."""
+    match condition:
+        case Apply("and", operands):
+            left, right = map(bounds_of, operands)
+            return list(dict.fromkeys(left + right)) if left and right else []
+        case Apply("lt", operands) if operands[0].dtype is U64:
+            index, extent = map(_unsigned_index, operands)
+            if index is not None and extent is not None and at_most(0, extent):
+                return [] if not isinstance(extent, int) and extent.free else [(index, extent)]
+    return []
+
+
+def keeps_inside(bounds: Sequence[Bound], index: Index, extent: Index) -> bool:
+    """Whether a bound proves the index in range, once it is written in terms of what is bounded."""
+    for bounded, limit in bounds:
+        for atoms, k in terms(bounded).items():
+            if len(atoms) == 1 and abs(k) == 1 and atoms[0].free:
+                solved = (Axis("bounded", limit) - bounded) * k + atoms[0]
+                if in_range(rewrite(index, {atoms[0]: solved}.get), extent):
+                    return True
+        start = index - bounded
+        if in_range(start + Axis("bounded", limit), extent):
+            return True
+    return False
