@@ -39,6 +39,9 @@ class Job(Protocol):
 class Build(ABC):
     alignment: int  # of tensors in the arena and among the weights
 
+    def check(self, unit: Unit) -> None:  # noqa: B027  (most targets take any)
+        """Refuses a model whose signature the target cannot take, before any work is done."""
+
     @abstractmethod
     def job(self, nest: Nest, tensors: Sequence[Tensor]) -> Job:
         """Equal nests share one."""

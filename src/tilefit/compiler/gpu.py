@@ -43,7 +43,7 @@ class _Job:
     ) -> None:
         self._name, self._index_bits, self._target = name, index_bits, target
         self._dump: Callable[[str, Callable[[], str]], None] = lambda suffix, text: observer.dump(
-            f"kernels/{name}.{suffix.lstrip('.')}", text
+            f"kernels/{name}.{suffix}", text
         )
         self._plans = plans(nest, target)
         self._start(next(self._plans))
@@ -151,21 +151,24 @@ class GpuBuild(Build):
         message = "a tensor of dynamic size has too many elements for a GPU; fix it with --shape"
         return [Requirement(excess, message, (largest,))]
 
-    def _check_f64(self, unit: Unit) -> None:
+    def check(self, unit: Unit) -> None:
         """Steps within a model may lose f64's precision, but not its inputs and results."""
         name = self._target.name
         for signature in map(Signature.of, unit.functions):
             for port in (*signature.inputs, *signature.outputs):
-                if port.dtype is F64:
+                if port.dtype is F64 and "f64" not in self._target.features:
                     problem = f"{quote(port.name)} is {port.type_text}, and {name} has no f64"
                     raise Error(f"{problem}; export the model in f32, or choose a target that has")
+
+    def _warn_of_f64(self) -> None:
+        name = self._target.name
         if any(x.dtype is F64 for nest, _ in self._jobs for x in find(Scalar, nest.body)):
             warnings.warn(f"{name} has no f64, so the model's f64 steps run in f32", stacklevel=2)
 
     def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:
         target, jobs, launches = self._target, self._jobs.values(), launches_by_kernel(programs)
         if "f64" not in target.features:
-            self._check_f64(unit)
+            self._warn_of_f64()
         reports = [_report(j.kernel, j.binary, launches[j.kernel.name], target) for j in jobs]
         header = Header(
             producer=f"tilefit {__version__}",
@@ -182,7 +185,7 @@ class GpuBuild(Build):
             ),
             kernels=tuple(reports),
         )
-        files = {f"{j.kernel.name}.{j.binary.suffix.lstrip('.')}": j.binary.content for j in jobs}
+        files = {f"{j.kernel.name}.{j.binary.suffix}": j.binary.content for j in jobs}
         return Contents(header, b"", files, weights, {j.kernel.name: j.kernel for j in jobs})
 
 

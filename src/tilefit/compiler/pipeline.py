@@ -69,6 +69,7 @@ def compile_optimized(graphs: list[Graph], target: Target) -> Contents:
 def _compile(unit: Unit, target: Target, observer: Observer, most_fused: int | None) -> Contents:
     observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
     build = _new_build(target, observer)
+    build.check(unit)
     weights, scheduled = Weights(build.alignment), []
     for number, graph in enumerate(unit.graphs):
         share = 0.5 / len(unit.graphs)

@@ -95,8 +95,7 @@ class KernelBuilder:
         if isinstance(condition, Const):
             (if_true if condition.value else if_false)()
             return
-        statement = If(condition, [], [])
-        self.add(statement)
+        statement = self._if(condition)
         with self._inside(statement.body):
             if_true()
         with self._inside(statement.otherwise):
@@ -107,10 +106,13 @@ class KernelBuilder:
         if isinstance(condition, Const):
             yield from [None] * bool(condition.value)
             return
+        with self._inside(self._if(condition).body):
+            yield
+
+    def _if(self, condition: Scalar) -> If:
         statement = If(condition, [], [])
         self.add(statement)
-        with self._inside(statement.body):
-            yield
+        return statement
 
     def let(self, stem: str, value: Scalar, lanes: int | None = None) -> Register:
         register = Register(self.name(stem), value.dtype, lanes or value.lanes)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.kernel import Buffer, Kernel
 from tilefit.schedule.builder import KernelBuilder
 from tilefit.schedule.nest import Nest
 
+Builder = TypeVar("Builder", bound=KernelBuilder)
+
 
 @dataclass(frozen=True)
-class Plan(ABC):
+class Plan(ABC, Generic[Builder]):
     """One way to run a nest: a schedule family with its tile sizes."""
 
     nest: Nest
@@ -41,14 +44,13 @@ class Plan(ABC):
         """Roughly how long one thread would take."""
 
     @abstractmethod
-    def emit(self, builder: KernelBuilder) -> None: ...
+    def emit(self, builder: Builder) -> None: ...
 
-    def kernel(self, name: str) -> Kernel:
-        builder = KernelBuilder()
+    @abstractmethod
+    def kernel(self, name: str) -> Kernel: ...
+
+    def build(self, name: str, builder: Builder, thread: Axis | None = None) -> Kernel:
         self.emit(builder)
-        return self.finish(name, builder)
-
-    def finish(self, name: str, builder: KernelBuilder, thread: Axis | None = None) -> Kernel:
         return Kernel(
             name,
             self.nest.buffers,

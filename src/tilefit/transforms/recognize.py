@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
 from tilefit.ir.dtypes import BOOL
@@ -13,6 +14,7 @@ from tilefit.ir.reduction import SUM, Reduce
 from tilefit.ir.scalar import Apply, Scalar, Within, const
 from tilefit.ir.term import find
 
+_Access = TypeVar("_Access", bound=Scalar)
 _FEWEST_GROUP_COLUMNS = 4
 _SHORTEST_ROW = 8
 
@@ -76,13 +78,14 @@ def contraction(node: Compute) -> Contraction | None:
     return found if enough_columns and (found.rows or is_constant(found.rhs)) else None
 
 
+def main_access(accesses: Iterable[_Access]) -> _Access | None:
+    """The first of those that move the most data, which decides the best order to walk in."""
+    return max(accesses, key=lambda access: points(axes_in(access)), default=None)
+
+
 def main_load(value: Scalar) -> Load | None:
-    """The load that moves the most data, which decides the best order to walk in."""
-
-    def weight(access: Load) -> tuple[int, bool]:
-        return points(axes_in(access)), access.tensor.data is None
-
-    return max(find(Load, value), key=weight, default=None)
+    """Among equals, constants come last."""
+    return main_access(sorted(find(Load, value), key=lambda load: load.tensor.data is not None))
 
 
 def main_address(value: Scalar) -> Index:

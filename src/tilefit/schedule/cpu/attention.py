@@ -21,12 +21,12 @@ from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, less
 from tilefit.schedule.cpu import tiles
 from tilefit.schedule.cpu.one_query import OneQuery, suits_one_query
+from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import add_products
 from tilefit.schedule.cpu.sweep import Vector, sweep
-from tilefit.schedule.cpu.tiles import ceil_div
 from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Plan
+from tilefit.schedule.rounding import ceil_div
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.attention import Attention
@@ -37,7 +37,7 @@ _NARROW_HEIGHT = 8  # of a tile that is one vector wide
 
 
 @dataclass(frozen=True)
-class AttentionPlan(Plan):
+class AttentionPlan(CpuPlan):
     found: Attention
     lanes: int
     vectors: int  # of queries, in a task
@@ -260,7 +260,7 @@ class _Queries:
             self.lanes.write(substitute(nest.store, at), body, vector.bounds)
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
     found, lanes = Attention.of(nest.body, nest.axes), target.lanes(F32)
     batch, queries, keys, head, columns = (max(size, 1) for size in found.sizes)
 

@@ -32,15 +32,16 @@ from tilefit.ir.scalar import Scalar, Within, const
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
 from tilefit.schedule.cpu.factors import Factors
+from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products, depth_steps
 from tilefit.schedule.cpu.sweep import Vector, op_cycles, sweep
-from tilefit.schedule.plan import Plan
+from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.schedule.vectorize import Lanes
 from tilefit.transforms.recognize import Contraction
 
 
 @dataclass(frozen=True)
-class ContractionPlan(Plan):
+class ContractionPlan(CpuPlan):
     factors: Factors
     lanes: int
     height: int  # rows in a tile
@@ -112,7 +113,7 @@ class ContractionPlan(Plan):
 
     @property
     def row_pitch(self) -> int:
-        return -(-self.segment // self.lanes) * self.lanes
+        return round_up(self.segment, self.lanes)
 
     def scratch(self) -> tuple[Buffer, ...]:
         rows = [self.rows] * (self.is_staged or self.is_padded)
@@ -165,7 +166,7 @@ class _Emitter:
         """Shorter tiles for the last rows, which would otherwise be computed several times."""
         height, rest = self.plan.height, self.row_count % self.plan.height
         if not isinstance(rest, int):
-            return sorted({1, -(-height // 2), height})
+            return sorted({1, ceil_div(height, 2), height})
         is_wasteful = rest and (height - rest) * 50 > estimate(self.row_count)
         return [rest, height] if is_wasteful else [height]
 

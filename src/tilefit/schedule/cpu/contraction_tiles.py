@@ -12,16 +12,17 @@ from tilefit.schedule.cpu import tiles, winograd_tiles
 from tilefit.schedule.cpu.contraction import ContractionPlan
 from tilefit.schedule.cpu.factors import Factors
 from tilefit.schedule.cpu.map import plain_plan
+from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.sweep import op_cycles
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Plan
+from tilefit.schedule.rounding import even_part, round_up
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.windows import sliding
 
 _MOST_STAGED_DEPTH = 512
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
     steps, factors = Factors.of(nest)
     found, width = factors.found, nest.panel
     assert width is not None
@@ -38,10 +39,10 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
     *taps, inner = total.axes
     segment = depth
     if isinstance(inner.extent, int):
-        segment = -(-inner.extent // -(-inner.extent // depth))
-        segment = segment if segment == inner.extent else -(-segment // lanes) * lanes
+        segment = even_part(inner.extent, depth)
+        segment = segment if segment == inner.extent else round_up(segment, lanes)
     count = max(estimate(volume(taps) * ceildiv(inner.extent, segment)), 1)
-    segments = -(-count // -(-count // max(depth // segment, 1)))
+    segments = even_part(count, max(depth // segment, 1))
     prefetch = sizes.depth * sizes.columns * sizes.element_bytes > target.l2_bytes // 4
     cycles = partial(tiles.panel_cycles, sizes, vectors=width // lanes)
     for height in sorted(tiles.fitting_heights(width // lanes, target), key=cycles):

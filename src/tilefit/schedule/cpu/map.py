@@ -19,6 +19,7 @@ from tilefit.ir.scalar import Bound, Checked, Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, start_state
 from tilefit.schedule.builder import KernelBuilder, holds
+from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.sweep import (
     Vector,
     lane_count,
@@ -26,7 +27,7 @@ from tilefit.schedule.cpu.sweep import (
     sweep,
 )
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Plan
+from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -38,7 +39,7 @@ _NO_AXIS = Axis("none", 1)
 
 
 @dataclass(frozen=True)
-class MapPlan(Plan):
+class MapPlan(CpuPlan):
     """A task is `rows` tiles along `second` by `chunk` elements along `vector`."""
 
     vector: Axis
@@ -153,7 +154,7 @@ def _lane_cost(nest: Nest, axis: Axis, lanes: int) -> float:
         repeats = points(axes_in(access) - set(nest.axes))
         cost += repeats * (1 if stride_along(access.address, axis) in (0, 1) else 1.5 * lanes)
     extent = max(estimate(axis.extent), 1)
-    return cost * -(-extent // lanes) / extent
+    return cost * ceil_div(extent, lanes) / extent
 
 
 def plain_plan(nest: Nest) -> MapPlan:
@@ -161,7 +162,7 @@ def plain_plan(nest: Nest) -> MapPlan:
     return MapPlan(nest, vector, _NO_AXIS, 1, 1, 256, 1, 1)
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
     if nest.axes:
         best = _vector_plan(nest, lane_count(nest, target))
         yield best
@@ -192,7 +193,7 @@ def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
         crossing = [axis for axis in others if stride_along(access.address, axis) == 1]
         if crossing and typical_stride(access.address, vector) > lanes:
             second, chunk = crossing[0], _TRANSPOSE_TILE
-    chunk = -(-chunk // step) * step
+    chunk = round_up(chunk, step)
     rows = max(task // max(min(chunk, estimate(vector.extent)), 1) // height, 1)
     return MapPlan(nest, vector, second, lanes, unroll, chunk, rows, taps, height)
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.term import substitute
 from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.sweep import Vector, lane_count, nest_cycles, sweep
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Plan
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -18,7 +18,7 @@ _CHUNK = 256
 
 
 @dataclass(frozen=True)
-class OrderedPlan(Plan):
+class OrderedPlan(CpuPlan):
     lanes: int
 
     @property
@@ -45,7 +45,7 @@ class OrderedPlan(Plan):
             sweep(lanes, inner.extent, 1, step, (chunk, _CHUNK))
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
     if nest.axes[-1].extent != 1:
         yield OrderedPlan(nest, lane_count(nest, target))
     yield OrderedPlan(nest, 1)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilefit.schedule.cpu import attention, contraction_tiles, map, ordered, row, sort
+from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Plan
 from tilefit.targets.cpu import CpuTarget
 
 _FAMILIES = {
@@ -19,7 +19,7 @@ _FAMILIES = {
 }
 
 
-def plans(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+def plans(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
     """The last plan is always a plain one, which needs no scratch and little stack.
 
     Only the binary can tell a plan's stack frame, so the caller takes the next if that is over.

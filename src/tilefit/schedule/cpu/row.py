@@ -15,6 +15,7 @@ from tilefit.ir.scalar import Apply, Scalar, is_costly, within
 from tilefit.ir.term import Term, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
 from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.sweep import (
     Vector,
     lane_count,
@@ -22,13 +23,12 @@ from tilefit.schedule.cpu.sweep import (
     sweep,
 )
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Plan
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
 
 @dataclass(frozen=True)
-class RowPlan(Plan):
+class RowPlan(CpuPlan):
     lanes: int
     unroll: int
 
@@ -124,7 +124,7 @@ class RowPlan(Plan):
         return across_lanes(lanes.builder, total, states[0])[total.pick]
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
     lanes = lane_count(nest, target)
     yield RowPlan(nest, lanes, 4)
     yield RowPlan(nest, lanes, 1)

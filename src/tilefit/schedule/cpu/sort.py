@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from tilefit.ir.index import Index
 from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.heap import heap_sort
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Plan
 from tilefit.targets.cpu import CpuTarget
 
 
 @dataclass(frozen=True)
-class SortPlan(Plan):
+class SortPlan(CpuPlan):
     def describe(self) -> str:
         return "sort: a heap in each result row"
 
@@ -26,5 +26,5 @@ class SortPlan(Plan):
         heap_sort(builder, self.nest, *builder.parallel(self.nest.axes[0].extent))
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[Plan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
     yield SortPlan(nest)

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tilefit.ir.address import points, volume
+from tilefit.schedule.rounding import ceil_div, even_part
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.recognize import Contraction
 
@@ -20,10 +21,6 @@ _THREADS_TO_FEED = 4
 _TASK_OVERHEAD = 100
 _BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _LIKELY_ROWS = (24, 144, 1200)
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
 
 
 @dataclass(frozen=True)
@@ -115,7 +112,7 @@ def task_shape(
         return traffic + idle + _TASK_OVERHEAD * tasks if sums_fit else math.inf
 
     def even_parts(count: int) -> list[int]:
-        return sorted({ceil_div(count, ceil_div(count, size)) for size in _BLOCK_SIZES})
+        return sorted({even_part(count, size) for size in _BLOCK_SIZES})
 
     heights = {n for each in likely for n in even_parts(ceil_div(each.rows, height))}
     shapes = ((t, p) for t in sorted(heights) for p in even_parts(panels))

@@ -18,9 +18,9 @@ from tilefit.ir.kernel import Buffer, Prefetch, Read, Write
 from tilefit.ir.scalar import Scalar, apply, const, select, within
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
+from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products
 from tilefit.schedule.cpu.winograd_transforms import Filtering
-from tilefit.schedule.plan import Plan
 from tilefit.schedule.vectorize import Lanes
 from tilefit.transforms.windows import TAPS, Sliding
 
@@ -29,7 +29,7 @@ _LINE = 16  # elements in a cache line
 
 
 @dataclass(frozen=True)
-class WinogradPlan(Plan):
+class WinogradPlan(CpuPlan):
     window: Sliding
     filters: tuple[Filtering, Filtering]  # down, and across
     lanes: int

@@ -10,10 +10,10 @@ from tilefit.ir.address import points
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, estimate
 from tilefit.schedule.cpu import tiles
-from tilefit.schedule.cpu.tiles import ceil_div
 from tilefit.schedule.cpu.winograd import WinogradPlan
 from tilefit.schedule.cpu.winograd_transforms import F2, F4, Filtering
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.windows import TAPS, Sliding
 

@@ -16,6 +16,7 @@ from tilefit.schedule.gpu.plan import (
     Workgroup,
 )
 from tilefit.schedule.gpu.vectors import ThreadLanes
+from tilefit.schedule.rounding import ceil_div
 from tilefit.transforms.attention import Attention
 
 
@@ -60,7 +61,7 @@ class AttentionPlan(GpuPlan):
 
     def groups(self, rows: int, columns: int) -> int:
         batch, queries, _, _, values = self.found.sizes
-        return batch * -(-queries // rows) * -(-values // columns)
+        return batch * ceil_div(queries, rows) * ceil_div(values, columns)
 
 
 def rebase(group: Workgroup, largest: Register, new: Scalar) -> tuple[Scalar, Scalar]:

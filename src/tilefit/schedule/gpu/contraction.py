@@ -24,6 +24,7 @@ from tilefit.schedule.gpu.staging import Pipeline, Staging
 from tilefit.schedule.gpu.tiles import Factor
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
 from tilefit.transforms.recognize import Contraction, packed_contraction
 
@@ -48,7 +49,9 @@ class _Problem:
 def _groups_and_stores(nest: Nest, problem: _Problem, tiling: Tiling) -> tuple[int, Rounds]:
     size, (batch, rows, columns, _) = nest.store.dtype.size, problem.sizes
     stored = tiling.rows * tiling.columns * size * moved_bytes(tiling.columns * size)
-    return batch * -(-rows // tiling.rows) * -(-columns // tiling.columns), Rounds(1, 0, 0, stored)
+    return batch * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns), Rounds(
+        1, 0, 0, stored
+    )
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class _TiledPlan(GpuPlan):
         groups, stores = _groups_and_stores(self.nest, self.problem, self.tiling)
         return launch_cycles(self.target, self.footprint, groups, steps, stores)
 
-    def emit_workgroup(self, group: Workgroup) -> None:
+    def emit(self, group: Workgroup) -> None:
         found, tiling = self.problem.found, self.tiling
         rows, columns = volume(found.rows), volume(found.columns)
         batch, down, across = group.parallel(
@@ -111,7 +114,7 @@ class StagedPlan(_TiledPlan):
         return f"contraction: {tile} tiles, {self._staging.describe()}, {self.tiling.describe()}"
 
     def cycles(self) -> int:
-        steps = -(-self.problem.sizes[3] // self.depth)
+        steps = ceil_div(self.problem.sizes[3], self.depth)
         work = self.tiling.work(self.depth, self.target)
         return self._launch_cycles(self._staging.rounds(steps, work, self.threads))
 
@@ -148,7 +151,7 @@ class DirectPlan(_TiledPlan):
 
     def cycles(self) -> int:
         work = self.tiling.work(_DIRECT_DEPTH, self.target)
-        steps = -(-self.problem.sizes[3] // _DIRECT_DEPTH)
+        steps = ceil_div(self.problem.sizes[3], _DIRECT_DEPTH)
         # The first cache takes the place of shared memory, and keeps less well.
         moved = (
             2 * (self.tiling.rows + self.tiling.columns) * _DIRECT_DEPTH * self.tiling.dtype.size

@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 from tilefit.ir.address import volume
 from tilefit.ir.index import Axis, estimate
+from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
 
 MEMORY_LATENCY = 500
+LOADS_IN_FLIGHT = 4  # of a thread that reads in a loop
 BARRIER_LATENCY = 40
 BARRIER_SLOTS = 32  # instructions that each thread loses while its pipeline drains
 EXCHANGE_LATENCY = 25
@@ -78,12 +80,12 @@ def _busy_cycles(target: GpuTarget, rounds: Rounds) -> float:
 
 def least_cycles(target: GpuTarget, groups: int, *work: Rounds) -> int:
     """What `launch_cycles` gives at the least, for any footprint and for this much work or more."""
-    in_turn = max(-(-groups // target.machine.units), 1)
+    in_turn = max(ceil_div(groups, target.machine.units), 1)
     return int(in_turn * sum(rounds.times * _busy_cycles(target, rounds) for rounds in work))
 
 
 def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: Rounds) -> int:
-    in_turn = max(-(-groups // target.machine.units), 1)
+    in_turn = max(ceil_div(groups, target.machine.units), 1)
     resident = min(footprint.occupancy(target), in_turn)
     alone = together = 0.0
     for rounds in work:

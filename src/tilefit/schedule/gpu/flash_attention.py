@@ -36,6 +36,7 @@ from tilefit.schedule.gpu.staging import Feed, Pipeline, Staging
 from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Factor, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.targets.gpu import GpuTarget
 from tilefit.transforms.attention import Attention
 
@@ -78,7 +79,7 @@ class FlashPlan(AttentionPlan):
     @cached_property
     def _queries(self) -> Tile:
         depth, head = self.depths[0], self.found.sizes[3]
-        size = (-(-head // depth) * depth, 1) if self.keeps_queries else (depth, self.stages)
+        size = (round_up(head, depth), 1) if self.keeps_queries else (depth, self.stages)
         return self.scoring.laid_out(self.arithmetic.factors[0].tile("q", self.scoring.rows, *size))
 
     @cached_property
@@ -129,8 +130,8 @@ class FlashPlan(AttentionPlan):
 
     def cycles(self) -> int:
         target, (_, _, keys, head, _), block = self.target, self.found.sizes, self.scoring.columns
-        blocks, scores = -(-keys // block), self.scoring.rows * block
-        steps = -(-head // self.depths[0]), block // self.depths[1]
+        blocks, scores = ceil_div(keys, block), self.scoring.rows * block
+        steps = ceil_div(head, self.depths[0]), block // self.depths[1]
         work = [
             staging.rounds(blocks * count, tiling.work(depth, target), self.threads)
             for staging, count, tiling, depth in zip(
@@ -144,7 +145,7 @@ class FlashPlan(AttentionPlan):
         groups = self.groups(self.weighing.rows, self.weighing.columns)
         return launch_cycles(target, self.footprint, groups, *work)
 
-    def emit_workgroup(self, group: Workgroup) -> None:
+    def emit(self, group: Workgroup) -> None:
         found, block, (scores, weights) = self.found, self.scoring.columns, self._scores
         at, top, left = self.begin(group, self.weighing.rows, self.weighing.columns)
         queries, keys, (values,) = (

@@ -11,21 +11,19 @@ from tilefit.ir.index import Index, ceildiv, estimate
 from tilefit.ir.kernel import Read
 from tilefit.ir.term import find, substitute
 from tilefit.schedule.builder import holds
-from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
+from tilefit.schedule.gpu.cost import LOADS_IN_FLIGHT, Rounds, launch_cycles, moved_bytes
 from tilefit.schedule.gpu.plan import BASE_REGISTERS, GpuPlan, Workgroup, most_threads
 from tilefit.schedule.gpu.reducing import with_reductions_done
 from tilefit.schedule.gpu.vectors import (
-    WIDEST_BYTES,
     divides,
     element_bytes,
     main_read,
+    most_lanes,
     powers_of_two,
 )
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
-
-_MOST_LANES = 8
-_LOADS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -60,13 +58,13 @@ class MapPlan(GpuPlan):
         operands = len(find(Read, nest.body))
         issue = (operands + 8) * self.threads / self.target.machine.multiplies
         work = (
-            Rounds(taps, issue, 0, elements * size, lookahead=_LOADS_IN_FLIGHT),
+            Rounds(taps, issue, 0, elements * size, lookahead=LOADS_IN_FLIGHT),
             Rounds(1, issue, 0, elements * (size * (not taps) + nest.store.dtype.size)),
         )
-        groups = -(-points(nest.axes) // elements)
+        groups = ceil_div(points(nest.axes), elements)
         return launch_cycles(self.target, self.footprint, groups, *work)
 
-    def emit_workgroup(self, group: Workgroup) -> None:
+    def emit(self, group: Workgroup) -> None:
         size = volume(self.nest.axes)
         (block,) = group.parallel(ceildiv(size, self.threads * self.width))
         first = (block * self.threads + group.thread) * self.width
@@ -90,7 +88,7 @@ class MapPlan(GpuPlan):
 
 def candidates(nest: Nest, target: GpuTarget) -> Iterator[MapPlan]:
     """The widest vector is one full access to the narrowest of the main read and the result."""
-    most = min(WIDEST_BYTES // min(element_bytes(nest.body), nest.store.dtype.size), _MOST_LANES)
+    most = most_lanes(min(element_bytes(nest.body), nest.store.dtype.size))
     last = nest.axes[-1].extent if nest.axes else 1
     for width in powers_of_two(1, most):
         if divides(width, last) or (len(nest.axes) == 1 and estimate(last) > width):

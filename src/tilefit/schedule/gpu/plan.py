@@ -46,7 +46,7 @@ def most_threads(target: GpuTarget, wanted: int = 256) -> int:
 
 
 @dataclass(frozen=True)
-class GpuPlan(Plan):
+class GpuPlan(Plan[Workgroup]):
     target: GpuTarget
 
     @property
@@ -66,17 +66,9 @@ class GpuPlan(Plan):
     def cycles(self) -> int:
         """What the cost model gives for the whole launch."""
 
-    @abstractmethod
-    def emit_workgroup(self, group: Workgroup) -> None: ...
-
-    def emit(self, builder: KernelBuilder) -> None:
-        assert isinstance(builder, Workgroup)
-        self.emit_workgroup(builder)
-
     def kernel(self, name: str) -> Kernel:
         group = Workgroup(self.threads, self.target)
-        self.emit(group)
-        return self.finish(name, group, group.thread_axis)
+        return self.build(name, group, group.thread_axis)
 
 
 class Variants(NamedTuple):

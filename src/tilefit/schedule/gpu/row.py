@@ -12,7 +12,7 @@ from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Scalar, within
 from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
-from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
+from tilefit.schedule.gpu.cost import LOADS_IN_FLIGHT, Rounds, launch_cycles, moved_bytes
 from tilefit.schedule.gpu.plan import (
     BASE_REGISTERS,
     GpuPlan,
@@ -22,21 +22,21 @@ from tilefit.schedule.gpu.plan import (
 )
 from tilefit.schedule.gpu.reducing import Teams, with_reductions_done
 from tilefit.schedule.gpu.vectors import (
-    WIDEST_BYTES,
     ThreadLanes,
     element_bytes,
     main_read,
+    most_lanes,
     powers_of_two,
     widest_vector,
 )
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.rounding import ceil_div
 from tilefit.schedule.vectorize import Bounds
 from tilefit.targets.gpu import GpuTarget
 
-_MOST_LANES = 8
 # So few steps are written out. Later passes then repeat the first one's reads, which the emitter
 # merges, so a short row stays in registers.
-_WRITTEN_OUT = 4
+_WRITTEN_OUT = LOADS_IN_FLIGHT
 
 
 @dataclass(frozen=True)
@@ -77,16 +77,16 @@ class RowPlan(GpuPlan):
             address = 0 if read is None else read.address
             run = min(step, points(contiguous_run(address, axes))) * size
             moved = self.teams.count * min(step, points(axes)) * size * moved_bytes(run)
-            steps = -(-points(axes) // step)
+            steps = ceil_div(points(axes), step)
             work.append(Rounds(steps, issue, 0, moved, lookahead=min(steps, _WRITTEN_OUT)))
-        groups = -(-points(self.nest.row_axes) // self.teams.count)
+        groups = ceil_div(points(self.nest.row_axes), self.teams.count)
         return launch_cycles(self.target, self.footprint, groups, *work)
 
     @property
     def _step(self) -> int:
         return self.teams.span * self.width
 
-    def emit_workgroup(self, group: Workgroup) -> None:
+    def emit(self, group: Workgroup) -> None:
         rows, span = volume(self.nest.row_axes), self.teams.span
         (block,) = group.parallel(ceildiv(rows, self.teams.count))
         row = block * self.teams.count + group.thread // span
@@ -134,7 +134,7 @@ class RowPlan(GpuPlan):
 
 def candidates(nest: Nest, target: GpuTarget) -> Iterator[RowPlan]:
     first = nest.reductions[0]
-    most = min(WIDEST_BYTES // element_bytes(first), _MOST_LANES)
+    most = most_lanes(element_bytes(first))
     for width in powers_of_two(1, widest_vector(first.values[0], first.axes, most)):
         for threads in {most_threads(target, wanted) for wanted in (64, 128, 256, 1024)}:
             widest = 1 if any(total.reducer.in_order for total in nest.reductions) else threads

@@ -35,7 +35,7 @@ class OrderedPlan(_LinePlan):
     def describe(self) -> str:
         return "ordered: a thread for each line"
 
-    def emit_workgroup(self, group: Workgroup) -> None:
+    def emit(self, group: Workgroup) -> None:
         outer, ordered, inner = self.nest.axes
         for line in self.own_line(group, outer.extent * inner.extent):
             for step in group.loop("step", ordered.extent):
@@ -47,6 +47,6 @@ class SortPlan(_LinePlan):
     def describe(self) -> str:
         return "sort: a thread and a heap for each row"
 
-    def emit_workgroup(self, group: Workgroup) -> None:
+    def emit(self, group: Workgroup) -> None:
         for row in self.own_line(group, self.nest.axes[0].extent):
             heap_sort(group, self.nest, row)

@@ -20,6 +20,7 @@ from tilefit.schedule.gpu.cost import (
 from tilefit.schedule.gpu.plan import Workgroup
 from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Factor, Tile
 from tilefit.schedule.gpu.vectors import ThreadLanes
+from tilefit.schedule.rounding import ceil_div
 from tilefit.schedule.vectorize import Bounds
 from tilefit.targets.gpu import GpuTarget
 
@@ -55,7 +56,7 @@ class Feed:
 
     @cached_property
     def _count(self) -> int:
-        return -(-self.tile.outer * self.tile.depth // (self.lanes.count * self.group.threads))
+        return ceil_div(self.tile.outer * self.tile.depth, self.lanes.count * self.group.threads)
 
     @cached_property
     def _positions(self) -> list[tuple[Index, Index, Bounds]]:

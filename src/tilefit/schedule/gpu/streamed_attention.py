@@ -20,6 +20,7 @@ from tilefit.schedule.gpu.plan import BASE_REGISTERS, Workgroup, most_threads, u
 from tilefit.schedule.gpu.reducing import Teams
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
 from tilefit.transforms.attention import Attention
 
@@ -54,7 +55,7 @@ class StreamedPlan(AttentionPlan):
         groups = self.groups(self.teams.count, self.teams.span * self.own)
         return launch_cycles(self.target, self.footprint, groups, work)
 
-    def emit_workgroup(self, group: Workgroup) -> None:
+    def emit(self, group: Workgroup) -> None:
         found, span, lanes = self.found, self.teams.span, group.lanes(min(self.own, _VECTOR))
         at, top, left = self.begin(group, self.teams.count, span * self.own)
         row, member = top + group.thread // span, group.thread % span
@@ -89,7 +90,7 @@ def candidates(nest: Nest, target: GpuTarget) -> Iterator[StreamedPlan]:
     found, threads = Attention.of(nest.body, nest.axes), most_threads(target, 64)
     subgroup = usable_subgroup(threads, target)
     for span in powers_of_two(1, subgroup):
-        for own in tile_sizes(-(-found.sizes[4] // span), 1, 64):
+        for own in tile_sizes(ceil_div(found.sizes[4], span), 1, 64):
             yield StreamedPlan(nest, target, found, Teams(threads, span, subgroup), own)
 
 

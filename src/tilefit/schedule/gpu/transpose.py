@@ -15,6 +15,7 @@ from tilefit.schedule.gpu.plan import GpuPlan, Workgroup, most_threads
 from tilefit.schedule.gpu.reducing import word_type
 from tilefit.schedule.gpu.vectors import main_read
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
 
 _SHORTEST_RUN = 8
@@ -48,14 +49,14 @@ class TransposePlan(GpuPlan):
         return tuple(a for a in self.nest.axes if a not in (*self.read_axes, *self.write_axes))
 
     def cycles(self) -> int:
-        tiles = [-(-points(axes) // self.side) for axes in (self.read_axes, self.write_axes)]
+        tiles = [ceil_div(points(axes), self.side) for axes in (self.read_axes, self.write_axes)]
         sizes = [value.dtype.size for value in (*self.crosswise, self.nest.store)]
         moved = sum(self.side**2 * size * moved_bytes(self.side * size) for size in sizes)
         work = Rounds(1, 0, 2 * self.footprint.shared_bytes, moved, BARRIER_LATENCY)
         groups = points(self._others) * tiles[0] * tiles[1]
         return launch_cycles(self.target, self.footprint, groups, work)
 
-    def emit_workgroup(self, group: Workgroup) -> None:
+    def emit(self, group: Workgroup) -> None:
         side, lanes = self.side, group.lanes()
         across, along = volume(self.read_axes), volume(self.write_axes)
         other, *tile = group.parallel(

@@ -5,19 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tilefit.ir.address import axes_in, points, spread, volume
+from tilefit.ir.address import spread, volume
 from tilefit.ir.index import Axis, Index, exact_quotient, stride_along
 from tilefit.ir.kernel import Read, Shuffle, Stack, Write
 from tilefit.ir.scalar import Apply, Bound, IndexValue, Scalar, Within
 from tilefit.ir.term import find, free, substitute
 from tilefit.schedule.builder import holds
 from tilefit.schedule.vectorize import Bounds, Lanes, Lowering
+from tilefit.transforms.recognize import main_access
 
 WIDEST_BYTES = 16
+_MOST_LANES = 8
 
 
 def powers_of_two(least: int, most: int) -> list[int]:
     return [1 << n for n in range(max(most, 0).bit_length()) if 1 << n >= least]
+
+
+def most_lanes(element_bytes: int) -> int:
+    return min(WIDEST_BYTES // element_bytes, _MOST_LANES)
 
 
 def divides(divisor: int, index: Index) -> bool:
@@ -47,8 +53,7 @@ def _for_all_lanes(bound: Bound, lane: Index) -> Bound:
 
 
 def main_read(value: Scalar) -> Read | None:
-    """The read that moves the most data."""
-    return max(find(Read, value), key=lambda read: points(axes_in(read)), default=None)
+    return main_access(find(Read, value))
 
 
 def element_bytes(value: Scalar) -> int:

@@ -1,0 +1,12 @@
+"""What the CPU schedules have in common."""
+
+from __future__ import annotations
+
+from tilefit.ir.kernel import Kernel
+from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.plan import Plan
+
+
+class CpuPlan(Plan[KernelBuilder]):
+    def kernel(self, name: str) -> Kernel:
+        return self.build(name, KernelBuilder())
