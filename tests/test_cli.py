@@ -124,10 +124,10 @@ def test_a_gpu_module_is_inspected_and_run(command):
     report = json.loads(command("inspect m.tfit --json --extract code"))
     assert (report["target"], report["limits"]["shared"]) == ("vulkan:baseline", 4096)
     assert sorted(os.listdir("code")) == sorted(f"{k['name']}.spv" for k in report["kernels"])
-    rows = [line.split()[:6] for line in command("inspect m.tfit").splitlines()]
+    rows = [line.split()[:4] for line in command("inspect m.tfit").splitlines()]
     for k in report["kernels"]:
-        figures = k["launches"], k["workgroup"][0], k["shared_bytes"]
-        assert [k["name"], *(f"{n:,}" for n in figures), "unknown", "unknown"] in rows
+        uses = f"{k['workgroup'][0]}/128", f"{k['shared_bytes']:,}/4,096"
+        assert [k["name"], str(k["launches"]), *uses] in rows
     assert command(f"run m.tfit --device {device} {PRODUCT}").count("matches") == 2
     assert "a module file does not hold" in command(f"run m.tfit --device simulator {PRODUCT}", 2)
 

@@ -13,14 +13,14 @@ from support import as_list, assert_close
 
 import tilefit
 from tilefit.compiler import gpu
-from tilefit.schedule.gpu.planner import plans
+from tilefit.schedule.gpu.planner import ranked
 
 SEEDS = range(*map(int, os.environ.get("TILEFIT_SEEDS", "0:120").split(":")))
 
 
 def by_chance(chooser):
     def shuffled(nest, target):
-        rest = plans(nest, target)
+        rest = (each for each in ranked(nest, target) if not each.excess)
         best = list(islice(rest, 200))
         yield chooser.choice(best)
         yield from (*best, *rest)
@@ -33,7 +33,7 @@ def test_draw(seed, monkeypatch):
     draw = Draw(seed)
     print(draw)
     if draw.shuffle:
-        monkeypatch.setattr(gpu, "plans", by_chance(draw.shuffle))
+        monkeypatch.setattr(gpu, "ranked", by_chance(draw.shuffle))
     module = tilefit.compile(draw.case.model, draw.target, limits=draw.limits)
     print(*(kernel.plan for kernel in module._contents.header.kernels), sep="\n")
     assert_fits(module, draw.target, draw.limits)

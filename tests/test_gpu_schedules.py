@@ -343,10 +343,10 @@ def test_bounds_on_cycles_do_not_change_the_order_of_plans(name):
     for net, y in (linear(300, 70, 520), linear(512, 256, 96, np.float16)):
         graph = optimize(read_model(net.model(y), ImportOptions()).graphs[0], target, Observer())
         nest = next(flatten(node)[0] for node in graph.nodes if node.panel)
-        every = [plan for group in next(tiers(nest, target)) for plan in group.plans]
-        fitting = [plan for plan in every if plan.footprint.fits(target)]
-        fitting.sort(key=lambda plan: (plan.cycles(), plan.footprint))
-        assert len(fitting) > 20 and list(planner.plans(nest, target))[: len(fitting)] == fitting
+        every = [plan for group in next(tiers(nest, target)).plans for plan in group.plans]
+        every.sort(key=lambda plan: (plan.cycles(), plan.footprint))
+        ranked = [each.plan for each in planner.ranked(nest, target)]
+        assert len(every) > 20 and ranked[: len(every)] == every
 
 
 def test_a_small_softmax_across_memory_is_one_kernel_that_stores_nothing():

@@ -30,6 +30,7 @@ class KernelReport:
     registers: int | None = None
     spill_bytes: int | None = None
     workgroup: tuple[int, int, int] | None = None
+    tuned: bool = False
     # The rest is for GPUs: what the kernel needs of a device, and how it is called.
     subgroup: int = 1  # the fewest threads that a subgroup may have
     matrix: str | None = None  # its matrix instruction, which needs subgroups of just that size
@@ -51,6 +52,7 @@ class Header:
     functions: tuple[Function, ...]
     entries: tuple[Entry, ...]  # one for each graph that the functions call
     kernels: tuple[KernelReport, ...]
+    scratch_limit: int | None = None  # on a CPU: a thread's share of the caches
 
     @cached_property
     def signatures(self) -> tuple[Signature, ...]:

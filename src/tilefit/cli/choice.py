@@ -2,12 +2,108 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from tilefit.artifact.choices import Choice, Choices, Option, excess_text
 from tilefit.artifact.contents import Contents, KernelReport
+from tilefit.artifact.notes import read_note
+from tilefit.cli.summary import budgets, kernel_as_json, plan_text
 
-
-def print_choice(contents: Contents, kernel: KernelReport) -> None:
-    print(kernel.plan)
+_MOST_SOURCES = 6
 
 
 def choice_as_json(contents: Contents, kernel: KernelReport) -> object:
-    return {"name": kernel.name}
+    note: Choices = read_note(contents, "choices")
+    why = {"choice": note["kernels"].get(kernel.name), "less_fused": note["less_fused"]}
+    return kernel_as_json(contents.header, kernel) | why
+
+
+def print_choice(contents: Contents, kernel: KernelReport) -> None:
+    print("\n".join(_lines(contents, kernel)))
+
+
+def _lines(contents: Contents, kernel: KernelReport) -> Iterator[str]:
+    note: Choices = read_note(contents, "choices")
+    choice = note["kernels"].get(kernel.name)
+    uses = [f"{name} {use}" for name, use in budgets(contents.header, kernel).items()]
+    yield f"kernel   {kernel.name}, for {contents.header.target}"
+    if kernel.sources:
+        more = ["..."] * (len(kernel.sources) > _MOST_SOURCES)
+        yield f"ops      {', '.join([*kernel.sources[:_MOST_SOURCES], *more])}"
+    yield f"plan     {plan_text(kernel)}"
+    yield f"uses     {', '.join(uses)}" + f", spills {kernel.spill_bytes}" * bool(
+        kernel.spill_bytes
+    )
+    if choice is None:
+        yield "why      it is part of every module, and has no other plan"
+        return
+    yield f"why      {_reason(choice)}"
+    if note["less_fused"]:
+        yield f"fusion   was cut back, since at first {note['less_fused']}"
+    shown, chosen = _telling(choice["too_large"]), choice["chosen"]
+    yield from _section("Preferred, but over a budget:", shown, chosen, is_guess=True)
+    if hidden := len(choice["too_large"]) - len(shown):
+        yield f"  and {hidden} more, which --json lists"
+    yield from _section(
+        "Compiled, and dropped for what the binary needs:", choice["dropped"], chosen
+    )
+    if count := choice["passed_over"]:
+        yield f"  and {count:,} more were passed over, as they would need about as many registers"
+    yield from _section("Others that fit:", choice["runners_up"], chosen)
+
+
+def _reason(choice: Choice) -> str:
+    chosen, others = choice["chosen"], choice["runners_up"]
+    among = "that are left" if choice["dropped"] else "that fit"
+    match choice["reason"]:
+        case "tuned":
+            return "`tilefit tune` measured it as the fastest"
+        case "only":
+            had_rivals = choice["too_large"] or choice["dropped"]
+            return "it is the only plan" + " that fits" * bool(had_rivals)
+        case "tier":
+            return f"its tier, '{chosen['tier']}', goes before that of the other plans {among}"
+        case "cycles":
+            tie = ", and it comes first in a tie" * (others[0]["cycles"] == chosen["cycles"])
+            fewest = f"it has the fewest estimated cycles, {chosen['cycles']:,}"
+            return f"{fewest}, of the '{chosen['tier']}' plans {among}{tie}"
+
+
+def _telling(too_large: list[Option]) -> list[Option]:
+    """The best of all, the best two that the chip allows, and the nearest miss."""
+    allowed = [x for x in too_large if all(over["chip"] is None for over in x["over"])]
+    kept = [*too_large[:1], *allowed[:2], *too_large[-1:]]
+    return [option for option in too_large if option in kept]
+
+
+def _section(
+    title: str, options: list[Option], chosen: Option, *, is_guess: bool = False
+) -> Iterator[str]:
+    if options:
+        yield f"\n{title}"
+    for option in options:
+        yield f"  {option['plan']}"
+        yield f"    {_standing(option, chosen)}"
+        for over in option["over"]:
+            about = "about " * (is_guess and over["budget"] in ("registers", "register file"))
+            need = f"needs {about}{excess_text(over['budget'], over['need'], over['limit'])}"
+            has = over["chip"] and over["chip"] != over["limit"]
+            yield f"    {need}" + (f"; the chip has {over['chip']:,}" if has else "")
+        if option["over"]:
+            yield from _remedy(option)
+
+
+def _standing(option: Option, chosen: Option) -> str:
+    cycles, own = option["cycles"], chosen["cycles"]
+    parts = [f"tier '{option['tier']}'"] * (option["tier"] != chosen["tier"] or cycles is None)
+    if cycles is not None:
+        parts.append(f"{cycles:,} cycles" + (f" ({cycles / own - 1:+.1%})" if own else ""))
+    return ", ".join(parts)
+
+
+def _remedy(option: Option) -> Iterator[str]:
+    overs = option["over"]
+    if all(over["flag"] for over in overs):
+        flags = " ".join(f"--limit {over['flag']}" for over in overs)
+        is_beyond = any(over["chip"] is not None for over in overs)
+        yield f"    {flags} would admit it" + ", on a device that has so much" * is_beyond

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.cli.tables import print_table
@@ -12,6 +12,26 @@ from tilefit.errors import quote
 from tilefit.ir.index import Index, maximum
 from tilefit.ir.program import Port
 from tilefit.runtime.devices import GPU_BACKENDS
+
+
+class Use(NamedTuple):
+    used: int | None  # None if the binary does not tell
+    limit: int | None
+
+    def __str__(self) -> str:
+        return "/".join("?" if figure is None else f"{figure:,}" for figure in self)
+
+
+def budgets(header: Header, kernel: KernelReport) -> dict[str, Use]:
+    stack = Use(kernel.stack_bytes, header.limits["stack"])
+    if header.architecture not in GPU_BACKENDS:
+        return {"scratch": Use(kernel.scratch_bytes, header.scratch_limit), "stack": stack}
+    used = {
+        "threads": math.prod(kernel.workgroup or ()),
+        "shared": kernel.shared_bytes,
+        "registers": kernel.registers,
+    }
+    return {name: Use(n, header.limits[name]) for name, n in used.items()} | {"stack": stack}
 
 
 def _arena_bytes(contents: Contents) -> Index:
@@ -36,8 +56,14 @@ def as_json(contents: Contents) -> dict[str, Any]:
         "arena_bytes": arena if isinstance(arena, int) else None,
         "arena_formula": str(arena),
         "scratch_bytes": header.scratch_bytes,
-        "kernels": [asdict(kernel) for kernel in header.kernels],
+        "scratch_limit": header.scratch_limit,
+        "kernels": [kernel_as_json(header, kernel) for kernel in header.kernels],
     }
+
+
+def kernel_as_json(header: Header, kernel: KernelReport) -> dict[str, Any]:
+    uses = {name: use._asdict() for name, use in budgets(header, kernel).items()}
+    return asdict(kernel) | {"budgets": uses}
 
 
 def sources_text(kernel: KernelReport) -> str:
@@ -58,47 +84,34 @@ def print_summary(contents: Contents) -> None:
         f"arena    {f'{arena:,} B' if isinstance(arena, int) else 'grows with the dynamic extents'}"
     )
     print(f"weights  {len(contents.weights):,} B")
-    (_print_gpu_kernels if header.architecture in GPU_BACKENDS else _print_cpu_kernels)(header)
+    if header.architecture not in GPU_BACKENDS:
+        print(f"scratch  {header.scratch_bytes:,} B for each thread")
+    elif header.features:
+        print(f"features {', '.join(header.features)}")
+    if header.kernels:
+        _print_kernels(header)
 
 
 def plan_text(kernel: KernelReport) -> str:
-    return kernel.plan + " (fallback)" * kernel.fallback
+    return kernel.plan + " (fallback)" * kernel.fallback + " (tuned)" * kernel.tuned
 
 
-def _print_gpu_kernels(header: Header) -> None:
-    def figure(value: int | None) -> int | str:
-        return "unknown" if value is None else value
-
-    largest = max((kernel.shared_bytes or 0 for kernel in header.kernels), default=0)
-    print(f"shared   {largest:,} B in the largest kernel, of {header.limits['shared']:,} B allowed")
-    if needs := sorted({feature for kernel in header.kernels for feature in kernel.features}):
-        print(f"features {', '.join(needs)}")
+def _print_kernels(header: Header) -> None:
+    uses = [budgets(header, kernel) for kernel in header.kernels]
+    told = [name for name in uses[0] if any(use[name].used is not None for use in uses)]
+    spills = ["spills"] * any(kernel.spill_bytes is not None for kernel in header.kernels)
+    if untold := [name for name in uses[0] if name not in told]:
+        print(f"unknown  {' and '.join(untold)}, which only the driver's compiler decides")
     print()
-    columns = "launches", "workgroup", "shared", "registers", "spills", "plan", "first used for"
-    print_table(
-        ("kernel", *columns),
-        (
-            (
-                k.name,
-                k.launches,
-                math.prod(k.workgroup or ()),
-                *map(figure, (k.shared_bytes, k.registers, k.spill_bytes)),
-                plan_text(k),
-                sources_text(k),
-            )
-            for k in header.kernels
-        ),
-    )
-
-
-def _print_cpu_kernels(header: Header) -> None:
-    print(f"scratch  {header.scratch_bytes:,} B for each thread")
-    largest = max(kernel.stack_bytes or 0 for kernel in header.kernels)
-    print(f"stack    {largest:,} B in the largest frame, of {header.limits['stack']:,} B allowed\n")
-    print_table(
-        ("kernel", "launches", "stack", "plan", "first used for"),
-        (
-            (k.name, k.launches or "", k.stack_bytes or 0, plan_text(k), sources_text(k))
-            for k in header.kernels
-        ),
-    )
+    rows: list[list[str | int]] = [
+        [
+            kernel.name,
+            kernel.launches or "",
+            *(str(use[name]) for name in told),
+            *(kernel.spill_bytes or 0 for _ in spills),
+            plan_text(kernel),
+            sources_text(kernel),
+        ]
+        for kernel, use in zip(header.kernels, uses, strict=True)
+    ]
+    print_table(("kernel", "launches", *told, *spills, "plan", "first used for"), rows, told)

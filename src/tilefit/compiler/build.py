@@ -5,9 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
+from tilefit.artifact.choices import Choice
 from tilefit.artifact.contents import Contents
+from tilefit.compiler.choosing import Chooser
 from tilefit.errors import Error
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Graph, Requirement, Tensor
@@ -30,10 +32,17 @@ class OverLimitError(Error):
 class Job(Protocol):
     """It starts on its best plan at once, so that code is generated while others are scheduled."""
 
+    nest: Nest
     kernel: Kernel
+
+    @property
+    def chooser(self) -> Chooser[Any]: ...
 
     def finish(self) -> None:
         """Reads the binary back, and takes later plans until one fits. `kernel` is then final."""
+
+    def choice(self) -> Choice:
+        """Why it ended with that plan."""
 
 
 class Build(ABC):

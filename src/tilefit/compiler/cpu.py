@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilefit.artifact.choices import Choice
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.backends.cpu.codegen import assemble, entry_module, kernel_module, pool_module
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import read_object
 from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
+from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.observer import Observer
+from tilefit.compiler.steering import Steering
 from tilefit.compiler.work import bytes_touched, operations
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor
@@ -22,7 +25,8 @@ from tilefit.ir.program import Launch, Program, Work
 from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_kernel
 from tilefit.runtime import abi
-from tilefit.schedule.cpu.planner import plans
+from tilefit.schedule.candidates import over
+from tilefit.schedule.cpu.planner import ranked
 from tilefit.schedule.nest import Nest
 from tilefit.targets.cpu import CpuTarget
 from tilefit.version import __version__
@@ -34,47 +38,49 @@ def _over_limit(name: str, frame: int, target: CpuTarget) -> OverLimitError:
 
 
 class _Job:
-    def __init__(self, name: str, nest: Nest, target: CpuTarget, observer: Observer) -> None:
-        self._name, self._target, self._observer = name, target, observer
-        self._plans = plans(nest, target)
-        self._start_next()
+    def __init__(
+        self, name: str, nest: Nest, target: CpuTarget, observer: Observer, steering: Steering
+    ) -> None:
+        self.nest, self._name, self._target, self._observer = nest, name, target, observer
+        self.chooser = Chooser(ranked(nest, target), steering.tuned(nest))
+        self._start()
 
-    def _start_next(self) -> bool:
-        plan = next(self._plans, None)
-        if plan is None:
-            return False
-        self.kernel = plan.kernel(self._name)
+    def _start(self) -> None:
+        self.kernel = self.chooser.current.plan.kernel(self._name)
         self._observer.dump(f"kernels/{self._name}.txt", partial(format_kernel, self.kernel))
         verify_kernel(self.kernel)
         module = kernel_module(self.kernel, self._target)
         self._observer.dump(f"kernels/{self._name}.ll", lambda: module)
         self._code = assemble(module, self._target)
-        return True
 
     def finish(self) -> None:
         while True:
             self.binary = read_object(self._code.result())
             frame = self.binary.frames[self._name]
-            if frame <= self._target.stack_limit:
+            if not (excess := over("stack", frame, self._target.stack_limit)):
                 return
-            if not self._start_next():
+            if not self.chooser.drop(excess):
                 raise _over_limit(f"kernel {self._name}", frame, self._target)
+            self._start()
+
+    def choice(self) -> Choice:
+        return self.chooser.choice(self._target)
 
 
-def _report(name: str, frame: int, launches: list[Launch] | None) -> KernelReport:
+def _report(name: str, frame: int, launches: list[Launch] | None, is_tuned: bool) -> KernelReport:
     if launches is None:
         role = "entry" if name.startswith(abi.ENTRY_PREFIX) else "thread pool"
         return KernelReport(name, role, frame)
     kernel = launches[0].kernel
     use = kernel.fallback, kernel.scratch_bytes, len(launches), sources(launches[0])
-    return KernelReport(name, kernel.plan, frame, *use)
+    return KernelReport(name, kernel.plan, frame, *use, tuned=is_tuned)
 
 
 class CpuBuild(Build):
     alignment = 64
 
-    def __init__(self, target: CpuTarget, observer: Observer) -> None:
-        self._target, self._observer = target, observer
+    def __init__(self, target: CpuTarget, observer: Observer, steering: Steering) -> None:
+        self._target, self._observer, self._steering = target, observer, steering
         self._jobs: dict[Nest, _Job] = {}
         self._work: dict[str, tuple[Index, Index]] = {}
         self._pool = assemble(pool_module(target), target)
@@ -82,7 +88,7 @@ class CpuBuild(Build):
     def job(self, nest: Nest, tensors: Sequence[Tensor]) -> _Job:
         if nest not in self._jobs:
             name = f"{nest.family}_{len(self._jobs)}"
-            self._jobs[nest] = _Job(name, nest, self._target, self._observer)
+            self._jobs[nest] = _Job(name, nest, self._target, self._observer, self._steering)
             self._work[name] = operations(nest), bytes_touched(nest, tensors)
         return self._jobs[nest]
 
@@ -107,6 +113,8 @@ class CpuBuild(Build):
                 raise _over_limit(name, frame, target)
         image, starts = link(list(objects.values()))
         launches = launches_by_kernel(programs)
+        tuned = {job.kernel.name for job in self._jobs.values() if job.chooser.is_tuned}
+        reports = (_report(n, size, launches.get(n), n in tuned) for n, size in frames.items())
         header = Header(
             producer=f"tilefit {__version__}",
             target=target.name,
@@ -117,7 +125,8 @@ class CpuBuild(Build):
             symbols={name: starts[name] for name in (abi.WORKER, *entries, *self._work)},
             functions=tuple(unit.functions),
             entries=tuple(program.entry for program in programs),
-            kernels=tuple(_report(name, size, launches.get(name)) for name, size in frames.items()),
+            kernels=tuple(reports),
+            scratch_limit=target.scratch_limit,
         )
         files = {f"{name}.o": file.content for name, file in objects.items()}
         return Contents(header, image, files, weights)

@@ -48,7 +48,9 @@ def read_request(request: Request) -> tuple[Unit, Target]:
 def compile_request(request: Request, observer: Observer) -> Contents:
     observer.progress("Reading the model", 0)
     unit, target = read_request(request)
-    from tilefit.compiler.pipeline import compile_unit
+    from tilefit.compiler.pipeline import compile_steered
+    from tilefit.compiler.steering import Steering
 
+    steering = Steering(resolve_target(request.target, {}, request.precise))
     with compiling():
-        return compile_unit(unit, target, observer)
+        return compile_steered(unit, target, observer, steering).contents

@@ -8,16 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilefit.artifact.choices import Choice
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.backends.binary import Binary
 from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
+from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.observer import Observer
+from tilefit.compiler.steering import Steering
 from tilefit.errors import Error, InternalError, quote
 from tilefit.ir import index as ix
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import F64
 from tilefit.ir.graph import Graph, Requirement, Tensor
-from tilefit.ir.kernel import Kernel
 from tilefit.ir.printer import format_kernel
 from tilefit.ir.program import Dispatch, Launch, Program, Signature
 from tilefit.ir.scalar import Scalar
@@ -25,9 +27,10 @@ from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_kernel
 from tilefit.ir.workgroup import Exchange, MatrixProduct
 from tilefit.runtime import abi
+from tilefit.schedule.candidates import over
 from tilefit.schedule.gpu.legalize import legalize
 from tilefit.schedule.gpu.plan import GpuPlan
-from tilefit.schedule.gpu.planner import plans
+from tilefit.schedule.gpu.planner import ranked, withheld
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import BUFFER_ALIGNMENT, GpuTarget
 from tilefit.version import __version__
@@ -39,18 +42,27 @@ _SMALLER = 0.85  # after a plan's binary is over, the next must promise this sha
 
 class _Job:
     def __init__(
-        self, name: str, nest: Nest, index_bits: int, target: GpuTarget, observer: Observer
+        self,
+        name: str,
+        nest: Nest,
+        index_bits: int,
+        target: GpuTarget,
+        observer: Observer,
+        steering: Steering,
     ) -> None:
-        self._name, self._index_bits, self._target = name, index_bits, target
-        self._dump: Callable[[str, Callable[[], str]], None] = lambda suffix, text: observer.dump(
-            f"kernels/{name}.{suffix}", text
-        )
-        self._plans = plans(nest, target)
-        self._start(next(self._plans))
+        self.nest, self._name, self._index_bits, self._target = nest, name, index_bits, target
+        self._observer = observer
+        assert isinstance(steering.chip, GpuTarget)
+        self._chip = steering.chip
+        self.chooser = Chooser(ranked(nest, target), steering.tuned(nest))
+        self._start()
 
-    def _start(self, plan: GpuPlan) -> None:
-        self._plan = plan
-        self.kernel = legalize(plan.kernel(self._name), self._target, self._index_bits)
+    def _dump(self, suffix: str, text: Callable[[], str]) -> None:
+        self._observer.dump(f"kernels/{self._name}.{suffix}", text)
+
+    def _start(self) -> None:
+        kernel = self.chooser.current.plan.kernel(self._name)
+        self.kernel = legalize(kernel, self._target, self._index_bits)
         self._dump("txt", partial(format_kernel, self.kernel))
         verify_kernel(self.kernel)
         backend = f"tilefit.backends.{_BACKENDS[self._target.backend]}.codegen"
@@ -59,44 +71,31 @@ class _Job:
         )
 
     def finish(self) -> None:
+        """Spills are kept only where no plan is left."""
+        target = self._target
         while True:
             binary = self.binary = self._wait()
-            if binary.shared_bytes > self._target.shared_limit:
+            if binary.shared_bytes > target.shared_limit:
                 raise InternalError(f"{self._name} has more shared memory than its plan declared")
-            problem = self._over_limit(binary)
-            if problem is None and not binary.spill_bytes:
-                return
-            following = self._smaller_plan()
-            if following is not None:
-                self._start(following)
-            elif problem is None:
-                return
-            else:
-                raise problem
-
-    def _over_limit(self, binary: Binary) -> OverLimitError | None:
-        for limit, unit, figure in (
-            ("registers", "registers", binary.registers),
-            ("stack", "bytes of stack", binary.stack_bytes),
-        ):
-            allowed = self._target.limits[limit]
-            if figure and allowed is not None and figure > allowed:
-                return OverLimitError.of(
-                    f"kernel {self._name}", f"{figure} {unit}", limit, allowed, figure
-                )
-        return None
-
-    def _smaller_plan(self) -> GpuPlan | None:
-        last = None
-        for last in self._plans:
-            if last.registers <= self._plan.registers * _SMALLER:
+            barred = over("registers", binary.registers, target.register_limit)
+            barred += over("stack", binary.stack_bytes, target.stack_limit)
+            excess = barred + over("spills", binary.spill_bytes, 0)
+            if not excess or not self.chooser.drop(excess, self._is_smaller):
                 break
-        return last
+            self._start()
+        for budget, need, limit in barred:
+            amount = f"{need} {'bytes of stack' if budget == 'stack' else budget}"
+            raise OverLimitError.of(f"kernel {self._name}", amount, budget, limit, need)
+
+    def _is_smaller(self, plan: GpuPlan) -> bool:
+        return plan.registers <= self.chooser.current.plan.registers * _SMALLER
+
+    def choice(self) -> Choice:
+        return self.chooser.choice(self._chip, withheld(self.nest, self._target, self._chip))
 
 
-def _report(
-    kernel: Kernel, binary: Binary, launches: list[Launch], target: GpuTarget
-) -> KernelReport:
+def _report(job: _Job, launches: list[Launch], target: GpuTarget) -> KernelReport:
+    kernel, binary = job.kernel, job.binary
     products = find(MatrixProduct, *kernel.roots)
     spans = (2 * exchange.bits for exchange in find(Exchange, *kernel.roots))
     return KernelReport(
@@ -110,6 +109,7 @@ def _report(
         registers=binary.registers,
         spill_bytes=binary.spill_bytes,
         workgroup=binary.workgroup,
+        tuned=job.chooser.is_tuned,
         subgroup=target.subgroup if products else max(spans, default=1),
         matrix=products[0].instruction.name if products else None,
         features=binary.features,
@@ -122,8 +122,8 @@ def _report(
 class GpuBuild(Build):
     alignment = BUFFER_ALIGNMENT
 
-    def __init__(self, target: GpuTarget, observer: Observer) -> None:
-        self._target, self._observer = target, observer
+    def __init__(self, target: GpuTarget, observer: Observer, steering: Steering) -> None:
+        self._target, self._observer, self._steering = target, observer, steering
         self._jobs: dict[tuple[Nest, int], _Job] = {}
 
     def _is_paged(self, tensor: Tensor) -> bool:
@@ -138,7 +138,7 @@ class GpuBuild(Build):
         key = nest.with_pages(list(map(self._is_paged, tensors))), 64 if large else 32
         if key not in self._jobs:
             name = f"{nest.family}_{len(self._jobs)}"
-            self._jobs[key] = _Job(name, *key, self._target, self._observer)
+            self._jobs[key] = _Job(name, *key, self._target, self._observer, self._steering)
         return self._jobs[key]
 
     def requirements(self, graph: Graph) -> list[Requirement]:
@@ -169,7 +169,7 @@ class GpuBuild(Build):
         target, jobs, launches = self._target, self._jobs.values(), launches_by_kernel(programs)
         if "f64" not in target.features:
             self._warn_of_f64()
-        reports = [_report(j.kernel, j.binary, launches[j.kernel.name], target) for j in jobs]
+        reports = [_report(j, launches[j.kernel.name], target) for j in jobs]
         header = Header(
             producer=f"tilefit {__version__}",
             target=target.name,

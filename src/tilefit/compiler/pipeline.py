@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
+from tilefit.artifact.choices import Choices
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.notes import encode_note
 from tilefit.compiler.build import Build, Job, OverLimitError
@@ -17,6 +18,7 @@ from tilefit.compiler.dataflow import dataflow
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.passes import FUSION_LIMITS, graph_passes
 from tilefit.compiler.scheduled import Scheduled, Step
+from tilefit.compiler.steering import Steering
 from tilefit.errors import working_on
 from tilefit.export.model import model_of
 from tilefit.ir.control import Unit
@@ -42,33 +44,65 @@ def optimize(
     return graph
 
 
-def compile_unit(unit: Unit, target: Target, observer: Observer) -> Contents:
+class Compiled(NamedTuple):
+    contents: Contents
+    graphs: list[Scheduled]
+
+    @property
+    def first_steps(self) -> dict[Job, Step]:
+        return _first_steps(self.graphs)
+
+
+def compile_steered(unit: Unit, target: Target, observer: Observer, steering: Steering) -> Compiled:
     """Where no plan makes a kernel fit, less is fused into it."""
+    problem = None
     for most_fused in FUSION_LIMITS[:-1]:
-        with suppress(OverLimitError):
-            return _compile(unit, target, observer, most_fused)
-    return _compile(unit, target, observer, FUSION_LIMITS[-1])
+        try:
+            return _compile(unit, target, observer, steering, most_fused, problem)
+        except OverLimitError as error:
+            problem = problem or str(error)
+    return _compile(unit, target, observer, steering, FUSION_LIMITS[-1], problem)
 
 
-def _new_build(target: Target, observer: Observer) -> Build:
+def compile_unit(unit: Unit, target: Target, observer: Observer) -> Contents:
+    return compile_steered(unit, target, observer, Steering(target)).contents
+
+
+def compile_optimized(
+    graphs: list[Graph], target: Target, steering: Steering | None = None
+) -> Contents:
+    """A module of these graphs just as they are, with no function that calls them."""
+    return _compile(Unit([], graphs), target, Observer(), steering or Steering(target)).contents
+
+
+def _new_build(target: Target, observer: Observer, steering: Steering) -> Build:
     """Only the schedules that are needed are imported."""
     if isinstance(target, CpuTarget):
         from tilefit.compiler.cpu import CpuBuild
 
-        return CpuBuild(target, observer)
+        return CpuBuild(target, observer, steering)
     from tilefit.compiler.gpu import GpuBuild
 
-    return GpuBuild(target, observer)
+    return GpuBuild(target, observer, steering)
 
 
-def compile_optimized(graphs: list[Graph], target: Target) -> Contents:
-    """A module of these graphs just as they are, with no function that calls them."""
-    return _compile(Unit([], graphs), target, Observer(), None)
+def _first_steps(graphs: list[Scheduled]) -> dict[Job, Step]:
+    steps: dict[Job, Step] = {}
+    for step in (step for each in graphs for step in each.steps):
+        steps.setdefault(step.job, step)
+    return steps
 
 
-def _compile(unit: Unit, target: Target, observer: Observer, most_fused: int | None) -> Contents:
+def _compile(
+    unit: Unit,
+    target: Target,
+    observer: Observer,
+    steering: Steering,
+    most_fused: int | None = None,
+    less_fused: str | None = None,
+) -> Compiled:
     observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
-    build = _new_build(target, observer)
+    build = _new_build(target, observer, steering)
     build.check(unit)
     weights, scheduled = Weights(build.alignment), []
     for number, graph in enumerate(unit.graphs):
@@ -79,17 +113,18 @@ def _compile(unit: Unit, target: Target, observer: Observer, most_fused: int | N
         scheduled.append(Scheduled(graph, build, weights, part))
     observer.progress("Packing weights", 0.7)
     packed = _gather(weights)
-    first_steps: dict[Job, Step] = {}
-    for step in (step for each in scheduled for step in each.steps):
-        first_steps.setdefault(step.job, step)
+    first_steps = _first_steps(scheduled)
     models = {job.kernel.name: model_of(step.node) for job, step in first_steps.items()}
+    choices: Choices = {"kernels": {}, "less_fused": less_fused}
     for number, (job, step) in enumerate(first_steps.items()):
         observer.progress("Generating code", 0.8 + 0.2 * number / len(first_steps))
         with working_on(step.node.origins):
             job.finish()
+            choices["kernels"][job.kernel.name] = job.choice()
     contents = build.package(unit, [each.program() for each in scheduled], packed)
-    notes = {"dataflow": dataflow(unit, scheduled), "models": models}
-    return replace(contents, notes={topic: encode_note(note) for topic, note in notes.items()})
+    notes = {"choices": choices, "dataflow": dataflow(unit, scheduled), "models": models}
+    encoded = {topic: encode_note(note) for topic, note in notes.items()}
+    return Compiled(replace(contents, notes=encoded), scheduled)
 
 
 def _gather(weights: Weights) -> memoryview:

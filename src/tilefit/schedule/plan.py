@@ -39,6 +39,11 @@ class Plan(ABC, Generic[Builder]):
     @abstractmethod
     def describe(self) -> str: ...
 
+    @property
+    def label(self) -> str:
+        """Plans of one nest and target that have the same label are the same."""
+        return self.describe() + " (fallback)" * self.is_fallback
+
     @abstractmethod
     def cycles(self) -> Index:
         """Roughly how long one thread would take."""

@@ -19,9 +19,10 @@ from tilefit.ir.reduction import Reduce, softmax_shift
 from tilefit.ir.scalar import Scalar, apply, const, select
 from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, less
+from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu import tiles
 from tilefit.schedule.cpu.one_query import OneQuery, suits_one_query
-from tilefit.schedule.cpu.plan import CpuPlan
+from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.register_tile import add_products
 from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
@@ -33,6 +34,7 @@ from tilefit.transforms.attention import Attention
 
 _SCORE_BYTES = 24 * 1024  # of a block, which stays in the first cache
 _FEWEST_KEYS = 96  # in a block, since each block loads and stores all the sums
+_VECTORS = range(1, 5)  # of queries, in a task
 _NARROW_HEIGHT = 8  # of a tile that is one vector wide
 
 
@@ -260,26 +262,28 @@ class _Queries:
             self.lanes.write(substitute(nest.store, at), body, vector.bounds)
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     found, lanes = Attention.of(nest.body, nest.axes), target.lanes(F32)
     batch, queries, keys, head, columns = (max(size, 1) for size in found.sizes)
 
-    def best(count: int, vectors: int, depth: int) -> tuple[float, int]:
-        heights = tiles.fitting_heights(vectors, target)
+    def best(count: int, vectors: int, depth: int, heights: Sequence[int]) -> tuple[float, int]:
         return min((ceil_div(count, h) * tiles.tile_cycles(h, vectors, depth), h) for h in heights)
 
-    def planned(vectors: int) -> tuple[float, AttentionPlan]:
-        block = max(_SCORE_BYTES // (vectors * lanes * F32.size), _FEWEST_KEYS)
-        (scoring, tall), (weighing, wide) = best(keys, vectors, head), best(columns, vectors, keys)
-        whole, rest = divmod(ceil_div(queries, lanes), vectors)
-        narrow = best(keys, 1, head)[0] + best(columns, 1, keys)[0]
-        cycles = (whole * (scoring + weighing) + rest * narrow) * tiles.imbalance(
-            batch * (whole + bool(rest))
-        )
-        return cycles, AttentionPlan(
-            nest, found, lanes, vectors, (tall, wide), block // tall * tall
-        )
+    one_wide = tiles.fitting_heights(1, target)
+    narrow = best(keys, 1, head, one_wide)[0] + best(columns, 1, keys, one_wide)[0]
 
-    for _, plan in sorted(map(planned, range(1, 5)), key=lambda pair: pair[0]):
-        yield plan
-    yield AttentionPlan(nest, found, 1, 1, (1, 1), _FEWEST_KEYS)
+    def planned(vectors: int, heights: Sequence[int]) -> CpuCandidate:
+        block = max(_SCORE_BYTES // (vectors * lanes * F32.size), _FEWEST_KEYS)
+        scoring, tall = best(keys, vectors, head, heights)
+        weighing, wide = best(columns, vectors, keys, heights)
+        whole, rest = divmod(ceil_div(queries, lanes), vectors)
+        cycles = batch * (whole * (scoring + weighing) + rest * narrow)
+        cycles *= tiles.imbalance(batch * (whole + bool(rest)))
+        plan = AttentionPlan(nest, found, lanes, vectors, (tall, wide), block // tall * tall)
+        excess = tiles.register_excess(max(tall, wide), vectors, target)
+        return Candidate(plan, "register tiles", cycles, excess)
+
+    fitting = [planned(n, tiles.fitting_heights(n, target)) for n in _VECTORS]
+    spilling = [each for n in _VECTORS if (each := planned(n, tiles.HEIGHTS)).excess]
+    yield from sorted([*fitting, *spilling], key=lambda each: each.cycles or 0)
+    yield Candidate(AttentionPlan(nest, found, 1, 1, (1, 1), _FEWEST_KEYS), PLAIN)

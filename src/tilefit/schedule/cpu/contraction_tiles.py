@@ -2,53 +2,97 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 
 from tilefit.ir.address import volume
 from tilefit.ir.index import ceildiv, estimate
+from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu import tiles, winograd_tiles
 from tilefit.schedule.cpu.contraction import ContractionPlan
 from tilefit.schedule.cpu.factors import Factors
 from tilefit.schedule.cpu.map import plain_plan
-from tilefit.schedule.cpu.plan import CpuPlan
+from tilefit.schedule.cpu.plan import CpuCandidate
 from tilefit.schedule.cpu.sweep import op_cycles
+from tilefit.schedule.cpu.winograd import WinogradPlan
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import even_part, round_up
+from tilefit.schedule.rounding import ceil_div, even_part, round_up
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.windows import sliding
 
 _MOST_STAGED_DEPTH = 512
+_TIER = "register tiles"
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
-    steps, factors = Factors.of(nest)
-    found, width = factors.found, nest.panel
-    assert width is not None
-    if not target.precise and (window := sliding(found)):
-        yield from winograd_tiles.candidates(nest, window, target)
-    total = found.total
-    sizes, lanes = tiles.Sizes.of(found), target.lanes(total.dtype)
-    if factors.is_decoded:
-        sizes = replace(sizes, decoding=(1 + op_cycles(found.rhs)) / lanes)
-    target = tiles.for_groups(target, factors.group)
-    depth = tiles.depth_block(sizes, width, target)
-    if factors.direct is None:
-        depth = min(depth, _MOST_STAGED_DEPTH)
-    *taps, inner = total.axes
-    segment = depth
-    if isinstance(inner.extent, int):
-        segment = even_part(inner.extent, depth)
-        segment = segment if segment == inner.extent else round_up(segment, lanes)
-    count = max(estimate(volume(taps) * ceildiv(inner.extent, segment)), 1)
-    segments = even_part(count, max(depth // segment, 1))
-    prefetch = sizes.depth * sizes.columns * sizes.element_bytes > target.l2_bytes // 4
-    cycles = partial(tiles.panel_cycles, sizes, vectors=width // lanes)
-    for height in sorted(tiles.fitting_heights(width // lanes, target), key=cycles):
-        work = cycles(height) * sizes.batch * sizes.columns / width
-        shape = tiles.task_shape(sizes, height, width, segment * segments, work, target)
-        yield ContractionPlan(
-            steps, factors, lanes, height, width, segment, segments, *shape, prefetch
+class _Direct:
+    """Makes the plans of the direct method."""
+
+    def __init__(self, nest: Nest, target: CpuTarget) -> None:
+        self.steps, self.factors = Factors.of(nest)
+        found = self.factors.found
+        assert nest.panel is not None
+        self.width, self.lanes = nest.panel, target.lanes(found.total.dtype)
+        self.vectors, self.sizes = self.width // self.lanes, tiles.Sizes.of(found)
+        if self.factors.is_decoded:
+            self.sizes = replace(self.sizes, decoding=(1 + op_cycles(found.rhs)) / self.lanes)
+        self.target = tiles.for_groups(target, self.factors.group)
+        self.depth = tiles.depth_block(self.sizes, self.width, target)
+        if self.factors.direct is None:
+            self.depth = min(self.depth, _MOST_STAGED_DEPTH)
+
+    def _panel_cycles(self, height: int) -> float:
+        return tiles.panel_cycles(self.sizes, height, self.vectors) * self.sizes.batch
+
+    def cycles(self, height: int) -> float:
+        return self._panel_cycles(height) * ceil_div(self.sizes.columns, self.width)
+
+    def _segments(self, depth: int) -> tuple[int, int]:
+        *taps, inner = self.factors.found.total.axes
+        segment = depth
+        if isinstance(inner.extent, int):
+            segment = even_part(inner.extent, depth)
+            segment = segment if segment == inner.extent else round_up(segment, self.lanes)
+        count = max(estimate(volume(taps) * ceildiv(inner.extent, segment)), 1)
+        return segment, even_part(count, max(depth // segment, 1))
+
+    def plan(self, height: int, depth: int) -> ContractionPlan:
+        sizes, width, (segment, segments) = self.sizes, self.width, self._segments(depth)
+        work = self._panel_cycles(height) * sizes.columns / width
+        shape = tiles.task_shape(sizes, height, width, segment * segments, work, self.target)
+        prefetch = sizes.depth * sizes.columns * sizes.element_bytes > self.target.l2_bytes // 4
+        blocks = segment, segments, *shape
+        return ContractionPlan(
+            self.steps, self.factors, self.lanes, height, width, *blocks, prefetch
         )
-    yield plain_plan(nest)
+
+    def candidate(self, plan: ContractionPlan) -> CpuCandidate:
+        excess = tiles.register_excess(plan.height, self.vectors, self.target)
+        return Candidate(plan, _TIER, self.cycles(plan.height), excess)
+
+
+def _winograd(nest: Nest, direct: _Direct, target: CpuTarget) -> Iterator[CpuCandidate]:
+    if not target.precise and (window := sliding(direct.factors.found)):
+        for cycles, plan in winograd_tiles.ranked(nest, window, target):
+            yield Candidate(plan, _TIER, cycles)
+
+
+def _best_of_each_size(ranked: Iterable[CpuCandidate], target: CpuTarget) -> Iterator[CpuCandidate]:
+    """The others have much the same stack frame, so they would fare no better."""
+    settled: set[int] = set()
+    for each in ranked:
+        assert isinstance(each.plan, WinogradPlan)
+        if (size := each.plan.filters[0].size) not in settled:
+            yield each
+            if each.plan.scratch_bytes <= target.scratch_limit:
+                settled.add(size)
+
+
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
+    direct = _Direct(nest, target)
+    winograd = deque(_best_of_each_size(_winograd(nest, direct, target), target))
+    for height in sorted(tiles.HEIGHTS, key=direct.cycles):
+        while winograd and (winograd[0].cycles or 0) < direct.cycles(height):
+            yield winograd.popleft()
+        yield direct.candidate(direct.plan(height, direct.depth))
+    yield Candidate(plain_plan(nest), PLAIN)

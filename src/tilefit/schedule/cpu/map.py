@@ -19,7 +19,8 @@ from tilefit.ir.scalar import Bound, Checked, Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, start_state
 from tilefit.schedule.builder import KernelBuilder, holds
-from tilefit.schedule.cpu.plan import CpuPlan
+from tilefit.schedule.candidates import PLAIN, Candidate
+from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.sweep import (
     Vector,
     lane_count,
@@ -57,7 +58,8 @@ class MapPlan(CpuPlan):
 
     def describe(self) -> str:
         tile = f"{self.height}x{self.unroll * self.lanes}"
-        return f"map: tiles of {tile}, tasks of {self.rows * self.height}x{self.chunk}"
+        text = f"map: tiles of {tile}, tasks of {self.rows * self.height}x{self.chunk}"
+        return text + ", unrolled" * (self.taps > 1 and bool(self.nest.reductions))
 
     def cycles(self) -> Index:
         return nest_cycles(self.nest, self.lanes)
@@ -162,12 +164,15 @@ def plain_plan(nest: Nest) -> MapPlan:
     return MapPlan(nest, vector, _NO_AXIS, 1, 1, 256, 1, 1)
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     if nest.axes:
         best = _vector_plan(nest, lane_count(nest, target))
-        yield best
-        yield replace(best, unroll=1, taps=1, height=1)
-    yield plain_plan(nest)
+        if nest.reductions:
+            yield Candidate(best, "unrolled vectors")
+        yield Candidate(
+            replace(best, unroll=1, taps=1, height=1) if nest.reductions else best, "vectors"
+        )
+    yield Candidate(plain_plan(nest), PLAIN)
 
 
 def _vector_plan(nest: Nest, lanes: int) -> MapPlan:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.term import substitute
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.cpu.plan import CpuPlan
+from tilefit.schedule.candidates import PLAIN, Candidate
+from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.sweep import Vector, lane_count, nest_cycles, sweep
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.vectorize import Lanes
@@ -45,7 +46,7 @@ class OrderedPlan(CpuPlan):
             sweep(lanes, inner.extent, 1, step, (chunk, _CHUNK))
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     if nest.axes[-1].extent != 1:
-        yield OrderedPlan(nest, lane_count(nest, target))
-    yield OrderedPlan(nest, 1)
+        yield Candidate(OrderedPlan(nest, lane_count(nest, target)), "vectors")
+    yield Candidate(OrderedPlan(nest, 1), PLAIN)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from tilefit.ir.kernel import Kernel
 from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.plan import Plan
 
 
 class CpuPlan(Plan[KernelBuilder]):
     def kernel(self, name: str) -> Kernel:
         return self.build(name, KernelBuilder())
+
+
+CpuCandidate: TypeAlias = Candidate[CpuPlan]

@@ -15,7 +15,8 @@ from tilefit.ir.scalar import Apply, Scalar, is_costly, within
 from tilefit.ir.term import Term, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.cpu.plan import CpuPlan
+from tilefit.schedule.candidates import PLAIN, Candidate
+from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.sweep import (
     Vector,
     lane_count,
@@ -124,8 +125,8 @@ class RowPlan(CpuPlan):
         return across_lanes(lanes.builder, total, states[0])[total.pick]
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     lanes = lane_count(nest, target)
-    yield RowPlan(nest, lanes, 4)
-    yield RowPlan(nest, lanes, 1)
-    yield RowPlan(nest, 1, 1)
+    yield Candidate(RowPlan(nest, lanes, 4), "unrolled vectors")
+    yield Candidate(RowPlan(nest, lanes, 1), "vectors")
+    yield Candidate(RowPlan(nest, 1, 1), PLAIN)

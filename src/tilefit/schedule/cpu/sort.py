@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from tilefit.ir.index import Index
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.cpu.plan import CpuPlan
+from tilefit.schedule.candidates import PLAIN, Candidate
+from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.heap import heap_sort
 from tilefit.schedule.nest import Nest
 from tilefit.targets.cpu import CpuTarget
@@ -26,5 +27,5 @@ class SortPlan(CpuPlan):
         heap_sort(builder, self.nest, *builder.parallel(self.nest.axes[0].extent))
 
 
-def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuPlan]:
-    yield SortPlan(nest)
+def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
+    yield Candidate(SortPlan(nest), PLAIN)

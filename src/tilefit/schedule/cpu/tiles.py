@@ -9,13 +9,15 @@ import math
 from dataclasses import dataclass, replace
 
 from tilefit.ir.address import points, volume
+from tilefit.schedule.candidates import Excess, over
 from tilefit.schedule.rounding import ceil_div, even_part
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.recognize import Contraction
 
+HEIGHTS = range(1, 9)  # of a tile, each of whose rows needs an address register
+
 _FMA_LATENCY = 4
 _TILE_OVERHEAD = 40  # setting up row pointers, and leaving the inner loop
-_MOST_ROWS = 8  # each needs an address register
 _OUTER_CACHE_BYTES_PER_CYCLE = 16
 _THREADS_TO_FEED = 4
 _TASK_OVERHEAD = 100
@@ -52,10 +54,18 @@ def imbalance(tasks: int) -> float:
     return sum(ceil_div(tasks, n) * n / tasks * share for n, share in ((2, 0.85), (8, 0.15)))
 
 
-def fitting_heights(vectors: int, target: CpuTarget) -> range:
-    """The tile heights that need no spill: accumulators, a row of the panel and a broadcast."""
-    spare = target.vector_registers - vectors - (1 if target.has_fma else 2)
-    return range(1, min(spare // vectors, _MOST_ROWS) + 1)
+def _registers(height: int, vectors: int, target: CpuTarget) -> int:
+    """The accumulators, a row of the panel and a broadcast."""
+    return height * vectors + vectors + (1 if target.has_fma else 2)
+
+
+def fitting_heights(vectors: int, target: CpuTarget) -> list[int]:
+    """The tile heights that need no spill."""
+    return [h for h in HEIGHTS if _registers(h, vectors, target) <= target.vector_registers]
+
+
+def register_excess(height: int, vectors: int, target: CpuTarget) -> tuple[Excess, ...]:
+    return over("vector registers", _registers(height, vectors, target), target.vector_registers)
 
 
 def tile_cycles(height: int, vectors: int, depth: int) -> float:

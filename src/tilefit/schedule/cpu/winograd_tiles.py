@@ -1,10 +1,11 @@
-"""Chooses Winograd's patch size and blocks, or else the direct method, by a count of cycles."""
+"""Ranks Winograd's patch sizes and blocks by a count of cycles."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from itertools import product
+from operator import itemgetter
 
 from tilefit.ir.address import points
 from tilefit.ir.dtypes import F32
@@ -83,16 +84,10 @@ def _plans(nest: Nest, window: Sliding, width: int, target: CpuTarget) -> Iterat
             yield WinogradPlan(nest, window, filters, lanes, height, width, *blocking)
 
 
-def candidates(nest: Nest, window: Sliding, target: CpuTarget) -> Iterator[WinogradPlan]:
+def ranked(nest: Nest, window: Sliding, target: CpuTarget) -> list[tuple[float, WinogradPlan]]:
+    """Its cycles count for more than the direct method's, since it also rounds more."""
     width, sizes = nest.panel, tiles.Sizes.of(window.found)
     assert width is not None
-    vectors = width // target.lanes(F32)
-    direct = min(
-        tiles.panel_cycles(sizes, h, vectors) for h in tiles.fitting_heights(vectors, target)
-    )
-    direct *= sizes.batch * ceil_div(sizes.columns, width)
     plans = _plans(nest, window, width, target)
-    fitting = (plan for plan in plans if plan.scratch_bytes <= target.scratch_limit)
-    best = min(fitting, key=lambda plan: _cycles(plan, sizes), default=None)
-    if best is not None and _cycles(best, sizes) < direct * _WORTH_THE_ERROR:
-        yield best
+    costed = ((_cycles(plan, sizes) / _WORTH_THE_ERROR, plan) for plan in plans)
+    return sorted(costed, key=itemgetter(0))

@@ -18,7 +18,14 @@ from tilefit.ir.scalar import cast
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.gpu.cost import Rounds, launch_cycles, least_cycles, moved_bytes, planned_size
 from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
-from tilefit.schedule.gpu.plan import BASE_REGISTERS, GpuPlan, Variants, Workgroup, most_threads
+from tilefit.schedule.gpu.plan import (
+    BASE_REGISTERS,
+    GpuPlan,
+    Tier,
+    Variants,
+    Workgroup,
+    most_threads,
+)
 from tilefit.schedule.gpu.product import RegisterTiling, Step, Tiling, Totals
 from tilefit.schedule.gpu.staging import Pipeline, Staging
 from tilefit.schedule.gpu.tiles import Factor
@@ -62,6 +69,10 @@ class _TiledPlan(GpuPlan):
     @property
     def threads(self) -> int:
         return self.tiling.threads
+
+    @property
+    def subgroup(self) -> int:
+        return self.target.subgroup if self.problem.arithmetic.instruction else 1
 
     def _launch_cycles(self, steps: Rounds) -> int:
         groups, stores = _groups_and_stores(self.nest, self.problem, self.tiling)
@@ -211,12 +222,13 @@ def _staged(nest: Nest, target: GpuTarget, problem: _Problem) -> Iterator[Varian
         yield Variants(least_cycles(target, groups, steps, stores), variants(tiling))
 
 
-def tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterator[GpuPlan | Variants]]:
+def tiers(nest: Nest, target: GpuTarget) -> Iterator[Tier]:
     problems = _problems(nest, target)
     for problem in problems:
-        yield _staged(nest, target, problem)
-    yield (
+        yield Tier(problem.arithmetic.name, _staged(nest, target, problem))
+    direct = (
         DirectPlan(nest, target, problems[-1], tiling)
         for tiling in _tilings(problems[-1], target)
         if isinstance(tiling, RegisterTiling) and max(tiling.each) <= 4
     )
+    yield Tier("not staged", direct)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tilefit.ir.address import volume
 from tilefit.ir.index import Axis, estimate
+from tilefit.schedule.candidates import Excess, over
 from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
 
@@ -39,12 +40,12 @@ class Footprint(NamedTuple):
     shared_bytes: int
     registers: int
 
-    def fits(self, target: GpuTarget) -> bool:
+    def excess(self, target: GpuTarget) -> tuple[Excess, ...]:
         return (
-            self.threads <= target.thread_limit
-            and self.shared_bytes <= target.shared_limit
-            and self.registers <= target.register_limit
-            and self.registers * self.threads <= target.machine.registers
+            over("shared", self.shared_bytes, target.shared_limit)
+            + over("registers", self.registers, target.register_limit)
+            + over("threads", self.threads, target.thread_limit)
+            + over("register file", self.registers * self.threads, target.machine.registers)
         )
 
     def occupancy(self, target: GpuTarget) -> int:

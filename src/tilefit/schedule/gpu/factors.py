@@ -50,6 +50,10 @@ class Arithmetic:
     factors: tuple[Factor, ...]
     instruction: MatrixInstruction | None
 
+    @property
+    def name(self) -> str:
+        return "matrix instructions" if self.instruction else "multiply-adds"
+
     def tilings(self, rows: int, columns: int, threads: int, target: GpuTarget) -> Iterator[Tiling]:
         if self.instruction:
             return matrix_tilings(rows, columns, threads, self.instruction, target)

@@ -26,6 +26,7 @@ from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
 from tilefit.schedule.gpu.plan import (
     BASE_REGISTERS,
     GpuPlan,
+    Tier,
     Workgroup,
     most_threads,
     usable_subgroup,
@@ -66,6 +67,10 @@ class FlashPlan(AttentionPlan):
     @property
     def threads(self) -> int:
         return self.scoring.threads
+
+    @property
+    def subgroup(self) -> int:
+        return self.target.subgroup if self.arithmetic.instruction else self._teams.least_subgroup
 
     @cached_property
     def _teams(self) -> Teams:
@@ -126,7 +131,7 @@ class FlashPlan(AttentionPlan):
         tile = f"{self.scoring.rows} queries x {self.scoring.columns} keys"
         steps = f"{self.weighing.columns} columns, steps of {self.depths[0]} and {self.depths[1]}"
         work = f"{self._stagings[1].describe()}, {self.weighing.describe()}"
-        return f"attention: {tile}, {steps}, {work}"
+        return f"attention: {tile}, {steps}, {work}" + ", queries kept" * self.keeps_queries
 
     def cycles(self) -> int:
         target, (_, _, keys, head, _), block = self.target, self.found.sizes, self.scoring.columns
@@ -226,7 +231,7 @@ class FlashPlan(AttentionPlan):
         self._publish(group, (factor,))
 
 
-def tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterator[GpuPlan]]:
+def tiers(nest: Nest, target: GpuTarget) -> Iterator[Tier]:
     found = Attention.of(nest.body, nest.axes)
     factors = (
         Factor(found.query, found.rows, found.dot.axes),
@@ -234,7 +239,7 @@ def tiers(nest: Nest, target: GpuTarget) -> Iterator[Iterator[GpuPlan]]:
         Factor(found.value, found.columns, found.keys),
     )
     for arithmetic in arithmetics(factors, target):
-        yield _candidates(nest, target, found, arithmetic)
+        yield Tier(arithmetic.name, _candidates(nest, target, found, arithmetic))
 
 
 def _candidates(

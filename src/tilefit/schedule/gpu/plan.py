@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.workgroup import Barrier
 from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.gpu.cost import Footprint
 from tilefit.schedule.gpu.vectors import ThreadLanes, powers_of_two
 from tilefit.schedule.plan import Plan
@@ -58,6 +59,11 @@ class GpuPlan(Plan[Workgroup]):
         """A guess for each thread. Only the binary can tell."""
         return BASE_REGISTERS
 
+    @property
+    def subgroup(self) -> int:
+        """The size of the subgroups that it relies on."""
+        return 1
+
     @cached_property
     def footprint(self) -> Footprint:
         return Footprint(self.threads, self.scratch_bytes, self.registers)
@@ -71,8 +77,16 @@ class GpuPlan(Plan[Workgroup]):
         return self.build(name, group, group.thread_axis)
 
 
+GpuCandidate: TypeAlias = Candidate[GpuPlan]
+
+
 class Variants(NamedTuple):
     """Plans that need not be made while another is known to take fewer than `least_cycles`."""
 
     least_cycles: int
     plans: Iterable[GpuPlan]
+
+
+class Tier(NamedTuple):
+    name: str
+    plans: Iterable[GpuPlan | Variants]

@@ -76,6 +76,10 @@ class Teams:
         return min(max(self.subgroup // self.stride, 1), self.span)
 
     @property
+    def least_subgroup(self) -> int:
+        return self._reach * self.stride if self._reach > 1 else 1
+
+    @property
     def _parts(self) -> int:
         return self.span // self._reach
 

@@ -50,6 +50,10 @@ class RowPlan(GpuPlan):
         return self.teams.threads
 
     @property
+    def subgroup(self) -> int:
+        return self.teams.least_subgroup
+
+    @property
     def registers(self) -> int:
         return BASE_REGISTERS + self.width * (2 + _WRITTEN_OUT) * (not self.stands_in)
 

@@ -37,6 +37,10 @@ class StreamedPlan(AttentionPlan):
         return self.teams.threads
 
     @property
+    def subgroup(self) -> int:
+        return self.teams.least_subgroup
+
+    @property
     def registers(self) -> int:
         return BASE_REGISTERS + 2 * (self.own - 1)
 

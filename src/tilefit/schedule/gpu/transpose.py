@@ -11,7 +11,7 @@ from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.scalar import Apply, Scalar, Within, cast
 from tilefit.ir.term import rewrite, substitute, walk
 from tilefit.schedule.gpu.cost import BARRIER_LATENCY, Rounds, launch_cycles, moved_bytes
-from tilefit.schedule.gpu.plan import GpuPlan, Workgroup, most_threads
+from tilefit.schedule.gpu.plan import GpuPlan, Tier, Workgroup, most_threads
 from tilefit.schedule.gpu.reducing import word_type
 from tilefit.schedule.gpu.vectors import main_read
 from tilefit.schedule.nest import Nest
@@ -21,6 +21,7 @@ from tilefit.targets.gpu import GpuTarget
 _SHORTEST_RUN = 8
 _MOST_STAGED = 4
 _MOST_STEPS = 8
+_SIDES = (32, 16, 8)
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class TransposePlan(GpuPlan):
             lanes.write(substitute(self.nest.store, at), substitute(body, at))
 
 
-def candidates(nest: Nest, target: GpuTarget) -> Iterator[TransposePlan]:
+def tiers(nest: Nest, target: GpuTarget) -> Iterator[Tier]:
     if nest.reductions or len(nest.axes) < 2:
         return
     runs: dict[Scalar, tuple[Axis, ...]] = {}
@@ -101,9 +102,11 @@ def candidates(nest: Nest, target: GpuTarget) -> Iterator[TransposePlan]:
     write_axes = nest.axes[max(map(nest.axes.index, read_axes)) + 1 :]
     # Only the largest tile is free of bank conflicts. Others serve short runs and small budgets.
     shorter = min(points(read_axes), points(write_axes))
-    for side in (32, 16, 8):
+    plans = []
+    for side in _SIDES:
         plan = TransposePlan(nest, target, crosswise, read_axes, write_axes, side)
-        if side * side <= plan.threads * _MOST_STEPS and plan.footprint.fits(target):
-            yield plan
-            if side <= shorter:
-                return
+        if side * side <= plan.threads * _MOST_STEPS:
+            plans.append(plan)
+        if side <= shorter or side == _SIDES[-1]:
+            yield Tier(f"shared tiles of {side} or more", plans)
+            plans = []

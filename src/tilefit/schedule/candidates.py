@@ -1,0 +1,31 @@
+"""What a planner says of each plan: how it ranks, and which budgets it is over."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from tilefit.schedule.plan import Plan
+
+AnyPlan = TypeVar("AnyPlan", bound=Plan[Any], covariant=True)
+PLAIN = "plain"  # the last tier
+
+
+class Excess(NamedTuple):
+    budget: str
+    need: int
+    limit: int
+
+
+def over(budget: str, need: int | None, limit: int) -> tuple[Excess, ...]:
+    return (Excess(budget, need, limit),) if need and need > limit else ()
+
+
+@dataclass(frozen=True)
+class Candidate(Generic[AnyPlan]):
+    """Any plan of one tier comes before those of the next. Within a tier, cycles decide."""
+
+    plan: AnyPlan
+    tier: str
+    cycles: float | None = None
+    excess: tuple[Excess, ...] = ()  # it fits if there is none
