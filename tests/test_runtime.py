@@ -14,8 +14,8 @@ from support import Net, assert_close
 
 import tilefit
 from tilefit.ir.index import Symbol, broadcast, maximum, minimum
+from tilefit.runtime.allowance import cpu_allowance
 from tilefit.runtime.formulas import Formulas, tuple_of
-from tilefit.runtime.host import cpu_allowance
 
 WEIGHTS = np.random.default_rng(0).standard_normal((96, 80)).astype(np.float32) / 10
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
-from tilefit.runtime import abi, devices
+from tilefit.runtime import abi, devices, system
 from tilefit.runtime.cpu import CpuModule
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def open_module(
     threads: int | None = None,
     keep_on_device: bool = False,
 ) -> CpuModule | GpuModule:
+    system.check_supported()
     header = contents.header
     if header.abi != abi.VERSION:
         raise Error(f"the module is from {header.producer}, which is too new; upgrade tilefit")

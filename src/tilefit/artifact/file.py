@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-import mmap
-import os
 import struct
 import zlib
 from pathlib import Path
 
 from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.contents import Contents, decode_header, encode_header
+from tilefit.artifact.mapping import read_file
 from tilefit.errors import Error, reason
 
 MAGIC = b"\x89TFIT\r\n\x1a"
@@ -58,22 +57,14 @@ def is_iree_module(data: memoryview) -> bool:
     return start[8:12] == b"IREE" or (start[:2] == b"PK" and start[30:39] == b"module.fb")
 
 
-def _map(path: Path) -> memoryview:
-    try:
-        with path.open("rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
-                raise Error(f"{path}: the file is empty")
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise Error(f"{path}: {reason(error)}") from None
-
-
 def read_module(path: Path, *, verify_weights: bool = False) -> Contents:
-    return decode_module(_map(path), path, verify_weights=verify_weights)
+    return decode_module(read_file(path), path, verify_weights=verify_weights)
 
 
 def decode_module(data: memoryview, path: Path | str, *, verify_weights: bool = False) -> Contents:
     """`data` must start at a page, since the weights are used in place. `path` is for messages."""
+    if not data:
+        raise Error(f"{path}: the file is empty")
     if is_iree_module(data):
         problem = "the file is a module that IREE compiled, which tilefit cannot run"
         raise Error(f"{path}: {problem}; compile its source with `tilefit iree compile`")

@@ -13,12 +13,13 @@ import struct
 import subprocess
 import sys
 import threading
+from collections import defaultdict
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal
 
 from tilefit.errors import InternalError
-from tilefit.runtime.host import cpu_allowance
+from tilefit.runtime.allowance import cpu_allowance
 
 _MOST_WORKERS = 8
 _LENGTH = struct.Struct("<Q")
@@ -74,13 +75,14 @@ def _exchange(process: subprocess.Popen[bytes], request: bytes) -> bytes:
     )
 
 
-_lock = threading.Lock()
-_by_process: dict[int, _Workers] = {}  # a forked child has none of its parent's threads
+# A forked child has none of its parent's threads, one of which may have held the lock.
+_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+_by_process: dict[int, _Workers] = {}
 
 
 def start() -> _Workers:
     """Start the workers if need be. They take a while to load LLVM, so call this early."""
-    with _lock:
+    with _locks[os.getpid()]:
         if os.getpid() not in _by_process:
             _by_process[os.getpid()] = _Workers()
         return _by_process[os.getpid()]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilefit.errors import Error, quote
-from tilefit.runtime import host
+from tilefit.runtime import host, system
 from tilefit.runtime.devices import open_device
 from tilefit.targets import Target, cpu, gpu
 from tilefit.targets.gpu import GpuTarget
@@ -52,6 +52,7 @@ def _named_target(name: str) -> Target:
 
 def resolve_target(name: str, limits: Mapping[str, int], precise: bool = False) -> Target:
     """A limit on something that the target does not have is met by every kernel."""
+    system.check_supported()
     target = _named_target(name)
     for key in limits:
         if key not in _LEAST:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -22,6 +23,10 @@ class _Entry(weakref.ref[Any]):
 _instances: dict[Hashable, _Entry] = {}
 _lock = threading.RLock()
 _bits = itertools.count()
+if hasattr(os, "register_at_fork"):  # or a thread that a child lacks could hold the lock
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def _forget(

@@ -19,7 +19,7 @@ MOST_THREADS = 256
 class Frame(IntEnum):
     """One call. The words of `FrameLayout` follow these."""
 
-    FAULT = 0  # a kernel leaves the address of an error message here
+    FAULT = 0  # the address of an error message; once it is set, no more work starts
     POOL = 1
     THREADS = 2
     WEIGHTS = 3

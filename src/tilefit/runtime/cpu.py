@@ -14,12 +14,15 @@ from tilefit.artifact.contents import Contents, Header
 from tilefit.errors import Error
 from tilefit.ir.control import Block, Call
 from tilefit.ir.dtypes import Array
+from tilefit.ir.index import total
 from tilefit.runtime import abi, host, system
 from tilefit.runtime.abi import Frame
+from tilefit.runtime.allowance import cpu_allowance
 from tilefit.runtime.arguments import as_array, shape_reader
 from tilefit.runtime.control import Run, prepare_function
 from tilefit.runtime.formulas import tuple_of
-from tilefit.runtime.pool import POOL
+from tilefit.runtime.interrupts import LONG_WORK, call_interruptibly
+from tilefit.runtime.pool import thread_pool
 from tilefit.runtime.results import LARGE_BYTES, Results
 from tilefit.runtime.sizes import checked_formulas
 from tilefit.runtime.system import address_of
@@ -51,7 +54,7 @@ class _Workspace:
         self.memory = system.allocate(threads * header.scratch_bytes + arena_bytes)
         words = max(abi.frame_layout(entry).arguments.stop for entry in header.entries)
         frame = self.frame = (ctypes.c_uint64 * words)()
-        frame[Frame.POOL] = POOL.address
+        frame[Frame.POOL] = thread_pool().address
         frame[Frame.THREADS] = threads
         frame[Frame.WEIGHTS] = address_of(machine.weights)
         frame[Frame.SCRATCH] = address_of(self.memory)
@@ -84,25 +87,28 @@ class _Machine:
 
 
 def _launcher(machine: _Machine, number: int) -> Callable[..., None]:
-    """It takes the arena's size, and then the frame's words: symbols, inputs and outputs."""
+    """It takes the arena's size, the amount of work, and the symbols, inputs and outputs."""
     header = machine.header
     entry = header.entries[number]
     native = _NATIVE(machine.code.address + header.symbols[abi.entry_name(number)])
     fill = struct.Struct(f"{abi.frame_layout(entry).outputs.stop - Frame.WORDS}Q").pack_into
+    pool = thread_pool()
     start, fault = 8 * Frame.WORDS, int(Frame.FAULT)
 
-    def launch(arena_bytes: int, words: Sequence[int]) -> None:
-        if POOL.threads < machine.threads:
-            POOL.grow(machine.threads, machine.code, header.symbols[abi.WORKER])
+    def launch(arena_bytes: int, work: int, words: Sequence[int]) -> None:
+        if pool.threads < machine.threads:
+            pool.grow(machine.threads, machine.code, header.symbols[abi.WORKER])
         workspace = machine.workspace(arena_bytes)
         frame = workspace.frame
         fill(frame, start, *words)
-        if machine.profile is None:
-            native(frame)
-        else:
+        if machine.profile is not None:
             log = machine.profile.new_log(number)
             frame[Frame.LOG] = address_of(log)
+        if work < LONG_WORK:
             native(frame)
+        else:
+            call_interruptibly(native, frame, machine)
+        if machine.profile is not None:
             frame[Frame.LOG] = 0
             machine.profile.add(number, log, machine.code.address, words[: len(entry.symbols)])
         if frame[fault]:
@@ -129,7 +135,8 @@ def _program(machine: _Machine, number: int) -> Run:
     arrays = [*(f"inputs[{n}]" for n in range(entry.input_count)), *outputs]
     words = [*map(value, entry.symbols), *(f"{address}({array})" for array in arrays)]
     launch = name_for(_launcher(machine, number))
-    formulas.lines.append(f"{launch}({value(entry.arena_bytes)}, {tuple_of(words)})")
+    work = total(each.launches * (each.operations + each.bytes) for each in entry.work)
+    formulas.lines.append(f"{launch}({value(entry.arena_bytes)}, {value(work)}, {tuple_of(words)})")
     return formulas.function(["inputs", "known"], tuple_of(outputs))
 
 
@@ -141,7 +148,7 @@ class CpuModule:
     def __init__(self, contents: Contents, threads: int | None) -> None:
         self.header = contents.header
         _check_runs_here(self.header)
-        self.threads = min(threads or host.cpu_allowance(), abi.MOST_THREADS)
+        self.threads = min(threads or cpu_allowance(), abi.MOST_THREADS)
         self._machine = _Machine(contents, self.threads)
         self.graph = cache(partial(_program, self._machine))
 

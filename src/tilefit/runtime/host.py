@@ -1,17 +1,16 @@
-"""The CPU that we run on: its instructions, and how much of it this process may use."""
+"""The CPU that we run on: its instructions and caches."""
 
 from __future__ import annotations
 
 import ctypes
-import math
-import os
 import platform
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from tilefit.errors import Error
+from tilefit.runtime.allowance import cpu_allowance as cpu_allowance
+from tilefit.runtime.allowance import read_setting
 from tilefit.runtime.system import Executable
 from tilefit.targets.cpu import KIB, TARGETS, CpuTarget
 
@@ -99,37 +98,11 @@ def with_own_caches(target: CpuTarget, root: Path = Path("/")) -> CpuTarget:
     """The target with this machine's caches, as far as the system tells them."""
     sizes = {}
     for folder in root.glob("sys/devices/system/cpu/cpu0/cache/index*"):
-        level, size = (_read(folder / name).strip().removesuffix("K") for name in ("level", "size"))
+        level, size = (
+            read_setting(folder / name).strip().removesuffix("K") for name in ("level", "size")
+        )
         if size.isdigit() and int(size):
             sizes[level] = int(size) * KIB
     return replace(
         target, l2_bytes=sizes.get("2", target.l2_bytes), l3_bytes=sizes.get("3", target.l3_bytes)
     )
-
-
-def _quotas(root: Path) -> Iterator[float]:
-    """The CPU quotas, in cores, of our control groups and those above them."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            numbers = " ".join(_read(folder / name) for name in files).split()
-            if len(numbers) == 2 and all(number.isdigit() for number in numbers):
-                yield int(numbers[0]) / int(numbers[1])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
-def cpu_allowance(root: Path = Path("/")) -> int:
-    """How many threads can run at once, given our affinity and a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(min([cores or 1, *map(math.floor, _quotas(root))]), 1)

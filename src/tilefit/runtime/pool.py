@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from tilefit.runtime import system
 from tilefit.runtime.abi import MOST_THREADS, Pool, Slot
 
 
-class _ThreadPool:
+class ThreadPool:
     def __init__(self) -> None:
         self.words = system.allocate(8 * (Pool.SLOTS + MOST_THREADS * Slot.WORDS)).view(np.uint64)
         self.address = system.address_of(self.words)
@@ -19,6 +20,7 @@ class _ThreadPool:
         self.words[Pool.CLOCK] = system.clock_function()
         self.reset()
         system.keep_forever(self.words)
+        os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
         """A forked child has none of the workers. It starts its own at its next call."""
@@ -41,5 +43,6 @@ class _ThreadPool:
                 self.threads = number + 1
 
 
-POOL = _ThreadPool()
-os.register_at_fork(after_in_child=POOL.reset)
+@cache
+def thread_pool() -> ThreadPool:
+    return ThreadPool()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, NoReturn
@@ -15,6 +16,7 @@ from tilefit.ir.index import Index, Shape, Symbol, evaluate
 from tilefit.ir.program import Entry
 from tilefit.ir.term import find
 from tilefit.runtime.formulas import Formulas, tuple_of
+from tilefit.runtime.system import check_memory
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -61,6 +63,7 @@ def _refuse(need: Requirement, values: Mapping[Symbol, int]) -> NoReturn:
 
 def new_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     try:
+        check_memory(math.prod(shape) * dtype.itemsize)
         return np.empty(shape, dtype)
-    except (MemoryError, ValueError):
+    except (Error, MemoryError, ValueError):
         raise Error(f"there is not enough memory for {type_text(shape, dtype)}") from None

@@ -12,14 +12,24 @@ import numpy as np
 
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
+from tilefit.runtime.allowance import memory_allowance
 
 _HUGE_PAGE = 2 << 20
+_SURELY_THERE = 64 << 20
+
+
+def check_supported() -> None:
+    if sys.platform != "linux":
+        names = {"win32": "Windows; use WSL 2", "darwin": "macOS; use a container"}
+        system = names.get(sys.platform, sys.platform)
+        raise Error(f"tilefit needs a Linux system, and this is {system}")
+    if sys.maxsize < 2**32 or sys.implementation.name != "cpython":
+        raise Error("tilefit needs a 64-bit CPython")
 
 
 @cache
 def _libc() -> ctypes.CDLL:
-    if sys.platform != "linux":
-        raise Error(f"modules run only on Linux, and this system is {sys.platform}")
+    check_supported()
     return ctypes.CDLL(None, use_errno=True)
 
 
@@ -32,8 +42,14 @@ def address_of(array: Array) -> int:
     return _word_at(id(array) + _OBJECT_HEADER).value
 
 
+def check_memory(size: int) -> None:
+    if size > _SURELY_THERE and size > (allowed := memory_allowance() or size):
+        raise Error(f"there is not enough memory for {size:,} bytes; the limit is {allowed:,}")
+
+
 def allocate(size: int) -> Array:
     """Zeroed, page-aligned bytes, which go back to the system with the array."""
+    check_memory(size)
     is_large = size >= _HUGE_PAGE
     length = max(size, 1) + (2 * _HUGE_PAGE if is_large else 0)
     try:

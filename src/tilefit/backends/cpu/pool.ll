@@ -6,6 +6,21 @@
 ; never waits for a worker that has not started. Taking a piece is what keeps a launch alive, so
 ; the launch is read only after that.
 
+; Some of a kernel's tasks, unless the call has met a fault or been interrupted.
+define hidden void @tilefit_run(ptr %arguments, i64 %first, i64 %stop, ptr %scratch, ptr %kernel) #0 {
+entry:
+  %frame = load ptr, ptr %arguments
+  %fault.at = getelementptr i64, ptr %frame, i64 $FRAME_FAULT
+  %fault = load atomic i64, ptr %fault.at monotonic, align 8
+  %goes.on = icmp eq i64 %fault, 0
+  br i1 %goes.on, label %run, label %skip
+run:
+  tail call void %kernel(ptr %arguments, i64 %first, i64 %stop, ptr %scratch)
+  ret void
+skip:
+  ret void
+}
+
 define hidden void @tilefit_take_work(ptr %pool, i64 %self) #0 {
 entry:
   %threads.at = getelementptr i64, ptr %pool, i64 $POOL_THREADS
@@ -53,7 +68,7 @@ run:
   %stop = udiv i64 %stop.scaled, %pieces
   %scratch.offset = mul i64 %self, %scratch.bytes
   %scratch.own = getelementptr i8, ptr %scratch, i64 %scratch.offset
-  call void %kernel(ptr %arguments, i64 %first, i64 %stop, ptr %scratch.own)
+  call void @tilefit_run(ptr %arguments, i64 %first, i64 %stop, ptr %scratch.own, ptr %kernel)
   %done.more = add i64 %done, 1
   br label %look
 leave:
@@ -160,9 +175,13 @@ entry:
   %scratch = load ptr, ptr %scratch.at
   %scratch.bytes.at = getelementptr i64, ptr %frame, i64 $FRAME_SCRATCH_BYTES
   %scratch.bytes = load i64, ptr %scratch.bytes.at
-  ; A piece is worth at least 4,096 cycles, and a thread gets at most 64 of them.
+  ; A piece is worth at least 4,096 cycles, and a thread gets at most 64 of them. But an interruption
+  ; waits for the pieces in hand, so a long launch has one for each 2^26 cycles.
   %worth = lshr i64 %cycles, 12
-  %most = shl i64 %allowed, 6
+  %usual = shl i64 %allowed, 6
+  %long = lshr i64 %cycles, 26
+  %brief = call i64 @llvm.smin.i64(i64 %long, i64 1048576)
+  %most = call i64 @llvm.smax.i64(i64 %usual, i64 %brief)
   %wanted = call i64 @llvm.smin.i64(i64 %worth, i64 %most)
   %pieces = call i64 @llvm.smin.i64(i64 %wanted, i64 %tasks)
   %threads = call i64 @llvm.smin.i64(i64 %pieces, i64 %allowed)
@@ -175,7 +194,18 @@ lock:
   %is.free = icmp eq i64 %busy, 0
   br i1 %is.free, label %publish, label %alone
 alone:
-  call void %kernel(ptr %arguments, i64 0, i64 %tasks, ptr %scratch)
+  %parts = call i64 @llvm.smax.i64(i64 %brief, i64 1)
+  %even = udiv i64 %tasks, %parts
+  %stride = call i64 @llvm.smax.i64(i64 %even, i64 1)
+  br label %part
+part:
+  %first = phi i64 [0, %alone], [%stop, %part]
+  %next = add i64 %first, %stride
+  %stop = call i64 @llvm.smin.i64(i64 %next, i64 %tasks)
+  call void @tilefit_run(ptr %arguments, i64 %first, i64 %stop, ptr %scratch, ptr %kernel)
+  %has.parts = icmp slt i64 %stop, %tasks
+  br i1 %has.parts, label %part, label %done
+done:
   ret void
 publish:
   %launch.0 = insertvalue {ptr, ptr, i64, i64, ptr, i64} poison, ptr %kernel, 0
@@ -237,3 +267,4 @@ unlock:
 }
 
 declare i64 @llvm.smin.i64(i64, i64)
+declare i64 @llvm.smax.i64(i64, i64)

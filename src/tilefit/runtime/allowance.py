@@ -1,0 +1,48 @@
+"""How many cores and how much memory this process may use, in a container too."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def read_setting(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _group_settings(
+    root: Path, controller: str, old: tuple[str, ...], new: str
+) -> Iterator[list[int]]:
+    """The numbers in some files of our control groups, and of those above them."""
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            names = old if controllers else (new,)
+            words = " ".join(read_setting(folder / name) for name in names).split()
+            if words and all(word.isdigit() for word in words):
+                yield list(map(int, words))
+
+
+def cpu_allowance(root: Path = Path("/")) -> int:
+    """How many threads can run at once, given our affinity and a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quotas = _group_settings(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu.max")
+    return max(min([cores or 1, *(each[0] // each[1] for each in quotas if len(each) == 2)]), 1)
+
+
+def memory_allowance(root: Path = Path("/")) -> int | None:
+    """The bytes that we could ever have. Linux grants more, and kills whoever then uses them."""
+    lines = map(str.split, read_setting(root / "proc/meminfo").splitlines())
+    sizes = {line[0]: int(line[1]) << 10 for line in lines if len(line) > 1}
+    if "MemTotal:" not in sizes:
+        return None
+    limits = _group_settings(root, "memory", ("memory.limit_in_bytes",), "memory.max")
+    return min([sizes["MemTotal:"], *(limit[0] for limit in limits)]) + sizes.get("SwapTotal:", 0)
