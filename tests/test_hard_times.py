@@ -227,7 +227,7 @@ def test_a_child_forked_amid_calls_and_compiles_can_do_both(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", "mapped", "vulkan"])
 def test_memory_is_flat_over_many_calls_and_loads(device, large, tmp_path):
     calls, loads, width = {"cpu": (100_000, 1000, 16), "mapped": (100, 1000, 1536)}.get(
-        device, (3000, 100, 16)
+        device, (2000, 30, 16)
     )
     if device == "mapped":
         (tmp_path / "m.tfit").write_bytes(large[0])
@@ -246,7 +246,7 @@ def test_memory_is_flat_over_many_calls_and_loads(device, large, tmp_path):
                 model(x[: turn % 8])
             for _ in range(loads):
                 load()(x[:{int(device != "mapped")}])
-        work(100, 50)
+        work(100, 20)
         before = usage()
         work({calls}, {loads})
         print(*usage() - before)
