@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+_MOST_NAMED_OPS = 3
+COMPILE_ADVICE = ("`tilefit compile` on this model saves a small one that repeats the fault",)
+
 
 class Error(Exception):
     """Base of every error that tilefit raises on purpose."""
@@ -15,6 +18,11 @@ class InternalError(Error):
     """A fault in tilefit itself, never in the user's input."""
 
     origins: Sequence[Location] = ()  # the ops that tilefit was working on, if it knows them
+    advice: Sequence[str] = ()  # lines that say how to repeat it
+
+    def __str__(self) -> str:
+        place = [f"at {describe(self.origins)}"] if self.origins else []
+        return "\n  ".join([super().__str__(), *place, *self.advice])
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,14 @@ class Location:
         return Error(f"{self}: {message}\n{number} | {self.excerpt}\n{pointer}")
 
 
+def describe(origins: Sequence[Location]) -> str:
+    """A few ops, on one line."""
+    first, *others = dict.fromkeys(origins)
+    text = ", ".join([str(first), *(origin.label for origin in others[: _MOST_NAMED_OPS - 1])])
+    more = len(others) + 1 - _MOST_NAMED_OPS
+    return printable(text) + f" and {more} more" * (more > 0)
+
+
 @contextmanager
 def working_on(origins: Sequence[Location] = ()) -> Iterator[None]:
     """Whatever goes wrong by accident becomes an `InternalError` that knows the user's ops."""
@@ -55,12 +71,13 @@ def working_on(origins: Sequence[Location] = ()) -> Iterator[None]:
         yield
     except InternalError as fault:
         fault.origins = fault.origins or origins
+        fault.advice = fault.advice or COMPILE_ADVICE
         raise
     except (Error, Warning, MemoryError, RecursionError):  # warnings may have been made errors
         raise
     except Exception as error:
         internal = InternalError(f"{type(error).__name__}: {reason(error)}")
-        internal.origins = origins
+        internal.origins, internal.advice = origins, COMPILE_ADVICE
         raise internal from error
 
 
@@ -68,6 +85,11 @@ def quote(text: object, limit: int = 80) -> str:
     """Users' text, made safe for one line of a terminal."""
     text = str(text)
     return repr(text if len(text) <= limit else "..." + text[3 - limit :])
+
+
+def printable(text: str) -> str:
+    """With escapes for what would break a line or steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def reason(error: BaseException) -> str:

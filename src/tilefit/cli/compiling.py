@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import is_module, read_module
+from tilefit.cli.faults import reproducing
 from tilefit.compiler.request import Request
 from tilefit.errors import Error, quote
 from tilefit.frontends.options import ImportOptions
@@ -62,7 +63,7 @@ def compile_with_progress(request: Request, dump_folder: Path | None = None) -> 
     from tilefit.compiler.driver import compile_request
     from tilefit.compiler.observer import Observer
 
-    with progress_bar() as progress:
+    with reproducing(request), progress_bar() as progress:
         return compile_request(request, Observer(progress, dump_folder))
 
 

@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from tilefit.cli import benchmark, compare, compile, debug, inspect, run, suite, targets, tune
+from tilefit.cli.faults import describe_fault
 from tilefit.cli.iree import command as iree
-from tilefit.errors import Error, InternalError, reason
+from tilefit.errors import Error, InternalError
 from tilefit.version import __version__
 
 _COMMANDS = {
@@ -88,8 +89,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return bad_input
         if os.environ.get("TILEFIT_TRACEBACK"):
             raise
-        print(f"internal error: {reason(error)}", file=sys.stderr)
-        print("  this is a fault in tilefit; TILEFIT_TRACEBACK=1 shows where", file=sys.stderr)
+        print(describe_fault(error), file=sys.stderr)
         return _INTERNAL_FAULT
     return status
 

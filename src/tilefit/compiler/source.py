@@ -39,7 +39,7 @@ def _import(content: memoryview, name: str, folder: Path | None, options: Import
     return importer.import_model(reader.parse(content, name, folder), options)
 
 
-def _read(path: Path) -> memoryview:
+def read_file(path: Path) -> memoryview:
     with path.open("rb") as file:
         try:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -59,7 +59,7 @@ def read_model(source: object, options: ImportOptions) -> Unit:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         try:
-            content = _read(path)
+            content = read_file(path)
         except (OSError, ValueError) as error:
             raise Error(f"{path}: {reason(error)}") from None
         return _import(content, str(path), path.parent, options)

@@ -24,6 +24,7 @@ from tilefit.frontends.mlir.table import (
     TERMINATORS,
     Module,
     Scope,
+    Watch,
     check_type,
     table_name,
 )
@@ -47,12 +48,12 @@ _CONTAINERS = (
 )
 
 
-def _members(operations: Sequence[Operation]) -> Iterator[Operation]:
+def members_of(operations: Sequence[Operation]) -> Iterator[Operation]:
     for operation in operations:
         if operation.name not in _CONTAINERS:
             yield operation
         for region in operation.regions if operation.name in _CONTAINERS else ():
-            yield from _members(region.operations)
+            yield from members_of(region.operations)
 
 
 def _is_function_with_body(operation: Operation) -> bool:
@@ -60,8 +61,12 @@ def _is_function_with_body(operation: Operation) -> bool:
 
 
 def import_mlir(text: Text, options: ImportOptions) -> Unit:
-    document = parse(text)
-    members = list(_members(document.operations))
+    return import_document(parse(text), options)
+
+
+def import_document(document: Document, options: ImportOptions, watch: Watch | None = None) -> Unit:
+    text = document.text
+    members = list(members_of(document.operations))
     symbols: dict[str, Operation] = {}
     for member in members:
         # The variants of a dispatch repeat one function for several targets.
@@ -78,7 +83,8 @@ def import_mlir(text: Text, options: ImportOptions) -> Unit:
     unit, constants = Unit([], []), dict[Dense, Tensor]()
     for function in public:
         with GraphBuilder(text.location(function.offset, function.name)) as builder:
-            module = Module(document, options, symbols, constants, KnownValues(builder.producers))
+            known = KnownValues(builder.producers)
+            module = Module(document, options, symbols, constants, known, watch)
             for initializer in initializers:
                 scope = Scope(module, (initializer,))
                 with scope.at(initializer):

@@ -64,6 +64,7 @@ class Document:
     text: Text
     operations: list[Operation]
     resources: dict[str, memoryview]  # hexadecimal digits, by name
+    aliases: dict[str, slice]  # where the text of each stands, after its `=`
 
 
 def unquote(literal: bytes | memoryview) -> str:
@@ -111,10 +112,11 @@ class _Parser:
         self.jump(self.end)
 
     def document(self) -> Document:
-        operations, resources = [], {}
+        operations, resources, aliases = [], {}, {}
         while self.kind != "end":
             if self.kind == "word" and self.value[0] in "#!":
-                self.alias()
+                name = self.value
+                aliases[name] = self.alias()
             else:
                 operations.append(self.operation())
         if self.value == "{-#":
@@ -123,14 +125,15 @@ class _Parser:
                 resources[unquote(match[1])], end = self.data[slice(*match.span(2))], match.end()
             if not re.compile(b"#-}").search(self.data, end):
                 self.fail("the resources have no end; the file may be cut short", self.start)
-        return Document(self.text, operations, resources)
+        return Document(self.text, operations, resources, aliases)
 
-    def alias(self) -> None:
+    def alias(self) -> slice:
         name = self.value
         self.jump(self.end)
         self.expect("=")
-        items = self.items_of_operation()
+        start, items = self.start, self.items_of_operation()
         self.aliases[name] = items[0] if len(items) == 1 else self.attribute(items)
+        return slice(start, self.start)
 
     def attribute(self, items: list[Any]) -> Any:
         try:
@@ -139,7 +142,7 @@ class _Parser:
             self.fail("the attribute before this makes no sense", self.start)
 
     def operation(self) -> Operation:
-        results: list[str] = []
+        start, results = self.start, list[str]()
         if listed := _RESULTS.match(self.data, self.start):
             for name, count in re.findall(r"%([^\s,:]+)(?::(\d{1,4}))?", listed[1].decode()):
                 results += [name, *(f"{name}#{n}" for n in range(1, int(count or 1)))]
@@ -151,6 +154,7 @@ class _Parser:
         self.jump(self.end)
         items = [self.item()] if operation.name == "torch.operator" and not is_generic else []
         items += self.items_of_operation()
+        operation.start, operation.end = start, self.start
         try:
             sort_items(operation, items, is_generic=is_generic)
         except (ValueError, OverflowError, IndexError, TypeError, AttributeError, StopIteration):

@@ -52,6 +52,8 @@ class Operation:
     regions: list[Region] = field(default_factory=list)
     types: list[str] = field(default_factory=list)  # all that it spells out; those of results last
     declares_results: bool = False  # whether an arrow shows which they are
+    start: int = 0  # of its text, where its results stand; `offset` is that of its name
+    end: int = 0  # where the next token starts
 
     def walk(self) -> Iterator[Operation]:
         yield self

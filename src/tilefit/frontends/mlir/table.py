@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilefit.errors import Location, quote, reason
+from tilefit.errors import Location, quote, reason, working_on
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dense import read_dense, static_shape
 from tilefit.frontends.mlir.parser import Document
@@ -31,6 +31,8 @@ from tilefit.ops.control import measure
 from tilefit.ops.elementwise import full
 
 Lowering = Callable[["Op"], Any]
+# Is told the results of each op and the arguments of each region, outside scalar bodies.
+Watch = Callable[[Operation | Region, Sequence[Any], KnownValues], None]
 L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
@@ -63,6 +65,7 @@ class Module:
     symbols: dict[str, Operation]
     constants: dict[Dense, Tensor]  # shared between functions
     known: KnownValues
+    watch: Watch | None = None
     globals: dict[str, Any] = field(default_factory=dict)
     measured: dict[tuple[Scalar, int], Index] = field(default_factory=dict)
     uninitialized: dict[Tensor, Location] = field(default_factory=dict)
@@ -85,13 +88,20 @@ class Scope:
         self.values.update(
             (name, value) for (name, _), value in zip(region.arguments, arguments, strict=True)
         )
+        self._tell(region, arguments)
         for operation in region.operations:
             with self.at(operation):
                 op = Op(operation, self, [self._value(name) for name in operation.operands])
                 if operation.name.endswith(TERMINATORS):
                     return op.operands
-                self.values.update(zip(operation.results, op.lower(), strict=False))
+                results = op.lower()
+                self.values.update(zip(operation.results, results, strict=False))
+                self._tell(operation, results)
         return []
+
+    def _tell(self, subject: Operation | Region, values: Sequence[Any]) -> None:
+        if self.module.watch and self.loop is None:
+            self.module.watch(subject, values, self.module.known)
 
     @contextmanager
     def at(self, operation: Operation) -> Iterator[None]:
@@ -99,15 +109,16 @@ class Scope:
         builder().location = self.module.document.text.location(
             operation.offset, table_name(operation)
         )
-        try:
-            yield
-        except _MALFORMED as error:
-            # The parser knows no op's rules, so this is where breaking them shows.
-            raise builder().location.error(
-                f"its operands or attributes are malformed ({reason(error)})"
-            ) from error
-        except RecursionError:
-            fail("the expression that leads here is too long")
+        with working_on((builder().location,)):
+            try:
+                yield
+            except _MALFORMED as error:
+                # The parser knows no op's rules, so this is where breaking them shows.
+                raise builder().location.error(
+                    f"its operands or attributes are malformed ({reason(error)})"
+                ) from error
+            except RecursionError:
+                fail("the expression that leads here is too long")
         builder().location = outer
 
     def _value(self, name: str) -> Any:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import onnx
 
-from tilefit.errors import Location, quote
+from tilefit.errors import Location, quote, working_on
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.functions import bound_nodes, function_key, standard_body
 from tilefit.frontends.onnx.order import in_order_of_use
@@ -65,6 +65,7 @@ class Scope:
     values: MutableMapping[str, Value] = field(default_factory=dict)
     depth: int = 0
     is_users: bool = True  # false in ONNX's own function bodies, whose nodes no message names
+    watch: Callable[[str, Value], None] | None = None  # is told each value that the user names
 
     def value(self, name: str) -> Value:
         if name not in self.values:
@@ -77,8 +78,15 @@ class Scope:
             if self.is_users:
                 builder().location = Location(self.source.name, proto.op_type, label(proto))
             operands = [self.value(name) if name else None for name in proto.input]
-            self.values.update(zip(proto.output, self._apply(proto, operands), strict=False))
+            with working_on((builder().location,)):
+                self._define(zip(proto.output, self._apply(proto, operands), strict=False))
         builder().location = outer
+
+    def _define(self, values: Iterable[tuple[str, Value]]) -> None:
+        for name, value in values:
+            self.values[name] = value
+            if self.watch and self.is_users:
+                self.watch(name, value)
 
     def _apply(self, proto: onnx.NodeProto, operands: list[Value]) -> Sequence[Value]:
         key = function_key(proto.domain, proto.op_type, proto.overload)
@@ -130,8 +138,8 @@ class Scope:
         names = [value.name for value in graph.input]
         if len(arguments) > len(names) or not set(names[len(arguments) :]) <= set(constants):
             fail(f"its graph takes {len(names)} inputs, not {len(arguments)}")
-        own = {**constants, **dict(zip(names, arguments, strict=False))}
-        inner = replace(self, values=ChainMap(own, self.values))
+        inner = replace(self, values=ChainMap({**constants}, self.values))
+        inner._define(zip(names, arguments, strict=False))
         inner.run(graph.node)
         return [inner.value(value.name) for value in graph.output]
 

@@ -38,7 +38,7 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
     _refuse_unsupported(source, nodes)
     _check_opset(source, nodes)
     constants = {name: constant(array) for name, array in source.initializers().items()}
-    declared = [_declare(value, source) for value in graph.input if value.name not in constants]
+    declared = [declare(value, source) for value in graph.input if value.name not in constants]
     inputs = make_inputs(declared, options, source.name)
 
     def read(builder: GraphBuilder) -> dict[str, Tensor]:
@@ -124,7 +124,7 @@ def _refuse_unsupported(source: Source, nodes: list[onnx.NodeProto]) -> None:
         raise unsupported_error(source.name, uses)
 
 
-def _declare(value: onnx.ValueInfoProto, source: Source) -> DeclaredInput:
+def declare(value: onnx.ValueInfoProto, source: Source) -> DeclaredInput:
     subject = f"{source.name}: input {quote(value.name)}"
     if not value.type.HasField("tensor_type"):
         kind = (value.type.WhichOneof("value") or "missing").removesuffix("_type")

@@ -1,0 +1,142 @@
+"""What a user gets from a fault in tilefit: a few lines, and a small model that repeats it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tilefit.artifact.atomic import make_folder, write_atomically
+from tilefit.compiler.request import Request
+from tilefit.errors import (
+    COMPILE_ADVICE,
+    Error,
+    InternalError,
+    describe,
+    printable,
+    reason,
+    working_on,
+)
+
+if TYPE_CHECKING:
+    from tilefit.tools.shrink.reproducer import Reproducer
+
+
+def compiler_flags(request: Request) -> list[str]:
+    """The words that ask for this request, but for its model."""
+    words = ["--target", request.target]
+    for name, value in request.limits.items():
+        words += ["--limit", f"{name}={value}"]
+    for name, shape in request.options.shapes.items():
+        words += ["--shape", f"{name}={'x'.join(map(str, shape))}"]
+    words += ["--precise"] * request.precise
+    return words + (["--tuning", str(request.tuning.absolute())] if request.tuning else [])
+
+
+def _compile_command(model: Path, request: Request) -> list[str]:
+    return ["compile", str(model), *compiler_flags(request), "-o", "/dev/null"]
+
+
+@dataclass(frozen=True)
+class Repetition:
+    """How a command's work is done again on another model. The default is to compile it."""
+
+    command: Callable[[Path, Request], list[str]] = _compile_command  # the words after `tilefit`
+    work: Callable[[Request], object] | None = None  # what that command does
+    place: Path | None = None  # for the model, if the user names one
+    takes_target: bool = True  # whether the command follows the request's target
+
+
+@contextmanager
+def reproducing(request: Request, repetition: Repetition | None = None) -> Iterator[None]:
+    """An internal fault in here leaves a small model, and advice that says how to repeat it."""
+    try:
+        with working_on():
+            yield
+    except InternalError as fault:
+        if fault.advice == COMPILE_ADVICE:  # or else an inner use has seen to it
+            try:
+                fault.advice = _save_reproducer(request, fault, repetition or Repetition())
+            except (Exception, KeyboardInterrupt) as error:  # nothing may hide the fault itself
+                fault.advice = [printable(f"no reproducer was saved: {reason(error)}")]
+        raise
+
+
+@contextmanager
+def _status() -> Iterator[Callable[[int], None]]:
+    if not sys.stderr.isatty():
+        yield lambda ops: None
+        return
+    from rich.console import Console
+
+    text = (
+        "tilefit has a fault. Shrinking the model to a reproducer{} (Ctrl-C keeps the best so far)"
+    )
+    with Console(stderr=True).status(text.format("")) as status:
+        yield lambda ops: status.update(text.format(f": {_ops(ops)}"))
+
+
+def _ops(count: int) -> str:
+    return f"{count} op{'s' * (count != 1)}"
+
+
+def _save_reproducer(request: Request, fault: InternalError, repetition: Repetition) -> list[str]:
+    from tilefit.tools.shrink.reproducer import find_reproducer
+
+    with _status() as tell:
+        found = find_reproducer(
+            request, fault, repetition.work, tell, may_name_target=repetition.takes_target
+        )
+    if found.repeats and not fault.origins:
+        fault.origins = found.places
+    lines: list[str] = []
+    path = _write(found, repetition.place, lines)
+    lines.append(f"saved {_ops(len(found.places))} of the model, without its weights: {path}")
+    if found.repeats:
+        lines += ["shrinking was cut short, so fewer may do"] * (not found.is_finished)
+        words = ["tilefit", *repetition.command(path, found.request)]
+        lines += ["this repeats the fault:", f"  {' '.join(map(_shell_word, words))}"]
+    elif found.is_finished:
+        lines.append(
+            "the fault does not repeat there; it may need the weights, which are never saved"
+        )
+    else:
+        lines.append("shrinking was cut short before the fault repeated")
+    return list(map(printable, lines))
+
+
+def _write(found: Reproducer, place: Path | None, complaints: list[str]) -> Path:
+    import tempfile
+
+    if place:
+        try:
+            make_folder(place.parent)
+            write_atomically(place, [found.content])
+            return place.absolute()
+        except Error as error:
+            complaints.append(reason(error))
+    path = Path(tempfile.mkdtemp(prefix="tilefit-")) / f"reproducer{found.suffix}"
+    write_atomically(path, [found.content])
+    return path
+
+
+def _shell_word(word: str) -> str:
+    """A word that a terminal cannot show is spelt by its bytes."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
+def describe_fault(error: Exception) -> str:
+    if isinstance(error, InternalError):
+        place = [f"at {describe(error.origins)}"] if error.origins else []
+        lines = [f"internal error: {reason(error)}", *place, *error.advice]
+    else:
+        lines = [f"internal error: {type(error).__name__}: {reason(error)}"]
+    lines.append("this is a fault in tilefit; TILEFIT_TRACEBACK=1 shows where")
+    return "\n  ".join(map(printable, lines))

@@ -1,0 +1,212 @@
+"""The outline of MLIR text. Ops keep their own spelling, in a function that is written anew."""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from collections.abc import Collection, Iterator, MutableMapping, Sequence
+from copy import deepcopy
+from functools import partial
+
+import numpy as np
+
+from tilefit.frontends.mlir.importer import members_of
+from tilefit.frontends.mlir.parser import Document
+from tilefit.frontends.mlir.syntax import Dense, Operation, Region
+from tilefit.frontends.mlir.table import TERMINATORS, table_name
+from tilefit.frontends.mlir.types import parse_type
+from tilefit.frontends.options import ImportOptions
+from tilefit.ir.dtypes import Array
+from tilefit.tools.shrink import constants
+from tilefit.tools.shrink.mlir_text import Cleaner, constant_ops, indented
+from tilefit.tools.shrink.mlir_types import Typed, Types
+from tilefit.tools.shrink.outline import Cut, Names, Op, Outline
+
+_Renaming = MutableMapping[str, str]
+_Pieces = list[str | list[Op]]  # an op's text, around the ops of its blocks
+
+_CONSTANTS = (
+    *("arith.constant", "util.unfoldable_constant", "flow.tensor.constant", "onnx.Constant"),
+    *("torch.vtensor.literal", "torch.tensor.literal"),
+)
+_LOADS = ("util.global.load", "ml_program.global_load", "ml_program.global_load_const")
+_WITH_BLOCKS = ("scf.", "torch.operator")  # the regions of other ops are scalar bodies
+_OPSET = "torch.onnx_meta.opset_version"
+
+
+class MlirOutline(Outline):
+    """Each function is an op too. It stays while it is called; otherwise its ops move to `main`."""
+
+    suffix = ".mlir"
+
+    def __init__(self, document: Document, options: ImportOptions) -> None:
+        super().__init__()
+        self._text, self._cleaner, self._names = document.text, Cleaner(document), Names()
+        self._types, self._fixes_shapes = Types(document, options), bool(options.shapes)
+        self._typed: dict[str, Typed] = {}
+        self._pieces: dict[Op, _Pieces] = {}
+        self._arrays: dict[str, Array] = {}
+        self._uses = defaultdict[str, list[constants.Use]](list)
+        self._symbols: dict[str, Operation] = {}
+        for member in members_of(document.operations):
+            if member.name.endswith((".func", ".global")):
+                self._symbols.setdefault(str(member.attributes.get("sym_name")), member)
+        self._functions = {
+            name: Op([self._text.location(each.offset, each.name)], None)
+            for name, each in self._symbols.items()
+            if each.name == "func.func" and any(region.operations for region in each.regions)
+        }
+        for name, op in self._functions.items():
+            self._read_function(self._symbols[name], op)
+        for name, array in self._arrays.items():
+            # Outside torch's dialects sizes are scalars, so a tensor of i32 is data.
+            is_torch = self._typed[name].text.startswith("!torch")
+            uses = self._uses[name] if is_torch else [constants.AS_DATA]
+            if constants.is_literal(array, parse_type(self._typed[name].text).dtype, uses):
+                self.literals.add(name)
+        self.weights -= self.literals
+        self.passable = {name for name, typed in self._typed.items() if typed.is_passable}
+        self.static = {name for name, typed in self._typed.items() if typed.is_static}
+        self.returnable = set(self._typed)
+
+    def _define(self, own: Sequence[str], subject: Operation | Region) -> dict[str, str]:
+        names = {name: self._names.fresh(name.replace("#", "_").lstrip("-")) for name in own}
+        types = zip(names.values(), self._types.of(subject), strict=False)
+        self._typed |= {name: typed for name, typed in types if typed}
+        return names
+
+    def _read_function(self, function: Operation, op: Op) -> None:
+        region, first = function.regions[0], len(self.ops)
+        names = self._define([name for name, _ in region.arguments], region)
+        op.is_closed, op.is_helper, op.arguments = True, True, list(names.values())
+        self.ops.append(op)
+        self._pieces[op] = [self._read_block(region.operations[:-1], names, op)]
+        op.uses = [names.get(name, name) for name in region.operations[-1].operands]
+        op.needs = self.ops[first + 1 :]
+        if "sym_visibility" not in function.attributes:
+            self.outputs.update(op.uses)
+        for inner in op.needs:
+            inner.is_helper &= self.outputs.isdisjoint(inner.results)
+
+    def _read_block(self, block: Sequence[Operation], names: _Renaming, parent: Op) -> list[Op]:
+        ops = []
+        for operation in block:
+            results = self._define(operation.results, operation)
+            if not self._read_constant(operation, list(results.values())):
+                ops.append(self._read_op(operation, list(results.values()), names, parent))
+            names.update(results)
+        return ops
+
+    def _read_constant(self, operation: Operation, results: list[str]) -> bool:
+        name, attributes = table_name(operation), operation.attributes
+        if name in _LOADS:
+            symbol = str(attributes.get("global", attributes.get("symbol"))).removeprefix("@")
+            attributes = self._symbols[symbol].attributes
+        elif name not in _CONSTANTS or not parse_type(["i1", *operation.types][-1]).is_tensor:
+            return False
+        self._typed[results[0]] = self._types.of_constant(operation)
+        self.weights.add(results[0])
+        for value in (value for value in attributes.values() if isinstance(value, Dense)):
+            if (array := self._cleaner.elements(value)) is not None:
+                self._arrays[results[0]] = array
+        for key in ("torch.onnx.value_int", "torch.onnx.value_ints"):
+            if key in attributes:
+                self._arrays[results[0]] = np.array(attributes[key], np.int64)
+        return True
+
+    def _read_op(self, syntax: Operation, results: list[str], names: _Renaming, parent: Op) -> Op:
+        op = Op([], parent, results)
+        self.ops.append(op)
+        for position, operand in enumerate(syntax.operands):
+            use = table_name(syntax).removeprefix("onnx."), position
+            self._uses[names.get(operand, operand)].append(use)
+        inner: set[str] = set()
+        self._pieces[op] = self._spell(syntax, results, names, op, inner)
+        op.uses = [name for name in dict.fromkeys(op.uses) if name not in inner]
+        op.is_helper = bool(results) and self._types.is_minor(syntax)
+        return op
+
+    def _spell(
+        self, syntax: Operation, results: list[str], names: _Renaming, op: Op, inner: set[str]
+    ) -> _Pieces:
+        """The text of `op`, or of one inside it. `inner` gathers the values of its scalar bodies."""
+
+        def rename(scope: _Renaming, name: str) -> str:
+            op.uses.append(scope.get(name, name))
+            return op.uses[-1]
+
+        def text(start: int, end: int, scope: _Renaming) -> str:
+            return self._cleaner.clean(slice(start, end), partial(rename, scope))
+
+        is_open = not op.places and syntax.name.startswith(_WITH_BLOCKS)
+        op.places.append(self._text.location(syntax.offset, table_name(syntax)))
+        if syntax.name == "func.call":
+            callee = str(syntax.attributes.get("callee", syntax.attributes.get("symbol")))
+            op.needs += filter(None, [self._functions.get(callee.removeprefix("@"))])
+        pieces: _Pieces = [", ".join(f"%{name}" for name in results) + " = " * bool(results)]
+        at = syntax.offset
+        for region in (region for region in syntax.regions if region.operations):
+            arguments = self._define([name for name, _ in region.arguments], region)
+            (op.arguments.extend if is_open else inner.update)(arguments.values())
+            scope, rest = ChainMap(arguments, names), region.operations
+            pieces.append(text(at, rest[0].start, scope))
+            if is_open:
+                count = len(rest) - rest[-1].name.endswith(TERMINATORS)
+                pieces.append(self._read_block(rest[:count], scope, op))
+                rest = rest[count:]
+            for each in rest:
+                own = self._define(each.results, each)
+                inner.update(own.values())
+                pieces += self._spell(each, list(own.values()), scope, op, inner)
+                scope.update(own)
+            at = region.operations[-1].end
+        return [*pieces, text(at, syntax.end, names)]
+
+    def shapes(self, cut: Cut) -> dict[str, tuple[int, ...]]:
+        shapes = {name: self._typed[name].shape for name in cut.inputs if self._fixes_shapes}
+        return {name: shape for name, shape in shapes.items() if shape is not None}
+
+    def write(self, cut: Cut) -> bytes:
+        kept, names = set(cut.ops), deepcopy(self._names)
+        called = {name: op for name, op in self._functions.items() if op in kept}
+        loose = [op for op in self._functions.values() if op not in kept]
+        main = "main" + "_" * max(
+            (len(name) for name in called if name.startswith("main")), default=0
+        )
+        left = dict.fromkeys([*cut.literals, *cut.made_up])
+        functions = []
+        for name, op in called.items():
+            own = [x for each in (op, *op.needs) for x in each.uses if left.pop(x, True) is None]
+            body = [*self._constants(own, names), *self._lines([op], kept - {op})]
+            functions.append(self._function(f'private @"{name}"', op.arguments, body, op.uses))
+        body = [*self._constants(left, names), *self._lines(loose, kept)]
+        text = "\n".join([self._function(f"@{main}", cut.inputs, body, cut.results), *functions])
+        return "\n".join([*self._cleaner.aliases(text), text, ""]).encode()
+
+    def _constants(self, values: Collection[str], names: Names) -> Iterator[str]:
+        for name in values:
+            array = self._arrays[name] if name in self.literals else None
+            yield from constant_ops(name, self._typed[name].text, array, names)
+
+    def _lines(self, block: Sequence[Op], kept: Collection[Op]) -> Iterator[str]:
+        for op in block:
+            pieces = self._pieces[op]
+            if op in kept:
+                texts = (
+                    x if isinstance(x, str) else "".join(f"{y}\n" for y in self._lines(x, kept))
+                    for x in pieces
+                )
+                yield from filter(str.strip, "".join(texts).splitlines())
+            else:
+                for inner in (piece for piece in pieces if isinstance(piece, list)):
+                    yield from self._lines(inner, kept)
+
+    def _function(
+        self, name: str, arguments: Sequence[str], body: list[str], results: Sequence[str]
+    ) -> str:
+        signature = ", ".join(f"%{x}: {self._typed[x].text}" for x in arguments)
+        types = ", ".join(self._typed[x].text for x in results)
+        opset = max(each.attributes.get(_OPSET, 0) for each in self._symbols.values())
+        attributes = f" attributes {{{_OPSET} = {opset} : si64}}" * bool(opset)
+        returned = f" {', '.join(f'%{x}' for x in results)} : {types}" * bool(results)
+        lines = [f"func.func {name}({signature}) -> ({types}){attributes} {{", *body]
+        return indented([*lines, f"return{returned}", "}"])
