@@ -7,6 +7,7 @@ import pty
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -195,7 +196,8 @@ def test_bad_input_gets_a_few_lines_and_status_2(command, line, message):
     assert not Path("m.tfit").exists()
 
 
-def test_an_internal_fault_gets_status_3(command, monkeypatch):
+def test_an_internal_fault_gets_status_3(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(scheduled, "plan_memory", lambda *_: 1 / 0)
     assert command("compile m.onnx -o m.tfit", 3).startswith("internal error: ZeroDivisionError")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import is_module, read_module
-from tilefit.cli.faults import reproducing
+from tilefit.cli.faults import Repetition, reproducing
 from tilefit.compiler.request import Request
 from tilefit.errors import Error, quote
 from tilefit.frontends.options import ImportOptions
@@ -59,11 +59,13 @@ def progress_bar() -> Iterator[Callable[[str, float], None]]:
         yield lambda step, fraction: bar.update(task, description=step, completed=fraction)
 
 
-def compile_with_progress(request: Request, dump_folder: Path | None = None) -> Contents:
+def compile_with_progress(
+    request: Request, dump_folder: Path | None = None, repetition: Repetition | None = None
+) -> Contents:
     from tilefit.compiler.driver import compile_request
     from tilefit.compiler.observer import Observer
 
-    with reproducing(request), progress_bar() as progress:
+    with reproducing(request, repetition), progress_bar() as progress:
         return compile_request(request, Observer(progress, dump_folder))
 
 

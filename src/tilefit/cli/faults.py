@@ -92,11 +92,10 @@ def _save_reproducer(request: Request, fault: InternalError, repetition: Repetit
         found = find_reproducer(
             request, fault, repetition.work, tell, may_name_target=repetition.takes_target
         )
-    if found.repeats and not fault.origins:
-        fault.origins = found.places
+    fault.origins = found.culprits or fault.origins
     lines: list[str] = []
     path = _write(found, repetition.place, lines)
-    lines.append(f"saved {_ops(len(found.places))} of the model, without its weights: {path}")
+    lines.append(f"saved {_ops(found.op_count)} of the model, without its weights: {path}")
     if found.repeats:
         lines += ["shrinking was cut short, so fewer may do"] * (not found.is_finished)
         words = ["tilefit", *repetition.command(path, found.request)]

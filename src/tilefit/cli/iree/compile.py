@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 from tilefit.artifact.file import encode_module
 from tilefit.cli.compiling import compile_with_progress
+from tilefit.cli.faults import Repetition
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.backends import is_for_another, named_backend, target_name
-from tilefit.cli.iree.compile_flags import ROWS, TYPE_CHANGES
-from tilefit.cli.iree.flags import Given, Syntax, listed, note_ignored
+from tilefit.cli.iree.compile_flags import DUMPS, REPRODUCER, ROWS, TYPE_CHANGES, dump_flag
+from tilefit.cli.iree.executables import dump_executables, dump_folders
+from tilefit.cli.iree.flags import Flag, Given, Syntax, listed, note_ignored
 from tilefit.compiler.request import Request
 from tilefit.errors import Error
 from tilefit.frontends.options import ImportOptions
@@ -47,11 +50,24 @@ def _report_unused(given: Given, backend: str, target: str) -> None:
     note_ignored([name for name in given.ignored if name not in foreign], "steer IREE's passes")
 
 
+def _command(given: Given, model: Path, request: Request) -> list[str]:
+    """The same compilation of another model, which writes nothing."""
+    writing = {"o", REPRODUCER, *map(dump_flag, DUMPS)}
+    flags = [
+        f"--{each.spelling}" + f"={each.value}" * bool(each.value or each.row.spellings[-1] == "=")
+        for each in given.settings
+        if isinstance(each.row, Flag) and each.row.name not in writing
+    ]
+    return ["iree", "compile", str(model), *flags, "-o", "/dev/null"]
+
+
 def execute(given: Given) -> int:
     model, output = given.operand or streams.STANDARD, given.text("o", streams.STANDARD)
     if output == streams.STANDARD and sys.stdout.isatty():
         raise Error("a module is binary, and standard output is a terminal; name a file with -o")
     streams.check_distinct(model, output)
+    if reproducer := given.text(REPRODUCER):
+        streams.check_distinct(model, reproducer)
     named = named_backend(given)
     backend, target = named or "cpu", target_name(given, named)
     limits = _limits(given, backend)
@@ -62,6 +78,10 @@ def execute(given: Given) -> int:
     )
     _report_unused(given, backend, target)
     source = streams.read_all(model) if model == streams.STANDARD else Path(model)
-    contents = compile_with_progress(Request(source, target, limits, options))
+    request, folders = Request(source, target, limits, options), dump_folders(given)
+    place = Path(reproducer) if reproducer else None
+    repetition = Repetition(partial(_command, given), place=place, takes_target=False)
+    contents = compile_with_progress(request, folders.get("intermediates"), repetition)
+    dump_executables(contents, folders)
     streams.write_all(output, encode_module(contents))
     return 0

@@ -17,6 +17,19 @@ TYPE_CHANGES: dict[str, tuple[dict[DType, DType], bool]] = {
     "promote-f16-to-f32": ({F16: F32}, False),
     "promote-bf16-to-f32": ({BF16: F32}, False),
 }
+REPRODUCER = "mlir-pass-pipeline-crash-reproducer"
+DUMPS = {
+    "sources": "each kernel as a model of its own",
+    "configurations": "those models, with their plans in a comment",
+    "benchmarks": "those models, to compile and time",
+    "intermediates": "the IR of each stage and kernel",
+    "binaries": "each kernel's .o, .spv, .ptx or .hsaco file",
+    "files": "all of these",
+}
+
+
+def dump_flag(kind: str) -> str:
+    return f"iree-hal-dump-executable-{kind}-to"
 
 
 def _under(prefixes: str, endings: str) -> str:
@@ -56,6 +69,9 @@ _HONOURED = (
     ),
     Flag("iree-util-zero-fill-elided-attrs", "read weights that the file leaves out as zeros"),
     Flag("iree-input-type=", "not needed, since the content tells the format"),
+    Flag(f"{REPRODUCER}=", "where to save the small model that repeats an internal fault"),
+    Flag("mlir-pass-pipeline-local-reproducer", "not needed, since that model is always shrunk"),
+    *(Flag(f"{dump_flag(kind)}=", f"a folder for {what}") for kind, what in DUMPS.items()),
 )
 
 _NO_PHASES = "tilefit has none of IREE's phases; `tilefit compile --dump-ir` shows its own"
@@ -83,10 +99,7 @@ _REFUSED = (
         f"the changes of type are {', '.join(TYPE_CHANGES)}",
     ),
     Refused("split-input-file", "a file holds one model"),
-    Refused(
-        "iree-hal-dump-executable-*-to= iree-scheduling-dump-statistics-file=",
-        "`tilefit inspect` reports on a module, and `--extract DIR` writes its object files",
-    ),
+    Refused("iree-scheduling-dump-statistics-file=", "`tilefit inspect` reports on a module"),
     Refused(
         "iree-hal-substitute-executable-*= iree-hal-preprocess-executables-with= "
         "iree-link-bitcode= iree-load-plugin=",
@@ -129,7 +142,7 @@ _ENDINGS_WITH_VALUES = (
     "*along= *alignment= *bits= *device= *display= *elements= *favor= *file= *format= "
     "*if-larger= *iterations= *length= *level= *library= *limit= *-max= *mode= *model= *name= "
     "*operations= *path= *pass-pipeline= *platform= *range= *-allocation-size= *-tile-size= "
-    "*stages= *strategy= *target= *threshold= *type= *value= *crash-reproducer= "
+    "*stages= *strategy= *target= *threshold= *type= *value= "
     "*matmul-reduction= topk-split-reduction= *tiling-ops="
 )
 _IGNORED = (

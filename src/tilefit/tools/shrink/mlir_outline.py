@@ -128,7 +128,7 @@ class MlirOutline(Outline):
     def _spell(
         self, syntax: Operation, results: list[str], names: _Renaming, op: Op, inner: set[str]
     ) -> _Pieces:
-        """The text of `op`, or of one inside it. `inner` gathers the values of its scalar bodies."""
+        """The text of `op`, or of one inside it. `inner` gathers what scalar bodies define."""
 
         def rename(scope: _Renaming, name: str) -> str:
             op.uses.append(scope.get(name, name))
@@ -177,9 +177,12 @@ class MlirOutline(Outline):
         for name, op in called.items():
             own = [x for each in (op, *op.needs) for x in each.uses if left.pop(x, True) is None]
             body = [*self._constants(own, names), *self._lines([op], kept - {op})]
-            functions.append(self._function(f'private @"{name}"', op.arguments, body, op.uses))
+            types = self._symbols[name].regions[0].operations[-1].types
+            results = list(zip(op.uses, types, strict=False))
+            functions.append(self._function(f'private @"{name}"', op.arguments, body, results))
         body = [*self._constants(left, names), *self._lines(loose, kept)]
-        text = "\n".join([self._function(f"@{main}", cut.inputs, body, cut.results), *functions])
+        results = [(name, self._typed[name].text) for name in cut.results]
+        text = "\n".join([self._function(f"@{main}", cut.inputs, body, results), *functions])
         return "\n".join([*self._cleaner.aliases(text), text, ""]).encode()
 
     def _constants(self, values: Collection[str], names: Names) -> Iterator[str]:
@@ -201,12 +204,12 @@ class MlirOutline(Outline):
                     yield from self._lines(inner, kept)
 
     def _function(
-        self, name: str, arguments: Sequence[str], body: list[str], results: Sequence[str]
+        self, name: str, arguments: Sequence[str], body: list[str], results: list[tuple[str, str]]
     ) -> str:
         signature = ", ".join(f"%{x}: {self._typed[x].text}" for x in arguments)
-        types = ", ".join(self._typed[x].text for x in results)
+        types = ", ".join(type_ for _, type_ in results)
         opset = max(each.attributes.get(_OPSET, 0) for each in self._symbols.values())
         attributes = f" attributes {{{_OPSET} = {opset} : si64}}" * bool(opset)
-        returned = f" {', '.join(f'%{x}' for x in results)} : {types}" * bool(results)
+        returned = f" {', '.join(f'%{x}' for x, _ in results)} : {types}" * bool(results)
         lines = [f"func.func {name}({signature}) -> ({types}){attributes} {{", *body]
         return indented([*lines, f"return{returned}", "}"])

@@ -47,13 +47,11 @@ class Types:
         """None stands for a value that no function takes or gives, such as a list."""
         if id(subject) in self._seen:
             return self._seen[id(subject)]
-        is_region = isinstance(subject, Region)
-        if not is_region and not subject.declares_results and subject.name.startswith(_UNSPELT):
+        if isinstance(subject, Region):
+            return [Typed(text) if text else None for text in _spelt(subject)]
+        if not subject.declares_results and subject.name.startswith(_UNSPELT):
             return []
-        return [
-            Typed(text, is_region or _is_tensor(text)) if _is_tensor(text) or is_region else None
-            for text in _spelt(subject)
-        ]
+        return [Typed(text) if _is_tensor(text) else None for text in _spelt(subject)]
 
     def of_constant(self, operation: Operation) -> Typed:
         seen = self._seen.get(id(operation), [None])[0]

@@ -24,6 +24,7 @@ from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ops.builder import GraphBuilder
 from tilefit.tools.shrink import constants
+from tilefit.tools.shrink.onnx_types import find_types
 from tilefit.tools.shrink.onnx_writer import Parts, write_model, write_nodes
 from tilefit.tools.shrink.outline import Cut, Names, Op, Outline
 
@@ -49,7 +50,7 @@ class OnnxOutline(Outline):
         self.outputs = {names.get(value.name, "") for value in graph.output}
         self._sort_constants()
         inputs = make_inputs(declared, options, source.name)
-        self._find_types({x.name: Tensor(x.dtype, inputs[x.name].shape) for x in declared})
+        self._sort_values({x.name: Tensor(x.dtype, inputs[x.name].shape) for x in declared})
 
     def write(self, cut: Cut) -> bytes:
         return write_model(self._parts, cut, self._names)
@@ -150,25 +151,10 @@ class OnnxOutline(Outline):
             is_literal = constants.is_literal(array, constant(array).dtype, uses[name])
             (self.literals if is_literal else self.weights).add(name)
 
-    def _find_types(self, inputs: dict[str, Tensor]) -> None:
-        """Our importer knows them better than ONNX's inference, up to the op at which it fails."""
-        given = inputs | {name: constant(array) for name, array in self._parts.arrays.items()}
-        types, seen, sizes = self._parts.types, set[str](), set[str]()
-        types |= given
-
-        def watch(name: str, value: Value) -> None:
-            seen.add(name)
-            if isinstance(value, Tensor):
-                types[name] = value
-                if constants.is_list_of_sizes(value, known):
-                    sizes.add(name)
-
-        nodes = write_nodes(self._parts, self._parts.main, set(self.ops), self._names)
-        with suppress(Exception), GraphBuilder(Location(self._source.name, "graph")) as builder:
-            known = KnownValues(builder.producers)
-            Scope(self._source, known, self._parts.opsets, values={**given}, watch=watch).run(nodes)
-        sizes.difference_update(name for op in self.ops for name in op.arguments)
-        self.passable = set(types) - sizes
+    def _sort_values(self, inputs: dict[str, Tensor]) -> None:
+        found = find_types(self._source, self._parts, inputs, self._names)
+        types, seen = self._parts.types, found.imported
+        self.passable = set(types) - found.sizes.difference(*(op.arguments for op in self.ops))
         self.static = {n for n, x in types.items() if all(isinstance(e, int) for e in x.shape)}
         for op in self.ops:
             self.returnable.update(n for n in op.results if n in types or n not in seen)

@@ -47,7 +47,9 @@ def _surroundings(outline: Outline, named: Sequence[Op]) -> Iterator[Sequence[Op
         for _ in range(steps):
             ops = outline.with_neighbours(ops)
         yield ops
-    yield [op for op in outline.ops if not op.is_helper or op in named]
+    ops = [op for op in outline.ops if not op.is_helper or op in named]
+    yield [op for op in ops if not op.needs]  # a call would hold on to all of its function
+    yield ops
 
 
 def _without_runs(

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import signal
 import threading
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import monotonic
 
-from tilefit.compiler.driver import compile_request, compiling
+from tilefit.compiler.driver import compile_request, compiling, read_request
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_target
+from tilefit.compiler.pipeline import optimize
 from tilefit.compiler.request import Request
 from tilefit.compiler.source import read_file
 from tilefit.errors import Error, InternalError, Location
@@ -23,6 +24,7 @@ from tilefit.tools.shrink.reducer import chosen_ops, reduce
 from tilefit.tools.shrink.signature import signature
 
 SECONDS = 30.0
+_FEW = 8  # ops
 
 
 class _OutOfTime(BaseException):
@@ -34,9 +36,10 @@ class Reproducer:
     content: bytes
     suffix: str
     request: Request  # what it was tried with
-    places: Sequence[Location]  # of its ops, in the user's model
+    op_count: int
+    culprits: Sequence[Location]  # the ops in the user's model that the fault is shown to need
     repeats: bool
-    is_finished: bool  # false if time or the user stopped the search
+    is_finished: bool = False  # false if time or the user stopped the search
 
 
 def _outline(request: Request) -> Outline:
@@ -63,10 +66,10 @@ def _outline(request: Request) -> Outline:
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[Callable[..., None]]:
     """Yields a check for between steps. On the main thread an alarm also ends a step that hangs."""
-    end = time.monotonic() + seconds
+    end = monotonic() + seconds
 
     def check(*_: object) -> None:
-        if time.monotonic() >= end:
+        if monotonic() >= end:
             raise _OutOfTime
 
     is_main = threading.current_thread() is threading.main_thread()
@@ -90,24 +93,43 @@ def find_reproducer(
     *,
     may_name_target: bool = True,
 ) -> Reproducer:
-    """`work` is what failed, if that was not plain compiling. `tell` hears how many ops are left."""
+    """`work` is what failed, if that was not plain compiling. `tell` hears each count of ops."""
     wanted, found = signature(fault), None
+    is_early = False  # if the passes alone show the fault, other cuts are turned down without LLVM
 
     def candidate(cut: Cut, repeats: bool) -> Reproducer:
         content = outline.write(cut)
         options = replace(request.options, shapes=outline.shapes(cut), name=None)
-        places = [op.places[0] for op in chosen_ops(cut, named)]
+        ops = chosen_ops(cut, named)
+        inside = {place for op in ops for place in op.places}
+        culprits = [x for x in fault.origins if x in inside] or [op.places[0] for op in ops]
         own = replace(request, source=content, options=options)
-        return Reproducer(content, outline.suffix, own, places, repeats, is_finished=False)
+        return Reproducer(content, outline.suffix, own, len(ops), culprits * repeats, repeats)
 
-    def fails_alike(trial: Callable[[], Request]) -> bool:
+    def compile_it(trial: Request) -> None:
+        compile_request(trial, Observer(check))
+
+    def optimize_it(trial: Request) -> None:
+        unit, target = read_request(trial)
+        for graph in unit.graphs:
+            optimize(graph, target, Observer(check))
+
+    def fails_alike(trial: Request, steps: Callable[[Request], object] = work or compile_it) -> bool:
         check()
         try:
             with compiling():
-                work(trial()) if work else compile_request(trial(), Observer(check))
+                steps(trial)
         except Exception as error:  # a cut may be no valid model, or show another fault
             return isinstance(error, InternalError) and signature(error) == wanted
         return False
+
+    def shows(cut: Cut) -> bool:
+        try:
+            with compiling():
+                trial = candidate(cut, repeats=True).request
+        except Error:
+            return False
+        return (not is_early or fails_alike(trial, optimize_it)) and fails_alike(trial)
 
     try:
         with _time_limit(SECONDS) as check, warnings.catch_warnings():
@@ -117,15 +139,15 @@ def find_reproducer(
             named = outline.at(fault.origins)
             ops = named or [op for op in outline.ops if not op.is_helper]
             found = candidate(outline.cut(ops), repeats=False)
-            for cut in reduce(
-                outline, named, lambda x: fails_alike(lambda: candidate(x, True).request)
-            ):
+            for number, cut in enumerate(reduce(outline, named, shows)):
                 found = candidate(cut, repeats=True)
-                tell(len(found.places))
+                if number == 0 and found.op_count > _FEW and not work:
+                    is_early = fails_alike(found.request, optimize_it)
+                tell(found.op_count)
             if found.repeats and may_name_target:
                 # `cpu` and `cuda` mean something else on the machine of whoever reads the report.
                 portable = replace(found.request, target=resolve_target(request.target, {}).name)
-                if portable.target != request.target and fails_alike(lambda: portable):
+                if portable.target != request.target and fails_alike(portable):
                     found = replace(found, request=portable)
             return replace(found, is_finished=True)
     except (_OutOfTime, KeyboardInterrupt):

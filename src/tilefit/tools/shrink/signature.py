@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Hashable
 from pathlib import Path
 
 from tilefit import errors
@@ -14,7 +13,7 @@ _PACKAGE = str(Path(errors.__file__).parent)
 _MOST_WORDS = 8
 
 
-def signature(fault: BaseException) -> Hashable:
+def signature(fault: BaseException) -> tuple[object, ...]:
     """The type of its first cause, and the last of our lines that this passed."""
     while isinstance(fault, InternalError) and (cause := fault.__cause__ or _restated(fault)):
         fault = cause

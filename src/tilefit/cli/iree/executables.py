@@ -1,0 +1,59 @@
+"""Each kernel's files, for `--iree-hal-dump-executable-*-to`, under names like IREE's."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from tilefit.artifact.atomic import make_folder, write_atomically
+from tilefit.artifact.contents import Contents
+from tilefit.cli.iree import streams
+from tilefit.cli.iree.compile_flags import DUMPS, dump_flag
+from tilefit.cli.iree.flags import Given
+from tilefit.errors import Error, reason
+
+_MODEL_NAMES = {
+    "sources": "module_{}.mlir",
+    "configurations": "configured_module_{}.mlir",
+    "benchmarks": "module_{}_benchmark.mlir",
+}
+
+
+def dump_folders(given: Given) -> dict[str, Path]:
+    """By kind of file. They are made now, so that a bad one does not cost a compilation."""
+    default = given.text(dump_flag("files"))
+    named = {kind: given.text(dump_flag(kind), default) for kind in DUMPS if kind != "files"}
+    if streams.STANDARD in named.values():
+        raise Error(f"--{dump_flag('*')} needs a folder, since each kernel gets a file")
+    folders = {kind: Path(name) for kind, name in named.items() if name}
+    for folder in folders.values():
+        make_folder(folder)
+    return folders
+
+
+def dump_executables(contents: Contents, folders: dict[str, Path]) -> None:
+    if "binaries" in folders:
+        for name, content in contents.objects.items():
+            write_atomically(folders["binaries"] / f"module_{name}", [content])
+    if "intermediates" in folders:
+        _name_like_iree(contents, folders["intermediates"])
+    for kind in folders.keys() & _MODEL_NAMES:
+        from tilefit.tools.kernel_model import kernel_model
+
+        for kernel in (kernel for kernel in contents.header.kernels if kernel.launches):
+            plan = f"// On {contents.header.target}: {kernel.plan}\n" * (kind == "configurations")
+            path = folders[kind] / _MODEL_NAMES[kind].format(kernel.name)
+            write_atomically(path, [(plan + kernel_model(contents, kernel)).encode()])
+
+
+def _name_like_iree(contents: Contents, folder: Path) -> None:
+    """Scripts look for `FOLDER/*.ll`, and the compiler has left those in a folder of their own."""
+    names = {kernel.name for kernel in contents.header.kernels}
+    try:
+        for path in list(folder.glob("kernels/*")):
+            if path.name.partition(".")[0] in names:
+                path.replace(folder / f"module_{path.name}")
+    except OSError as error:
+        raise Error(f"{folder}: cannot write there: {reason(error)}") from None
+    with suppress(OSError):  # it may hold the user's own files
+        (folder / "kernels").rmdir()
