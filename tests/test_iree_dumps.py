@@ -44,3 +44,12 @@ def test_all_files_go_to_one_folder_unless_a_kind_has_its_own(backend, binary, l
         content = Path(f"own/binaries/module_{name}.{binary}").read_bytes()
         assert content == contents.objects[f"{name}.{binary}"]
     assert Path("all/graph0/00-import.txt").is_file() and not Path("all/kernels").exists()
+
+
+def test_each_benchmark_compiles_and_is_timed_on_its_own():
+    _, kernels = compiled(f"{CPU} {DUMP}-benchmarks-to=b {DUMP}-configurations-to=c")
+    assert sorted(os.listdir("b")) == sorted(f"module_{name}_benchmark.mlir" for name in kernels)
+    for name in kernels:
+        ours(f"compile c/configured_module_{name}.mlir {CPU} -o k.vmfb")
+        ours(f"compile b/module_{name}_benchmark.mlir {CPU} -o k.vmfb")
+        assert "BM_" in ours("benchmark-module --module=k.vmfb --benchmark_min_time=1x").out

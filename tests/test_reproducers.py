@@ -424,11 +424,14 @@ def test_a_terminal_is_told_of_the_shrinking():
     environment = os.environ | {"TERM": "xterm", "TMPDIR": tempfile.tempdir}
     ours, theirs = pty.openpty()
     shown = b""
-    with (open("m.onnx", "rb") as model, open(ours, "rb", buffering=0) as terminal,
-        subprocess.Popen(line, stdin=model, stderr=theirs, env=environment) as process):
-            os.close(theirs)
-            with contextlib.suppress(OSError):  # which is how a terminal ends
-                while chunk := terminal.read(4096):
-                    shown += chunk
+    with (
+        open("m.onnx", "rb") as model,
+        open(ours, "rb", buffering=0) as terminal,
+        subprocess.Popen(line, stdin=model, stderr=theirs, env=environment) as process,
+    ):
+        os.close(theirs)
+        with contextlib.suppress(OSError):  # which is how a terminal ends
+            while chunk := terminal.read(4096):
+                shown += chunk
     assert process.returncode == 3
     assert b"Shrinking" in shown and b"at <stdin>: " in shown and b"saved 1 op" in shown

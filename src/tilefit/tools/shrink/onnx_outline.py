@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import ChainMap, defaultdict
 from collections.abc import Iterable, MutableMapping
-from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -12,20 +11,18 @@ from onnx import helper, numpy_helper
 
 from tilefit.errors import Location
 from tilefit.frontends.boundary import make_inputs
-from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.functions import bound_nodes, function_key
-from tilefit.frontends.onnx.graphs import Scope, label, opsets
+from tilefit.frontends.onnx.graphs import label, opsets
 from tilefit.frontends.onnx.importer import declare
 from tilefit.frontends.onnx.order import in_order_of_use
 from tilefit.frontends.onnx.reader import Source
-from tilefit.frontends.onnx.table import Value, element_type
+from tilefit.frontends.onnx.table import element_type
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Tensor, constant
-from tilefit.ops.builder import GraphBuilder
 from tilefit.tools.shrink import constants
 from tilefit.tools.shrink.onnx_types import find_types
-from tilefit.tools.shrink.onnx_writer import Parts, write_model, write_nodes
+from tilefit.tools.shrink.onnx_writer import Parts, write_model
 from tilefit.tools.shrink.outline import Cut, Names, Op, Outline
 
 _Renaming = MutableMapping[str, str]

@@ -114,7 +114,9 @@ def find_reproducer(
         for graph in unit.graphs:
             optimize(graph, target, Observer(check))
 
-    def fails_alike(trial: Request, steps: Callable[[Request], object] = work or compile_it) -> bool:
+    def fails_alike(
+        trial: Request, steps: Callable[[Request], object] = work or compile_it
+    ) -> bool:
         check()
         try:
             with compiling():
