@@ -36,7 +36,7 @@ def _of_graph(scheduled: Scheduled) -> dict[str, object]:
     for node in graph.nodes:
         if node not in launched and node.base:
             written[node.result] = written.get(node.base, node.base)
-    before = [0, *accumulate(node in launched for node in graph.nodes)]
+    before = list(accumulate((int(node in launched) for node in graph.nodes), initial=0))
     return {
         "inputs": numbers(graph.inputs),
         "outputs": numbers(written.get(x, x) for x in graph.outputs),

@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
 from functools import partial, reduce
@@ -38,19 +40,26 @@ _MOST_POINTS = 1 << 28
 _MOST_ROUNDS = 4
 
 
-class UninitializedRead(UserWarning):
-    """The elements of the tensor that was `made` reach a result, through each of `readers`."""
+class Finding(NamedTuple):
+    """What becomes of the elements of one uninitialised tensor."""
 
-    def __init__(self, made: Location, readers: Sequence[Location]) -> None:
-        super().__init__(made, readers)
-        self.made, self.readers = made, readers
+    made: Location
+    reaches_a_result: bool
+    readers: list[Location]  # through which they do
+    cancellers: list[Location]  # which multiply them by zero
 
-    def __str__(self) -> str:
-        message = (
-            f"it reads the uninitialised tensor from {self.made.label}, and that reaches a result; "
-            "the tensor reads as zero"
-        )
-        return str((self.readers[0] if self.readers else self.made).error(message))
+
+_findings: ContextVar[list[Finding]] = ContextVar("findings")
+
+
+@contextmanager
+def collecting_findings() -> Iterator[list[Finding]]:
+    """Of the models that are read meanwhile, with the reads that deserve no warning."""
+    token = _findings.set([])
+    try:
+        yield _findings.get()
+    finally:
+        _findings.reset(token)
 
 
 def warn_of_uninitialized(
@@ -61,16 +70,24 @@ def warn_of_uninitialized(
 ) -> None:
     whole = OpenBlock((), builder.steps, tuple(results), builder.runs)
     nodes = needed_by(_passed_on(whole), list(builder.producers.values())) if sources else []
-    needed = set(nodes)
-    for node in nodes:
-        if made := sources.get(node.result):
-            trace = _Trace(node, known, needed)
-            trace.block(whole, [])
-            readers = {x for result in results for x in trace.readers.get(result, ())}
-            if readers:
-                readers.discard(node)
-                places = [x.origins[0] for x in nodes if x in readers and x.origins]
-                warnings.warn(UninitializedRead(made, list(dict.fromkeys(places))), stacklevel=2)
+    order = {node: position for position, node in enumerate(nodes)}
+
+    def places(some: Set[Node]) -> list[Location]:
+        in_order = sorted(some, key=order.__getitem__)
+        return list(dict.fromkeys(node.origins[0] for node in in_order if node.origins))
+
+    for node in (node for node in nodes if node.result in sources):
+        trace, made = _Trace(node, known, order.keys()), sources[node.result]
+        trace.block(whole, [])
+        readers = {reader for result in results for reader in trace.readers.get(result, ())}
+        finding = Finding(made, bool(readers), places(readers - {node}), places(trace.cancellers))
+        _findings.get([]).append(finding)
+        if readers:
+            message = (
+                f"it reads the uninitialised tensor from {made.label}, and that reaches a result; "
+                "the tensor reads as zero"
+            )
+            warnings.warn(str([*finding.readers, made][0].error(message)), stacklevel=2)
 
 
 def _passed_on(block: Block) -> Iterator[Tensor]:
@@ -115,6 +132,7 @@ class _Trace:
         self.arrays: dict[Tensor, Array] = {}  # the masks' values
         self.done: dict[Scalar, Scalar] = {}
         self.counters: set[Symbol] = set()
+        self.cancellers: set[Node] = set()
 
     def block(self, block: Block, arguments: _Reaches) -> _Reaches:
         assert isinstance(block, OpenBlock)
@@ -167,12 +185,18 @@ class _Trace:
 
     def _follow(self, node: Node) -> None:
         reached = [tensor for tensor in node.operands if tensor in self.masks]
+        if reached and isinstance(node, Compute) and self._cancels(node):
+            self.cancellers.add(node)
         if not reached or not self._visit(node):
             return
         if len({self.readers[tensor] for tensor in reached}) > 1:
             reached = [tensor for tensor in reached if self._passes(node, tensor)]
         readers = (reader for tensor in reached for reader in self.readers[tensor])
         self.readers[node.result] = frozenset(node if x is self.source else x for x in readers)
+
+    def _cancels(self, node: Compute) -> bool:
+        products = (x for x in find(Apply, node.body) if self._mask(x) is _NONE)
+        return any(self._mask(x) is not _NONE for each in products for x in each.operands)
 
     def _passes(self, node: Node, operand: Tensor) -> bool:
         """Whether the node's result would be reached through this operand alone."""

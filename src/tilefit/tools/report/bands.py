@@ -14,6 +14,7 @@ from tilefit.tools.report.drawing import Sheet
 MOST_IN_A_ROW = 10
 MOST_SIDE_BY_SIDE = 20  # edges
 LONGEST_EDGE = 48  # in rows
+SHORT_EDGE, MOST_LONG_EDGES = 8, 3  # a mask that every layer reads has more
 BAND_SIZE = 120  # boxes, and edges for each row that they pass
 
 
@@ -56,8 +57,13 @@ def cut_into_bands(sheet: Sheet) -> Bands:
     count = max(rows, default=-1) + 1
     entering, far = [0] * count, []  # how many edges come down to each row
     spans = [range(rows[edge.source] + 1, rows[edge.target] + 1) for edge in sheet.edges]
+    long_edges = Counter(
+        edge.source for edge, span in zip(sheet.edges, spans, strict=True) if len(span) > SHORT_EDGE
+    )
     for number, span in sorted(enumerate(spans), key=lambda item: len(item[1])):
-        if len(span) > LONGEST_EDGE or any(entering[row] >= MOST_SIDE_BY_SIDE for row in span):
+        is_one_of_many = long_edges[sheet.edges[number].source] > MOST_LONG_EDGES
+        longest = SHORT_EDGE if is_one_of_many else LONGEST_EDGE
+        if len(span) > longest or any(entering[row] >= MOST_SIDE_BY_SIDE for row in span):
             far.append(number)
         else:
             for row in span:

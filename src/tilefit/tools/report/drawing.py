@@ -56,13 +56,14 @@ class Pen:
         self.sheet = Sheet(title, outer and (outer[0].number, outer[1]))
         self.values: dict[Hashable, Value] = {}
         self._captured: list[Value] = []
+        self._connected: set[tuple[Value, int]] = set()
         sheets.append(self.sheet)
 
     def find(self, key: Hashable) -> Value | None:
         if key not in self.values and self._outer and (value := self._outer[0].find(key)):
             if value.box is not None:
                 self._captured.append(value)
-                box = self.add(Box("input", value.name or "value", "from outside"))
+                box = self.add(Box("input", f"↑ {value.name or 'outside'}", value.type))
                 value = value._replace(box=box)
             self.values[key] = value
         return self.values.get(key)
@@ -75,7 +76,11 @@ class Pen:
         return number
 
     def connect(self, values: Iterable[Value], target: int) -> None:
-        for source, type_, name in dict.fromkeys(values):
+        for value in values:
+            if (value, target) in self._connected:
+                continue
+            self._connected.add((value, target))
+            source, type_, name = value
             if source is None:
                 self.sheet.boxes[target].constants.append((type_, name))
             else:

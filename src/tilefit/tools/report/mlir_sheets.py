@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain, repeat
 
-from tilefit.errors import Location
 from tilefit.frontends.mlir import importer  # noqa: F401  (fills the table)
 from tilefit.frontends.mlir.parser import Document
-from tilefit.frontends.mlir.syntax import Dense, Operation, Region
+from tilefit.frontends.mlir.syntax import DYNAMIC, Dense, Operation, Region
 from tilefit.frontends.mlir.table import LOWERINGS, TERMINATORS, table_name
 from tilefit.frontends.mlir.types import parse_type
-from tilefit.frontends.uninitialized import UninitializedRead
+from tilefit.frontends.uninitialized import Finding
 from tilefit.tools.report.drawing import Box, Kind, Pen, Sheet, Value
 
 _FUNCTIONS = ("func.func", "util.initializer")
@@ -26,6 +26,7 @@ _VIEW = re.compile(
     r"|torch\.aten\.(_unsafe_view|expand|flatten|permute|reshape|slice|(un)?squeeze|t|transpose|view)"
     r"(\.\w+)?"
 )
+_OPERAND_LISTS = ("ins", "outs", "iter_args")
 _MOST_SHOWN = 200
 
 
@@ -62,7 +63,7 @@ def _attribute(value: object) -> str:
         return f"[{', '.join(map(_attribute, value[:_MOST_SHOWN]))}]"
     if isinstance(value, dict):
         return f"{{{', '.join(f'{key} = {_attribute(x)}' for key, x in value.items())}}}"
-    return str(value)
+    return "?" if value == DYNAMIC else str(value)
 
 
 def _clipped(text: str) -> str:
@@ -76,15 +77,12 @@ def _is_lowered(name: str) -> bool:
 
 
 class _Drawer:
-    def __init__(self, document: Document, reads: Sequence[UninitializedRead]) -> None:
+    def __init__(self, document: Document, findings: Sequence[Finding]) -> None:
         self.sheets: list[Sheet] = []
         self._text = document.text
         self._marks: dict[tuple[int, int], dict[tuple[str, str], None]] = defaultdict(dict)
-        for read in reads:
-            self._mark(read.made, "uninitialised", "Its elements reach a result, as zeros.")
-            for reader in read.readers:
-                why = f"It reads the tensor from {read.made.label}, and that reaches a result."
-                self._mark(reader, "uninitialised read", why)
+        for finding in findings:
+            self._mark(finding)
         functions = [
             (str(each.attributes.get("sym_name", each.name)), each)
             for operation in document.operations
@@ -97,21 +95,36 @@ class _Drawer:
         for pen, (_, function) in zip(pens, functions, strict=True):
             self._region(pen, function.regions[0])
 
-    def _mark(self, at: Location, words: str, why: str) -> None:
-        self._marks[at.line, at.column][words, why] = None
+    def _mark(self, finding: Finding) -> None:
+        made, reaches_a_result, readers, cancellers = finding
+        read = f"It reads the uninitialised elements from {made.label}"
+        for places, mark in (
+            (
+                [made] * reaches_a_result,
+                ("uninitialised", "Its elements reach a result, as zeros."),
+            ),
+            (readers, ("uninitialised read", f"{read}, and they reach a result.")),
+            (cancellers, ("harmless uninitialised read", f"{read}, but multiplies them by zero.")),
+        ):
+            for at in places:
+                self._marks[at.line, at.column][mark] = None
 
-    def _region(self, pen: Pen, region: Region) -> None:
-        for name, type_ in region.arguments:
-            pen.input(name, f"%{name}", _short(type_))
+    def _region(self, pen: Pen, region: Region, implied: Sequence[str] = ()) -> None:
+        """`implied` are the types of the arguments, where the text does not spell them."""
+        for (name, type_), other in zip(region.arguments, chain(implied, repeat("")), strict=False):
+            pen.input(name, f"%{name}", _short(type_) or other)
         for operation in region.operations:
             if operation.name.endswith(TERMINATORS):
                 for number, name in enumerate(operation.operands):
                     pen.result(name, f"{operation.name.rpartition('.')[2]} {number}")
             else:
                 box = self._operation(pen, operation)
+                literal = operation.attributes.get("value")
                 note = " (empty)" * (box is None and operation.name == "tensor.empty")
                 for result, type_ in zip(operation.results, _result_types(operation), strict=True):
-                    pen.values[result] = Value(box, type_, f"%{result}{note}")
+                    is_number = box is None and isinstance(literal, int | float)
+                    shown = str(literal).lower() if is_number else type_
+                    pen.values[result] = Value(box, shown, f"%{result}{note}")
 
     def _operation(self, pen: Pen, operation: Operation) -> int | None:
         name, at = table_name(operation), self._text.location(operation.offset)
@@ -124,7 +137,7 @@ class _Drawer:
         is_control = name == "func.call" or name.startswith("scf.")
         kind: Kind = "control" if is_control else "view" if _VIEW.fullmatch(name) else "op"
         box = Box(kind, name, f"line {at.line}", marks=marks)
-        attributes = operation.attributes
+        attributes = {k: x for k, x in operation.attributes.items() if k not in _OPERAND_LISTS}
         box.facts = [("source", at.excerpt.strip())]
         box.facts += [(key, _clipped(_attribute(value))) for key, value in attributes.items()]
         callee = str(attributes.get("callee", attributes.get("symbol"))).removeprefix("@")
@@ -134,7 +147,7 @@ class _Drawer:
         for place, region in enumerate(operation.regions):
             which = f", region {place}" * (len(operation.regions) > 1)
             inner = pen.inside(number, f"{name} at line {at.line}{which}")
-            self._region(inner, region)
+            self._region(inner, region, ["", *_result_types(operation)] * (name == "scf.for"))
             inner.close()
             if not is_control:
                 box.ops += [(x.title, "") for x in inner.sheet.boxes if x.kind == "op"]
@@ -146,5 +159,5 @@ def _is_public(function: Operation) -> bool:
     return function.name == "func.func" and visibility == "public"
 
 
-def mlir_sheets(document: Document, reads: Sequence[UninitializedRead]) -> list[Sheet]:
-    return _Drawer(document, reads).sheets
+def mlir_sheets(document: Document, findings: Sequence[Finding]) -> list[Sheet]:
+    return _Drawer(document, findings).sheets

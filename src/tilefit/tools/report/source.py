@@ -15,35 +15,31 @@ from tilefit.errors import Error, InternalError, reason
 from tilefit.frontends.boundary import check_shape_names
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions
-from tilefit.frontends.uninitialized import UninitializedRead
+from tilefit.frontends.uninitialized import Finding, collecting_findings
 from tilefit.tools.report.drawing import Sheet
 
 
-def _lower(source: object, options: ImportOptions) -> tuple[list[UninitializedRead], Error | None]:
+def _lower(source: object, options: ImportOptions) -> tuple[list[Finding], Error | None]:
     """What the front end finds, and why it refuses the model if it does."""
-    refusal = None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UninitializedRead)
+    with collecting_findings() as findings:
         try:
             with compiling():
                 read_model(source, options)
         except InternalError:
             raise
         except Error as error:
-            refusal = error
-    for warning in caught:
-        warnings.warn(warning.message, stacklevel=2)
-    return [x.message for x in caught if isinstance(x.message, UninitializedRead)], refusal
+            return findings, error
+    return findings, None
 
 
 def _draw(
-    content: memoryview, name: str, options: ImportOptions, reads: list[UninitializedRead]
+    content: memoryview, name: str, options: ImportOptions, findings: list[Finding]
 ) -> list[Sheet]:
     if (text := as_mlir(content)) is not None:
         from tilefit.frontends.mlir.parser import parse
         from tilefit.tools.report.mlir_sheets import mlir_sheets
 
-        return mlir_sheets(parse(Text(text, name)), reads)
+        return mlir_sheets(parse(Text(text, name)), findings)
     from tilefit.frontends.onnx import reader
     from tilefit.tools.report.onnx_sheets import onnx_sheets
 
@@ -61,10 +57,12 @@ def source_sheets(request: Request) -> tuple[list[Sheet], Error | None]:
         raise Error(f"{path}: {reason(error)}") from None
     options = replace(request.options, shapes=resolve_shapes(request.options.shapes))
     # External data is found by the path, but a pipe can be read only once.
-    reads, refusal = _lower(path if path.is_file() else content, replace(options, name=str(path)))
+    findings, refusal = _lower(
+        path if path.is_file() else content, replace(options, name=str(path))
+    )
     sheets: list[Sheet] = []
     with suppress(*[Error] if refusal else []), compiling():
-        sheets = _draw(content, str(path), options, reads)
+        sheets = _draw(content, str(path), options, findings)
     if refusal and not sheets:
         raise refusal
     tops = (sheet for sheet in sheets if sheet.parent is None)

@@ -1,6 +1,6 @@
 // Lays out and draws one band of a sheet's rows. bands.py has chosen the rows.
 
-const LETTER = 6.7, LINE = 17, HEAD = 27, MOST_LETTERS = 44, ROW_GAP = 34, BAND_GAP = 4;
+const LETTER = 6.7, LINE = 17, HEAD = 27, MOST_LETTERS = 36, ROW_GAP = 38, BAND_GAP = 4;
 
 // What a box shows under its title: each line is a class, a text and a fainter text.
 function linesOf(spot) {
@@ -15,7 +15,7 @@ function linesOf(spot) {
     ...some("far", far.map(({ source, type }) => [`↑ ${tail(source.title, 20)}`, type]), 3),
     ...(spot.subtitle && !isPort ? [["", "", spot.subtitle]] : []),
     ...(spot.kernel ? some("fused", spot.ops, 5) : spot.ops.length ? [["fused", spot.ops.map(([op]) => op.split(".").pop()).join(" "), ""]] : []),
-    ...(constants.length && !spot.kernel ? [["constant", "", `◆ ${constants.slice(0, 9).join(", ")}`.slice(0, MOST_LETTERS - 2)]] : []),
+    ...(constants.length && !spot.kernel ? [["constant", "", `◆ ${constants.slice(0, 20).join(", ")}`.replace(/(?<=^.{32}).+/s, "…")]] : []),
     ...[...new Set(spot.marks.map(([words, why]) => (why ? `⚠ ${words}` : `⚠ inside: ${words}`)))].map((words) => ["mark", words, ""]),
     ...(farFeeds ? [["far", "", `↓ ${grouped(farFeeds)} far reader${farFeeds > 1 ? "s" : ""}`]] : []),
   ];
@@ -28,13 +28,14 @@ function asideOf(spot) {
 }
 
 function drawBox(spot) {
-  const lines = linesOf(spot), aside = asideOf(spot);
+  const fitted = ([className, text, faint]) => [className, text, tail(faint, Math.max(8, MOST_LETTERS - 1 - text.length))];
+  const lines = linesOf(spot).map(fitted), aside = asideOf(spot), severities = spot.marks.map(([words]) => severity(words));
   const lengths = lines.map(([, text, faint]) => text.length + faint.length + 1);
-  const letters = Math.min(MOST_LETTERS, Math.max(8, (spot.title.length + aside.length) * 1.1 + 2, ...lengths));
-  const element = make("div", `box ${spot.kind} ${family(spot)} ${spot.marks.length ? "marked" : ""}`,
+  const letters = Math.min(MOST_LETTERS + 12, Math.max(8, (spot.title.length + aside.length) * 1.1 + 2, ...lengths));
+  const element = make("div", `box ${spot.kind} ${family(spot)} ${severities.includes("bad") ? "marked" : severities.length ? "noted" : ""}`,
     make("div", "head", make("b", "", spot.title), make("span", "", aside)),
     lines.map(([className, text, faint]) => make("div", `line ${className}`,
-      text && make("b", "", text), faint && make("span", "", tail(faint, Math.max(8, MOST_LETTERS - 1 - text.length))))));
+      text && make("b", "", text), faint && make("span", "", faint))));
   element.spot = spot;
   return { element, width: Math.ceil(letters * LETTER) + 24, height: HEAD + lines.length * LINE + (lines.length ? 7 : 0) };
 }
@@ -84,9 +85,20 @@ class Band {
       routes.set(edge, { label, minlen, weight: minlen > 1 ? 1 : 4, width: label.length * 6.2, height: label ? 4 : 0, labelpos: "r", labeloffset: 7 });
       graph.setEdge(...ends, routes.get(edge), `edge${edge.number}`);
     }
+    this.holdRows(graph);
     dagre.layout(graph);
     this.draw(routes);
     this.height = graph.graph().height + BAND_GAP;
+  }
+
+  // Unseen edges keep the boxes whose own edges are not drawn from all rising to the first row.
+  holdRows(graph) {
+    const rows = Array.from({ length: this.stop - this.start }, () => []);
+    for (const spot of this.places.keys()) rows[spot.row - this.start].push(spot);
+    rows.slice(1).forEach((row, above) => row.forEach(({ number, reads, feeds }, place) => {
+      if (reads.some(({ isFar }) => !isFar) || (!reads.length && feeds.some(({ isFar }) => !isFar))) return;
+      graph.setEdge(`box${rows[above][Math.min(place, rows[above].length - 1)].number}`, `box${number}`, {});
+    }));
   }
 
   draw(routes) {

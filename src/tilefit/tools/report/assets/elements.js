@@ -53,5 +53,6 @@ const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const family = (spot) => (spot.kernel ? `family-${spot.title.replace(/_\d+$/, "").replace(/\W/g, "")}` : "");
 const nameOf = (spot) => spot.kernel || !spot.subtitle ? spot.title : `${spot.title} ${spot.subtitle}`;
 
-// Long names differ at their ends.
-const tail = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
+// Long names differ at their ends, and are often paths.
+const tail = (text, most) => (text.length > most ? `…${text.slice(1 - most).replace(/^[^/]*(?=\/.)/, "")}` : text);
+const severity = (words) => (words.startsWith("harmless") ? "mild" : "bad");

@@ -14,12 +14,12 @@ class GraphView {
     sheet.bands ??= sheet.boxes.length ? sheet.starts.slice(1).map((stop, n) => new Band(sheet, sheet.starts[n], stop)) : [];
     this.element.replaceChildren();
     // The view is held by a point in one band, since the heights of the others may be guesses.
-    Object.assign(this, { sheet, bands: sheet.bands, anchor: 0, x: 0, y: 0 });
+    Object.assign(this, { sheet, bands: sheet.bands, anchor: 0, x: 0, y: -Infinity });
     if (this.bands.length) {
       const first = [...this.ready(0).places.values()].filter(({ y }) => y < this.element.clientHeight);
       const left = Math.min(...first.map(({ x, width }) => x - width / 2));
       const right = Math.max(...first.map(({ x, width }) => x + width / 2));
-      this.scale = clamp((this.element.clientWidth - 60) / (right - left), 0.7, 1);
+      this.scale = clamp((this.element.clientWidth - 60) / (right - left), 0.75, 1);
       this.x = (left + right) / 2;
     }
     this.render();
@@ -43,7 +43,7 @@ class GraphView {
     while (this.y < 0 && this.anchor > 0) this.y += this.ready(--this.anchor).height;
     while (this.anchor < last && this.y > this.ready(this.anchor).height) this.y -= this.bands[this.anchor++].height;
     if (this.anchor === last) this.y = Math.min(this.y, this.ready(last).height);
-    this.y = Math.max(this.y, -52 / this.scale);
+    this.y = Math.max(this.y, -44 / this.scale);
   }
 
   render() {
@@ -51,8 +51,8 @@ class GraphView {
     const { scale, element } = this, height = element.clientHeight / scale;
     this.settle(height);
     const visible = new Set(), rowAt = (band, y) => band.start + clamp(y / band.height, 0, 1) * (band.stop - band.start);
-    let lastRow = 0;
-    for (let n = this.anchor, top = -this.y; n < this.bands.length && top < height + ROW_GAP; n++) {
+    let lastRow = 0, n = this.anchor;
+    for (let top = -this.y; n < this.bands.length && top < height + ROW_GAP; n++) {
       const band = this.ready(n), left = element.clientWidth / 2 - this.x * scale;
       band.element.style.transform = `translate(${Math.round(left)}px, ${Math.round(top * scale)}px) scale(${scale})`;
       if (!band.element.isConnected) element.append(band.element);
@@ -62,8 +62,15 @@ class GraphView {
       top += band.height;
     }
     for (const child of [...element.children]) if (!visible.has(child)) child.remove();
+    this.prepare([n, this.anchor - 1]);
     const rows = this.sheet.starts.at(-1), firstRow = rowAt(this.bands[this.anchor], this.y);
     Object.assign(byId("thumb").style, { top: percent(firstRow / rows), height: percent((lastRow - firstRow) / rows) });
+  }
+
+  // The bands just out of view are laid out in a pause, so that scrolling need not wait for them.
+  prepare(numbers) {
+    clearTimeout(this.pause);
+    this.pause = setTimeout(() => numbers.forEach((n) => this.bands[n] && this.ready(n)), 150);
   }
 
   highlight(band) {

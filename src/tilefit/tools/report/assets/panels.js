@@ -59,7 +59,7 @@ function kernelsSection(goTo) {
 
 function sourceSections(goTo, searchFor) {
   const marked = spots.flatMap((spot) => spot.marks.filter(([, why]) => why).map(([words]) => [spot, words]));
-  const finding = ([spot, words]) => button("row finding", () => goTo(spot), make("span", "name", nameOf(spot)), make("span", "bad", words));
+  const finding = ([spot, words]) => button("row finding", () => goTo(spot), make("span", "name", nameOf(spot)), make("span", severity(words), words));
   const counts = new Map();
   for (const { kind, title } of spots) if (kind !== "input" && kind !== "result") counts.set(title, (counts.get(title) ?? 0) + 1);
   const ops = [...counts].sort((a, b) => b[1] - a[1]);
@@ -100,7 +100,7 @@ function showDetails(spot, goTo, open) {
   panel.replaceChildren(make("div", "",
     make("h2", "", spot.title, button("close", () => goTo(), "×")),
     spot.subtitle && make("p", "", spot.subtitle),
-    spot.marks.map(([words, why]) => make("p", "bad", why || `Inside: ${words}`)),
+    spot.marks.map(([words, why]) => make("p", severity(words), why || `Inside: ${words}`)),
     spot.facts.map(([name, value]) => pair(name, value)),
     spot.kernel && kernelDetails(spot, goTo),
     group("Opens", spot.opens, opener),

@@ -14,6 +14,7 @@ class Search {
       if (!step || !this.hits.length) return;
       event.preventDefault();
       this.visit((Math.max(this.place + step, -1) + this.hits.length) % this.hits.length);
+      this.list.hidden = event.key === "Enter"; // it covers the details
     };
   }
 
