@@ -13,10 +13,9 @@ from tilefit.ir.dtypes import BOOL, I32, I64, Array, DType
 from tilefit.ir.graph import Tensor
 
 MOST_LISTED = 16  # elements; the pads of eight axes are that many
-STEP = 0.125  # between made-up floats, which every float type but the narrowest holds exactly
 
 _PLAIN = (0, 1, -1, 0.5, 2, 3, 6, math.inf, -math.inf)
-_QUANTISED = re.compile("quant|qlinear|qgemm|qattention|integer|nbits", re.IGNORECASE)
+_QUANTISED = re.compile("quant|qlinear|qgemm|qattention|integer|nbits|^add$", re.IGNORECASE)
 # The floats that decide a result's shape, by op and operand.
 _SIZES = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (1,)}
 
@@ -51,10 +50,14 @@ def is_list_of_sizes(value: Tensor, known: KnownValues) -> bool:
 
 
 def period(dtype: DType) -> int:
-    """Made-up element `i` is `i % period`, or for floats one more than that, in steps of `STEP`."""
+    """Made-up element `i` is `i % period`, or for floats one more than that, times `step`."""
     return 7 if dtype.is_float or dtype.width in (4, 8, 16) else 2  # wide integers may be indices
+
+
+def step(dtype: DType) -> float:
+    return 0.125 if dtype.width >= 8 else 0.5
 
 
 def made_up(shape: Sequence[int], dtype: DType) -> Array:
     levels = np.arange(math.prod(shape)).reshape(shape) % period(dtype)
-    return np.asarray((levels + 1) * STEP if dtype.is_float else levels).astype(dtype.numpy)
+    return np.asarray((levels + 1) * step(dtype) if dtype.is_float else levels).astype(dtype.numpy)

@@ -159,7 +159,7 @@ def _formula(
     value = add(f"arith.index_cast {value} : index to {'i32' if dtype.is_float else element}")
     if dtype.is_float:
         value = add(f"arith.sitofp {value} : i32 to {element}")
-        step = add(f"arith.constant {constants.STEP} : {element}")
+        step = add(f"arith.constant {constants.step(dtype)} : {element}")
         value = add(f"arith.mulf {value}, {step} : {element}")
     empty, kinds = names.fresh("empty"), ", ".join(['"parallel"'] * len(shape))
     maps = f"indexing_maps = [affine_map<({axes}) -> ({axes})>], iterator_types = [{kinds}]"

@@ -42,7 +42,7 @@ class Reproducer:
     is_finished: bool = False  # false if time or the user stopped the search
 
 
-def _outline(request: Request) -> Outline:
+def outline_of(request: Request) -> Outline:
     source, options = request.source, request.options
     if isinstance(source, Path):
         if not source.is_file():
@@ -137,7 +137,7 @@ def find_reproducer(
         with _time_limit(SECONDS) as check, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with compiling():
-                outline = _outline(request)
+                outline = outline_of(request)
             named = outline.at(fault.origins)
             ops = named or [op for op in outline.ops if not op.is_helper]
             found = candidate(outline.cut(ops), repeats=False)
