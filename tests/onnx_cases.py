@@ -1,20 +1,29 @@
-"""The cases of three suites in one form, and the judge of their outputs."""
+"""The cases of three suites in one form, and a judge that looks further than `tilefit suite` can.
 
-import json
+It checks the distribution of random operators, and asks ONNX Runtime about disputed cases.
+"""
+
 import os
 import re
 import traceback
 import warnings
+from contextlib import chdir
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import onnx
 
 import tilefit
+from tilefit.compiler.source import read_model
 from tilefit.errors import InternalError
+from tilefit.frontends.options import ImportOptions
+from tilefit.ir.dtypes import F32, I32
+from tilefit.ir.program import Signature
+from tilefit.tools.suite.discovery import find_cases
+from tilefit.tools.suite.layouts import Tolerance, describe, read_arrays
+from tilefit.tools.values import parse_value
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 TARGET, DEVICE = os.environ.get("TILEFIT_TARGET", "cpu"), os.environ.get("TILEFIT_DEVICE")
@@ -40,14 +49,6 @@ _DISPUTED |= dict.fromkeys(
     ),
     "onnx 1.24 has corrected this case; we give its result, which is ONNX Runtime's",
 )
-_TYPES = {"i1": bool, "bf16": ml_dtypes.bfloat16, "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz}
-_TYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
-for _bits in (8, 16, 32, 64):
-    _TYPES |= {
-        f"i{_bits}": f"int{_bits}",
-        f"si{_bits}": f"int{_bits}",
-        f"ui{_bits}": f"uint{_bits}",
-    }
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,7 @@ class Case:
     name: str
     source: object
     values: object  # gives the inputs and the expected outputs; None to only compile
-    rtol: float = 1e-3  # the defaults of ONNX's runner
-    atol: float = 1e-7
+    tolerance: Tolerance
     function: str | None = None
 
 
@@ -93,59 +93,49 @@ def node_cases():
         warnings.simplefilter("ignore")
         cases = sorted(collect_testcases(), key=lambda case: case.name)
     return [
-        Case(f"node/{c.name}", c.model, partial(_node_values, c), c.rtol, c.atol)
+        Case(f"node/{c.name}", c.model, partial(_node_values, c), Tolerance(c.rtol, c.atol))
         for c in cases
         if all(map(_is_numeric, (*c.model.graph.input, *c.model.graph.output)))
     ]
 
 
-def _flag_values(folder):
-    """The flags are signless, so element types come from the function's signature."""
-    text = (folder / "model.mlir").read_text()
-    elements = iter(re.findall(r"vtensor<\[[^]]*\],(\w+)>", re.search("func.func.*", text)[0]))
-    values = {"input": [], "expected_output": []}
-    flags = (folder / "run_module_io_flags.txt").read_text()
-    for kind, shape, file in re.findall(r"--(\w+)=((?:\d+x)*)\w+=@(\S+)", flags):
-        array = np.fromfile(folder / file, _TYPES[next(elements)])
-        values[kind].append(array.reshape([int(n) for n in shape.split("x")[:-1]]))
-    return list(values.values())
+def _folder_values(found, about):
+    unit = read_model(Path(found.folder, found.model), ImportOptions())
+    name = about.function or unit.functions[0].names[0]
+    signature = next(Signature.of(each) for each in unit.functions if name in each.names)
+    (call,) = about.calls
+    with chdir(found.folder):
+        inputs = read_arrays(call.inputs, signature.inputs)
+        return [inputs, read_arrays(call.expected, signature.outputs)]
+
+
+def _folder_cases(suite, root):
+    """As `tilefit suite` finds and reads them."""
+    cases = []
+    for found in find_cases(root) if root.is_dir() else ():
+        with chdir(found.folder):
+            about = describe(found)
+        values = None if about.compile_only else partial(_folder_values, found, about)
+        model = Path(found.folder, found.model)
+        cases.append(Case(f"{suite}/{found.name}", model, values, about.tolerance, about.function))
+    return cases
 
 
 @cache
 def onnx_ops_cases():
-    return [
-        Case(f"onnx_ops/{path.parent.name}", path, partial(_flag_values, path.parent))
-        for path in sorted(SHARED.glob("suites/onnx_ops/*/model.mlir"))
-    ]
-
-
-def read_value(folder, text):
-    """A file, a bare number, or `2x2xf32=` and then all elements or one for all."""
-    if text.endswith(".npy"):
-        return np.load(folder / text)
-    if "=" not in text:
-        return np.array(text, np.float32 if "." in text else np.int32)
-    type_, values = text.split("=")
-    *shape, element = type_.split("x")
-    numbers = np.array(values.replace("[", " ").replace("]", " ").split(), float)
-    numbers, shape = numbers.astype(_TYPES[element]), list(map(int, shape))
-    return np.full(shape, numbers[0]) if numbers.size == 1 else numbers.reshape(shape)
-
-
-def _report(folder):
-    about = json.loads((folder / "case.json").read_text())
-
-    def values():
-        return [[read_value(folder, text) for text in about[key]] for key in ("inputs", "expected")]
-
-    model, given = next(folder.glob("model.*")), None if about["compile_only"] else values
-    name = f"reports/{folder.name}"
-    return Case(name, model, given, about["rtol"], about["atol"], about["function"])
+    return _folder_cases("onnx_ops", SHARED / "suites/onnx_ops")
 
 
 @cache
 def report_cases():
-    return [_report(path.parent) for path in sorted(SHARED.glob("cases/reports/*/case.json"))]
+    return _folder_cases("reports", SHARED / "cases/reports")
+
+
+def read_value(folder, text):
+    """A value of a case.json, where no signature is at hand."""
+    if text.endswith(".npy"):
+        return np.load(folder / text)
+    return parse_value(text, F32 if "." in text else I32)
 
 
 SUITES = {"node": node_cases, "onnx_ops": onnx_ops_cases, "reports": report_cases}
@@ -158,14 +148,8 @@ def _assert_types(results, expected):
 
 def _assert_values(case, results, expected):
     for got, wanted in zip(results, expected, strict=True):
-        if got.dtype.kind in "biu":
-            np.testing.assert_array_equal(got, wanted)
-        else:
-            is_relaxed = got.dtype.name == "bfloat16" and not case.name.startswith("reports")
-            rtol = max(case.rtol, 2**-6) if is_relaxed else case.rtol  # as ONNX's runner does
-            with np.errstate(invalid="ignore"):
-                got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-            np.testing.assert_allclose(got, wanted, rtol, case.atol)
+        problem = case.tolerance.difference(got, wanted)
+        assert problem is None, problem
 
 
 def _enlarged(case):
@@ -254,7 +238,7 @@ def judge(case):
         return verdict
     if name in _DISPUTED:
         return _judge_disputed(case, name)
-    if case.values and _judge(replace(case, rtol=0, atol=_rounding(case))).kind == "right":
+    if case.values and _judge(replace(case, tolerance=_rounding(case))).kind == "right":
         return Verdict(
             "inexact", "within two roundings of the largest output, but not its tolerance"
         )
@@ -268,7 +252,7 @@ def _rounding(case):
         for x in case.values()[1]
         if x.dtype in (np.float16, np.float32, np.float64)
     ]
-    return min(units, default=0)
+    return replace(case.tolerance, rtol=0, atol=min(units, default=0))
 
 
 def _judge(case):

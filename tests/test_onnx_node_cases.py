@@ -11,6 +11,8 @@ import pytest
 from onnx_cases import SUITES, judge, node_cases, report_cases
 from onnx_suites import is_expected, listed_failures
 
+from tilefit.tools.suite.layouts import Tolerance
+
 ROOT = Path(__file__).resolve().parents[1]
 SEED, PARTS, CASES_IN_A_PART = int(os.environ.get("TILEFIT_SAMPLE_SEED", 0)), 4, 10
 
@@ -40,7 +42,8 @@ def test_the_judge_tells_failures_apart():
     for other in (expected * 1.01, expected[0], expected.astype(np.float64)):
         assert judge(replace(case, values=lambda other=other: (inputs, [other]))).kind == "wrong"
     off = np.where(expected == expected.min(), expected + np.spacing(expected.max()), expected)
-    assert judge(replace(case, values=lambda: (inputs, [off]), rtol=0, atol=0)).kind == "inexact"
+    exacting = replace(case, values=lambda: (inputs, [off]), tolerance=Tolerance(0, 0))
+    assert judge(exacting).kind == "inexact"
     assert judge(replace(case, source=b"no model")).kind == "refused"
     assert judge(replace(case, values=lambda: 1 / 0)).kind == "crashed"
 

@@ -2,12 +2,87 @@
 
 from __future__ import annotations
 
+import math
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from tilefit.cli.compiling import progress_bar, request_of
+from tilefit.cli.tables import print_table
+from tilefit.errors import Error
+from tilefit.runtime.devices import GPU_BACKENDS
+
+_MOST_FINDINGS = 20
+_MOST_JOBS = 1024
 
 
 def configure(parser: ArgumentParser) -> None:
-    pass
+    add = parser.add_argument
+    add("folder", type=Path, metavar="DIR", help="models and cases, in folders of any depth")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="RESULTS.json",
+        help="RESULTS.md and RESULTS.xml (JUnit) are written beside it",
+    )
+    add("--target", action="extend", nargs="+", metavar="T", help="the default is cpu")
+    add("--device", help="a GPU or simulator, for the targets that it can run")
+    add("--limit", action="append", metavar="NAME=N", help="change a budget of every target")
+    add("--precise", action="store_true", help="compute convolutions directly, with less rounding")
+    add("--expected-failures", type=Path, metavar="FILE", help="lines of TARGET CASE [STAGE]")
+    add("--timeout", type=float, default=600, metavar="SECONDS", help="for a case (default 600)")
+    add("--threads", type=int, default=1, metavar="N", help="for a model on a CPU (default 1)")
+    add("--jobs", type=int, default=1, metavar="N", help="cases at once, here or on each worker")
+    add("--cluster", metavar="ADDRESS", help="run the cases on this Dask scheduler's workers")
+
+
+def _limits(options: Namespace) -> dict[str, int]:
+    unused = dict.fromkeys(("model", "target", "shape", "tuning"))
+    return dict(request_of(Namespace(**vars(options) | unused)).limits)
 
 
 def execute(options: Namespace) -> int:
-    raise NotImplementedError
+    from tilefit.tools.suite import reports
+    from tilefit.tools.suite.causes import counted, printable
+    from tilefit.tools.suite.expectations import read_expectations
+    from tilefit.tools.suite.records import Record, Settings
+    from tilefit.tools.suite.run import run_suite
+
+    if not 0 < options.timeout < math.inf:
+        raise Error("--timeout must be a number of seconds above 0")
+    if options.threads < 1 or not 1 <= options.jobs <= _MOST_JOBS:
+        raise Error(f"--threads must be 1 or more, and --jobs from 1 to {_MOST_JOBS}")
+    is_gpu = (options.device or "").partition(":")[0] in GPU_BACKENDS
+    settings = Settings(
+        list(dict.fromkeys(options.target or [options.device if is_gpu else "cpu"])),
+        options.device,
+        _limits(options),
+        options.precise,
+        options.threads,
+        options.jobs,
+        float(options.timeout),
+    )
+    listed = read_expectations(options.expected_failures) if options.expected_failures else ()
+    failures = 0
+    with progress_bar() as bar:
+
+        def progress(record: Record, fraction: float) -> None:
+            nonlocal failures
+            failures += record.is_unexpected_failure
+            bar(f"Running, {failures:,} failed", fraction)
+
+        bar("Running", 0)
+        results, resumed = run_suite(
+            options.folder, options.output, settings, listed, options.cluster, progress
+        )
+    if resumed:
+        print(f"resumed: {counted(resumed, 'result')} from the interrupted run\n")
+    found = reports.findings(results)
+    for finding in found[:_MOST_FINDINGS]:
+        print("\n".join(finding.lines()))
+    if more := len(found[_MOST_FINDINGS:]):
+        print(printable(f"and {more:,} more in {reports.report_paths(options.output)[0]}"))
+    print(end="\n" * bool(found))
+    print_table(reports.COLUMNS, reports.totals(results))
+    return 1 if failures else 0

@@ -1,4 +1,4 @@
-"""Tensors on the command line: `@x.npy`, `2x3xf32=@x.bin`, `2x3xf32=7`, `2xi32=[1 2]`, `5`."""
+"""Tensors on the command line: `@x.npy`, `@x.pb`, `2x3xf32=@x.bin`, `2xi32=[1 2]`, `5`."""
 
 from __future__ import annotations
 
@@ -11,25 +11,26 @@ import numpy as np
 
 from tilefit.artifact.atomic import write_atomically
 from tilefit.errors import Error, quote, reason
-from tilefit.ir.dtypes import BOOL, BY_NAME, BY_NUMPY_NAME, F16, Array, DType, type_text
+from tilefit.ir.dtypes import BF16, BOOL, BY_NAME, BY_NUMPY_NAME, F16, Array, DType, type_text
 from tilefit.ir.packing import pack, packed_size, unpack
 
 TYPED = re.compile(r"((?:\d+x)*)([a-z]+\d+(?:E\w+)?)\s*(?:=(.*))?", re.DOTALL | re.ASCII)
 _NPY_MAGIC = b"\x93NUMPY"
 _MOST_PRINTED = 64
+_FORMS = "@x.npy, 2x3xf32=7 or '3xf32=1 2 3'"
 
 
 def parse_value(text: str, default: DType) -> Array:
     """`default` is the type of a bare number."""
     if text.startswith("@"):
-        return read_npy(open_value(text[1:]), text[1:], default)
+        return read_array(open_value(text[1:]), text[1:], default)
     try:
         typed = TYPED.fullmatch(text.strip())
         if typed is None:
             if not re.fullmatch(
                 r"[-+]?([\d.]+(e[-+]?\d+)?|inf|nan)|true|false", text.strip(), re.I
             ):
-                hint = f"@{text}" if text.endswith(".npy") else "@x.npy, 2x3xf32=7 or '3xf32=1 2 3'"
+                hint = f"@{text}" if text.endswith((".npy", ".pb")) else _FORMS
                 raise ValueError(f"write it as {hint}")
             return _from_elements(text, (), default)
         extents, name, content = typed.groups()
@@ -54,8 +55,32 @@ def _is_at_npy(file: io.BytesIO) -> bool:
     return file.getvalue().startswith(_NPY_MAGIC, file.tell())
 
 
-def read_npy(file: io.BytesIO, name: str, wanted: DType) -> Array:
-    """The next array of the file."""
+def _is_at_pb(file: io.BytesIO, name: str) -> bool:
+    return name.lower().endswith(".pb") and not _is_at_npy(file)
+
+
+def read_pb(file: io.BytesIO, name: str, wanted: DType) -> tuple[str, Array]:
+    """One of ONNX's tensors, with the name that it gives itself."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from tilefit.frontends.onnx.reader import Source
+
+    try:
+        tensor = onnx.TensorProto.FromString(file.read())
+    except DecodeError:
+        tensor = onnx.TensorProto()
+    if not tensor.data_type or tensor.HasField("segment") or min(tensor.dims, default=0) < 0:
+        raise Error(f"{name}: the file is not an ONNX tensor, or is damaged")
+    array = Source(onnx.ModelProto(), name, Path(name).parent).array(tensor)
+    is_bits = wanted is BF16 and array.dtype == np.uint16  # as ONNX's older test data has them
+    return tensor.name, array.view(wanted.numpy) if is_bits else array
+
+
+def read_array(file: io.BytesIO, name: str, wanted: DType) -> Array:
+    """The next array of a .npy file, or the tensor of a .pb file."""
+    if _is_at_pb(file, name):
+        return read_pb(file, name, wanted)[1]
     if not _is_at_npy(file):
         raise Error(
             f"{name}: the file is not a .npy array; give raw data a type, as in 2x3xf32=@{name}"
@@ -85,10 +110,10 @@ def _is_nameless(dtype: DType) -> bool:
 def read_typed(
     file: io.BytesIO, name: str, shape: tuple[int, ...], dtype: DType, *, whole: bool = True
 ) -> Array:
-    """The next array of a .npy or a raw file. Raw data must end there, if `whole`."""
+    """The next array of a .npy, .pb or raw file. Raw data must end there, if `whole`."""
     wanted = type_text(shape, dtype)
-    if _is_at_npy(file):
-        array = read_npy(file, name, dtype)
+    if _is_at_npy(file) or _is_at_pb(file, name):
+        array = read_array(file, name, dtype)
         if type_text(array.shape, array.dtype) != wanted:
             raise Error(f"{name}: the array is {type_text(array.shape, array.dtype)}, not {wanted}")
         return array

@@ -5,15 +5,14 @@ from __future__ import annotations
 import difflib
 import math
 import re
-import shlex
 import sys
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error, quote
+from tilefit.tools.flag_files import flag_file, response_file
 
 _BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}
 _DEEPEST_FLAG_FILE = 16
@@ -180,13 +179,13 @@ def _read(syntax: Syntax, words: Iterator[str], given: Given, depth: int) -> Non
             for operand in words:
                 _set_operand(syntax, operand, given)
         elif word.startswith("@") and syntax.operand:
-            _read(syntax, iter(_response_file(word[1:])), given, depth + 1)
+            _read(syntax, iter(response_file(word[1:])), given, depth + 1)
         elif word == "-" or not word.startswith("-"):
             _set_operand(syntax, word, given)
         else:
             setting = _setting(syntax, word, words)
             if setting.spelling == "flagfile":
-                _read(syntax, _flag_file(setting.value), given, depth + 1)
+                _read(syntax, flag_file(setting.value), given, depth + 1)
             else:
                 given.settings.append(setting)
 
@@ -214,27 +213,3 @@ def _set_operand(syntax: Syntax, word: str, given: Given) -> None:
         both = f"{quote(given.operand)} and {quote(word)}"
         raise Error(f"{both} cannot both be the {syntax.operand}; write flags as --flag=value")
     given.operand = word
-
-
-def _text_of(name: str) -> str:
-    try:
-        text = Path(name).read_text("utf-8-sig", "surrogateescape")
-    except OSError as error:
-        raise Error(f"{name}: cannot read flags from the file: {reason(error)}") from None
-    if "\0" in text:
-        raise Error(f"{name}: cannot read flags from the file: it is not text")
-    return text
-
-
-def _flag_file(name: str) -> Iterator[str]:
-    """A line is one flag, spaces included. Quotes around its value are dropped."""
-    for line in map(str.strip, _text_of(name).splitlines()):
-        if line and not line.startswith(("#", "//")):
-            yield re.sub(r"""^([^=]*=)(["'])(.*)\2$""", r"\1\3", line)
-
-
-def _response_file(name: str) -> list[str]:
-    try:
-        return shlex.split(_text_of(name))
-    except ValueError as error:
-        raise Error(f"{name}: cannot read flags from the file: {reason(error)}") from None

@@ -13,12 +13,12 @@ from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import decode_module, read_module
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, choose, note_ignored
-from tilefit.cli.iree.tensors import IGNORED, read_values
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import F32, F64, Array
 from tilefit.ir.program import Signature, default_function
 from tilefit.runtime import devices, host, system
 from tilefit.runtime.arguments import as_array, in_order
+from tilefit.tools.iree_values import IGNORED, read_values
 
 LOADING_FLAGS = (
     Flag("module= module_file=", "the module, or - for standard input"),

@@ -10,10 +10,11 @@ import numpy as np
 
 from tilefit.artifact.atomic import write_atomically
 from tilefit.cli.iree.flags import Flag, Given
-from tilefit.cli.iree.tensors import format_element, format_tensor, read_values
+from tilefit.cli.iree.tensors import format_element, format_tensor
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, F32, F64, Array, type_text
 from tilefit.ir.program import Signature
+from tilefit.tools.iree_values import read_values
 from tilefit.tools.values import open_value, write_array
 
 _THRESHOLDS = {F16: 1e-3, BF16: 1e-2, F32: 1e-4, F64: 1e-4}

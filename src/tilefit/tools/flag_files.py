@@ -1,0 +1,34 @@
+"""Files of flags, as IREE's tools read them."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from tilefit.errors import Error, reason
+
+
+def _text_of(name: str) -> str:
+    try:
+        text = Path(name).read_text("utf-8-sig", "surrogateescape")
+    except OSError as error:
+        raise Error(f"{name}: cannot read flags from the file: {reason(error)}") from None
+    if "\0" in text:
+        raise Error(f"{name}: cannot read flags from the file: it is not text")
+    return text
+
+
+def flag_file(name: str) -> Iterator[str]:
+    """A line is one flag, spaces included. Quotes around its value are dropped."""
+    for line in map(str.strip, _text_of(name).splitlines()):
+        if line and not line.startswith(("#", "//")):
+            yield re.sub(r"""^([^=]*=)(["'])(.*)\2$""", r"\1\3", line)
+
+
+def response_file(name: str) -> list[str]:
+    try:
+        return shlex.split(_text_of(name))
+    except ValueError as error:
+        raise Error(f"{name}: cannot read flags from the file: {reason(error)}") from None

@@ -1,0 +1,239 @@
+"""Takes one case through its stages, in a process that is its own."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from tilefit import api
+from tilefit.artifact.contents import Contents, KernelReport
+from tilefit.compiler.driver import compile_request, read_request
+from tilefit.compiler.observer import Observer
+from tilefit.compiler.request import Request
+from tilefit.errors import Error, InternalError, quote, reason
+from tilefit.ir.dtypes import U32, Array
+from tilefit.ir.graph import Compute
+from tilefit.ir.index import maximum
+from tilefit.ir.program import Signature, default_function
+from tilefit.ir.scalar import Scalar
+from tilefit.ir.term import find
+from tilefit.runtime import devices
+from tilefit.runtime.arguments import as_array, in_order
+from tilefit.tools.inputs import complete_inputs
+from tilefit.tools.suite import timing
+from tilefit.tools.suite.discovery import Case
+from tilefit.tools.suite.layouts import Call, Description, describe, fingerprint, read_arrays
+from tilefit.tools.suite.machine import machine_name, named_device, why_not_here
+from tilefit.tools.suite.records import Budgets, CompileTime, Record, Settings, Stage
+from tilefit.tools.suite.sketches import sketch
+
+_DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_LONGEST_ERROR = 2000
+_CALLS_IN_A_ROUND = 6  # with room to spare
+
+
+@dataclass
+class Job:
+    case: Case
+    target: str
+    settings: Settings
+    code: str  # the digest of the code that is to run it
+    earlier: Record | None = None  # of an interrupted run; it stands if the case is unchanged
+
+
+class _MismatchError(Exception):
+    pass
+
+
+class Attempt:
+    """`tell` hears of each stage before it starts, so a crash is known by the last one."""
+
+    def __init__(
+        self, job: Job, tell: Callable[[Record], None], end_workers: Callable[[], None]
+    ) -> None:
+        self._job, self._tell, self._end_workers = job, tell, end_workers
+        self._deadline = time.monotonic() + job.settings.timeout
+        self._record = Record(job.case.name, job.target, machine=machine_name())
+        self._request = Request(
+            Path(job.case.model), job.target, job.settings.limits, precise=job.settings.precise
+        )
+
+    def run(self) -> Record:
+        try:
+            self._stages()
+        except Exception as error:
+            _fail(self._record, error)
+        return self._record
+
+    def _enter(self, stage: Stage) -> None:
+        if stage != self._record.stage:
+            self._record.stage = stage
+            self._tell(self._record)
+
+    def _stages(self) -> None:
+        job, record = self._job, self._record
+        if job.case.problem:
+            raise Error(job.case.problem)
+        try:
+            os.chdir(job.case.folder)
+        except OSError as error:
+            raise Error(f"cannot read the folder: {reason(error)}") from None
+        description = describe(job.case)
+        record.fingerprint = fingerprint(job.case, description)
+        if job.earlier and job.earlier.fingerprint == record.fingerprint:
+            self._record = job.earlier
+            return
+        contents = self._compile()
+        device = named_device(job.settings, job.target)
+        if description.compile_only:
+            record.note = "the case asks for no more"
+        elif device is None:
+            self._enter("load")
+            record.note = why_not_here(contents.header)
+        if record.note:
+            record.status, record.stage = "compiled", "compile"
+        else:
+            self._execute(contents, device, description)
+
+    def _compile(self) -> Contents:
+        self._enter("import")
+        before, cpu, start = timing.yardstick(), timing.cpu_seconds(), time.perf_counter()
+        observer = Observer(lambda step, done: self._enter("compile") if done else None)
+        contents = compile_request(self._request, observer)
+        seconds = time.perf_counter() - start
+        self._end_workers()  # which makes their time count
+        times = seconds, timing.cpu_seconds() - cpu, (before + timing.yardstick()) / 2
+        record, launched = self._record, [k for k in contents.header.kernels if k.launches]
+        record.compile, record.budgets = (
+            CompileTime(*map(timing.rounded, times)),
+            _budgets(contents),
+        )
+        record.families = sorted(set(map(_family, launched)))
+        record.ops = sorted({_op(source) for kernel in launched for source in kernel.sources})
+        return contents
+
+    def _execute(self, contents: Contents, device: str | None, description: Description) -> None:
+        record, signatures = self._record, contents.header.signatures
+        self._enter("load")
+        name = description.function or default_function(signatures)
+        if not description.function and not any(name in each.names for each in signatures):
+            name = signatures[0].names[0]
+
+        def load() -> api.Function:
+            return api.load(api.Module(contents), device, threads=self._job.settings.threads)[name]
+
+        function, signature = load(), next(each for each in signatures if name in each.names)
+        record.device = chosen = devices.choose(contents.header, device)
+        if chosen not in ("cpu", "simulator"):
+            record.device = devices.open_device(chosen).name
+        calls: Sequence[Call | None] = description.calls or (None,)
+        outcomes = [self._call(function, signature, call, description) for call in calls]
+        inputs, seconds, _ = outcomes[0]
+        del function
+
+        def prepare() -> Callable[[], object]:
+            return partial(load(), *(array.copy() for array in inputs))
+
+        left = self._deadline - time.monotonic()
+        if chosen != "simulator" and left > _CALLS_IN_A_ROUND * seconds + 1:
+            self._enter("time")
+            record.latency = timing.measure(prepare, left - 1)
+        record.status = "passed" if any(checked for _, _, checked in outcomes) else "ran"
+
+    def _call(
+        self, function: api.Function, signature: Signature, call: Call | None, about: Description
+    ) -> tuple[list[Array], float, bool]:
+        """Gives the inputs, the time, and whether the values were checked."""
+        self._enter("data")
+        record, ports = self._record, signature.outputs
+        inputs = _inputs(signature, call)
+        expected = read_arrays(call.expected, ports) if call else []
+        if len(expected) > len(ports):
+            raise Error(f"the case expects {len(expected)} results, and the model has {len(ports)}")
+        self._enter("run")
+        start = time.perf_counter()
+        returned = function(*inputs)
+        seconds = time.perf_counter() - start
+        results = returned if isinstance(returned, tuple) else (returned,)
+        self._enter("check")
+        is_checked = any(wanted is not None for wanted in expected)
+        record.note = None if is_checked else "nothing is expected of its results"
+        for port, result, wanted in zip(ports, results, expected, strict=False):
+            if wanted is not None and (problem := about.tolerance.difference(result, wanted)):
+                is_alike = (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+                if not (is_alike and self._draws()):
+                    raise _MismatchError(f"result {quote(port.name)} {problem}")
+                is_checked, record.note = False, "it draws random numbers, so values are unchecked"
+        if not is_checked and not record.sketches:
+            record.sketches = list(map(sketch, results))
+            record.inputs = hashlib.sha256(b"".join(x.tobytes() for x in inputs)).hexdigest()[:16]
+        return inputs, seconds, is_checked
+
+    def _draws(self) -> bool:
+        """No standard says which numbers are drawn. A dropout at inference makes no random bits."""
+        return any(op.startswith(_DRAWING) for op in self._record.ops) and any(
+            isinstance(node, Compute)
+            and any(_op(origin.op).startswith(_DRAWING) for origin in node.origins)
+            and any(term.dtype is U32 for term in find(Scalar, node.body))
+            for graph in read_request(self._request)[0].graphs
+            for node in graph.nodes
+        )
+
+
+def _inputs(signature: Signature, call: Call | None) -> list[Array]:
+    if call is None:
+        return complete_inputs(signature.inputs, [])
+    values = in_order(signature, read_arrays(call.inputs, signature.inputs), {})
+    return list(map(as_array, signature.inputs, values))
+
+
+def _family(kernel: KernelReport) -> str:
+    return kernel.plan.partition(":")[0]
+
+
+def _op(source: str) -> str:
+    return source.partition(" ")[0].removeprefix("onnx.")
+
+
+def _budgets(contents: Contents) -> Budgets:
+    def most(figures: Iterable[int | None]) -> int | None:
+        return max((figure for figure in figures if figure is not None), default=None)
+
+    header = contents.header
+    kernels: Sequence[KernelReport] = header.kernels
+    arena = maximum(0, *(entry.arena_bytes for entry in header.entries))
+    return Budgets(
+        header.limits,
+        sum(bool(kernel.launches) for kernel in kernels),
+        most(kernel.stack_bytes for kernel in kernels),
+        most(kernel.shared_bytes for kernel in kernels),
+        most(kernel.registers for kernel in kernels),
+        most(kernel.spill_bytes for kernel in kernels),
+        header.scratch_bytes,
+        arena if isinstance(arena, int) else None,
+        len(contents.weights),
+        sorted(_family(kernel) for kernel in kernels if kernel.fallback),
+        sorted(_family(kernel) for kernel in kernels if kernel.spill_bytes),
+    )
+
+
+def _fail(record: Record, error: Exception) -> None:
+    record.status, record.note, text = "failed", None, str(error)
+    if isinstance(error, _MismatchError):
+        record.failure = "mismatch"
+    elif isinstance(error, MemoryError) or "not enough memory" in text:
+        record.failure, text = "memory", text or "there is not enough memory"
+    elif isinstance(error, Error) and not isinstance(error, InternalError):
+        record.failure = "refused"
+    else:
+        place = traceback.extract_tb((error.__cause__ or error).__traceback__)[-1]
+        text = text if isinstance(error, Error) else f"{type(error).__name__}: {reason(error)}"
+        record.failure = "fault"
+        text += f"\n  in {place.name}, {Path(place.filename).name}:{place.lineno}"
+    record.error = text[:_LONGEST_ERROR]

@@ -1,0 +1,62 @@
+"""The records of a run that has not finished, kept so that it can resume."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import BinaryIO
+
+from tilefit.errors import Error, reason
+from tilefit.tools.suite.records import Record, decode, is_unfinished, write_unfinished
+
+
+class Journal:
+    """The first line is the run's identity, and each other a record. The last may be torn."""
+
+    def __init__(self, path: Path, file: BinaryIO, identity: str, may_resume: bool) -> None:
+        self._path, self._file = path, file
+        self.earlier: dict[tuple[str, str], Record] = {}
+        file.seek(0)
+        first, *lines = file.read().split(b"\n")
+        if may_resume and first == identity.encode():
+            for line in lines:
+                with suppress(ValueError):
+                    record = decode(Record, json.loads(line))
+                    self.earlier[record.key] = record
+        else:
+            file.truncate(0)
+            self._write(identity)
+
+    def add(self, record: Record) -> None:
+        self._write("\n" + json.dumps(asdict(record)))
+
+    def _write(self, text: str) -> None:
+        try:
+            self._file.write(text.encode())
+        except OSError as error:
+            raise Error(f"{self._path}: cannot write the file: {reason(error)}") from None
+
+
+@contextmanager
+def open_journal(output: Path, identity: str) -> Iterator[Journal]:
+    """Until the block has written `output`, that says it is unfinished: never an older result."""
+    path = output.with_name(output.name + ".journal")
+    try:
+        file = path.open("a+b", buffering=0)
+    except OSError as error:
+        raise Error(f"{output}: cannot write the file: {reason(error)}") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Error(f"{output}: another run is writing the file") from None
+        except OSError:
+            pass  # the file system has no locks
+        journal = Journal(path, file, identity, is_unfinished(output))
+        write_unfinished(output)
+        yield journal
+        path.unlink(missing_ok=True)

@@ -1,0 +1,190 @@
+"""What a case's files say: its calls and tolerances. Paths are from the case's own folder."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import mmap
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tilefit.errors import Error, quote, reason
+from tilefit.ir.dtypes import BF16, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
+from tilefit.ir.program import Port
+from tilefit.tools.comparing import difference
+from tilefit.tools.flag_files import flag_file
+from tilefit.tools.iree_values import read_values
+from tilefit.tools.suite.discovery import CASE_FILE, DATA_SET, FLAG_FILE, Case
+from tilefit.tools.values import open_value, read_pb
+
+_ONNX_TOLERANCES = "data.json"
+_UNUSED_FLAGS = ("module", "device", "device_allocator", "output")
+_EXTERNAL_DATA = re.compile(rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x7f])")
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The defaults are those of ONNX's own runner."""
+
+    rtol: float = 1e-3
+    atol: float = 1e-7
+    least_bf16_rtol: float = 2**-6
+    atols: Mapping[DType, float] = field(default_factory=dict)
+
+    def difference(self, actual: Array, expected: Array) -> str | None:
+        dtype = BY_NUMPY_NAME[actual.dtype.name]
+        rtol = max(self.rtol, self.least_bf16_rtol) if dtype is BF16 else self.rtol
+        return difference(actual, expected, rtol, self.atols.get(dtype, self.atol))
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: Sequence[str]
+    expected: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Description:
+    calls: Sequence[Call] = ()  # without any, the inputs are random
+    tolerance: Tolerance = field(default_factory=Tolerance)
+    function: str | None = None
+    compile_only: bool = False
+
+
+def describe(case: Case) -> Description:
+    _check_regular(case.model)
+    if case.layout == "plain":
+        return Description()
+    return {CASE_FILE: _from_json, FLAG_FILE: _from_flags}.get(case.layout, _from_data_sets)()
+
+
+def _check_regular(name: str) -> None:
+    if os.path.exists(name) and not os.path.isfile(name):  # reading a pipe would never end
+        raise Error(f"{name}: it is not a regular file")
+
+
+def _json_object(name: str) -> dict[str, Any]:
+    _check_regular(name)
+    try:
+        about = json.load(open_value(name))
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{name}: the file is not JSON: {reason(error)}") from None
+    if not isinstance(about, dict):
+        raise Error(f"{name}: the file must hold a JSON object")
+    return about
+
+
+def _number(file: str, about: Mapping[str, Any], key: str, default: float) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 <= (number := float(about.get(key, default))) < math.inf:
+            return number
+    raise Error(f"{file}: {key} must be a number from 0 up, not {quote(about[key])}")
+
+
+def _from_json() -> Description:
+    about = _json_object(CASE_FILE)
+    known = {"function": str, "inputs": list, "expected": list, "compile_only": bool}
+    for key, kind in known.items():
+        if about.get(key) is not None and not isinstance(about[key], kind):
+            raise Error(f"{CASE_FILE}: {key} must be a {kind.__name__}, not {quote(about[key])}")
+    inputs, expected = (
+        [re.sub(r"^(?=[^@=]*\.(npy|pb)$)", "@", str(text)) for text in about.get(key) or ()]
+        for key in ("inputs", "expected")
+    )
+    rtol, atol = _number(CASE_FILE, about, "rtol", 1e-3), _number(CASE_FILE, about, "atol", 1e-4)
+    return Description(
+        [Call(inputs, expected)] if inputs or expected else [],
+        Tolerance(rtol, atol, least_bf16_rtol=0),
+        about.get("function"),
+        bool(about.get("compile_only")),
+    )
+
+
+def _from_flags() -> Description:
+    _check_regular(FLAG_FILE)
+    thresholds = {f"expected_{name}_threshold": dtype for name, dtype in BY_NAME.items()}
+    values: dict[str, list[str]] = {"input": [], "expected_output": []}
+    others: dict[str, str] = {}
+    for line in flag_file(FLAG_FILE):
+        name, _, value = line.removeprefix("--").partition("=")
+        if name in values:
+            values[name].append(value)
+        elif name in ("function", "expected_rtol", *thresholds, *_UNUSED_FLAGS):
+            others[name] = value
+        else:
+            raise Error(f"{FLAG_FILE}: a suite cannot follow {quote(line)}")
+    atols = {
+        t: _number(FLAG_FILE, others, key, 0) for key, t in thresholds.items() if key in others
+    }
+    tolerance = Tolerance(_number(FLAG_FILE, others, "expected_rtol", Tolerance.rtol), atols=atols)
+    calls = [Call(*values.values())] if any(values.values()) else []
+    return Description(calls, tolerance, others.get("function"))
+
+
+def _numbered(folder: str, pattern: str | re.Pattern[str]) -> list[str]:
+    try:
+        matches = [match for name in os.listdir(folder) if (match := re.fullmatch(pattern, name))]
+    except OSError as error:
+        raise Error(f"{folder}: {reason(error)}") from None
+    return [match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+
+
+def _from_data_sets() -> Description:
+    calls = []
+    for folder in _numbered(".", DATA_SET):
+        inputs, expected = (
+            [f"@{folder}/{name}" for name in _numbered(folder, rf"{kind}_(\d{{1,9}})\.pb")]
+            for kind in ("input", "output")
+        )
+        if not inputs and not expected:
+            raise Error(f"{folder}: there is no input_N.pb or output_N.pb in the folder")
+        calls.append(Call(inputs, expected))
+    about = _json_object(_ONNX_TOLERANCES) if os.path.exists(_ONNX_TOLERANCES) else {}
+    rtol = _number(_ONNX_TOLERANCES, about, "rtol", Tolerance.rtol)
+    atol = _number(_ONNX_TOLERANCES, about, "atol", Tolerance.atol)
+    return Description(calls, Tolerance(rtol, atol))
+
+
+def read_arrays(texts: Sequence[str], ports: Sequence[Port]) -> Sequence[Array | None]:
+    """ONNX's tensors go by their names, where those are the ports'. All else goes in order."""
+    if not all(text.startswith("@") and text.endswith(".pb") for text in texts):
+        return read_values(texts, ports)
+    dtypes = [port.dtype for port in ports] + [F32] * len(texts)
+    files = [text[1:] for text in texts]
+    named = [read_pb(open_value(f), f, dtype) for f, dtype in zip(files, dtypes, strict=False)]
+    by_name = dict(named)
+    if len(by_name) == len(named) and by_name.keys() == {port.name for port in ports}:
+        return [by_name[port.name] for port in ports]
+    return [array for _, array in named]
+
+
+def _external_data(model: str) -> Iterator[str]:
+    """Found by their encoding, which is the same wherever in a model a tensor lies."""
+    with (
+        suppress(OSError, ValueError),
+        open(model, "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        for end, size in [(match.end(), match[1]) for match in _EXTERNAL_DATA.finditer(content)]:
+            length = sum((byte & 0x7F) << 7 * n for n, byte in enumerate(size))
+            location = Path(os.fsdecode(content[end : end + length]))
+            if not location.is_absolute() and ".." not in location.parts:
+                yield str(location)
+
+
+def fingerprint(case: Case, description: Description) -> str:
+    """Of all that the case's verdict can depend on."""
+    texts = (text for call in description.calls for text in (*call.inputs, *call.expected))
+    files = [match[1] for text in texts if (match := re.match(r"(?:[^=@]*=)?[@+*](.+)", text))]
+    digest = hashlib.sha256(repr(description).encode())
+    for name in dict.fromkeys((case.model, *_external_data(case.model), *files)):
+        _check_regular(name)
+        with suppress(OSError, ValueError), open(name, "rb") as file:  # its reader will complain
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
