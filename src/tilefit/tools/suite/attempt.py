@@ -28,6 +28,7 @@ from tilefit.runtime.arguments import as_array, in_order
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.suite import timing
 from tilefit.tools.suite.discovery import Case
+from tilefit.tools.suite.forks import forked_llvm_workers
 from tilefit.tools.suite.layouts import Call, Description, describe, fingerprint, read_arrays
 from tilefit.tools.suite.machine import machine_name, named_device, why_not_here
 from tilefit.tools.suite.records import Budgets, CompileTime, Record, Settings, Stage
@@ -54,10 +55,8 @@ class _MismatchError(Exception):
 class Attempt:
     """`tell` hears of each stage before it starts, so a crash is known by the last one."""
 
-    def __init__(
-        self, job: Job, tell: Callable[[Record], None], end_workers: Callable[[], None]
-    ) -> None:
-        self._job, self._tell, self._end_workers = job, tell, end_workers
+    def __init__(self, job: Job, tell: Callable[[Record], None], quiet: float) -> None:
+        self._job, self._tell, self._quiet = job, tell, quiet
         self._deadline = time.monotonic() + job.settings.timeout
         self._record = Record(job.case.name, job.target, machine=machine_name())
         self._request = Request(
@@ -105,9 +104,9 @@ class Attempt:
         self._enter("import")
         before, cpu, start = timing.yardstick(), timing.cpu_seconds(), time.perf_counter()
         observer = Observer(lambda step, done: self._enter("compile") if done else None)
-        contents = compile_request(self._request, observer)
-        seconds = time.perf_counter() - start
-        self._end_workers()  # which makes their time count
+        with forked_llvm_workers():
+            contents = compile_request(self._request, observer)
+            seconds = time.perf_counter() - start
         times = seconds, timing.cpu_seconds() - cpu, (before + timing.yardstick()) / 2
         record, launched = self._record, [k for k in contents.header.kernels if k.launches]
         record.compile, record.budgets = (
@@ -143,7 +142,8 @@ class Attempt:
         left = self._deadline - time.monotonic()
         if chosen != "simulator" and left > _CALLS_IN_A_ROUND * seconds + 1:
             self._enter("time")
-            record.latency = timing.measure(prepare, left - 1)
+            is_serial = chosen == "cpu" and self._job.settings.threads == 1
+            record.latency = timing.measure(prepare, left - 1, self._quiet, is_serial)
         record.status = "passed" if any(checked for _, _, checked in outcomes) else "ran"
 
     def _call(
@@ -177,11 +177,14 @@ class Attempt:
 
     def _draws(self) -> bool:
         """No standard says which numbers are drawn. A dropout at inference makes no random bits."""
-        return any(op.startswith(_DRAWING) for op in self._record.ops) and any(
+        if not any(op.startswith(_DRAWING) for op in self._record.ops):
+            return False
+        unit, _ = read_request(self._request)
+        return any(
             isinstance(node, Compute)
             and any(_op(origin.op).startswith(_DRAWING) for origin in node.origins)
             and any(term.dtype is U32 for term in find(Scalar, node.body))
-            for graph in read_request(self._request)[0].graphs
+            for graph in unit.graphs
             for node in graph.nodes
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import threading
@@ -9,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 from tilefit.errors import Error, quote, reason
@@ -106,23 +108,33 @@ def _usable_workers(client: Any, folder: str, code: str, settings: Settings) -> 
     return usable
 
 
+def _connect(address: str) -> Any:
+    try:
+        dask = import_module("distributed")
+    except ImportError:
+        raise Error("--cluster needs Dask: pip install 'tilefit[cluster]'") from None
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it logs tracebacks
+
+    async def greet() -> None:
+        await (await dask.comm.connect(address, _SECONDS_TO_CONNECT)).close()
+
+    try:
+        # A client would wait for ever on a port that accepts it and then says nothing.
+        if not address.startswith(("tls", "wss")):  # whose credentials only a client finds
+            asyncio.run(asyncio.wait_for(greet(), _SECONDS_TO_CONNECT))
+        return dask.Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+    except Exception as error:
+        why = "the time is up" if isinstance(error, TimeoutError) else reason(error)
+        raise Error(f"no Dask scheduler answers at {quote(address)}: {why}") from None
+
+
 @contextmanager
 def cluster_slots(
     address: str, folder: str, code: str, settings: Settings
 ) -> Iterator[tuple[list[Slot], list[str]]]:
     """Gives the slots, and all that their results depend on."""
-    try:
-        import distributed
-    except ImportError:
-        raise Error("--cluster needs Dask: pip install 'tilefit[cluster]'") from None
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it logs tracebacks
-    connect: Any = distributed.Client
-    try:
-        client = connect(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
-    except Exception as error:
-        raise Error(f"no Dask scheduler answers at {quote(address)}: {reason(error)}") from None
     run = os.urandom(8).hex()
-    with client:
+    with _connect(address) as client:
         workers = _usable_workers(client, folder, code, settings)
         slots = [
             Slot(client, worker, f"{run} {worker} {number}")

@@ -8,8 +8,8 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import cast
 
 from tilefit.backends import llvm_worker, workers
@@ -90,7 +90,11 @@ class _ForkedWorkers(workers._Workers):
         return self.processes[-1]
 
 
-def fork_llvm_workers() -> Callable[[], None]:
-    """They have LLVM loaded already, and stay in our process group. Gives what ends them."""
+@contextmanager
+def forked_llvm_workers() -> Iterator[None]:
+    """They have LLVM loaded, and stay in our process group. Once ended, their time counts."""
     pool = workers._by_process[os.getpid()] = _ForkedWorkers()
-    return pool.stop
+    try:
+        yield
+    finally:
+        pool.stop()

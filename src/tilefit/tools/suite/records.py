@@ -210,7 +210,9 @@ def _check(records: list[Record]) -> None:
     for record in records:
         times: list[float] = []
         if latency := record.latency:
-            times += [latency.seconds, *(latency.rounds or [0]), *(latency.yardstick or [0])]
+            if not 0 < len(latency.rounds) == len(latency.yardstick):
+                raise ValueError(f"the rounds of {quote(record.case)} are incomplete")
+            times += [latency.seconds, *latency.rounds, *latency.yardstick]
         if record.compile:
             times += vars(record.compile).values()
         if min(times, default=1) <= 0:

@@ -33,6 +33,7 @@ _PACKAGES = "frontends", "transforms", "schedule", "backends", "compiler", "expo
 _IDLE_SECONDS = 60  # a cluster's worker keeps the input open after its client has gone
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 _LAST_WORDS = 300
+_FIRST_SAMPLES = 200
 
 
 def _preload(targets: list[str]) -> None:
@@ -49,11 +50,10 @@ def _preload(targets: list[str]) -> None:
     with suppress(Exception):
         import_module("onnx.defs").has("Add")  # which builds all the schemas
     machine_name()
-    timing.yardstick()
     gc.freeze()  # or each fork's collector would copy every page
 
 
-def _work(job: Job, pipe: int, log: int) -> None:
+def _work(job: Job, quiet: float, pipe: int, log: int) -> None:
     def tell(record: Record, is_final: bool = False) -> None:
         reports.write(json.dumps([is_final, asdict(record)]) + "\n")
         reports.flush()
@@ -64,7 +64,7 @@ def _work(job: Job, pipe: int, log: int) -> None:
     with suppress(OSError):  # if memory runs out, the system is to kill the case and no other
         Path("/proc/self/oom_score_adj").write_text("1000")
     reports = os.fdopen(pipe, "w")
-    tell(Attempt(job, tell, forks.fork_llvm_workers()).run(), is_final=True)
+    tell(Attempt(job, tell, quiet).run(), is_final=True)
 
 
 def _listen(job: Job, child: int, pipe: int) -> tuple[bytes, bool]:
@@ -102,10 +102,10 @@ def _describe_end(code: int, log: IO[bytes]) -> str:
     return "\n  ".join([text, *log.read().decode(errors="replace").strip().splitlines()[-1:]])
 
 
-def _run(job: Job) -> Record:
+def _run(job: Job, quiet: float) -> Record:
     start, (reader, writer) = time.monotonic(), os.pipe()
     with tempfile.TemporaryFile() as log:
-        child = forks.fork(lambda: _work(job, writer, log.fileno()))
+        child = forks.fork(lambda: _work(job, quiet, writer, log.fileno()))
         os.close(writer)
         try:
             heard, is_late = _listen(job, child, reader)
@@ -132,10 +132,13 @@ def main() -> None:
     warnings.simplefilter("ignore")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     forks.adopt_orphans()
-    code = None
+    code, quiet = None, timing.yardstick(_FIRST_SAMPLES)
     while select.select([0], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
         job = decode(Job, json.loads(line))
         if code is None:
             _preload(job.settings.targets)
             code = code_digest()
-        print(json.dumps(asdict(_run(job)) if code == job.code else None), file=answers, flush=True)
+        record = _run(job, quiet) if code == job.code else None
+        if record and record.latency and record != job.earlier:
+            quiet = min(quiet, *record.latency.yardstick)
+        print(json.dumps(record and asdict(record)), file=answers, flush=True)

@@ -10,7 +10,8 @@ from tilefit.tools.suite.records import CompileTime, Latency
 _LATENCY_FACTOR, _LATENCY_SECONDS = 1.3, 5e-6
 _COMPILE_FACTOR, _COMPILE_SECONDS = 1.5, 0.25
 _TOTAL_COMPILE_FACTOR, _FEWEST_IN_A_TOTAL = 1.3, 20
-_FEWEST_ROUNDS = 3
+FEWEST_ROUNDS = 3
+QUIET_FACTOR = 1.2
 
 
 def _beyond(old: float, new: float, machine: float, factor: float, seconds: float) -> bool:
@@ -19,15 +20,20 @@ def _beyond(old: float, new: float, machine: float, factor: float, seconds: floa
     return new > old * factor and new > old + seconds
 
 
+def _quiet(latency: Latency) -> tuple[list[float], float]:
+    """The rounds in which the machine was at its best, and the yardstick's time in them."""
+    pairs = list(zip(latency.rounds, latency.yardstick, strict=True))
+    calm = [pair for pair in pairs if pair[1] < QUIET_FACTOR * min(latency.yardstick)]
+    return [seconds for seconds, _ in calm], statistics.median(stick for _, stick in calm)
+
+
 def is_slower(old: Latency, new: Latency) -> bool:
     """Whether even the best new round is well behind a usual old one."""
-    if min(len(old.rounds), len(new.rounds)) < _FEWEST_ROUNDS:
+    if min(len(old.rounds), len(new.rounds)) < FEWEST_ROUNDS:
         return False
-    usual, stick = statistics.median(old.rounds), statistics.median(old.yardstick)
-    return all(
-        _beyond(usual, seconds, beside / stick, _LATENCY_FACTOR, _LATENCY_SECONDS)
-        for seconds, beside in zip(new.rounds, new.yardstick, strict=False)
-    )
+    (rounds, before), (_, after) = _quiet(old), _quiet(new)
+    usual, best = statistics.median(rounds), min(new.rounds)
+    return _beyond(usual, best, after / before, _LATENCY_FACTOR, _LATENCY_SECONDS)
 
 
 def compiles_slower(old: CompileTime, new: CompileTime) -> bool:

@@ -7,17 +7,21 @@ rate and the neighbours on a core, so a fixed piece of work, the yardstick, is t
 from __future__ import annotations
 
 import math
+import os
 import resource
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from tilefit.tools.suite.records import Latency
+from tilefit.tools.suite.speeds import FEWEST_ROUNDS, QUIET_FACTOR
 
-_MOST_ROUNDS, _FEWEST_ROUNDS = 5, 3
-_ROUND_SECONDS, _ALL_SECONDS = 0.004, 1.0
+_USUAL_ROUNDS, _MOST_ROUNDS = 5, 40
+_TINY = 1e-5  # such a call is mostly Python, which the yardstick tracks well
+_ROUND_SECONDS, _ALL_SECONDS = 0.003, 1.5
 _SAMPLE_SECONDS = 1e-4  # shorter calls are timed in batches
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 12
 _LONGEST_ROUND_SECONDS = 0.05
@@ -60,28 +64,46 @@ def cpu_seconds() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def measure(prepare: Callable[[], Callable[[], object]], seconds_left: float) -> Latency:
-    """`prepare` gives a call on fresh memory, since where the pages fall changes the time too."""
+def _round(call: Callable[[], object]) -> tuple[list[float], int, float]:
+    """Gives the time of a call in each sample, the calls in a sample, and the yardstick's time."""
+    call()
+    once = _time(call)
+    batch = math.ceil(_SAMPLE_SECONDS / once)
+    seconds = min(max(_ROUND_SECONDS, _MOST_SAMPLES * once), _LONGEST_ROUND_SECONDS)
+    samples, beside, end = [once] * (batch == 1), [yardstick()], time.perf_counter() + seconds
+    while len(samples) < _FEWEST_SAMPLES or time.perf_counter() < end:
+        samples.append(_time(call, batch))
+        beside.append(yardstick(2))
+    return samples, batch, min(beside)
+
+
+def measure(
+    prepare: Callable[[], Callable[[], object]], seconds_left: float, quiet: float, is_serial: bool
+) -> Latency:
+    """`prepare` gives a call on fresh memory, since where the pages fall changes the time too.
+
+    `quiet` is the yardstick's best time so far. Rounds go on for a while until some come near it,
+    and a single thread tries a core after another, as their neighbours differ.
+    """
     rounds: list[float] = []
     sticks: list[float] = []
     samples: list[float] = []
+    cores = sorted(os.sched_getaffinity(0)) if is_serial else []
     calls, start = 0, time.perf_counter()
     while len(rounds) < _MOST_ROUNDS:
-        call = prepare()
-        call()
-        once = _time(call)
-        batch = math.ceil(_SAMPLE_SECONDS / once)
-        seconds = min(max(_ROUND_SECONDS, _MOST_SAMPLES * once), _LONGEST_ROUND_SECONDS)
-        own, beside, end = [once] * (batch == 1), [yardstick()], time.perf_counter() + seconds
-        while len(own) < _FEWEST_SAMPLES or time.perf_counter() < end:
-            own.append(_time(call, batch))
-            beside.append(yardstick(2))
+        if cores:
+            with suppress(OSError):
+                os.sched_setaffinity(0, [cores[(os.getpid() + len(rounds)) % len(cores)]])
+        own, batch, stick = _round(prepare())
         rounds.append(rounded(min(own)))
-        sticks.append(rounded(min(beside)))
+        sticks.append(rounded(stick))
         samples += own
         calls += batch * len(own)
         spent = time.perf_counter() - start
-        is_enough = len(rounds) >= _FEWEST_ROUNDS and spent > _ALL_SECONDS
-        if is_enough or spent + 2 * spent / len(rounds) > seconds_left:
+        if spent + 2 * spent / len(rounds) > seconds_left:
+            break
+        calm = sum(each < QUIET_FACTOR * min(quiet, *sticks) for each in sticks)
+        is_settled = len(rounds) >= _USUAL_ROUNDS and (calm >= FEWEST_ROUNDS or min(own) < _TINY)
+        if is_settled or (len(rounds) >= FEWEST_ROUNDS and spent > _ALL_SECONDS):
             break
     return Latency(rounded(statistics.median(samples)), calls, rounds, sticks)
