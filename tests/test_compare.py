@@ -30,7 +30,7 @@ from tilefit.backends import workers
 
 def assemble(triple, cpu, module, *rest, assemble=workers.assemble, **named):
     if re.search(r"define .*contraction_", module):
-        module = re.sub(r"(= call .*@llvm.fmuladd[^(]*\\()([^,]*), ([^,]*),", r"\\1\\2, \\2,", module)
+        module = re.sub(r"(call .*fmuladd[^(]*\\()([^,]*), ([^,]*),", r"\\1\\2, \\2,", module)
     return assemble(triple, cpu, module, *rest, **named)
 
 workers.assemble = assemble
@@ -55,7 +55,7 @@ def test_a_planted_wrong_kernel_is_found(tmp_path):
     assert status == 1
     assert "regression: wrong results with contraction kernels: 2 cases on cpu" in said
     assert "regression: changed results: 1 case on cpu\n  plain/model.onnx: result 0" in said
-    assert "fix: was wrong results with contraction kernels" in tilefit("compare", new, old)[1]
+    assert "fix: wrong results with contraction kernels" in tilefit("compare", new, old)[1]
 
 
 BUDGETS = Budgets({}, 1, 0, None, None, None, 0, 0, 0, [], [])

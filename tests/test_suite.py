@@ -32,6 +32,7 @@ from tilefit.tools.suite import cluster
 from tilefit.tools.suite.discovery import Case, find_cases
 from tilefit.tools.suite.journal import open_journal
 from tilefit.tools.suite.layouts import describe, fingerprint
+from tilefit.tools.suite.machine import code_digest
 from tilefit.tools.suite.records import Record
 from tilefit.tools.values import parse_value
 
@@ -268,6 +269,15 @@ def test_only_the_same_unfinished_run_is_resumed(tmp_path, change):
         out.unlink()
     with open_journal(out, "two" if change == "identity" else "one") as journal:
         assert list(journal.earlier.values()) == [record] * (change == "nothing")
+
+
+def test_the_digest_of_the_code_follows_its_files(tmp_path):
+    (tmp_path / "a/__pycache__").mkdir(parents=True)
+    digests = []
+    for name, text in (("b.py", "1"), ("__pycache__/b.pyc", "1"), ("b.py", "2"), ("c.ll", "")):
+        (tmp_path / "a" / name).write_text(text)
+        digests.append(code_digest(tmp_path))
+    assert digests[0] == digests[1] and len(set(digests)) == 3
 
 
 def test_a_fingerprint_covers_external_weights_and_data(tmp_path, monkeypatch):

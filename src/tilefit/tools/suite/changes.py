@@ -141,7 +141,7 @@ def find_changes(old: Results, new: Results) -> Changes:
     if vanished := [record for key, record in before.items() if key not in after]:
         regressions.append(Finding("vanished", vanished, ""))
 
-    fixes = by_failure(fixed, old.cases, "was ") + _shifts(pairs, not settings, better=True)
+    fixes = by_failure(fixed, old.cases) + _shifts(pairs, not settings, better=True)
     further = [b for a, b in failing if _progress(b) > _progress(a)]
     others = by_failure(further, new.cases, "fails later or more clearly, ")
     if unrun:

@@ -18,13 +18,14 @@ from tilefit.runtime import devices, host
 from tilefit.targets import cpu
 from tilefit.tools.suite.records import Settings
 
+_PACKAGE = Path(__file__).resolve().parents[2]
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "nvidia-cuda-nvcc-cu12")
 _VARIABLES = ("TILEFIT_", "PYTHONPATH", "VK_", "CUDA_", "HIP_", "ROCM_", "ROCR_", "LD_")
 
 
-def code_digest() -> str:
+def code_digest(package: Path = _PACKAGE) -> str:
     """Of the package's files. The version is the same for every commit of a bisection."""
-    package, digest = Path(__file__).resolve().parents[2], hashlib.sha256()
+    digest = hashlib.sha256()
     for path in sorted(package.rglob("*")):
         name = path.relative_to(package)
         if path.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
