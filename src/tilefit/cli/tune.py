@@ -2,12 +2,124 @@
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+import math
+import os
+import warnings
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tilefit.artifact.atomic import check_distinct
+from tilefit.cli.calling import add_input_flags, parse_values, settle_target, with_random_inputs
+from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_bar, request_of
+from tilefit.cli.tables import print_table
+from tilefit.errors import Error, quote
+from tilefit.ir.dtypes import Array
+from tilefit.ir.program import Signature
+from tilefit.tools.tune.deadline import Deadline, OutOfTime
+
+if TYPE_CHECKING:
+    from tilefit.tools.tune.search import Standing
+    from tilefit.tools.tune.tuner import Tuner
+
+_DEFAULT_SECONDS = 60
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"the time must be a number of seconds above 0, not {quote(text)}")
 
 
 def configure(parser: ArgumentParser) -> None:
-    pass
+    add = parser.add_argument
+    add("model", type=Path, metavar="MODEL", help="an ONNX or MLIR file")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="for compile --tuning")
+    about = f"the limit for the whole command ({_DEFAULT_SECONDS})"
+    add("--time", type=_seconds, default=_DEFAULT_SECONDS, metavar="SECONDS", help=about)
+    add_input_flags(parser)
+    add_compiler_flags(parser)
+
+
+def _check(options: Namespace) -> None:
+    """What would fail at the end should fail at once."""
+    output = options.output
+    if options.device == "simulator":
+        raise Error("tuning measures on the real device, and the simulator's times mean nothing")
+    if names_a_module(options.model):
+        raise Error(f"{options.model}: tuning needs the source model, and this is a module")
+    check_distinct(options.model, output)
+    place = output if os.path.exists(output) else output.parent
+    if os.path.isdir(output) or not os.path.isdir(output.parent) or not os.access(place, os.W_OK):
+        raise Error(f"{output}: cannot write a file there")
+
+
+def _inputs(options: Namespace, signature: Signature) -> list[Array]:
+    from tilefit.tools.tune.tuner import check_sizes_are_known
+
+    given = parse_values("--input", options.input, signature.inputs)
+    check_sizes_are_known(signature, len(given))
+    return with_random_inputs(signature, given)
+
+
+def _print_outcome(standings: list[Standing]) -> None:
+    def milliseconds(seconds: float) -> str:
+        return f"{seconds * 1e3:.4g}"
+
+    rows: list[tuple[str | int, ...]] = []
+    saved = 0.0
+    for each in standings:
+        if win := each.win:
+            times = map(milliseconds, (win.seconds_before, win.seconds))
+            rows.append((each.name, each.subject.launches, each.tried, *times, win.plan))
+            saved += each.weight * (1 - win.seconds / win.seconds_before)
+    if rows:
+        columns = "kernel", "launches", "rivals", "ms before", "ms now", "faster plan"
+        print_table(columns, rows, columns[3:5])
+    tried = [each.tried for each in standings if each.tried]
+    work = f"measured {sum(tried):,} rival plans for {len(tried)} of {len(standings)} kernels"
+    share = saved and saved / sum(each.weight for each in standings)
+    gain = f"{len(rows)} got faster, which saves {share:.1%} of the kernels' time"
+    print(f"{work}; {gain if rows else 'none was faster beyond noise'}")
+
+
+def _conclude(tuner: Tuner, options: Namespace, *, is_interrupted: bool = False) -> None:
+    from tilefit.artifact.tuning import write_tuning
+
+    tuning, standings = tuner.tuning(), tuner.search.standings
+    # Ctrl-C on a command that was started by mistake should not cost an earlier file.
+    if tuning.kernels or not (is_interrupted and options.output.exists()):
+        write_tuning(tuning, options.output)
+    if standings:
+        _print_outcome(standings)
+    if not (tuning.kernels or tuner.search.is_complete or is_interrupted):
+        problem = f"--time {options.time:g} was too short to measure a rival plan"
+        warnings.warn(problem, stacklevel=1)
 
 
 def execute(options: Namespace) -> int:
-    raise NotImplementedError
+    deadline = Deadline(options.time)
+    _check(options)
+    settle_target(options)
+    from tilefit.tools.tune.tuner import Tuner
+
+    with ExitStack() as bar:
+        progress = bar.enter_context(progress_bar())
+        tuner = Tuner(request_of(options), options.device, options.threads, deadline, progress)
+
+        def conclude() -> None:
+            bar.close()
+            _conclude(tuner, options)
+
+        try:
+            with suppress(OutOfTime), deadline.enforced(conclude):
+                tuner.run(options.function, partial(_inputs, options), options.dump_ir)
+        except KeyboardInterrupt:
+            bar.close()
+            _conclude(tuner, options, is_interrupted=True)
+            raise
+        conclude()
+    return 0

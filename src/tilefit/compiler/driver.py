@@ -6,8 +6,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tilefit.artifact.contents import Contents
+from tilefit.artifact.tuning import read_tuning
 from tilefit.backends import workers
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_shapes, resolve_target
@@ -15,6 +17,9 @@ from tilefit.compiler.request import Request
 from tilefit.errors import Error, working_on
 from tilefit.ir.control import Unit
 from tilefit.targets import Target
+
+if TYPE_CHECKING:
+    from tilefit.compiler.pipeline import Compiled
 
 _RECURSION_LIMIT = 6000
 
@@ -33,6 +38,12 @@ def compiling() -> Iterator[None]:
         raise Error("an expression in the model is nested too deeply to compile") from None
 
 
+def resolve_targets(request: Request) -> tuple[Target, Target]:
+    """The target under the user's limits, and under its own."""
+    name, precise = request.target, request.precise
+    return resolve_target(name, request.limits, precise), resolve_target(name, {}, precise)
+
+
 def read_request(request: Request) -> tuple[Unit, Target]:
     target = resolve_target(request.target, request.limits, request.precise)
     options = replace(request.options, shapes=resolve_shapes(request.options.shapes))
@@ -45,12 +56,24 @@ def read_request(request: Request) -> tuple[Unit, Target]:
         return read_model(request.source, options), target
 
 
-def compile_request(request: Request, observer: Observer) -> Contents:
+def compile_with_graphs(request: Request, observer: Observer) -> Compiled:
     observer.progress("Reading the model", 0)
+    tuning = request.tuning and read_tuning(request.tuning)
     unit, target = read_request(request)
     from tilefit.compiler.pipeline import compile_steered
     from tilefit.compiler.steering import Steering
 
-    steering = Steering(resolve_target(request.target, {}, request.precise))
+    chip = resolve_targets(request)[1]
     with compiling():
-        return compile_steered(unit, target, observer, steering).contents
+        if not (request.tuning and tuning):
+            return compile_steered(unit, target, observer, Steering(chip))
+        from tilefit.compiler.tuned import Tuned
+
+        tuned = Tuned(request.tuning, tuning, target, chip)
+        compiled = compile_steered(unit, target, observer, Steering(chip, tuned.plan_for))
+        tuned.warn(compiled.first_steps)
+        return compiled
+
+
+def compile_request(request: Request, observer: Observer) -> Contents:
+    return compile_with_graphs(request, observer).contents

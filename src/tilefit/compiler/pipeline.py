@@ -69,10 +69,15 @@ def compile_unit(unit: Unit, target: Target, observer: Observer) -> Contents:
 
 
 def compile_optimized(
-    graphs: list[Graph], target: Target, steering: Steering | None = None
+    graphs: list[Graph],
+    target: Target,
+    steering: Steering | None = None,
+    observer: Observer | None = None,
 ) -> Contents:
     """A module of these graphs just as they are, with no function that calls them."""
-    return _compile(Unit([], graphs), target, Observer(), steering or Steering(target)).contents
+    return _compile(
+        Unit([], graphs), target, observer or Observer(), steering or Steering(target)
+    ).contents
 
 
 def _new_build(target: Target, observer: Observer, steering: Steering) -> Build:
@@ -114,13 +119,16 @@ def _compile(
     observer.progress("Packing weights", 0.7)
     packed = _gather(weights)
     first_steps = _first_steps(scheduled)
-    models = {job.kernel.name: model_of(step.node) for job, step in first_steps.items()}
+    # Made now, while the workers generate code.
+    explained = first_steps if steering.explains else {}
+    models = {job.kernel.name: model_of(step.node) for job, step in explained.items()}
     choices: Choices = {"kernels": {}, "less_fused": less_fused}
     for number, (job, step) in enumerate(first_steps.items()):
         observer.progress("Generating code", 0.8 + 0.2 * number / len(first_steps))
         with working_on(step.node.origins):
             job.finish()
-            choices["kernels"][job.kernel.name] = job.choice()
+            if job in explained:
+                choices["kernels"][job.kernel.name] = job.choice()
     contents = build.package(unit, [each.program() for each in scheduled], packed)
     notes = {"choices": choices, "dataflow": dataflow(unit, scheduled), "models": models}
     encoded = {topic: encode_note(note) for topic, note in notes.items()}

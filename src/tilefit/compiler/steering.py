@@ -15,3 +15,4 @@ from tilefit.targets import Target
 class Steering:
     chip: Target  # the target before the user's limits
     tuned: Callable[[Nest], Candidate[Any] | None] = lambda nest: None  # a plan to try first
+    explains: bool = True  # whether the notes tell of each kernel's choice and model

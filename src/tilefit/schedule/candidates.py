@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, zip_longest
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tilefit.schedule.plan import Plan
@@ -29,3 +31,8 @@ class Candidate(Generic[AnyPlan]):
     tier: str
     cycles: float | None = None
     excess: tuple[Excess, ...] = ()  # it fits if there is none
+
+
+def in_turn(*streams: Iterable[Candidate[AnyPlan]]) -> Iterator[Candidate[AnyPlan]]:
+    """One of each, round and round, so that a search that ends early has seen every kind."""
+    return filter(None, chain.from_iterable(zip_longest(*streams)))

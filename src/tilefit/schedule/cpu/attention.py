@@ -6,9 +6,10 @@ element at a time, and the softmax needs no shuffles. Only queries and results a
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from tilefit.ir.address import spread, volume
@@ -27,7 +28,7 @@ from tilefit.schedule.cpu.register_tile import add_products
 from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div
+from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.attention import Attention
@@ -287,3 +288,12 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     spilling = [each for n in _VECTORS if (each := planned(n, tiles.HEIGHTS)).excess]
     yield from sorted([*fitting, *spilling], key=lambda each: each.cycles or 0)
     yield Candidate(AttentionPlan(nest, found, 1, 1, (1, 1), _FEWEST_KEYS), PLAIN)
+
+
+def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
+    """Longer and shorter blocks of keys."""
+    tiled = [x for x in candidates(nest, target) if x.tier != PLAIN and not x.excess]
+    for each, scale in itertools.product(tiled, (2, 1 / 2, 4)):
+        assert isinstance(each.plan, AttentionPlan)
+        block = round_up(int(each.plan.block * scale), each.plan.heights[0])
+        yield replace(each, plan=replace(each.plan, block=block))

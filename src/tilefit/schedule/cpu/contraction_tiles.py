@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilefit.ir.address import volume
 from tilefit.ir.index import ceildiv, estimate
-from tilefit.schedule.candidates import PLAIN, Candidate
+from tilefit.schedule.candidates import PLAIN, Candidate, in_turn
 from tilefit.schedule.cpu import tiles, winograd_tiles
 from tilefit.schedule.cpu.contraction import ContractionPlan
 from tilefit.schedule.cpu.factors import Factors
@@ -23,6 +23,16 @@ from tilefit.transforms.windows import sliding
 
 _MOST_STAGED_DEPTH = 512
 _TIER = "register tiles"
+_TASK_SCALES = (
+    (2, 1),
+    (1 / 2, 1),
+    (1, 2),
+    (1, 1 / 2),
+    (4, 1 / 4),
+    (1 / 4, 4),
+    (2, 2),
+    (1 / 2, 1 / 2),
+)
 
 
 class _Direct:
@@ -66,6 +76,15 @@ class _Direct:
             self.steps, self.factors, self.lanes, height, width, *blocks, prefetch
         )
 
+    def resized(self, plan: ContractionPlan, down: float, across: float) -> ContractionPlan:
+        """With so many times the tiles and the panels in a task."""
+        rows = max(sizes.rows for sizes in self.sizes.likely())
+        tall = even_part(ceil_div(rows, plan.height), max(int(plan.tiles * down), 1))
+        wide = even_part(
+            ceil_div(self.sizes.columns, self.width), max(int(plan.panels * across), 1)
+        )
+        return replace(plan, tiles=tall, panels=wide)
+
     def candidate(self, plan: ContractionPlan) -> CpuCandidate:
         excess = tiles.register_excess(plan.height, self.vectors, self.target)
         return Candidate(plan, _TIER, self.cycles(plan.height), excess)
@@ -96,3 +115,16 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
             yield winograd.popleft()
         yield direct.candidate(direct.plan(height, direct.depth))
     yield Candidate(plain_plan(nest), PLAIN)
+
+
+def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
+    """Other blocks of depth, other shapes of a task, and all of Winograd's plans."""
+    direct = _Direct(nest, target)
+    heights = sorted(tiles.fitting_heights(direct.vectors, direct.target), key=direct.cycles)[:2]
+    whole = min(direct.depth, direct.sizes.depth)
+    shorter = (round_up(max(whole // parts, 1), 2 * direct.lanes) for parts in (2, 4))
+    depths = [direct.depth, *shorter, 2 * direct.depth]
+    plans = [direct.plan(height, depth) for height in heights for depth in depths]
+    resized = (direct.resized(plan, *scales) for plan in plans for scales in _TASK_SCALES)
+    winograd = _winograd(nest, direct, target)
+    return in_turn(winograd, map(direct.candidate, plans), map(direct.candidate, resized))

@@ -175,6 +175,21 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     yield Candidate(plain_plan(nest), PLAIN)
 
 
+def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
+    """Other unrolling, and larger and smaller tasks."""
+    if not nest.axes:
+        return
+    best = _vector_plan(nest, lane_count(nest, target))
+    for scale, unroll in itertools.product((1, 4, 1 / 4), (1, 2, 4)):
+        rows, chunk = best.rows, best.chunk
+        if best.second is _NO_AXIS:
+            chunk = max(int(chunk * scale), 1)
+        else:
+            rows = max(int(rows * scale), 1)
+        plan = replace(best, unroll=unroll, rows=rows, chunk=round_up(chunk, best.lanes * unroll))
+        yield Candidate(plan, "unrolled vectors" if unroll > 1 else "vectors")
+
+
 def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
     vector = min(reversed(nest.axes), key=lambda axis: _lane_cost(nest, axis, lanes))
     if _only_gathers(nest, vector):

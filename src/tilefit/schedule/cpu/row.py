@@ -130,3 +130,8 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     yield Candidate(RowPlan(nest, lanes, 4), "unrolled vectors")
     yield Candidate(RowPlan(nest, lanes, 1), "vectors")
     yield Candidate(RowPlan(nest, 1, 1), PLAIN)
+
+
+def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
+    for unroll in (2, 8):
+        yield Candidate(RowPlan(nest, lane_count(nest, target), unroll), "unrolled vectors")

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilefit.schedule.candidates import PLAIN, Candidate, over
+from tilefit.schedule.candidates import PLAIN, Candidate, in_turn, over
 from tilefit.schedule.gpu import (
     contraction,
     flash_attention,
@@ -21,6 +21,8 @@ from tilefit.schedule.gpu.plan import GpuCandidate, GpuPlan, Tier, Variants
 from tilefit.schedule.gpu.serial import OrderedPlan, SortPlan
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import GpuTarget
+
+_FAR_BEHIND = 4  # times the cycles of its tier's best
 
 
 def _tiers(nest: Nest, target: GpuTarget) -> Iterator[Tier]:
@@ -83,14 +85,45 @@ def ranked(nest: Nest, target: GpuTarget) -> Iterator[GpuCandidate]:
     yield Candidate(plain, PLAIN, plain.cycles())
 
 
+def _of_the_chip(nest: Nest, target: GpuTarget, chip: GpuTarget) -> Iterator[GpuCandidate]:
+    """The chip's own ranking, if the limits on threads or subgroups make it another."""
+    if target.thread_limit < chip.thread_limit or target.subgroup < chip.subgroup:
+        yield from ranked(nest, chip)
+
+
+def _left_out(candidate: GpuCandidate, target: GpuTarget) -> Iterator[GpuCandidate]:
+    plan = candidate.plan
+    if plan.threads > target.thread_limit or plan.subgroup > target.subgroup:
+        excess = plan.footprint.excess(target) + over("subgroup", plan.subgroup, target.subgroup)
+        yield replace(candidate, excess=excess)
+
+
 def withheld(nest: Nest, target: GpuTarget, chip: GpuTarget) -> Iterator[GpuCandidate]:
     """The chip's best plans, if `ranked` leaves them out for their threads or subgroups."""
-    if target.thread_limit >= chip.thread_limit and target.subgroup >= chip.subgroup:
-        return
-    for each in ranked(nest, chip):
-        plan = each.plan
-        excess = plan.footprint.excess(target) + over("subgroup", plan.subgroup, target.subgroup)
-        if plan.threads > target.thread_limit or plan.subgroup > target.subgroup:
-            yield replace(each, excess=excess)
+    for each in _of_the_chip(nest, target, chip):
+        yield from _left_out(each, target)
         if not each.excess:
             return  # the chip's own choice
+
+
+def offered(nest: Nest, target: GpuTarget, chip: GpuTarget) -> Iterator[GpuCandidate]:
+    """Every plan that a tuning file may name, fitting or not."""
+    yield from ranked(nest, target)
+    for each in _of_the_chip(nest, target, chip):
+        yield from _left_out(each, target)
+
+
+def _spread(tier: Tier, target: GpuTarget) -> list[GpuCandidate]:
+    """Neighbours in the ranking are much alike, so the steps between those picked grow."""
+    fitting = [each for each in _best_first(tier, target) if not each.excess]
+    near = [x for x in fitting if (x.cycles or 0) <= _FAR_BEHIND * (fitting[0].cycles or 0)]
+    picked, position = [], 0
+    while position < len(near):
+        picked.append(near[position])
+        position += 1 + position // 5
+    return picked[::3] + picked[1::3] + picked[2::3]
+
+
+def rivals(nest: Nest, target: GpuTarget) -> Iterator[GpuCandidate]:
+    """The plans that are worth measuring."""
+    return in_turn(*(_spread(tier, target) for tier in _tiers(nest, target)))

@@ -1,0 +1,89 @@
+"""Applies a tuning file. It can only pick among the planner's candidates, so nothing overflows."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tilefit.artifact.choices import excess_text
+from tilefit.artifact.tuning import Tuning
+from tilefit.compiler.build import Job
+from tilefit.errors import quote
+from tilefit.schedule.candidates import Candidate
+from tilefit.schedule.digest import digest
+from tilefit.schedule.nest import Nest
+from tilefit.targets import Target
+from tilefit.targets.cpu import CpuTarget
+from tilefit.version import __version__
+
+_MOST_NAMES = 4
+
+
+class Tuned:
+    def __init__(self, path: Path, tuning: Tuning, target: Target, chip: Target) -> None:
+        self._path, self._tuning, self._target, self._chip = path, tuning, target, chip
+        self._plans = {entry.digest: entry.plan for entry in tuning.kernels}
+        self._found: dict[Nest, Candidate[Any] | None] = {}
+
+    def _offered(self, nest: Nest) -> Iterator[Candidate[Any]]:
+        if isinstance(self._target, CpuTarget):
+            from tilefit.schedule.cpu.planner import offered
+
+            yield from offered(nest, self._target, self._tuning.l2_bytes)
+        else:
+            from tilefit.schedule.gpu import planner
+
+            assert not isinstance(self._chip, CpuTarget)
+            yield from planner.offered(nest, self._target, self._chip)
+
+    def plan_for(self, nest: Nest) -> Candidate[Any] | None:
+        if (label := self._plans.get(digest(nest))) is None:
+            return None
+        named = (each for each in self._offered(nest) if each.plan.label == label)
+        found = self._found[nest] = next(named, None)
+        return None if found is None or found.excess else found
+
+    def warn(self, jobs: Iterable[Job]) -> None:
+        """Once for each kind of problem. Call this when the kernels are final."""
+        for problem in self._problems([job for job in jobs if job.nest in self._found]):
+            warnings.warn(f"{self._path}: {problem}", stacklevel=2)
+
+    def _problems(self, jobs: list[Job]) -> Iterator[str]:
+        tuning, target = self._tuning, self._target.name
+        used = [job.kernel.name for job in jobs if job.chooser.is_tuned]
+        kept = f"its plans are kept for {_listed(used)}" if used else "none of its plans is used"
+        if tuning.target != target:
+            yield f"it was tuned for {quote(tuning.target)}, not {target}; {kept}"
+        if tuning.producer != f"tilefit {__version__}":
+            yield f"it was tuned by {quote(tuning.producer)}, not tilefit {__version__}; {kept}"
+        met = {digest(job.nest) for job in jobs}
+        if unmet := [quote(entry.name, 40) for entry in tuning.kernels if entry.digest not in met]:
+            cause = "it was tuned for another model, target or shapes"
+            yield f"no kernel here computes what {_listed(unmet)} did, so {cause}"
+        replanned: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+        for job in jobs:
+            if not job.chooser.is_tuned:
+                problem, detail = self._why_not(job)
+                replanned[problem].append((job.kernel.name, detail))
+        for problem, kernels in replanned.items():
+            names, (first, detail) = _listed([name for name, _ in kernels]), kernels[0]
+            yield f"replanned {names}: {problem} ({first} {detail})"
+
+    def _why_not(self, job: Job) -> tuple[str, str]:
+        found = self._found[job.nest]
+        if found is None:
+            is_precise = isinstance(self._target, CpuTarget) and self._target.precise
+            problem = f"the tuned plan does not fit {self._target.name}"
+            problem += " with --precise" * is_precise + ", or is none of its candidates"
+            return problem, f"names {quote(self._plans[digest(job.nest)], 100)}"
+        subject = "the tuned plan" if found.excess else "the tuned plan's binary"
+        excess = (found.excess or job.chooser.dropped[0].excess)[0]
+        return f"{subject} does not fit the limits", f"needs {excess_text(*excess)}"
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + f" and {rest} more" * (rest > 0)

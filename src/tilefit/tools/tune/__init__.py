@@ -1,0 +1,1 @@
+"""The tuner: measures the plans that fit, a kernel at a time, on the real device."""

@@ -1,0 +1,114 @@
+"""Compiles graphs with the plans that it is told, and times them on the device."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tilefit.compiler.driver import compiling
+from tilefit.compiler.observer import Observer
+from tilefit.compiler.pipeline import compile_optimized
+from tilefit.compiler.steering import Steering
+from tilefit.errors import Error
+from tilefit.ir.dtypes import Array
+from tilefit.ir.graph import Graph
+from tilefit.ir.index import Symbol
+from tilefit.loading import open_module
+from tilefit.runtime import abi, devices, host
+from tilefit.runtime.cpu import CpuModule
+from tilefit.schedule.candidates import Candidate
+from tilefit.schedule.nest import Nest
+from tilefit.targets import Target
+from tilefit.targets.cpu import CpuTarget
+from tilefit.tools.tune.deadline import Deadline
+
+if TYPE_CHECKING:
+    from tilefit.runtime.gpu.module import GpuModule
+
+Symbols = dict[Symbol, int]
+
+_SAMPLE_SECONDS = 0.003
+_MOST_CALLS = 15  # in a sample
+
+
+@dataclass(frozen=True)
+class Lab:
+    target: Target
+    chip: Target
+    device: str | None
+    threads: int | None
+    deadline: Deadline
+
+    def conditions(self) -> dict[str, object]:
+        """What the measurements hold for. It refuses a target that cannot run here."""
+        target, problem = self.target, "tuning measures on the real device, and"
+        if isinstance(target, CpuTarget):
+            if not host.runs(target):
+                raise Error(f"{problem} this CPU cannot run {target.name}")
+            threads = min(self.threads or host.cpu_allowance(), abi.MOST_THREADS)
+            return {"device": "cpu", "threads": threads, "limits": {"stack": target.stack_limit}}
+        try:
+            device = devices.open_device(self.device or target.backend)
+        except Error as error:
+            raise Error(f"{problem} there is none here for {target.name}\n  {error}") from None
+        return {"device": device.name, "limits": target.limits}
+
+    def load(
+        self, graphs: list[Graph], plans: Mapping[Nest, Candidate[Any]]
+    ) -> CpuModule | GpuModule:
+        steering = Steering(self.chip, plans.get, explains=False)
+        observer = Observer(lambda step, fraction: self.deadline.check())
+        with compiling():
+            contents = compile_optimized(graphs, self.target, steering, observer)
+        return open_module(contents, self.device, self.threads)
+
+
+class Runner:
+    """One graph of a module on given operands. Its last launch is the kernel of interest."""
+
+    def __init__(
+        self,
+        module: CpuModule | GpuModule,
+        number: int,
+        operands: Sequence[Any],
+        symbols: Symbols,
+        deadline: Deadline,
+    ) -> None:
+        self._module, self._number, self._deadline = module, number, deadline
+        self._symbols, self._graph = symbols, module.graph(number)
+        self.operands = list(
+            operands if isinstance(module, CpuModule) else map(module.keep, operands)
+        )
+        self.call_seconds = 0.0  # by the wall clock
+
+    def _call(self) -> Any:
+        self._deadline.check(self.call_seconds)
+        return self._graph(self.operands, self._symbols)[0]
+
+    def result(self) -> Array:
+        """The first call also pages in the code and weights, so it is not timed."""
+        return np.asarray(self._call())
+
+    def _seconds(self) -> float:
+        module, start = self._module, time.perf_counter()
+        profile = module.start_profile() if isinstance(module, CpuModule) else None
+        before = module.device_seconds or 0
+        self._call()
+        self.call_seconds = time.perf_counter() - start
+        if profile is not None:
+            return float(
+                profile.kernels()[module.header.entries[self._number].work[-1].kernel].seconds
+            )
+        # A driver may have no clock.
+        return (module.device_seconds or 0) - before or self.call_seconds
+
+    def sample(self) -> float:
+        """The seconds of one launch, by the clock nearest to it. Noise only ever adds to them."""
+        end, times = time.perf_counter() + _SAMPLE_SECONDS, [self._seconds()]
+        while len(times) < _MOST_CALLS and time.perf_counter() < end:
+            times.append(self._seconds())
+        return min(times)

@@ -1,0 +1,132 @@
+"""Which kernels a call launches, how often, at what sizes and on what operands."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilefit.compiler.build import Job
+from tilefit.compiler.isolate import isolated
+from tilefit.compiler.pipeline import Compiled
+from tilefit.compiler.scheduled import Step
+from tilefit.ir.address import volume
+from tilefit.ir.dtypes import Array
+from tilefit.ir.graph import Compute, Graph, Node, Tensor, copy_of
+from tilefit.ir.index import Symbol, evaluate
+from tilefit.ir.scalar import Checked, Dynamic
+from tilefit.ir.term import find
+from tilefit.loading import open_module
+from tilefit.runtime.arguments import as_array, shape_reader
+from tilefit.runtime.control import run_function
+from tilefit.schedule.digest import digest
+from tilefit.tools.tune.lab import Lab, Symbols
+
+_PATTERN = 65_521  # random values repeat after so many, which no extent is likely to divide
+
+
+class _Call(NamedTuple):
+    operands: Sequence[Any]
+    symbols: Symbols
+
+
+@dataclass
+class Subject:
+    """A kernel, with all that it takes to run it alone."""
+
+    digest: str
+    job: Job
+    node: Node
+    graph: Graph
+    symbols: Symbols
+    launches: int = 0
+    real: dict[Tensor, Array] = field(default_factory=dict)  # operands as the model made them
+
+    def operands(self) -> list[Array]:
+        """Made on demand, since those of all kernels together may not fit the memory."""
+        generator = np.random.default_rng(0)
+        return [
+            self.real[x] if x in self.real else _random(x, self.symbols, generator)
+            for x in self.graph.inputs
+        ]
+
+
+def _random(tensor: Tensor, symbols: Symbols, generator: np.random.Generator) -> Array:
+    """Floats are positive, so that roots and logarithms of them leave something to compare."""
+    dtype, shape = tensor.dtype, tuple(evaluate(extent, symbols) for extent in tensor.shape)
+    if dtype.is_float:
+        values: Array = generator.uniform(0.1, 1, _PATTERN)
+    else:
+        values = generator.integers(100 if dtype.width >= 8 else 2, size=_PATTERN)
+    return np.resize(values.astype(dtype.numpy), shape)
+
+
+def _alone(node: Node) -> Graph:
+    """What the first part of a concatenation leaves undefined could not be compared."""
+    if isinstance(node, Compute) and node.base is None and volume(node.axes) != node.result.size:
+        node = replace(node, base=Tensor(node.result.dtype, node.result.shape))
+    return isolated(node)
+
+
+def _run_once(
+    compiled: Compiled, lab: Lab, function: int, inputs: Sequence[Array]
+) -> tuple[dict[int, _Call], Counter[int]]:
+    """The last call of each graph, and how many there were."""
+    header, calls, counts = compiled.contents.header, dict[int, _Call](), Counter[int]()
+    module = open_module(compiled.contents, lab.device, lab.threads)
+
+    def run_graph(number: int, operands: Sequence[Any], known: Mapping[Symbol, int]) -> Any:
+        lab.deadline.check()
+        calls[number] = _Call(operands, {x: n for x, n in known.items() if isinstance(x, Symbol)})
+        counts[number] += 1
+        return module.graph(number)(operands, calls[number].symbols)
+
+    signature = header.signatures[function]
+    read = shape_reader(signature, range(len(inputs)))
+    arrays = read(*map(as_array, signature.inputs, inputs))[0]
+    run_function(header.functions[function].body, arrays, run_graph)
+    return calls, counts
+
+
+def _fetch_operands(graph: Graph, call: _Call, subjects: list[Subject], lab: Lab) -> None:
+    """Runs the graph as far as these kernels, with a copy of each operand as a result."""
+    copies = {
+        each.node: [copy_of(x, each.node.origins) for x in each.node.operands if x.data is None]
+        for each in subjects
+    }
+    outputs = tuple(copy.result for listed in copies.values() for copy in listed)
+    if not outputs:
+        return
+    nodes = (new for node in graph.nodes for new in (*copies.get(node, ()), node))
+    probe = Graph(graph.inputs, outputs, []).with_nodes(nodes)
+    results = iter(lab.load([probe], {}).graph(0)(call.operands, call.symbols))
+    for each in subjects:
+        each.real = {x: np.asarray(next(results)) for x in each.node.operands if x.data is None}
+
+
+def _takes_indices(step: Step) -> bool:
+    nest = step.job.nest
+    return bool(find(Dynamic, nest.store, nest.body) or find(Checked, nest.store, nest.body))
+
+
+def subjects_of(
+    compiled: Compiled, lab: Lab, function: int, inputs: Sequence[Array]
+) -> list[Subject]:
+    """Kernels that take indices from data get their real operands. Any values serve the rest."""
+    calls, counts = _run_once(compiled, lab, function, inputs)
+    digests = {job: digest(job.nest) for job in compiled.first_steps}
+    subjects: dict[str, Subject] = {}
+    for number, call in calls.items():
+        scheduled, gathers = compiled.graphs[number], []
+        for step in scheduled.steps:
+            if evaluate(volume(step.job.nest.axes), call.symbols) == 0:
+                continue
+            if (key := digests[step.job]) not in subjects:
+                subjects[key] = Subject(key, step.job, step.node, _alone(step.node), call.symbols)
+                gathers += [subjects[key]] * _takes_indices(step)
+            subjects[key].launches += counts[number]
+        _fetch_operands(scheduled.graph, call, gathers, lab)
+    return list(subjects.values())
