@@ -80,6 +80,14 @@ def mixed(tmp_path_factory):
     dropout(root / "training", True)
     dropout(root / "inference", False)
 
+    net = Net()
+    (root / "drawn").mkdir()
+    onnx.save(net.model(net.Neg(net.RandomUniform(shape=[2, 3]))), root / "drawn/model.onnx")
+    data_set(root / "drawn", {}, {"y": X})
+    net = Net()
+    image = net.Conv(net.input("x", ("n", 1, "h", "w")), net.weights(1, 1, 5, 5))
+    onnx.save(net.model(image), root / "image.onnx")
+
     about = {"inputs": ["x.npy"], "expected": ["2x3xf32=0 0 0 0 1 2.05"], "atol": 0.1}
     for name, text in {
         "json": json.dumps(about),
@@ -112,8 +120,10 @@ def test_every_layout_gets_its_verdict(mixed):
         ODD: ("refused", "import"),
         "dangling.onnx": ("refused", "import"),
         "deep/er/plain.onnx": "ran",
+        "drawn": "ran",
         "external.onnx": "ran",
         "flags": "passed",
+        "image.onnx": "ran",
         "inference": ("mismatch", "check"),
         "json": "passed",
         "json_cut": ("refused", "read"),
@@ -124,6 +134,7 @@ def test_every_layout_gets_its_verdict(mixed):
         "second_set": ("mismatch", "check"),
         "training": "ran",
     }
+    assert records(path)["image.onnx"]["sketches"][0]["type"] == "1x1x60x60xf32"
     record = records(path)["external.onnx"]
     assert record["compile"]["seconds"] > 0 and record["latency"]["seconds"] > 0
     assert record["budgets"]["limits"]["stack"] == 32768 and record["ops"] == ["MatMul"]
@@ -140,7 +151,7 @@ def test_expected_failures_go_by_target_and_stage(mixed):
 def test_names_stay_text(mixed):
     path, _, said = mixed
     root, escaped = ElementTree.parse(path.with_suffix(".xml")).getroot(), ascii(ODD)[1:-1]
-    assert (root.get("tests"), root.get("failures"), root.get("skipped")) == ("14", "7", "1")
+    assert (root.get("tests"), root.get("failures"), root.get("skipped")) == ("16", "7", "1")
     assert escaped in [case.get("name") for case in root.iter("testcase")]
     assert escaped in said and "\x1b" not in said
     page = path.with_suffix(".md").read_text()

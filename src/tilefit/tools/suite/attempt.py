@@ -7,7 +7,8 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -35,6 +36,7 @@ from tilefit.tools.suite.records import Budgets, CompileTime, Record, Settings, 
 from tilefit.tools.suite.sketches import sketch
 
 _DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_EXTENTS = 1, 64, 224
 _LONGEST_ERROR = 2000
 _CALLS_IN_A_ROUND = 6  # with room to spare
 
@@ -152,7 +154,7 @@ class Attempt:
         """Gives the inputs, the time, and whether the values were checked."""
         self._enter("data")
         record, ports = self._record, signature.outputs
-        inputs = _inputs(signature, call)
+        inputs = _inputs(signature, call) if call else self._random_inputs(function, signature)
         expected = read_arrays(call.expected, ports) if call else []
         if len(expected) > len(ports):
             raise Error(f"the case expects {len(expected)} results, and the model has {len(ports)}")
@@ -175,10 +177,23 @@ class Attempt:
             record.inputs = hashlib.sha256(b"".join(x.tobytes() for x in inputs)).hexdigest()[:16]
         return inputs, seconds, is_checked
 
+    def _random_inputs(self, function: api.Function, signature: Signature) -> list[Array]:
+        """A dynamic extent is 1, or larger if the model refuses that, as one of an image may."""
+        ports = signature.inputs
+        batches = {extent for port in ports for extent in port.shape[:1]}
+        free = {n for port in ports for n in port.shape if not isinstance(n, int)} - batches
+        for size in _EXTENTS if free else ():
+            self._enter("run")
+            shapes = (tuple(size if n in free else n for n in port.shape) for port in ports)
+            sized = [replace(port, shape=shape) for port, shape in zip(ports, shapes, strict=True)]
+            inputs = complete_inputs(sized, [])
+            with suppress(Error):
+                function(*inputs)
+                return inputs
+        return complete_inputs(ports, [])
+
     def _draws(self) -> bool:
         """No standard says which numbers are drawn. A dropout at inference makes no random bits."""
-        if not any(op.startswith(_DRAWING) for op in self._record.ops):
-            return False
         unit, _ = read_request(self._request)
         return any(
             isinstance(node, Compute)
@@ -189,9 +204,7 @@ class Attempt:
         )
 
 
-def _inputs(signature: Signature, call: Call | None) -> list[Array]:
-    if call is None:
-        return complete_inputs(signature.inputs, [])
+def _inputs(signature: Signature, call: Call) -> list[Array]:
     values = in_order(signature, read_arrays(call.inputs, signature.inputs), {})
     return list(map(as_array, signature.inputs, values))
 

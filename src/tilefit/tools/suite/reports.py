@@ -50,7 +50,7 @@ def duration(seconds: float) -> str:
 
 def _text(text: str) -> str:
     """A reference is a character to every renderer, and never markup, a link or a mention."""
-    markup = r"[\\`*\[\]<>&|~#$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//|\w+:)|(?<=www)\.|^[-+]"
+    markup = r"[\\`*\[\]<>&|~#$@!]|(?<![^\W_])_|_(?![^\W_])|:(?=//|[a-z]\w*:)|(?<=www)\.|^[-+]"
     return re.sub(markup, lambda match: f"&#{ord(match[0])};", printable(text))
 
 

@@ -11,7 +11,6 @@ _LATENCY_FACTOR, _LATENCY_SECONDS = 1.3, 5e-6
 _COMPILE_FACTOR, _COMPILE_SECONDS = 1.5, 0.25
 _TOTAL_COMPILE_FACTOR, _FEWEST_IN_A_TOTAL = 1.3, 20
 FEWEST_ROUNDS = 3
-QUIET_FACTOR = 1.2
 
 
 def _beyond(old: float, new: float, machine: float, factor: float, seconds: float) -> bool:
@@ -20,20 +19,12 @@ def _beyond(old: float, new: float, machine: float, factor: float, seconds: floa
     return new > old * factor and new > old + seconds
 
 
-def _quiet(latency: Latency) -> tuple[list[float], float]:
-    """The rounds in which the machine was at its best, and the yardstick's time in them."""
-    pairs = list(zip(latency.rounds, latency.yardstick, strict=True))
-    calm = [pair for pair in pairs if pair[1] < QUIET_FACTOR * min(latency.yardstick)]
-    return [seconds for seconds, _ in calm], statistics.median(stick for _, stick in calm)
-
-
 def is_slower(old: Latency, new: Latency) -> bool:
-    """Whether even the best new round is well behind a usual old one."""
+    """Noise only adds time, so the best of several rounds is the steadiest figure."""
     if min(len(old.rounds), len(new.rounds)) < FEWEST_ROUNDS:
         return False
-    (rounds, before), (_, after) = _quiet(old), _quiet(new)
-    usual, best = statistics.median(rounds), min(new.rounds)
-    return _beyond(usual, best, after / before, _LATENCY_FACTOR, _LATENCY_SECONDS)
+    machine = min(new.yardstick) / min(old.yardstick)
+    return _beyond(min(old.rounds), min(new.rounds), machine, _LATENCY_FACTOR, _LATENCY_SECONDS)
 
 
 def compiles_slower(old: CompileTime, new: CompileTime) -> bool:

@@ -17,9 +17,10 @@ from contextlib import suppress
 import numpy as np
 
 from tilefit.tools.suite.records import Latency
-from tilefit.tools.suite.speeds import FEWEST_ROUNDS, QUIET_FACTOR
+from tilefit.tools.suite.speeds import FEWEST_ROUNDS
 
 _USUAL_ROUNDS, _MOST_ROUNDS = 5, 40
+_QUIET_FACTOR = 1.2
 _TINY = 1e-5  # such a call is mostly Python, which the yardstick tracks well
 _ROUND_SECONDS, _ALL_SECONDS = 0.003, 1.5
 _SAMPLE_SECONDS = 1e-4  # shorter calls are timed in batches
@@ -102,7 +103,7 @@ def measure(
         spent = time.perf_counter() - start
         if spent + 2 * spent / len(rounds) > seconds_left:
             break
-        calm = sum(each < QUIET_FACTOR * min(quiet, *sticks) for each in sticks)
+        calm = sum(each < _QUIET_FACTOR * min(quiet, *sticks) for each in sticks)
         is_settled = len(rounds) >= _USUAL_ROUNDS and (calm >= FEWEST_ROUNDS or min(own) < _TINY)
         if is_settled or (len(rounds) >= FEWEST_ROUNDS and spent > _ALL_SECONDS):
             break
