@@ -172,6 +172,14 @@ def test_slow_downs_are_grouped_by_what_the_others_lack(compare):
     assert compare(run(1e-3), run(2e-3))[1].startswith("regression: slower with Erf: 5 cases")
 
 
+def test_a_slow_down_of_everything_is_one_finding(compare):
+    old, new = (
+        [passed(f"m{n}", seconds, families=[f"f{n % 2}"], ops=[f"o{n % 3}"]) for n in range(12)]
+        for seconds in (1e-3, 2e-3)
+    )
+    assert compare(old, new)[1].startswith("regression: slower, all over: 12 cases")
+
+
 def test_a_sketch_sees_one_element_and_not_rounding():
     x = np.random.default_rng(0).standard_normal(10_000).astype(np.float32)
     assert change(sketch(x), sketch(x * np.float32(1 + 1e-5))) is None

@@ -34,6 +34,7 @@ from tilefit.tools.suite.journal import open_journal
 from tilefit.tools.suite.layouts import describe, fingerprint
 from tilefit.tools.suite.machine import code_digest
 from tilefit.tools.suite.records import Record
+from tilefit.tools.suite.run import _outcomes
 from tilefit.tools.values import parse_value
 
 ODD = "a|b <i>*c*\x1b[31m\n\udcff.onnx"
@@ -391,6 +392,24 @@ def test_a_cluster(tmp_path, capsys):
         client.run(make_other_version, workers=[second])
         assert main(list(map(str, words))) == 2
         assert "not the same code" in capsys.readouterr().err
+
+
+def test_a_lost_workers_case_goes_to_another():
+    class Slot:
+        def __init__(self, is_lost):
+            self.is_lost = is_lost
+
+        def run(self, job):
+            if self.is_lost:
+                raise cluster.WorkerLostError("lost")
+            return job.upper()
+
+        def close(self):
+            pass
+
+    assert dict(_outcomes("abc", [Slot(False), Slot(True)])) == {"a": "A", "b": "B", "c": "C"}
+    with pytest.raises(Error, match="no worker is left"):
+        list(_outcomes("abc", [Slot(True), Slot(True)]))
 
 
 def test_a_scheduler_that_does_not_answer(tmp_path, monkeypatch, capsys):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tilefit.tools.suite.records import Record
 
 _MOST_NAMED = 3
+_NEARLY_ALL = 0.75
 _LONGEST_LINE = 200
 _PARTICULARS = (
     (r"(?m)^ *\d* \| .*", ""),  # an excerpt of the source
@@ -88,6 +89,9 @@ def by_trait(
     peers = [r for r in everything if r.target in targets and r.stage not in ("read", "import")]
     overall = Counter(trait for record in peers for trait in _traits(record))
     affected = Counter(trait for record, _ in examples for trait in _traits(record))
+    is_shared = len(examples) in affected.values()
+    if not is_shared and len(examples) > max(_NEARLY_ALL * len(peers), _MOST_NAMED):
+        return [Finding(f"{title}, all over", [record for record, _ in examples], examples[0][1])]
     findings, left = [], list(examples)
     while left:
         counts = Counter(trait for record, _ in left for trait in _traits(record))
