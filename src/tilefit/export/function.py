@@ -34,10 +34,14 @@ def affine_op(index: Expr, value: Callable[[Index], str], is_known: Callable[[Ex
     return f"affine.{op} affine_map<()[{symbols}] -> ({text})>()[{operands}]"
 
 
+def _symbol_name(part: Expr) -> str | None:
+    return part.name if isinstance(part, Symbol) else None
+
+
 class Function:
     """A dynamic extent is read from the first argument that has it.
 
-    A symbol that is no argument's extent gets a ruler: an argument whose length alone counts.
+    A symbol that follows from none gets a ruler: an argument whose length alone counts.
     """
 
     def __init__(self, arguments: Iterable[Tensor]) -> None:
@@ -83,14 +87,29 @@ class Function:
     def has_extent(self, extent: Index) -> bool:
         return extent in self._owners
 
+    def _solved(self, symbol: Expr) -> str | None:
+        """The op that gives a symbol from an extent such as `2 * symbol + 1`."""
+        for extent in self._owners:
+            parts = ix.terms(extent)
+            offset = parts.pop((), 0)
+            monomials = list(parts)
+            if monomials == [(symbol,)] and (scale := parts[monomials[0]]) > 0:
+                value = expression((Symbol("s0") - offset) // scale, _symbol_name)
+                return f"affine.apply affine_map<()[s0] -> ({value})>()[{self.extent(extent)}]"
+        return None
+
     def extent(self, extent: Index) -> str:
         if isinstance(extent, int):
             return self._scalar(f"arith.constant {extent} : index", f"%c{extent}")
         if extent not in self._extents:
-            if isinstance(extent, Symbol) and extent not in self._owners:
+            is_missing = isinstance(extent, Symbol) and extent not in self._owners
+            solved = self._solved(extent) if is_missing else None
+            if is_missing and not solved:
                 self.rulers.append(Tensor(I8, (extent,)))
                 self._declare(self.rulers[-1], f"%ruler{len(self.rulers) - 1}")
-            if extent in self._owners:
+            if solved:
+                op = solved
+            elif extent in self._owners:
                 tensor, dimension = self._owners[extent]
                 op = f"tensor.dim {self.names[tensor]}, {self.extent(dimension)} : "
                 op += self.type(tensor)

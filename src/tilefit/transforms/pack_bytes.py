@@ -14,7 +14,7 @@ from tilefit.ir.dtypes import I32, DType
 from tilefit.ir.graph import Load
 from tilefit.ir.index import Axis, Index, stride_along
 from tilefit.ir.reduction import SUM, Reduce
-from tilefit.ir.scalar import Dynamic, Scalar, Within, cast, const, within
+from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast, const, within
 from tilefit.ir.term import find, substitute
 from tilefit.transforms.outline import Outliner
 from tilefit.transforms.recognize import Contraction, main_address
@@ -28,6 +28,12 @@ def in_groups(
 ) -> Contraction | None:
     """The contraction of the bytes themselves, whose last axis of depth runs through a group."""
     lhs, rhs, size = widened_byte(found.lhs), widened_byte(found.rhs), 4 // dot[0].size
+    if (
+        isinstance(rhs, Load)
+        and rhs.tensor.data is None
+        and (ready := _already_in_groups(found, rhs, dot))
+    ):
+        return ready
     if lhs is None or rhs is None or (size == 4 and {lhs.dtype, rhs.dtype} != set(dot)):
         return None
     dtype, guard = lhs.dtype if size == 4 else dot[0], replace(found, lhs=lhs).guarded_lhs
@@ -48,6 +54,23 @@ def in_groups(
     right = within(inside, substitute(rhs, at), 0)
     total = Reduce(SUM, depth, (cast(left, I32) * cast(right, I32),), 0)
     return replace(found, total=total, lhs=left, rhs=right)
+
+
+def _already_in_groups(
+    found: Contraction, rhs: Load, dot: tuple[DType, DType]
+) -> Contraction | None:
+    """As `in_groups`, where the operands are laid out as that leaves them."""
+    size, depth = 4 // dot[0].size, outermost_first(found.total.axes, rhs.address)
+    if not isinstance(found.lhs, Apply) or found.lhs.op != "cast" or len(depth) < 2:
+        return None
+    (lhs,), (*_, inner, member) = found.lhs.operands, depth
+    fits = {lhs.dtype, rhs.dtype} == set(dot) if size == 4 else lhs.dtype is dot[0]
+    if not fits or member.extent != size or rhs.indices[-1] is not member:
+        return None
+    lanes = axes_in(rhs.indices[-2])
+    if not lanes or not lanes.issubset(found.columns) or not _is_walkable(lhs, inner, member):
+        return None
+    return replace(found, total=Reduce(SUM, depth, found.total.values, 0), lhs=lhs, rhs=rhs)
 
 
 def _channel(value: Scalar, found: Contraction) -> Axis:

@@ -97,8 +97,11 @@ class Panels:
         padded = within([(position, column.extent)], substitute(value, {column: position}), 0)
         which = [column // width] if isinstance(panel, Axis) else []
         axes = only_axes((*batch, panel, *depth, lane, *group))
-        packed = self.outliner.store(padded, axes, dtype=dtype)
-        return packed[*batch, *which, *depth, column % width, *group]
+        at = (*batch, *which, *depth, column % width, *group)
+        if isinstance(value, Load) and value.tensor.data is None and value.indices == at:
+            if value.tensor.shape == tuple(each.extent for each in axes):
+                return value  # it is packed already
+        return self.outliner.store(padded, axes, dtype=dtype)[at]
 
 
 def _stored_type(term: Load | Within) -> DType:

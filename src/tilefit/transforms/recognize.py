@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -17,6 +18,8 @@ from tilefit.ir.term import find
 _Access = TypeVar("_Access", bound=Scalar)
 _FEWEST_GROUP_COLUMNS = 4
 _SHORTEST_ROW = 8
+_GROUPS = ((2,), (4,))
+_PANEL_WIDTHS = range(4, 257, 4)
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,27 @@ def is_constant(value: Scalar) -> bool:
     return all(access.tensor.data is not None for access in find(Load, value))
 
 
+def lies_in_panels(factor: Scalar, other: Scalar, depth: Sequence[Axis]) -> bool:
+    """Whether a factor comes packed, as in a kernel's own model: (panel, depth, lane, group).
+
+    A single panel shows only by its groups of bytes, or by being wider than its columns.
+    """
+    access = main_load(factor)
+    if access is None or access.tensor.data is not None:
+        return False
+    columns = axes_in(access).difference(axes_in(other), depth)
+    has_groups = access.dtype.size == 1 and access.tensor.shape[-1:] in _GROUPS
+    rank = access.tensor.rank - has_groups
+    moving = [axes_in(index) for index in access.indices[:rank]]
+    # For each dimension: whether columns move it, the depth, both or neither.
+    roles = "".join("-cd?"[bool(x & columns) + 2 * bool(x.intersection(depth))] for x in moving)
+    if not (match := re.fullmatch("-*(c?)d+c", roles)):
+        return False
+    lane, width = access.indices[rank - 1], access.tensor.shape[rank - 1]
+    overhangs = isinstance(lane, Axis) and lane.extent != width
+    return width in _PANEL_WIDTHS and (bool(match[1]) or has_groups or overhangs)
+
+
 def contraction(node: Compute) -> Contraction | None:
     """The node as a contraction, turned so that its columns suit vector lanes."""
     reductions = find(Reduce, node.body)
@@ -71,11 +95,13 @@ def contraction(node: Compute) -> Contraction | None:
     axes = outermost_first(node.axes, node.address)
     lhs, rhs = term.operands
     # Weights go in the lanes, since packing them is free. Failing that, the stored rows do.
-    has_weights = is_constant(lhs) != is_constant(rhs)
-    swap = is_constant(lhs) if has_weights else axes[-1] not in rhs.free
+    is_free = is_constant(lhs), is_constant(rhs)
+    if not any(is_free):
+        is_free = lies_in_panels(lhs, rhs, total.axes), lies_in_panels(rhs, lhs, total.axes)
+    swap = is_free[0] if is_free[0] != is_free[1] else axes[-1] not in rhs.free
     found = Contraction.of(total, *((rhs, lhs) if swap else (lhs, rhs)), axes)
     enough_columns = points(found.columns) >= (_FEWEST_GROUP_COLUMNS if found.batch else 2)
-    return found if enough_columns and (found.rows or is_constant(found.rhs)) else None
+    return found if enough_columns and (found.rows or any(is_free)) else None
 
 
 def main_access(accesses: Iterable[_Access]) -> _Access | None:

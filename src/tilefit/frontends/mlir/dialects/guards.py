@@ -1,11 +1,11 @@
-"""Branches that keep indices in range, under which a load needs no check."""
+"""What keeps an index in range, so that a load needs no check at each element."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from tilefit.ir.dtypes import U64
-from tilefit.ir.index import Axis, Index, at_most, in_range, terms
+from tilefit.ir.index import Axis, Index, at_most, by_variable, in_range, terms
 from tilefit.ir.scalar import Apply, Bound, Const, Scalar, as_index
 from tilefit.ir.term import rewrite
 
@@ -28,6 +28,22 @@ def bounds_of(condition: Scalar) -> list[Bound]:
             if index is not None and extent is not None and at_most(0, extent):
                 return [] if not isinstance(extent, int) and extent.free else [(index, extent)]
     return []
+
+
+def exact_range(index: Index) -> tuple[Index, Index] | None:
+    """The least and the greatest value, if each loop moves the index steadily one way."""
+    steps = dict(by_variable(index))
+    low = high = steps.pop((), 0)
+    for (loop, *others), step in steps.items():
+        if others or not isinstance(loop, Axis):
+            return None
+        if at_most(0, step):
+            high += step * (loop.extent - 1)
+        elif at_most(step, 0):
+            low += step * (loop.extent - 1)
+        else:
+            return None
+    return low, high
 
 
 def keeps_inside(bounds: Sequence[Bound], index: Index, extent: Index) -> bool:

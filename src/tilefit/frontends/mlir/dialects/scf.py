@@ -67,11 +67,10 @@ def _choice(op: Op, condition: Scalar) -> tuple[Scalar, ...]:
         holds = holds if op.scope.condition is None else op.scope.condition & holds
         return op.run(number, [], condition=holds, bounds=(*op.scope.bounds, *bounds))
 
-    bounds = bounds_of(condition)
+    used = (op.scope.values.get(name) for inner in op.syntax.walk() for name in inner.operands)
+    accumulators = find(Argument, *(value for value in used if isinstance(value, Scalar)))
+    bounds = [] if accumulators else bounds_of(condition)  # no guard may hold an accumulator
     then, otherwise = side(0, condition, bounds), side(1, ~condition, ())
-    accumulators = find(Argument, *then, *otherwise)
-    if bounds and accumulators:  # which no guard may hold
-        bounds, then = [], side(0, condition, ())
     pairs = zip(then, (_only_if(~condition, value) for value in otherwise), strict=True)
     if bounds:
         return tuple(within(bounds, value, fill) for value, fill in pairs)

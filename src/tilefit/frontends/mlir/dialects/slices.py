@@ -18,15 +18,17 @@ from tilefit.ops.builder import compute, fail, require, require_at_most, require
 from tilefit.ops.movement import checked_index
 
 
-def _offset(op: Op, start: Scalar, size: Index, stride: Index, extent: Index) -> Index:
-    """Where a slice starts along one axis, once it is sure to lie inside."""
+def _offset(
+    op: Op, start: Scalar, size: Index, stride: Index, extent: Index, nonempty: Index
+) -> Index:
+    """Where a slice starts along one axis, once it is sure to lie inside or to be empty."""
     reach, first = (size - 1) * stride, op.known_index(start)
     if first is None:
         require_at_most(reach + 1, extent, "the slice is larger than the tensor")
         return checked_index(start, extent - reach)
     last = first + reach
     outside = ix.maximum(0, -first, -last, first + 1 - extent, last + 1 - extent)
-    require(outside * ix.clamp(size, 0, 1), "the slice reaches outside the tensor")
+    require(outside * nonempty, "the slice reaches outside the tensor")
     return first
 
 
@@ -55,7 +57,8 @@ class Slice:
         )
         sizes, strides = list(map(op.extent, lengths)), list(map(op.extent, steps))
         axes = zip(starts, sizes, strides, whole.shape, strict=True)
-        offsets = [_offset(op, *axis) for axis in axes]
+        nonempty = ix.clamp(ix.minimum(1, *sizes), 0, 1)
+        offsets = [_offset(op, *axis, nonempty) for axis in axes]
         return Slice(offsets, sizes, strides, _kept_axes(op.integers("static_sizes"), part))
 
     def read(self, whole: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tilefit.frontends.mlir.dialects.guards import keeps_inside
+from tilefit.frontends.mlir.dialects.guards import exact_range, keeps_inside
 from tilefit.frontends.mlir.table import Op, check_type, lowers, scalar_of
 from tilefit.ir import index as ix
-from tilefit.ir.address import axes_in, linearize
+from tilefit.ir.address import axes_in, linearize, only_axes
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Compute, Tensor
 from tilefit.ir.index import Index
@@ -47,12 +47,25 @@ def _matches_exactly(value: Scalar, index: Index) -> bool:
     return bool(np.all(run_node(node, {}, {})))
 
 
+def _is_required(op: Op, index: Index, extent: Index) -> bool:
+    """Where only dynamic extents can put an index out of range, a call checks that just once."""
+    loops, ends = op.scope.loop, exact_range(index)
+    if not loops or op.scope.condition is not None or ends is None:
+        return False
+    if not find(ix.Symbol, *ends, extent) or ix.in_range(index, extent):
+        return False
+    runs = ix.clamp(ix.minimum(1, *(loop.extent for loop in only_axes(loops))), 0, 1)
+    beyond = ix.maximum(0, -ends[0], ends[1] + 1 - extent)
+    require(beyond * runs, "an index is out of range")
+    return True
+
+
 def position(op: Op, value: Scalar, extent: Index) -> Index:
     """An index into `extent`: affine where it is surely in range, and otherwise checked."""
     value = cast(value, I64)
     known = op.known_index(value)
     if known is not None and _matches_exactly(value, known):
-        if keeps_inside(op.scope.bounds, known, extent):
+        if keeps_inside(op.scope.bounds, known, extent) or _is_required(op, known, extent):
             return known
         value = index_value(known)
     if op.scope.loop is None or extent == 0:
