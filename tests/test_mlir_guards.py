@@ -69,6 +69,14 @@ def test_an_accumulator_and_an_assertion_in_the_branch():
     assert "too small" in refusal(text, X - 1, y, y)
 
 
+def test_an_index_cannot_come_from_an_accumulator():
+    body = """%whole = arith.fptosi %out : f32 to i64
+        %at = arith.index_cast %whole : i64 to index
+        %k = arith.addi %at, %i : index
+        %v = tensor.extract %x[%k] : tensor<?xf32>"""
+    assert "depends on an accumulator" in refusal(model(body, reduces=True))
+
+
 @pytest.mark.parametrize(("index", "places"), [("s0 - 1 - d0", [2, 1, 0]), ("d0 * 2", [0, 2])])
 def test_a_steady_index_is_checked_once(index, places):
     text = model(f"""%k = affine.apply affine_map<(d0)[s0] -> ({index})>(%i)[%n]

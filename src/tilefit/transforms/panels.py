@@ -98,8 +98,9 @@ class Panels:
         which = [column // width] if isinstance(panel, Axis) else []
         axes = only_axes((*batch, panel, *depth, lane, *group))
         at = (*batch, *which, *depth, column % width, *group)
-        if isinstance(value, Load) and value.tensor.data is None and value.indices == at:
-            if value.tensor.shape == tuple(each.extent for each in axes):
+        if isinstance(value, Load) and value.tensor.data is None:
+            shape = tuple(each.extent for each in axes)
+            if (value.tensor.shape, value.indices) == (shape, at):
                 return value  # it is packed already
         return self.outliner.store(padded, axes, dtype=dtype)[at]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilefit.errors import quote
 from tilefit.frontends.mlir.dialects.arith import literal
+from tilefit.frontends.mlir.dialects.guards import only_if
 from tilefit.frontends.mlir.syntax import Operation
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
@@ -84,7 +85,8 @@ def assert_(op: Op) -> None:
 
 def _violation(op: Op, holds: Scalar) -> Index | Tensor:
     """Whether it fails at any point of the enclosing op: a tensor if that depends on data."""
-    broken = ~holds if op.scope.condition is None else ~holds & op.scope.condition
+    condition = op.scope.condition
+    broken = ~holds if condition is None else only_if(condition, ~holds) & condition
     if broken.dtype is not BOOL or find(Argument, broken):
         fail("its condition must be an i1 that depends on no accumulator")
     broken = within(op.scope.bounds, broken, False)

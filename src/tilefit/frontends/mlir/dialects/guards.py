@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilefit.ir.dtypes import U64
+from tilefit.ir.dtypes import I64, U64
 from tilefit.ir.index import Axis, Index, at_most, by_variable, in_range, terms
-from tilefit.ir.scalar import Apply, Bound, Const, Scalar, as_index
-from tilefit.ir.term import rewrite
+from tilefit.ir.scalar import Apply, Bound, Checked, Const, Scalar, as_index, cast, dynamic, within
+from tilefit.ir.serial import Argument
+from tilefit.ir.term import Term, find, rewrite
+from tilefit.ops.builder import fail
 
 
 def _unsigned_index(value: Scalar) -> Index | None:
@@ -28,6 +30,21 @@ def bounds_of(condition: Scalar) -> list[Bound]:
             if index is not None and extent is not None and at_most(0, extent):
                 return [] if not isinstance(extent, int) and extent.free else [(index, extent)]
     return []
+
+
+def only_if(condition: Scalar, value: Scalar) -> Scalar:
+    """Keep a branch's checks from firing where the other branch is taken."""
+    guard = [(dynamic(cast(~condition, I64), 2), 1)]
+
+    def step(term: Term) -> Term | None:
+        if not find(Checked, term):
+            return term
+        if find(Argument, condition):
+            fail("a branch on an accumulator cannot hold an index that needs a check")
+        accumulators = find(Argument, term)  # which must stay outside the guard
+        return within(guard, term, 0) if isinstance(term, Scalar) and not accumulators else None
+
+    return rewrite(value, step)
 
 
 def exact_range(index: Index) -> tuple[Index, Index] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilefit.frontends.mlir.dialects.guards import bounds_of
+from tilefit.frontends.mlir.dialects.guards import bounds_of, only_if
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.ir import index as ix
@@ -15,12 +15,10 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import (
     Bound,
-    Checked,
     Scalar,
     apply,
     cast,
     checked,
-    dynamic,
     index_value,
     select,
     within,
@@ -54,12 +52,6 @@ def _loaded(tensors: Sequence[Tensor], types: Sequence[Type]) -> tuple[Any, ...]
     return tuple(x if t.is_tensor else x[()] for x, t in zip(tensors, types, strict=True))
 
 
-def _only_if(condition: Scalar, value: Scalar) -> Scalar:
-    """Keep a branch's checks from firing where the other branch is taken."""
-    guard = [(dynamic(cast(~condition, I64), 2), 1)]
-    return within(guard, value, 0) if find(Checked, value) else value
-
-
 def _choice(op: Op, condition: Scalar) -> tuple[Scalar, ...]:
     """A branch inside an op's body. One that tests ranges of indices is padding."""
 
@@ -71,10 +63,10 @@ def _choice(op: Op, condition: Scalar) -> tuple[Scalar, ...]:
     accumulators = find(Argument, *(value for value in used if isinstance(value, Scalar)))
     bounds = [] if accumulators else bounds_of(condition)  # no guard may hold an accumulator
     then, otherwise = side(0, condition, bounds), side(1, ~condition, ())
-    pairs = zip(then, (_only_if(~condition, value) for value in otherwise), strict=True)
+    pairs = zip(then, (only_if(~condition, value) for value in otherwise), strict=True)
     if bounds:
         return tuple(within(bounds, value, fill) for value, fill in pairs)
-    return tuple(select(condition, _only_if(condition, value), other) for value, other in pairs)
+    return tuple(select(condition, only_if(condition, value), other) for value, other in pairs)
 
 
 @lowers("scf.if")

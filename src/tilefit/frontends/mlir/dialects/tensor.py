@@ -25,6 +25,7 @@ from tilefit.ir.scalar import (
     select,
     within,
 )
+from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
 from tilefit.ops import movement
 from tilefit.ops.builder import compute, fail, require, require_equal
@@ -62,6 +63,8 @@ def _is_required(op: Op, index: Index, extent: Index) -> bool:
 
 def position(op: Op, value: Scalar, extent: Index) -> Index:
     """An index into `extent`: affine where it is surely in range, and otherwise checked."""
+    if find(Argument, value):
+        fail("an index that depends on an accumulator is not supported")
     value = cast(value, I64)
     known = op.known_index(value)
     if known is not None and _matches_exactly(value, known):
