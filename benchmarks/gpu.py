@@ -28,7 +28,6 @@ import gpu_cases
 from models import Example, to_onnx
 
 import tilefit
-from tilefit.api import device_seconds, on_device
 from tilefit.runtime import devices
 
 SUITES = Path(__file__).resolve().parents[1] / "tests" / "onnx_suites.py"
@@ -84,12 +83,12 @@ def compare(example: Example, dtype: torch.dtype, options: argparse.Namespace) -
     is_shared = place != "cpu" and not options.device.startswith("vulkan")
     our_inputs = list(named.values())
     if not is_shared:
-        our_inputs = on_device(compiled, [x.cpu().numpy() for x in our_inputs])
+        our_inputs = [compiled._module.keep(x.cpu().numpy()) for x in our_inputs]
 
     clock: list[float | None] = []
 
     def ours() -> Any:
-        clock.append(device_seconds(compiled))
+        clock.append(compiled._module.device_seconds)
         return compiled(*our_inputs)
 
     def theirs() -> Any:

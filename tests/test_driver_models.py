@@ -9,7 +9,6 @@ from fake_drivers.tensors import ForeignTensor
 from support import Net, as_list, assert_close, onnx_runtime
 
 import tilefit
-from tilefit.api import device_seconds
 from tilefit.runtime.streams import dlpack
 
 
@@ -45,7 +44,7 @@ def test_a_saved_module_at_several_sizes(fake_gpu, tmp_path):
         expected = onnx_runtime(source, inputs) if n else [np.empty((0, 5), np.float32)]
         assert_close([model(*inputs)], expected)
     assert fake_gpu.calls[fake_gpu.spelling("GraphLaunch")] == 2
-    assert device_seconds(model["main"]) == pytest.approx(len(fake_gpu.launches) * 0.25e-3)
+    assert model._module.device_seconds == pytest.approx(len(fake_gpu.launches) * 0.25e-3)
 
 
 @pytest.mark.parametrize(

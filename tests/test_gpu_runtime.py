@@ -13,7 +13,6 @@ from gpu_support import lavapipe
 from support import Net, assert_close, kernels, onnx_runtime
 
 import tilefit
-from tilefit import api
 from tilefit.reference.simulator.device import SimulatorDevice
 from tilefit.runtime import devices
 from tilefit.runtime.gpu.allocator import Allocator
@@ -275,7 +274,7 @@ def test_the_device_times_its_kernels(doubling):
     readings = []
     for _ in range(2):
         function(np.ones(1000, np.float32))
-        readings.append(api.device_seconds(function))
+        readings.append(function._module.device_seconds)
     assert 0 < readings[0] < readings[1] < 60
 
 

@@ -11,7 +11,6 @@ from mlir_support import sample, softmax
 from support import Net, as_list, assert_close, compile_for, kernels, onnx_runtime
 
 import tilefit
-from tilefit import api
 from tilefit.backends.spirv import codegen
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_target
@@ -130,7 +129,7 @@ def test_main_loops_have_no_bank_conflicts(name):
     ):
         model, inputs = tilefit.load(compile_for(net.model(y), target), "simulator"), net.feed()
         assert_close([model(*inputs)], onnx_runtime(net.model(y), inputs), 4e-3)
-        assert [str(use) for use in api.bank_conflicts(model) if use.depth] == []
+        assert [str(use) for use in model._module.device.bank_conflicts() if use.depth] == []
 
 
 def test_tf32_is_used_only_when_asked_for():
@@ -151,7 +150,7 @@ def test_a_transpose_goes_through_a_tile_without_conflicts():
     model = tilefit.load(module, "simulator")
     model(*net.feed())
     assert plans(module)[0].startswith("transpose")
-    assert api.bank_conflicts(model) == []
+    assert model._module.device.bank_conflicts() == []
 
 
 def test_few_tiles_split_their_depth():

@@ -18,7 +18,7 @@ def product():
 
 def test_a_profile_counts_the_work_of_each_call():
     function = api.load(api.compile(product()))["main"]
-    profile = api.cpu_module(function).start_profile()
+    profile = function._module.start_profile()
     for rows in (3, 70):
         function(np.ones((rows, 40), np.float32))
     (use,) = profile.kernels().values()

@@ -6,9 +6,9 @@ import pytest
 from support import Net
 
 import tilefit
-from tilefit.api import bank_conflicts
 from tilefit.cli.main import main
 from tilefit.reference.simulator import banks
+from tilefit.reference.simulator.device import bank_conflicts
 from tilefit.schedule.gpu.plan import Workgroup
 
 
@@ -37,7 +37,10 @@ def test_bank_conflicts_reach_the_user(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(banks, "vector_cost", lambda *_: banks.Cost(phases=1, cycles=7, ways=7))
     model = tilefit.load(tilefit.compile(transposition(), "vulkan:rdna3"), "simulator")
     model(np.zeros((64, 96), np.float32))
-    assert [use.ways for use in bank_conflicts(model)] == [7, 7]  # the tile's write and its read
+    assert [use.ways for use in bank_conflicts(model._module)] == [
+        7,
+        7,
+    ]  # the tile's write and its read
     onnx.save(transposition(), tmp_path / "m.onnx")
     flags = "--target vulkan:rdna3 --device simulator --input 64x96xf32=3 --expect 96x64xf32=3"
     assert main(["run", str(tmp_path / "m.onnx"), *flags.split()]) == 0

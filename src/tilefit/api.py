@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
 from tilefit.errors import Error
-from tilefit.ir.dtypes import Array
 from tilefit.ir.program import default_function, function_number
 from tilefit.loading import open_module
 from tilefit.runtime.arguments import in_order
@@ -20,7 +19,6 @@ from tilefit.runtime.cpu import CpuModule
 if TYPE_CHECKING:
     import onnx
 
-    from tilefit.reference.simulator.banks import BankUse
     from tilefit.runtime.gpu.module import GpuModule
 
 
@@ -54,30 +52,6 @@ class Function:
             inputs = in_order(self._signature, inputs, named)
         outputs = self._run(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def device_seconds(function: Function) -> float | None:
-    """How long its model's kernels have run in all, by the device's own clock."""
-    return function._module.device_seconds
-
-
-def cpu_module(function: Function) -> CpuModule | None:
-    return function._module if isinstance(function._module, CpuModule) else None
-
-
-def bank_conflicts(loaded: Model | Function) -> list[BankUse]:
-    """The statements that have met any on the simulator so far, the costliest first."""
-    from tilefit.reference.simulator.device import SimulatorDevice
-
-    module = loaded._module
-    assert not isinstance(module, CpuModule) and isinstance(module._device, SimulatorDevice)
-    return module._device.bank_conflicts()
-
-
-def on_device(function: Function, inputs: Sequence[Array]) -> list[Any]:
-    """The inputs as its calls can read them without a copy."""
-    module = function._module
-    return list(inputs if isinstance(module, CpuModule) else map(module.keep, inputs))
 
 
 class Model:

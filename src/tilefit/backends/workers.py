@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal
@@ -25,21 +26,26 @@ _MOST_WORKERS = 8
 _LENGTH = struct.Struct("<Q")
 
 
+def _new_interpreter() -> subprocess.Popen[bytes]:
+    # A script, not multiprocessing, which would import the user's __main__ again.
+    script = Path(__file__).with_name("llvm_worker.py")
+    command = [sys.executable, "-I", "-S", str(script), *sys.path]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+
+
 class _Workers:
     """A thread for each process takes requests from one queue, and waits for each answer."""
 
-    def __init__(self) -> None:
+    def __init__(self, new_process: Callable[[], subprocess.Popen[bytes]]) -> None:
+        self._new_process = new_process
         self.requests: queue.SimpleQueue[tuple[bytes, Future[bytes]]] = queue.SimpleQueue()
         self.processes: list[subprocess.Popen[bytes]] = []
         for _ in range(min(cpu_allowance(), _MOST_WORKERS)):
             threading.Thread(target=self._serve, args=(self._spawn(),), daemon=True).start()
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        # A script, not multiprocessing, which would import the user's __main__ again.
-        script = Path(__file__).with_name("llvm_worker.py")
-        command = [sys.executable, "-I", "-S", str(script), *sys.path]
-        pipe = subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+        process = self._new_process()
         self.processes.append(process)
         return process
 
@@ -80,11 +86,11 @@ _locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 _by_process: dict[int, _Workers] = {}
 
 
-def start() -> _Workers:
+def start(new_process: Callable[[], subprocess.Popen[bytes]] = _new_interpreter) -> _Workers:
     """Start the workers if need be. They take a while to load LLVM, so call this early."""
     with _locks[os.getpid()]:
         if os.getpid() not in _by_process:
-            _by_process[os.getpid()] = _Workers()
+            _by_process[os.getpid()] = _Workers(new_process)
         return _by_process[os.getpid()]
 
 

@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefit import api
 from tilefit.artifact.atomic import check_distinct, write_atomically
 from tilefit.cli.calling import add_call_flags, conclude, prepare, with_random_inputs
-from tilefit.cli.compiling import module_of
 from tilefit.cli.profile import Figures, figures_of, print_profile
 from tilefit.errors import Error
+from tilefit.runtime.cpu import CpuModule
 
 _SECONDS = 1.0
 _FEWEST_RUNS = 3
@@ -37,19 +36,19 @@ def _summary(times: list[float]) -> str:
 def execute(options: Namespace) -> int:
     check_distinct(options.model, options.html)
     call = prepare(options)
-    module = api.cpu_module(call.function)
+    module = call.module if isinstance(call.module, CpuModule) else None
     if options.profile and module is None:
         raise Error("--profile is for CPU modules; without it, a GPU's kernels are timed together")
     inputs = with_random_inputs(call.signature, call.inputs)
     results = call.run(inputs)  # pages in the weights and starts the threads
     times: list[float] = []
-    clock = [api.device_seconds(call.function)]
+    clock = [call.module.device_seconds]
     deadline = time.perf_counter() + _SECONDS
     while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
         start = time.perf_counter()
         call.run(inputs)
         times.append((time.perf_counter() - start) * 1e3)
-        clock.append(api.device_seconds(call.function))
+        clock.append(call.module.device_seconds)
     lines = [_summary(times)]
     if readings := [seconds for seconds in clock if seconds is not None]:
         lines.append(f"kernels alone, on the device: {_summary(list(np.diff(readings) * 1e3))}")
@@ -66,6 +65,6 @@ def execute(options: Namespace) -> int:
         from tilefit.tools.report.page import module_page
 
         measured = (*lines, *figures.totals)
-        page = module_page(module_of(options), options.model.name, figures.kernels, measured)
+        page = module_page(call.contents, options.model.name, figures.kernels, measured)
         write_atomically(options.html, [page.encode()])
     return conclude(call, results, options)

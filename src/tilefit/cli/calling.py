@@ -9,17 +9,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tilefit import api
+from tilefit.artifact.contents import Contents
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.program import Port, Signature, function_number
 from tilefit.loading import open_module
+from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
 from tilefit.tools.comparing import difference
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.values import parse_value, save_value
+
+if TYPE_CHECKING:
+    from tilefit.runtime.gpu.module import GpuModule
 
 
 def add_input_flags(parser: ArgumentParser) -> None:
@@ -61,6 +67,8 @@ def add_call_flags(parser: ArgumentParser) -> None:
 
 @dataclass(frozen=True)
 class Call:
+    contents: Contents
+    module: CpuModule | GpuModule
     function: api.Function
     signature: Signature
     inputs: list[Array]
@@ -100,12 +108,12 @@ def prepare(options: Namespace) -> Call:
     contents = module_of(options)
     signatures = contents.header.signatures
     number = function_number(signatures, options.function)
-    function = api.Function(open_module(contents, options.device, options.threads), number)
+    module = open_module(contents, options.device, options.threads)
     signature = signatures[number]
     inputs = parse_values("--input", options.input, signature.inputs)
     _check_count("--output", options.output, signature.outputs)
     expected = parse_values("--expect", options.expect, signature.outputs)
-    return Call(function, signature, inputs, expected)
+    return Call(contents, module, api.Function(module, number), signature, inputs, expected)
 
 
 def with_random_inputs(signature: Signature, given: list[Array]) -> list[Array]:

@@ -69,14 +69,18 @@ def compile_with_progress(
         return compile_request(request, Observer(progress, dump_folder))
 
 
-def request_of(options: Namespace) -> Request:
+def limits_of(options: Namespace) -> dict[str, int]:
     limits = _settings("--limit", options.limit, r"\d{1,18}", "stack=4096")
+    return {name: int(value) for name, value in limits.items()}
+
+
+def request_of(options: Namespace) -> Request:
     shapes = _settings("--shape", options.shape, r"(\d{1,18}(x\d{1,18})*)?", "NAME=1x3x224x224")
     extents = {name: [int(n) for n in value.split("x") if n] for name, value in shapes.items()}
     return Request(
         options.model,
         options.target or "cpu",
-        {name: int(value) for name, value in limits.items()},
+        limits_of(options),
         ImportOptions(extents),
         options.precise,
         options.tuning,

@@ -22,7 +22,7 @@ class Figures(NamedTuple):
 
 
 def figures_of(header: Header, profile: Profile, calls: int, threads: int) -> Figures:
-    from tilefit.compiler.peak import peak_flops
+    from tilefit.tools.peak import peak_flops
 
     peak = peak_flops(TARGETS.get(header.target) or host.best_target(), threads)
     uses = sorted(profile.kernels().items(), key=lambda item: -item[1].seconds)

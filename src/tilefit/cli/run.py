@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from argparse import ArgumentParser, Namespace
 
-from tilefit import api
 from tilefit.cli.calling import add_call_flags, conclude, prepare
 from tilefit.errors import quote
 from tilefit.tools.values import format_value
@@ -24,6 +23,7 @@ def execute(options: Namespace) -> int:
         print(f"result {quote(port.name)}: {format_value(result)}")
     if options.device == "simulator":
         from tilefit.reference.simulator.banks import summarize
+        from tilefit.reference.simulator.device import bank_conflicts
 
-        print(summarize(api.bank_conflicts(call.function)), file=sys.stderr)
+        print(summarize(bank_conflicts(call.module)), file=sys.stderr)
     return status

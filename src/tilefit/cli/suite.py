@@ -6,7 +6,7 @@ import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tilefit.cli.compiling import progress_bar, request_of
+from tilefit.cli.compiling import limits_of, progress_bar
 from tilefit.cli.tables import print_table
 from tilefit.errors import Error
 from tilefit.runtime.devices import GPU_BACKENDS
@@ -37,11 +37,6 @@ def configure(parser: ArgumentParser) -> None:
     add("--cluster", metavar="ADDRESS", help="run the cases on this Dask scheduler's workers")
 
 
-def _limits(options: Namespace) -> dict[str, int]:
-    unused = dict.fromkeys(("model", "target", "shape", "tuning"))
-    return dict(request_of(Namespace(**vars(options) | unused)).limits)
-
-
 def execute(options: Namespace) -> int:
     from tilefit.tools.suite import reports
     from tilefit.tools.suite.causes import counted, printable
@@ -57,7 +52,7 @@ def execute(options: Namespace) -> int:
     settings = Settings(
         list(dict.fromkeys(options.target or [options.device if is_gpu else "cpu"])),
         options.device,
-        _limits(options),
+        limits_of(options),
         options.precise,
         options.threads,
         options.jobs,

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from tilefit.cli.tables import print_table
 from tilefit.errors import Error
 from tilefit.runtime import devices, host
+from tilefit.runtime.allowance import cpu_allowance
 from tilefit.targets import gpu
 from tilefit.targets.cpu import KIB, TARGETS
 
@@ -68,7 +69,7 @@ def execute(options: Namespace) -> int:
         ("target", *_GPU_COLUMNS),
         ((name, *_gpu_figures(target)) for name, target in gpu.TARGETS.items()),
     )
-    threads, best = host.cpu_allowance(), host.best_target().name
+    threads, best = cpu_allowance(), host.best_target().name
     print(f"\ndevice cpu: {threads} threads; --target cpu means {best}")
     for backend in devices.GPU_BACKENDS:
         _print_gpus(backend)

@@ -7,26 +7,26 @@ from functools import partial
 
 from tilefit.ir.dtypes import I8, U8
 from tilefit.ir.graph import Graph
-from tilefit.schedule.cpu.tiles import panel_width
+from tilefit.schedule.cpu.cost import panel_width
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.targets.gpu import GpuTarget
-from tilefit.transforms.arrange import arrange_factors
-from tilefit.transforms.attention import fuse_attention
-from tilefit.transforms.attention_operands import arrange_attention
-from tilefit.transforms.axes import split_axes
+from tilefit.transforms.align_small_operands import align_small_operands
+from tilefit.transforms.arrange_attention import arrange_attention
+from tilefit.transforms.arrange_factors import arrange_factors
+from tilefit.transforms.choose_layouts import choose_layouts
 from tilefit.transforms.fold import fold
 from tilefit.transforms.fuse import Fusion, fuse
-from tilefit.transforms.integers import multiply_levels
-from tilefit.transforms.layout import choose_layouts
-from tilefit.transforms.pack import pack_operands
+from tilefit.transforms.fuse_attention import fuse_attention
+from tilefit.transforms.inline_views import inline_views
+from tilefit.transforms.multiply_levels import multiply_levels
+from tilefit.transforms.pack_operands import pack_operands
 from tilefit.transforms.regular_indices import find_regular_indices
-from tilefit.transforms.simplify import simplify_levels
-from tilefit.transforms.small_operands import align_small_operands
+from tilefit.transforms.simplify_levels import simplify_levels
+from tilefit.transforms.split_axes import split_axes
 from tilefit.transforms.split_depth import split_depth
 from tilefit.transforms.split_reductions import FOR_CPUS, for_gpu, split_reductions
 from tilefit.transforms.split_serial import split_serial
-from tilefit.transforms.views import inline_views
 
 Passes = dict[str, Callable[[Graph], Graph]]
 

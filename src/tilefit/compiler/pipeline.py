@@ -25,7 +25,8 @@ from tilefit.ir.control import Unit
 from tilefit.ir.graph import Graph, Tensor
 from tilefit.ir.printer import format_function, format_graph
 from tilefit.ir.verifier import verify_graph
-from tilefit.runtime import host, system
+from tilefit.runtime import system
+from tilefit.runtime.allowance import cpu_allowance
 from tilefit.schedule.memory import Weights
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
@@ -143,6 +144,6 @@ def _gather(weights: Weights) -> memoryview:
         assert tensor.data is not None
         np.ndarray(tensor.data.shape, tensor.data.dtype, memory, offset)[...] = tensor.data
 
-    with ThreadPoolExecutor(host.cpu_allowance()) as threads:
+    with ThreadPoolExecutor(cpu_allowance()) as threads:
         list(threads.map(copy, weights.offsets, weights.offsets.values()))
     return memory.data.toreadonly()

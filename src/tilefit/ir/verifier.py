@@ -103,8 +103,9 @@ def verify_graph(graph: Graph, valid: set[Hashable] | None = None) -> None:
                 if key not in valid:
                     _verify_compute(node)
                     valid.add(key)
-        except InternalError as error:
-            raise InternalError(", ".join([str(error), *map(str, node.origins[:1])])) from None
+        except InternalError as fault:
+            fault.origins = node.origins
+            raise
         defined.add(node.result)
     bases = [node.base for node in graph.nodes if node.base]
     visible = {x for node in graph.nodes for x in node.operands if x is not node.base}

@@ -152,6 +152,10 @@ class CpuModule:
         self._machine = _Machine(contents, self.threads)
         self.graph = cache(partial(_program, self._machine))
 
+    def keep(self, value: Array) -> Array:
+        """The value as calls read it without a copy."""
+        return value
+
     def start_profile(self) -> Profile:
         """Later calls add to it."""
         from tilefit.runtime.profile import Profile

@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 
 from tilefit.errors import Error
-from tilefit.runtime.allowance import cpu_allowance as cpu_allowance
 from tilefit.runtime.allowance import read_setting
 from tilefit.runtime.system import Executable
 from tilefit.targets.cpu import KIB, TARGETS, CpuTarget

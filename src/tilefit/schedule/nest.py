@@ -16,8 +16,8 @@ from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, find, rewrite, substitute
-from tilefit.transforms.attention import is_attention
 from tilefit.transforms.axes import respace_body, swap_axes
+from tilefit.transforms.fuse_attention import is_attention
 from tilefit.transforms.recognize import (
     main_address,
     packed_contraction,

@@ -16,8 +16,8 @@ from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, const, is_costly
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.reference.interpreter import run_node
-from tilefit.transforms.simplify import simplified
-from tilefit.transforms.views import element_at
+from tilefit.transforms.inline_views import element_at
+from tilefit.transforms.simplify_levels import simplified
 
 _ALWAYS_WORTH_STORING = 1024
 _MOST_DECODING_OPS = 32

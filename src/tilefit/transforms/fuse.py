@@ -16,11 +16,12 @@ from tilefit.ir.index import Axis, Division, estimate
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
-from tilefit.transforms.attention import is_attention
-from tilefit.transforms.axes import becomes_affine, respace_body, split_node
+from tilefit.transforms.axes import respace_body
+from tilefit.transforms.fuse_attention import is_attention
+from tilefit.transforms.inline_views import element_at
 from tilefit.transforms.recognize import contraction
-from tilefit.transforms.simplify import BYTES
-from tilefit.transforms.views import element_at
+from tilefit.transforms.simplify_levels import BYTES
+from tilefit.transforms.split_axes import becomes_affine, split_node
 
 _MOST_DIVISIONS = 12
 _MOST_COPIES = 3

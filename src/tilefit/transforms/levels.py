@@ -11,8 +11,8 @@ from tilefit.ir.index import Axis
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Bound, Const, Dynamic, Scalar, Within, cast, const, within
 from tilefit.ir.term import find, free
-from tilefit.transforms.simplify import BYTES, simplified
-from tilefit.transforms.views import element_at
+from tilefit.transforms.inline_views import element_at
+from tilefit.transforms.simplify_levels import BYTES, simplified
 
 NO_ZERO = const(0, I32)
 _EXACT = (I32, I64, F32, F64)  # for the difference of two bytes

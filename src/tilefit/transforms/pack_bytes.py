@@ -18,7 +18,7 @@ from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast, const, withi
 from tilefit.ir.term import find, substitute
 from tilefit.transforms.outline import Outliner
 from tilefit.transforms.recognize import Contraction, main_address
-from tilefit.transforms.simplify import simplified, widened_byte
+from tilefit.transforms.simplify_levels import simplified, widened_byte
 
 _MANY_CHANNELS = 16
 

@@ -20,7 +20,7 @@ from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.ops.quantization import bit_field
 from tilefit.transforms.outline import Outliner, coarsened
 from tilefit.transforms.recognize import is_constant
-from tilefit.transforms.simplify import simplified
+from tilefit.transforms.simplify_levels import simplified
 
 _FEWEST_NARROW_WEIGHTS = 4096
 _MOST_NARROW_SHARE = 0.6  # of the size of the widened weights

@@ -10,7 +10,7 @@ from tilefit.ir.index import Axis
 from tilefit.ir.reduction import SUM, reduce
 from tilefit.ir.scalar import within
 from tilefit.ir.term import rewrite, substitute
-from tilefit.transforms.attention import is_attention
+from tilefit.transforms.fuse_attention import is_attention
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 from tilefit.transforms.recognize import packed_contraction
 

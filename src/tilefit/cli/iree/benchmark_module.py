@@ -73,7 +73,7 @@ class _Benchmark:
         self.name = f"BM_{function}/process_time/real_time"
         self.function = function
         self.results: Sequence[Array | DeviceArray] = ()
-        self._loaded, self._inputs = loaded, loaded.place(function, inputs)
+        self._loaded, self._inputs = loaded, loaded.place(inputs)
 
     def _time(self, calls: int) -> Timing:
         real, cpu = time.perf_counter(), time.process_time()

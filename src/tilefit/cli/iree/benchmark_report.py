@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from tilefit.runtime import host
+from tilefit.runtime.allowance import cpu_allowance
 from tilefit.version import __version__
 
 UNITS = {"ns": 1e9, "us": 1e6, "ms": 1e3, "s": 1.0}  # in a second
@@ -110,7 +110,7 @@ def _json(records: Sequence[Record]) -> str:
         "date": datetime.now().astimezone().isoformat(timespec="seconds"),
         "host_name": platform.node(),
         "executable": "tilefit iree benchmark-module",
-        "num_cpus": host.cpu_allowance(),
+        "num_cpus": cpu_allowance(),
         "library_version": f"tilefit {__version__}",
         "library_build_type": "release",
         "json_schema_version": 1,

@@ -15,8 +15,10 @@ from tilefit.cli.iree import streams
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, choose, note_ignored
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import F32, F64, Array
-from tilefit.ir.program import Signature, default_function
-from tilefit.runtime import devices, host, system
+from tilefit.ir.program import Signature, default_function, function_number
+from tilefit.loading import open_module
+from tilefit.runtime import devices, system
+from tilefit.runtime.allowance import cpu_allowance
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.tools.iree_values import IGNORED, read_values
 
@@ -90,7 +92,7 @@ def _device(uri: str) -> tuple[str, str]:
 def _threads(given: Given) -> int:
     listed_cpus = re.findall(r"[^,]+", ",".join(given.every("task_topology_cpu_ids")))
     exact = given.count("task_topology_group_count", 0) or len(listed_cpus)
-    allowance = host.cpu_allowance()
+    allowance = cpu_allowance()
     return exact or min(allowance, given.count("task_topology_max_group_count", allowance, least=1))
 
 
@@ -116,24 +118,21 @@ class Loaded:
         threads = 1 if driver in _SERIAL_DRIVERS else _threads(given)
         contents = _read(name)
         self.signatures = contents.header.signatures
-        self._model = api.load(
-            api.Module(contents), device, threads=threads, keep_on_device=keep_on_device
-        )
+        self._module = open_module(contents, device, threads, keep_on_device)
+        self._model = api.Model(self._module)
         note_ignored(given.ignored, "tune IREE's runtime")
 
     def find(self, name: str) -> tuple[str, Signature]:
         """A function with the name to print for it. An empty name asks for the default."""
         wanted = name or default_function(self.signatures)
-        for signature in self.signatures:
-            if wanted in signature.names:
-                return wanted, signature
-        known = ", ".join(quote(each) for signature in self.signatures for each in signature.names)
-        if name:
-            raise Error(f"there is no function {quote(name)}, only {known}")
-        raise Error(f"choose one of the module's functions with --function: {known}")
+        known = [each for signature in self.signatures for each in signature.names]
+        if not name and wanted not in known:
+            listed = ", ".join(map(quote, known))
+            raise Error(f"choose one of the module's functions with --function: {listed}")
+        return wanted, self.signatures[function_number(self.signatures, wanted)]
 
-    def place(self, name: str, inputs: Sequence[Array]) -> list[Any]:
-        return api.on_device(self._model[name], inputs)
+    def place(self, inputs: Sequence[Array]) -> list[Any]:
+        return list(map(self._module.keep, inputs))
 
     def call(self, name: str, inputs: Sequence[Any]) -> tuple[Any, ...]:
         results = self._model[name](*inputs)

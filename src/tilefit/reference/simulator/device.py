@@ -26,6 +26,7 @@ from tilefit.runtime.gpu.device import (
     Run,
     Span,
 )
+from tilefit.runtime.gpu.module import GpuModule
 from tilefit.targets.gpu import GpuTarget
 
 # A batch is large enough to hide Python's cost, and small enough to stay near the cache.
@@ -130,3 +131,9 @@ class _Recording(Recording):
 
     def release(self) -> None:
         self._runs = ()
+
+
+def bank_conflicts(module: object) -> list[BankUse]:
+    """The statements of a simulated module that have met any so far, the costliest first."""
+    assert isinstance(module, GpuModule) and isinstance(module.device, SimulatorDevice)
+    return module.device.bank_conflicts()

@@ -68,7 +68,7 @@ class GpuModule:
         check_process(device)
         header = self.header = contents.header
         self.device_seconds: float | None = None
-        self._device, self._keep_on_device = device, keep_on_device
+        self.device, self._keep_on_device = device, keep_on_device
         capacity = _RECORDINGS_KEPT * len(header.entries)
         self._recordings = Recordings(device.load(contents), capacity)
         when_dropped(self, self._recordings.release)
@@ -93,34 +93,34 @@ class GpuModule:
         return lambda operands, symbols: self._run({}, number, operands, symbols)
 
     def _accept(self, port: Port, value: Any) -> _Value:
-        stored = stored_on(self._device, value)
+        stored = stored_on(self.device, value)
         if stored is None:
             return as_array(port, value)
         if stored.dtype != port.dtype.numpy:
             given = type_text(stored.shape, stored.dtype)
             raise Error(f"input {quote(port.name)} must be {port.type_text}, not {given}")
-        return DeviceArray(self._device, stored)
+        return DeviceArray(self.device, stored)
 
     def _call(self, body: Block, inputs: Sequence[_Value]) -> list[_Value]:
-        check_process(self._device)
+        check_process(self.device)
         results = control.run_function(body, inputs, partial(self._run, {}))
         if self._keep_on_device:
             return list(map(self.keep, results))
         return [np.asarray(result) for result in results]
 
     def keep(self, value: _Value) -> DeviceArray:
-        return DeviceArray(self._device, self._place(value))
+        return DeviceArray(self.device, self._place(value))
 
     def _new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
         block = self._allocator.take(math.prod(shape) * dtype.itemsize)
         return Stored(block.span, shape, dtype, block)
 
     def _place(self, value: _Value) -> Stored:
-        if stored := stored_on(self._device, value):
+        if stored := stored_on(self.device, value):
             return stored
         stored = self._new(value.shape, value.dtype)
         if stored.span.size:
-            self._device.upload(stored.span, np.asarray(value).reshape(-1).view(np.uint8))
+            self.device.upload(stored.span, np.asarray(value).reshape(-1).view(np.uint8))
         return stored
 
     def _run(
@@ -145,7 +145,7 @@ class GpuModule:
         ]
         if graph.launches:
             self._launch(graph, inputs, tuple([stored.span for stored in outputs]))
-        return [DeviceArray(self._device, stored) for stored in outputs]
+        return [DeviceArray(self.device, stored) for stored in outputs]
 
     def _launch(
         self, graph: SizedGraph, inputs: dict[int, Span], outputs: tuple[Span, ...]
@@ -180,12 +180,12 @@ class GpuModule:
             return self._clear_words.pop()
         except IndexError:
             word = self._allocator.take(4)
-            self._device.upload(word.span, np.zeros(4, np.uint8))
+            self.device.upload(word.span, np.zeros(4, np.uint8))
             return word
 
     def _check_fault(self, span: Span) -> None:
         word = np.empty(1, np.uint32)
-        self._device.download(span, word.view(np.uint8))
+        self.device.download(span, word.view(np.uint8))
         if (code := int(word[0])) in self._faults:
             raise Error(self._faults[code])
         if code:

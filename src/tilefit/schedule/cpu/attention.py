@@ -21,7 +21,7 @@ from tilefit.ir.scalar import Scalar, apply, const, select
 from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, less
 from tilefit.schedule.candidates import PLAIN, Candidate
-from tilefit.schedule.cpu import tiles
+from tilefit.schedule.cpu import cost
 from tilefit.schedule.cpu.one_query import OneQuery, suits_one_query
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.register_tile import add_products
@@ -31,7 +31,7 @@ from tilefit.schedule.nest import Nest
 from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
-from tilefit.transforms.attention import Attention
+from tilefit.transforms.fuse_attention import Attention
 
 _SCORE_BYTES = 24 * 1024  # of a block, which stays in the first cache
 _FEWEST_KEYS = 96  # in a block, since each block loads and stores all the sums
@@ -268,9 +268,9 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     batch, queries, keys, head, columns = (max(size, 1) for size in found.sizes)
 
     def best(count: int, vectors: int, depth: int, heights: Sequence[int]) -> tuple[float, int]:
-        return min((ceil_div(count, h) * tiles.tile_cycles(h, vectors, depth), h) for h in heights)
+        return min((ceil_div(count, h) * cost.tile_cycles(h, vectors, depth), h) for h in heights)
 
-    one_wide = tiles.fitting_heights(1, target)
+    one_wide = cost.fitting_heights(1, target)
     narrow = best(keys, 1, head, one_wide)[0] + best(columns, 1, keys, one_wide)[0]
 
     def planned(vectors: int, heights: Sequence[int]) -> CpuCandidate:
@@ -279,13 +279,13 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
         weighing, wide = best(columns, vectors, keys, heights)
         whole, rest = divmod(ceil_div(queries, lanes), vectors)
         cycles = batch * (whole * (scoring + weighing) + rest * narrow)
-        cycles *= tiles.imbalance(batch * (whole + bool(rest)))
+        cycles *= cost.imbalance(batch * (whole + bool(rest)))
         plan = AttentionPlan(nest, found, lanes, vectors, (tall, wide), block // tall * tall)
-        excess = tiles.register_excess(max(tall, wide), vectors, target)
+        excess = cost.register_excess(max(tall, wide), vectors, target)
         return Candidate(plan, "register tiles", cycles, excess)
 
-    fitting = [planned(n, tiles.fitting_heights(n, target)) for n in _VECTORS]
-    spilling = [each for n in _VECTORS if (each := planned(n, tiles.HEIGHTS)).excess]
+    fitting = [planned(n, cost.fitting_heights(n, target)) for n in _VECTORS]
+    spilling = [each for n in _VECTORS if (each := planned(n, cost.HEIGHTS)).excess]
     yield from sorted([*fitting, *spilling], key=lambda each: each.cycles or 0)
     yield Candidate(AttentionPlan(nest, found, 1, 1, (1, 1), _FEWEST_KEYS), PLAIN)
 

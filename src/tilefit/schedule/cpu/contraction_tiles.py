@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilefit.ir.address import volume
 from tilefit.ir.index import ceildiv, estimate
 from tilefit.schedule.candidates import PLAIN, Candidate, in_turn
-from tilefit.schedule.cpu import tiles, winograd_tiles
+from tilefit.schedule.cpu import cost, winograd_tiles
 from tilefit.schedule.cpu.contraction import ContractionPlan
 from tilefit.schedule.cpu.factors import Factors
 from tilefit.schedule.cpu.map import plain_plan
@@ -43,16 +43,16 @@ class _Direct:
         found = self.factors.found
         assert nest.panel is not None
         self.width, self.lanes = nest.panel, target.lanes(found.total.dtype)
-        self.vectors, self.sizes = self.width // self.lanes, tiles.Sizes.of(found)
+        self.vectors, self.sizes = self.width // self.lanes, cost.Sizes.of(found)
         if self.factors.is_decoded:
             self.sizes = replace(self.sizes, decoding=(1 + op_cycles(found.rhs)) / self.lanes)
-        self.target = tiles.for_groups(target, self.factors.group)
-        self.depth = tiles.depth_block(self.sizes, self.width, target)
+        self.target = cost.for_groups(target, self.factors.group)
+        self.depth = cost.depth_block(self.sizes, self.width, target)
         if self.factors.direct is None:
             self.depth = min(self.depth, _MOST_STAGED_DEPTH)
 
     def _panel_cycles(self, height: int) -> float:
-        return tiles.panel_cycles(self.sizes, height, self.vectors) * self.sizes.batch
+        return cost.panel_cycles(self.sizes, height, self.vectors) * self.sizes.batch
 
     def cycles(self, height: int) -> float:
         return self._panel_cycles(height) * ceil_div(self.sizes.columns, self.width)
@@ -69,7 +69,7 @@ class _Direct:
     def plan(self, height: int, depth: int) -> ContractionPlan:
         sizes, width, (segment, segments) = self.sizes, self.width, self._segments(depth)
         work = self._panel_cycles(height) * sizes.columns / width
-        shape = tiles.task_shape(sizes, height, width, segment * segments, work, self.target)
+        shape = cost.task_shape(sizes, height, width, segment * segments, work, self.target)
         prefetch = sizes.depth * sizes.columns * sizes.element_bytes > self.target.l2_bytes // 4
         blocks = segment, segments, *shape
         return ContractionPlan(
@@ -86,7 +86,7 @@ class _Direct:
         return replace(plan, tiles=tall, panels=wide)
 
     def candidate(self, plan: ContractionPlan) -> CpuCandidate:
-        excess = tiles.register_excess(plan.height, self.vectors, self.target)
+        excess = cost.register_excess(plan.height, self.vectors, self.target)
         return Candidate(plan, _TIER, self.cycles(plan.height), excess)
 
 
@@ -110,7 +110,7 @@ def _best_of_each_size(ranked: Iterable[CpuCandidate], target: CpuTarget) -> Ite
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     direct = _Direct(nest, target)
     winograd = deque(_best_of_each_size(_winograd(nest, direct, target), target))
-    for height in sorted(tiles.HEIGHTS, key=direct.cycles):
+    for height in sorted(cost.HEIGHTS, key=direct.cycles):
         while winograd and (winograd[0].cycles or 0) < direct.cycles(height):
             yield winograd.popleft()
         yield direct.candidate(direct.plan(height, direct.depth))
@@ -120,7 +120,7 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
 def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     """Other blocks of depth, other shapes of a task, and all of Winograd's plans."""
     direct = _Direct(nest, target)
-    heights = sorted(tiles.fitting_heights(direct.vectors, direct.target), key=direct.cycles)[:2]
+    heights = sorted(cost.fitting_heights(direct.vectors, direct.target), key=direct.cycles)[:2]
     whole = min(direct.depth, direct.sizes.depth)
     shorter = (round_up(max(whole // parts, 1), 2 * direct.lanes) for parts in (2, 4))
     depths = [direct.depth, *shorter, 2 * direct.depth]

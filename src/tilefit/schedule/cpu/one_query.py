@@ -17,7 +17,7 @@ from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.vectorize import Lanes
-from tilefit.transforms.attention import Attention
+from tilefit.transforms.fuse_attention import Attention
 
 _UNROLL = 4
 

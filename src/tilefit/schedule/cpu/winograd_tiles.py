@@ -10,7 +10,7 @@ from operator import itemgetter
 from tilefit.ir.address import points
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, estimate
-from tilefit.schedule.cpu import tiles
+from tilefit.schedule.cpu import cost
 from tilefit.schedule.cpu.winograd import WinogradPlan
 from tilefit.schedule.cpu.winograd_transforms import F2, F4, Filtering
 from tilefit.schedule.nest import Nest
@@ -47,11 +47,11 @@ def _patch_count(window: Sliding, size: int) -> int:
     return max(points(window.others) * math.prod(counts), 1)
 
 
-def _cycles(plan: WinogradPlan, sizes: tiles.Sizes) -> float:
+def _cycles(plan: WinogradPlan, sizes: cost.Sizes) -> float:
     count, vectors = _patch_count(plan.window, plan.filters[0].size), plan.width // plan.lanes
     panels, channels = ceil_div(sizes.columns, plan.width), estimate(plan.window.channel.extent)
     down, across = ceil_div(count, plan.patches), ceil_div(panels, plan.panels)
-    tile = tiles.tile_cycles(plan.height, vectors, ceil_div(channels, plan.blocks)) * plan.blocks
+    tile = cost.tile_cycles(plan.height, vectors, ceil_div(channels, plan.blocks)) * plan.blocks
     for_a_panel = (
         ceil_div(count, plan.height) * tile
         + down * channels * vectors * _WEIGHT_CYCLES
@@ -61,13 +61,13 @@ def _cycles(plan: WinogradPlan, sizes: tiles.Sizes) -> float:
     work = sizes.batch * plan.products * (panels * for_a_panel + inputs)
     # Many channels come with small images, whose patches may all fit in one task.
     may_be_small = sizes.rows_vary and sizes.columns >= _MANY_COLUMNS
-    return work * tiles.imbalance(sizes.batch * (1 if may_be_small else down) * across)
+    return work * cost.imbalance(sizes.batch * (1 if may_be_small else down) * across)
 
 
 def _plans(nest: Nest, window: Sliding, width: int, target: CpuTarget) -> Iterator[WinogradPlan]:
     lanes, channels = target.lanes(F32), estimate(window.channel.extent)
     panels = ceil_div(points(window.found.columns), width)
-    heights = tiles.fitting_heights(width // lanes, target)
+    heights = cost.fitting_heights(width // lanes, target)
     for base in (F4, F2):
         filters, count = _filters(window, base), _patch_count(window, base.size)
         # With few patches the weights' transform counts most, and a short block keeps it in cache.
@@ -86,7 +86,7 @@ def _plans(nest: Nest, window: Sliding, width: int, target: CpuTarget) -> Iterat
 
 def ranked(nest: Nest, window: Sliding, target: CpuTarget) -> list[tuple[float, WinogradPlan]]:
     """Its cycles count for more than the direct method's, since it also rounds more."""
-    width, sizes = nest.panel, tiles.Sizes.of(window.found)
+    width, sizes = nest.panel, cost.Sizes.of(window.found)
     assert width is not None
     plans = _plans(nest, window, width, target)
     costed = ((_cycles(plan, sizes) / _WORTH_THE_ERROR, plan) for plan in plans)

@@ -17,7 +17,7 @@ from tilefit.schedule.gpu.plan import (
 )
 from tilefit.schedule.gpu.vectors import ThreadLanes
 from tilefit.schedule.rounding import ceil_div
-from tilefit.transforms.attention import Attention
+from tilefit.transforms.fuse_attention import Attention
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.targets.gpu import GpuTarget
-from tilefit.transforms.attention import Attention
+from tilefit.transforms.fuse_attention import Attention
 
 _SOFTMAX_OPS = 12  # for each score
 _MOST_SCORES = 32  # of one thread

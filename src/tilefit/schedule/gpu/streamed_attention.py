@@ -22,7 +22,7 @@ from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
-from tilefit.transforms.attention import Attention
+from tilefit.transforms.fuse_attention import Attention
 
 _VECTOR = 4
 

@@ -84,16 +84,10 @@ class _ForkedLlvm:
         return b"", complaints
 
 
-class _ForkedWorkers(workers._Workers):
-    def _spawn(self) -> subprocess.Popen[bytes]:
-        self.processes.append(cast("subprocess.Popen[bytes]", _ForkedLlvm()))
-        return self.processes[-1]
-
-
 @contextmanager
 def forked_llvm_workers() -> Iterator[None]:
     """They have LLVM loaded, and stay in our process group. Once ended, their time counts."""
-    pool = workers._by_process[os.getpid()] = _ForkedWorkers()
+    pool = workers.start(lambda: cast("subprocess.Popen[bytes]", _ForkedLlvm()))
     try:
         yield
     finally:

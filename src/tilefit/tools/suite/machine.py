@@ -15,6 +15,7 @@ from tilefit.artifact.contents import Header
 from tilefit.compiler.options import resolve_target
 from tilefit.errors import Error, quote
 from tilefit.runtime import devices, host
+from tilefit.runtime.allowance import cpu_allowance
 from tilefit.targets import cpu
 from tilefit.tools.suite.records import Settings
 
@@ -42,7 +43,7 @@ def machine_name() -> str:
         found = dict(re.findall(rf"^({keys})\s*: (.*)", about, re.MULTILINE))
         numbers = ".".join(value for key, value in found.items() if key != "model name")
         name = f"{found.get('model name', name)} ({numbers})"
-    return f"{name}, {host.cpu_allowance()} cores"
+    return f"{name}, {cpu_allowance()} cores"
 
 
 def surroundings() -> list[str]:

@@ -19,6 +19,7 @@ from tilefit.ir.graph import Graph
 from tilefit.ir.index import Symbol
 from tilefit.loading import open_module
 from tilefit.runtime import abi, devices, host
+from tilefit.runtime.allowance import cpu_allowance
 from tilefit.runtime.cpu import CpuModule
 from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.nest import Nest
@@ -49,7 +50,7 @@ class Lab:
         if isinstance(target, CpuTarget):
             if not host.runs(target):
                 raise Error(f"{problem} this CPU cannot run {target.name}")
-            threads = min(self.threads or host.cpu_allowance(), abi.MOST_THREADS)
+            threads = min(self.threads or cpu_allowance(), abi.MOST_THREADS)
             return {"device": "cpu", "threads": threads, "limits": {"stack": target.stack_limit}}
         try:
             device = devices.open_device(self.device or target.backend)

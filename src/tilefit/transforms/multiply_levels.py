@@ -18,11 +18,11 @@ from tilefit.ir.index import at_most
 from tilefit.ir.reduction import MAX, SUM, Reduce, reduce
 from tilefit.ir.scalar import Apply, Const, Scalar, cast, within
 from tilefit.ir.term import Term, find, rewrite
-from tilefit.transforms.axes import split_node
 from tilefit.transforms.levels import NO_ZERO, LevelFinder, Levels, flipped, other_byte
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 from tilefit.transforms.recognize import contraction, is_constant
-from tilefit.transforms.simplify import BYTES, simplified
+from tilefit.transforms.simplify_levels import BYTES, simplified
+from tilefit.transforms.split_axes import split_node
 
 
 def multiply_levels(graph: Graph, types: tuple[DType, DType]) -> Graph:

@@ -22,7 +22,7 @@ from tilefit.ir.scalar import Apply, Scalar, apply, cast, const, is_nan
 from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.ops.facts import equal_when
 from tilefit.transforms.axes import respace_body
-from tilefit.transforms.views import element_at
+from tilefit.transforms.inline_views import element_at
 
 _FEWEST_QUERIES = 8  # below that, the scores are smaller than the keys
 _MOST_NODES = 48  # that are looked at on the way back from one product to the other

@@ -14,7 +14,7 @@ from tilefit.ir.address import axes_in, points, typical_stride
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, rewrite
-from tilefit.transforms.attention import Attention, is_attention
+from tilefit.transforms.fuse_attention import Attention, is_attention
 from tilefit.transforms.recognize import contraction, main_load
 
 T = TypeVar("T")

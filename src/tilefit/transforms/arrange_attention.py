@@ -11,7 +11,7 @@ from tilefit.ir.index import Axis
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic, Scalar
 from tilefit.ir.term import Term, find, rewrite
-from tilefit.transforms.attention import Attention, is_attention
+from tilefit.transforms.fuse_attention import Attention, is_attention
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 
 

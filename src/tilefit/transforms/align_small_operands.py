@@ -13,7 +13,7 @@ from tilefit.ir.index import Axis, estimate
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
-from tilefit.transforms.attention import is_attention
+from tilefit.transforms.fuse_attention import is_attention
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 from tilefit.transforms.recognize import (
     is_constant,
