@@ -40,7 +40,7 @@ def test_bank_conflicts_reach_the_user(tmp_path, capsys, monkeypatch):
     assert [use.ways for use in bank_conflicts(model._module)] == [
         7,
         7,
-    ]  # the tile's write and its read
+    ]  # a write and a read
     onnx.save(transposition(), tmp_path / "m.onnx")
     flags = "--target vulkan:rdna3 --device simulator --input 64x96xf32=3 --expect 96x64xf32=3"
     assert main(["run", str(tmp_path / "m.onnx"), *flags.split()]) == 0
