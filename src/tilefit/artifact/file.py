@@ -7,9 +7,10 @@ import struct
 import zlib
 from pathlib import Path
 
+from tilefit.artifact import foreign
 from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.contents import Contents, decode_header, encode_header
-from tilefit.artifact.mapping import read_file
+from tilefit.artifact.mapping import read_file, starts_with
 from tilefit.errors import Error, reason
 
 MAGIC = b"\x89TFIT\r\n\x1a"
@@ -44,17 +45,7 @@ def encode_module(contents: Contents) -> list[bytes | memoryview]:
 
 
 def is_module(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError:
-        return False
-
-
-def is_iree_module(data: memoryview) -> bool:
-    """A `.vmfb` is a FlatBuffer with a length in front, bare or as the first file of a zip."""
-    start = bytes(data[:64])
-    return start[8:12] == b"IREE" or (start[:2] == b"PK" and start[30:39] == b"module.fb")
+    return starts_with(path, MAGIC)
 
 
 def read_module(path: Path, *, verify_weights: bool = False) -> Contents:
@@ -63,11 +54,16 @@ def read_module(path: Path, *, verify_weights: bool = False) -> Contents:
 
 def decode_module(data: memoryview, path: Path | str, *, verify_weights: bool = False) -> Contents:
     """`data` must start at a page, since the weights are used in place. `path` is for messages."""
+    try:
+        return _decode(data, path, verify_weights)
+    except Error:
+        foreign.explain(data, path, foreign.MODULE)
+        raise
+
+
+def _decode(data: memoryview, path: Path | str, verify_weights: bool) -> Contents:
     if not data:
         raise Error(f"{path}: the file is empty")
-    if is_iree_module(data):
-        problem = "the file is a module that IREE compiled, which tilefit cannot run"
-        raise Error(f"{path}: {problem}; compile its source with `tilefit iree compile`")
     if not MAGIC.startswith(data[: len(MAGIC)]):
         raise Error(f"{path}: the file is not a tilefit module; `tilefit compile` makes one")
     if len(data) < _HEADER_START:

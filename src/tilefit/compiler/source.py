@@ -2,35 +2,25 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 from pathlib import Path
 
-from tilefit.artifact.file import MAGIC, is_iree_module
-from tilefit.errors import Error, reason
+from tilefit.artifact.foreign import MODEL, refuse_foreign
+from tilefit.artifact.mapping import as_spelt_on_disk
+from tilefit.artifact.mapping import read_file as read_file
+from tilefit.artifact.pipes import STANDARD, display_name
+from tilefit.errors import Error, quote
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
-
-_FOREIGN = {
-    MAGIC: "is a compiled module already; `tilefit run` runs it",
-    b"version https://git-lfs": "is a Git LFS pointer; `git lfs pull` fetches the model",
-    b"PK\x03\x04": "is a zip archive, as PyTorch saves them; export the model to ONNX or MLIR",
-    b"\x93NUMPY": "is a NumPy array, not a model",
-    b"ML\xefR": "is MLIR bytecode; `iree-opt FILE -o model.mlir`, or mlir-opt, turns it into text",
-}
 
 
 def _import(content: memoryview, name: str, folder: Path | None, options: ImportOptions) -> Unit:
     if not content:
         raise Error(f"{name}: the file is empty")
-    if is_iree_module(content):
-        raise Error(f"{name}: the file is a module that IREE compiled; give the model's source")
-    for start, problem in _FOREIGN.items():
-        if content[: len(start)] == start:
-            raise Error(f"{name}: the file {problem}")
+    refuse_foreign(content, name, MODEL)
     # Each front end takes a while to load, so only the one that is needed does.
-    if (text := as_mlir(content)) is not None:
+    if (text := as_mlir(content, name)) is not None:
         from tilefit.frontends.mlir.importer import import_mlir
 
         return import_mlir(Text(text, name), options)
@@ -39,30 +29,25 @@ def _import(content: memoryview, name: str, folder: Path | None, options: Import
     return importer.import_model(reader.parse(content, name, folder), options)
 
 
-def read_file(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        try:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        except (OSError, ValueError):  # it is empty, or a pipe
-            return memoryview(file.read())
+def _refuse_folder(path: Path) -> None:
+    models = (x for pattern in ("*", "onnx/*") for x in sorted(path.glob(pattern)))
+    first = next((x for x in models if x.suffix.lower() in (".onnx", ".mlir")), None)
+    advice = f"; name a model in it, such as {quote(first)}" if first else ""
+    raise Error(f"{path}: Is a directory, not {MODEL}{advice}")
 
 
 def read_model(source: object, options: ImportOptions) -> Unit:
-    if isinstance(source, str) and (
-        "\n" in source or ("{" in source and not os.path.exists(source))
-    ):
-        return _import(
-            memoryview(source.encode(errors="replace")), options.name or "<text>", None, options
-        )
+    if isinstance(source, str) and any(c in source for c in "\n\r{") and not os.path.exists(source):
+        content = memoryview(source.encode(errors="replace"))
+        return _import(content, options.name or "<text>", None, options)
     if isinstance(source, bytes | bytearray | memoryview):
         return _import(memoryview(bytes(source)), options.name or "<bytes>", None, options)
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
-        try:
-            content = read_file(path)
-        except (OSError, ValueError) as error:
-            raise Error(f"{path}: {reason(error)}") from None
-        return _import(content, str(path), path.parent, options)
+        path = as_spelt_on_disk(Path(os.fsdecode(source)))
+        if os.path.isdir(path):
+            _refuse_folder(path)
+        folder = None if str(path) == STANDARD else path.parent
+        return _import(read_file(path), display_name(path), folder, options)
     import onnx
 
     from tilefit.frontends.onnx import importer, reader

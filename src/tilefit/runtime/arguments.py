@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tilefit.errors import Error, quote
+from tilefit.errors import Error, quote, reason
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Symbol
 from tilefit.ir.program import Port, Signature
+from tilefit.runtime.allowance import memory_allowance
 from tilefit.runtime.formulas import Formulas, tuple_of
+
+_SURELY_FITS = 64 << 20
 
 
 def describe_inputs(signature: Signature) -> str:
@@ -44,23 +48,34 @@ def in_order(
 def as_array(port: Port, value: Any) -> Array:
     """The value as compiled code reads it. An array's type is never converted silently."""
     dtype = port.dtype.numpy
-    if type(value) is np.ndarray and value.dtype == dtype and value.flags.c_contiguous:
-        return value
+    is_plain = type(value) is np.ndarray and value.dtype == dtype
+    if is_plain and (flags := value.flags).c_contiguous and flags.aligned:
+        return value  # type: ignore[no-any-return]
     subject = f"input {quote(port.name)} must be {port.type_text}"
     try:
-        array = np.asarray(value)
+        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
         is_literal = type(value) in (bool, int, float, list, tuple)
         if is_literal and array.dtype.kind in (
             "biuf" if port.dtype.is_float else "biu" if port.dtype.is_integer else "b"
         ):
             return np.array(value, dtype)
-    except (ValueError, TypeError, OverflowError, RuntimeError):
-        raise Error(f"{subject}, and this {type(value).__name__} cannot be read as that") from None
+    except (ValueError, TypeError, OverflowError, RuntimeError, BufferError) as error:
+        problem = f"this {type(value).__name__} cannot be read as that: {reason(error)}"
+        raise Error(f"{subject}, and {problem}") from None
     if array.dtype.kind in "OSU":
         raise Error(f"{subject}, not a {type(value).__name__}")
     if array.dtype.newbyteorder("=") != dtype:
         raise Error(f"{subject}, not {type_text(array.shape, array.dtype)}")
-    return np.asarray(array, dtype, order="C")
+    if not array.flags.c_contiguous:  # a broadcast costs nothing yet
+        check_fits(array.nbytes, f"input {quote(port.name)}")
+    return np.require(array, dtype, ("C", "A"))
+
+
+def check_fits(size: int, subject: str) -> None:
+    """Before memory is asked for: Linux grants too much, and kills whoever then uses it."""
+    if size > _SURELY_FITS and size > (memory := memory_allowance() or sys.maxsize):
+        raise Error(f"{subject} takes {size:,} bytes, and there are {memory:,} of memory")
 
 
 def shape_reader(

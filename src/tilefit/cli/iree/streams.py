@@ -7,25 +7,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tilefit.artifact.atomic import write_atomically
+from tilefit.artifact.foreign import stand_in
+from tilefit.artifact.mapping import read_file
+from tilefit.artifact.pipes import STANDARD as STANDARD
+from tilefit.artifact.pipes import display_name as display_name
 from tilefit.errors import Error, reason
-
-STANDARD = "-"
-
-
-def display_name(name: str) -> str:
-    return "<stdin>" if name == STANDARD else name
 
 
 def read_all(name: str) -> bytes:
-    if name == STANDARD and (sys.stdin is None or sys.stdin.isatty()):
-        raise Error("no input: name a file, or pipe one to standard input")
-    try:
-        content = sys.stdin.buffer.read() if name == STANDARD else Path(name).read_bytes()
-    except OSError as error:
-        raise Error(f"{display_name(name)}: {reason(error)}") from None
-    if not content:
-        raise Error(f"{display_name(name)}: the file is empty")
-    return content
+    content = read_file(Path(name))
+    if problem := stand_in(content) if content else "is empty":
+        raise Error(f"{display_name(name)}: the file {problem}")
+    return bytes(content)
 
 
 def check_distinct(source: str, output: str) -> None:

@@ -1,32 +1,56 @@
-"""MLIR source as bytes. It may be huge, so nothing here copies or decodes more than a line."""
+"""MLIR source as bytes. It may be huge, so a clean file is never copied or decoded whole."""
 
 from __future__ import annotations
 
 import bisect
-import codecs
 import re
 
-from tilefit.errors import Location
+from tilefit.artifact.pipes import display_name
+from tilefit.artifact.text import as_utf8, decode, is_text, pieces
+from tilefit.errors import Error, Location
 
 _NEWLINE = re.compile(b"\n")
 _FIRST_WORD = re.compile(
     rb"(?:\s|//[^\n]*\n)*+"
     rb'(?:[#!][\w.$-]+\s*=|(?:builtin\.)?module\b|"?(?:builtin|func|util|hal|ml_program)\.\w|func\s+@|\{-#|//)'
 )
+_FENCE = re.compile(rb"^[ \t]*+(?P<fence>```++|~~~++)[\w \t+-]*+\r?\n", re.MULTILINE)
+_BLOCK = re.compile(
+    _FENCE.pattern + rb"(?P<code>(?:(?![ \t]*+(?P=fence))[^\n]*+(?:\n|\Z))*+)[^\n]*", re.MULTILINE
+)
+# Text that was copied from a web page, or joined from files with marks, has these between tokens.
+_ODD_SPACE = re.compile(b"|".join(c.encode() for c in "\xa0\u200b\u202f\ufeff"))
+_STRING_OR_ODD_SPACE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+")|' + _ODD_SPACE.pattern)
+_MOST_PROSE = 1 << 16
+_LONGEST_COUNTED = 1000  # further along a line, a column is in bytes
 _BEFORE, _AFTER = 40, 60  # how much of a line is shown around a column
 
 
-def as_mlir(content: memoryview) -> memoryview | None:
-    """The content as UTF-8 without a byte-order mark, if it starts as MLIR text does."""
-    if bytes(content[:2]) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        content = memoryview(str(content, "utf-16", "replace").encode())
-    content = content[3:] if bytes(content[:3]) == codecs.BOM_UTF8 else content
-    return content if _FIRST_WORD.match(content) else None
+def _unfenced(text: memoryview, name: str) -> memoryview:
+    """Markdown's one block of MLIR, on the lines where it stood."""
+    blocks = [x for x in _BLOCK.finditer(text) if _FIRST_WORD.match(text, *x.span("code"))]
+    starts = [bytes(text[: block.start("code")]).count(b"\n") for block in blocks[:2]]
+    if len(blocks) > 1:
+        lines = f"at lines {starts[0] + 1} and {starts[1] + 1}"
+        raise Error(f"{name}: the Markdown has several blocks of MLIR, {lines}; keep one")
+    return memoryview(b"\n" * starts[0] + blocks[0]["code"]) if blocks else text
+
+
+def as_mlir(content: memoryview, name: str = "<text>") -> memoryview | None:
+    """The content as plain UTF-8, if it starts as MLIR text does."""
+    if not is_text(content):
+        return None
+    text = as_utf8(content)
+    if any(not piece.isascii() and _ODD_SPACE.search(piece) for piece in pieces(text)):
+        text = memoryview(_STRING_OR_ODD_SPACE.sub(lambda match: match[1] or b" ", text))
+    if _FENCE.search(text, 0, _MOST_PROSE):
+        text = _unfenced(text, name)
+    return text if _FIRST_WORD.match(text) else None
 
 
 class Text:
     def __init__(self, data: memoryview, name: str) -> None:
-        self.data, self.name = data, name
+        self.data, self.name = data, display_name(name)
         self._line_starts = [0]
         self._newlines = _NEWLINE.finditer(data)
 
@@ -40,8 +64,10 @@ class Text:
         first, last = max(start, offset - _BEFORE), min(end, offset + _AFTER)
         before = "..." * (first > start) + self._shown(first, offset)
         after = self._shown(offset, last).rstrip() + " ..." * (last < end)
-        return Location(self.name, op, "", line, offset - start + 1, before + after, len(before))
+        leading = self.data[start:offset]
+        column = len(leading if len(leading) > _LONGEST_COUNTED else decode(leading)) + 1
+        return Location(self.name, op, "", line, column, before + after, len(before))
 
     def _shown(self, start: int, end: int) -> str:
-        text = str(self.data[start:end], "utf-8", "replace")
+        text = decode(self.data[start:end])
         return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)

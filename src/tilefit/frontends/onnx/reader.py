@@ -1,23 +1,32 @@
-"""ONNX files, their tensors and their external data."""
+"""ONNX files and their tensors."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from tilefit.errors import Error, quote, reason
+from tilefit.artifact import foreign
+from tilefit.artifact.pipes import display_name
+from tilefit.artifact.text import as_utf8, decode, is_text
+from tilefit.errors import Error, printable, quote, reason
+from tilefit.frontends.onnx.external import ExternalData
 from tilefit.frontends.onnx.table import element_type
-from tilefit.frontends.onnx.wire import split_weights
-from tilefit.ir.dtypes import Array, DType
+from tilefit.frontends.onnx.wire import other_message, split_weights
+from tilefit.ir.dtypes import Array
 from tilefit.ir.packing import packed_size, unpack
+
+_TYPED = "float_data", "int32_data", "int64_data", "double_data", "uint64_data"
 
 
 @dataclass(frozen=True)
@@ -47,42 +56,69 @@ class Source:
         subject = f"{self.name}: tensor {quote(tensor.name)}"
         dtype = element_type(tensor.data_type, subject)
         try:
+            if min(tensor.dims, default=0) < 0:
+                raise ValueError("an extent is negative")
+            count = math.prod(tensor.dims)
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                return self._external(tensor, dtype, subject)
+                raw = self._external.read(tensor, packed_size(count, dtype), subject)
             if raw is not None:
-                return unpack(raw, dtype, math.prod(tensor.dims)).reshape(tensor.dims)
+                return unpack(raw, dtype, count).reshape(tensor.dims)
+            if (
+                count
+                and not tensor.HasField("raw_data")
+                and not any(getattr(tensor, x) for x in _TYPED)
+            ):
+                raise Error(f"{subject} has no data: it is elided; save the file with its weights")
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError) as error:
             raise Error(f"{subject} is damaged: {reason(error)}") from None
 
-    def _external(self, tensor: onnx.TensorProto, dtype: DType, subject: str) -> Array:
-        # The helper in onnx refuses symbolic links, of which model caches are made.
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = Path(entries.get("location", ""))
-        subject += f" is stored in {quote(location)}"
-        if self.folder is None:
-            raise Error(f"{subject}; give the model's path, so that this file can be found")
-        if location.is_absolute() or ".." in location.parts:
-            raise Error(f"{subject}, outside the model's folder")
-        path, offset = self.folder / location, int(entries.get("offset", 0))
-        count = math.prod(tensor.dims)
-        size = packed_size(count, dtype)
-        try:
-            if path.stat().st_size < offset + size:
-                raise Error(f"{subject}, which is cut short")
-            data = np.fromfile(path, np.uint8, size, offset=offset)
-            return unpack(data, dtype, count).reshape(tensor.dims)
-        except OSError as error:
-            raise Error(f"{subject}: {reason(error)}") from None
+    @cached_property
+    def _external(self) -> ExternalData:
+        return ExternalData(self.model, Path(self.name).name, self.folder)
+
+
+def _from_text(text: str, name: str) -> onnx.ModelProto | None:
+    """ONNX's own syntax, or protobuf's text or JSON."""
+    from google.protobuf import json_format, text_format
+    from onnx import parser
+
+    start = re.sub(r"(?m)^\s*#.*", "", text[:4096]).lstrip()
+    try:
+        if re.match(r"<\s*(ir_version|opset_import|producer_name)\s*:", start):
+            return parser.parse_model(text)
+        if re.match(r"ir_version\s*:", start):
+            return text_format.Parse(text, onnx.ModelProto())
+        if start.startswith("{") and re.search(r'"(ir_?version|opset_?import)"', text, re.I):
+            return json_format.Parse(text, onnx.ModelProto())
+    except Exception as error:  # each parser has errors of its own, and lets others through
+        detail = error.args[0] if error.args else ""
+        detail = detail.decode(errors="replace") if isinstance(detail, bytes) else str(error)
+        problem = printable(" ".join(detail.split())[:200])
+        raise Error(f"{name}: the file is ONNX as text, with a fault: {problem}") from None
+    return None
+
+
+def _refuse(content: memoryview, name: str) -> NoReturn:
+    foreign.explain(content, name, foreign.MODEL)
+    if kind := other_message(content):
+        raise Error(f"{name}: the file is {kind}")
+    # Every writer puts the IR version, field 1, first.
+    is_onnx = bytes(content[:1]) == b"\x08"
+    problem = "is cut short or damaged" if is_onnx else "is neither ONNX nor MLIR text"
+    raise Error(f"{name}: the file {problem}")
 
 
 def parse(content: memoryview, name: str, folder: Path | None) -> Source:
+    name = display_name(name)
+    if is_text(content) and (written := _from_text(decode(as_utf8(content)), name)):
+        return Source(written, name, folder)
     model = onnx.ModelProto()
     try:
         structure, raw_data = split_weights(content)
         model.ParseFromString(structure)
     except (DecodeError, ValueError):
-        # Every writer puts the IR version, field 1, first.
-        problem = "is cut short or damaged" if content[0] == 8 else "is neither ONNX nor MLIR text"
-        raise Error(f"{name}: the file {problem}") from None
+        _refuse(content, name)
+    if not model.HasField("graph") or (not model.graph.output and other_message(content)):
+        _refuse(content, name)
     return Source(model, name, folder, raw_data)

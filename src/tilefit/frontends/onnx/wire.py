@@ -1,12 +1,25 @@
-"""Takes the weights out of a serialised model, so that protobuf need not copy them twice."""
+"""Protobuf's encoding: takes a model's weights out uncopied, and tells other messages from it."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in onnx.proto
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
+
+_LENGTH = rb"[\x80-\xff]{0,4}[\0-\x7f]"
+_TENSORFLOW = "not an ONNX or MLIR model; tf2onnx converts it"
+_OTHER_MESSAGES = {
+    # A node with its name and op; a schema's version, and a graph with its description.
+    rb"\n%b\n%b[\w./-]+\x12.[A-Z]" % (_LENGTH, _LENGTH): f"a TensorFlow graph, {_TENSORFLOW}",
+    rb"\x08\x01\x12%b\n%b[\n\x12]" % (_LENGTH, _LENGTH): f"a TensorFlow SavedModel, {_TENSORFLOW}",
+    # Extents, and then the element type as a number, where a model has its producer's name.
+    rb"(\x08%b)*\x10[\x01-\x3f]([\x22\x2a\x32\x3a\x42\x4a\x52\x5a]|\Z)" % _LENGTH: (
+        "one ONNX tensor, not a model; give it as a value, as in --input @FILE.pb"
+    ),
+}
 
 
 def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
@@ -59,3 +72,11 @@ def split_weights(model: memoryview) -> tuple[bytes, list[memoryview | None]]:
         return _edit(tensor, _RAW_DATA, take)
 
     return _edit(model, _GRAPH, lambda graph: _edit(graph, _INITIALIZER, initializer)), weights
+
+
+def other_message(content: memoryview) -> str | None:
+    """What else a `.pb` file holds, if its start tells."""
+    start = bytes(content[:1024])
+    return next(
+        (kind for x, kind in _OTHER_MESSAGES.items() if re.match(x, start, re.DOTALL)), None
+    )

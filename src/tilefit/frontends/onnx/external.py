@@ -1,0 +1,103 @@
+"""Tensors that lie in files beside the model. A model must not be able to read any other file."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+
+import onnx
+
+from tilefit.artifact import foreign
+from tilefit.artifact.mapping import as_spelt_on_disk, read_file
+from tilefit.errors import Error, quote, reason
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    # protobuf gives bytes for a string that is not UTF-8.
+    return {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
+
+
+def _number(entries: dict[str, str], key: str) -> int:
+    if not re.fullmatch(r"\s*[0-9]{0,20}\s*", text := entries.get(key, "")):
+        raise ValueError(f"its {key} is {quote(text)}")
+    return int(text.strip() or 0)
+
+
+class ExternalData:
+    def __init__(self, model: onnx.ModelProto, file_name: str, folder: Path | None) -> None:
+        self._model, self._file_name = model, file_name
+        self._folder = folder and _real(folder)
+        if re.fullmatch(r"/dev(/fd)?|/proc/.*/fd", str(self._folder)):  # the model is in a pipe
+            self._folder = None
+        self._files: dict[str, memoryview] = {}
+
+    def read(self, tensor: onnx.TensorProto, size: int, subject: str) -> memoryview:
+        entries = _entries(tensor)
+        location = entries.get("location", "")
+        if not location or "\0" in location:
+            raise ValueError("it is external, but names no file")
+        subject += f" is stored in {quote(location)}"
+        if location not in self._files:
+            self._files[location] = self._open(location, subject)
+        content, offset = self._files[location], _number(entries, "offset")
+        length = _number(entries, "length") or size
+        if offset + length > len(content):
+            counts = f"it has {len(content):,} bytes, and the tensor ends at {offset + length:,}"
+            raise Error(f"{subject}, which is cut short: {counts}")
+        return content[offset : offset + length]
+
+    def _open(self, location: str, subject: str) -> memoryview:
+        path = self._find(location, subject)
+        try:
+            path.stat()
+        except OSError as error:
+            advice = "the model's external data is missing; copy or download it too"
+            is_missing = isinstance(error, FileNotFoundError)
+            raise Error(f"{subject}: {reason(error)}" + f"\n  {advice}" * is_missing) from None
+        if not path.is_file():
+            raise Error(f"{subject}, which is not a regular file")
+        try:
+            content = read_file(path)
+        except Error as error:
+            raise Error(f"{subject}: {error}") from None
+        problem = foreign.stand_in(content)
+        # Damage makes a file longer, so every tensor would still be found, with wrong values.
+        if not problem and len(content) > self._known_end(location):
+            problem = foreign.damage(content, is_raw=True)
+        if problem:
+            raise Error(f"{subject}, which {problem}")
+        return content
+
+    def _known_end(self, location: str) -> int:
+        tensors = (x for x in map(_entries, self._model.graph.initializer) if x)
+        here = (x for x in tensors if x.get("location") == location)
+        return max((_number(x, "offset") + _number(x, "length") for x in here), default=0)
+
+    def _find(self, location: str, subject: str) -> Path:
+        if self._folder is None:
+            raise Error(f"{subject}; give the model's path, so that this file can be found")
+        relative = PureWindowsPath(location)  # which takes both kinds of slash
+        if relative.root or ".." in relative.parts:
+            raise Error(f"{subject}, outside the model's folder")
+        literal = self._folder / location
+        named = literal if os.path.lexists(literal) else self._folder / location.replace("\\", "/")
+        path = _real(as_spelt_on_disk(named))
+        if not path.is_relative_to(self._folder) and path.parent not in self._stores(self._folder):
+            raise Error(
+                f"{subject}, a link that leads outside the model's folder; copy the file in"
+            )
+        return path
+
+    def _stores(self, folder: Path) -> Iterator[Path]:
+        """Where the files of a folder of links really are."""
+        if (model := folder / self._file_name).is_symlink():
+            yield _real(model).parent
+        for level in folder.parents:  # Hugging Face keeps snapshots/REVISION/... beside blobs/
+            if level.name == "snapshots":
+                yield level.with_name("blobs")
