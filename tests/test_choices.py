@@ -128,6 +128,16 @@ def test_a_plan_whose_frame_is_too_large_is_named_with_its_frame():
     assert [(x["need"], x["flag"]) for x in first["over"]] == [(frame, f"stack={frame}")]
 
 
+def test_a_model_that_had_to_be_fused_less_says_so():
+    net = Net()
+    terms = [net.input(f"x{n}", (64,)) for n in range(36)]
+    model = net.model(net.Add(net.Sum(*terms), net.Max(*terms)))
+    roomy = tilefit.compile(model, "cpu:x86-64-v3")
+    tight = tilefit.compile(model, "cpu:x86-64-v3", limits={"stack": 120})
+    assert report(roomy)["less_fused"] is None and len(kernels(tight)) > len(kernels(roomy))
+    assert "and the limit is 120" in report(tight)["less_fused"]
+
+
 @pytest.mark.parametrize("make", [product, attention, transpose, softmax, convolution])
 @pytest.mark.parametrize("name", ["cpu:x86-64-v4", "cuda:sm_80"])
 def test_a_label_names_one_plan(make, name):

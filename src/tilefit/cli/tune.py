@@ -95,6 +95,8 @@ def _conclude(tuner: Tuner, options: Namespace, *, is_interrupted: bool = False)
         write_tuning(tuning, options.output)
     if standings:
         _print_outcome(standings)
+    elif tuner.search.is_complete:
+        print("these inputs launch no kernel, so there is nothing to tune")
     if not (tuning.kernels or tuner.search.is_complete or is_interrupted):
         problem = f"--time {options.time:g} was too short to measure a rival plan"
         warnings.warn(problem, stacklevel=1)

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any, Generic
 
 from tilefit.artifact.choices import Choice, Option, Over, Reason
-from tilefit.schedule.candidates import AnyPlan, Candidate, Excess
+from tilefit.schedule.candidates import AnyPlan, Candidate, Excess, distinct
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 
@@ -54,16 +54,11 @@ class Chooser(Generic[AnyPlan]):
 
     def choice(self, chip: Target, withheld: Iterable[Candidate[Any]] = ()) -> Choice:
         """Call this once. `withheld` are better plans, which the limits kept out of `ranked`."""
-        chosen, labels = self.current, {self.current.plan.label}
-
-        def is_new(candidate: Candidate[AnyPlan]) -> bool:
-            label = candidate.plan.label
-            return label not in labels and not labels.add(label)  # type: ignore[func-returns-value]
-
+        chosen = self.current
         # What a tuned plan displaced is the planner's own choice, with what was better than that.
         own = [next(self._fitting())] if chosen is self._tuned else []
-        rest = chain(own, (each for each in self._ranked if not each.excess))
-        others = list(islice(filter(is_new, rest), _RUNNERS_UP))
+        rest = chain([chosen], own, (each for each in self._ranked if not each.excess))
+        others = list(islice(distinct(rest), 1, 1 + _RUNNERS_UP))
         reason: Reason = "tuned" if self.is_tuned else "only" if not others else "tier"
         if reason == "tier" and others[0].tier == chosen.tier:
             reason = "cycles"
@@ -72,7 +67,7 @@ class Chooser(Generic[AnyPlan]):
             "chosen": _option(chosen, chip),
             "runners_up": [_option(each, chip) for each in others],
             "too_large": [_option(each, chip) for each in _front([*withheld, *self._too_large])],
-            "dropped": [_option(each, chip) for each in self.dropped],
+            "dropped": [_option(each, chip) for each in distinct(self.dropped)],
             "passed_over": self._passed_over,
         }
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.tuning import read_tuning
 from tilefit.backends import workers
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_shapes, resolve_target
@@ -20,6 +19,7 @@ from tilefit.targets import Target
 
 if TYPE_CHECKING:
     from tilefit.compiler.pipeline import Compiled
+    from tilefit.compiler.steering import Steering
 
 _RECURSION_LIMIT = 6000
 
@@ -56,23 +56,25 @@ def read_request(request: Request) -> tuple[Unit, Target]:
         return read_model(request.source, options), target
 
 
-def compile_with_graphs(request: Request, observer: Observer) -> Compiled:
-    observer.progress("Reading the model", 0)
-    tuning = request.tuning and read_tuning(request.tuning)
-    unit, target = read_request(request)
-    from tilefit.compiler.pipeline import compile_steered
+def steering_of(request: Request) -> Steering:
     from tilefit.compiler.steering import Steering
 
-    chip = resolve_targets(request)[1]
-    with compiling():
-        if not (request.tuning and tuning):
-            return compile_steered(unit, target, observer, Steering(chip))
-        from tilefit.compiler.tuned import Tuned
+    target, chip = resolve_targets(request)
+    if request.tuning is None:
+        return Steering(chip)
+    from tilefit.compiler.tuned import Tuned
 
-        tuned = Tuned(request.tuning, tuning, target, chip)
-        compiled = compile_steered(unit, target, observer, Steering(chip, tuned.plan_for))
-        tuned.warn(compiled.first_steps)
-        return compiled
+    tuned = Tuned(request.tuning, target, chip)
+    return Steering(chip, tuned.plan_for, tuned.warn)
+
+
+def compile_with_graphs(request: Request, observer: Observer) -> Compiled:
+    observer.progress("Reading the model", 0)
+    unit, target = read_request(request)
+    from tilefit.compiler.pipeline import compile_steered
+
+    with compiling():
+        return compile_steered(unit, target, observer, steering_of(request))
 
 
 def compile_request(request: Request, observer: Observer) -> Contents:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from tilefit.compiler.build import Job
 from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.nest import Nest
 from tilefit.targets import Target
@@ -15,4 +16,5 @@ from tilefit.targets import Target
 class Steering:
     chip: Target  # the target before the user's limits
     tuned: Callable[[Nest], Candidate[Any] | None] = lambda nest: None  # a plan to try first
+    review: Callable[[Iterable[Job]], None] = lambda jobs: None  # once the module is complete
     explains: bool = True  # whether the notes tell of each kernel's choice and model

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tilefit.artifact.choices import excess_text
-from tilefit.artifact.tuning import Tuning
+from tilefit.artifact.tuning import read_tuning
 from tilefit.compiler.build import Job
 from tilefit.errors import quote
 from tilefit.schedule.candidates import Candidate
@@ -23,9 +23,9 @@ _MOST_NAMES = 4
 
 
 class Tuned:
-    def __init__(self, path: Path, tuning: Tuning, target: Target, chip: Target) -> None:
-        self._path, self._tuning, self._target, self._chip = path, tuning, target, chip
-        self._plans = {entry.digest: entry.plan for entry in tuning.kernels}
+    def __init__(self, path: Path, target: Target, chip: Target) -> None:
+        self._path, self._tuning, self._target, self._chip = path, read_tuning(path), target, chip
+        self._plans = {entry.digest: entry.plan for entry in self._tuning.kernels}
         self._found: dict[Nest, Candidate[Any] | None] = {}
 
     def _offered(self, nest: Nest) -> Iterator[Candidate[Any]]:

@@ -36,3 +36,12 @@ class Candidate(Generic[AnyPlan]):
 def in_turn(*streams: Iterable[Candidate[AnyPlan]]) -> Iterator[Candidate[AnyPlan]]:
     """One of each, round and round, so that a search that ends early has seen every kind."""
     return filter(None, chain.from_iterable(zip_longest(*streams)))
+
+
+def distinct(candidates: Iterable[Candidate[AnyPlan]]) -> Iterator[Candidate[AnyPlan]]:
+    """A label means the first plan that has it."""
+    labels = set()
+    for each in candidates:
+        if (label := each.plan.label) not in labels:
+            labels.add(label)
+            yield each

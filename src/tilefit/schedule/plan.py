@@ -41,7 +41,7 @@ class Plan(ABC, Generic[Builder]):
 
     @property
     def label(self) -> str:
-        """Plans of one nest and target that have the same label are the same."""
+        """What tells it from the other plans of its nest, for people and in tuning files."""
         return self.describe() + " (fallback)" * self.is_fallback
 
     @abstractmethod

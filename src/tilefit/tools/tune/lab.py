@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -84,7 +85,8 @@ class Runner:
         self.operands = list(
             operands if isinstance(module, CpuModule) else map(module.keep, operands)
         )
-        self.call_seconds = 0.0  # by the wall clock
+        self.call_seconds = 0.0  # of the last call, by the wall clock
+        self.least_seconds = math.inf  # of all samples
 
     def _call(self) -> Any:
         self._deadline.check(self.call_seconds)
@@ -112,4 +114,5 @@ class Runner:
         end, times = time.perf_counter() + _SAMPLE_SECONDS, [self._seconds()]
         while len(times) < _MOST_CALLS and time.perf_counter() < end:
             times.append(self._seconds())
+        self.least_seconds = min(self.least_seconds, *times)
         return min(times)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilefit.artifact.tuning import Entry
 from tilefit.errors import Error, InternalError, reason
-from tilefit.schedule.candidates import Candidate
+from tilefit.schedule.candidates import Candidate, distinct
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.tools.tune.judging import FEWEST_SAMPLES, contest, same_results
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tilefit.runtime.gpu.module import GpuModule
 
 _MOST_RIVALS = 48
+_SURVEY_SAMPLES = 3
 
 
 class Win(NamedTuple):
@@ -69,11 +70,7 @@ class Standing:
             from tilefit.schedule.gpu import planner
 
             listed += planner.rivals(nest, self.target)
-        # A label means the first plan that has it.
-        labelled: dict[str, Candidate[Any]] = {}
-        for each in listed:
-            labelled.setdefault(each.plan.label, each)
-        others = [x for label, x in labelled.items() if label != self.first_plan and not x.excess]
+        others = [x for x in distinct(listed) if x.plan.label != self.first_plan and not x.excess]
         return deque(others[:_MOST_RIVALS])
 
     def entry(self) -> Entry:
@@ -112,7 +109,7 @@ class Search:
             self._progress("Timing kernels")
             runner = self._runner(self._first_plans, number, subject, subject.operands())
             runner.result()
-            seconds = min(runner.sample(), runner.sample())
+            seconds = min(runner.sample() for _ in range(_SURVEY_SAMPLES))
             standing = Standing(subject, self._lab.target, number, seconds, runner.call_seconds)
             self.standings = sorted([*self.standings, standing], key=lambda each: -each.weight)
 
@@ -143,6 +140,7 @@ class Search:
                     if times := contest(rival.sample, [each.sample for each in holders]):
                         standing.win, holders = Win(label, module, *times), [first, rival]
                     standing.tried += 1
+                    standing.seconds = min(standing.seconds, first.least_seconds)
                 elif dtype.is_float:  # integers may be rounded floats, and so differ by one
                     _warn(standing, candidate, "its results differ")
             if self._lab.deadline.left <= until_left:
