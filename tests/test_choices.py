@@ -8,6 +8,7 @@ import pytest
 from support import Net, compile_for, kernels, optimized
 
 import tilefit
+from tilefit.backends.spirv import codegen
 from tilefit.cli import main as cli
 from tilefit.cli.choice import choice_as_json
 from tilefit.compiler.options import resolve_target
@@ -128,14 +129,19 @@ def test_a_plan_whose_frame_is_too_large_is_named_with_its_frame():
     assert [(x["need"], x["flag"]) for x in first["over"]] == [(frame, f"stack={frame}")]
 
 
-def test_a_model_that_had_to_be_fused_less_says_so():
+def test_a_model_that_had_to_be_fused_less_says_so(monkeypatch):
+    real = codegen.start
+
+    def with_stack_for_each_parameter(kernel, target, dump):
+        stack = 500 * len(kernel.parameters)
+        return lambda: replace(real(kernel, target, dump)(), stack_bytes=stack)
+
+    monkeypatch.setattr(codegen, "start", with_stack_for_each_parameter)
     net = Net()
-    terms = [net.input(f"x{n}", (64,)) for n in range(36)]
-    model = net.model(net.Add(net.Sum(*terms), net.Max(*terms)))
-    roomy = tilefit.compile(model, "cpu:x86-64-v3")
-    tight = tilefit.compile(model, "cpu:x86-64-v3", limits={"stack": 120})
-    assert report(roomy)["less_fused"] is None and len(kernels(tight)) > len(kernels(roomy))
-    assert "and the limit is 120" in report(tight)["less_fused"]
+    model = net.model(net.Sum(*(net.input(f"x{n}", (64,)) for n in range(5))))
+    assert report(tilefit.compile(model, "vulkan:rdna3"))["less_fused"] is None
+    tight = tilefit.compile(model, "vulkan:rdna3", limits={"stack": 2048})
+    assert "needs 3000 bytes of stack" in report(tight)["less_fused"]
 
 
 @pytest.mark.parametrize("make", [product, attention, transpose, softmax, convolution])

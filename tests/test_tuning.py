@@ -321,6 +321,16 @@ main(sys.argv[1:])
     assert "too short" in done.stderr and not entries()
 
 
+def test_going_on_from_a_file_loses_none_of_it(command, monkeypatch):
+    monkeypatch.setattr(search, "contest", every_rival_wins)
+    command("tune m.onnx -o t.json --time 999")
+    (plan,) = (entry["plan"] for entry in entries())
+    monkeypatch.setattr(search, "contest", lambda rival, holders: None)
+    for seconds in ("1e-9", "999"):
+        command(f"tune m.onnx -o t.json --tuning t.json --time {seconds}")
+        assert [entry["plan"] for entry in entries()] == [plan]
+
+
 def test_with_no_time_the_file_is_empty_and_valid(command):
     assert "too short" in command("tune m.onnx -o t.json --time 1e-9")
     assert not entries() and command("compile m.onnx -o m.tfit --tuning t.json") == ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from tilefit.artifact.tuning import Tuning
+from tilefit.artifact.tuning import Tuning, read_tuning
 from tilefit.compiler.driver import compile_with_graphs, resolve_targets
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.request import Request
@@ -32,6 +32,7 @@ class Tuner:
         self._request, self._progress = request, progress
         self._lab = Lab(*resolve_targets(request), device, threads, deadline)
         self._conditions = self._lab.conditions()
+        self._earlier = read_tuning(request.tuning) if request.tuning else None
         self.search = Search(self._lab, self._step)
 
     def _step(self, step: str, _: float = 0) -> None:
@@ -59,6 +60,9 @@ class Tuner:
         met = (x for x in standings if x.tried or x.win or x.subject.job.chooser.is_tuned)
         cache = target.l2_bytes if isinstance(target, CpuTarget) else None
         entries = tuple(standing.entry() for standing in met)
+        if self._earlier and (self._earlier.target, self._earlier.l2_bytes) == (target.name, cache):
+            timed = {standing.subject.digest for standing in standings}
+            entries += tuple(x for x in self._earlier.kernels if x.digest not in timed)
         return Tuning(f"tilefit {__version__}", target.name, cache, self._conditions, entries)
 
 
