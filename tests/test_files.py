@@ -22,9 +22,12 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tilefit
 from tilefit.artifact.mapping import read_file
+from tilefit.artifact.tuning import read_tuning
 from tilefit.cli.main import main
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
+from tilefit.tools.suite.expectations import read_expectations
+from tilefit.tools.suite.records import is_unfinished, read_results
 
 X = np.float32([[1, 2, 3], [4, 5, 6]])
 W = np.float32([[10, 20, 30], [40, 50, 60]])
@@ -501,3 +504,136 @@ def test_arrays_in_any_layout(device):
     np.testing.assert_array_equal(model(OnlyDlpack()), X + W)
     with pytest.raises(tilefit.Error, match="takes 4,398,046,511,104 bytes"):
         model(np.broadcast_to(np.float32(1), (1 << 20, 1 << 20)))
+
+
+@each_saving
+def test_flag_files_however_they_were_saved(command, save):
+    write("entrée 1.npy", saved(np.save, X))
+    write("compile.rsp", save("m.mlir\n-o 'module é.vmfb'\n"))
+    write("flags.txt", save("# café\n--module=module é.vmfb\n--input=@entrée 1.npy\n"))
+    command("iree compile @compile.rsp")
+    assert Path("module é.vmfb").exists()
+    assert "[11 22 33][44 55 66]" in command("iree run-module --flagfile=flags.txt")
+
+
+@each_saving
+def test_other_text_however_it_was_saved(save):
+    (expectation,) = read_expectations(Path(write("failures", save("# why\ncpu café run\n"))))
+    assert (expectation.target, expectation.case, expectation.stage) == ("cpu", "café", "run")
+    tuning = '{"format": "tilefit tuning", "version": 1,\n"producer": "é", "target": "cpu",\n'
+    assert read_tuning(Path(write("tuning", save(tuning + '"kernels": []}\n')))).producer == "é"
+    results = '{"format": "tilefit-suite",\n"finished": false}\n'
+    assert is_unfinished(Path(write("results", save(results))))
+
+
+def test_a_suite_from_windows(command):
+    write("suite/café/model.mlir", crlf(MLIR).encode("utf-16"))
+    write("suite/café/all.npz", saved(np.savez, x=X, y=X + W))
+    case = '{"inputs": ["@all.npz:x"],\r\n"expected": ["@all.npz:y"]}'
+    write("suite/café/case.json", case.encode("utf-16"))
+    command("suite suite -o results.json")
+    assert [case.status for case in read_results(Path("results.json")).cases] == ["passed"]
+
+
+def tensor_file(array, raw=True):
+    typed = helper.make_tensor("t", TensorProto.FLOAT, array.shape, array.ravel())
+    return (numpy_helper.from_array(array) if raw else typed).SerializeToString()
+
+
+VALUE_FILES = {
+    "fortran.npy": lambda array: saved(np.save, np.asfortranarray(array)),
+    "big.NPY": lambda array: saved(np.save, array.astype(">f4")),
+    "both.npy.txt": lambda array: saved(np.save, np.asfortranarray(array.astype(">f4"))),
+    "third.npy": lambda array: saved(np.lib.format.write_array, array, (3, 0)),
+    "one.npz": lambda array: saved(np.savez, array),
+    "one.NPZ": lambda array: saved(np.savez_compressed, any=np.asfortranarray(array.astype(">f4"))),
+    "raw.pb": tensor_file,
+    "typed.PB": lambda array: tensor_file(array, raw=False),
+    "raw.BIN": lambda array: array.tobytes(),
+}
+
+
+@pytest.mark.parametrize("name", VALUE_FILES)
+def test_value_files(command, name):
+    x, y = write(f"x {name}", VALUE_FILES[name](X)), write(f"y {name}", VALUE_FILES[name](X + W))
+    for prefix in ["2x3xf32=@"] + ["@"] * (name != "raw.BIN"):
+        assert SUM in command(f"run m.tfit --input '{prefix}{x}'")
+        assert "matches" in command(f"run m.tfit --input {INPUT} --expect '{prefix}{y}'")
+        assert "mismatch" in command(f"run m.tfit --input {INPUT} --expect '{prefix}{x}'", 1)
+        flags = f"'--input={prefix}{x}' '--expected_output={prefix}{y}'"
+        assert "[SUCCESS]" in command(f"iree run-module --module=m.tfit {flags}")
+    if name != "raw.BIN":
+        assert SUM in command("run m.tfit --input @-", stdin=VALUE_FILES[name](X))
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("y.NPY", np.load),
+        ("y.BIN", lambda name: np.fromfile(name, np.float32).reshape(X.shape)),
+        ("y.NPZ", lambda name: next(iter(dict(np.load(name)).values()))),
+        ("y.pb", lambda name: numpy_helper.to_array(onnx.load_tensor(name))),
+    ],
+)
+def test_outputs(command, name, read):
+    command(f"run m.tfit --input {INPUT} --output @{name}")
+    np.testing.assert_array_equal(read(name), X + W, strict=True)
+
+
+def save_two_results():
+    nodes = [helper.make_node("Sub", ["a", "b:0"], ["d"]), helper.make_node("Neg", ["a"], ["n"])]
+    tilefit.compile(model_of(nodes, ["a", "b:0"], "dn")).save("two.tfit")
+
+
+def test_archives(command):
+    save_two_results()
+    write("order.npz", saved(np.savez, X, W))
+    write("other names.npz", saved(np.savez, z=X, y=W))
+    write("all.npz", saved(np.savez_compressed, **{"n": -X, "b:0": W, "d": X - W, "a": X}))
+    whole = ["@order.npz"], ["@other names.npz"], ["@all.npz"]
+    parts = ["@all.npz:a", "@all.npz:b:0"], ["2x3xf32=@order.npz:arr_0", "@all.npz"]
+    for values in (*whole, *parts):
+        out = command(f"run two.tfit --input {shlex.join(values)} --expect @all.npz")
+        assert out.count("matches") == 2
+        flags = shlex.join(f"--input={value}" for value in values)
+        line = f"iree run-module --module=two.tfit {flags} --expected_output=@all.npz"
+        assert "[SUCCESS]" in command(line)
+    command("iree run-module --module=two.tfit --input=*all.npz --output=@o.npz --output=+o.npz")
+    np.testing.assert_equal(dict(np.load("o.npz")), {"d": X - W, "n": -X})
+    write("slip.npz", saved(np.savez, a=X, b=W))
+    assert "no array 'b:0', only 'a', 'b'" in command("run two.tfit --input @slip.npz", 2)
+    assert "no array 'c', only 'a', 'b'" in command("run two.tfit --input @slip.npz:c", 2)
+    assert "choose one" in command("run two.tfit --input 2x3xf32=@slip.npz", 2)
+    assert "2 values for --input" in command("run m.tfit --input @order.npz", 2)
+
+
+NPY = saved(np.save, X)
+BAD_VALUES = {
+    "a Git LFS pointer": LFS,
+    "an HTML page": HTML,
+    "a gzip archive": gzip.compress(NPY),
+    "a safetensors file": FOREIGN["a safetensors file"],
+    "pickled Python objects": saved(np.save, np.array([X, None], object)),
+    "holds pickled": saved(np.savez, np.array([X, None], object)),
+    "takes 24 bytes, and it has 23": NPY[:-1],
+    "takes 12,000,000,000,000 bytes": NPY.replace(b"(2, 3), }" + b" " * 12, b"(%d, 3), }" % 10**12),
+    "cut short or damaged": saved(np.savez, X)[:-30],
+    "line ends": NPY.replace(b"\n", b"\r\n"),
+    "PowerShell": redirected(NPY, "cp437", "utf-16"),
+}
+
+
+@pytest.mark.parametrize("words", BAD_VALUES)
+def test_bad_value_files(command, words):
+    write("x.npy", BAD_VALUES[words])
+    for value in ("@x.npy", "2x3xf32=@x.npy"):
+        assert words in command(f"run m.tfit --input {value}", 2)
+        assert words in command(f"iree run-module --module=m.tfit --input={value}", 1)
+
+
+def test_values_that_cannot_be(command):
+    for value in ("1000000x1000000xf32", "1000000x1000000xf32=1"):
+        assert "takes 4,000,000,000,000 bytes" in command(f"run m.tfit --input {value}", 2)
+    assert "there is no end" in command("run m.tfit --input 2x3xf32=@/dev/zero", 2)
+    assert "there is no end" in command("iree run-module --flagfile=/dev/zero", 1)
+    assert "Git LFS pointer" in command(f"iree run-module --flagfile={write('flags', LFS)}", 1)

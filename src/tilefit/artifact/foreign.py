@@ -10,6 +10,7 @@ from pathlib import Path
 from tilefit.errors import Error
 
 MODEL, MODULE, ARRAY = "an ONNX or MLIR model", "a tilefit module", "an array"
+_NPZ = rb"PK\x03\x04.{26}[^\0]{0,900}?\.npy"
 _START, _SAMPLE = 1024, 1 << 20
 
 
@@ -51,7 +52,7 @@ _KINDS = (
     ),
     _Kind(rb"IRPA\0", "an IREE parameter archive"),
     _Kind(rb"\x93NUMPY", "a NumPy array"),
-    _Kind(rb"PK\x03\x04.{26}[^\0]{0,200}?\.npy", "a NumPy .npz archive"),
+    _Kind(_NPZ, "a NumPy .npz archive"),
     _other_format(
         rb"PK\x03\x04.{26}[^\0]{0,200}?data\.pkl|\x80\x02\x8a\x0al\xfc\x9c",
         "a PyTorch checkpoint",
@@ -80,6 +81,10 @@ LINE_ENDS += "; copy it again as binary, and mark it `binary` in .gitattributes"
 
 def _start_as_text(content: memoryview) -> bytes:
     return bytes(content[:_START]).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+
+
+def is_npz(content: memoryview) -> bool:
+    return bool(re.match(_NPZ, content, re.DOTALL))
 
 
 def stand_in(content: memoryview) -> str | None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tilefit.artifact.atomic import write_atomically
+from tilefit.artifact.text import read_text
 from tilefit.errors import Error, reason
 
 FORMAT = "tilefit tuning"
 VERSION = 1
-_LARGEST_FILE = 64 * 2**20
 _CACHE_SIZES = range(2**16, 2**31)
 
 
@@ -40,10 +40,7 @@ def write_tuning(tuning: Tuning, path: Path) -> None:
 
 def read_tuning(path: Path) -> Tuning:
     try:
-        with path.open("rb") as file:
-            data = json.loads(file.read(_LARGEST_FILE))
-    except OSError as error:
-        raise Error(f"{path}: cannot read the tuning file: {reason(error)}") from None
+        data = json.loads(read_text(path, "a tuning file"))
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"it is not JSON: {reason(error)}") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:

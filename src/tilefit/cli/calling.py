@@ -22,7 +22,7 @@ from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
 from tilefit.tools.comparing import difference
 from tilefit.tools.inputs import complete_inputs
-from tilefit.tools.values import parse_value, save_value
+from tilefit.tools.values import parse_for, save_value
 
 if TYPE_CHECKING:
     from tilefit.runtime.gpu.module import GpuModule
@@ -88,7 +88,7 @@ def settle_target(options: Namespace) -> None:
         options.target = options.device
 
 
-def _check_count(flag: str, values: Sequence[str], ports: Sequence[Port]) -> None:
+def _check_count(flag: str, values: Sequence[object], ports: Sequence[Port]) -> None:
     if len(values) > len(ports):
         listed = ", ".join(f"{quote(port.name)}: {port.type_text}" for port in ports) or "none"
         raise Error(f"{len(values)} values for {flag}, and the model has {len(ports)}: {listed}")
@@ -96,7 +96,9 @@ def _check_count(flag: str, values: Sequence[str], ports: Sequence[Port]) -> Non
 
 def parse_values(flag: str, values: Sequence[str], ports: Sequence[Port]) -> list[Array]:
     _check_count(flag, values, ports)
-    return list(map(parse_value, values, (port.dtype for port in ports)))
+    arrays = parse_for(values, ports)
+    _check_count(flag, arrays, ports)
+    return arrays
 
 
 def prepare(options: Namespace) -> Call:

@@ -5,24 +5,22 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator
-from pathlib import Path
 
+from tilefit.artifact.text import read_text
 from tilefit.errors import Error, reason
 
 
 def _text_of(name: str) -> str:
     try:
-        text = Path(name).read_text("utf-8-sig", "surrogateescape")
-    except OSError as error:
-        raise Error(f"{name}: cannot read flags from the file: {reason(error)}") from None
-    if "\0" in text:
-        raise Error(f"{name}: cannot read flags from the file: it is not text")
-    return text
+        return read_text(name, "a file of flags")
+    except Error as error:
+        problem = str(error).removeprefix(f"{name}: ")
+        raise Error(f"{name}: cannot read flags from the file: {problem}") from None
 
 
 def flag_file(name: str) -> Iterator[str]:
     """A line is one flag, spaces included. Quotes around its value are dropped."""
-    for line in map(str.strip, _text_of(name).splitlines()):
+    for line in map(str.strip, _text_of(name).split("\n")):
         if line and not line.startswith(("#", "//")):
             yield re.sub(r"""^([^=]*=)(["'])(.*)\2$""", r"\1\3", line)
 

@@ -12,7 +12,8 @@ import numpy as np
 from tilefit.errors import Error, quote, reason
 from tilefit.ir.dtypes import BOOL, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
-from tilefit.tools.values import TYPED, open_value, parse_value, read_array, read_typed
+from tilefit.tools.array_files import open_for, open_value, read_array, read_typed
+from tilefit.tools.values import TYPED, parse_value
 
 IGNORED = "(ignored)"
 
@@ -29,7 +30,7 @@ def read_values(texts: Sequence[str], ports: Sequence[Port]) -> list[Array | Non
         if text == IGNORED:
             values.append(None)
         elif text.startswith(("@", "+", "*")) and not _is_number(text):
-            for file in files.each_array(text):
+            for file in files.each_array(text, ports, len(values)):
                 values.append(_as_type(read_array(file, text[1:], wanted()), wanted()))
         else:
             try:
@@ -54,8 +55,16 @@ class _Files:
             raise Error(f"{name}: the file has no more values")
         return self._open[name]
 
-    def each_array(self, reference: str) -> Iterator[io.BytesIO]:
-        file = self.at(reference)
+    def each_array(self, reference: str, ports: Sequence[Port], taken: int) -> Iterator[io.BytesIO]:
+        name = reference[1:]
+        if reference.startswith("@") or name not in self._open:
+            first, *others = open_for(name, ports, taken)
+            if others:  # an archive, which is read whole
+                yield from (first, *others)
+                return
+            file = self._open[name] = first
+        else:
+            file = self.at(reference)
         if not reference.startswith("*"):
             yield file
             return

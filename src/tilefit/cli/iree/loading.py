@@ -10,14 +10,15 @@ from typing import Any
 
 from tilefit import api
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.file import decode_module, read_module
+from tilefit.artifact.file import decode_module
+from tilefit.artifact.mapping import read_file
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, choose, note_ignored
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import F32, F64, Array
 from tilefit.ir.program import Signature, default_function, function_number
 from tilefit.loading import open_module
-from tilefit.runtime import devices, system
+from tilefit.runtime import devices
 from tilefit.runtime.allowance import cpu_allowance
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.tools.iree_values import IGNORED, read_values
@@ -97,12 +98,7 @@ def _threads(given: Given) -> int:
 
 
 def _read(name: str) -> Contents:
-    if name != streams.STANDARD and Path(name).is_file():
-        return read_module(Path(name))
-    content = streams.read_all(name)  # a pipe cannot be mapped
-    aligned = system.allocate(len(content)).data[: len(content)]
-    aligned[:] = content
-    return decode_module(aligned, streams.display_name(name))
+    return decode_module(read_file(Path(name)), streams.display_name(name))
 
 
 class Loaded:

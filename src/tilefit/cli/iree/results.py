@@ -14,8 +14,14 @@ from tilefit.cli.iree.tensors import format_element, format_tensor
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, F32, F64, Array, type_text
 from tilefit.ir.program import Signature
+from tilefit.tools.array_files import (
+    add_member,
+    is_archive,
+    open_members,
+    save_archive,
+    write_array,
+)
 from tilefit.tools.iree_values import read_values
-from tilefit.tools.values import open_value, write_array
 
 _THRESHOLDS = {F16: 1e-3, BF16: 1e-2, F32: 1e-4, F64: 1e-4}
 _RTOL = 1e-5
@@ -81,20 +87,29 @@ class ResultHandler:
         return self._format(result.astype(np.int32) if is_narrow else result)
 
     def _write(self, results: Sequence[Array]) -> None:
-        files: dict[Path, io.BytesIO] = {}
+        files: dict[Path, dict[str, io.BytesIO]] = {}
         for number, (output, result) in enumerate(zip(self._outputs, results, strict=False)):
             if output == "-":
                 print(self._format_result(number, result))
             elif output:
                 path = Path(output[1:])
                 if output.startswith("@"):
-                    files[path] = io.BytesIO()
+                    files[path] = {}
                 elif path not in files:
-                    files[path] = open_value(output[1:]) if path.is_file() else io.BytesIO()
-                files[path].seek(0, io.SEEK_END)
-                write_array(files[path], result, as_npy=path.suffix.lower() == ".npy")
-        for path, file in files.items():
-            write_atomically(path, [file.getbuffer()])
+                    files[path] = open_members(output[1:]) if path.is_file() else {}
+                    if files[path] and is_archive(path) == ("" in files[path]):
+                        raise Error(f"{path}: cannot append: the content does not match the name")
+                if is_archive(path):
+                    add_member(files[path], self._ports[number].name, result)
+                    continue
+                file = files[path].setdefault("", io.BytesIO())
+                file.seek(0, io.SEEK_END)
+                write_array(file, result, as_npy=path.suffix.lower() == ".npy")
+        for path, members in files.items():
+            if is_archive(path):
+                save_archive(path, members)
+            else:
+                write_atomically(path, [members[""].getbuffer()])
 
     def _check(self, results: Sequence[Array]) -> bool:
         if len(self._expected) != len(results):

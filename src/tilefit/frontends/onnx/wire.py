@@ -10,15 +10,14 @@ _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 _LENGTH = rb"[\x80-\xff]{0,4}[\0-\x7f]"
+# Extents, and then the element type as a number, where a model has its producer's name.
+_TENSOR = rb"(\x08%b)*\x10[\x01-\x3f]([\x22\x2a\x32\x3a\x42\x4a\x52\x5a]|\Z)" % _LENGTH
 _TENSORFLOW = "not an ONNX or MLIR model; tf2onnx converts it"
 _OTHER_MESSAGES = {
     # A node with its name and op; a schema's version, and a graph with its description.
     rb"\n%b\n%b[\w./-]+\x12.[A-Z]" % (_LENGTH, _LENGTH): f"a TensorFlow graph, {_TENSORFLOW}",
     rb"\x08\x01\x12%b\n%b[\n\x12]" % (_LENGTH, _LENGTH): f"a TensorFlow SavedModel, {_TENSORFLOW}",
-    # Extents, and then the element type as a number, where a model has its producer's name.
-    rb"(\x08%b)*\x10[\x01-\x3f]([\x22\x2a\x32\x3a\x42\x4a\x52\x5a]|\Z)" % _LENGTH: (
-        "one ONNX tensor, not a model; give it as a value, as in --input @FILE.pb"
-    ),
+    _TENSOR: "one ONNX tensor, not a model; give it as a value, as in --input @FILE.pb",
 }
 
 
@@ -72,6 +71,10 @@ def split_weights(model: memoryview) -> tuple[bytes, list[memoryview | None]]:
         return _edit(tensor, _RAW_DATA, take)
 
     return _edit(model, _GRAPH, lambda graph: _edit(graph, _INITIALIZER, initializer)), weights
+
+
+def is_tensor(content: memoryview) -> bool:
+    return bool(re.match(_TENSOR, content))
 
 
 def other_message(content: memoryview) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from tilefit.artifact.text import read_text
 from tilefit.errors import Error, quote, reason
 from tilefit.tools.suite.records import STAGES, Record
 
@@ -30,10 +31,7 @@ class Expectation:
 
 
 def read_expectations(path: Path) -> Sequence[Expectation]:
-    try:
-        text = path.read_text("utf-8-sig", "surrogateescape")
-    except OSError as error:
-        raise Error(f"{path}: {reason(error)}") from None
+    text = read_text(path, "a list of expected failures")
     expectations = []
     for number, line in enumerate(text.splitlines(), 1):
         try:

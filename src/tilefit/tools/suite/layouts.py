@@ -14,14 +14,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tilefit.artifact.text import read_text
 from tilefit.errors import Error, quote, reason
 from tilefit.ir.dtypes import BF16, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
+from tilefit.tools.array_files import open_value, read_pb, split_member
 from tilefit.tools.comparing import difference
 from tilefit.tools.flag_files import flag_file
 from tilefit.tools.iree_values import read_values
 from tilefit.tools.suite.discovery import CASE_FILE, DATA_SET, FLAG_FILE, Case
-from tilefit.tools.values import open_value, read_pb
 
 _ONNX_TOLERANCES = "data.json"
 _UNUSED_FLAGS = ("module", "device", "device_allocator", "output")
@@ -72,7 +73,7 @@ def _check_regular(name: str) -> None:
 def _json_object(name: str) -> dict[str, Any]:
     _check_regular(name)
     try:
-        about = json.load(open_value(name))
+        about = json.loads(read_text(name, "JSON"))
     except (ValueError, RecursionError) as error:
         raise Error(f"{name}: the file is not JSON: {reason(error)}") from None
     if not isinstance(about, dict):
@@ -94,7 +95,10 @@ def _from_json() -> Description:
         if about.get(key) is not None and not isinstance(about[key], kind):
             raise Error(f"{CASE_FILE}: {key} must be a {kind.__name__}, not {quote(about[key])}")
     inputs, expected = (
-        [re.sub(r"^(?=[^@=]*\.(npy|pb)$)", "@", str(text)) for text in about.get(key) or ()]
+        [
+            re.sub(r"(?i)^(?=[^@=]*\.(npy|pb|npz(:.*)?)$)", "@", str(text))
+            for text in about.get(key) or ()
+        ]
         for key in ("inputs", "expected")
     )
     rtol, atol = _number(CASE_FILE, about, "rtol", 1e-3), _number(CASE_FILE, about, "atol", 1e-4)
@@ -182,8 +186,9 @@ def fingerprint(case: Case, description: Description) -> str:
     """Of all that the case's verdict can depend on."""
     texts = (text for call in description.calls for text in (*call.inputs, *call.expected))
     files = [match[1] for text in texts if (match := re.match(r"(?:[^=@]*=)?[@+*](.+)", text))]
+    paths = [split_member(name)[0] for name in files]
     digest = hashlib.sha256(repr(description).encode())
-    for name in dict.fromkeys((case.model, *_external_data(case.model), *files)):
+    for name in dict.fromkeys((case.model, *_external_data(case.model), *paths)):
         _check_regular(name)
         with suppress(OSError, ValueError), open(name, "rb") as file:  # its reader will complain
             digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from tilefit.artifact.atomic import write_atomically
+from tilefit.artifact.text import read_text
 from tilefit.errors import Error, quote, reason
 
 FORMAT, VERSION = "tilefit-suite", 1
+_RESULT = "a result of `tilefit suite`"
 
 Stage = Literal["read", "import", "compile", "load", "data", "run", "check", "time"]
 Status = Literal["passed", "ran", "compiled", "failed"]
@@ -163,17 +165,14 @@ def write_results(path: Path, results: Results) -> None:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    foreign = Error(f"{path}: the file is not a result of `tilefit suite`")
+    foreign = Error(f"{path}: the file is not {_RESULT}")
+    text = read_text(path, _RESULT)
+    if not text.lstrip().startswith("{"):
+        raise foreign
     try:
-        with path.open("rb") as file:
-            start = file.read(256)
-            if not start.lstrip().startswith(b"{"):
-                raise foreign
-            data: dict[str, Any] = json.loads(start + file.read())
-    except OSError as error:
-        raise Error(f"{path}: {reason(error)}") from None
+        data: dict[str, Any] = json.loads(text)
     except (ValueError, RecursionError) as error:
-        if FORMAT.encode() not in start:
+        if FORMAT not in text[:256]:
             raise foreign from None
         raise Error(f"{path}: the file is cut short or damaged: {reason(error)}") from None
     if data.get("format") != FORMAT:
