@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from tilefit.ir.matrix import MatrixInstruction
@@ -140,6 +140,7 @@ _MIDRANGE = Machine(32, 64 * KIB, 65536, 1024, 64, 256, 16)
 TARGETS = {
     target.name: target
     for target in (
+        # Chip, shared KiB, a typical card, matrix instructions.
         _cuda(70, 96, _V100, matrix.VOLTA),
         _cuda(75, 64, _T4, matrix.TURING),
         _cuda(80, 163, _A100, matrix.AMPERE),
@@ -148,6 +149,7 @@ TARGETS = {
         _cuda(90, 227, _H100, matrix.AMPERE),
         _cuda(100, 227, _H100._replace(units=148), matrix.AMPERE),
         _cuda(120, 99, _RTX3090._replace(units=170), matrix.AMPERE),
+        # Chip, shared KiB, wave, registers, a typical card, matrix instructions.
         _rocm("gfx908", 64, 64, 256, _MI100, matrix.CDNA1),
         _rocm("gfx90a", 64, 64, 512, _MI210, matrix.CDNA2),
         _rocm("gfx942", 64, 64, 512, _MI300, matrix.CDNA3),
@@ -155,6 +157,8 @@ TARGETS = {
         _rocm("gfx1030", 64, 32, 256, _RX6800, ()),
         _rocm("gfx1100", 64, 32, 256, _RX7900, matrix.RDNA3),
         _rocm("gfx1201", 64, 32, 256, _RX9070, matrix.RDNA4),
+        # Chip, shared KiB, subgroup, threads, binding MiB, bindings, a typical card, features,
+        # and the side of a cooperative matrix.
         _vulkan("baseline", 16, 1, 128, 128, 24, _MIDRANGE, frozenset()),
         # Lavapipe stands in for real GPUs in tests, so it is planned for as one.
         _vulkan("lavapipe", 32, 8, 1024, 128, 64, _MIDRANGE, _DESKTOP, 8),
@@ -164,3 +168,15 @@ TARGETS = {
         _vulkan("valhall", 32, 16, 512, 256, 35, _PHONE, _MOBILE),
     )
 }
+
+# An HSACO runs only on its own chip. These have no row, but the instructions of one.
+_RELATIVES = {
+    "gfx1030": "gfx1031 gfx1032 gfx1033 gfx1034 gfx1035 gfx1036",
+    "gfx1100": "gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153",
+    "gfx1201": "gfx1200",
+}
+WITH_RELATIVES = {
+    f"rocm:{chip}": replace(TARGETS[f"rocm:{row}"], name=f"rocm:{chip}")
+    for row, chips in _RELATIVES.items()
+    for chip in chips.split()
+} | TARGETS

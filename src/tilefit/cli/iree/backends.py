@@ -8,6 +8,7 @@ from tilefit.cli.iree.cpu_targets import cpu_target
 from tilefit.cli.iree.flags import Given, choose
 from tilefit.errors import Error
 from tilefit.runtime.devices import open_device
+from tilefit.targets.gpu import TARGETS
 
 _BACKENDS = {
     name: backend
@@ -34,7 +35,7 @@ _OWNERS = {
 }
 
 
-# Our name for each pattern of IREE's. Any other name is kept.
+# Our name for each pattern of IREE's. A target's own name comes first, and any other is kept.
 _CHIPS = {
     "cuda": {
         "sm_70": "volta|v100",
@@ -101,6 +102,8 @@ def target_name(given: Given, backend: str | None) -> str:
     # ROCm reports a chip with its modes, as in gfx942:sramecc+:xnack-.
     flag = f"iree-{backend}-target"
     chip = given.text(flag).lower().partition(":")[0]
+    if f"{backend}:{chip}" in TARGETS:
+        return f"{backend}:{chip}"
     known = (name for name, pattern in _CHIPS[backend].items() if re.fullmatch(pattern, chip))
     if chip := next(known, chip):
         return f"{backend}:{chip}"

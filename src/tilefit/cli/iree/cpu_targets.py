@@ -23,8 +23,9 @@ _X86_CPUS = {
         (
             _V2,
             "x86-64 x86-64-v2 silvermont slm goldmont goldmont-plus tremont nehalem corei7 "
-            "westmere sandybridge corei7-avx ivybridge core-avx-i btver2 bdver1 bdver2 bdver3",
+            "westmere",
         ),
+        ((*_V2, "avx"), "sandybridge corei7-avx ivybridge core-avx-i btver2 bdver1 bdver2 bdver3"),
         (
             _V3,
             "x86-64-v3 haswell core-avx2 broadwell skylake knl knm bdver4 znver1 znver2 znver3",

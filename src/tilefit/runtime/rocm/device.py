@@ -15,7 +15,7 @@ from tilefit.errors import Error
 from tilefit.runtime.gpu.device import Device
 from tilefit.runtime.streams.device import open_on
 from tilefit.runtime.streams.driver import Driver, DriverError, Function, Launch
-from tilefit.targets.gpu import TARGETS, GpuTarget
+from tilefit.targets.gpu import TARGETS, WITH_RELATIVES, GpuTarget
 
 _RENAMED = {
     "CtxSynchronize": "DeviceSynchronize",
@@ -26,12 +26,6 @@ _RENAMED = {
     "MemAlloc": "Malloc",
     "MemFree": "Free",
     "StreamCreate": "StreamCreateWithFlags",
-}
-# Unlisted chips that have the instructions of a listed one.
-_RELATIVES = {
-    "rocm:gfx1030": ("gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"),
-    "rocm:gfx1100": ("gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153"),
-    "rocm:gfx1201": ("gfx1200",),
 }
 
 
@@ -59,11 +53,9 @@ class _Hip(Driver):
         return int(self.call("GetDeviceProperties", number).totalGlobalMem)
 
     def target(self, number: int) -> GpuTarget:
-        """An HSACO runs only on its own chip, so an unlisted one keeps its name."""
         properties = self.call("GetDeviceProperties", number)
         chip = properties.gcnArchName.partition(":")[0]  # gfx90a:sramecc+:xnack-
-        own = f"rocm:{chip}"
-        row = TARGETS.get(next((n for n, chips in _RELATIVES.items() if chip in chips), own))
+        row = WITH_RELATIVES.get(f"rocm:{chip}")
         if row is None:
             known = ", ".join(row.chip for row in TARGETS.values() if row.backend == "rocm")
             problem = f"{properties.name} is {chip}, which is unlike any of {known}"
@@ -72,7 +64,6 @@ class _Hip(Driver):
         units = properties.multiProcessorCount * (2 if row.subgroup == 32 else 1)
         return replace(
             row,
-            name=own,
             shared_limit=properties.sharedMemPerBlock,
             thread_limit=properties.maxThreadsPerBlock,
             machine=row.machine._replace(units=units),
