@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, floordiv, mod
-from tilefit.ir.reduction import MAX, SUM
+from tilefit.ir.reduction import MAX, SUM, softmax_shift
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
 from tilefit.ops.builder import compute, fail, replaced, require
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise
@@ -46,8 +46,7 @@ def share_heads(x: Tensor, heads: Index) -> Tensor:
 
 def masked_softmax(scores: Tensor, axis: int) -> Tensor:
     """A row that is minus infinity throughout gives zeros."""
-    lowest = scores.dtype.lowest
-    shift = elementwise(lambda m: select(m <= lowest, 0, m), reduce(MAX, scores, [axis]))
+    shift = elementwise(softmax_shift, reduce(MAX, scores, [axis]))
     weights = elementwise(lambda score, shift: apply("exp", score - shift), scores, shift)
     factor = elementwise(lambda t: select(t <= 0, 0, 1 / t), reduce(SUM, weights, [axis]))
     return elementwise(Scalar.__mul__, weights, factor, dtype=scores.dtype)
