@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from support import Net, assert_close, check, kernels, onnx_runtime, optimized
 
+import tilefit
 from tilefit.compiler.passes import graph_passes
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.printer import format_graph
+from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic
 from tilefit.ir.term import find
 from tilefit.reference.interpreter import run_graph
@@ -141,3 +143,19 @@ def test_a_factor_for_each_channel_is_computed_once():
     check(net, result)
     gathers = [node for node in optimized(net.model(result)).nodes if find(Dynamic, node.body)]
     assert [node.result.size for node in gathers] == [32]
+
+
+def test_a_product_into_zeros_is_the_product_alone():
+    def model(start):
+        return f"""
+        func.func @main(%a: tensor<9x9xf32>) -> tensor<9x9xf32> {{
+          %start = arith.constant dense<{start}> : tensor<9x9xf32>
+          %c = linalg.matmul ins(%a, %a : tensor<9x9xf32>, tensor<9x9xf32>)
+            outs(%start : tensor<9x9xf32>) -> tensor<9x9xf32>
+          return %c : tensor<9x9xf32>
+        }}"""
+
+    a = np.random.default_rng(0).standard_normal((9, 9), np.float32)
+    for start in (0.0, 1.0):
+        assert isinstance(optimized(model(start)).nodes[-1].body, Reduce) == (start == 0)
+        assert_close([tilefit.load(tilefit.compile(model(start)))(a)], [a @ a + np.float32(start)])

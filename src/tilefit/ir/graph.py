@@ -92,6 +92,7 @@ class Compute:
     they are undefined, and a later node fills them in. That is all there is to concatenation.
 
     `panel` is set on a contraction once its right operand is packed, that many columns wide.
+    It is 1 on any other node that runs in tiles: attention, and a GPU's contractions.
     For a GPU it is 1, on the contractions and attention that are to be tiled.
     """
 

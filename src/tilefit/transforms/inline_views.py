@@ -8,6 +8,7 @@ from tilefit.ir.address import only_axes
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.index import Division, Index
+from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue, Scalar, Within, keeping_checks
 from tilefit.ir.term import Term, find, rewrite, substitute
 
@@ -38,6 +39,15 @@ def _is_view(node: Compute) -> bool:
     )
 
 
+def _without_start(body: Scalar) -> Scalar:
+    """A reduction into a tensor that is filled with its identity is that reduction alone."""
+    total = body.operands[-1] if isinstance(body, Apply) else None
+    if isinstance(total, Reduce) and len(total.values) == 1 and not total.reducer.in_order:
+        (started,) = total.reducer.combine(total.identities, (total,))
+        return total if body is started else body
+    return body
+
+
 def inline_views(graph: Graph) -> Graph:
     views: dict[Tensor, Compute] = {}
 
@@ -48,7 +58,7 @@ def inline_views(graph: Graph) -> Graph:
         return None
 
     def visit(node: Compute) -> Compute:
-        node = replace(node, body=rewrite(node.body, step))
+        node = replace(node, body=_without_start(rewrite(node.body, step)))
         if _is_view(node):
             views[node.result] = node
         return node
