@@ -12,9 +12,9 @@ from tilefit.ir.index import Axis, estimate
 from tilefit.ir.reduction import SUM, reduce
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast
 from tilefit.ir.term import find, rewrite
+from tilefit.transforms.depth_innermost import with_depth_innermost
 from tilefit.transforms.fuse_attention import is_attention
 from tilefit.transforms.outline import Outliner, rewrite_nodes
-from tilefit.transforms.pack_operands import with_depth_innermost
 from tilefit.transforms.recognize import Contraction, contraction, is_constant, main_address
 
 _VECTOR = 4

@@ -1,0 +1,64 @@
+"""Copies the left factor of a contraction, so that its depth lies along memory."""
+
+from __future__ import annotations
+
+from tilefit.ir import index as ix
+from tilefit.ir.address import (
+    axes_in,
+    axes_over,
+    contiguous_run,
+    only_axes,
+    points,
+)
+from tilefit.ir.dtypes import DType
+from tilefit.ir.graph import Load
+from tilefit.ir.index import Axis, Index
+from tilefit.ir.scalar import Const, Dynamic, Scalar, within
+from tilefit.ir.term import find
+from tilefit.transforms.outline import Outliner
+from tilefit.transforms.recognize import Contraction
+
+GOOD_RUN = 16
+
+
+def with_depth_innermost(
+    found: Contraction, outliner: Outliner, dtype: DType | None = None
+) -> Scalar:
+    """The left operand, copied if that gives the inner loop a longer run of memory to walk."""
+    lhs, depth = found.lhs, set(found.total.axes)
+    guard = found.guarded_lhs
+    access, fill = guard.value, guard.fill
+    if not isinstance(access, Load) or not isinstance(fill, Const) or find(Dynamic, lhs):
+        return lhs
+    unguarded = [a for a in found.total.axes if not any(a in axes_in(i) for i, _ in guard.bounds)]
+    if points(contiguous_run(access.address, unguarded)) >= min(GOOD_RUN, points(depth)):
+        return lhs
+
+    def innerness(dimension: int) -> int:
+        moving = axes_in(access.indices[dimension])
+        if moving.isdisjoint(depth):
+            return 0
+        return 2 if moving.isdisjoint(found.rows) and moving & depth <= set(unguarded) else 1
+
+    source = access.tensor
+    dimensions = [d for d in range(source.rank) if source.shape[d] != 1 or innerness(d)]
+    order = sorted(dimensions, key=innerness)
+    # With few channels, padding that is really there lets a window's taps join their run.
+    sides = list(zip(access.indices, source.shape, strict=True))
+    channels = [a for d in order if innerness(d) == 2 for a in axes_in(access.indices[d])]
+    pads = points(channels) < GOOD_RUN and set(sides).issuperset(guard.bounds)
+    padded = [d for d in order if pads and sides[d] in guard.bounds]
+    if order == dimensions and not padded:
+        return lhs
+    starts: list[Index] = [0] * source.rank
+    shape = list(source.shape)
+    for dimension in padded:
+        starts[dimension], last = ix.bounds(access.indices[dimension])
+        shape[dimension] = ix.maximum(last + 1 - starts[dimension], 0)
+    axes = axes_over("p", shape)
+    at = [index + start for index, start in zip(axes, starts, strict=True)]
+    value = within([(at[d], source.shape[d]) for d in padded], source[at], fill)
+    order = [d for d in order if isinstance(axes[d], Axis)]
+    copy = outliner.store(value, only_axes(axes[d] for d in order), dtype=dtype)
+    others = [bound for bound in guard.bounds if bound not in [sides[d] for d in padded]]
+    return within(others, copy[[access.indices[d] - starts[d] for d in order]], fill)
