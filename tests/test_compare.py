@@ -26,7 +26,7 @@ from tilefit.tools.suite.sketches import change, sketch
 # In contractions, each multiply-add squares one factor and drops the other.
 WRONG_KERNEL = """
 import re
-from tilefit.backends import workers
+from tilefit.backends.llvm import workers
 
 def assemble(triple, cpu, module, *rest, assemble=workers.assemble, **named):
     if re.search(r"define .*contraction_", module):

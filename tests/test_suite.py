@@ -177,7 +177,7 @@ def test_a_target_without_a_device_is_compiled_only(tmp_path):
 FAULTS = """
 import ctypes, os, signal, time
 from tilefit import api
-from tilefit.backends import llvm_worker
+from tilefit.backends.llvm import worker
 
 def case():
     return os.path.basename(os.getcwd())
@@ -193,14 +193,14 @@ def call(self, *inputs, call=api.Function.__call__):
         api.Function._call = None
     return call(self, *inputs)
 
-def serve(serve=llvm_worker.main):
+def serve(serve=worker.main):
     if case() == "a_llvm_hangs":
         time.sleep(1000)
     if case() == "a_llvm_aborts":
         os.abort()
     serve()
 
-api.Function.__call__, llvm_worker.main = call, serve
+api.Function.__call__, worker.main = call, serve
 """
 
 

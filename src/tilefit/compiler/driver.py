@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tilefit.artifact.contents import Contents
-from tilefit.backends import workers
+from tilefit.backends.llvm import workers
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_shapes, resolve_target
 from tilefit.compiler.request import Request

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import msgpack
 from elftools.elf.elffile import ELFFile
 
-from tilefit.backends import workers
 from tilefit.backends.amdgpu.dialect import AmdEmitter
 from tilefit.backends.amdgpu.link import link
 from tilefit.backends.binary import Binary, Dump
+from tilefit.backends.llvm import workers
 from tilefit.ir.kernel import Kernel
 from tilefit.targets.gpu import GpuTarget
 

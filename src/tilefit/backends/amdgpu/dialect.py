@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilefit.backends.amdgpu.memory import AmdMemory
-from tilefit.backends.llvm_text import Value, integer, literal
+from tilefit.backends.llvm.text import Value, integer, literal
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.workgroup import MatrixProduct
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tilefit.backends.gpu.kernel import GLOBAL, GpuEmitter
-from tilefit.backends.llvm_text import Scope, Value, integer, mangled, type_of
+from tilefit.backends.llvm.gpu.kernel import GLOBAL, GpuEmitter
+from tilefit.backends.llvm.text import Scope, Value, integer, mangled, type_of
 from tilefit.ir import index as ix
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import I32

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import chain
 
-from tilefit.backends.llvm_text import Function, Value, integer
-from tilefit.backends.llvm_values import Values
+from tilefit.backends.llvm.text import Function, Value, integer
+from tilefit.backends.llvm.values import Values
 from tilefit.errors import InternalError
 from tilefit.ir.index import Symbol
 from tilefit.ir.kernel import Read

@@ -6,7 +6,7 @@ The arguments are 64-bit words: the call's frame, each buffer's address, then ea
 from __future__ import annotations
 
 from tilefit.backends.cpu.values import CpuValues
-from tilefit.backends.llvm_text import Value, in_memory, integer, literal, mangled, type_of
+from tilefit.backends.llvm.text import Value, in_memory, integer, literal, mangled, type_of
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import BOOL, I32
 from tilefit.ir.index import Index, Symbol

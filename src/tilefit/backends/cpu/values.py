@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import ABC
 from functools import reduce
 
-from tilefit.backends.llvm_control import Control
-from tilefit.backends.llvm_text import Value, type_of
+from tilefit.backends.llvm.control import Control
+from tilefit.backends.llvm.text import Value, type_of
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import F16, I8, I16, I32, U8, DType
 from tilefit.ir.index import Division

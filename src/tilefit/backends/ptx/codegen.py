@@ -8,8 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 
-from tilefit.backends import workers
 from tilefit.backends.binary import Binary, Dump
+from tilefit.backends.llvm import workers
 from tilefit.backends.ptx import ptxas
 from tilefit.backends.ptx.dialect import DYNAMIC_SHARED, PtxEmitter
 from tilefit.errors import InternalError

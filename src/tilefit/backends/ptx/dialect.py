@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import islice
 
-from tilefit.backends.gpu.kernel import GpuEmitter
-from tilefit.backends.gpu.values import packed_type
-from tilefit.backends.llvm_text import Value, integer, type_of
+from tilefit.backends.llvm.gpu.kernel import GpuEmitter
+from tilefit.backends.llvm.gpu.values import packed_type
+from tilefit.backends.llvm.text import Value, integer, type_of
 from tilefit.errors import InternalError
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import F16, F32

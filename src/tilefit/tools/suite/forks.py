@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
 
-from tilefit.backends import llvm_worker, workers
+from tilefit.backends.llvm import worker, workers
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
@@ -58,7 +58,7 @@ class _ForkedLlvm:
             os.closerange(3, max(*theirs, ask, hear, listen) + 1)
             sys.stdin, sys.stdout = os.fdopen(0), os.fdopen(1, "w")
             sys.argv[1:] = sys.path
-            llvm_worker.main()
+            worker.main()
 
         self.pid = fork(serve)
         self.returncode: int | None = None

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from tilefit.backends.llvm_text import Function, Value, integer, literal, mangled, type_of
+from tilefit.backends.llvm.text import Function, Value, integer, literal, mangled, type_of
 from tilefit.errors import InternalError
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I32, DType

@@ -9,8 +9,8 @@ from __future__ import annotations
 from abc import abstractmethod
 from functools import partial
 
-from tilefit.backends.gpu.values import GpuValues, packed_type
-from tilefit.backends.llvm_text import Value, in_memory, integer, literal, type_of
+from tilefit.backends.llvm.gpu.values import GpuValues, packed_type
+from tilefit.backends.llvm.text import Value, in_memory, integer, literal, type_of
 from tilefit.errors import InternalError
 from tilefit.ir import index as ix
 from tilefit.ir import kernel as k

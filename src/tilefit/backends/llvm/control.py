@@ -5,8 +5,8 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from tilefit.backends.llvm_text import Function, Scope, Value
-from tilefit.backends.llvm_values import Values
+from tilefit.backends.llvm.text import Function, Scope, Value
+from tilefit.backends.llvm.values import Values
 from tilefit.ir import kernel as k
 from tilefit.ir.index import Axis
 from tilefit.ir.term import Term

@@ -9,8 +9,8 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from tilefit.backends.llvm_control import Control
-from tilefit.backends.llvm_text import Value, mangled, type_of
+from tilefit.backends.llvm.control import Control
+from tilefit.backends.llvm.text import Value, mangled, type_of
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import BOOL, F32, I32, DType
 from tilefit.ir.scalar import Apply, Scalar

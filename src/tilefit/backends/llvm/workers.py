@@ -28,7 +28,7 @@ _LENGTH = struct.Struct("<Q")
 
 def _new_interpreter() -> subprocess.Popen[bytes]:
     # A script, not multiprocessing, which would import the user's __main__ again.
-    script = Path(__file__).with_name("llvm_worker.py")
+    script = Path(__file__).with_name("worker.py")
     command = [sys.executable, "-I", "-S", str(script), *sys.path]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
