@@ -13,18 +13,15 @@ from tilefit.ir.graph import Compute, Load, Tensor
 from tilefit.ir.index import Axis, Expr, Index, stride_along
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.narrow_floats import narrow, widen
+from tilefit.ir.patterns.accesses import main_address
+from tilefit.ir.patterns.attention import is_attention
+from tilefit.ir.patterns.contraction import packed_contraction
+from tilefit.ir.patterns.rows import reduces_along_memory, row_axes
+from tilefit.ir.patterns.sliding import sliding
 from tilefit.ir.reduction import Reduce
+from tilefit.ir.respace import respace_body, swap_axes
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, find, rewrite, substitute
-from tilefit.transforms.axes import respace_body, swap_axes
-from tilefit.transforms.fuse_attention import is_attention
-from tilefit.transforms.recognize import (
-    main_address,
-    packed_contraction,
-    reduces_along_memory,
-    row_axes,
-)
-from tilefit.transforms.windows import sliding
 
 
 @dataclass(frozen=True)

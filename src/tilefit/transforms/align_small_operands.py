@@ -10,18 +10,14 @@ from dataclasses import replace
 from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis, estimate
+from tilefit.ir.patterns.accesses import is_constant, main_address
+from tilefit.ir.patterns.attention import is_attention
+from tilefit.ir.patterns.contraction import packed_contraction
+from tilefit.ir.patterns.rows import reduces_along_memory, row_axes
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
-from tilefit.transforms.fuse_attention import is_attention
 from tilefit.transforms.outline import Outliner, rewrite_nodes
-from tilefit.transforms.recognize import (
-    is_constant,
-    main_address,
-    packed_contraction,
-    reduces_along_memory,
-    row_axes,
-)
 
 _GOOD_RUN = 32
 _SMALL = 16  # how many times over a small operand is read

@@ -8,10 +8,10 @@ from tilefit.ir.address import axes_in, contiguous_run
 from tilefit.ir.dtypes import F32
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
+from tilefit.ir.patterns.attention import Attention, is_attention
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic, Scalar
 from tilefit.ir.term import Term, find, rewrite
-from tilefit.transforms.fuse_attention import Attention, is_attention
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 
 

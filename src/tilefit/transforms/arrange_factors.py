@@ -9,13 +9,14 @@ from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis, estimate
+from tilefit.ir.patterns.accesses import is_constant, main_address
+from tilefit.ir.patterns.attention import is_attention
+from tilefit.ir.patterns.contraction import Contraction, contraction
 from tilefit.ir.reduction import SUM, reduce
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast
 from tilefit.ir.term import find, rewrite
 from tilefit.transforms.depth_innermost import with_depth_innermost
-from tilefit.transforms.fuse_attention import is_attention
 from tilefit.transforms.outline import Outliner, rewrite_nodes
-from tilefit.transforms.recognize import Contraction, contraction, is_constant, main_address
 
 _VECTOR = 4
 _LONG_RUN = 8

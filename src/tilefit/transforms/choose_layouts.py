@@ -12,10 +12,11 @@ from typing import TypeVar
 
 from tilefit.ir.address import axes_in, points, typical_stride
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
+from tilefit.ir.patterns.accesses import main_load
+from tilefit.ir.patterns.attention import Attention, is_attention
+from tilefit.ir.patterns.contraction import contraction
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, rewrite
-from tilefit.transforms.fuse_attention import Attention, is_attention
-from tilefit.transforms.recognize import contraction, main_load
 
 T = TypeVar("T")
 Order = tuple[int, ...]

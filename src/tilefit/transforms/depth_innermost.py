@@ -13,10 +13,10 @@ from tilefit.ir.address import (
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Load
 from tilefit.ir.index import Axis, Index
+from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.scalar import Const, Dynamic, Scalar, within
 from tilefit.ir.term import find
 from tilefit.transforms.outline import Outliner
-from tilefit.transforms.recognize import Contraction
 
 GOOD_RUN = 16
 

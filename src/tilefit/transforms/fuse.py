@@ -13,13 +13,13 @@ from typing import NamedTuple
 from tilefit.ir.address import axes_in, points
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.index import Axis, Division, estimate
+from tilefit.ir.patterns.attention import is_attention
+from tilefit.ir.patterns.contraction import contraction
 from tilefit.ir.reduction import Reduce
+from tilefit.ir.respace import respace_body
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
-from tilefit.transforms.axes import respace_body
-from tilefit.transforms.fuse_attention import is_attention
 from tilefit.transforms.inline_views import element_at
-from tilefit.transforms.recognize import contraction
 from tilefit.transforms.simplify_levels import BYTES
 from tilefit.transforms.split_axes import becomes_affine, split_node
 

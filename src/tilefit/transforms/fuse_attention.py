@@ -9,70 +9,27 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 
 from tilefit.ir.address import points, volume
 from tilefit.ir.dtypes import BOOL, F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor
 from tilefit.ir.index import Axis
+from tilefit.ir.patterns.attention import Attention, factors_of
 from tilefit.ir.reduction import MAX, MAX_NUMBER, MIN, PRODUCT, SOFTMAX, SUM, Reduce
+from tilefit.ir.respace import respace_body
 from tilefit.ir.scalar import Apply, Scalar, apply, cast, const, is_nan
 from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.ops.facts import equal_when
-from tilefit.transforms.axes import respace_body
 from tilefit.transforms.inline_views import element_at
 
 _FEWEST_QUERIES = 8  # below that, the scores are smaller than the keys
 _MOST_NODES = 48  # that are looked at on the way back from one product to the other
 
 
-@dataclass(frozen=True)
-class Attention:
-    """Only the query sees `rows`, and only the value sees `columns`."""
-
-    score: Scalar
-    dot: Reduce
-    query: Scalar
-    key: Scalar
-    value: Scalar
-    batch: tuple[Axis, ...]
-    rows: tuple[Axis, ...]
-    keys: tuple[Axis, ...]
-    columns: tuple[Axis, ...]
-
-    @staticmethod
-    def of(body: Scalar, axes: Sequence[Axis]) -> Attention:
-        dot, total, *_ = find(Reduce, body)
-        score, _, value = total.values
-        factors = _factors(dot)
-        assert factors
-        query, key = factors if factors[0].free.isdisjoint(total.axes) else factors[::-1]
-        columns = tuple(axis for axis in axes if axis not in score.free)
-        rows = tuple(axis for axis in axes if axis in score.free - key.free - value.free)
-        batch = tuple(axis for axis in axes if axis not in (*rows, *columns))
-        return Attention(score, dot, query, key, value, batch, rows, total.axes, columns)
-
-    @cached_property
-    def sizes(self) -> tuple[int, ...]:
-        """Typical ones: batch, queries, keys, head and columns."""
-        return tuple(map(points, (self.batch, self.rows, self.keys, self.dot.axes, self.columns)))
-
-
-def is_attention(body: Scalar) -> bool:
-    return any(total.reducer is SOFTMAX for total in find(Reduce, body))
-
-
-def _factors(total: Reduce) -> tuple[Scalar, ...] | None:
-    term = total.values[0]
-    is_product = total.reducer is SUM and isinstance(term, Apply) and term.op == "mul"
-    return term.operands if is_product and isinstance(term, Apply) else None
-
-
 def _product_in(node: Node) -> Reduce | None:
     reductions = find(Reduce, node.body) if isinstance(node, Compute) else []
-    is_one = len(reductions) == 1 and reductions[0].dtype is F32 and _factors(reductions[0])
+    is_one = len(reductions) == 1 and reductions[0].dtype is F32 and factors_of(reductions[0])
     return reductions[0] if is_one else None
 
 
@@ -101,7 +58,7 @@ class _Finder:
 
     def fused(self, node: Compute) -> Compute:
         total = _product_in(node)
-        factors = None if total is None else _factors(total)
+        factors = None if total is None else factors_of(total)
         if total is None or factors is None:
             return node
         for weights, value in (factors, factors[::-1]):

@@ -15,12 +15,13 @@ from tilefit.ir.address import axes_over, only_axes, volume
 from tilefit.ir.dtypes import I32, DType
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.index import at_most
+from tilefit.ir.patterns.accesses import is_constant
+from tilefit.ir.patterns.contraction import contraction
 from tilefit.ir.reduction import MAX, SUM, Reduce, reduce
 from tilefit.ir.scalar import Apply, Const, Scalar, cast, within
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.transforms.levels import NO_ZERO, LevelFinder, Levels, flipped, other_byte
 from tilefit.transforms.outline import Outliner, rewrite_nodes
-from tilefit.transforms.recognize import contraction, is_constant
 from tilefit.transforms.simplify_levels import BYTES, simplified
 from tilefit.transforms.split_axes import split_node
 

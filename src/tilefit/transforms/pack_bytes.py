@@ -13,11 +13,12 @@ from tilefit.ir.address import axes_in, axes_over, axis, only_axes, outermost_fi
 from tilefit.ir.dtypes import I32, DType
 from tilefit.ir.graph import Load
 from tilefit.ir.index import Axis, Index, stride_along
+from tilefit.ir.patterns.accesses import main_address
+from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.reduction import SUM, Reduce
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast, const, within
 from tilefit.ir.term import find, substitute
 from tilefit.transforms.outline import Outliner
-from tilefit.transforms.recognize import Contraction, main_address
 from tilefit.transforms.simplify_levels import simplified, widened_byte
 
 _MANY_CHANNELS = 16

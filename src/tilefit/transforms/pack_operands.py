@@ -21,15 +21,16 @@ from tilefit.ir.address import (
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
+from tilefit.ir.patterns.accesses import main_address, main_load
+from tilefit.ir.patterns.contraction import Contraction, contraction
 from tilefit.ir.reduction import SUM, reduce
+from tilefit.ir.respace import respace
 from tilefit.ir.scalar import Scalar, cast
 from tilefit.ir.term import find, rewrite, substitute
-from tilefit.transforms.axes import respace
 from tilefit.transforms.depth_innermost import GOOD_RUN, with_depth_innermost
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 from tilefit.transforms.pack_bytes import in_groups
 from tilefit.transforms.panels import Panels, stays_narrow
-from tilefit.transforms.recognize import Contraction, contraction, main_address, main_load
 
 
 def pack_operands(

@@ -15,11 +15,11 @@ from tilefit.ir.address import axes_in, axis, only_axes, points
 from tilefit.ir.dtypes import BF16, F16, I32, U8, DType
 from tilefit.ir.graph import Load
 from tilefit.ir.index import Axis, ceildiv
+from tilefit.ir.patterns.accesses import is_constant
 from tilefit.ir.scalar import Dynamic, IndexValue, Scalar, Within, cast, const, within
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.ops.quantization import bit_field
 from tilefit.transforms.outline import Outliner, coarsened
-from tilefit.transforms.recognize import is_constant
 from tilefit.transforms.simplify_levels import simplified
 
 _FEWEST_NARROW_WEIGHTS = 4096

@@ -10,11 +10,11 @@ import numpy as np
 
 from tilefit.ir.dtypes import F32, I8, I32, U8
 from tilefit.ir.graph import Compute, Graph, Load
+from tilefit.ir.patterns.accesses import is_constant
 from tilefit.ir.reduction import SUM, Reduce
 from tilefit.ir.scalar import Apply, Const, Scalar, apply, cast, const
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.reference import semantics
-from tilefit.transforms.recognize import is_constant
 
 BYTES = (I8, U8)
 # From 2**23 to 2**24, an f32 is a whole number, and its bits count along with it.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from tilefit.ir.address import axis, only_axes
 from tilefit.ir.graph import Compute, Graph
 from tilefit.ir.index import Axis, Division, Index, exact_quotient
+from tilefit.ir.respace import respace
 from tilefit.ir.term import Term, find, free, substitute
-from tilefit.transforms.axes import respace
 
 
 def _split(*terms: Term | int) -> tuple[dict[Axis, Index], tuple[Axis, ...]] | None:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from tilefit.ir.address import outermost_first, points, spread, volume
 from tilefit.ir.graph import Compute, Graph
 from tilefit.ir.index import Axis
+from tilefit.ir.patterns.attention import is_attention
+from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.ir.reduction import SUM, reduce
 from tilefit.ir.scalar import within
 from tilefit.ir.term import rewrite, substitute
-from tilefit.transforms.fuse_attention import is_attention
 from tilefit.transforms.outline import Outliner, rewrite_nodes
-from tilefit.transforms.recognize import packed_contraction
 
 _TILE = 64  # smaller tiles would fill the chip too, but load more for each multiply-add
 _STEP = 64  # no plan steps further along the depth

@@ -9,11 +9,13 @@ from typing import NamedTuple
 from tilefit.ir.address import axes_in, axis, contiguous_run, only_axes, outermost_first, points
 from tilefit.ir.graph import Compute, Graph
 from tilefit.ir.index import at_most, ceildiv
+from tilefit.ir.patterns.accesses import main_address
+from tilefit.ir.patterns.contraction import contraction
+from tilefit.ir.patterns.rows import reduces_along_memory, row_axes
 from tilefit.ir.reduction import Reduce, reduce
 from tilefit.ir.scalar import Scalar, within
 from tilefit.ir.term import Term, find, rewrite, substitute
 from tilefit.transforms.outline import Outliner, rewrite_nodes
-from tilefit.transforms.recognize import contraction, main_address, reduces_along_memory, row_axes
 
 _SHORT_RUN = 64
 

@@ -16,7 +16,9 @@ from tilefit.ir.address import spread, volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Register, Write
+from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.reduction import Reduce, softmax_shift
+from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, apply, const, select
 from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, less
@@ -28,10 +30,8 @@ from tilefit.schedule.cpu.register_tile import add_products
 from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
-from tilefit.transforms.fuse_attention import Attention
 
 _SCORE_BYTES = 24 * 1024  # of a block, which stays in the first cache
 _FEWEST_KEYS = 96  # in a block, since each block loads and stores all the sums

@@ -28,6 +28,8 @@ from tilefit.ir.index import (
     stride_along,
 )
 from tilefit.ir.kernel import Buffer, Prefetch, Read, View, Write
+from tilefit.ir.patterns.contraction import Contraction
+from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, Within, const
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
@@ -35,9 +37,7 @@ from tilefit.schedule.cpu.factors import Factors
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products, depth_steps
 from tilefit.schedule.cpu.sweep import Vector, op_cycles, sweep
-from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.schedule.vectorize import Lanes
-from tilefit.transforms.recognize import Contraction
 
 
 @dataclass(frozen=True)

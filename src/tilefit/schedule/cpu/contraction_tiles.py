@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from tilefit.ir.address import volume
 from tilefit.ir.index import ceildiv, estimate
+from tilefit.ir.patterns.sliding import sliding
+from tilefit.ir.rounding import ceil_div, even_part, round_up
 from tilefit.schedule.candidates import PLAIN, Candidate, in_turn
 from tilefit.schedule.cpu import cost, winograd_tiles
 from tilefit.schedule.cpu.contraction import ContractionPlan
@@ -17,9 +19,7 @@ from tilefit.schedule.cpu.plan import CpuCandidate
 from tilefit.schedule.cpu.sweep import op_cycles
 from tilefit.schedule.cpu.winograd import WinogradPlan
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div, even_part, round_up
 from tilefit.targets.cpu import CpuTarget
-from tilefit.transforms.windows import sliding
 
 _MOST_STAGED_DEPTH = 512
 _TIER = "register tiles"

@@ -9,10 +9,10 @@ import math
 from dataclasses import dataclass, replace
 
 from tilefit.ir.address import points, volume
+from tilefit.ir.patterns.contraction import Contraction
+from tilefit.ir.rounding import ceil_div, even_part
 from tilefit.schedule.candidates import Excess, over
-from tilefit.schedule.rounding import ceil_div, even_part
 from tilefit.targets.cpu import CpuTarget
-from tilefit.transforms.recognize import Contraction
 
 HEIGHTS = range(1, 9)  # of a tile, each of whose rows needs an address register
 

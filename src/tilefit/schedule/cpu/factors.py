@@ -9,11 +9,11 @@ from functools import cached_property
 from tilefit.ir.address import axes_in, points
 from tilefit.ir.index import stride_along
 from tilefit.ir.kernel import Read
+from tilefit.ir.patterns.contraction import Contraction, packed_contraction
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.nest import Nest
-from tilefit.transforms.recognize import Contraction, packed_contraction
 
 
 @dataclass(frozen=True)

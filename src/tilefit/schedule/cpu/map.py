@@ -15,6 +15,7 @@ from tilefit.ir.address import axes_in, points, spread, typical_stride, volume
 from tilefit.ir.index import Axis, Index, bounds, ceildiv, estimate, minimum, stride_along
 from tilefit.ir.kernel import Read
 from tilefit.ir.reduction import Reduce
+from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Bound, Checked, Dynamic, Scalar, Within, is_costly, within
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, start_state
@@ -28,7 +29,6 @@ from tilefit.schedule.cpu.sweep import (
     sweep,
 )
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 

@@ -10,6 +10,7 @@ from tilefit.ir.address import contiguous_run, spread, volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Register, Shuffle
+from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.reduction import Reduce, softmax_shift
 from tilefit.ir.scalar import Scalar, apply, const, select, within
 from tilefit.ir.term import Term, rewrite, substitute
@@ -17,7 +18,6 @@ from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.vectorize import Lanes
-from tilefit.transforms.fuse_attention import Attention
 
 _UNROLL = 4
 

@@ -15,6 +15,7 @@ from tilefit.ir.address import delinearize, spread, volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Prefetch, Read, Write
+from tilefit.ir.patterns.sliding import TAPS, Sliding
 from tilefit.ir.scalar import Scalar, apply, const, select, within
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds, less
@@ -22,7 +23,6 @@ from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products
 from tilefit.schedule.cpu.winograd_transforms import Filtering
 from tilefit.schedule.vectorize import Lanes
-from tilefit.transforms.windows import TAPS, Sliding
 
 _LARGE_TILE = 16  # sums; it needs little unrolling, which saves compile time
 _LINE = 16  # elements in a cache line

@@ -10,13 +10,13 @@ from operator import itemgetter
 from tilefit.ir.address import points
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, estimate
+from tilefit.ir.patterns.sliding import TAPS, Sliding
+from tilefit.ir.rounding import ceil_div
 from tilefit.schedule.cpu import cost
 from tilefit.schedule.cpu.winograd import WinogradPlan
 from tilefit.schedule.cpu.winograd_transforms import F2, F4, Filtering
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.cpu import CpuTarget
-from tilefit.transforms.windows import TAPS, Sliding
 
 # Measured cycles for one vector of one product. Most of each is waiting for the outer caches.
 _WEIGHT_CYCLES = 5

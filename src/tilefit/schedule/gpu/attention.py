@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from tilefit.ir.address import spread, volume
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Register
+from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.reduction import Reduce, softmax_shift
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Scalar, apply, within
 from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.gpu.plan import (
@@ -16,8 +18,6 @@ from tilefit.schedule.gpu.plan import (
     Workgroup,
 )
 from tilefit.schedule.gpu.vectors import ThreadLanes
-from tilefit.schedule.rounding import ceil_div
-from tilefit.transforms.fuse_attention import Attention
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from itertools import product
 from tilefit.ir.address import points, spread, volume
 from tilefit.ir.index import Axis, Index, ceildiv
 from tilefit.ir.kernel import Buffer
+from tilefit.ir.patterns.contraction import Contraction, packed_contraction
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import cast
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.gpu.cost import Rounds, launch_cycles, least_cycles, moved_bytes, planned_size
@@ -31,9 +33,7 @@ from tilefit.schedule.gpu.staging import Pipeline, Staging
 from tilefit.schedule.gpu.tiles import Factor
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
-from tilefit.transforms.recognize import Contraction, packed_contraction
 
 _DIRECT_DEPTH = 4
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from tilefit.ir.address import volume
 from tilefit.ir.index import Axis, estimate
+from tilefit.ir.rounding import ceil_div
 from tilefit.schedule.candidates import Excess, over
-from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
 
 MEMORY_LATENCY = 500

@@ -12,7 +12,9 @@ from tilefit.ir.address import volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Register, Write
+from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.reduction import MAX, SUM
+from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, apply, const, select
 from tilefit.schedule.builder import holds
 from tilefit.schedule.gpu.attention import AttentionPlan, rebase
@@ -37,9 +39,7 @@ from tilefit.schedule.gpu.staging import Feed, Pipeline, Staging
 from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Factor, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div, round_up
 from tilefit.targets.gpu import GpuTarget
-from tilefit.transforms.fuse_attention import Attention
 
 _SOFTMAX_OPS = 12  # for each score
 _MOST_SCORES = 32  # of one thread

@@ -9,6 +9,7 @@ from functools import partial
 from tilefit.ir.address import points, spread, typical_stride, volume
 from tilefit.ir.index import Index, ceildiv, estimate
 from tilefit.ir.kernel import Read
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.term import find, substitute
 from tilefit.schedule.builder import holds
 from tilefit.schedule.gpu.cost import LOADS_IN_FLIGHT, Rounds, launch_cycles, moved_bytes
@@ -22,7 +23,6 @@ from tilefit.schedule.gpu.vectors import (
     powers_of_two,
 )
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
 
 

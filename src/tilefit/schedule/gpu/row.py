@@ -9,6 +9,7 @@ from tilefit.ir.address import contiguous_run, points, spread, volume
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer
 from tilefit.ir.reduction import Reduce
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Scalar, within
 from tilefit.ir.term import Term, rewrite, substitute
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
@@ -30,7 +31,6 @@ from tilefit.schedule.gpu.vectors import (
     widest_vector,
 )
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div
 from tilefit.schedule.vectorize import Bounds
 from tilefit.targets.gpu import GpuTarget
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Register
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.workgroup import AwaitCopies, EndCopyGroup, StartCopy
 from tilefit.schedule.builder import holds
@@ -20,7 +21,6 @@ from tilefit.schedule.gpu.cost import (
 from tilefit.schedule.gpu.plan import Workgroup
 from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Factor, Tile
 from tilefit.schedule.gpu.vectors import ThreadLanes
-from tilefit.schedule.rounding import ceil_div
 from tilefit.schedule.vectorize import Bounds
 from tilefit.targets.gpu import GpuTarget
 

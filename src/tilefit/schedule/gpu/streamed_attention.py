@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from tilefit.ir.address import spread, volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import ceildiv, minimum
+from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.reduction import SUM
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import apply, const, within
 from tilefit.ir.term import substitute
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
@@ -20,9 +22,7 @@ from tilefit.schedule.gpu.plan import BASE_REGISTERS, Workgroup, most_threads, u
 from tilefit.schedule.gpu.reducing import Teams
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
-from tilefit.transforms.fuse_attention import Attention
 
 _VECTOR = 4
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilefit.ir.address import axes_in, contiguous_run, points, spread, volume
 from tilefit.ir.index import Axis, Index, ceildiv
 from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Apply, Scalar, Within, cast
 from tilefit.ir.term import rewrite, substitute, walk
 from tilefit.schedule.gpu.cost import BARRIER_LATENCY, Rounds, launch_cycles, moved_bytes
@@ -15,7 +16,6 @@ from tilefit.schedule.gpu.plan import GpuPlan, Tier, Workgroup, most_threads
 from tilefit.schedule.gpu.reducing import word_type
 from tilefit.schedule.gpu.vectors import main_read
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.rounding import ceil_div
 from tilefit.targets.gpu import GpuTarget
 
 _SHORTEST_RUN = 8

@@ -8,11 +8,11 @@ from functools import partial
 from tilefit.ir.address import spread, volume
 from tilefit.ir.index import Axis, Index, exact_quotient, stride_along
 from tilefit.ir.kernel import Read, Shuffle, Stack, Write
+from tilefit.ir.patterns.accesses import main_access
 from tilefit.ir.scalar import Apply, Bound, IndexValue, Scalar, Within
 from tilefit.ir.term import find, free, substitute
 from tilefit.schedule.builder import holds
 from tilefit.schedule.vectorize import Bounds, Lanes, Lowering
-from tilefit.transforms.recognize import main_access
 
 WIDEST_BYTES = 16
 _MOST_LANES = 8

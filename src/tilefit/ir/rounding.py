@@ -1,4 +1,4 @@
-"""Rounding of plain numbers. `ir.index.ceildiv` is for indices, which may hold symbols."""
+"""Rounding of plain numbers. `index.ceildiv` is for indices, which may hold symbols."""
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

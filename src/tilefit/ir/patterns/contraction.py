@@ -1,23 +1,21 @@
-"""Tells contractions and row reductions by their structure, whichever ops they came from."""
+"""Tells contractions: sums of products in which each factor is used again."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
+from tilefit.ir.address import axes_in, outermost_first, points
 from tilefit.ir.dtypes import BOOL
-from tilefit.ir.graph import Compute, Load
-from tilefit.ir.index import Axis, Index
+from tilefit.ir.graph import Compute
+from tilefit.ir.index import Axis
+from tilefit.ir.patterns.accesses import is_constant, main_load
 from tilefit.ir.reduction import SUM, Reduce
 from tilefit.ir.scalar import Apply, Scalar, Within, const
 from tilefit.ir.term import find
 
-_Access = TypeVar("_Access", bound=Scalar)
 _FEWEST_GROUP_COLUMNS = 4
-_SHORTEST_ROW = 8
 _GROUPS = ((2,), (4,))
 _PANEL_WIDTHS = range(4, 257, 4)
 
@@ -53,10 +51,6 @@ def packed_contraction(body: Scalar, axes: Sequence[Axis]) -> Contraction:
     assert isinstance(total.values[0], Apply)
     lhs, rhs = total.values[0].operands
     return Contraction.of(total, lhs, rhs, axes)
-
-
-def is_constant(value: Scalar) -> bool:
-    return all(access.tensor.data is not None for access in find(Load, value))
 
 
 def lies_in_panels(factor: Scalar, other: Scalar, depth: Sequence[Axis]) -> bool:
@@ -102,36 +96,3 @@ def contraction(node: Compute) -> Contraction | None:
     found = Contraction.of(total, *((rhs, lhs) if swap else (lhs, rhs)), axes)
     enough_columns = points(found.columns) >= (_FEWEST_GROUP_COLUMNS if found.batch else 2)
     return found if enough_columns and (found.rows or any(is_free)) else None
-
-
-def main_access(accesses: Iterable[_Access]) -> _Access | None:
-    """The first of those that move the most data, which decides the best order to walk in."""
-    return max(accesses, key=lambda access: points(axes_in(access)), default=None)
-
-
-def main_load(value: Scalar) -> Load | None:
-    """Among equals, constants come last."""
-    return main_access(sorted(find(Load, value), key=lambda load: load.tensor.data is not None))
-
-
-def main_address(value: Scalar) -> Index:
-    access = main_load(value)
-    return 0 if access is None else access.address
-
-
-def row_axes(node: Compute) -> tuple[Axis, ...]:
-    """The axes that the node's reductions depend on."""
-    reductions = find(Reduce, node.body)
-    return tuple(axis for axis in node.axes if any(axis in each.free for each in reductions))
-
-
-def reduces_along_memory(node: Compute) -> bool:
-    """Whether vectors are best laid along the reductions, and not across them."""
-    reductions = find(Reduce, node.body)
-    if not reductions or any(total.reducer.in_order for total in reductions):
-        return False
-    address, rows = main_address(reductions[0]), row_axes(node)
-    if points(contiguous_run(address, rows)) >= _SHORTEST_ROW:
-        return False
-    run = contiguous_run(address, reductions[0].axes)
-    return points(run) >= _SHORTEST_ROW or (bool(run) and (rows != node.axes or not rows))

@@ -7,9 +7,9 @@ from itertools import product
 
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index
+from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.scalar import Dynamic, Scalar, within
 from tilefit.ir.term import find, substitute
-from tilefit.transforms.recognize import Contraction
 
 TAPS = 3
 _FEWEST_CHANNELS = 16
