@@ -125,7 +125,8 @@ def convolve_transposed(
                 offset = phase + back * window.stride
                 bounds += [(offset // window.dilation, window.size), (offset % window.dilation, 1)]
             weight = weights[channel, mod(output, outputs), *(tap for tap, _ in bounds[::2])]
-            value = within(zip(steps, x.shape[2:], strict=True), x[batch, channel, *steps], 0)
+            inside = [*zip(steps, x.shape[2:], strict=True), *bounds]
+            value = within(inside, x[batch, channel, *steps], 0)
             return value * within(bounds, weight, 0)
 
         return over(SUM, (inputs, *(ceildiv(w.span, w.stride) for w in windows)), term)

@@ -16,6 +16,11 @@ def _divide(x: Array, y: Array) -> Any:
     return x / y if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y
 
 
+def _power(x: Array, y: Array) -> Any:
+    """NumPy takes a lone exponent of 0.5 for `sqrt`, which differs at -0 and -inf."""
+    return np.power(np.where((y == 0.5) & ((x == 0) | np.isinf(x)), abs(x), x), y)
+
+
 def _erf(x: Array) -> Any:
     return np.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape)
 
@@ -66,7 +71,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "sin": np.sin,
     "cos": np.cos,
-    "pow": np.power,
+    "pow": _power,
     "select": np.where,
 }
 

@@ -168,11 +168,21 @@ class Lowering:
                 return self.lane_by_lane(scalar)
             case Checked(value, extent, message):
                 position = self.builder.let("position", self.value(value))
-                inside = cast(position, U64) < cast(index_value(extent), U64)
-                fault = Fault(message)
-                self.builder.branch(~inside & self._any_lane(), lambda: self.builder.add(fault))
-                return select(inside, position, 0)
+                if position.lanes == 1:
+                    return self._checked(position, extent, message)
+                # It comes from a reduction, whose result is a vector already.
+                singles = (
+                    self.single_lane(n)._checked(Shuffle(position, (n,)), extent, message)
+                    for n in range(self.count)
+                )
+                return Stack(tuple(singles))
         return scalar
+
+    def _checked(self, position: Scalar, extent: Index, message: str) -> Scalar:
+        inside = cast(position, U64) < cast(index_value(extent), U64)
+        is_wanted = _FALSE if self.bounds is None else self._any_lane()
+        self.builder.branch(~inside & is_wanted, lambda: self.builder.add(Fault(message)))
+        return select(inside, position, 0)
 
     def _maybe_broadcast(self, read: Read, stride: Index) -> Scalar:
         """A dynamic extent that turns out to be 1 makes the stride 0."""

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgpack
 from elftools.elf.elffile import ELFFile
 
-from tilefit.backends.amdgpu.dialect import AmdEmitter
+from tilefit.backends.amdgpu.dialect import AmdEmitter, wave_size
 from tilefit.backends.amdgpu.link import link
 from tilefit.backends.binary import Binary, Dump
 from tilefit.backends.llvm import workers
@@ -30,7 +30,7 @@ def assemble(
     module: str, target: GpuTarget, form: Literal["object", "assembly"] = "object"
 ) -> Future[bytes]:
     # With registers of 16 bits, LLVM spends two moves where one byte permutation does.
-    features = f"+wavefrontsize{target.subgroup},-real-true16"
+    features = f"+wavefrontsize{wave_size(target)},-real-true16"
     return workers.assemble("amdgcn-amd-amdhsa", target.chip, module, features, form)
 
 

@@ -6,6 +6,7 @@ from tilefit.backends.amdgpu.memory import AmdMemory
 from tilefit.backends.llvm.text import Value, integer, literal
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.workgroup import MatrixProduct
+from tilefit.targets.gpu import GpuTarget
 
 # By an instruction's name and how many elements a thread holds: its intrinsic, and their type.
 _PRODUCTS = {
@@ -34,6 +35,11 @@ _UNUSED_INPUTS = (
 # flip, these patterns are: rotate by 8, mirror each half, and two swaps within each four.
 _ROW, _ROW_PATTERNS = 16, {8: 0x128, 7: 0x141, 2: 0x4E, 1: 0xB1}
 _ORDINARY_REGISTERS = 256  # some chips have as many again, which only matrix instructions can use
+
+
+def wave_size(target: GpuTarget) -> int:
+    """The chip's own. A limit on subgroups only keeps kernels from relying on all of it."""
+    return 64 if target.chip.startswith("gfx9") else 32
 
 
 class AmdEmitter(AmdMemory):
@@ -73,7 +79,7 @@ class AmdEmitter(AmdMemory):
     def exchange(self, word: Value, bits: int) -> Value:
         function = self.function
         if bits >= _ROW:  # by the crossbar of shared memory
-            lane = self.index(self.thread % self.target.subgroup)
+            lane = self.index(self.thread % wave_size(self.target))
             lane = lane if lane.type == "i32" else function.convert("trunc", lane, "i32")
             other = function.binary("xor", lane, integer(bits, 32))
             address = function.binary("shl", other, integer(2, 32))

@@ -46,9 +46,12 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
         scope.values.update(constants)
         scope.values.update({x.name: convert(inputs[x.name], x.dtype) for x in declared})
         scope.run(graph.node)
-        outputs = {value.name: _output(value.name, scope) for value in graph.output}
-        if len(outputs) < len(graph.output):
-            fail("an output is listed twice")
+        outputs: dict[str, Tensor] = {}
+        for value in graph.output:
+            name = value.name
+            while name in outputs:  # it is listed twice
+                name += "'"
+            outputs[name] = _output(value.name, scope)
         return demoted(outputs, options)
 
     # Later ops may show which side of a broadcast has the result's extent. A reading that knows

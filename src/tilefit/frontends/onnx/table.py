@@ -73,7 +73,9 @@ class Node:
         return [self[position] for position in range(len(self.inputs))]
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self.attributes.get(name, default)
+        """A float attribute has 32 bits, and so has its default."""
+        exact = float(np.float32(default)) if isinstance(default, float) else default
+        return self.attributes.get(name, exact)
 
     def array(self, position: int, name: str) -> Array:
         array = self.known.array(self[position])

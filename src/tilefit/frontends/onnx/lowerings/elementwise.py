@@ -41,7 +41,7 @@ _FORMULAS: dict[str, Callable[..., Scalar]] = {
     "Reciprocal": lambda x: 1 / x,
     "Relu": lambda x: apply("max", x, 0),
     "Sigmoid": ops.sigmoid,
-    "Sign": ops.sign,
+    "Sign": lambda x: select(apply("eq", x, 0), 0, ops.sign(x)),
     "Sinh": ops.hyperbolic_sine,
     "Softplus": ops.softplus,
     "Softsign": lambda x: x / (1 + abs(x)),
