@@ -21,6 +21,7 @@ from tilefit.reference.interpreter import run_unit
 from tilefit.runtime import host
 from tilefit.targets.cpu import TARGETS
 
+_LIBC = ctypes.CDLL(None)
 HOST = host.best_target()
 # Every target's schedules run here. Where the CPU lacks its vectors, LLVM splits them.
 ALL_SCHEDULE_TARGETS = [
@@ -42,6 +43,16 @@ class Net:
         self.opset = opset
         self.rng = np.random.default_rng(seed)
         self.nodes, self.inputs, self.constants = [], [], []
+        self.retired = 0
+
+    @property
+    def node_count(self):
+        return len(self.nodes) + self.retired
+
+    def retire(self, start):
+        """Takes out the nodes from `start` on, for a subgraph. Their names are not used again."""
+        self.retired += len(self.nodes) - start
+        del self.nodes[start:]
 
     def input(self, name, shape, dtype=np.float32):
         code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -68,9 +79,9 @@ class Net:
     def __getattr__(self, op):
         def add(*inputs, outputs=1, **attributes):
             names = [x if isinstance(x, str) else self.constant(x) for x in inputs]
-            results = [f"t{len(self.nodes)}_{n}" for n in range(outputs)]
+            results = [f"t{self.node_count}_{n}" for n in range(outputs)]
             self.nodes.append(
-                helper.make_node(op, names, results, f"n{len(self.nodes)}", **attributes)
+                helper.make_node(op, names, results, f"n{self.node_count}", **attributes)
             )
             return results[0] if outputs == 1 else results
 
@@ -140,14 +151,18 @@ def kernels(module):
     return [kernel for kernel in module._contents.header.kernels if kernel.launches]
 
 
+def forbid(address):
+    """Makes a page unreadable."""
+    assert _LIBC.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+
+
 def fenced(array, at_end=True):
     """A copy against an unreadable page, so that a stray access ends the test run."""
     page = mmap.PAGESIZE
     size = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for offset in (0, page + size):
-        address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        forbid(memory.ctypes.data + offset)
     copy = np.ndarray(array.shape, array.dtype, memory, page + (size - array.nbytes) * at_end)
     copy[...] = array
     return copy

@@ -1,15 +1,69 @@
-"""Random graphs against ONNX Runtime. TILEFIT_SEEDS=0:5000 runs more of them."""
+"""A sample of the random graphs of docs/testing.md. TILEFIT_SEEDS=0:5000 runs more of them."""
 
 import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
-from random_graphs import RandomGraph
-from support import SCHEDULE_TARGETS, check
+from random_graphs.trial import BACKENDS, Trial, check
 
-SEEDS = range(*map(int, os.environ.get("TILEFIT_SEEDS", "0:200").split(":")))
+from tilefit.ir.scalar import Apply, select
+from tilefit.reference import semantics
+from tilefit.schedule import vectorize
+
+SEEDS = range(*map(int, os.environ.get("TILEFIT_SEEDS", "0:150").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_graph(seed):
-    graph, target = RandomGraph(seed), SCHEDULE_TARGETS[seed % len(SCHEDULE_TARGETS)]
-    check(graph.net, *graph.outputs, sizes=graph.calls(), target=target, tolerance=1e-4)
+def test_random_graph(seed, request):
+    if BACKENDS[seed % len(BACKENDS)] == "cuda":
+        request.getfixturevalue("fake_cuda")
+    check(seed)
+
+
+def _check_those_with(op):
+    for seed in range(0, 2000, len(BACKENDS)):
+        trial = Trial(seed)
+        if any(node.op_type == op for node in trial.graph.net.nodes):
+            trial.run()
+
+
+FAULTS = {
+    "Max": ("max", lambda x, y: select(x > y, x, y)),  # drops a NaN
+    "Sub": ("sub", lambda x, y: Apply("sub", (x, y * 1.0002), x.dtype)),
+}
+
+
+@pytest.mark.parametrize("op", FAULTS)
+def test_a_fault_in_the_kernels_is_found(op, monkeypatch):
+    monkeypatch.setitem(vectorize._EXPANSIONS, *FAULTS[op])
+    with pytest.raises(AssertionError, match="cpu against the interpreter"):
+        _check_those_with(op)
+
+
+def test_a_fault_that_the_interpreter_shares_is_found(monkeypatch):
+    monkeypatch.setitem(semantics.FUNCTIONS, "abs", np.positive)
+    with pytest.raises(AssertionError, match="the oracle against the interpreter"):
+        _check_those_with("Abs")
+
+
+_ONE_LANE_TOO_MANY = """
+from contextlib import suppress
+from random_graphs.trial import check
+from tilefit.schedule import vectorize
+
+below = vectorize.LanesBelow
+vectorize.LanesBelow = lambda limit, count: below(limit + 1, count)
+for seed in range(0, 500, 5):
+    with suppress(AssertionError):
+        check(seed)
+"""
+
+
+def test_a_stray_access_ends_the_process():
+    command = [sys.executable, "-c", _ONE_LANE_TOO_MANY]
+    ended = subprocess.run(command, cwd=Path(__file__).parent, check=False)
+    assert ended.returncode == -signal.SIGSEGV
