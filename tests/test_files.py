@@ -147,6 +147,8 @@ def test_mlir_however_it_was_saved(save):
         ("\ufeff" + MLIR, 5),
         (MLIR.replace("\n", "\r"), 5),
         (MLIR.replace("  ", "\xa0 "), 5),
+        (MLIR.replace("func.func", "\x1b[1;32mfunc.func\x1b[0m"), 5),
+        (MLIR.replace("Adds", "Ad\0ds"), 5),
         ("// one file\n\ufeff" + MLIR, 6),
         (f"```mlir\n{MLIR}```", 6),
         (f"```\n{MLIR}", 6),

@@ -20,7 +20,7 @@ _WIDE = {
 }
 _MARKS = re.compile(rb"(?:\xef\xbb\xbf)*")
 _LONE_RETURN = re.compile(rb"\r[^\n]")
-_CONTROL = re.compile(rb"[\0-\x08]")
+_CONTROL = re.compile(rb"[\1-\x08]|\A.{0,3}\0")
 _PIECE = 1 << 18
 _LARGEST_TEXT = 256 << 20
 

@@ -21,6 +21,7 @@ _BLOCK = re.compile(
 # Text that was copied from a web page, or joined from files with marks, has these between tokens.
 _ODD_SPACE = re.compile(b"|".join(c.encode() for c in "\xa0\u200b\u202f\ufeff"))
 _STRING_OR_ODD_SPACE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+")|' + _ODD_SPACE.pattern)
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")  # in a terminal's log
 _MOST_PROSE = 1 << 16
 _LONGEST_COUNTED = 1000  # further along a line, a column is in bytes
 _BEFORE, _AFTER = 40, 60  # how much of a line is shown around a column
@@ -41,6 +42,8 @@ def as_mlir(content: memoryview, name: str = "<text>") -> memoryview | None:
     if not is_text(content):
         return None
     text = as_utf8(content)
+    if _COLOUR.search(text, 0, _MOST_PROSE):
+        text = memoryview(_COLOUR.sub(b"", text))
     if any(not piece.isascii() and _ODD_SPACE.search(piece) for piece in pieces(text)):
         text = memoryview(_STRING_OR_ODD_SPACE.sub(lambda match: match[1] or b" ", text))
     if _FENCE.search(text, 0, _MOST_PROSE):
