@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from arm_harness import run_on_arm
 from random_graphs import RandomGraph
-from support import assert_close, onnx_runtime, tool
+from support import Net, assert_close, onnx_runtime, tool
 from test_dynamic_shapes import encoder
 from test_schedules import mixed_model
 
@@ -102,3 +102,11 @@ def test_a_fault_in_llvm_ends_only_its_worker():
         with pytest.raises(InternalError, match="LLVM stopped"):
             assemble("this is no IR", target).result()
     assert function_with_stack(64, target).frames["f"] >= 64
+
+
+def test_a_relative_of_a_listed_chip_compiles_without_the_device():
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", (20, 32)), net.weights(32, 24)))
+    module, inputs = tilefit.compile(model, "rocm:gfx1151"), net.feed()
+    assert all(b"amdhsa--gfx1151" in code for code in module._contents.objects.values())
+    assert_close([tilefit.load(module, "simulator")(*inputs)], onnx_runtime(model, inputs))

@@ -60,7 +60,7 @@ class Chooser(Generic[AnyPlan]):
         rest = chain([chosen], own, (each for each in self._ranked if not each.excess))
         others = list(islice(distinct(rest), 1, 1 + _RUNNERS_UP))
         reason: Reason = "tuned" if self.is_tuned else "only" if not others else "tier"
-        if reason == "tier" and others[0].tier == chosen.tier:
+        if reason == "tier" and others[0].tier == chosen.tier and chosen.cycles is not None:
             reason = "cycles"
         return {
             "reason": reason,
@@ -98,7 +98,6 @@ def _over(excess: Excess, chip: Target) -> Over:
         # What no flag moves is the chip's own limit.
         own = limit if isinstance(chip, CpuTarget) else chip.limits.get(budget, limit)
     beyond = own if own is not None and need > own else None
-    # Vulkan drivers for one chip differ in these, so a user may know of more.
-    may_be_more = chip.name.startswith("vulkan") and budget in ("shared", "threads")
+    may_be_more = not isinstance(chip, CpuTarget) and chip.may_have_more(budget)
     admits = flag if beyond is None or may_be_more else None
     return {"budget": budget, "need": need, "limit": limit, "chip": beyond, "flag": admits}

@@ -11,13 +11,12 @@ from typing import Any
 
 from tilefit.errors import Error, quote
 from tilefit.runtime import host, system
-from tilefit.runtime.devices import open_device
+from tilefit.runtime.devices import GPU_BACKENDS, open_device
 from tilefit.targets import Target, cpu, gpu
 from tilefit.targets.gpu import GpuTarget
 from tilefit.targets.matrix import AMPERE, TF32
 
-_LOCAL_GPUS = ("cuda", "rocm", "vulkan")
-_NAMES = ("cpu", *cpu.TARGETS, *_LOCAL_GPUS, *gpu.TARGETS)
+_NAMES = ("cpu", *cpu.TARGETS, *GPU_BACKENDS, *gpu.WITH_RELATIVES)
 _TF32 = "+tf32"
 # Below these, not even the plainest kernel can be made.
 _LEAST = {"shared": 0, "stack": 0, "threads": 1, "registers": 32, "subgroup": 1, "binding": 256}
@@ -39,7 +38,7 @@ def _named_target(name: str) -> Target:
         if not isinstance(target, GpuTarget) or target.matrices != AMPERE:
             raise Error(f"{target.name} has no TF32; CUDA targets have it from sm_80 on")
         return replace(target, matrices=(*AMPERE, TF32))
-    if re.fullmatch(rf"({'|'.join(_LOCAL_GPUS)})(:[0-9]+)?", str(name)):
+    if re.fullmatch(rf"({'|'.join(GPU_BACKENDS)})(:[0-9]+)?", str(name)):
         return open_device(name).target
     if name not in _NAMES:
         close = difflib.get_close_matches(str(name), _NAMES, n=1)
@@ -47,7 +46,7 @@ def _named_target(name: str) -> Target:
         raise Error(f"unknown target {quote(name)}; {hint}")
     if name == "cpu":
         return host.with_own_caches(host.best_target())
-    return cpu.TARGETS.get(name) or gpu.TARGETS[name]
+    return cpu.TARGETS.get(name) or gpu.WITH_RELATIVES[name]
 
 
 def resolve_target(name: str, limits: Mapping[str, int], precise: bool = False) -> Target:
@@ -72,8 +71,7 @@ def _limited(target: GpuTarget, counts: dict[str, int]) -> GpuTarget:
         own = target.limits[key]
         if own is None:
             continue
-        # Vulkan drivers for one chip differ in these, so a user may know of more.
-        if target.backend != "vulkan" or key not in ("shared", "binding", "threads"):
+        if not target.may_have_more(key):
             count = min(count, own)
         if key == "subgroup" and count < own:
             count, target = 1 << count.bit_length() - 1, replace(target, matrices=())

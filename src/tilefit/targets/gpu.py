@@ -62,6 +62,10 @@ class GpuTarget:
         simds = 2 if self.backend == "rocm" and self.subgroup == 32 else 4
         return self.machine.registers // (simds * self.subgroup * waves) // 8 * 8
 
+    def may_have_more(self, limit: str) -> bool:
+        """Vulkan drivers for one chip differ in these, so a user may know better than its row."""
+        return self.backend == "vulkan" and limit in ("shared", "threads", "binding")
+
     @property
     def limits(self) -> dict[str, int | None]:
         """Under the names that `--limit` takes."""
