@@ -5,12 +5,14 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, DType
 from tilefit.ir.index import Axis, Index, Symbol
 from tilefit.ir.matrix import MatrixInstruction
+from tilefit.ir.rounding import round_up
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, find, walk
 from tilefit.ir.workgroup import AwaitCopies, Barrier, EndCopyGroup, StartCopy, WriteMatrix
@@ -28,7 +30,7 @@ class Buffer:
     @property
     def bytes(self) -> int:
         assert self.size is not None
-        return -(-self.size * self.dtype.size // 64) * 64
+        return round_up(self.size * self.dtype.size, 64)
 
     def at(self, address: Index) -> Read:
         return Read(self, address, 1, None)
@@ -292,6 +294,12 @@ class Kernel:
     @property
     def scratch_bytes(self) -> int:
         return sum(buffer.bytes for buffer in self.scratch)
+
+    @property
+    def scratch_offsets(self) -> dict[Buffer, int]:
+        """In bytes, where the buffers share one block."""
+        starts = accumulate((buffer.bytes for buffer in self.scratch), initial=0)
+        return dict(zip(self.scratch, starts, strict=False))
 
     @cached_property
     def symbols(self) -> list[Symbol]:

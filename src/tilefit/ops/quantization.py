@@ -8,9 +8,9 @@ from tilefit.ir.dtypes import F32, I32, U8, DType
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.reduction import MAX, MIN
-from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, index_value, select
+from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
 from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require_equal
-from tilefit.ops.elementwise import broadcast_to, clip, elementwise, full
+from tilefit.ops.elementwise import broadcast_to, clip, elementwise, full, number
 from tilefit.ops.movement import reshape
 from tilefit.ops.reductions import reduce
 from tilefit.ops.shapes import require_shape
@@ -104,11 +104,9 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return quantize(x, scale, zero, U8), scale, zero
 
 
-def bit_field(octet: Scalar, number: Index, width: int) -> Scalar:
+def bit_field(octet: Scalar, field: Index, width: int) -> Scalar:
     """A byte's field of `width` bits, counted from the lowest, as an i32."""
-    shift = number * width
-    count = const(shift, I32) if isinstance(shift, int) else cast(index_value(shift), I32)
-    return cast(octet, I32) >> count & (1 << width) - 1
+    return cast(octet, I32) >> number(field * width, I32) & (1 << width) - 1
 
 
 def unpack_fields(x: Tensor, width: int, count: Index) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ops.loops import for_each
-from tilefit.ops.movement import concatenate, unsqueeze
+from tilefit.ops.movement import stack
 
 _MOST_UNROLLED = 4
 
@@ -22,5 +22,5 @@ def recur(
     for number in range(1, count):
         rounds.append(step(number, *rounds[-1][:carried]))
     outputs = zip(*(each[carried:] for each in rounds), strict=True)
-    stacks = (concatenate([unsqueeze(x, [0]) for x in each], 0) for each in outputs)
+    stacks = (stack(each, 0) for each in outputs)
     return [*rounds[-1][:carried], *stacks]

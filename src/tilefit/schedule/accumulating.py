@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from tilefit.ir.kernel import Register, Shuffle
 from tilefit.ir.reduction import SUM, Reduce, State
-from tilefit.ir.scalar import Apply, apply
+from tilefit.ir.scalar import Apply, Scalar, apply
+from tilefit.ir.term import rewrite
 from tilefit.schedule.builder import KernelBuilder
 from tilefit.schedule.vectorize import Lanes
 
@@ -36,3 +37,8 @@ def across_lanes(builder: KernelBuilder, total: Reduce, state: Sequence[Register
         )
         state = [builder.let("acc", value) for value in total.reducer.combine(low, high)]
     return tuple(state)
+
+
+def with_state(body: Scalar, state: Sequence[Scalar]) -> Scalar:
+    """A body whose outermost reductions are all parts of one, in terms of that one's state."""
+    return rewrite(body, lambda term: state[term.pick] if isinstance(term, Reduce) else None)

@@ -13,6 +13,7 @@ from functools import partial
 from tilefit.ir.dtypes import F32, F64, I32, I64, NARROW, DType
 from tilefit.ir.narrow_floats import from_bits, to_bits
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
+from tilefit.ops.elementwise import clip
 
 _INTEGER = {F32: I32, F64: I64}
 _FRACTION_BITS = {F32: 23, F64: 52}
@@ -54,10 +55,6 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     for coefficient in reversed(coefficients[:-1]):
         result = _fma(result, x, coefficient)
     return result
-
-
-def _clamp(x: Scalar, low: float, high: float) -> Scalar:
-    return apply("min", apply("max", x, low), high)
 
 
 def _with_sign(magnitude: Scalar, sign: Scalar) -> Scalar:
@@ -126,9 +123,9 @@ def log(x: Scalar) -> Scalar:
 
 
 def _saturating_ratio(x: Scalar, limit: float, fit: tuple[list[float], list[float]]) -> Scalar:
-    x = _clamp(x, -limit, limit)
+    x = clip(x, -limit, limit)
     ratio = x * polynomial(x * x, fit[0]) / polynomial(x * x, fit[1])
-    return select(abs(x) >= limit, _with_sign(const(1, F32), x), _clamp(ratio, -1, 1))
+    return select(abs(x) >= limit, _with_sign(const(1, F32), x), clip(ratio, -1, 1))
 
 
 def tanh(x: Scalar) -> Scalar:
@@ -157,7 +154,7 @@ def _sine(x: Scalar, quarter_turns: int) -> Scalar:
     for part in _HALF_PI:
         rest = _fma(count, -part, rest)
     # Far beyond the exact range, keep the result a number from -1 to 1. Infinity gives NaN.
-    rest = cast(_clamp(rest, -1, 1), x.dtype)
+    rest = cast(clip(rest, -1, 1), x.dtype)
     quadrant = cast(quadrant, _INTEGER[x.dtype]) + quarter_turns
     odd, even = ([(-1) ** n / math.factorial(2 * n + k) for n in range(terms)] for k in (1, 0))
     sine, cosine = rest * polynomial(rest * rest, odd), polynomial(rest * rest, even)

@@ -11,6 +11,8 @@ from tilefit.targets.cpu import DEFAULT_STACK_LIMIT, KIB
 
 MIB = 1024 * KIB
 BUFFER_ALIGNMENT = 256  # the most that a Vulkan device may ask of a binding's offset
+# On CUDA and ROCm, more groups than this take several rows. HIP counts a row's threads in 32 bits.
+GRID_WIDTH = 1 << 20
 
 Feature = Literal[
     "i64",

@@ -10,6 +10,7 @@ from tilefit.ir.index import Axis
 from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.ir.reduction import SUM, reduce
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import within
 from tilefit.ir.term import rewrite, substitute
 from tilefit.transforms.outline import Outliner, rewrite_nodes
@@ -27,15 +28,15 @@ def split_depth(graph: Graph, units: int) -> Graph:
             return node
         found = packed_contraction(node.body, node.axes)
         depth, down, across = volume(found.total.axes), points(found.rows), points(found.columns)
-        tiles = points(found.batch) * -(-down // _TILE) * -(-across // _TILE)
+        tiles = points(found.batch) * ceil_div(down, _TILE) * ceil_div(across, _TILE)
         if not isinstance(depth, int) or not tiles:
             return node
         count = min(units // tiles, depth // _SHORTEST_PART)
         if count < 2:
             return node
         exact = (n for n in range(count, count // 2, -1) if depth % (n * _STEP) == 0)
-        length = -(-depth // (next(exact, count) * _STEP)) * _STEP
-        part, step = Axis("part", -(-depth // length)), Axis("step", length)
+        length = ceil_div(depth, next(exact, count) * _STEP) * _STEP
+        part, step = Axis("part", ceil_div(depth, length)), Axis("step", length)
         position = part * length + step
         at = spread(position, found.total.axes)
         lhs, rhs = (

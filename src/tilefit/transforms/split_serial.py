@@ -12,6 +12,7 @@ from tilefit.ir.address import axes_over
 from tilefit.ir.dtypes import I32, I64, DType
 from tilefit.ir.graph import Graph, Node, Tensor, plain_compute
 from tilefit.ir.index import Index, estimate
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Apply, Scalar, apply, cast, dynamic, index_value, select, within
 from tilefit.ir.serial import Argument, Scan, Sort
 
@@ -61,7 +62,7 @@ class _Splitter:
         """Blocks are scanned side by side, then their totals, which later blocks take in."""
         (source,), axis = node.operands, node.axis
         dtype, length = source.dtype, source.shape[axis]
-        blocks = -(-estimate(length) // _BLOCK)
+        blocks = ceil_div(estimate(length), _BLOCK)
 
         def at(indices: Sequence[Index], *middle: Index, count: int = 1) -> tuple[Index, ...]:
             return (*indices[:axis], *middle, *indices[axis + count :])
@@ -89,7 +90,7 @@ class _Splitter:
         """Blocks are sorted side by side, then merged in pairs. No run keeps more than k."""
         (source,), wanted = node.operands, estimate(node.result.shape[-1])
         *lines, length = source.shape
-        runs = 1 << (-(-estimate(length) // _BLOCK) - 1).bit_length()
+        runs = 1 << (ceil_div(estimate(length), _BLOCK) - 1).bit_length()
 
         def padded(*at: Index) -> Scalar:
             position = at[-2] * _BLOCK + at[-1]

@@ -31,11 +31,10 @@ class _Emitter(CpuValues):
     def __init__(self, kernel: k.Kernel, target: CpuTarget) -> None:
         super().__init__(kernel, target)
         self.words = {x: n for n, x in enumerate((*kernel.parameters, *kernel.symbols), 1)}
-        self.pointers: dict[k.Buffer, Value] = {}
-        offset = 0
-        for buffer in kernel.scratch:
-            self.pointers[buffer] = self.function.offset(_SCRATCH, "i8", integer(offset))
-            offset += buffer.bytes
+        self.pointers = {
+            buffer: self.function.offset(_SCRATCH, "i8", integer(offset))
+            for buffer, offset in kernel.scratch_offsets.items()
+        }
 
     def argument(self, of: k.Buffer | Symbol, type_: str) -> Value:
         word = f"getelementptr i64, {_ARGUMENTS}, i64 {self.words[of]}"

@@ -11,6 +11,7 @@ from tilefit.backends.llvm.text import Value, integer, type_of
 from tilefit.errors import InternalError
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import F16, F32
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.workgroup import AwaitCopies, EndCopyGroup, MatrixProduct, ReadMatrix, StartCopy
 
 DYNAMIC_SHARED = "// bytes of dynamic shared memory:"
@@ -27,7 +28,7 @@ class PtxEmitter(GpuEmitter):
 
     def attributes(self) -> str:
         # A stated limit replaces the one that ptxas would derive from the size of the block.
-        warps_per_quarter = -(-self.kernel.threads // 128)
+        warps_per_quarter = ceil_div(self.kernel.threads, 128)
         most = min(self.target.register_limit, _REGISTERS_PER_LANE // warps_per_quarter // 8 * 8)
         return f'"nvvm.reqntid"="{self.kernel.threads},1,1" "nvvm.maxnreg"="{most}"'
 

@@ -29,7 +29,7 @@ def _store(function: Function, pointer: Id, size: int, operands: Sequence[Id]) -
     return []
 
 
-def _replace_bits(function: Function, pointer: Id, size: int, operands: Sequence[Id]) -> list[Id]:
+def _replace_bits(function: Function, pointer: Id, _: int, operands: Sequence[Id]) -> list[Id]:
     mask, bits = operands
     common = function.module.word, pointer, *_atomic_operands(function.module)
     function.emit(Op.AtomicAnd, *common, function.apply(Op.Not, mask))

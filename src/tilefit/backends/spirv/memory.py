@@ -11,6 +11,7 @@ from tilefit.backends.spirv.packing import pack, unpack
 from tilefit.backends.spirv.values import Lanes, Values
 from tilefit.errors import InternalError
 from tilefit.ir.kernel import Buffer, Kernel, Read
+from tilefit.ir.rounding import ceil_div
 from tilefit.ir.term import Term
 from tilefit.targets.gpu import GpuTarget
 
@@ -49,7 +50,7 @@ class Memory:
 
     def _declare(self, buffer: Buffer, unit: int) -> Id:
         assert buffer.size is not None
-        module, count = self.module, max(-(-buffer.size * buffer.dtype.size // unit), 1)
+        module, count = self.module, max(ceil_div(buffer.size * buffer.dtype.size, unit), 1)
         type_ = module.type(Op.TypeArray, module.unit(unit), module.number(count))
         return module.variable(Storage.Workgroup, type_, buffer.name)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from tilefit.backends.binary import Binary
 from tilefit.backends.spirv.codes import HEADER_WORDS, Capability, Mode, Op, Storage
+from tilefit.ir.rounding import round_up
 
 # Cooperative matrices also take Float16 and VulkanMemoryModel, and nothing else does.
 _FEATURES: dict[int, str] = {
@@ -57,7 +58,7 @@ def read_back(content: bytes) -> Binary:
             case Op.Function, *_:
                 break
     widest = max((alignment for _, alignment in shared), default=1)
-    shared_bytes = sum(-(-size // widest) * widest for size, _ in shared)
+    shared_bytes = sum(round_up(size, widest) for size, _ in shared)
     return Binary("spv", content, shared_bytes, workgroup, features=tuple(sorted(features)))
 
 

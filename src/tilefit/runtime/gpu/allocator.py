@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict, deque
 from typing import NamedTuple
 
+from tilefit.ir.rounding import round_up
 from tilefit.runtime.gpu.device import Device, OutOfMemoryError, Span
 from tilefit.runtime.gpu.lifetime import when_dropped
 from tilefit.targets.gpu import BUFFER_ALIGNMENT
@@ -24,7 +25,7 @@ _allocators_lock = threading.Lock()
 
 def reach(size: int) -> int:
     """How far a kernel may read into a tensor of this size."""
-    return max(size + -size % _READ_BYTES, _READ_BYTES)
+    return max(round_up(size, _READ_BYTES), _READ_BYTES)
 
 
 class Allocation:
@@ -96,7 +97,7 @@ class Allocator:
 
     def _capacity(self, size: int) -> int:
         step = max(1 << max(size.bit_length() - 1 - _CLASS_BITS, 0), BUFFER_ALIGNMENT)
-        return max(min(size + -size % step, self.device.largest_allocation), size)
+        return max(min(round_up(size, step), self.device.largest_allocation), size)
 
     def _sharers(self, capacity: int) -> int:
         room = min(_SHARED_BYTES, self.device.largest_allocation)

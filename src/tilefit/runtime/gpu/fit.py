@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilefit.artifact.contents import Header, KernelReport
 from tilefit.errors import Error
+from tilefit.ir.rounding import ceil_div
 from tilefit.runtime.gpu.allocator import reach
 from tilefit.runtime.gpu.device import Device
 
@@ -62,10 +63,10 @@ def _kernel_misfits(kernel: KernelReport, device: Device) -> Iterator[_Misfit]:
 def _binding_misfits(
     kernel: KernelReport, sizes: Sequence[int], header: Header, device: Device
 ) -> Iterator[_Misfit]:
-    target, widest, count = device.target, 0, bool(kernel.faults) + 0
+    target, widest, count = device.target, 0, int(bool(kernel.faults))
     for number, size in enumerate(map(reach, sizes)):
         page = page_bytes(header) if number in kernel.paged else size
-        widest, count = max(widest, min(size, page)), count - -size // page
+        widest, count = max(widest, min(size, page)), count + ceil_div(size, page)
     if target.binding_limit is not None and widest > target.binding_limit:
         needs = f"a binding of {widest:,} B"
         yield _Misfit("binding", kernel, needs, f"at most {target.binding_limit:,} B", widest)

@@ -9,11 +9,12 @@ import numpy as np
 
 from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
+from tilefit.ir.rounding import ceil_div
 from tilefit.runtime.gpu.device import Kernels, Recording, Run, Span
 from tilefit.runtime.streams.driver import DriverError, Function, Launch
 from tilefit.runtime.streams.stream import Stream, address
+from tilefit.targets.gpu import GRID_WIDTH
 
-_GRID_WIDTH = 1 << 20  # HIP counts an axis's threads in 32 bits
 _MOST_GROUPS = (1 << 31) - 1
 
 
@@ -44,7 +45,7 @@ class StreamKernels(Kernels):
         arguments, count = np.empty(2 * len(values), np.uint64), len(values)
         first = arguments.ctypes.data + 8 * count
         arguments[:] = [*range(first, first + 8 * count, 8), *values]
-        grid = min(groups, _GRID_WIDTH), -(-groups // _GRID_WIDTH), 1
+        grid = min(groups, GRID_WIDTH), ceil_div(groups, GRID_WIDTH), 1
         return Launch(kernel, self._functions[kernel], grid, self._blocks[kernel], arguments)
 
     def release(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
+from tilefit.ir.rounding import ceil_div
 from tilefit.runtime.gpu.allocator import reach
 from tilefit.runtime.gpu.device import Kernels, Recording, Run, Span
 from tilefit.runtime.gpu.fit import page_bytes
@@ -29,9 +30,9 @@ class _Dispatch(NamedTuple):
 
 def fold_grid(groups: int, most: Sequence[int]) -> tuple[int, int, int]:
     """A grid within these extents that has at least so many groups, and few more."""
-    z = -(-groups // (most[0] * most[1]))
-    y = -(-groups // (most[0] * z))
-    return -(-groups // (y * z)), y, z
+    z = ceil_div(groups, most[0] * most[1])
+    y = ceil_div(groups, most[0] * z)
+    return ceil_div(groups, y * z), y, z
 
 
 def _overlap(these: Sequence[Span], those: Sequence[Span]) -> bool:

@@ -17,10 +17,11 @@ from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Register, Write
 from tilefit.ir.patterns.attention import Attention
-from tilefit.ir.reduction import Reduce, softmax_shift
+from tilefit.ir.reduction import softmax_shift
 from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, apply, const, select
-from tilefit.ir.term import Term, rewrite, substitute
+from tilefit.ir.term import rewrite, substitute
+from tilefit.schedule.accumulating import with_state
 from tilefit.schedule.builder import KernelBuilder, less
 from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu import cost
@@ -250,16 +251,12 @@ class _Queries:
                 "sums", self.lanes.value(self.sums.at(vector.position * self.width + query))
             )
             state = self.largest.at(query), self.totals.at(query), sums
-
-            def step(term: Term, state: tuple[Scalar, ...] = state) -> Scalar | None:
-                return state[term.pick] if isinstance(term, Reduce) else None
-
             at = (
                 self.at
                 | spread(self.first + query, found.rows)
                 | spread(vector.position, found.columns)
             )
-            body = substitute(rewrite(nest.body, step), at)
+            body = substitute(with_state(nest.body, state), at)
             self.lanes.write(substitute(nest.store, at), body, vector.bounds)
 
 

@@ -11,9 +11,10 @@ from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Register, Shuffle
 from tilefit.ir.patterns.attention import Attention
-from tilefit.ir.reduction import Reduce, softmax_shift
+from tilefit.ir.reduction import softmax_shift
 from tilefit.ir.scalar import Scalar, apply, const, select, within
-from tilefit.ir.term import Term, rewrite, substitute
+from tilefit.ir.term import rewrite, substitute
+from tilefit.schedule.accumulating import with_state
 from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
@@ -158,10 +159,6 @@ class OneQuery:
         for vector in vectors:
             sums = self.lanes.value(self.sums.at(vector.position), vector.bounds)
             state = largest, total, self.builder.let("sums", sums)
-
-            def step(term: Term, state: tuple[Scalar, ...] = state) -> Scalar | None:
-                return state[term.pick] if isinstance(term, Reduce) else None
-
             at = self.at | spread(vector.position, self.found.columns)
-            body = substitute(rewrite(self.nest.body, step), at)
+            body = substitute(with_state(self.nest.body, state), at)
             self.lanes.write(substitute(self.nest.store, at), body, vector.bounds)

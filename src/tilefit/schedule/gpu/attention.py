@@ -9,10 +9,11 @@ from tilefit.ir.address import spread, volume
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Register
 from tilefit.ir.patterns.attention import Attention
-from tilefit.ir.reduction import Reduce, softmax_shift
+from tilefit.ir.reduction import softmax_shift
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Scalar, apply, within
-from tilefit.ir.term import Term, rewrite, substitute
+from tilefit.ir.term import rewrite, substitute
+from tilefit.schedule.accumulating import with_state
 from tilefit.schedule.gpu.plan import (
     GpuPlan,
     Workgroup,
@@ -41,13 +42,9 @@ class AttentionPlan(GpuPlan):
         state: tuple[Scalar, Scalar, Scalar],
     ) -> None:
         found = self.found
-
-        def step(term: Term) -> Scalar | None:
-            return state[term.pick] if isinstance(term, Reduce) else None
-
         place = at | spread(row, found.rows) | spread(column, found.columns)
         bounds = (row, volume(found.rows)), (column, volume(found.columns))
-        body = substitute(rewrite(self.nest.body, step), place)
+        body = substitute(with_state(self.nest.body, state), place)
         lanes.write(substitute(self.nest.store, place), body, bounds)
 
     def begin(

@@ -144,3 +144,17 @@ class Teams:
         if left <= reach:
             return butterfly(get(member % left), left)
         return reduce(combined, map(get, range(left)))
+
+
+class InTeams:
+    """A plan whose workgroup is its `teams`."""
+
+    teams: Teams
+
+    @property
+    def threads(self) -> int:
+        return self.teams.threads
+
+    @property
+    def subgroup(self) -> int:
+        return self.teams.least_subgroup

@@ -21,7 +21,7 @@ from tilefit.schedule.gpu.plan import (
     most_threads,
     usable_subgroup,
 )
-from tilefit.schedule.gpu.reducing import Teams, with_reductions_done
+from tilefit.schedule.gpu.reducing import InTeams, Teams, with_reductions_done
 from tilefit.schedule.gpu.vectors import (
     ThreadLanes,
     element_bytes,
@@ -40,18 +40,10 @@ _WRITTEN_OUT = LOADS_IN_FLIGHT
 
 
 @dataclass(frozen=True)
-class RowPlan(GpuPlan):
+class RowPlan(InTeams, GpuPlan):
     teams: Teams
     width: int
     stands_in: bool = False
-
-    @property
-    def threads(self) -> int:
-        return self.teams.threads
-
-    @property
-    def subgroup(self) -> int:
-        return self.teams.least_subgroup
 
     @property
     def registers(self) -> int:

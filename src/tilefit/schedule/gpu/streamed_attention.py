@@ -19,7 +19,7 @@ from tilefit.schedule.gpu.attention import AttentionPlan, rebase
 from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
 from tilefit.schedule.gpu.factors import tile_sizes
 from tilefit.schedule.gpu.plan import BASE_REGISTERS, Workgroup, most_threads, usable_subgroup
-from tilefit.schedule.gpu.reducing import Teams
+from tilefit.schedule.gpu.reducing import InTeams, Teams
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import GpuTarget
@@ -28,17 +28,9 @@ _VECTOR = 4
 
 
 @dataclass(frozen=True)
-class StreamedPlan(AttentionPlan):
+class StreamedPlan(InTeams, AttentionPlan):
     teams: Teams
     own: int  # columns of the result, for each thread
-
-    @property
-    def threads(self) -> int:
-        return self.teams.threads
-
-    @property
-    def subgroup(self) -> int:
-        return self.teams.least_subgroup
 
     @property
     def registers(self) -> int:

@@ -18,10 +18,9 @@ from tilefit.ir.dtypes import BOOL
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import substitute
 from tilefit.ir.workgroup import Barrier
-from tilefit.targets.gpu import GpuTarget
+from tilefit.targets.gpu import GRID_WIDTH, GpuTarget
 
 GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
-_GRID_WIDTH = 2**20  # more groups than this take several rows
 _FAULT, _GROUPS = Value(GLOBAL, "%fault"), Value("i32", "%groups")
 
 
@@ -38,10 +37,7 @@ class GpuEmitter(GpuValues):
         self.target, self.thread = target, kernel.thread
         self.symbols = {s: Value("i32", f"%symbol{n}") for n, s in enumerate(kernel.symbols)}
         self.pointers = {b: Value(GLOBAL, f"%buffer{n}") for n, b in enumerate(kernel.parameters)}
-        self.offsets, offset = dict[k.Buffer, int](), 0
-        for buffer in kernel.scratch:
-            self.offsets[buffer] = offset
-            offset += buffer.bytes
+        self.offsets = kernel.scratch_offsets
 
     @abstractmethod
     def attributes(self) -> str: ...
@@ -60,11 +56,11 @@ class GpuEmitter(GpuValues):
     def module(self) -> str:
         function, kernel = self.function, self.kernel
         self.bound[self.thread] = self._widened(self._id(self.thread_id, kernel.threads))
-        task = self._id(f"{self.group_id}.x", _GRID_WIDTH)
-        if ix.interval(kernel.task.extent)[1] > _GRID_WIDTH:
-            row = self._id(f"{self.group_id}.y", 2**32 // _GRID_WIDTH)
+        task = self._id(f"{self.group_id}.x", GRID_WIDTH)
+        if ix.interval(kernel.task.extent)[1] > GRID_WIDTH:
+            row = self._id(f"{self.group_id}.y", 2**32 // GRID_WIDTH)
             task = function.binary(
-                "add", task, function.binary("mul", row, integer(_GRID_WIDTH, 32))
+                "add", task, function.binary("mul", row, integer(GRID_WIDTH, 32))
             )
         self.bound[kernel.task] = self._widened(task)
         has_work = function.binary("icmp ult", task, _GROUPS, "i1")
