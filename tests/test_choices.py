@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ import tilefit
 from tilefit.backends.spirv import codegen
 from tilefit.cli import main as cli
 from tilefit.cli.choice import choice_as_json
+from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.options import resolve_target
+from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.cpu import planner as cpu_planner
 from tilefit.schedule.gpu import planner as gpu_planner
 from tilefit.schedule.nest import flatten
@@ -180,3 +183,8 @@ def test_every_function_of_a_module_can_be_asked_about(tmp_path, capsys):
     for kernel in module._contents.header.kernels:
         assert cli.main(["inspect", str(tmp_path / "m.tfit"), "--kernel", kernel.name]) == 0
         assert ("only plan" in capsys.readouterr().out) == kernel.name.startswith("sort")
+
+
+def test_plans_of_one_tier_need_no_cycles():
+    first, second = (Candidate(SimpleNamespace(label=label), "streams") for label in "ab")
+    assert Chooser(iter([first, second])).choice(TARGETS["cpu:x86-64-v3"])["reason"] == "tier"
