@@ -15,7 +15,6 @@ from tilefit.ir.index import (
     mod,
     polynomial,
     product,
-    stride_along,
     terms,
     total,
 )
@@ -46,6 +45,19 @@ def points(axes: Iterable[Axis]) -> int:
 
 def axes_in(term: Term | int) -> frozenset[Axis]:
     return frozenset(variable for variable in free(term) if isinstance(variable, Axis))
+
+
+def stride_along(index: Index, axis: Axis) -> Index | None:
+    """How much `index` grows with each step of `axis`; None if that is not one fixed amount."""
+    stride: Index = 0
+    if isinstance(index, int) or axis not in index.free:
+        return 0
+    for varying, coefficient in by_variable(index).items():
+        if varying == (axis,):
+            stride = coefficient
+        elif any(axis in atom.free for atom in varying):
+            return None
+    return stride
 
 
 def typical_stride(address: Index, along: Axis) -> int:

@@ -404,26 +404,9 @@ def by_variable(index: Index) -> Mapping[Monomial, Index]:
     """Group terms by their varying atoms; the coefficients hold only symbols."""
     if isinstance(index, Sum):
         return index.groups
-    return (
-        {(index,): 1}
-        if isinstance(index, Atom) and index.free
-        else {(): index}
-        if index != 0
-        else {}
-    )
-
-
-def stride_along(index: Index, axis: Axis) -> Index | None:
-    """How much `index` grows with each step of `axis`; None if that is not one fixed amount."""
-    stride: Index = 0
-    if isinstance(index, int) or axis not in index.free:
-        return 0
-    for varying, coefficient in by_variable(index).items():
-        if varying == (axis,):
-            stride = coefficient
-        elif any(axis in atom.free for atom in varying):
-            return None
-    return stride
+    if isinstance(index, Atom) and index.free:
+        return {(index,): 1}
+    return {(): index} if index != 0 else {}
 
 
 def _take_multiples(index: Index, divisor: Index) -> tuple[Index, Index]:
@@ -510,6 +493,11 @@ def maximum(*options: Index) -> Index:
 
 def clamp(index: Index, low: Index, high: Index) -> Index:
     return minimum(maximum(index, low), high)
+
+
+def is_empty(extent: Index) -> Index:
+    """1 where it holds, and 0 elsewhere."""
+    return _less(extent, 1)
 
 
 def _less(left: Index, right: Index) -> Index:

@@ -181,7 +181,7 @@ def pad(
                 x = narrow(x, axis, start, x.shape[axis] - start - cut)
         before = [ix.maximum(amount, 0) for amount in before]
         for axis in grown:
-            added = ix.clamp(shape[axis], 0, 1) * ix.clamp(1 - x.shape[axis], 0, 1)
+            added = ix.clamp(shape[axis], 0, 1) * ix.is_empty(x.shape[axis])
             require(added, "an empty axis cannot give its elements to padding")
 
     def fold(index: Index, extent: Index) -> Index:
@@ -205,7 +205,7 @@ def pad(
 
 def position(indices: Tensor, at: Sequence[Index], extent: Index) -> Index:
     """An index that comes from data: counted from the back if negative, then checked."""
-    require(ix.clamp(1 - extent, 0, 1) * indices.size, "it takes elements from an empty axis")
+    require(ix.is_empty(extent) * indices.size, "it takes elements from an empty axis")
     value = cast(indices[at], I64)
     if indices.data is not None and indices.data.size and isinstance(extent, int):
         for worst in (int(indices.data.min()), int(indices.data.max())):

@@ -7,7 +7,7 @@ from functools import partial
 
 from tilefit.ir.dtypes import I32, I64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, clamp
+from tilefit.ir.index import Index, is_empty
 from tilefit.ir.reduction import MAX
 from tilefit.ir.scalar import Scalar, apply, cast, dynamic, keeping_checks, select
 from tilefit.ops.builder import compute, over, require
@@ -104,7 +104,7 @@ def max_pool_regions(x: Tensor, boxes: Tensor, owners: Tensor, bins: Sequence[in
         return starts, compute(shape, lambda n, i: edge(axis, "ceil", n, i + 1) - starts[n, i])
 
     starts, lengths = zip(side(0), side(1), strict=True)
-    require(clamp(1 - x.size, 0, 1) * regions * x.shape[1], "the regions have no image to lie in")
+    require(is_empty(x.size) * regions * x.shape[1], "the regions have no image to lie in")
     most = list(map(_greatest, lengths))
 
     def element(region: Index, channel: Index, *parts: Index) -> Scalar:

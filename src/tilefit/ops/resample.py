@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilefit.ir.dtypes import F32, I32, I64, DType
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, clamp, floordiv, mod
+from tilefit.ir.index import Index, clamp, floordiv, is_empty, mod
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, select
 from tilefit.ops.builder import compute, replaced, require
@@ -47,7 +47,7 @@ class Positions:
 
 def _require_source(x: Tensor, axis: int, grid: Grid | Positions) -> Index:
     extent = x.shape[axis]
-    require(clamp(1 - extent, 0, 1) * grid.count, "an empty axis cannot be resized")
+    require(is_empty(extent) * grid.count, "an empty axis cannot be resized")
     return extent
 
 

@@ -65,7 +65,7 @@ def scatter(
     axes of `x`. The remaining axes of the two must be alike.
     """
     kept = updates.rank - leading
-    require(ix.clamp(1 - x.size, 0, 1) * updates.size, "it updates elements of an empty tensor")
+    require(ix.is_empty(x.size) * updates.size, "it updates elements of an empty tensor")
     for own, given in zip(x.shape[x.rank - kept :], updates.shape[leading:], strict=True):
         require(own - given, "the extents of data and updates differ", own, given)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, Shape, clamp
+from tilefit.ir.index import Index, Shape, is_empty
 from tilefit.ir.scalar import Scalar, cast
 from tilefit.ops.builder import fail, require, require_equal
 from tilefit.ops.movement import checked_index
@@ -30,5 +30,5 @@ def only_value(x: Tensor, name: str) -> Scalar:
 
 def as_indices(values: Tensor, extent: Index) -> Callable[..., Index]:
     """Reads an element of `values` as an index, which must lie from 0 to below `extent`."""
-    require(clamp(1 - extent, 0, 1) * values.size, "it takes elements from an empty axis")
+    require(is_empty(extent) * values.size, "it takes elements from an empty axis")
     return lambda *at: checked_index(cast(values[at], I64), extent)

@@ -9,7 +9,7 @@ from functools import reduce
 
 from tilefit.ir.dtypes import I32, I64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, clamp, product
+from tilefit.ir.index import Index, is_empty, product
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, dynamic, select
 from tilefit.ops.builder import compute, over, require
@@ -67,7 +67,7 @@ class Taps:
         shape: Sequence[Index], extent: Index, tap: Callable[..., tuple[Scalar, Scalar]]
     ) -> Taps:
         """`tap` gives an i32 place and a weight. A place that lies outside reads the edge."""
-        require(clamp(1 - extent, 0, 1) * product(shape), "an empty axis cannot be sampled")
+        require(is_empty(extent) * product(shape), "an empty axis cannot be sampled")
         places = compute(shape, lambda *at: nearest_inside(tap(*at)[0], extent))
         return Taps(places, compute(shape, lambda *at: tap(*at)[1]), extent)
 

@@ -8,15 +8,15 @@ from functools import cache, cached_property
 from itertools import pairwise
 from typing import Literal
 
-from tilefit.ir.address import outermost_first
+from tilefit.ir.address import outermost_first, stride_along
 from tilefit.ir.graph import Compute, Load, Tensor
-from tilefit.ir.index import Axis, Expr, Index, stride_along
+from tilefit.ir.index import Axis, Expr, Index
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.patterns.accesses import main_address
 from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import packed_contraction
-from tilefit.ir.patterns.rows import reduces_along_memory, row_axes
+from tilefit.ir.patterns.rows import is_row
 from tilefit.ir.patterns.sliding import sliding
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.respace import respace_body, swap_axes
@@ -88,12 +88,11 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
     body = rewrite(node.body, step)
     if not _is_native(node.result):
         body = narrow(body, node.result.dtype)
-    is_row = reduces_along_memory(node) or (find(Reduce, body) and row_axes(node) != node.axes)
     tiled: Literal["attention", "contraction"] = (
         "attention" if is_attention(body) else "contraction"
     )
     nest = Nest(
-        tiled if node.panel else "row" if is_row else "map",
+        tiled if node.panel else "row" if is_row(node) else "map",
         tuple(buffers.values()),
         outermost_first(node.axes, node.address),
         Read(buffers[node.result], node.address, 1, None),

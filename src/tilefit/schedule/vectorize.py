@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from tilefit.ir.address import axis
+from tilefit.ir.address import axis, stride_along
 from tilefit.ir.dtypes import BOOL, F16, I64, U64
-from tilefit.ir.index import Axis, Expr, Index, at_most, in_range, stride_along
+from tilefit.ir.index import Axis, Expr, Index, at_most, in_range
 from tilefit.ir.kernel import Fault, LanesBelow, Read, Shuffle, Stack, Write
 from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.scalar import (

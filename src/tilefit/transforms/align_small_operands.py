@@ -13,7 +13,7 @@ from tilefit.ir.index import Axis, estimate
 from tilefit.ir.patterns.accesses import is_constant, main_address
 from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import packed_contraction
-from tilefit.ir.patterns.rows import reduces_along_memory, row_axes
+from tilefit.ir.patterns.rows import is_row
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
@@ -54,8 +54,7 @@ def _is_free(value: Scalar, axes: tuple[Axis, ...]) -> bool:
 
 def _align(node: Compute, outliner: Outliner) -> Compute:
     reductions = [] if node.panel else find(Reduce, node.body)
-    is_row = reductions and (reduces_along_memory(node) or row_axes(node) != node.axes)
-    if is_row or is_attention(node.body):
+    if (reductions and is_row(node)) or is_attention(node.body):
         return node
     vector = _vector_axes(node)
     scope = list(dict.fromkeys([*node.axes, *(a for total in reductions for a in total.axes)]))

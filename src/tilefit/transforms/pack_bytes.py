@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilefit.ir import index as ix
-from tilefit.ir.address import axes_in, axes_over, axis, only_axes, outermost_first
+from tilefit.ir.address import axes_in, axes_over, axis, only_axes, outermost_first, stride_along
 from tilefit.ir.dtypes import I32, DType
 from tilefit.ir.graph import Load
-from tilefit.ir.index import Axis, Index, stride_along
+from tilefit.ir.index import Axis, Index
 from tilefit.ir.patterns.accesses import main_address
 from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.reduction import SUM, Reduce

@@ -28,3 +28,9 @@ def reduces_along_memory(node: Compute) -> bool:
         return False
     run = contiguous_run(address, reductions[0].axes)
     return points(run) >= _SHORTEST_ROW or (bool(run) and (rows != node.axes or not rows))
+
+
+def is_row(node: Compute) -> bool:
+    """Whether it reduces along memory, or spreads what it has reduced over a row again."""
+    reduces = bool(find(Reduce, node.body))
+    return reduces and (reduces_along_memory(node) or row_axes(node) != node.axes)

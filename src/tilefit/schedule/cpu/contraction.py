@@ -14,19 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from tilefit.ir.address import delinearize, spread, volume
+from tilefit.ir.address import delinearize, spread, stride_along, volume
 from tilefit.ir.dtypes import BOOL
-from tilefit.ir.index import (
-    Axis,
-    Index,
-    ceildiv,
-    clamp,
-    estimate,
-    maximum,
-    minimum,
-    product,
-    stride_along,
-)
+from tilefit.ir.index import Axis, Index, ceildiv, clamp, estimate, maximum, minimum, product
 from tilefit.ir.kernel import Buffer, Prefetch, Read, View, Write
 from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.rounding import ceil_div, round_up

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from tilefit.ir.address import axes_in, points, spread, typical_stride, volume
-from tilefit.ir.index import Axis, Index, bounds, ceildiv, estimate, minimum, stride_along
+from tilefit.ir.address import axes_in, points, spread, stride_along, typical_stride, volume
+from tilefit.ir.index import Axis, Index, bounds, ceildiv, estimate, minimum
 from tilefit.ir.kernel import Read
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.rounding import ceil_div, round_up

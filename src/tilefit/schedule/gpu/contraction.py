@@ -6,6 +6,7 @@ both factors, and then applies the epilogue.
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,9 +57,8 @@ class _Problem:
 def _groups_and_stores(nest: Nest, problem: _Problem, tiling: Tiling) -> tuple[int, Rounds]:
     size, (batch, rows, columns, _) = nest.store.dtype.size, problem.sizes
     stored = tiling.rows * tiling.columns * size * moved_bytes(tiling.columns * size)
-    return batch * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns), Rounds(
-        1, 0, 0, stored
-    )
+    groups = batch * ceil_div(rows, tiling.rows) * ceil_div(columns, tiling.columns)
+    return groups, Rounds(1, global_bytes=stored)
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,10 @@ class _TiledPlan(GpuPlan):
             body = substitute(rewrite(self.nest.body, {found.total: total}.get), place)
             lanes.write(substitute(self.nest.store, place), body, ((row, rows), (column, columns)))
 
+    @abstractmethod
     def _multiply(
         self, group: Workgroup, at: dict[Axis, Index], corner: tuple[Index, Index]
-    ) -> Totals:
-        raise NotImplementedError
+    ) -> Totals: ...
 
 
 @dataclass(frozen=True)

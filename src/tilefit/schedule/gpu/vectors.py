@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tilefit.ir.address import spread, volume
-from tilefit.ir.index import Axis, Index, exact_quotient, stride_along
+from tilefit.ir.address import spread, stride_along, volume
+from tilefit.ir.index import Axis, Index, exact_quotient
 from tilefit.ir.kernel import Read, Shuffle, Stack, Write
 from tilefit.ir.patterns.accesses import main_access
 from tilefit.ir.scalar import Apply, Bound, IndexValue, Scalar, Within
