@@ -6,6 +6,7 @@ PYTHONPATH=tests python -m random_graphs 0:20000 --log seeds.jsonl
 import argparse
 import json
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -39,7 +40,9 @@ def main():
     seeds = [seed for each in arguments.seeds for seed in each]
     for seed in (seed for seed in seeds if seed not in records):
         worker = worker or Worker()
+        start = time.monotonic()
         record = records[seed] = {"seed": seed} | worker.check(seed)
+        record["seconds"] = round(time.monotonic() - start, 2)
         if "fault" in record:
             print(seed, record["fault"], flush=True)
         if log:

@@ -22,6 +22,7 @@ _ALL = _SMOOTH | {
     movement.select: 1, movement.from_shape: 4, layers.position: 4, layers.cumsum: 3,
     layers.einsum: 2, layers.attention: 4, layers.one_hot: 2, control.branch: 1, control.loop: 1,
 }  # fmt: skip
+_MOST_ELEMENTS = [60, 60, 300, 300, 300, 300, 1500, 1500, 1500, 6000, 20_000]
 _LONG = [1, 2, 3], [600, 1030, 4099, 9000]
 _LARGE = {  # the extents to choose from
     layers.conv: ([1, 1, 2], [8, 16, 17, 32], [8, 9, 12, 14], [8, 11, 12, 16]),
@@ -40,7 +41,7 @@ class RandomGraph(Builder):
         super().__init__(seed, 18 if tame else 22)
         self.is_tame, self.dropped = tame, Counter()
         self.call_count = 3 if self.chance(0.4) else 1
-        self.most_elements = 40_000 if tame else self.pick(60, 300, 300, 1500, 1500, 6000, 20_000)
+        self.most_elements = 40_000 if tame else self.pick(*_MOST_ELEMENTS)
         if not tame:
             self.empty_chance, self.edge_chance = self.pick(0, 0, 0, 0.4), self.pick(0, 0.3, 0.8)
         with np.errstate(all="ignore"):
@@ -53,7 +54,7 @@ class RandomGraph(Builder):
 
     def _start(self):
         """The first input. Some suit a step whose best kernels chance would seldom reach."""
-        if self.is_tame or self.chance(0.85):
+        if self.is_tame or self.chance(0.88):
             rank = self.pick(1, 2, 2, 2, 3, 3, 3, 4, 4, 4, *[0, 5] * (not self.is_tame))
             return self.input(self.shape(rank), self.dtype()), None
         step = self.pick(*_LARGE, layers.conv, layers.attention, layers.matmul)
@@ -67,7 +68,7 @@ class RandomGraph(Builder):
         self.extras, steps = [], _SMOOTH if self.is_tame else _ALL
         x, favoured = self._start()
         self.pool.append(x)
-        wanted = self.random.randint(2, 4 if favoured else 8)
+        wanted = self.pick(2, 2, 3) if favoured else self.pick(2, 2, 3, 3, 3, 4, 4, 4, 5, 6, 9)
         while wanted:
             [step] = self.random.choices(list(steps), list(steps.values()))
             if favoured and self.chance(0.7):

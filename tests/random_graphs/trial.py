@@ -90,7 +90,7 @@ class Trial:
         self.facts["excused"] = sum(judge.excused for judge in judges)
 
     def _compile_for_cpu(self):
-        stack = self.random.choice([2048, 2048, 4096, 32768])
+        stack = self.random.choice([2048, 4096, 8192, 32768])
         # Winograd's method spreads a NaN, and the error of a huge value, to its neighbours.
         convolutions = [node for node in self.graph.net.nodes if "Conv" in node.op_type]
         operands = [self.graph.values[name] for node in convolutions for name in node.input]

@@ -6,16 +6,19 @@ import multiprocessing
 from functools import lru_cache
 
 _PATIENCE = 300  # seconds for one seed
-_SEEDS_FOR_A_PROCESS = 500
+_SEEDS_FOR_A_PROCESS = 2000
 
 
 def _serve(connection):
     from random_graphs.trial import check
     from tilefit.backends.llvm import workers
+    from tilefit.compiler import cpu
 
     faulthandler.enable()
     gc.set_threshold(50_000)  # or a tenth of the time goes to collecting
-    workers.assemble = lru_cache(256)(workers.assemble)  # the thread pool is in every CPU module
+    # The thread pool is in every CPU module.
+    workers.assemble = lru_cache(256)(workers.assemble)
+    cpu.read_object = lru_cache(256)(cpu.read_object)
     while (seed := connection.recv()) is not None:
         try:
             connection.send(check(seed))
