@@ -25,14 +25,14 @@ def test_random_graph(seed, request):
 
 
 def _check_those_with(op):
-    for seed in range(0, 2000, len(BACKENDS)):
+    for seed in range(0, 9000, len(BACKENDS)):
         trial = Trial(seed)
         if any(node.op_type == op for node in trial.graph.net.nodes):
             trial.run()
 
 
 FAULTS = {
-    "Max": ("max", lambda x, y: select(x > y, x, y)),  # drops a NaN
+    "Clip": ("max", lambda x, y: select(x > y, x, y)),  # drops a NaN
     "Sub": ("sub", lambda x, y: Apply("sub", (x, y * 1.0002), x.dtype)),
 }
 

@@ -30,7 +30,8 @@ class _Ulps(Tolerance):
     """For each element by its own size, so that one huge value does not excuse the others."""
 
     def around(self, expected):
-        return Tolerance(_ULPS * _eps(expected.dtype), self.atol).around(expected)
+        bound = Tolerance(_ULPS * _eps(expected.dtype), self.atol).around(expected)
+        return bound + np.finfo(F64 if expected.dtype == F64 else F32).tiny  # it may be flushed
 
 
 def _unrounded(node, arrays, symbols, noise=lambda term, values: values):

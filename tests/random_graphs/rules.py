@@ -75,9 +75,13 @@ def onnx_runtime_strays(node, operands):
         return True
     if op in ("Sigmoid", "Gelu") and (x.astype(F64) < -12).any():
         return True  # a tiny result loses its digits
+    if op in ("Softmax", "LogSoftmax", "ReduceLogSumExp") and not is_finite(x):
+        return x.dtype == F64 or op == "ReduceLogSumExp"  # it passes over a NaN
+    if op == "Pow" and is_integer(x.dtype):
+        return (np.abs(x.astype(F64)) ** operands[1]).max(initial=0) > 1 << 52
     if op == "ReduceProd" and is_integer(x.dtype):
         return np.log2(sizes_of(x)).sum() > 30
-    if op.startswith("Reduce") or op in ("Pow", "Mod", "Einsum"):
+    if op.startswith("Reduce") or op in ("Mod", "Einsum"):
         # Integers pass through doubles, which saturate and lose bits.
         return is_integer(x.dtype) and any(sizes_of(y).max(initial=0) > 1 << 20 for y in operands)
     return False
