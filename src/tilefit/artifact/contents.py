@@ -52,6 +52,7 @@ class Header:
     functions: tuple[Function, ...]
     entries: tuple[Entry, ...]  # one for each graph that the functions call
     kernels: tuple[KernelReport, ...]
+    precise: bool = False
     scratch_limit: int | None = None  # on a CPU: a thread's share of the caches
 
     @cached_property

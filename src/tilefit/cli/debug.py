@@ -13,12 +13,13 @@ from tilefit.cli.calling import (
     tolerance,
     with_random_inputs,
 )
-from tilefit.cli.compiling import add_compiler_flags, progress_bar, request_of
-from tilefit.ir.program import Signature, function_number
+from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_bar, request_of
+from tilefit.cli.faults import reproducing
+from tilefit.errors import Error
+from tilefit.ir.program import function_number
 
 if TYPE_CHECKING:
     from tilefit.tools.debug.search import FindingError
-    from tilefit.tools.debug.subject import Subject
 
 _MOST_OTHER_OPS = 6
 
@@ -32,40 +33,43 @@ def configure(parser: ArgumentParser) -> None:
     add_compiler_flags(parser)
 
 
-def _print_finding(finding: FindingError, subject: Subject) -> None:
+def _print_finding(finding: FindingError) -> None:
     origins, others = finding.origins, finding.origins[1:]
     print(origins[0].error(finding.headline) if origins else finding.headline)
     for detail in finding.details:
         print(f"  {detail}")
     if labels := [origin.label for origin in others[:_MOST_OTHER_OPS]]:
         print(f"  it also computes {', '.join(labels)}" + ", ..." * (len(others) > len(labels)))
-    for kernel in subject.module.header.kernels:
-        if kernel.name == finding.kernel:
-            print(f"  its plan is {kernel.plan}")
+    if finding.kernel:
+        print(f"  its plan is {finding.kernel.plan}")
 
 
 def execute(options: Namespace) -> int:
-    from tilefit.compiler.driver import compiling, read_request
+    from tilefit.compiler.driver import compiling, read_request, steering_of
+    from tilefit.compiler.observer import Observer
     from tilefit.tools.debug.agreement import Tolerance
     from tilefit.tools.debug.search import FindingError, Search
     from tilefit.tools.debug.subject import Subject
 
+    if names_a_module(options.model):
+        raise Error(f"{options.model}: debugging needs the source model, and this is a module")
     settle_target(options)
-    unit, target = read_request(request_of(options))
-    signatures = list(map(Signature.of, unit.functions))
+    request = request_of(options)
+    with reproducing(request), progress_bar() as progress, compiling():
+        unit, target = read_request(request)
+        subject = Subject(unit, target, steering_of(request), Observer(progress, options.dump_ir))
+    subject.load(options.device, options.threads)
+    signatures = subject.module.header.signatures
     number = function_number(signatures, options.function)
     given = parse_values("--input", options.input, signatures[number].inputs)
     inputs = with_random_inputs(signatures[number], given)
     allowed = Tolerance(options.rtol, options.atol)
     try:
         with progress_bar() as progress:
-            progress("Compiling", 0)
-            with compiling():
-                subject = Subject(unit, target, options.device, options.threads)
             search = Search(subject, number, inputs, allowed, progress)
             search.run()
     except FindingError as finding:
-        _print_finding(finding, subject)
+        _print_finding(finding)
         return 1
     counts = f"{search.launches:,} launches of {len(search.kernels):,} kernels"
     print(f"{counts} match the reference, and so do the results")

@@ -10,6 +10,7 @@ from pathlib import Path
 from tilefit.artifact.atomic import check_distinct, make_folder, write_atomically
 from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module, request_of
+from tilefit.cli.faults import reproducing
 from tilefit.errors import Error, quote
 
 
@@ -64,7 +65,8 @@ def execute(options: Namespace) -> int:
     if _draws_the_source(options):
         from tilefit.tools.report.page import source_page
 
-        page = source_page(request_of(options), options.model.name)
+        with reproducing(request := request_of(options)):
+            page = source_page(request, options.model.name)
         write_atomically(options.html, [page.encode()])
         return 0
     contents = module_of(options, verify_weights=options.verify)

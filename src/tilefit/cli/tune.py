@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from tilefit.artifact.atomic import check_distinct
 from tilefit.cli.calling import add_input_flags, parse_values, settle_target, with_random_inputs
 from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_bar, request_of
+from tilefit.cli.faults import reproducing
 from tilefit.cli.tables import print_table
 from tilefit.errors import Error, quote
 from tilefit.ir.dtypes import Array
@@ -110,14 +111,15 @@ def execute(options: Namespace) -> int:
 
     with ExitStack() as bar:
         progress = bar.enter_context(progress_bar())
-        tuner = Tuner(request_of(options), options.device, options.threads, deadline, progress)
+        request = request_of(options)
+        tuner = Tuner(request, options.device, options.threads, deadline, progress)
 
         def conclude() -> None:
             bar.close()
             _conclude(tuner, options)
 
         try:
-            with suppress(OutOfTime), deadline.enforced(conclude):
+            with reproducing(request), suppress(OutOfTime), deadline.enforced(conclude):
                 tuner.run(options.function, partial(_inputs, options), options.dump_ir)
         except KeyboardInterrupt:
             bar.close()

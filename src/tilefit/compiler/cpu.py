@@ -127,6 +127,7 @@ class CpuBuild(Build):
             entries=tuple(program.entry for program in programs),
             kernels=tuple(reports),
             scratch_limit=target.scratch_limit,
+            precise=target.precise,
         )
         files = {f"{name}.o": file.content for name, file in objects.items()}
         return Contents(header, image, files, weights)

@@ -48,6 +48,7 @@ def optimize(
 class Compiled(NamedTuple):
     contents: Contents
     graphs: list[Scheduled]
+    most_fused: int | None  # None if the graphs were optimised already
 
     @property
     def first_steps(self) -> dict[Job, Step]:
@@ -134,7 +135,7 @@ def _compile(
     steering.review(first_steps)
     notes = {"choices": choices, "dataflow": dataflow(unit, scheduled), "models": models}
     encoded = {topic: encode_note(note) for topic, note in notes.items()}
-    return Compiled(replace(contents, notes=encoded), scheduled)
+    return Compiled(replace(contents, notes=encoded), scheduled, most_fused)
 
 
 def _gather(weights: Weights) -> memoryview:

@@ -27,7 +27,7 @@ def _command(header: Header) -> str:
     for name, value in header.limits.items():
         if value is not None and value != own.get(name):
             words += ["--limit", f"{name}={value}"]
-    return shlex.join([*words, "-o", "kernel.tfit"])
+    return shlex.join([*words, *["--precise"] * header.precise, "-o", "kernel.tfit"])
 
 
 def kernel_model(contents: Contents, kernel: KernelReport) -> str:

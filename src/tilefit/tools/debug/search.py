@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from tilefit.compiler.passes import graph_passes
 from tilefit.errors import Location
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import BOOL, Array
 from tilefit.ir.graph import Compute, Node, Tensor
+from tilefit.ir.kernel import Kernel
 from tilefit.ir.scalar import const
 from tilefit.reference.interpreter import Arrays, Noise, Symbols, run_node, run_unit
 from tilefit.runtime.arguments import as_array
@@ -28,7 +28,7 @@ class FindingError(Exception):
     headline: str
     details: Sequence[str]
     origins: Sequence[Location] = ()  # the most telling op comes first
-    kernel: str | None = None
+    kernel: Kernel | None = None
 
 
 def _written(node: Compute, arrays: Arrays, symbols: Symbols) -> Array:
@@ -76,11 +76,11 @@ class Search:
     def _checked_launch(self, node: Node, arrays: Arrays, symbols: Symbols) -> Array:
         """Kernel and reference get the same operands, so errors do not add up."""
         self._progress("Checking kernels", min(self.launches / self._nodes, 1))
-        expected, kernel = run_node(node, arrays, symbols), self._subject.kernel_of(node)
+        expected, kernel = run_node(node, arrays, symbols), self._subject.kernels.get(node)
         if kernel is None:
             return expected
         self.launches += 1
-        self.kernels.add(kernel)
+        self.kernels.add(kernel.name)
         actual = self._subject.launch(node, arrays, symbols)
         if isinstance(node, Compute) and not node.base and not node.is_plain:
             actual = np.where(_written(node, arrays, symbols), actual, expected)
@@ -89,7 +89,7 @@ class Search:
             return [run_node(node, arrays, symbols, noise)]
 
         if problem := disagreement([actual], [expected], rerun, self._tolerance):
-            headline = f"kernel {kernel} differs from the reference, at launch {self.launches:,}"
+            headline = f"kernel {kernel.name} differs from the reference at launch {self.launches}"
             raise FindingError(headline, [problem], node.origins, kernel)
         return actual
 
@@ -103,7 +103,7 @@ class Search:
     def _nan_finding(self, nan: Cause, own: Cause | None) -> FindingError:
         """`own` is the NaN of the model as it was written, where each op is a node."""
         assert nan.node
-        kernel, blamed = self._subject.kernel_of(nan.node), own or nan
+        kernel, blamed = self._subject.kernels[nan.node], own or nan
         assert blamed.node
         details = [_made(nan, "NaN")]
         weights = (x for x in blamed.node.operands if x.data is not None and x.dtype.is_float)
@@ -119,11 +119,10 @@ class Search:
             else "the reference makes none, so the cause is in how the model was optimised"
         )
         origins = list(dict.fromkeys([*blamed.node.origins, *nan.node.origins]))
-        return FindingError(f"kernel {kernel} makes a NaN", details, origins, kernel)
+        return FindingError(f"kernel {kernel.name} makes a NaN", details, origins, kernel)
 
     def _pass_finding(self, problem: str, expected: list[Array]) -> FindingError:
-        subject = self._subject
-        unit, passes = subject.imported, graph_passes(subject.target, subject.most_fused)
+        unit, passes = self._subject.imported, self._subject.passes
         for number, (name, change) in enumerate(passes.items()):
             self._progress("Checking passes", number / len(passes))
             unit = Unit(unit.functions, list(map(change, unit.graphs)))
