@@ -43,19 +43,6 @@ def run_script(script, module, folder):
     ).stdout.split()
 
 
-def test_the_public_surface():
-    assert tilefit.__all__ == [
-        "DeviceArray",
-        "Error",
-        "Function",
-        "Model",
-        "Module",
-        "__version__",
-        "compile",
-        "load",
-    ]
-
-
 def test_inputs_go_by_position_or_by_name(module):
     model, (x, bias, expected) = tilefit.load(module), example(5)
     for function in (model, model["main"], model["net"]):

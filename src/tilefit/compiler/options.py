@@ -19,8 +19,15 @@ from tilefit.targets.matrix import AMPERE, TF32
 _NAMES = ("cpu", *cpu.TARGETS, *GPU_BACKENDS, *gpu.WITH_RELATIVES)
 _TF32 = "+tf32"
 # Below these, not even the plainest kernel can be made.
-_LEAST = {"shared": 0, "stack": 0, "threads": 1, "registers": 32, "subgroup": 1, "binding": 256}
-_LEAST |= {"waves": 1}
+LEAST_LIMITS = {
+    "shared": 0,
+    "stack": 0,
+    "threads": 1,
+    "registers": 32,
+    "subgroup": 1,
+    "binding": 256,
+}
+LEAST_LIMITS |= {"waves": 1}
 
 
 def _count(value: Any, subject: str, least: int = 0) -> int:
@@ -54,9 +61,11 @@ def resolve_target(name: str, limits: Mapping[str, int], precise: bool = False) 
     system.check_supported()
     target = _named_target(name)
     for key in limits:
-        if key not in _LEAST:
-            raise Error(f"unknown limit {quote(key)}; the limits are {', '.join(_LEAST)}")
-    counts = {key: _count(value, f"the {key} limit", _LEAST[key]) for key, value in limits.items()}
+        if key not in LEAST_LIMITS:
+            raise Error(f"unknown limit {quote(key)}; the limits are {', '.join(LEAST_LIMITS)}")
+    counts = {
+        key: _count(value, f"the {key} limit", LEAST_LIMITS[key]) for key, value in limits.items()
+    }
     target = replace(target, stack_limit=counts.pop("stack", target.stack_limit))
     if isinstance(target, GpuTarget):
         return _limited(target, counts)
@@ -65,7 +74,7 @@ def resolve_target(name: str, limits: Mapping[str, int], precise: bool = False) 
 
 def _limited(target: GpuTarget, counts: dict[str, int]) -> GpuTarget:
     if waves := counts.pop("waves", None):
-        room = max(target.registers_for(waves), _LEAST["registers"])
+        room = max(target.registers_for(waves), LEAST_LIMITS["registers"])
         counts["registers"] = min(room, counts.get("registers", room))
     for key, count in counts.items():
         own = target.limits[key]
