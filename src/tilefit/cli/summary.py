@@ -13,6 +13,8 @@ from tilefit.ir.index import Index, maximum
 from tilefit.ir.program import Port
 from tilefit.runtime.devices import GPU_BACKENDS
 
+_FOR_THE_RUNTIME = ("parameters", "paged", "faults")
+
 
 class Use(NamedTuple):
     used: int | None  # None if the binary does not tell
@@ -63,7 +65,8 @@ def as_json(contents: Contents) -> dict[str, Any]:
 
 def kernel_as_json(header: Header, kernel: KernelReport) -> dict[str, Any]:
     uses = {name: use._asdict() for name, use in budgets(header, kernel).items()}
-    return asdict(kernel) | {"budgets": uses}
+    shown = {key: value for key, value in asdict(kernel).items() if key not in _FOR_THE_RUNTIME}
+    return shown | {"budgets": uses}
 
 
 def sources_text(kernel: KernelReport) -> str:
