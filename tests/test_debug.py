@@ -64,7 +64,7 @@ def test_a_planted_kernel_is_found_and_not_those_after_it(debug, monkeypatch, de
     flags = ["--device", lavapipe()] if device == "vulkan" else DEVICES[device]
     net, model = three_layers()
     inputs = net.feed(rows=5)
-    assert "3 launches of 3 kernels match" in debug(model, *inputs, flags=flags, status=0)
+    assert "(launches: 3, kernels: 3)" in debug(model, *inputs, flags=flags, status=0)
     plant(monkeypatch, "n2", lambda nest: nest.body * 1.01)
     text = debug(model, *inputs, flags=flags)
     assert text.startswith("m.onnx: MatMul 'n2': kernel contraction_1 differs from the reference")

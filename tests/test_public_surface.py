@@ -68,7 +68,7 @@ def report_lines(capsys):
 
 
 def surface(capsys):
-    targets = (f"target {name}" for name in (*cpu.TARGETS, *gpu.TARGETS))
+    targets = (f"target {name}" for name in (*cpu.TARGETS, *gpu.WITH_RELATIVES))
     limits = (f"limit {name}" for name in options.LEAST_LIMITS)
     return [*python_lines(), *command_lines(), *targets, *limits, *report_lines(capsys)]
 

@@ -71,6 +71,6 @@ def execute(options: Namespace) -> int:
     except FindingError as finding:
         _print_finding(finding)
         return 1
-    counts = f"{search.launches:,} launches of {len(search.kernels):,} kernels"
-    print(f"{counts} match the reference, and so do the results")
+    counts = f"launches: {search.launches:,}, kernels: {len(search.kernels):,}"
+    print(f"every launch matches the reference, and so do the results ({counts})")
     return 0
