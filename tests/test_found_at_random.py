@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from edge_values import assert_same
 from onnx import TensorProto
-from support import Net, as_list, assert_close, check, onnx_runtime
+from support import Net, as_list, assert_close, check, kernels, onnx_runtime
 
 import tilefit
 
@@ -71,3 +71,12 @@ def test_a_limit_on_subgroups_leaves_a_wave_as_it_is(chip, wave, subgroup):
         assert b".wavefront_size" + bytes([wave]) in code
     inputs = net.feed()
     assert_close([tilefit.load(module, "simulator")(*inputs)], onnx_runtime(model, inputs))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
+def test_attention_to_no_keys_is_zero(target):
+    net = Net()
+    q, k, v = net.input("q", (9, 8)), net.input("k", (8, "n")), net.input("v", ("n", 8))
+    y = net.MatMul(net.Softmax(net.MatMul(q, k)), v)
+    assert "attention" in kernels(tilefit.compile(net.model(y), target))[-1].plan
+    assert_close(run(net, [y], *net.feed(n=0), target=target), [np.zeros((9, 8), np.float32)])

@@ -10,6 +10,10 @@ POISON = 0xFF
 _SPACING = 36  # allocations lie 2**36 bytes apart, so no overrun reaches another
 
 
+def allocation_of(addresses):
+    return addresses >> _SPACING
+
+
 class Memory:
     def __init__(self):
         self._allocations = {}

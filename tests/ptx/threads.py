@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from ptx.errors import PtxError
-from ptx.memory import PrivateMemory
+from ptx.memory import PrivateMemory, allocation_of
 from ptx.table import TYPES
 
 WARP = 32
@@ -106,11 +106,17 @@ class Threads:
         data, offsets = self._spaces[space].locate(addresses.astype(np.int64), owners, size)
         return data[: data.size // size * size].reshape(-1, size), offsets // size
 
+    def _by_allocation(self, space, address, among):
+        """LLVM turns a choice between two loads into one load from a chosen address."""
+        if space != "global":
+            return [among] if among.size else []
+        numbers = allocation_of(self.each(address.base, "s64")[among] + address.offset)
+        return [among[numbers == number] for number in np.unique(numbers)]
+
     def load(self, space, address, size, mask):
         """`size` bytes for each thread; zeros for those outside the mask."""
-        among = np.flatnonzero(mask)
         loaded = np.zeros((self.count, size), np.uint8)
-        if among.size:
+        for among in self._by_allocation(space, address, np.flatnonzero(mask)):
             rows, picks = self.locate(space, address, size, among)
             if among.size == self.count:
                 return rows.take(picks, axis=0)

@@ -55,6 +55,8 @@ def is_left_open(node, operands, types):
         return not is_finite(operands[1])  # whether its border is padded with zeros
     if op == "Resize" and attribute(node, "mode") != b"nearest":
         return not is_finite(x)  # whether an element of no weight counts
+    if op == "LogSoftmax":
+        return bool((x == np.inf).any())  # whether the rest of the row is NaN or -inf
     if op in ("MaxPool", "GlobalMaxPool", "TopK", "Hardmax"):
         return has_nan(x)
     return False

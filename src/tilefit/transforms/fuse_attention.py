@@ -14,11 +14,11 @@ from dataclasses import replace
 from tilefit.ir.address import points, volume
 from tilefit.ir.dtypes import BOOL, F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor
-from tilefit.ir.index import Axis
+from tilefit.ir.index import Axis, at_most
 from tilefit.ir.patterns.attention import Attention, factors_of
 from tilefit.ir.reduction import MAX, MAX_NUMBER, MIN, PRODUCT, SOFTMAX, SUM, Reduce
 from tilefit.ir.respace import respace_body
-from tilefit.ir.scalar import Apply, Scalar, apply, cast, const, is_nan
+from tilefit.ir.scalar import Apply, Scalar, apply, cast, const, index_value, is_nan, select
 from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.ops.facts import equal_when
 from tilefit.transforms.inline_views import element_at
@@ -71,6 +71,8 @@ class _Finder:
             running = None if inlined is None else _running(inlined, value, total.axes)
             if running is None or any(x.tensor in path for x in find(Load, value)):
                 continue
+            if not at_most(1, keys := volume(total.axes)):  # an empty sum is 0, and not 0 / 0
+                running = select(index_value(keys) > 0, running, 0)
             body = rewrite(node.body, {total: running}.get)
             if _suits_tiles(Attention.of(body, node.axes), self.largest_head):
                 origins = (o for step in (*path.values(), node) for o in step.origins)

@@ -165,24 +165,25 @@ class FlashPlan(AttentionPlan):
         scoring = Pipeline(group, self._stagings[0], at, volume(found.dot.axes))
         weighing = Pipeline(group, self._stagings[1], at, block)
         blocks = ceildiv(volume(found.keys), block)
-        scoring.begin((top, 0)[self.keeps_queries :])
-        for number in group.loop("block", blocks):
-            first, following = number * block, minimum(number + 1, blocks - 1) * block
-            dots = self.scoring.start(group, queries.is_transposed, keys.is_transposed)
-            for step, stage in scoring.steps((top, first)[self.keeps_queries :]):
-                where = (0, step * self.depths[0]) if self.keeps_queries else (stage, 0)
-                dots.add_product(Step(queries, *where), Step(keys, stage), self.depths[0])
-            dots.store(group, scores)
-            # The values, and the next keys, arrive during the softmax.
-            weighing.begin((left,), first)
-            scoring.begin((top, following)[self.keeps_queries :])
-            group.barrier()
-            self._softmax(group, at, top, first, largest, total)
-            group.barrier()
-            result.scale_rows(self._row_buffers[0])
-            for step, stage in weighing.steps((left,), first):
-                depth = self.depths[1]
-                result.add_product(Step(weights, 0, step * depth), Step(values, stage), depth)
+        for _ in group.when(holds([(0, volume(found.keys))])):  # or there is none to ask for
+            scoring.begin((top, 0)[self.keeps_queries :])
+            for number in group.loop("block", blocks):
+                first, following = number * block, minimum(number + 1, blocks - 1) * block
+                dots = self.scoring.start(group, queries.is_transposed, keys.is_transposed)
+                for step, stage in scoring.steps((top, first)[self.keeps_queries :]):
+                    where = (0, step * self.depths[0]) if self.keeps_queries else (stage, 0)
+                    dots.add_product(Step(queries, *where), Step(keys, stage), self.depths[0])
+                dots.store(group, scores)
+                # The values, and the next keys, arrive during the softmax.
+                weighing.begin((left,), first)
+                scoring.begin((top, following)[self.keeps_queries :])
+                group.barrier()
+                self._softmax(group, at, top, first, largest, total)
+                group.barrier()
+                result.scale_rows(self._row_buffers[0])
+                for step, stage in weighing.steps((left,), first):
+                    depth = self.depths[1]
+                    result.add_product(Step(weights, 0, step * depth), Step(values, stage), depth)
         self._publish(group, (largest, *self._teams.combine(group, "parts", SUM, (total,))))
         group.barrier()
         for row, column, sums in result.pieces():
