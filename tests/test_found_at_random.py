@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from edge_values import assert_same
+from gpu_support import lavapipe
 from onnx import TensorProto
 from support import Net, as_list, assert_close, check, kernels, onnx_runtime
 
@@ -80,3 +81,10 @@ def test_attention_to_no_keys_is_zero(target):
     y = net.MatMul(net.Softmax(net.MatMul(q, k)), v)
     assert "attention" in kernels(tilefit.compile(net.model(y), target))[-1].plan
     assert_close(run(net, [y], *net.feed(n=0), target=target), [np.zeros((9, 8), np.float32)])
+
+
+def test_rounding_f64_on_vulkan():
+    net, x = Net(), np.float64([0, 0.2, 0.5, 1.5, 1.7, 2.5, 2**40 + 1.5, 2**52 + 1, INF, NAN])
+    model = net.model(net.Round(net.input("x", (20,), np.float64)))
+    function = tilefit.load(tilefit.compile(model, "vulkan:lavapipe"), lavapipe())
+    assert_same(function(np.append(x, -x)), np.rint(np.append(x, -x)), "Round")

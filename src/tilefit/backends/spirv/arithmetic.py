@@ -8,7 +8,7 @@ from tilefit.backends.spirv.codes import Glsl, Op
 from tilefit.backends.spirv.function import Function
 from tilefit.backends.spirv.module import Id
 from tilefit.errors import InternalError
-from tilefit.ir.dtypes import BOOL, U32, DType
+from tilefit.ir.dtypes import BOOL, F64, U32, DType
 from tilefit.ir.scalar import Apply, Const
 
 FLOAT_ARITHMETIC = {"add": Op.FAdd, "sub": Op.FSub, "mul": Op.FMul, "div": Op.FDiv}
@@ -77,6 +77,8 @@ def _float(function: Function, term: Apply, values: Sequence[Id]) -> Id:
         return function.exact(Op.ExtInst, module.types[x], module.glsl, Glsl.Fma, *values)
     if op in FLOAT_ARITHMETIC:
         return function.exact(FLOAT_ARITHMETIC[op], module.types[x], x, y)
+    if op == "round" and term.type is F64:
+        return _round_f64(function, x)
     if op in _FLOAT_FUNCTIONS:
         return function.apply(_FLOAT_FUNCTIONS[op], x)
     if op in ("eq", "ne") and x == y:
@@ -91,6 +93,16 @@ def _float(function: Function, term: Apply, values: Sequence[Id]) -> Id:
             y_wins = function.test(Op.LogicalOr, y_wins, function.test(Op.IsNan, y))
         return function.select(y_wins, y, x)
     raise InternalError(f"no SPIR-V instruction for {op}")
+
+
+def _round_f64(function: Function, x: Id) -> Id:
+    """Lavapipe's own instruction rounds 1.5 to 1, and leaves large numbers as they are."""
+    type_, half = function.module.types[x], function.module.constant(0.5, F64)
+    low = function.apply(Glsl.Floor, x)
+    rest, halved = function.exact(Op.FSub, type_, x, low), function.exact(Op.FMul, type_, low, half)
+    is_odd = function.test(Op.FOrdLessThan, function.apply(Glsl.Floor, halved), halved)
+    tests = (function.test(op, half, rest) for op in (Op.FOrdLessThanEqual, Op.FOrdLessThan))
+    return function.select(function.select(is_odd, *tests), function.apply(Glsl.Ceil, x), low)
 
 
 def _integer(function: Function, term: Apply, dtype: DType, values: Sequence[Id]) -> Id:
