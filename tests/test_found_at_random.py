@@ -88,3 +88,12 @@ def test_rounding_f64_on_vulkan():
     model = net.model(net.Round(net.input("x", (20,), np.float64)))
     function = tilefit.load(tilefit.compile(model, "vulkan:lavapipe"), lavapipe())
     assert_same(function(np.append(x, -x)), np.rint(np.append(x, -x)), "Round")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_quotients_with_a_constant_zero_on_vulkan(dtype):
+    net, x, zero = Net(), np.array([NAN, INF, -INF, 0, -0.0, -2, 3], dtype), np.zeros((), dtype)
+    model = net.model(net.Div(net.input("x", (7,), dtype), zero), net.Div(zero, "x"))
+    results = tilefit.load(tilefit.compile(model, "vulkan:lavapipe"), lavapipe())(x)
+    with np.errstate(all="ignore"):
+        assert_same(np.stack(results), np.stack([x / zero, zero / x]), "Div")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tilefit.backends.spirv.codes import Glsl, Op
@@ -75,6 +76,8 @@ def _float(function: Function, term: Apply, values: Sequence[Id]) -> Id:
     op, x, y, module = term.op, values[0], values[-1], function.module
     if op == "fma":
         return function.exact(Op.ExtInst, module.types[x], module.glsl, Glsl.Fma, *values)
+    if op == "div" and (zero := module.constant(0.0, term.type)) in (x, y):
+        return _divide_with_zero(function, term.type, x, y, zero)
     if op in FLOAT_ARITHMETIC:
         return function.exact(FLOAT_ARITHMETIC[op], module.types[x], x, y)
     if op == "round" and term.type is F64:
@@ -93,6 +96,18 @@ def _float(function: Function, term: Apply, values: Sequence[Id]) -> Id:
             y_wins = function.test(Op.LogicalOr, y_wins, function.test(Op.IsNan, y))
         return function.select(y_wins, y, x)
     raise InternalError(f"no SPIR-V instruction for {op}")
+
+
+def _divide_with_zero(function: Function, dtype: DType, x: Id, y: Id, zero: Id) -> Id:
+    """Lavapipe takes a quotient for 0 if either side is the constant 0."""
+    type_, infinity = function.module.types[x], function.module.constant(math.inf, dtype)
+    if y == zero:
+        return function.exact(Op.FMul, type_, x, infinity)
+    is_number = function.test(Op.FOrdLessThan, zero, function.apply(Glsl.FAbs, y))
+    signed = function.select(
+        function.test(Op.FOrdLessThan, y, zero), function.module.constant(-0.0, dtype), zero
+    )
+    return function.select(is_number, signed, function.module.constant(math.nan, dtype))
 
 
 def _round_f64(function: Function, x: Id) -> Id:
