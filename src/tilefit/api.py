@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
-from tilefit.errors import Error
+from tilefit.errors import Error, naming
 from tilefit.ir.program import default_function, function_number
 from tilefit.loading import open_module
 from tilefit.runtime.arguments import in_order
@@ -114,4 +114,5 @@ def load(
     if not isinstance(module, Module | str | os.PathLike):
         raise Error(f"a module is a path or a tilefit.Module, not {type(module).__name__}")
     contents = module._contents if isinstance(module, Module) else read_module(Path(module))
-    return Model(open_module(contents, device, threads and int(threads), keep_on_device))
+    with naming(None if isinstance(module, Module) else Path(module)):
+        return Model(open_module(contents, device, threads and int(threads), keep_on_device))

@@ -7,11 +7,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 _MOST_NAMED_OPS = 3
+_MOST_LINES, _LONGEST_LINE = 12, 1900
 COMPILE_ADVICE = ("`tilefit compile` on this model saves a small one that repeats the fault",)
 
 
 class Error(Exception):
     """Base of every error that tilefit raises on purpose."""
+
+    def __str__(self) -> str:
+        return tidy(super().__str__())
+
+
+class LimitError(Error):
+    """A model is past one of `ir.limits`, in code that knows no op. `working_on` adds that."""
 
 
 class InternalError(Error):
@@ -39,16 +47,18 @@ class Location:
 
     def __str__(self) -> str:
         if self.line:
-            return f"{self.file}:{self.line}:{self.column}" + f": {self.op}" * bool(self.op)
+            place = f"{self.file}:{self.line}:{self.column}"
+            return f"{place}: {bare(self.op)}" if self.op else place
         return f"{self.file}: {self.label}"
 
     @property
     def label(self) -> str:
         if self.line:
-            return f"{self.op} at line {self.line}"
-        return f"{self.op} {quote(self.name)}" if self.name else self.op
+            return f"{bare(self.op)} at line {self.line}"
+        return f"{bare(self.op)} {quote(self.name)}" if self.name else bare(self.op)
 
     def error(self, message: str) -> Error:
+        message = printable(message)
         if not self.line:
             return Error(f"{self}: {message}")
         number = f"{self.line:5}"
@@ -73,12 +83,43 @@ def working_on(origins: Sequence[Location] = ()) -> Iterator[None]:
         fault.origins = fault.origins or origins
         fault.advice = fault.advice or COMPILE_ADVICE
         raise
+    except LimitError as error:
+        raise (origins[0].error(str(error)) if origins else error) from None
     except (Error, Warning, MemoryError, RecursionError):  # warnings may have been made errors
         raise
     except Exception as error:
         internal = InternalError(f"{type(error).__name__}: {reason(error)}")
         internal.origins, internal.advice = origins, COMPILE_ADVICE
         raise internal from error
+
+
+@contextmanager
+def naming(file: object) -> Iterator[None]:
+    """For work on a file by code that does not know its name."""
+    try:
+        yield
+    except Error as error:
+        if file and not isinstance(error, InternalError) and tidy(str(file)) not in str(error):
+            error.args = (f"{file}: {error}",)
+        raise
+
+
+def tidy(message: str) -> str:
+    """Few lines of bounded length that steer no terminal, whatever a file has put into them."""
+
+    def clipped(line: str) -> str:
+        half = _LONGEST_LINE // 2 - 3
+        return line if len(line) <= _LONGEST_LINE else f"{line[:half]} ... {line[-half:]}"
+
+    lines = message.split("\n")
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES - 2 : -1] = ["  ..."]
+    return "\n".join(clipped(printable(clipped(line))) for line in lines)
+
+
+def bare(text: str) -> str:
+    """As `quote`, for a name that needs no quotes."""
+    return printable(text if len(text) <= 80 else text[:77] + "...")
 
 
 def quote(text: object, limit: int = 80) -> str:
@@ -89,10 +130,12 @@ def quote(text: object, limit: int = 80) -> str:
 
 def printable(text: str) -> str:
     """With escapes for what would break a line or steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def reason(error: BaseException) -> str:
     """One line that says why a library or the system refused."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return text.strip().splitlines()[0][:200]
+    return (text.strip().splitlines() or [type(error).__name__])[0][:200]

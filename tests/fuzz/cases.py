@@ -5,12 +5,14 @@ import json
 import random as randomness
 import struct
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx_cases import SHARED, node_cases
 from random_layers import MAKERS, Layer
 
@@ -30,6 +32,7 @@ class Case:
     commands: list[list[str]]
     stop: str | None = None  # the stage after which a compilation ends: import or passes
     names_file: bool = True
+    sequel: list[str] | None = None  # a command that must succeed, once the others have
 
 
 def own_texts(name):
@@ -69,8 +72,11 @@ class Corpus:
         for case in node_cases() if self.wide else ():
             if "expanded" not in case.name:
                 more += [case.source, _with_constants(case)]
+        for content in self._files(".onnx"):
+            with suppress(DecodeError):
+                more.append(onnx.ModelProto.FromString(content))
         own, more = ([model.SerializeToString() for model in each] for each in (own, more))
-        return own, [x for x in more if len(x) < _LARGEST_SEED] + self._files(".onnx")
+        return own, [x for x in more if len(x) < _LARGEST_SEED]
 
     @cache  # noqa: B019
     def module(self):
@@ -86,7 +92,7 @@ class Corpus:
         random = randomness.Random(f"{kind} {number}")
         if kind == "value":
             return _value_case(random)
-        own, more = getattr(self, kind)()
+        own, more = getattr(self, "onnx" if kind == "sizes" else kind)()
         seeds = more if more and random.random() < 0.75 else own
         return _MAKERS[kind](random, random.choice(seeds), random.choice(seeds))
 
@@ -95,10 +101,11 @@ def _rounds(random):
     return range(random.choice((1, 1, 1, 2, 2, 4)))
 
 
-def _compilation(random, name, data):
-    stop = random.choices(["import", "passes", None], [60, 34, 6])[0]
+def _compilation(random, name, data, shares=(55, 35, 10)):
+    stop = random.choices(["import", "passes", None], shares)[0]
     command = ["compile", name, "--target", random.choice(TARGETS), "-o", "out.tfit"]
-    return Case({name: data}, [command], stop)
+    sequel = None if stop else ["inspect", "out.tfit", "--html", "page.html"]
+    return Case({name: data}, [command], stop, sequel=sequel)
 
 
 def _mlir_case(random, data, donor):
@@ -113,9 +120,19 @@ def _onnx_case(random, data, donor):
     for _ in _rounds(random):
         whole = random.random() < 0.1 or bool(model.functions)
         mutations.of_message(random, model if whole else model.graph, other)
+    if random.random() < 0.03:
+        text = random.choice(own_texts("models.onnxtxt")).encode()
+        return _compilation(random, "mutant.onnx", mutations.of_tokens(random, text, text))
     if random.random() < 0.15:
         return _compilation(random, "mutant.onnx", mutations.of_bytes(random, data, donor))
     return _compilation(random, "mutant.onnx", model.SerializeToString())
+
+
+def _sizes_case(random, data, donor):
+    model = onnx.ModelProto.FromString(data)
+    for _ in _rounds(random):
+        mutations.of_sizes(random, model)
+    return _compilation(random, "mutant.onnx", model.SerializeToString(), (0, 70, 30))
 
 
 def module_parts(data):
@@ -153,7 +170,7 @@ def _module_case(random, data, donor):
         return zlib.compress(json.dumps(value).encode())
 
     header, code, weights = module_parts(data)
-    kernel = random.choice(header["module"]["kernels"])["name"]
+    kernel = random.choice([k["name"] for k in header["module"]["kernels"] if k["launches"]])
     choice = random.random()
     if choice < 0.05:
         data = mutations.of_bytes(random, data, donor)
@@ -163,9 +180,9 @@ def _module_case(random, data, donor):
         code = with_note(header, code, random.choice(list(header["code"]["notes"])), changed_note)
         data = sealed(header, code, weights)
     else:
+        module = header["module"]
+        parts = [header, module, *[module[key] for key in ("functions", "entries", "kernels")] * 2]
         for _ in _rounds(random):
-            parts = [header, *(x for x in header.values() if isinstance(x, dict))]
-            parts += [x for part in parts[1:] for x in part.values() if isinstance(x, list | dict)]
             mutations.of_json(random, random.choice(parts))
         data = sealed(header, code, weights)
     forms = [
@@ -174,7 +191,7 @@ def _module_case(random, data, donor):
         ["--kernel", kernel],
         ["--kernel", kernel, "--json", "--reproducer", "kernel.mlir"],
     ]
-    commands = [["load", "mutant.tfit"], *(["inspect", "mutant.tfit", *form] for form in forms)]
+    commands = [*(["inspect", "mutant.tfit", *form] for form in forms), ["load", "mutant.tfit"]]
     return Case({"mutant.tfit": data}, commands)
 
 
@@ -205,5 +222,5 @@ def _value_case(random):
     return Case({"mutant.npy": data}, [["value", "@mutant.npy"]])
 
 
-_MAKERS = {"mlir": _mlir_case, "onnx": _onnx_case, "module": _module_case}
+_MAKERS = {"mlir": _mlir_case, "onnx": _onnx_case, "sizes": _sizes_case, "module": _module_case}
 KINDS = (*_MAKERS, "value")

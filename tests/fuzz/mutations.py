@@ -4,16 +4,23 @@ Each takes a `random.Random`. A donor is another seed of the same kind, from whi
 """
 
 import copy
+import math
 import re
+from contextlib import suppress
+from functools import partial
 
+import numpy as np
 from google.protobuf.descriptor import FieldDescriptor as Field
+from onnx import numpy_helper
 
 SMALL = (-2, -1, 0, 0, 1, 1, 2, 3, 4, 5, 7, 8, 16, 33, 64, 100)
 LARGE = (1000, 65536, 10**6, 2**31 - 1, 2**31, 2**32, 2**40, 2**62, 2**63 - 1, -(2**31), -(2**63))
 FLOATS = (0.0, -0.0, -1.0, 0.5, 1e-30, 1e9, 1e30, 3e38, float("inf"), float("-inf"), float("nan"))
 TEXTS = ("", "\x1b[2J\x07", "a\nb\n" * 20, "x" * 5000, "../../escaped", "/", "..", "\0", "é\u202e")
 
-_TOKEN = re.compile(rb'"[^"\n]*"|[%@#!^]?[A-Za-z_][\w.$]*|%\d+|-?\d+(?:\.\d+)?|->|\s+|.', re.DOTALL)
+_TOKEN = re.compile(
+    rb'"[^"\n]*"|(?<=[\d?])x|[%@#!^]?[A-Za-z_][\w.$]*|%\d+|-?\d+(?:\.\d+)?|->|\s+|.', re.DOTALL
+)
 _ELEMENT = re.compile(rb"(?:bf16|f16|f32|f64|[su]?i(?:1|4|8|16|32|64)|index)\b")
 _ELEMENTS = b"f32 f16 f64 bf16 i1 i4 i7 i8 ui8 i32 si32 i64 si64 ui64 index i0 i99 f8E5M2".split()
 _LITERALS = (b"?", b"1.5", b"1.0e999", b"0x7FC00000", b"0x" + b"F" * 40, b"9" * 30, b"9" * 5000)
@@ -152,6 +159,39 @@ def of_message(random, root, donor):
         setattr(message, field.name, _scalar(random, field, value, everything))
 
 
+def _numbers(model):
+    """Each way to set one of the model's numbers."""
+    for message in _messages(model.graph):
+        kind = message.DESCRIPTOR.name
+        if kind == "AttributeProto":
+            yield from (partial(setattr, message, "i") for _ in range(message.HasField("i") * 2))
+            yield from (partial(message.ints.__setitem__, n) for n in range(len(message.ints[:4])))
+        elif kind == "TensorProto" and math.prod(message.dims) <= 8:
+            yield from (partial(_set_element, message, n) for n in range(math.prod(message.dims)))
+        elif kind == "Dimension":
+            yield partial(_set_extents, model, message.dim_value)
+
+
+def _set_element(tensor, position, number):
+    with suppress(ValueError, TypeError, KeyError), np.errstate(all="ignore"):
+        array = numpy_helper.to_array(tensor).copy()
+        array.flat[position] = np.array(number).astype(array.dtype)
+        tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+
+
+def _set_extents(model, old, new):
+    for value in model.graph.input:
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_value == old:
+                dim.dim_value = new
+
+
+def of_sizes(random, model):
+    """Changes an attribute, a small constant or all equal extents. The model often stays valid."""
+    if setters := list(_numbers(model)):
+        random.choice(setters)(random.choice((-1, 0, 1, 3, *LARGE)))
+
+
 def _places(value):
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
@@ -164,19 +204,20 @@ def of_json(random, value):
     places = list(_places(value))
     if not places:
         return
-    holder, key = random.choice(places[: random.choice((40, len(places), len(places)))])
+    leaves = [(each, at) for each, at in places if at != 0 and isinstance(each[at], int | str)]
+    holder, key = random.choice(random.choice([places[:40], places, *[leaves or places] * 3]))
     old, choice = holder[key], random.random()
     kin = [each[at] for each, at in places if type(each[at]) is type(old)]
     texts = (*TEXTS, "\ud800", "0); raise SystemExit(7) #")
-    if choice < 0.15:
+    if choice < 0.1:
         del holder[key]
-    elif choice < 0.25 and isinstance(holder, dict):
+    elif choice < 0.15 and isinstance(holder, dict):
         holder[random.choice(texts)] = holder.pop(key)
-    elif choice < 0.25:
+    elif choice < 0.15:
         holder.insert(key, copy.deepcopy(old))
     elif choice < 0.5:
         holder[key] = copy.deepcopy(random.choice(kin))
-    elif choice < 0.75 and isinstance(old, int | str):
+    elif choice < 0.85 and isinstance(old, int | str):
         numbers = (integer(random), integer(random), 10**400)
         holder[key] = random.choice(numbers if isinstance(old, int) else texts)
     else:

@@ -140,4 +140,8 @@ def judge(case, folder, seconds):
     strays |= {path.name for path in place.glob("inside/*")} - {"objects"}
     if strays:
         return Outcome("failed", "a stray file", repr(strays))
-    return min(outcomes, key=lambda outcome: ("failed", "refused", "accepted").index(outcome.kind))
+    outcome = next((each for each in outcomes if each.kind == "failed"), outcomes[0])
+    if outcome.kind == "accepted" and case.sequel:
+        sequel = _run(case, case.sequel, folder, seconds)
+        return outcome if sequel.kind == "accepted" else sequel._replace(kind="failed")
+    return outcome

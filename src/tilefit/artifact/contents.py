@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tilefit.artifact.expressions import Decoder, Encoder
+from tilefit.artifact.typed import check_type, expect, shown
+from tilefit.errors import quote
 from tilefit.ir.control import Function
 from tilefit.ir.program import Entry, Signature
 
@@ -84,16 +86,23 @@ def encode_header(header: Header) -> dict[str, Any]:
     }
 
 
+def _record(kind: type[Any], data: dict[str, Any]) -> Any:
+    """The check of types reports a field that is missing."""
+    names = {part.name: part.default for part in fields(kind)}
+    for name in data:
+        expect(name in names, f"the key {quote(name)} is unknown; a newer tilefit may know it")
+    given = {name: tuple(x) if type(x) is list else x for name, x in data.items()}
+    return kind(**{name: given.get(name, default) for name, default in names.items()})
+
+
 def decode_header(data: dict[str, Any]) -> Header:
+    """Text that `inspect` prints is made safe here. A fault's must stay, as its code is a hash."""
     decode = Decoder()
-    kernels: list[dict[str, Any]] = [
-        {name: tuple(x) if isinstance(x, list) else x for name, x in kernel.items()}
-        for kernel in data["kernels"]
-    ]
-    decoded: dict[str, Any] = {
-        "features": tuple(data["features"]),
-        "functions": decode(data["functions"]),
-        "entries": decode(data["entries"]),
-        "kernels": tuple(KernelReport(**kernel) for kernel in kernels),
-    }
-    return Header(**data | decoded)
+    check_type(data.get("kernels"), list[dict[str, object]], "kernels")
+    kernels = (shown(x) | {"faults": x.get("faults", ())} for x in data["kernels"])
+    plain = {name: x for name, x in data.items() if name not in ("functions", "entries", "kernels")}
+    decoded = {name: decode(data.get(name)) for name in ("functions", "entries")}
+    decoded["kernels"] = [_record(KernelReport, kernel) for kernel in kernels]
+    header: Header = _record(Header, shown(plain) | decoded)
+    check_type(header, Header, "header")
+    return header

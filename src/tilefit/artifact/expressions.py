@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import MISSING, fields
+from functools import cache
 from typing import Any
 
+from tilefit.artifact.typed import LARGEST_NUMBER, NonsenseError, expect
+from tilefit.errors import quote
 from tilefit.ir import control
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BY_NAME, DType
 from tilefit.ir.graph import Requirement, Tensor
 from tilefit.ir.program import Dispatch, Entry, Place, Work
+
+
+def _term(coefficient: ix.Index, *atoms: ix.Index) -> ix.Index:
+    term = ix.product([coefficient, *atoms])
+    is_small = all(abs(k) < LARGEST_NUMBER for k in ix.terms(term).values())
+    expect(is_small, "a number is too large")
+    return term
+
 
 _OPERATORS: dict[str, Any] = {
     "floordiv": ix.floordiv,
@@ -19,10 +30,7 @@ _OPERATORS: dict[str, Any] = {
     "max": ix.maximum,
     "broadcast": ix.broadcast,
     "add": lambda *parts: ix.total(parts),
-    "mul": lambda *factors: ix.product(factors),
-    "symbol": ix.Symbol,
-    "type": BY_NAME.__getitem__,
-    "list": lambda *items: items,
+    "mul": _term,
 }
 # Their names and the order of their fields are part of the format.
 _RECORDS: dict[str, Any] = {
@@ -63,13 +71,42 @@ class Encoder:
 
 
 class Decoder:
+    """Checks the parts of expressions. Those of records are left to a check of their types."""
+
     def __init__(self) -> None:
         self._tensors: dict[int, Tensor] = {}
 
     def __call__(self, data: Any) -> Any:
-        if not isinstance(data, list):
+        if type(data) is not list:
             return data
+        expect(data and type(data[0]) is str, "a list does not start with its kind")
         kind, parts = data[0], [self(part) for part in data[1:]]
-        if kind == "tensor":
-            return self._tensors.setdefault(parts[0], Tensor(*parts[1:]))
-        return (_RECORDS.get(kind) or _OPERATORS[kind])(*parts)
+        if kind == "list":
+            return tuple(parts)
+        if kind in _OPERATORS:
+            counts = (2,) if kind in ("floordiv", "mod") else range(1, len(parts) + 1)
+            if len(parts) in counts and all(map(_is_index, parts)):
+                return _OPERATORS[kind](*parts)
+        elif kind in _RECORDS:
+            if len(parts) in _field_counts(kind):
+                return _RECORDS[kind](*parts)
+        else:
+            match kind, *parts:
+                case "symbol", str(name):
+                    return ix.Symbol(name)
+                case "type", str(name) if name in BY_NAME:
+                    return BY_NAME[name]
+                case "tensor", int(number), dtype, shape:
+                    return self._tensors.setdefault(number, Tensor(dtype, shape))
+        raise NonsenseError(f"{quote(kind)} is unknown, or has the wrong parts")
+
+
+def _is_index(part: object) -> bool:
+    return abs(part) < LARGEST_NUMBER if isinstance(part, int) else isinstance(part, ix.Expr)
+
+
+@cache
+def _field_counts(kind: str) -> range:
+    """An older module lacks the fields that were added later, and those have defaults."""
+    defaults = [part.default for part in fields(_RECORDS[kind])]
+    return range(defaults.count(MISSING), len(defaults) + 1)

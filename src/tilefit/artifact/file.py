@@ -6,12 +6,15 @@ import json
 import struct
 import zlib
 from pathlib import Path
+from typing import Any, TypedDict
 
 from tilefit.artifact import foreign
 from tilefit.artifact.atomic import write_atomically
+from tilefit.artifact.consistency import check_contents
 from tilefit.artifact.contents import Contents, decode_header, encode_header
 from tilefit.artifact.mapping import read_file, starts_with
-from tilefit.errors import Error, reason
+from tilefit.artifact.typed import NonsenseError, check_type, expect
+from tilefit.errors import Error, LimitError
 
 MAGIC = b"\x89TFIT\r\n\x1a"
 FORMAT_VERSION = 1
@@ -21,6 +24,17 @@ _PREAMBLE = struct.Struct("<8sI3Q3I")
 _CHECKSUM = struct.Struct("<I")
 _HEADER_START = _PREAMBLE.size + _CHECKSUM.size
 _WEIGHT_ALIGNMENT = 4096
+
+
+class _Sizes(TypedDict):
+    image: int
+    objects: dict[str, int]
+    notes: dict[str, int]
+
+
+class _Described(TypedDict):
+    code: _Sizes
+    module: dict[str, object]
 
 
 def write_module(contents: Contents, path: Path) -> None:
@@ -93,15 +107,32 @@ def _decode(data: memoryview, path: Path | str, verify_weights: bool) -> Content
     if verify_weights:
         check("weights", weights, checksums[2])
     try:
-        described = json.loads(bytes(header))
-        sizes = described["code"]
-        kinds = sizes["objects"], sizes["notes"]
-        parts = map(bytes, _cut(code, [sizes["image"], *(n for k in kinds for n in k.values())]))
-        image = next(parts)
-        objects, notes = ({name: next(parts) for name in kind} for kind in kinds)
-        return Contents(decode_header(described["module"]), image, objects, weights, notes=notes)
-    except (ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
-        raise Error(f"{path}: the module's header makes no sense: {reason(error)}") from None
+        return _contents(_parse(header), code, weights)
+    except (NonsenseError, LimitError, RecursionError) as error:
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        raise Error(f"{path}: the module's header makes no sense: {problem}") from None
+
+
+def _parse(header: memoryview) -> Any:
+    try:
+        return json.loads(bytes(header))
+    except ValueError:
+        raise NonsenseError("it is not JSON") from None
+
+
+def _contents(described: Any, code: memoryview, weights: memoryview) -> Contents:
+    check_type(described, _Described, "header")
+    sizes = described["code"]
+    kinds = sizes["objects"], sizes["notes"]
+    lengths = [sizes["image"], *(n for kind in kinds for n in kind.values())]
+    fills = min(lengths) >= 0 and sum(lengths) <= len(code) and not any(code[sum(lengths) :])
+    expect(fills, "the sizes of its objects and notes are not those of the code")
+    parts = map(bytes, _cut(code, lengths))
+    image = next(parts)
+    objects, notes = ({name: next(parts) for name in kind} for kind in kinds)
+    contents = Contents(decode_header(described["module"]), image, objects, weights, notes=notes)
+    check_contents(contents)
+    return contents
 
 
 def _cut(data: memoryview, lengths: list[int]) -> list[memoryview]:

@@ -158,7 +158,8 @@ def _read_any(path: Path, most: int | None) -> memoryview:
         if stat.S_ISCHR(status.st_mode):
             return read_stream(file, str(path), _MOST_FROM_A_DEVICE)
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
-            return read_stream(BufferedReader(file), str(path), most)
+            with BufferedReader(file) as buffered:
+                return read_stream(buffered, str(path), most)
         is_mapped = status.st_size >= _LEAST_MAPPED and len(_mappings) < _MOST_MAPPINGS
         if is_mapped and sys.platform == "linux" and (mapping := _map(file, status.st_size)):
             return memoryview(mapping)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from tilefit import api
 from tilefit.artifact.contents import Contents
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module
-from tilefit.errors import Error, quote
+from tilefit.errors import Error, naming, quote
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.program import Port, Signature, function_number
 from tilefit.loading import open_module
@@ -110,7 +110,8 @@ def prepare(options: Namespace) -> Call:
     contents = module_of(options)
     signatures = contents.header.signatures
     number = function_number(signatures, options.function)
-    module = open_module(contents, options.device, options.threads)
+    with naming(options.model):
+        module = open_module(contents, options.device, options.threads)
     signature = signatures[number]
     inputs = parse_values("--input", options.input, signature.inputs)
     _check_count("--output", options.output, signature.outputs)

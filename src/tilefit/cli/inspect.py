@@ -11,7 +11,7 @@ from tilefit.artifact.atomic import check_distinct, make_folder, write_atomicall
 from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module, request_of
 from tilefit.cli.faults import reproducing
-from tilefit.errors import Error, quote
+from tilefit.errors import Error, naming, quote
 
 
 def configure(parser: ArgumentParser) -> None:
@@ -56,9 +56,6 @@ def _write_files(contents: Contents, kernel: KernelReport | None, options: Names
 
 
 def execute(options: Namespace) -> int:
-    from tilefit.cli.choice import choice_as_json, print_choice
-    from tilefit.cli.summary import as_json, print_summary
-
     if options.reproducer and not options.kernel:
         raise Error("--reproducer needs --kernel NAME; `tilefit inspect` lists the kernels")
     check_distinct(options.model, options.html, options.reproducer)
@@ -70,6 +67,14 @@ def execute(options: Namespace) -> int:
         write_atomically(options.html, [page.encode()])
         return 0
     contents = module_of(options, verify_weights=options.verify)
+    with naming(options.model):
+        return _report(contents, options)
+
+
+def _report(contents: Contents, options: Namespace) -> int:
+    from tilefit.cli.choice import choice_as_json, print_choice
+    from tilefit.cli.summary import as_json, print_summary
+
     kernel = None if options.kernel is None else _named_kernel(contents, options.kernel)
     _write_files(contents, kernel, options)
     if options.json:

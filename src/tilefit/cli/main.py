@@ -8,13 +8,14 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import NoReturn
 
 from tilefit.cli import benchmark, compare, compile, debug, inspect, run, suite, targets, tune
 from tilefit.cli.faults import describe_fault
 from tilefit.cli.iree import command as iree
-from tilefit.errors import Error, InternalError
+from tilefit.cli.streams import Messages, Output
+from tilefit.errors import Error, InternalError, tidy
 from tilefit.version import __version__
 
 _COMMANDS = {
@@ -58,7 +59,7 @@ def _plain_warnings() -> Iterator[None]:
     """Python's own format names our source lines, which mean nothing to a user."""
 
     def show(message: Warning | str, *details: object, **named: object) -> None:
-        print(f"warning: {message}", file=sys.stderr)
+        print(f"warning: {tidy(str(message))}", file=sys.stderr)
 
     with warnings.catch_warnings():
         if not sys.warnoptions:
@@ -68,9 +69,17 @@ def _plain_warnings() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    with redirect_stdout(Output(sys.stdout)), redirect_stderr(Messages(sys.stderr)):
+        return _status(arguments)
+
+
+def _status(arguments: Sequence[str] | None) -> int:
     bad_input: int = _BAD_INPUT
     try:
-        options = _parser().parse_args(arguments)
+        try:
+            options = _parser().parse_args(arguments)
+        finally:
+            sys.stdout.flush()  # --help ends here
         bad_input = options.bad_input_status
         with _plain_warnings():
             status: int = options.execute(options)
@@ -78,7 +87,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _CLOSED_PIPE
     except MemoryError:
         print("error: there is not enough memory", file=sys.stderr)

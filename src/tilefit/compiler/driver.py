@@ -13,7 +13,7 @@ from tilefit.backends.llvm import workers
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_shapes, resolve_target
 from tilefit.compiler.request import Request
-from tilefit.errors import Error, working_on
+from tilefit.errors import Error, naming, working_on
 from tilefit.ir.control import Unit
 from tilefit.targets import Target
 
@@ -52,7 +52,7 @@ def read_request(request: Request) -> tuple[Unit, Target]:
     # Imported only now, so that the workers load LLVM meanwhile.
     from tilefit.compiler.source import read_model
 
-    with compiling():
+    with naming(request.file), compiling():
         return read_model(request.source, options), target
 
 
@@ -74,7 +74,9 @@ def compile_with_graphs(request: Request, observer: Observer) -> Compiled:
     from tilefit.compiler.pipeline import compile_steered
 
     with compiling():
-        return compile_steered(unit, target, observer, steering_of(request))
+        steering = steering_of(request)
+    with naming(request.file), compiling():
+        return compile_steered(unit, target, observer, steering)
 
 
 def compile_request(request: Request, observer: Observer) -> Contents:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tilefit.artifact.pipes import display_name
 from tilefit.frontends.options import ImportOptions
 
 
@@ -17,3 +19,13 @@ class Request:
     options: ImportOptions = field(default_factory=ImportOptions)
     precise: bool = False
     tuning: Path | None = None
+
+    @property
+    def file(self) -> str | None:
+        """Where the model is, if it is in a file."""
+        source = self.source
+        return (
+            display_name(Path(source))
+            if isinstance(source, str | os.PathLike) and os.path.exists(source)
+            else None
+        )

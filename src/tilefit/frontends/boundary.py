@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
-from tilefit.errors import Error, quote
+from tilefit.errors import Error, Location, quote, working_on
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
+from tilefit.ir.limits import check_op_count, check_shape
 from tilefit.ops.elementwise import convert
+
+F = TypeVar("F", bound=Hashable)
 
 _OUT_OF_SCOPE = {
     "strings": re.compile(r"(onnx\.)?(String|Regex)"),
@@ -56,6 +60,10 @@ def make_inputs(
         for position, extent in enumerate(extents):
             extent = f"{item.name}.{position}" if extent is None else extent
             shape.append(fixed.get(extent, Symbol(extent)) if isinstance(extent, str) else extent)
+        with working_on([Location(file, "input", item.name)]):
+            check_shape(shape)
+        if item.name in inputs:
+            raise Error(f"{file}: two inputs are named {quote(item.name)}")
         inputs[item.name] = Tensor(options.demotions.get(item.dtype, item.dtype), tuple(shape))
     return inputs
 
@@ -81,6 +89,28 @@ def _fix_named_extents(
             raise Error(problem)
         if isinstance(extent, str) and fixed.setdefault(extent, size) != size:
             raise Error(f"{problem}: {quote(extent)} is already fixed at {fixed[extent]}")
+
+
+def check_inlined_size(root: F, callees: Callable[[F], Iterable[F | None]]) -> None:
+    """Counts a function's ops without inlining any. `callees` gives None for a plain op.
+
+    Recursion counts as one op, and is refused where it is met.
+    """
+    sizes, pending = {root: 1}, [(root, iter(callees(root)))]
+    counts = [0]
+    while pending:
+        for callee in pending[-1][1]:
+            if callee is not None and callee not in sizes:
+                sizes[callee] = 1
+                pending.append((callee, iter(callees(callee))))
+                counts.append(1)
+                break
+            counts[-1] += 1 if callee is None else sizes[callee]
+        else:
+            size = sizes[pending.pop()[0]] = counts.pop()
+            check_op_count(size)
+            if counts:
+                counts[-1] += size
 
 
 def unsupported_error(file: str, uses: Sequence[tuple[str, str]]) -> Error:

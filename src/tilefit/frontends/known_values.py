@@ -25,6 +25,7 @@ from tilefit.ir.serial import Argument
 from tilefit.ir.term import rewrite, substitute
 from tilefit.ops.builder import builder
 from tilefit.reference import semantics
+from tilefit.reference.allowance import Allowance
 from tilefit.reference.interpreter import run_node
 
 _LARGEST_SYMBOLIC_TENSOR = 256
@@ -58,16 +59,18 @@ class KnownValues:
         self._producers = producers
         self._arrays: dict[Tensor, Array] = {}
         self._varying: set[Tensor] = set()
+        self._allowance = Allowance()
         self._elements: dict[tuple[Tensor, tuple[int, ...]], Scalar] = {}
 
     def array(self, tensor: Tensor) -> Array | None:
-        """The tensor's value, if it depends on neither inputs nor symbols."""
+        """The tensor's value, if it depends on neither inputs nor symbols, and is not huge."""
         pending = [tensor]
         while pending:
             current = pending[-1]
             node = self._producers.get(current)
             if current.data is not None:
                 self._arrays[current] = current.data
+                self._allowance.add([current])
             if current in self._arrays:
                 pending.pop()
             elif node is None or current in self._varying or not node.is_static:
@@ -75,8 +78,10 @@ class KnownValues:
                 return None
             elif missing := [t for t in node.operands if t not in self._arrays]:
                 pending += missing
-            else:
+            elif self._allowance.take(node):
                 self._arrays[current] = run_node(node, self._arrays, {})
+            else:
+                self._varying.add(current)
         return self._arrays[tensor]
 
     def integers(self, tensor: Tensor) -> list[Index] | None:

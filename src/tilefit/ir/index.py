@@ -12,11 +12,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from tilefit.errors import LimitError
 from tilefit.ir.cached import cached_property
+from tilefit.ir.limits import LONGEST_FORMULA, MOST_FACTORS, MOST_TERMS
 from tilefit.ir.term import Term
 
 MAX_DYNAMIC_EXTENT = 2**31 - 1
 _LEAST_QUOTIENT = 24
+_TOO_LONG = "the formula for an extent or an index grows too long; fix some extents with --shape"
 
 Index: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Index, ...]"
@@ -53,10 +56,14 @@ class Expr(Term):
             return self
         if isinstance(other, int):
             return _ordered(tuple([(atoms, k * other) for atoms, k in self.items])) if other else 0
+        if len(self.items) * len(other.items) > MOST_TERMS:
+            raise LimitError(_TOO_LONG)
         result: Polynomial = {}
         for left, a in terms(self).items():
             for right, b in terms(other).items():
                 both = tuple(sorted(left + right, key=str)) if left and right else left or right
+                if len(both) > MOST_FACTORS:
+                    raise LimitError(_TOO_LONG)
                 result[both] = result.get(both, 0) + a * b
         return polynomial(result)
 
@@ -80,7 +87,10 @@ class Expr(Term):
     @cached_property
     def text(self) -> str:
         """Also the sort key of the canonical form, which therefore is the same in every run."""
-        return self.format([str(child) for child in self.children])
+        text = self.format([str(child) for child in self.children])
+        if len(text) > LONGEST_FORMULA:
+            raise LimitError(_TOO_LONG)
+        return text
 
     def format(self, children: list[str]) -> str:
         return f"{type(self).__name__.lower()}({', '.join(children)})"

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from tilefit.errors import Location
+from tilefit.ir import limits
 from tilefit.ir.address import axes_over, only_axes
 from tilefit.ir.control import Block, Function, Step, Tensors, Unit
 from tilefit.ir.dtypes import I64, DType
@@ -35,6 +36,8 @@ class GraphBuilder:
         self.measured: dict[Scalar, Symbol] = {}  # in the blocks that are open
         self.symbols: list[Symbol] = []  # those that are no input's
         self.rounds: list[Scalar] = []  # of the model's own loops around the current op
+        self.copies = 1  # of the current op, that unrolled loops make
+        self._op_count = self._depth = 0
 
     def __enter__(self) -> GraphBuilder:
         self._token = _current.set(self)
@@ -44,6 +47,7 @@ class GraphBuilder:
         _current.reset(self._token)
 
     def add(self, node: Node) -> Tensor:
+        limits.check_shape(node.result.shape)
         self.producers[node.result] = node
         self.runs[-1].nodes.append(node)
         return node.result
@@ -54,11 +58,29 @@ class GraphBuilder:
 
     @contextmanager
     def in_round(self, number: Scalar) -> Iterator[None]:
+        if len(self.rounds) >= limits.MOST_NESTED_LOOPS:
+            fail(f"loops are nested more than {limits.MOST_NESTED_LOOPS} deep")
         self.rounds.append(number)
         try:
             yield
         finally:
             self.rounds.pop()
+
+    @contextmanager
+    def unrolling(self, count: int) -> Iterator[None]:
+        outer = self.copies
+        if outer * count > limits.MOST_UNROLLED:
+            fail(f"nested loops would be unrolled to more than {limits.MOST_UNROLLED:,} rounds")
+        self.copies = outer * count
+        try:
+            yield
+        finally:
+            self.copies = outer
+
+    def count_op(self) -> None:
+        """Front ends count a model's ops before they start. This covers what loops add."""
+        self._op_count += 1
+        limits.check_op_count(self._op_count)
 
     def new_symbol(self) -> Symbol:
         self.symbols.append(Symbol(f"?{len(self.symbols) + 1}"))
@@ -70,6 +92,9 @@ class GraphBuilder:
 
     def block(self, parameters: Tensors, body: Callable[[], Sequence[Tensor]]) -> Block:
         """Collect what `body` adds as a block of its own."""
+        if self._depth >= limits.MOST_NESTING:
+            fail(f"branches and loops are nested more than {limits.MOST_NESTING} deep")
+        self._depth += 1
         outer = self.steps, self.runs, self.measured, self.lowered, self.facts
         self.steps, self.runs, self.measured = [], [Straight()], {**self.measured}
         self.lowered = {**self.lowered}
@@ -78,6 +103,7 @@ class GraphBuilder:
             return OpenBlock(parameters, self.steps, results, self.runs)
         finally:
             self.steps, self.runs, self.measured, self.lowered, self.facts = outer
+            self._depth -= 1
 
     def finish(
         self,
@@ -134,6 +160,7 @@ def compute(
     shape: Sequence[Index], element: Callable[..., Scalar], dtype: DType | None = None
 ) -> Tensor:
     """The tensor whose element at `*indices` is `element(*indices)`."""
+    limits.check_shape(shape)
     for extent in shape:
         require(maximum(-extent, 0), "an extent is negative", extent)
     body = element(*axes_over("i", shape))
@@ -148,6 +175,7 @@ def over(
     pick: int = 0,
 ) -> Scalar:
     """`term(*indices)` combined over all indices in `shape`, for the body of a `compute`."""
+    limits.check_extents(shape, "a reduction")
     indices = axes_over("r", shape)
     values = term(*indices)
     state = values if isinstance(values, tuple) else (values,)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_over, delinearize, linearize, only_axes
@@ -106,7 +107,8 @@ def slice_axis(x: Tensor, axis: int, start: Index, stop: Index, step: int) -> Te
 
 def split(x: Tensor, axis: int, lengths: Sequence[Index]) -> list[Tensor]:
     require_equal(ix.total(lengths), x.shape[axis], "the parts do not add up to the axis")
-    return [narrow(x, axis, ix.total(lengths[:n]), part) for n, part in enumerate(lengths)]
+    starts: list[Index] = [0, *accumulate(lengths)]
+    return [narrow(x, axis, start, part) for start, part in zip(starts, lengths, strict=False)]
 
 
 def triangle(x: Tensor, shift: Scalar, *, upper: bool) -> Tensor:

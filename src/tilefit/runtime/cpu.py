@@ -34,6 +34,9 @@ _NATIVE = ctypes.CFUNCTYPE(None)  # releases the GIL, and passes an array as its
 
 
 def _check_runs_here(header: Header) -> None:
+    for name in (abi.WORKER, *map(abi.entry_name, range(len(header.entries)))):
+        if name not in header.symbols:
+            raise Error(f"the module's header makes no sense: it lacks the symbol {name}")
     remedy = "compile the model again with --target cpu"
     if header.architecture != host.architecture():
         raise Error(

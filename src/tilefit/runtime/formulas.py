@@ -50,7 +50,9 @@ class Formulas:
                 *firsts, last = map(self.value, options)
                 return "".join(f"{first} if {first} != 1 else " for first in firsts) + last
         assert isinstance(index, ix.Min | ix.Max), index
-        return type(index).__name__.lower() + tuple_of(map(self.value, index.options))
+        return ("min" if isinstance(index, ix.Min) else "max") + tuple_of(
+            map(self.value, index.options)
+        )
 
     def function(self, parameters: Iterable[str], result: str) -> Callable[..., Any]:
         body = "".join(f" {line}\n" for line in (*self.lines, f"return {result}"))

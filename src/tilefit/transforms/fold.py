@@ -15,6 +15,7 @@ from tilefit.ir.index import estimate
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, const, is_costly
 from tilefit.ir.term import Term, find, rewrite
+from tilefit.reference.allowance import Allowance
 from tilefit.reference.interpreter import run_node
 from tilefit.transforms.inline_views import element_at
 from tilefit.transforms.simplify_levels import simplified
@@ -23,11 +24,12 @@ _ALWAYS_WORTH_STORING = 1024
 _MOST_DECODING_OPS = 32
 
 
-def evaluate(node: Compute) -> Tensor | None:
-    """The node's result as a constant, if it is one."""
-    if all(operand.data is not None for operand in node.operands) and node.is_static:
-        return constant(run_node(node, {}, {}))
-    return None
+def evaluate(node: Compute, allowance: Allowance | None = None) -> Tensor | None:
+    """The node's result as a constant, if it is one and is not huge."""
+    if any(operand.data is None for operand in node.operands) or not node.is_static:
+        return None
+    is_allowed = (allowance or Allowance(node.operands)).take(node)
+    return constant(run_node(node, {}, {})) if is_allowed else None
 
 
 def _redirect(
@@ -99,6 +101,7 @@ def fold(graph: Graph) -> Graph:
     first: dict[Hashable, Tensor] = {}
     inlined: dict[Tensor, Compute] = {}
     bases = {node.base for node in graph.nodes}
+    allowance = Allowance(operand for node in graph.nodes for operand in node.operands)
 
     def visit(node: Compute) -> Compute:
         # The node stays, in case it is pinned or a base. Otherwise it ends up unused.
@@ -110,7 +113,7 @@ def fold(graph: Graph) -> Graph:
         base = node.base and sources.get(node.base, node.base)
         key = (node.result.dtype, node.result.shape, node.indices, node.body, base)
         same = first.get(key) or (
-            None if _only_spreads(node) else evaluate(replace(node, base=base))
+            None if _only_spreads(node) else evaluate(replace(node, base=base), allowance)
         )
         if same:
             sources[node.result] = first[key] = same

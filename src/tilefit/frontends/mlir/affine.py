@@ -11,11 +11,11 @@ from typing import Any
 
 from tilefit.errors import quote
 from tilefit.ir import index as ix
+from tilefit.ir.limits import MOST_AFFINE_TOKENS
 from tilefit.ops.builder import fail
 
-_MAP = re.compile(r"affine_map<\s*\(([^)]*)\)\s*(?:\[([^\]]*)\])?\s*->\s*\((.*)\)\s*>", re.DOTALL)
+_MAP = re.compile(r"affine_map<\s*\(([^)]*)\)\s*+(?:\[([^\]]*)\])?\s*+->\s*\((.*)\)\s*>", re.DOTALL)
 _TOKEN = re.compile(r"[\w$.]+|\S")
-_MOST_TOKENS = 600
 
 Operations = Mapping[str, Callable[[Any, Any], Any]]
 
@@ -48,10 +48,15 @@ class AffineMap:
         return [value(result) for result in self.results]
 
 
+def affine_map(attribute: object) -> AffineMap:
+    return _parse(str(attribute))
+
+
 @lru_cache(maxsize=1024)
-def affine_map(text: str) -> AffineMap:
-    match = _MAP.fullmatch(text)
-    if match is None or len(_TOKEN.findall(text)) > _MOST_TOKENS:
+def _parse(text: str) -> AffineMap:
+    if len(_TOKEN.findall(text)) > MOST_AFFINE_TOKENS:
+        fail(f"an affine map has more than {MOST_AFFINE_TOKENS} tokens")
+    if (match := _MAP.fullmatch(text)) is None:
         fail(f"{quote(text)} is not an affine map")
     names = re.findall(r"[\w$.]+", f"{match[1]} {match[2] or ''}")
     tokens = ["", *reversed(_TOKEN.findall(match[3]))]
@@ -66,8 +71,13 @@ def affine_map(text: str) -> AffineMap:
         token = tokens.pop()
         if token == "-":
             return ("*", atom(), -1)
+        if token in names:
+            return (names.index(token),)
+        if re.fullmatch(r"[0-9]{1,18}", token):
+            return int(token)
         if token != "(":
-            return int(token) if token.isdigit() else (names.index(token),)
+            found = quote(token) if token else "nothing"
+            fail(f"an affine map has {found} where it needs an argument, or a number below 10^18")
         tree = expression()
         return tree if tokens.pop() == ")" else fail(f"{quote(text)} lacks a ')'")
 

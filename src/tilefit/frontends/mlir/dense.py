@@ -9,7 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilefit.frontends.mlir.forms import number
+from tilefit.errors import quote
+from tilefit.frontends.mlir.forms import BadNumberError, number
 from tilefit.frontends.mlir.parser import unquote
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.types import Type, parse_type
@@ -37,7 +38,7 @@ def wrapped(value: int, type_: Type) -> int:
 
 def read_dense(dense: Dense, resources: Mapping[str, memoryview]) -> Array | None:
     """The elements, in one dimension: all of them, or one for all. None if they were left out."""
-    type_ = parse_type(dense.type)
+    type_ = parse_type(dense.type or fail("a constant has no type"))
     count = math.prod(static_shape(type_))
     if dense.kind == "sparse":
         fail("sparse constants are not supported")
@@ -55,14 +56,20 @@ def read_dense(dense: Dense, resources: Mapping[str, memoryview]) -> Array | Non
 
 def _from_words(content: memoryview, type_: Type) -> Array:
     def element(word: bytes) -> float:
-        value = (
-            word == b"true" if word in (b"true", b"false") else number(word.decode(), type_.element)
-        )
-        return value if type_.dtype.is_float else wrapped(int(value), type_)
+        text = word.decode(errors="replace")
+        value = text == "true" if text in ("true", "false") else number(text, type_.element)
+        try:
+            return float(value) if is_float else wrapped(int(value), type_)
+        except (OverflowError, ValueError):
+            fail(f"{quote(text)} does not fit in {type_.element}")
 
-    with np.errstate(over="ignore"):
-        words = (match[1] for match in _ELEMENT.finditer(content) if match[1])
-        return np.fromiter(map(element, words), type_.dtype.numpy)
+    is_float = type_.dtype.is_float
+    words = (match[1] for match in _ELEMENT.finditer(content) if match[1])
+    try:
+        with np.errstate(all="ignore"):
+            return np.fromiter(map(element, words), type_.dtype.numpy)
+    except BadNumberError as error:
+        fail(str(error))
 
 
 def _low_bits(data: Array, dtype: DType) -> Array:
@@ -72,7 +79,10 @@ def _low_bits(data: Array, dtype: DType) -> Array:
 def _from_digits(digits: memoryview, type_: Type, count: int) -> Array:
     data = np.empty(len(digits) // 2, np.uint8)
     for start in range(0, len(digits), 2 * _CHUNK):  # pieces stay in the cache
-        piece = binascii.a2b_hex(digits[start : start + 2 * _CHUNK])
+        try:
+            piece = binascii.a2b_hex(digits[start : start + 2 * _CHUNK])
+        except binascii.Error:
+            fail("the constant's data is not pairs of hexadecimal digits")
         data[start // 2 : start // 2 + _CHUNK] = np.frombuffer(piece, np.uint8)
     dtype = type_.dtype
     if dtype is BOOL:  # older writers pack eight to a byte

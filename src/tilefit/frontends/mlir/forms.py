@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tilefit.errors import quote
 from tilefit.frontends.mlir.syntax import (
     DYNAMIC,
     Dense,
@@ -28,6 +29,7 @@ from tilefit.frontends.mlir.syntax import (
 )
 from tilefit.frontends.mlir.types import is_type
 from tilefit.ir.dtypes import BY_NAME
+from tilefit.ir.limits import MOST_DIGITS
 
 Items = Sequence[Any]
 
@@ -47,8 +49,22 @@ _RENAMED = {
 }
 
 
+class BadNumberError(ValueError):
+    pass
+
+
 def number(text: str, type_: str = "") -> float:
     """A hexadecimal literal of a float type gives its bits."""
+    if len(text) > MOST_DIGITS:
+        raise BadNumberError(f"a number has more than {MOST_DIGITS} digits")
+    try:
+        return _number(text, type_)
+    except (ValueError, OverflowError):
+        kind = f" of type {type_}" * (type_ in BY_NAME)
+        raise BadNumberError(f"{quote(text)} is not a number{kind}") from None
+
+
+def _number(text: str, type_: str) -> float:
     if "x" not in text:
         return int(text) if text.lstrip("-").isdigit() else float(text)
     dtype = BY_NAME.get(type_)

@@ -10,6 +10,7 @@ import tilefit.frontends.mlir.dialects  # noqa: F401  (fills the table)
 from tilefit.errors import Error
 from tilefit.frontends.boundary import (
     DeclaredInput,
+    check_inlined_size,
     check_shape_names,
     demoted,
     make_inputs,
@@ -80,6 +81,14 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
     _refuse_unsupported(document, [*functions, *initializers])
     arguments = dict.fromkeys(name for f in public for name, _ in f.regions[0].arguments)
     check_shape_names(arguments, options, text.name)
+
+    def callees(function: Operation) -> Iterator[Operation | None]:
+        for operation in function.walk():
+            name = operation.attributes.get("callee", operation.attributes.get("symbol"))
+            yield (
+                symbols.get(str(name).removeprefix("@")) if operation.name == "func.call" else None
+            )
+
     unit, constants = Unit([], []), dict[Dense, Tensor]()
     for function in public:
         with GraphBuilder(text.location(function.offset, function.name)) as builder:
@@ -88,9 +97,11 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
             for initializer in initializers:
                 scope = Scope(module, (initializer,))
                 with scope.at(initializer):
+                    check_inlined_size(initializer, callees)
                     scope.run(initializer.regions[0], [])
             scope = Scope(module, (function,))
             with scope.at(function):
+                check_inlined_size(function, callees)
                 inputs, results = _run_function(function, scope)
                 outputs = {f"result{n}": result for n, result in enumerate(results)}
             warn_of_uninitialized(

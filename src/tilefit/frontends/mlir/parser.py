@@ -10,7 +10,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tilefit.frontends.mlir.forms import attribute, sort_items
+from tilefit.errors import bare
+from tilefit.frontends.mlir.forms import BadNumberError, attribute, sort_items
 from tilefit.frontends.mlir.syntax import (
     Dense,
     Group,
@@ -23,8 +24,7 @@ from tilefit.frontends.mlir.syntax import (
     split,
 )
 from tilefit.frontends.mlir.text import Text
-
-MOST_NESTING = 64
+from tilefit.ir.limits import MOST_ALIASED, MOST_NESTING, MOST_RESULTS
 
 _GAP = rb"(?:\s|//[^\n]*)*+"
 _NAME = rb"[\w$.-]++"
@@ -40,9 +40,9 @@ _TOKEN = re.compile(
     + rb"|(?P<stray>.))",
     re.DOTALL,
 )  # fmt: skip
-_ANGLE = re.compile(rb"->| >=| <=|[<>]|" + _STRING)
+_ANGLE = re.compile(rb'->| >=| <=|[<>]|%b|"[^\n]++' % _STRING)
 _RESULT = rb"%" + _NAME + rb"(?::\d+)?"
-_RESULT_LIST = rb"(?:%b%b,%b)*%b" % (_RESULT, _GAP, _GAP, _RESULT)
+_RESULT_LIST = rb"%b(?:%b,%b%b)*+" % (_RESULT, _GAP, _GAP, _RESULT)
 _RESULTS = re.compile(rb'(%b)%b=(?=%b["A-Za-z_])' % (_RESULT_LIST, _GAP, _GAP))
 _OP_START = re.compile(
     rb'"[\w$]+\.[\w$.]+"\s*\(|[A-Za-z_][\w$]*\.|(?:return|call|module)\b|func\s+@'
@@ -52,8 +52,9 @@ _OP_START = re.compile(
 _KEY = rb"(?!\w*\.?(?:return|yield)\s*\})(?:[A-Za-z_][\w$.]*+|%b)" % _STRING
 _DICTIONARY = re.compile(rb"%b(?:\}|%b%b[=,}])" % (_GAP, _KEY, _GAP))
 _PROPERTY = re.compile(rb"\s*\w+\s*=")  # custom forms list these as `<key = value, ...>`
-_VALUE_LIST = re.compile(rb"\s*%[^=}]*\}")
-_RESOURCE = re.compile(rb"(" + _STRING + rb"|" + _NAME + rb')\s*:\s*"0x([^"]*+)"')
+_VALUE_LIST = re.compile(rb"\s*+%[^={}]*+\}")
+# It matches every name and string, so that no search starts anew inside one.
+_RESOURCE = re.compile(rb'(%b|%b)(?:\s*+:\s*+"0x([^"]*+)")?|"[^\n]*+' % (_STRING, _NAME))
 _ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")
 _ESCAPED = {b"n": b"\n", b"t": b"\t"}
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
@@ -85,7 +86,10 @@ class _Parser:
     def __init__(self, text: Text) -> None:
         self.text, self.data = text, text.data
         self.aliases: dict[str, Any] = {}
-        self.depth = 0
+        self.depth = self.deepest = 0
+        # Aliases of aliases can stand for far more than the file holds.
+        self.alias_sizes: dict[str, tuple[int, int]] = {}  # the items and the depth of each
+        self.item_count, self.most_items = 0, len(text.data) + MOST_ALIASED
         self.jump(0)
 
     def jump(self, offset: int) -> None:
@@ -122,7 +126,9 @@ class _Parser:
         if self.value == "{-#":
             end = self.end
             for match in _RESOURCE.finditer(self.data, end):
-                resources[unquote(match[1])], end = self.data[slice(*match.span(2))], match.end()
+                if match.start(2) >= 0:
+                    name, end = unquote(match[1]), match.end()
+                    resources[name] = self.data[slice(*match.span(2))]
             if not re.compile(b"#-}").search(self.data, end):
                 self.fail("the resources have no end; the file may be cut short", self.start)
         return Document(self.text, operations, resources, aliases)
@@ -131,20 +137,35 @@ class _Parser:
         name = self.value
         self.jump(self.end)
         self.expect("=")
+        before, self.deepest = self.item_count, 0
         start, items = self.start, self.items_of_operation()
+        self.alias_sizes[name] = self.item_count - before, self.deepest + (len(items) > 1)
         self.aliases[name] = items[0] if len(items) == 1 else self.attribute(items)
         return slice(start, self.start)
+
+    def count(self, items: int, depth: int = 0) -> None:
+        self.item_count += items
+        self.deepest = max(self.deepest, self.depth + depth)
+        if self.deepest > MOST_NESTING:
+            self.fail(f"brackets are nested more than {MOST_NESTING} deep")
+        if self.item_count > self.most_items:
+            self.fail(f"aliases and result counts add more than {MOST_ALIASED:,} items to the text")
 
     def attribute(self, items: list[Any]) -> Any:
         try:
             return attribute(items)
-        except (ValueError, OverflowError):
-            self.fail("the attribute before this makes no sense", self.start)
+        except BadNumberError as error:
+            self.fail(f"in the attribute before this, {error}", self.start)
 
     def operation(self) -> Operation:
         start, results = self.start, list[str]()
         if listed := _RESULTS.match(self.data, self.start):
-            for name, count in re.findall(r"%([^\s,:]+)(?::(\d{1,4}))?", listed[1].decode()):
+            for name, count in re.findall(
+                r"%([^\s,:]+)(?::(\d{1,9}))?", listed[1].decode("latin-1")
+            ):
+                if len(results) + int(count or 1) > MOST_RESULTS:
+                    self.fail(f"an op has more than {MOST_RESULTS:,} results")
+                self.count(int(count or 1))
                 results += [name, *(f"{name}#{n}" for n in range(1, int(count or 1)))]
             self.jump(listed.end())
         if self.kind != "string" and not (self.kind == "word" and self.value[0].isalpha()):
@@ -157,8 +178,10 @@ class _Parser:
         operation.start, operation.end = start, self.start
         try:
             sort_items(operation, items, is_generic=is_generic)
+        except BadNumberError as error:
+            self.fail(str(error), operation.offset)
         except (ValueError, OverflowError, IndexError, TypeError, AttributeError, StopIteration):
-            self.fail(f"this is not a form of {operation.name[:60]}", operation.offset)
+            self.fail(f"this is not a form of {bare(operation.name)}", operation.offset)
         return operation
 
     def items_of_operation(self) -> list[Any]:
@@ -192,12 +215,15 @@ class _Parser:
 
     def item(self) -> Any:
         kind, value, start, end = self.kind, self.value, self.start, self.end
+        self.item_count += 1
         if kind in ("end", "stray") or self.at(")", "]", "}"):
             self.fail("a string has no end" if value == '"' else f"unexpected {value!r}")
         if self.at("(", "[", "{", "<{"):
             return self.bracketed()
         if self.at("<") or (kind == "word" and bytes(self.data[end : end + 1]) == b"<"):
             return self.angled(start, start if kind == "sign" else end)
+        if value in self.aliases and kind == "word":
+            self.count(*self.alias_sizes[value])
         self.jump(end)
         if kind == "ref":
             return Ref(value.removesuffix("#0"))
@@ -212,6 +238,8 @@ class _Parser:
         for match in _ANGLE.finditer(self.data, opening):
             if match.end() - match.start() == 1:
                 depth += 1 if match[0] == b"<" else -1
+            if depth > MOST_NESTING:
+                self.fail(f"brackets are nested more than {MOST_NESTING} deep", match.start())
             if depth == 0:
                 self.jump(match.end())
                 name = bytes(self.data[start:opening]).decode()
@@ -222,8 +250,7 @@ class _Parser:
 
     def bracketed(self) -> Any:
         opening, self.depth = self.value, self.depth + 1
-        if self.depth > MOST_NESTING:
-            self.fail(f"brackets are nested more than {MOST_NESTING} deep")
+        self.count(0)
         is_dictionary = opening == "<{" or (
             opening == "{" and _DICTIONARY.match(self.data, self.end)
         )

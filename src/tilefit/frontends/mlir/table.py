@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilefit.errors import Location, quote, reason, working_on
+from tilefit.errors import Location, bare, quote, working_on
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dense import read_dense, static_shape
 from tilefit.frontends.mlir.parser import Document
@@ -24,6 +24,7 @@ from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import I64, Array, DType
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Expr, Index
+from tilefit.ir.limits import MOST_RESULTS
 from tilefit.ir.scalar import Bound, Scalar, cast, const
 from tilefit.ir.term import walk
 from tilefit.ops.builder import builder, compute, fail, require_equal
@@ -38,6 +39,7 @@ L = TypeVar("L", bound=Lowering)
 LOWERINGS: dict[str, Lowering] = {}
 TERMINATORS = ("yield", "return", "condition", "terminator")
 _MOST_TERMS = 64
+_MOST_LISTED = 8
 _MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, StopIteration)
 
 
@@ -91,6 +93,7 @@ class Scope:
         self._tell(region, arguments)
         for operation in region.operations:
             with self.at(operation):
+                builder().count_op()
                 op = Op(operation, self, [self._value(name) for name in operation.operands])
                 if operation.name.endswith(TERMINATORS):
                     return op.operands
@@ -106,20 +109,27 @@ class Scope:
     @contextmanager
     def at(self, operation: Operation) -> Iterator[None]:
         outer = builder().location
-        builder().location = self.module.document.text.location(
-            operation.offset, table_name(operation)
-        )
-        with working_on((builder().location,)):
+        own = self.module.document.text.location(operation.offset, table_name(operation))
+        builder().location = own
+        with working_on((own,)):
             try:
                 yield
             except _MALFORMED as error:
                 # The parser knows no op's rules, so this is where breaking them shows.
-                raise builder().location.error(
-                    f"its operands or attributes are malformed ({reason(error)})"
-                ) from error
+                raise own.error(self._complaint(operation)) from error
             except RecursionError:
                 fail("the expression that leads here is too long")
         builder().location = outer
+
+    def _complaint(self, operation: Operation) -> str:
+        def listed(kind: str, items: list[str]) -> str:
+            shown = [*items[:_MOST_LISTED], *["..."] * (len(items) > _MOST_LISTED)]
+            return f"the {kind} ({', '.join(shown)})" if items else f"no {kind}"
+
+        operands = [_kind_of(self.values.get(name)) for name in operation.operands]
+        names = [bare(name) for name in operation.attributes if name not in ("ins", "outs")]
+        parts = listed("operands", operands), listed("attributes", names)
+        return f"it is malformed: no form of this op has {' and '.join(parts)}, as they are here"
 
     def _value(self, name: str) -> Any:
         if name not in self.values:
@@ -136,6 +146,8 @@ class Op:
     operands: list[Any]
 
     def __getitem__(self, position: int) -> Any:
+        if not -len(self.operands) <= position < len(self.operands):
+            fail(f"it has too few operands: {len(self.operands)}")
         return self.operands[position]
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -161,7 +173,7 @@ class Op:
     @property
     def type(self) -> Type:
         """That of the last result."""
-        return parse_type(self.syntax.types[-1])
+        return parse_type(self.syntax.types[-1]) if self.syntax.types else fail("it has no type")
 
     def lower(self) -> list[Any]:
         results = LOWERINGS[table_name(self.syntax)](self)
@@ -214,14 +226,18 @@ class Op:
 
     def integers(self, *names: str) -> list[int]:
         value = self.attribute(*names)
-        return [int(n) for n in (self.array(value).flat if isinstance(value, Dense) else value)]
+        if isinstance(value, Dense) and (array := self.array(value)).size <= MOST_RESULTS:
+            value = array.ravel().tolist()
+        if not isinstance(value, list) or not all(_is_i64(n) for n in value):
+            fail(f"`{names[0]}` must be a short list of 64-bit integers")
+        return [int(n) for n in value]
 
     def array(self, dense: Dense) -> Array:
         type_, module = parse_type(dense.type), self.scope.module
         elements = read_dense(dense, module.document.resources)
         if elements is None:
             return self.missing_weights(
-                f"the data of {quote(bytes(dense.content[:200]).decode())}", type_
+                f"the data of {quote(bytes(dense.content[:200]).decode(errors='replace'))}", type_
             )
         shape = static_shape(type_)
         return (
@@ -249,6 +265,22 @@ class Op:
         tensor = full(shape, 0, dtype)
         self.scope.module.uninitialized[tensor] = builder().location
         return tensor
+
+
+def _is_i64(value: object) -> bool:
+    return isinstance(value, int) and I64.lowest <= value <= I64.highest
+
+
+def _kind_of(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"tensor {value}"
+    if isinstance(value, Scalar):
+        return f"scalar {value.dtype}"
+    if isinstance(value, list | tuple):
+        return f"list of {len(value)}"
+    if isinstance(value, int | float | str):
+        return quote(value) if isinstance(value, str) else bare(str(value))
+    return "none" if value is None else "int" if isinstance(value, Expr) else "value"
 
 
 def _shortened(value: Any) -> Any:

@@ -9,15 +9,18 @@ from functools import lru_cache
 from tilefit.errors import quote
 from tilefit.ir import dtypes
 from tilefit.ir.dtypes import DType
+from tilefit.ir.limits import check_shape
 from tilefit.ops.builder import fail
 
 _STARTS_A_TYPE = re.compile(
-    r"!|(?:tensor|vector|memref|complex|tuple)<|(?:[su]?i\d+|[bt]?f\d+\w*|index|none)$"
+    r"!|(?:tensor|vector|memref|complex|tuple)<|(?:[su]?i\d+|[bt]?f\d\w*+|index|none)$"
 )
-_SHAPED = re.compile(r"(?:tensor|vector)<((?:(?:\d+|\?|\*)x)*)(\w+(?:<\w+>)?)(?:,.*)?>", re.DOTALL)
+_SHAPED = re.compile(
+    r"(?:tensor|vector)<((?:(?:\d++|\?|\*)x)*+)(\w++(?:<\w+>)?)(?:,.*)?>", re.DOTALL
+)
 _TORCH = re.compile(r"!torch\.v?tensor(?:<(?:\[([\d?,]*)\]|\*),(\w+(?:<\w+>)?)(?:,.*)?>)?")
 _BINDING = re.compile(r"!\w+\.dispatch\.tensor<(\w+):(.*)>")
-_INTEGER = re.compile(r"([su]?)i(\d+)")
+_INTEGER = re.compile(r"([su]?)i([1-9][0-9]{0,8})")
 _TORCH_SCALARS = {"!torch.int": "i64", "!torch.float": "f64", "!torch.bool": "i1"}
 
 
@@ -59,7 +62,12 @@ def is_type(word: str) -> bool:
 
 
 def _extents(words: list[str]) -> tuple[int | None, ...]:
-    return tuple(None if word == "?" else int(word) for word in words if word)
+    for word in words:
+        if not re.fullmatch(r"\??|[0-9]{1,19}", word):
+            fail(f"{quote(word)} is too large for an extent, or is not one")
+    extents = tuple(None if word == "?" else int(word) for word in words if word)
+    check_shape(extents)
+    return extents
 
 
 @lru_cache(maxsize=4096)

@@ -9,6 +9,7 @@ from itertools import combinations
 from tilefit.frontends.onnx.table import as_numbers
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.index import Shape
+from tilefit.ir.limits import check_rank
 from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select
 from tilefit.ops.builder import checked_axis, fail, insist, normalize_axes
 from tilefit.ops.movement import vector
@@ -18,6 +19,7 @@ class Axes:
     """Distinct axes of a tensor of some rank. `fixed` has them if they are known now."""
 
     def __init__(self, given: Sequence[Scalar], rank: int) -> None:
+        check_rank(rank)
         numbers = as_numbers(given)
         self.rank, self.fixed = rank, None if numbers is None else normalize_axes(numbers, rank)
         self._axes: list[Scalar] = []

@@ -18,9 +18,9 @@ from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
 from tilefit.frontends.onnx.table import LOWERINGS, Node, Value, domain_name, lower, table_name
 from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.limits import MOST_NESTING
 from tilefit.ops.builder import builder, fail
 
-_MOST_NESTED_CALLS = 64
 _MOST_COMPARED_ELEMENTS = 16
 _DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _PLAIN_ATTRIBUTES = {
@@ -79,6 +79,7 @@ class Scope:
                 builder().location = Location(self.source.name, proto.op_type, label(proto))
             operands = [self.value(name) if name else None for name in proto.input]
             with working_on((builder().location,)):
+                builder().count_op()
                 self._define(zip(proto.output, self._apply(proto, operands), strict=False))
         builder().location = outer
 
@@ -120,8 +121,8 @@ class Scope:
     def call(
         self, function: onnx.FunctionProto, proto: onnx.NodeProto, operands: Sequence[Value]
     ) -> list[Value]:
-        if self.depth > _MOST_NESTED_CALLS:
-            fail("functions call themselves, or are nested too deeply")
+        if self.depth >= MOST_NESTING:
+            fail(f"functions call themselves, or are nested more than {MOST_NESTING} deep")
         if len(operands) > len(function.input) or len(proto.output) > len(function.output):
             fail("it has more inputs or outputs than its function")
         values: dict[str, Value] = dict.fromkeys(function.input)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
-from tilefit.errors import Error, Location, quote
-from tilefit.frontends.boundary import DeclaredInput, demoted, make_inputs, unsupported_error
+from tilefit.errors import Error, Location, quote, working_on
+from tilefit.frontends.boundary import (
+    DeclaredInput,
+    check_inlined_size,
+    demoted,
+    make_inputs,
+    unsupported_error,
+)
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.functions import all_nodes, expanded_operators, function_key
 from tilefit.frontends.onnx.graphs import Scope, label, opsets
@@ -18,6 +24,7 @@ from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Symbol
+from tilefit.ir.limits import MOST_NESTED_GRAPHS, check_shape
 from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder, fail
 from tilefit.ops.elementwise import convert
@@ -32,12 +39,16 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
     if not model.HasField("graph") or not graph.output:
         raise Error(f"{source.name}: the file is cut short, or is neither ONNX nor MLIR text")
     functions = {function_key(f.domain, f.name, f.overload): f for f in model.functions}
+    _check_structure(source, functions)
     nodes = _reachable_nodes(graph, functions)
     if any(isinstance(name, bytes) for name in _names(graph, nodes)):  # protobuf's bad UTF-8
         raise Error(f"{source.name}: the file is damaged: a name in it is not text")
     _refuse_unsupported(source, nodes)
     _check_opset(source, nodes)
     constants = {name: constant(array) for name, array in source.initializers().items()}
+    for name, tensor in constants.items():
+        with working_on([Location(source.name, "tensor", name)]):
+            check_shape(tensor.shape)
     declared = [declare(value, source) for value in graph.input if value.name not in constants]
     inputs = make_inputs(declared, options, source.name)
 
@@ -77,6 +88,29 @@ def _output(name: str, scope: Scope) -> Tensor:
         kind = "an empty optional" if value is None else "a sequence"
         fail(f"output {quote(name)} is {kind}; {_ONLY_TENSORS}")
     return value
+
+
+def _check_structure(
+    source: Source, functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+) -> None:
+    graph = source.model.graph
+    level = [*graph.node, *(node for function in functions.values() for node in function.node)]
+    for _ in range(MOST_NESTED_GRAPHS + 1):
+        graphs = (x.g for node in level for x in node.attribute if x.HasField("g"))
+        level = [node for inner in graphs for node in inner.node]
+    if level:
+        raise Error(f"{source.name}: graphs are nested more than {MOST_NESTED_GRAPHS} deep")
+
+    bodies: dict[tuple[str, ...], Iterable[onnx.NodeProto]] = {(): graph.node}
+    bodies |= {key: function.node for key, function in functions.items()}
+
+    def callees(key: tuple[str, ...]) -> Iterator[tuple[str, ...] | None]:
+        for node in all_nodes(bodies[key]):
+            called = function_key(node.domain, node.op_type, node.overload)
+            yield called if called in functions else None
+
+    with working_on([Location(source.name, "graph")]):
+        check_inlined_size(next(iter(bodies)), callees)
 
 
 def _reachable_nodes(

@@ -39,7 +39,7 @@ def _alone(node: onnx.NodeProto) -> onnx.NodeProto:
     copy = onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output)
     copy.name, copy.domain = node.name, domain_name(node.domain)
     for attribute in node.attribute:
-        if attribute.HasField("g"):
+        if attribute.HasField("g") and attribute.type == onnx.AttributeProto.GRAPH:
             attribute = onnx.helper.make_attribute(attribute.name, onnx.GraphProto(name="body"))
         copy.attribute.append(attribute)
     return copy

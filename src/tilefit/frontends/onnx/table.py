@@ -15,13 +15,17 @@ from tilefit.ir.address import delinearize
 from tilefit.ir.dtypes import Array, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index
+from tilefit.ir.limits import MOST_RANK, MOST_RESULTS, MOST_STEP
 from tilefit.ir.scalar import Const, Scalar, apply, cast, const, index_value
 from tilefit.ops.builder import checked_axis, fail, insist
 from tilefit.ops.control import measure_all, switch
 from tilefit.ops.elementwise import clip
 
 OLDEST_OPSET = 7
-_MOST_INTEGERS = 1 << 16
+# The largest magnitude of the attributes that give a size.
+_LARGEST = dict.fromkeys(("kernel_shape", "strides", "dilations", "pads"), MOST_STEP)
+_LARGEST |= dict.fromkeys(("output_padding", "output_shape", "pooled_shape", "size"), MOST_STEP)
+_LARGEST |= {"num_outputs": MOST_RESULTS}
 
 _TYPES = {1: t.F32, 2: t.U8, 3: t.I8, 4: t.U16, 5: t.I16, 6: t.I32, 7: t.I64, 9: t.BOOL}
 _TYPES |= {10: t.F16, 11: t.F64, 12: t.U32, 13: t.U64, 16: t.BF16}
@@ -86,13 +90,16 @@ class Node:
     def scalars(self, position: int, name: str) -> list[Scalar] | None:
         """Integers that old opsets give as attribute `name`, and new ones as an input, as i64."""
         tensor = self.optional(position)
+        most = MOST_RESULTS if name == "split" else 2 * MOST_RANK  # the others go by axis
         if tensor is None:
             given = self.get(name)
+            if given is not None and np.size(given) > most:
+                fail(f"`{name}` has {np.size(given):,} elements, and the limit is {most:,}")
             return None if given is None else [const(n, t.I64) for n in np.ravel(given)]
         if not isinstance(tensor.size, int):
             fail(f"the length of `{name}` is dynamic, and must not be; fix it with --shape")
-        if tensor.size > _MOST_INTEGERS:
-            fail(f"`{name}` has too many elements: {tensor}")
+        if tensor.size > most:
+            fail(f"`{name}` has too many elements: {tensor}; the limit is {most:,}")
         values = [cast(tensor[delinearize(n, tensor.shape)], t.I64) for n in range(tensor.size)]
         whole = self.known.integers(tensor)
         known = map(self.known.index, values) if whole is None else whole
@@ -159,6 +166,13 @@ def table_name(domain: str, op_type: str) -> str:
 
 
 def lower(name: str, node: Node) -> Sequence[Value]:
+    if node.output_count > MOST_RESULTS:
+        fail(f"it has more than {MOST_RESULTS:,} outputs")
+    for attribute in sorted(_LARGEST.keys() & node.attributes):
+        given, most = node.get(attribute), _LARGEST[attribute]
+        for number in given if isinstance(given, list) else [given]:
+            if isinstance(number, int) and abs(number) > most:
+                fail(f"`{attribute}` has {number:,}, and the limit is {most:,}")
     results = LOWERINGS[name](node)
     results = results if isinstance(results, Sequence) else [results]
     if node.output_count > len(results):

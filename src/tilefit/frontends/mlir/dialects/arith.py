@@ -69,6 +69,8 @@ def each(op: Op, formula: Formula, dtype: DType) -> Tensor | Scalar:
     if not tensors:
         return formula(*op.operands)
     for tensor in tensors[1:]:
+        if tensor.rank != tensors[0].rank:
+            fail(f"the ranks of {tensors[0]} and {tensor} differ")
         for own, first in zip(tensor.shape, tensors[0].shape, strict=True):
             require_equal(first, own, "extents differ")
     return compute(
@@ -188,14 +190,19 @@ def literal(op: Op, value: Any, type_: Type) -> Tensor | Scalar:
         return op.tensor(value)
     if type_.is_tensor and isinstance(value, str):
         return constant_tensor(op.missing_weights(f"the data of {quote(value)}", type_))
+    if type_.is_tensor or not isinstance(value, int | float if type_.dtype.is_float else int):
+        fail(f"its value is not {'a tensor' if type_.is_tensor else 'a number'} of its type")
     if type_.dtype.is_float:
-        return const(float(np.array(value, type_.dtype.numpy)), type_.dtype)
+        with np.errstate(all="ignore"):
+            return const(float(np.array(value, type_.dtype.numpy)), type_.dtype)
     return const(wrapped(value, type_), type_.dtype)
 
 
 def _predicate(op: Op, names: list[str]) -> str:
     predicate = op.attribute("predicate")
-    return names[predicate if isinstance(predicate, int) else names.index(predicate)]
+    if predicate not in (*names, *range(len(names))):
+        fail(f"the predicate {quote(predicate)} is not one of {', '.join(names)}")
+    return predicate if isinstance(predicate, str) else names[predicate]
 
 
 @lowers("arith.cmpf")

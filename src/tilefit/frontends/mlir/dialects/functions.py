@@ -15,14 +15,13 @@ from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Requirement, Tensor
 from tilefit.ir.index import Index
+from tilefit.ir.limits import MOST_NESTING
 from tilefit.ir.reduction import MAX, reduce
 from tilefit.ir.scalar import Scalar, cast, checked, const, within
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
 from tilefit.ops.builder import builder, compute, fail, require
 from tilefit.ops.elementwise import full
-
-_MOST_NESTED_CALLS = 40
 
 
 def _symbol(op: Op, *attributes: str) -> tuple[str, Operation]:
@@ -37,8 +36,8 @@ def call(op: Op) -> tuple[Any, ...]:
     name, function = _symbol(op, "callee")
     if not any(region.operations for region in function.regions):
         fail(f"{quote('@' + name)} has no body")
-    if function in op.scope.calls or len(op.scope.calls) > _MOST_NESTED_CALLS:
-        fail(f"recursion is not supported, nor are calls more than {_MOST_NESTED_CALLS} deep")
+    if function in op.scope.calls or len(op.scope.calls) > MOST_NESTING:
+        fail(f"recursion is not supported, nor are calls more than {MOST_NESTING} deep")
     scope = replace(op.scope, calls=(*op.scope.calls, function), values={})
     return tuple(scope.run(function.regions[0], op.operands))
 

@@ -13,6 +13,7 @@ from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
+from tilefit.ir.limits import MOST_UNROLLED
 from tilefit.ir.scalar import (
     Bound,
     Scalar,
@@ -113,9 +114,11 @@ def for_(op: Op) -> tuple[Any, ...]:
     known, values = op.known_index(count), op.operands[3:]
     in_body = op.scope.loop is not None
     most = _MOST_UNROLLED_IN_A_BODY if in_body else _MOST_UNROLLED
+    most = most if in_body else min(most, MOST_UNROLLED // builder().copies)
     if isinstance(known, int) and known <= most:
-        for round_ in range(known):
-            values = body(round_, values)
+        with builder().unrolling(max(known, 1)):
+            for round_ in range(known):
+                values = body(round_, values)
         return tuple(values)
     if in_body:
         fail(f"inside an op's body, a loop must have a fixed count of at most {most}")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from tilefit.frontends.mlir.table import Op, lowers
@@ -26,10 +28,22 @@ def aten(*names: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         full = (name if name.startswith("torch.") else f"torch.aten.{name}" for name in names)
-        lowers(*full)(lambda op: function(op, *op.operands))
+        lowers(*full)(partial(_call, function))
         return function
 
     return register
+
+
+def _call(function: Callable[..., Any], op: Op) -> Any:
+    try:
+        return function(op, *op.operands)
+    except TypeError:
+        try:
+            inspect.signature(function).bind(op, *op.operands)
+        except TypeError as error:
+            amount = "many" if "too many" in str(error) else "few"
+            fail(f"it has too {amount} operands: {len(op.operands)}")
+        raise
 
 
 def scalar_type(code: int | None, default: DType) -> DType:

@@ -9,13 +9,15 @@ import numpy as np
 import onnx
 
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
+from tilefit.errors import quote
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.onnx.functions import expanded_operators
 from tilefit.frontends.onnx.graphs import Scope
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
-from tilefit.frontends.onnx.table import LOWERINGS, Node, Value, lower
+from tilefit.frontends.onnx.table import LOWERINGS, Node, TensorList, Value, lower
+from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import builder, fail
 
 _PREFIX = "torch.onnx."
@@ -31,7 +33,10 @@ def _opset(op: Op, domain: str) -> int:
     if domain:
         return 1
     versions = (f.attributes.get("torch.onnx_meta.opset_version") for f in reversed(op.scope.calls))
-    return min(next(filter(None, versions), 1 << 30), onnx.defs.onnx_opset_version())
+    version = next(filter(None, versions), 1 << 30)
+    if not isinstance(version, int) or version < 0:
+        fail(f"the function's opset, {quote(version)}, is not a version")
+    return min(version, onnx.defs.onnx_opset_version())
 
 
 def _value(op: Op, value: Any) -> Any:
@@ -47,6 +52,9 @@ def _region(op: Op, number: int, *arguments: Value) -> list[Value]:
 def _proto(domain: str, op_type: str, node: Node) -> onnx.NodeProto:
     """Just enough of the node to check against its schema, or to find its function body."""
     inputs = [f"x{n}" if operand else "" for n, operand in enumerate(node.inputs)]
+    for position, operand in enumerate(node.inputs):
+        if not isinstance(operand, Tensor | TensorList | None):
+            fail(f"input {position} is not a tensor")
     outputs = [f"y{n}" for n in range(node.output_count)]
     proto = onnx.helper.make_node(op_type, inputs, outputs, domain=domain)
     for name, value in node.attributes.items():
@@ -55,7 +63,10 @@ def _proto(domain: str, op_type: str, node: Node) -> onnx.NodeProto:
         elif callable(value):
             value = onnx.GraphProto()
         kind = onnx.AttributeProto.INTS if isinstance(value, list) and not value else None
-        proto.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
+        try:
+            proto.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
+        except (ValueError, TypeError, OverflowError):
+            fail(f"the attribute {quote(name)} has a value that ONNX cannot hold")
     return proto
 
 

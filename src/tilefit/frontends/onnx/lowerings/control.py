@@ -129,7 +129,8 @@ def loop(node: Node) -> list[Value]:
     count = node.known.index(most)
     has_sequences = not all(isinstance(value, Tensor) for value in initial)
     if has_sequences and isinstance(count, int) and 0 < count <= _MOST_UNROLLED:
-        return _unrolled(node, count, initial)
+        with builder().unrolling(count):
+            return _unrolled(node, count, initial)
     first = packing.pack(initial)
 
     def step(number: Scalar, carried: Sequence[Tensor]) -> tuple[Scalar, list[Tensor]]:

@@ -1,0 +1,140 @@
+"""The rules that hold between the parts of a module. Loading and the tools rely on them.
+
+They cannot show that the code does what the header says.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterable
+
+from tilefit.artifact.contents import Contents, Header, KernelReport
+from tilefit.artifact.typed import expect
+from tilefit.errors import quote
+from tilefit.ir.control import Block, Branch, Call, Measure, Repeat, Step, Tensors, While
+from tilefit.ir.index import Index, Symbol
+from tilefit.ir.limits import MOST_NESTING
+from tilefit.ir.program import Entry
+from tilefit.ir.term import find
+from tilefit.targets import gpu
+
+_SUFFIXES = {"vulkan": "spv", "cuda": "ptx", "rocm": "hsaco"}
+_FILE_NAME = re.compile(r"\w{1,200}\.\w{1,9}", re.ASCII)
+_SPIRV_START, _SPIRV_END = struct.pack("<I", 0x07230203), struct.pack("<I", 0x10038)
+
+
+def check_contents(contents: Contents) -> None:
+    header = contents.header
+    is_gpu = header.architecture in _SUFFIXES
+    for name in gpu.LIMITS if is_gpu else ["stack"]:
+        expect(name in header.limits, f"it lacks the {name} limit")
+    for name in contents.objects:
+        expect(_FILE_NAME.fullmatch(name), f"{quote(name)} is not the name of an object file")
+    kernels = {kernel.name: kernel for kernel in header.kernels}
+    expect(len(kernels) == len(header.kernels), "two kernels have one name")
+    for entry in header.entries:
+        _check_entry(entry, kernels, len(contents.weights))
+    for function in header.functions:
+        body, sides = function.body, (function.input_names, function.output_names)
+        counts = [len(body.parameters), len(body.results)]
+        expect(function.names and list(map(len, sides)) == counts, "a function lacks a name")
+        extents = (extent for tensor in body.parameters for extent in tensor.shape)
+        are_plain = all(isinstance(n, Symbol) or (type(n) is int and n >= 0) for n in extents)
+        expect(are_plain, "an input's extent is neither a size nor a name")
+        _check_block(body, header, set(), 0)
+    if is_gpu:
+        _check_gpu_code(contents)
+    else:
+        starts = header.symbols.values()
+        expect(all(0 <= x < len(contents.image) for x in starts), "a symbol is outside the code")
+
+
+def _check_entry(entry: Entry, kernels: dict[str, KernelReport], weight_bytes: int) -> None:
+    formulas: list[Index] = [entry.arena_bytes, *(n for x in entry.outputs for n in x.shape)]
+    formulas += [n for need in entry.requirements for n in (need.violation, *need.extents)]
+    for work in entry.work:
+        expect(work.kernel in kernels, f"there is no kernel {quote(work.kernel)}")
+        formulas += [work.operations, work.bytes]
+    counts = {"input": entry.input_count, "output": len(entry.outputs), "weights": weight_bytes + 1}
+    for dispatch in entry.dispatches:
+        expect(dispatch.kernel in kernels, f"there is no kernel {quote(dispatch.kernel)}")
+        matches = len(dispatch.arguments) == kernels[dispatch.kernel].parameters
+        expect(matches, f"{quote(dispatch.kernel)} is launched with other arguments than it takes")
+        formulas += [dispatch.groups, *dispatch.symbols]
+        for place in dispatch.arguments:
+            formulas += [place.position, place.size]
+            ends = [place.position, *[place.position + place.size] * (place.region == "weights")]
+            if place.region in counts:
+                is_inside = all(type(n) is int and 0 <= n < counts[place.region] for n in ends)
+                expect(is_inside, f"an argument lies outside its region, {place.region}")
+    expect(len(set(entry.symbols)) == len(entry.symbols), "a graph lists an extent twice")
+    expect(set(find(Symbol, *formulas)) <= set(entry.symbols), "a graph uses an unknown extent")
+
+
+def _check_block(block: Block, header: Header, defined: set[object], depth: int) -> None:
+    """`defined` gathers tensors and symbols, as a call does their values."""
+
+    def define(tensors: Tensors) -> None:
+        defined.update(tensors, (n for tensor in tensors for n in tensor.shape))
+
+    def use(values: Iterable[object]) -> None:
+        expect(defined.issuperset(values), "a step uses a value that nothing defines")
+
+    def inner(body: Block, given: int, taken: int) -> None:
+        counts = len(body.parameters), len(body.results)
+        expect(counts == (given, taken), "a branch or a loop passes on too few or too many values")
+        _check_block(body, header, defined, depth + 1)
+
+    def visit(step: Step) -> Tensors:
+        match step:
+            case Call(number, operands, results):
+                expect(0 <= number < len(header.entries), f"there is no graph {number}")
+                entry = header.entries[number]
+                counts = entry.input_count, len(entry.outputs)
+                expect(counts == (len(operands), len(results)), "a call does not match its graph")
+                use([*operands, *entry.symbols])
+            case Measure(source, symbol):
+                use([source])
+                defined.add(symbol)
+                return ()
+            case Branch(condition, then, otherwise, results):
+                use([condition])
+                inner(then, 0, len(results))
+                inner(otherwise, 0, len(results))
+            case Repeat(count, counter, initial, body, results):
+                use([count, *initial])
+                defined.add(counter)
+                inner(body, len(initial), len(results))
+            case While(initial, test, body, results):
+                use(initial)
+                inner(test, len(initial), len(results) + 1)
+                inner(body, len(results), len(initial))
+        return results
+
+    expect(depth <= MOST_NESTING, f"its steps are nested more than {MOST_NESTING} deep")
+    define(block.parameters)
+    for step in block.steps:
+        define(visit(step))
+    use(block.results)
+
+
+def _check_gpu_code(contents: Contents) -> None:
+    header = contents.header
+    suffix = _SUFFIXES[header.architecture]
+    launched = {dispatch.kernel for entry in header.entries for dispatch in entry.dispatches}
+    for kernel in header.kernels:
+        subject, code = (
+            f"kernel {quote(kernel.name)}",
+            contents.objects.get(f"{kernel.name}.{suffix}"),
+        )
+        expect(code and kernel.name in launched, f"{subject} has no code, or no launch")
+        sizes = [*(kernel.workgroup or [0]), kernel.subgroup, (kernel.shared_bytes or 0) + 1]
+        expect(all(0 < n < 2**31 for n in sizes), f"{subject} has an impossible workgroup")
+        expect(all(0 <= n < kernel.parameters for n in kernel.paged), f"{subject} has stray pages")
+        if suffix == "spv" and code:
+            is_whole = code.startswith(_SPIRV_START) and code.endswith(_SPIRV_END)
+            expect(is_whole and len(code) % 4 == 0, f"the code of {subject} is not whole")
+    binding = header.limits["binding"]
+    is_needed = suffix == "spv" or any(kernel.paged for kernel in header.kernels)
+    expect(not is_needed or (binding or 0) > 0, "its binding limit is not a size")
