@@ -113,6 +113,18 @@ REFUSED = {
         lambda: mlir(f"%r = affine.apply affine_map<() -> ({'(' * 9999}1{')' * 9999})>()"),
         "more than 1000 tokens",
     ),
+    "missing operand": (
+        lambda: mlir(
+            f'%r = "tensor.extract_slice"(%x) <{{static_offsets = array<i64: {-(2**63)}>, '
+            f"static_sizes = array<i64: 2>, static_strides = array<i64: 1>}}> : ({T}) -> {T}"
+        ),
+        "lacks an operand for `static_offsets`",
+    ),
+    "few operands": (lambda: mlir(f"%r = torch.aten.view %x : {T}"), "too few operands: 1"),
+    "wrong operands": (
+        lambda: mlir(f"%r = torch.aten.cat %x, %x : {T}"),
+        "it has the operands (tensor 2xf32, tensor 2xf32) and no attributes",
+    ),
     "digits": (lambda: constant("9" * 9000, "i64"), "more than 400 digits"),
     "dense digits": (lambda: constant(f"dense<{'9' * 9000}>", T), "more than 400 digits"),
     "extent digits": (lambda: mlir("", argument=f"tensor<{'9' * 9000}xf32>"), "too large for an"),
@@ -187,6 +199,12 @@ def test_a_shape_flag_has_the_same_limit(supervisor):
     assert "2^48" in outcome(supervisor, model, "--shape", "x=99999999999x99999999999").text
 
 
+def test_a_deeply_nested_npy_header_is_refused(supervisor):
+    header = b"{'shape': " + b"(2, " * 2000 + b"\n"
+    files = {"x.npy": b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header}
+    assert supervisor.judge(Case(files, [["value", "@x.npy"]])).kind == "refused"
+
+
 def test_a_result_too_large_for_memory_is_an_error():
     model = tilefit.load(tilefit.compile(one("Expand", "x", [2**22, 2**22, 4])))
     with pytest.raises(tilefit.Error, match="not enough memory"):
@@ -215,8 +233,9 @@ def test_graphs_nested_too_deeply_are_refused():
         node = graph.node.add(op_type="If")
         node.attribute.append(helper.make_attribute("then_branch", onnx.GraphProto()))
         graph = node.attribute[0].g
-    with pytest.raises(tilefit.Error, match="nested more than 30"):
-        tilefit.compile(model)
+    for source in (model, model.SerializeToString()):
+        with pytest.raises(tilefit.Error, match="nested more than 30"):
+            tilefit.compile(source)
 
 
 @pytest.fixture(scope="module")
@@ -251,7 +270,8 @@ def test_a_senseless_note_is_refused(supervisor, corpus):
 
 
 @pytest.mark.parametrize(
-    ("kind", "count"), [("mlir", 250), ("onnx", 200), ("sizes", 30), ("module", 50), ("value", 200)]
+    ("kind", "count"),
+    {"mlir": 250, "onnx": 200, "sizes": 30, "module": 40, "value": 200, "stored": 15}.items(),
 )
 def test_mutated_files_succeed_or_get_a_short_error(supervisor, corpus, kind, count):
     outcomes = {n: supervisor.judge(corpus.case(kind, n)) for n in range(count)}

@@ -20,6 +20,7 @@ from fuzz import mutations
 
 SEEDS = Path(__file__).with_name("seeds")
 TARGETS = ("cpu", "cpu", "cpu:aarch64", "vulkan:baseline", "cuda:sm_80", "rocm:gfx942")
+_RELEASED = Path(__file__).parents[1] / "released" / "1"
 _LARGEST_SEED = 60_000
 _PREAMBLE = struct.Struct("<8sI3Q3I")
 
@@ -32,6 +33,7 @@ class Case:
     commands: list[list[str]]
     stop: str | None = None  # the stage after which a compilation ends: import or passes
     names_file: bool = True
+    statuses: tuple[int, ...] = (0, 2)
     sequel: list[str] | None = None  # a command that must succeed, once the others have
 
 
@@ -90,8 +92,8 @@ class Corpus:
 
     def case(self, kind, number):
         random = randomness.Random(f"{kind} {number}")
-        if kind == "value":
-            return _value_case(random)
+        if kind in _UNSEEDED:
+            return _UNSEEDED[kind](random)
         own, more = getattr(self, "onnx" if kind == "sizes" else kind)()
         seeds = more if more and random.random() < 0.75 else own
         return _MAKERS[kind](random, random.choice(seeds), random.choice(seeds))
@@ -222,5 +224,24 @@ def _value_case(random):
     return Case({"mutant.npy": data}, [["value", "@mutant.npy"]])
 
 
+def _stored_case(random):
+    """A tuning file or a suite's result."""
+    name = random.choice(("tuning.json", "suite.json", "suite.json"))
+    original = (_RELEASED / name).read_bytes()
+    value = json.loads(original)
+    for _ in _rounds(random):
+        mutations.of_json(random, value)
+    data = json.dumps(value).encode()
+    data = mutations.of_bytes(random, data, original) if random.random() < 0.1 else data
+    if name == "suite.json":
+        orders = (["mutant.json", name], [name, "mutant.json"])
+        files = {"mutant.json": data, name: original}
+        return Case(files, [["compare", *order] for order in orders], statuses=(0, 1, 2))
+    files = {"mutant.json": data, "model": (_RELEASED / "model.onnxtxt").read_bytes()}
+    flags = ["--target", "cpu:x86-64-v2", "--tuning", "mutant.json", "-o", "out.tfit"]
+    return Case(files, [["compile", "model", *flags]], "import" if random.random() < 0.7 else None)
+
+
+_UNSEEDED = {"value": _value_case, "stored": _stored_case}
 _MAKERS = {"mlir": _mlir_case, "onnx": _onnx_case, "sizes": _sizes_case, "module": _module_case}
-KINDS = (*_MAKERS, "value")
+KINDS = (*_MAKERS, *_UNSEEDED)

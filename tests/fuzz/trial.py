@@ -122,6 +122,7 @@ def _run(case, command, folder, seconds):
         signal.setitimer(signal.ITIMER_PROF, 0)
         sys.stdout.flush()
         sys.stderr.flush()
+    status = 0 if status == 1 and 1 in case.statuses else status
     printed, errors = ((folder / n).read_text(errors="replace") for n in ("stdout", "stderr"))
     if problem := complaint(status, printed, errors, next(iter(case.files)) * case.names_file):
         return Outcome("failed", problem, errors[:3000])

@@ -131,7 +131,10 @@ def _read_npy(file: io.BytesIO, name: str) -> Array:
     try:
         is_first = form.read_magic(file) == (1, 0)
         read_header = form.read_array_header_1_0 if is_first else form.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(file)
+        try:
+            shape, is_fortran, dtype = read_header(file)
+        except MemoryError:  # which is what Python's parser says of too many brackets
+            raise ValueError("its header is nested too deeply") from None
         if dtype.hasobject:
             problem = "the array holds pickled Python objects, which are never loaded"
             raise Error(f"{name}: {problem}; save an array of numbers")

@@ -129,7 +129,7 @@ class Scope:
         operands = [_kind_of(self.values.get(name)) for name in operation.operands]
         names = [bare(name) for name in operation.attributes if name not in ("ins", "outs")]
         parts = listed("operands", operands), listed("attributes", names)
-        return f"it is malformed: no form of this op has {' and '.join(parts)}, as they are here"
+        return f"it is malformed, or of a form that is not supported: it has {' and '.join(parts)}"
 
     def _value(self, name: str) -> Any:
         if name not in self.values:
@@ -215,7 +215,12 @@ class Op:
     def mixed(self, name: str, dynamic: Iterator[Any]) -> list[Scalar]:
         """A list attribute, with its gaps filled from operands."""
         listed = self.integers(name)
-        return [cast(next(dynamic), I64) if n in (DYNAMIC, None) else const(n, I64) for n in listed]
+
+        def operand() -> Scalar:
+            value = next(dynamic, None)
+            return fail(f"it lacks an operand for `{name}`") if value is None else cast(value, I64)
+
+        return [operand() if n == DYNAMIC else const(n, I64) for n in listed]
 
     def shape(self, type_: Type, dynamic: Sequence[Any]) -> list[Index]:
         """A type's shape, with its dynamic extents from operands."""

@@ -24,6 +24,7 @@ from tilefit.frontends.onnx.external import ExternalData
 from tilefit.frontends.onnx.table import element_type
 from tilefit.frontends.onnx.wire import other_message, split_weights
 from tilefit.ir.dtypes import Array
+from tilefit.ir.limits import MOST_NESTED_GRAPHS
 from tilefit.ir.packing import packed_size, unpack
 
 _TYPED = "float_data", "int32_data", "int64_data", "double_data", "uint64_data"
@@ -117,7 +118,9 @@ def parse(content: memoryview, name: str, folder: Path | None) -> Source:
     try:
         structure, raw_data = split_weights(content)
         model.ParseFromString(structure)
-    except (DecodeError, ValueError):
+    except (DecodeError, ValueError) as error:
+        if "depth" in str(error).lower():
+            raise Error(f"{name}: graphs are nested more than {MOST_NESTED_GRAPHS} deep") from None
         _refuse(content, name)
     if not model.HasField("graph") or (not model.graph.output and other_message(content)):
         _refuse(content, name)
