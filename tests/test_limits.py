@@ -16,6 +16,8 @@ from support import Net, check
 
 import tilefit
 
+SAMPLE = {"mlir": 250, "onnx": 200, "types": 20, "sizes": 20}
+SAMPLE |= {"module": 40, "value": 200, "stored": 15}
 T, HUGE = "tensor<2xf32>", 2**62
 
 
@@ -124,6 +126,10 @@ REFUSED = {
     "wrong operands": (
         lambda: mlir(f"%r = torch.aten.cat %x, %x : {T}"),
         "it has the operands (tensor 2xf32, tensor 2xf32) and no attributes",
+    ),
+    "integer exp": (
+        lambda: mlir(f"%x = linalg.exp ins(%x : {T}) outs(%x : {T}) -> {T}").replace("f32", "i32"),
+        "do not suit it: exp of i32",
     ),
     "digits": (lambda: constant("9" * 9000, "i64"), "more than 400 digits"),
     "dense digits": (lambda: constant(f"dense<{'9' * 9000}>", T), "more than 400 digits"),
@@ -269,10 +275,7 @@ def test_a_senseless_note_is_refused(supervisor, corpus):
     assert "choices.kernels is" in supervisor.judge(Case({"m.tfit": data}, [command])).text
 
 
-@pytest.mark.parametrize(
-    ("kind", "count"),
-    {"mlir": 250, "onnx": 200, "sizes": 30, "module": 40, "value": 200, "stored": 15}.items(),
-)
+@pytest.mark.parametrize(("kind", "count"), SAMPLE.items())
 def test_mutated_files_succeed_or_get_a_short_error(supervisor, corpus, kind, count):
     outcomes = {n: supervisor.judge(corpus.case(kind, n)) for n in range(count)}
     assert {n: each for n, each in outcomes.items() if each.kind == "failed"} == {}

@@ -94,7 +94,7 @@ class Corpus:
         random = randomness.Random(f"{kind} {number}")
         if kind in _UNSEEDED:
             return _UNSEEDED[kind](random)
-        own, more = getattr(self, "onnx" if kind == "sizes" else kind)()
+        own, more = getattr(self, {"sizes": "onnx", "types": "mlir"}.get(kind, kind))()
         seeds = more if more and random.random() < 0.75 else own
         return _MAKERS[kind](random, random.choice(seeds), random.choice(seeds))
 
@@ -128,6 +128,11 @@ def _onnx_case(random, data, donor):
     if random.random() < 0.15:
         return _compilation(random, "mutant.onnx", mutations.of_bytes(random, data, donor))
     return _compilation(random, "mutant.onnx", model.SerializeToString())
+
+
+def _types_case(random, data, donor):
+    data = mutations.of_types(random, data, donor)
+    return _compilation(random, "mutant.mlir", data, (0, 70, 30))
 
 
 def _sizes_case(random, data, donor):
@@ -243,5 +248,11 @@ def _stored_case(random):
 
 
 _UNSEEDED = {"value": _value_case, "stored": _stored_case}
-_MAKERS = {"mlir": _mlir_case, "onnx": _onnx_case, "sizes": _sizes_case, "module": _module_case}
+_MAKERS = {
+    "mlir": _mlir_case,
+    "onnx": _onnx_case,
+    "sizes": _sizes_case,
+    "types": _types_case,
+    "module": _module_case,
+}
 KINDS = (*_MAKERS, *_UNSEEDED)

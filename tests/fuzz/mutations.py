@@ -22,6 +22,7 @@ _TOKEN = re.compile(
     rb'"[^"\n]*"|(?<=[\d?])x|[%@#!^]?[A-Za-z_][\w.$]*|%\d+|-?\d+(?:\.\d+)?|->|\s+|.', re.DOTALL
 )
 _ELEMENT = re.compile(rb"(?:bf16|f16|f32|f64|[su]?i(?:1|4|8|16|32|64)|index)\b")
+_EXTENT = re.compile(rb"(?<=[<x\[,])\d+(?=[x,\]])")
 _ELEMENTS = b"f32 f16 f64 bf16 i1 i4 i7 i8 ui8 i32 si32 i64 si64 ui64 index i0 i99 f8E5M2".split()
 _LITERALS = (b"?", b"1.5", b"1.0e999", b"0x7FC00000", b"0x" + b"F" * 40, b"9" * 30, b"9" * 5000)
 
@@ -70,6 +71,16 @@ def _another(random, token, others):
         escaped = "".join(f"\\{byte:02X}" for byte in random.choice(TEXTS).encode())
         return f'"{escaped}"'.encode()
     return random.choice([other for other in others if _sort_of(other) == sort] or others)
+
+
+def of_types(random, data, donor):
+    """Changes an element type or an extent wherever it stands, so that the types still agree."""
+    if random.random() < 0.6:
+        pattern, new = _ELEMENT, random.choice(_ELEMENTS)
+    else:
+        pattern, new = _EXTENT, random.choice((b"?", b"%d" % abs(integer(random))))
+    old = random.choice(pattern.findall(data) or [b""])
+    return pattern.sub(lambda match: new if match[0] == old else match[0], data)
 
 
 def of_tokens(random, data, donor):

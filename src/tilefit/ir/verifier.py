@@ -40,12 +40,19 @@ def _misuse(op: str, operands: Sequence[Scalar]) -> str | None:
     if len({1, *[x.lanes for x in operands]}) > 2:
         return "mixes vector widths"
     if op == "select":
-        _check(operands[0].dtype is BOOL, "a condition is not i1")
+        if operands[0].dtype is not BOOL:
+            return "with a condition that is not i1"
         operands = operands[1:]
     dtype = operands[0].dtype
     if len({x.dtype for x in operands}) > 1:
         return "mixes types"
     return f"of {dtype}" if op in (_INTEGERS_ONLY if dtype.is_float else _FLOATS_ONLY) else None
+
+
+def ill_typed(body: Scalar) -> str | None:
+    """The first op whose operands do not suit it, for front ends whose text can ask for one."""
+    problems = ((step.op, _misuse(step.op, step.operands)) for step in find(Apply, body))
+    return next((f"{op} {problem}" for op, problem in problems if problem), None)
 
 
 def _verify_term(term: Term) -> None:

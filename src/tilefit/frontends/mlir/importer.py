@@ -35,9 +35,10 @@ from tilefit.frontends.options import ImportOptions
 from tilefit.frontends.uninitialized import warn_of_uninitialized
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import BOOL, F64
-from tilefit.ir.graph import Tensor
+from tilefit.ir.graph import Compute, Tensor
 from tilefit.ir.index import Expr
 from tilefit.ir.scalar import Scalar, const, index_value
+from tilefit.ir.verifier import ill_typed
 from tilefit.ops.builder import GraphBuilder, compute, fail
 from tilefit.ops.elementwise import convert
 
@@ -104,6 +105,7 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
                 check_inlined_size(function, callees)
                 inputs, results = _run_function(function, scope)
                 outputs = {f"result{n}": result for n, result in enumerate(results)}
+            _check_types(builder)
             warn_of_uninitialized(
                 builder, module.known, module.uninitialized, list(outputs.values())
             )
@@ -112,6 +114,12 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
             name = str(function.attributes["sym_name"])
             builder.finish([name], inputs, demoted(outputs, options), unit, scalars)
     return unit
+
+
+def _check_types(builder: GraphBuilder) -> None:
+    for node in builder.producers.values():
+        if isinstance(node, Compute) and node.origins and (problem := ill_typed(node.body)):
+            raise node.origins[0].error(f"its element types do not suit it: {problem}")
 
 
 def _refuse_unsupported(document: Document, functions: Sequence[Operation]) -> None:
