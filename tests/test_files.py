@@ -188,6 +188,14 @@ def test_accents_as_macos_spells_them():
     assert_adds("modèle.onnx")
 
 
+def test_accents_in_an_ascii_locale():
+    write("é.onnx", model_of([helper.make_node("Neg", ["é"], ["ü"])], "é", "ü").SerializeToString())
+    locale = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    line = [sys.executable, "-m", "tilefit", "run", "é.onnx", "--input", INPUT]
+    out = subprocess.run(line, env=locale, capture_output=True, check=True).stdout
+    assert out.startswith(b"result '\\xfc': 2x3xf32=[-1.0 -2.0 -3.0]")
+
+
 def piped(content):
     """As `<(cat FILE)` names it."""
     reader, writer = os.pipe()
@@ -217,6 +225,8 @@ def test_pipes_for_the_other_commands(command, module):
         f"iree run-module --module={piped(module)} --input={INPUT}"
     )
     command(f"debug {piped(ONNX)} --input {INPUT}")
+    command(f"inspect {piped(ONNX)} --html page.html")
+    assert "Add" in Path("page.html").read_text("utf-8")
     assert_adds(piped(ONNX))
     np.testing.assert_array_equal(tilefit.load(piped(module))(X), X + W)
 
@@ -257,7 +267,7 @@ def test_foreign_files_are_named(command, kind):
     write("f.tfit", FOREIGN[kind])
     for line in ("compile f.onnx -o o", "run f.tfit", "benchmark f.onnx", "inspect f.tfit"):
         assert kind in command(line, 2), line
-    for line in ("iree compile - -o o", "iree run-module --module=-"):
+    for line in ("iree compile - -o o", "iree import-onnx -", "iree run-module --module=-"):
         assert kind in command(line, 1, FOREIGN[kind]), line
     assert kind in refusal(FOREIGN[kind])
 
@@ -602,6 +612,8 @@ def test_archives(command):
         assert "[SUCCESS]" in command(line)
     command("iree run-module --module=two.tfit --input=*all.npz --output=@o.npz --output=+o.npz")
     np.testing.assert_equal(dict(np.load("o.npz")), {"d": X - W, "n": -X})
+    assert command("run two.tfit --input @all.npz --output @results.npz") == ""
+    np.testing.assert_equal(dict(np.load("results.npz")), {"d": X - W, "n": -X})
     write("slip.npz", saved(np.savez, a=X, b=W))
     assert "no array 'b:0', only 'a', 'b'" in command("run two.tfit --input @slip.npz", 2)
     assert "no array 'c', only 'a', 'b'" in command("run two.tfit --input @slip.npz:c", 2)

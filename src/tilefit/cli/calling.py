@@ -20,9 +20,10 @@ from tilefit.ir.program import Port, Signature, function_number
 from tilefit.loading import open_module
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.tools.array_files import is_archive, save_arrays
 from tilefit.tools.comparing import difference
 from tilefit.tools.inputs import complete_inputs
-from tilefit.tools.values import parse_for, save_value
+from tilefit.tools.values import parse_for
 
 if TYPE_CHECKING:
     from tilefit.runtime.gpu.module import GpuModule
@@ -73,6 +74,7 @@ class Call:
     signature: Signature
     inputs: list[Array]
     expected: list[Array]
+    outputs: list[Path]  # for each result that is saved
 
     def run(self, inputs: list[Array]) -> tuple[Array, ...]:
         results = self.function(*inputs)
@@ -114,9 +116,13 @@ def prepare(options: Namespace) -> Call:
         module = open_module(contents, options.device, options.threads)
     signature = signatures[number]
     inputs = parse_values("--input", options.input, signature.inputs)
-    _check_count("--output", options.output, signature.outputs)
+    outputs = [Path(output[1:]) for output in options.output]
+    _check_count("--output", outputs, signature.outputs)
+    if outputs and is_archive(outputs[-1]):
+        outputs += outputs[-1:] * (len(signature.outputs) - len(outputs))
     expected = parse_values("--expect", options.expect, signature.outputs)
-    return Call(contents, module, api.Function(module, number), signature, inputs, expected)
+    function = api.Function(module, number)
+    return Call(contents, module, function, signature, inputs, expected, outputs)
 
 
 def with_random_inputs(signature: Signature, given: list[Array]) -> list[Array]:
@@ -128,8 +134,11 @@ def with_random_inputs(signature: Signature, given: list[Array]) -> list[Array]:
 
 def conclude(call: Call, results: tuple[Array, ...], options: Namespace) -> int:
     """Save and check the results as the flags ask. Returns the exit status."""
-    for output, result in zip(options.output, results, strict=False):
-        save_value(Path(output[1:]), result)
+    files: dict[Path, list[tuple[str, Array]]] = {}
+    for path, port, result in zip(call.outputs, call.signature.outputs, results, strict=False):
+        files.setdefault(path, []).append((port.name, result))
+    for path, named in files.items():
+        save_arrays(path, named if is_archive(path) else named[-1:])
     status = 0
     for port, result, expected in zip(call.signature.outputs, results, call.expected, strict=False):
         if problem := difference(result, expected, options.rtol, options.atol):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
+import io
 import os
 import sys
 import warnings
@@ -106,6 +107,9 @@ def program() -> NoReturn:
     """`main`, in a process that is its own."""
     # The compiler makes many objects and few cycles, so collecting often only costs time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    for stream in (sys.stdout, sys.stderr):  # a name need not fit the locale
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     status = main()
     gc.freeze()  # or the interpreter would look through them all as it ends
     sys.exit(status)

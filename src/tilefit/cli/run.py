@@ -18,7 +18,7 @@ def execute(options: Namespace) -> int:
     call = prepare(options)
     results = call.run(call.inputs)
     status = conclude(call, results, options)
-    handled = max(len(options.output), len(options.expect))
+    handled = max(len(call.outputs), len(call.expected))
     for port, result in zip(call.signature.outputs[handled:], results[handled:], strict=True):
         print(f"result {quote(port.name)}: {format_value(result)}")
     if options.device == "simulator":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from tilefit.errors import Error, quote, reason
 from tilefit.ir.dtypes import BOOL, BY_NAME, F32, Array, DType, type_text
 from tilefit.ir.program import Port
 from tilefit.runtime.arguments import check_fits
-from tilefit.tools.array_files import open_for, open_value, read_array, read_typed, save_arrays
+from tilefit.tools.array_files import open_for, open_value, read_array, read_typed
 
 TYPED = re.compile(r"((?:\d+x)*)([a-z]+\d+(?:E\w+)?)\s*(?:=(.*))?", re.DOTALL | re.ASCII)
 _MOST_PRINTED = 64
@@ -95,7 +94,3 @@ def format_value(array: Array) -> str:
     else:
         shown = nested(array) if array.size else ""
     return f"{type_text(array.shape, array.dtype)}={shown}"
-
-
-def save_value(path: Path, array: Array) -> None:
-    save_arrays(path, [("", array)])

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from tilefit.artifact.foreign import refuse_foreign
+from tilefit.artifact.mapping import read_file
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, Syntax, note_ignored
 from tilefit.errors import Error
 
-_IR_VERSION_TAG = b"\x08"  # every writer puts this field first
 _ROWS = (
     Flag("o=", "where to write the text; the default is standard output"),
     Flag("opset-version=", "first convert the model to this opset, if its own is older"),
@@ -28,6 +29,7 @@ SYNTAX = Syntax("import-onnx", "MODEL", _ROWS)
 def execute(given: Given) -> int:
     from tilefit.cli.iree.onnx_model import TypedModel
     from tilefit.cli.iree.onnx_text import module_text
+    from tilefit.frontends.mlir.text import as_mlir
     from tilefit.frontends.onnx import reader
 
     name, output = given.operand, given.text("o", streams.STANDARD)
@@ -37,10 +39,13 @@ def execute(given: Given) -> int:
     opset = given.count("opset-version", 0)
     follows_data = given.switch("data-prop", not given.switch("no-data-prop"))
     folder = Path(given.text("data-dir") or Path(name).parent)
-    content = streams.read_all(name)
-    if not content.startswith(_IR_VERSION_TAG):
-        raise Error(f"{streams.display_name(name)}: the file is not an ONNX model")
-    source = reader.parse(memoryview(content), streams.display_name(name), folder)
+    content, shown = read_file(Path(name)), streams.display_name(name)
+    if not content:
+        raise Error(f"{shown}: the file is empty")
+    refuse_foreign(content, shown, "an ONNX model")
+    if as_mlir(content, shown) is not None:
+        raise Error(f"{shown}: the file is not an ONNX model, but MLIR already")
+    source = reader.parse(content, shown, folder)
     note_ignored(given.ignored, "steer IREE's importer")
     streams.write_all(output, module_text(TypedModel(source, opset, follows_data)))
     return 0

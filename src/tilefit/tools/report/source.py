@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tilefit.artifact.mapping import read_file
 from tilefit.compiler.driver import compiling
 from tilefit.compiler.options import resolve_shapes
 from tilefit.compiler.request import Request
 from tilefit.compiler.source import read_model
-from tilefit.errors import Error, InternalError, reason
+from tilefit.errors import Error, InternalError
 from tilefit.frontends.boundary import check_shape_names
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions
@@ -51,10 +52,7 @@ def source_sheets(request: Request) -> tuple[list[Sheet], Error | None]:
     """With the error that compiling the model would give."""
     path = request.source
     assert isinstance(path, Path)
-    try:
-        content = memoryview(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise Error(f"{path}: {reason(error)}") from None
+    content = read_file(path)
     options = replace(request.options, shapes=resolve_shapes(request.options.shapes))
     # External data is found by the path, but a pipe can be read only once.
     findings, refusal = _lower(
