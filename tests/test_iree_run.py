@@ -11,7 +11,7 @@ import pytest
 from iree_tools import CPU, ours, real
 from support import Net
 
-from tilefit import api
+from tilefit.cli.iree import loading
 
 # The same function as the ONNX model of `modules`.
 MLIR = """func.func @main(%x: tensor<?x?x?xf32>, %n: tensor<3xi32>)
@@ -147,9 +147,9 @@ def test_data_that_is_left_over_gets_a_warning():
     ],
 )
 def test_thread_counts(flags, threads, monkeypatch):
-    load, seen = api.load, []
+    open_module, seen = loading.open_module, []
     monkeypatch.setattr(
-        api, "load", lambda *given, threads, **_: seen.append(threads) or load(*given)
+        loading, "open_module", lambda *given: seen.append(given[2]) or open_module(*given)
     )
     ours(f"run-module --module=m.tfit {INPUTS} {flags}")
     assert seen == [threads]

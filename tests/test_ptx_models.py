@@ -10,7 +10,7 @@ from support import Net, as_list, assert_close, kernels, onnx_runtime
 import tilefit
 from tilefit.backends.ptx import ptxas
 from tilefit.ir.dtypes import type_text
-from tilefit.targets.gpu import TARGETS
+from tilefit.targets.gpu import TARGETS, WITH_RELATIVES
 
 CHIPS = ["sm_70", "sm_75", "sm_80", "sm_90"]
 F16, BF16, F32 = np.float16, ml_dtypes.bfloat16, np.float32
@@ -149,6 +149,6 @@ def test_the_tiles_of_large_problems(fake_cuda, monkeypatch):
     """A card with one multiprocessor gets them for a problem that is small enough to interpret."""
     target = TARGETS["cuda:sm_80"]
     small = replace(target, machine=target.machine._replace(units=1))
-    monkeypatch.setitem(TARGETS, target.name, small)
+    monkeypatch.setitem(WITH_RELATIVES, target.name, small)
     _, code = check(fake_cuda, "sm_80", large_matmul, F16)
     assert all(word in code for word in (".extern .shared", "cp.async.cg", "ldmatrix", ".trans"))

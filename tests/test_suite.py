@@ -255,7 +255,7 @@ def test_a_run_resumes(tmp_path, stop, capsys):
         assert "another run" in capsys.readouterr().err
     finally:
         process.send_signal(stop)
-        process.communicate()
+        process.communicate(timeout=100)
     wait_until(lambda: not processes_of(env))
     assert main(["compare", str(out), str(out)]) == 2
     assert "unfinished" in capsys.readouterr().err

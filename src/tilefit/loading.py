@@ -21,7 +21,7 @@ def _simulator(contents: Contents) -> Device:
 
     header = contents.header
     # A target that was read from a Vulkan device has no row of its own.
-    target = gpu.TARGETS.get(header.target, gpu.TARGETS["vulkan:lavapipe"])
+    target = gpu.WITH_RELATIVES.get(header.target, gpu.TARGETS["vulkan:lavapipe"])
     limits: dict[str, Any] = {
         field: header.limits[name] for name, field in gpu.LIMITS.items() if name in header.limits
     }

@@ -17,7 +17,7 @@ def _own_limits(target: str) -> dict[str, int | None]:
     """None are known of a target that came from a device."""
     if target in cpu.TARGETS:
         return {"stack": cpu.TARGETS[target].stack_limit}
-    return gpu.TARGETS[target].limits if target in gpu.TARGETS else {}
+    return gpu.WITH_RELATIVES[target].limits if target in gpu.WITH_RELATIVES else {}
 
 
 def _command(header: Header) -> str:

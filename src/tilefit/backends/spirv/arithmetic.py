@@ -82,6 +82,12 @@ def _float(function: Function, term: Apply, values: Sequence[Id]) -> Id:
         return function.exact(FLOAT_ARITHMETIC[op], module.types[x], x, y)
     if op == "round" and term.type is F64:
         return _round_f64(function, x)
+    if op == "trunc" and term.type is F64:
+        # On AVX2, lavapipe's own keeps the fraction of large numbers
+        is_negative = function.test(Op.FOrdLessThan, x, module.constant(0, F64))
+        return function.select(
+            is_negative, *(function.apply(f, x) for f in (Glsl.Ceil, Glsl.Floor))
+        )
     if op in _FLOAT_FUNCTIONS:
         return function.apply(_FLOAT_FUNCTIONS[op], x)
     if op in ("eq", "ne") and x == y:
