@@ -10,8 +10,8 @@ from tilefit.export.model import model_of, write
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.address import outermost_first
 from tilefit.ir.dtypes import I64
+from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Compute, Tensor
-from tilefit.ir.index import evaluate
 from tilefit.ir.scalar import index_value
 from tilefit.reference.interpreter import run_node, run_unit
 from tilefit.runtime.control import run_function

@@ -21,6 +21,7 @@ from tilefit.export.model import model_of
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_over
 from tilefit.ir.dtypes import BOOL, BY_NAME, F32, I32, I64, NARROW
+from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Tensor, plain_compute
 from tilefit.ir.index import Axis, Symbol
 from tilefit.ir.reduction import (
@@ -63,7 +64,7 @@ N, M, ONE = SIZES
 
 def draw(tensor, seed):
     rng, dtype = np.random.default_rng(seed), tensor.dtype
-    shape = [ix.evaluate(extent, SIZES) for extent in tensor.shape]
+    shape = [evaluate(extent, SIZES) for extent in tensor.shape]
     if dtype.is_float:
         return (rng.standard_normal(shape) * 2).astype(dtype.numpy)
     whole = rng.integers(dtype.lowest, dtype.highest, shape, dtype.compute.numpy, endpoint=True)

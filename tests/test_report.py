@@ -17,7 +17,7 @@ from support import Net
 import tilefit
 from tilefit.artifact.notes import encode_note, read_note
 from tilefit.cli import main as cli
-from tilefit.ir.index import TYPICAL_EXTENTS, evaluate
+from tilefit.ir.evaluation import TYPICAL_EXTENTS, evaluate
 from tilefit.tools.report.page import module_page
 
 GPU = "vulkan:rdna3"

@@ -7,8 +7,8 @@ from itertools import accumulate
 
 from tilefit.compiler.scheduled import Scheduled
 from tilefit.ir.control import Unit
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import estimate
 from tilefit.schedule.memory import Block
 
 

@@ -25,8 +25,9 @@ from tilefit.frontends.known_values import KnownValues
 from tilefit.ir.address import points
 from tilefit.ir.control import Block, Branch, Repeat, Step, While
 from tilefit.ir.dtypes import BOOL, Array
+from tilefit.ir.evaluation import TYPICAL_EXTENTS, evaluate
 from tilefit.ir.graph import Compute, Load, Node, Tensor, needed_by
-from tilefit.ir.index import TYPICAL_EXTENTS, Symbol, evaluate
+from tilefit.ir.index import Symbol
 from tilefit.ir.reduction import MAX, Reduce
 from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, Within, const, select, within
 from tilefit.ir.serial import Scatter

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import (
     Axis,
     Division,
     Index,
     Mod,
     by_variable,
-    estimate,
     floordiv,
     mod,
     polynomial,

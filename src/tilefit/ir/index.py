@@ -18,7 +18,6 @@ from tilefit.ir.limits import LONGEST_FORMULA, MOST_FACTORS, MOST_TERMS
 from tilefit.ir.term import Term
 
 MAX_DYNAMIC_EXTENT = 2**31 - 1
-_LEAST_QUOTIENT = 24
 _TOO_LONG = "the formula for an extent or an index grows too long; fix some extents with --shape"
 
 Index: TypeAlias = "int | Expr"
@@ -531,46 +530,3 @@ def broadcast(*extents: Index) -> Index:
     if fixed or len(options) <= 1:
         return (fixed or options or [1])[0]
     return Broadcast(tuple(options))
-
-
-def evaluate(index: Index, values: Mapping[Symbol, int]) -> int:
-    """The value of an extent, given those of its symbols."""
-    if isinstance(index, int):
-        return index
-    if isinstance(index, Symbol):
-        return values[index]
-    if isinstance(index, Sum):
-        return sum(k * math.prod(evaluate(a, values) for a in atoms) for atoms, k in index.items)
-    assert isinstance(index, Division | Choice), index
-    numbers = [evaluate(child, values) for child in index.children]
-    if isinstance(index, Min | Max):  # a decoder's every token comes here, so nothing is proved
-        return min(numbers) if isinstance(index, Min) else max(numbers)
-    result = index.rebuild(numbers)
-    assert isinstance(result, int)
-    return result
-
-
-class _Typical(dict[Symbol, int]):
-    def __missing__(self, symbol: Symbol) -> int:
-        return 96
-
-
-TYPICAL_EXTENTS: Mapping[Symbol, int] = _Typical()
-
-
-def estimate(extent: Index) -> int:
-    """A typical value, for choices that affect only speed.
-
-    A model that divides an extent by much is given inputs large enough to leave some of it.
-    """
-    if isinstance(extent, int):
-        return extent
-    if isinstance(extent, Sum):
-        return sum(k * math.prod(map(estimate, atoms)) for atoms, k in extent.items)
-    if isinstance(extent, Division | Choice):
-        value = extent.rebuild([estimate(child) for child in extent.children])
-        assert isinstance(value, int)
-        if isinstance(extent, Min) and not any(isinstance(x, int) for x in extent.options):
-            return value - value // 3  # so that a slice from there on is not taken to be empty
-        return max(value, _LEAST_QUOTIENT) if isinstance(extent, FloorDiv) else value
-    return evaluate(extent, TYPICAL_EXTENTS)

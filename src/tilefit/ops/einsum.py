@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from functools import reduce
 
 from tilefit.errors import quote
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, estimate
+from tilefit.ir.index import Index
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar
 from tilefit.ops.builder import compute, fail, over

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilefit.ir import index as ix
+from tilefit.ir.evaluation import evaluate
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.term import find, rewrite
 
@@ -31,7 +32,7 @@ class Facts:
             return self
         first = self.least.get(symbols[0], 0)
         for value in range(first, first + _MOST_STEPS):
-            if ix.evaluate(violation, {symbols[0]: value}) == 0:
+            if evaluate(violation, {symbols[0]: value}) == 0:
                 return replace(self, least={**self.least, symbols[0]: value})
         return self
 

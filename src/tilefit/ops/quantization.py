@@ -10,7 +10,8 @@ from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.reduction import MAX, MIN
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
 from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require_equal
-from tilefit.ops.elementwise import broadcast_to, clip, elementwise, full, number
+from tilefit.ops.elementwise import broadcast_to, elementwise, full, number
+from tilefit.ops.formulas import clip
 from tilefit.ops.movement import reshape
 from tilefit.ops.reductions import reduce
 from tilefit.ops.shapes import require_shape

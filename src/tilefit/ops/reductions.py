@@ -18,7 +18,8 @@ from tilefit.ops.builder import (
     replaced,
     require_equal,
 )
-from tilefit.ops.elementwise import broadcast_to, convert, elementwise, log1p, root, whole_power
+from tilefit.ops.elementwise import broadcast_to, convert, elementwise
+from tilefit.ops.formulas import log1p, root, whole_power
 from tilefit.ops.movement import reshape
 
 

@@ -13,7 +13,8 @@ from tilefit.ir.index import Index, is_empty, product
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, dynamic, select
 from tilefit.ops.builder import compute, over, require
-from tilefit.ops.elementwise import clip, number
+from tilefit.ops.elementwise import number
+from tilefit.ops.formulas import clip
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilefit.ir.address import axes_in, points
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Load, Node, Tensor
-from tilefit.ir.index import estimate
 from tilefit.ir.reduction import SUM, Reduce
 from tilefit.ir.scalar import Apply
 from tilefit.ir.term import Term, find, walk

@@ -17,6 +17,7 @@ from tilefit.ir import index as ix
 from tilefit.ir.address import recombine
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import Array
+from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Compute, Graph, Load, Node, Serial, Tensor
 from tilefit.ir.index import Axis, Index, Symbol
 from tilefit.ir.reduction import SOFTMAX, SUM, Reduce
@@ -43,7 +44,7 @@ def run_node(node: Node, arrays: Arrays, symbols: Symbols, noise: Noise = _no_no
         operands = [arrays[x] if x.data is None else x.data for x in node.operands]
         return _run_serial(node, operands, symbols, noise)
     space = _Space(node.axes, arrays, symbols, noise, np.array(True))
-    shape = [ix.evaluate(extent, symbols) for extent in node.result.shape]
+    shape = [evaluate(extent, symbols) for extent in node.result.shape]
     dtype = node.result.dtype.numpy
     with np.errstate(all="ignore"):
         values = space.spread(node.body).astype(dtype, copy=False)
@@ -60,8 +61,8 @@ def run_graph(
 ) -> list[Array]:
     arrays = dict(zip(graph.inputs, inputs, strict=True))
     for need in graph.requirements:
-        if ix.evaluate(need.violation, symbols):
-            raise Error(need.describe(ix.evaluate(extent, symbols) for extent in need.extents))
+        if evaluate(need.violation, symbols):
+            raise Error(need.describe(evaluate(extent, symbols) for extent in need.extents))
     last_use = {tensor: node for node in graph.nodes for tensor in node.operands}
     for node in graph.nodes:
         arrays[node.result] = run(node, arrays, symbols)
@@ -97,7 +98,7 @@ def _run_serial(node: Serial, operands: list[Array], symbols: Symbols, noise: No
             window = result.reshape(-1)[offset : offset + new.size]
             window[:] = combined(node.combine, window, new)
     else:
-        return np.argsort(result, stable=True)[..., : ix.evaluate(node.result.shape[-1], symbols)]
+        return np.argsort(result, stable=True)[..., : evaluate(node.result.shape[-1], symbols)]
     return result
 
 
@@ -114,7 +115,7 @@ class _Space:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(ix.evaluate(axis.extent, self.symbols) for axis in self.axes)
+        return tuple(evaluate(axis.extent, self.symbols) for axis in self.axes)
 
     def array(self, tensor: Tensor) -> Array:
         return self.arrays[tensor] if tensor.data is None else tensor.data
@@ -149,7 +150,7 @@ class _Space:
             case Dynamic(value):
                 return self[value]
         assert isinstance(term, ix.Broadcast), term
-        return ix.evaluate(term, self.symbols)
+        return evaluate(term, self.symbols)
 
     def _scalar(self, term: Term) -> Any:
         match term:
@@ -195,8 +196,8 @@ class _Space:
         steps = zip(indices, array.strides, strict=True)
         address = recombine(ix.total(index * stride for index, stride in steps))
         offsets = dict(ix.by_variable(address))
-        start = ix.evaluate(offsets.pop((), 0), self.symbols)
-        strides = [ix.evaluate(offsets.pop((axis,), 0), self.symbols) for axis in self.axes]
+        start = evaluate(offsets.pop((), 0), self.symbols)
+        strides = [evaluate(offsets.pop((axis,), 0), self.symbols) for axis in self.axes]
         if offsets:
             return None
         shape = [

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilefit.artifact.contents import Header
 from tilefit.ir.dtypes import Array
-from tilefit.ir.index import evaluate
+from tilefit.ir.evaluation import evaluate
 from tilefit.runtime.abi import Record
 
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array, type_text
+from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Requirement
-from tilefit.ir.index import Index, Shape, Symbol, evaluate
+from tilefit.ir.index import Index, Shape, Symbol
 from tilefit.ir.program import Entry
 from tilefit.ir.term import find
 from tilefit.runtime.formulas import Formulas, tuple_of

@@ -13,7 +13,7 @@ from functools import partial
 from tilefit.ir.dtypes import F32, F64, I32, I64, NARROW, DType
 from tilefit.ir.narrow_floats import from_bits, to_bits
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
-from tilefit.ops.elementwise import clip
+from tilefit.ops.formulas import clip
 
 _INTEGER = {F32: I32, F64: I64}
 _FRACTION_BITS = {F32: 23, F64: 52}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilefit.ir import index as ix
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Graph, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.program import Place
@@ -28,7 +29,7 @@ class Weights:
     def place(self, tensor: Tensor) -> Place:
         if tensor not in self.offsets:
             self.offsets[tensor] = self.size
-            self.size += ix.estimate(_aligned_bytes(tensor, self.alignment))
+            self.size += estimate(_aligned_bytes(tensor, self.alignment))
         return Place("weights", self.offsets[tensor], tensor.bytes)
 
 
@@ -69,8 +70,8 @@ def _arrange(blocks: list[Block], steps: int) -> Index:
         later = born[block.first + 1 : block.last + 1]
         return live[block.first] + [other for step in later for other in step]
 
-    for block in sorted(blocks, key=lambda block: -ix.estimate(block.size)):
-        size, start = max(ix.estimate(block.size), 1), 0
+    for block in sorted(blocks, key=lambda block: -estimate(block.size)):
+        size, start = max(estimate(block.size), 1), 0
         for low, high in sorted(other.span for other in neighbours(block)):
             if start + size <= low:
                 break

@@ -8,8 +8,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load
-from tilefit.ir.index import Axis, estimate
+from tilefit.ir.index import Axis
 from tilefit.ir.patterns.accesses import is_constant, main_address
 from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import packed_contraction

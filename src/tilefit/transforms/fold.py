@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from tilefit.ir.address import points
 from tilefit.ir.dtypes import BOOL
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load, Tensor, constant
-from tilefit.ir.index import estimate
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, const, is_costly
 from tilefit.ir.term import Term, find, rewrite

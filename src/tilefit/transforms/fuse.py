@@ -11,8 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tilefit.ir.address import axes_in, points
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
-from tilefit.ir.index import Axis, Division, estimate
+from tilefit.ir.index import Axis, Division
 from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import contraction
 from tilefit.ir.reduction import Reduce

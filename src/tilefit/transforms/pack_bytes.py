@@ -11,6 +11,7 @@ from dataclasses import replace
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_in, axes_over, axis, only_axes, outermost_first, stride_along
 from tilefit.ir.dtypes import I32, DType
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Load
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.patterns.accesses import main_address
@@ -79,7 +80,7 @@ def _channel(value: Scalar, found: Contraction) -> Axis:
     moving = [axes_in(index) for access in find(Load, value) for index in access.indices]
     depth = outermost_first(found.total.axes, main_address(value))
     pure = [a for a in depth if all(x.isdisjoint(found.rows) for x in moving if a in x)]
-    return max(reversed(pure), key=lambda a: min(ix.estimate(a.extent), 64), default=depth[-1])
+    return max(reversed(pure), key=lambda a: min(estimate(a.extent), 64), default=depth[-1])
 
 
 def _is_plain(guard: Within) -> bool:
@@ -91,7 +92,7 @@ def _is_plain(guard: Within) -> bool:
 def _lies_in_groups(guard: Within, channel: Axis, size: int, *, has_taps: bool) -> bool:
     if not _is_plain(guard) or channel.extent % size != 0:
         return False
-    is_short = has_taps and ix.estimate(channel.extent) < _MANY_CHANNELS
+    is_short = has_taps and estimate(channel.extent) < _MANY_CHANNELS
     return stride_along(main_address(guard.value), channel) == 1 and not is_short
 
 
@@ -118,7 +119,7 @@ def _copied(
     if more or stride_along(access.indices[last], channel) != 1:
         return None
     sides = list(zip(access.indices, source.shape, strict=True))
-    is_short = ix.estimate(channel.extent) < _MANY_CHANNELS
+    is_short = estimate(channel.extent) < _MANY_CHANNELS
     padded = [d for d in dimensions if d == last or (is_short and sides[d] in guard.bounds)]
     indices = [substitute(index, {channel: position}) for index in access.indices]
     starts: list[Index] = [0] * source.rank

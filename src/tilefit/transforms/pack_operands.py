@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from tilefit.ir import index as ix
 from tilefit.ir.address import (
     axes_in,
     contiguous_run,
@@ -19,6 +18,7 @@ from tilefit.ir.address import (
     volume,
 )
 from tilefit.ir.dtypes import DType
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
 from tilefit.ir.patterns.accesses import main_address, main_load
@@ -89,7 +89,7 @@ def _facing_the_store(found: Contraction, node: Compute) -> Contraction:
     if (
         read is None
         or points(along_rows) < GOOD_RUN
-        or points(axes_in(read)) > ix.estimate(read.tensor.size)
+        or points(axes_in(read)) > estimate(read.tensor.size)
     ):
         return found
     if points(contiguous_run(read.address, along_rows)) < GOOD_RUN:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over
 from tilefit.ir.dtypes import I32, I64, DType
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Graph, Node, Tensor, plain_compute
-from tilefit.ir.index import Index, estimate
+from tilefit.ir.index import Index
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Apply, Scalar, apply, cast, dynamic, index_value, select, within
 from tilefit.ir.serial import Argument, Scan, Sort

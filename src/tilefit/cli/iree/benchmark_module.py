@@ -20,7 +20,7 @@ from tilefit.cli.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_i
 from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler
 from tilefit.errors import Error, quote, reason
 from tilefit.ir.dtypes import Array
-from tilefit.ir.index import evaluate
+from tilefit.ir.evaluation import evaluate
 from tilefit.runtime.gpu.array import DeviceArray
 
 _SECONDS = 0.5

@@ -19,7 +19,7 @@ from tilefit.ir.limits import MOST_RANK, MOST_RESULTS, MOST_STEP
 from tilefit.ir.scalar import Const, Scalar, apply, cast, const, index_value
 from tilefit.ops.builder import checked_axis, fail, insist
 from tilefit.ops.control import measure_all, switch
-from tilefit.ops.elementwise import clip
+from tilefit.ops.formulas import clip
 
 OLDEST_OPSET = 7
 # The largest magnitude of the attributes that give a size.

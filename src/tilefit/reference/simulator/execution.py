@@ -10,6 +10,7 @@ from tilefit.ir import index as ix
 from tilefit.ir import kernel as k
 from tilefit.ir import workgroup as w
 from tilefit.ir.dtypes import Array
+from tilefit.ir.evaluation import evaluate
 from tilefit.ir.term import find
 from tilefit.reference.simulator import banks, collectives
 from tilefit.reference.simulator.global_memory import Parameter
@@ -139,7 +140,7 @@ class Execution:
         extent = axis.extent
         if not isinstance(extent, int):
             is_known = not extent.free and self.symbols.keys() >= set(find(ix.Symbol, extent))
-            extent = ix.evaluate(extent, self.symbols) if is_known else ix.interval(extent)[1]
+            extent = evaluate(extent, self.symbols) if is_known else ix.interval(extent)[1]
         is_outside = (start < stop) & ((start < 0) | (stop > extent))
         if is_outside is not False:
             slot = self.threads.first(as_array(is_outside))

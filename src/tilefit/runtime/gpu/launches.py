@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilefit.ir.index import Symbol, evaluate
+from tilefit.ir.evaluation import evaluate
+from tilefit.ir.index import Symbol
 from tilefit.ir.program import Entry, Place
 from tilefit.runtime.gpu.allocator import reach
 from tilefit.runtime.gpu.device import Span

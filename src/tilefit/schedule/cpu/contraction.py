@@ -16,7 +16,8 @@ from functools import cached_property, partial
 
 from tilefit.ir.address import delinearize, spread, stride_along, volume
 from tilefit.ir.dtypes import BOOL
-from tilefit.ir.index import Axis, Index, ceildiv, clamp, estimate, maximum, minimum, product
+from tilefit.ir.evaluation import estimate
+from tilefit.ir.index import Axis, Index, ceildiv, clamp, maximum, minimum, product
 from tilefit.ir.kernel import Buffer, Prefetch, Read, View, Write
 from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.rounding import ceil_div, round_up

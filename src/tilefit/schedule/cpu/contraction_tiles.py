@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilefit.ir.address import volume
-from tilefit.ir.index import ceildiv, estimate
+from tilefit.ir.evaluation import estimate
+from tilefit.ir.index import ceildiv
 from tilefit.ir.patterns.sliding import sliding
 from tilefit.ir.rounding import ceil_div, even_part, round_up
 from tilefit.schedule.candidates import PLAIN, Candidate, in_turn

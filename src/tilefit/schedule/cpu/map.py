@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from tilefit.ir.address import axes_in, points, spread, stride_along, typical_stride, volume
-from tilefit.ir.index import Axis, Index, bounds, ceildiv, estimate, minimum
+from tilefit.ir.evaluation import estimate
+from tilefit.ir.index import Axis, Index, bounds, ceildiv, minimum
 from tilefit.ir.kernel import Read
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.rounding import ceil_div, round_up

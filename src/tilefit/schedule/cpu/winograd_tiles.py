@@ -9,7 +9,8 @@ from operator import itemgetter
 
 from tilefit.ir.address import points
 from tilefit.ir.dtypes import F32
-from tilefit.ir.index import Axis, Index, ceildiv, estimate
+from tilefit.ir.evaluation import estimate
+from tilefit.ir.index import Axis, Index, ceildiv
 from tilefit.ir.patterns.sliding import TAPS, Sliding
 from tilefit.ir.rounding import ceil_div
 from tilefit.schedule.cpu import cost

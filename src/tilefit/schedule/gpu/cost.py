@@ -13,7 +13,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilefit.ir.address import volume
-from tilefit.ir.index import Axis, estimate
+from tilefit.ir.evaluation import estimate
+from tilefit.ir.index import Axis
 from tilefit.ir.rounding import ceil_div
 from tilefit.schedule.candidates import Excess, over
 from tilefit.targets.gpu import GpuTarget

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from tilefit.ir.address import points, spread, typical_stride, volume
-from tilefit.ir.index import Index, ceildiv, estimate
+from tilefit.ir.evaluation import estimate
+from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.kernel import Read
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.term import find, substitute

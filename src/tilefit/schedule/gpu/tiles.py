@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from tilefit.ir.address import spread, typical_stride, volume
 from tilefit.ir.dtypes import DType
-from tilefit.ir.index import Axis, Index, estimate, exact_quotient, minimum
+from tilefit.ir.evaluation import estimate
+from tilefit.ir.index import Axis, Index, exact_quotient, minimum
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.scalar import Scalar, Within, const, within
 from tilefit.ir.term import substitute

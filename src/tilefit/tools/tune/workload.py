@@ -15,8 +15,9 @@ from tilefit.compiler.pipeline import Compiled
 from tilefit.compiler.scheduled import Step
 from tilefit.ir.address import volume
 from tilefit.ir.dtypes import Array
+from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Compute, Graph, Node, Tensor, copy_of
-from tilefit.ir.index import Symbol, evaluate
+from tilefit.ir.index import Symbol
 from tilefit.ir.scalar import Checked, Dynamic
 from tilefit.ir.term import find
 from tilefit.loading import open_module

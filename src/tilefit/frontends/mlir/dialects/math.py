@@ -18,7 +18,7 @@ from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Scalar, apply, is_nan
-from tilefit.ops import elementwise as ops
+from tilefit.ops import formulas as ops
 
 _SAME_NAME = ("exp", "log", "sqrt", "erf", "tanh", "sin", "cos", "floor", "ceil", "trunc", "fma")
 FLOAT_FUNCTIONS: dict[str, Formula] = {

@@ -14,8 +14,9 @@ from tilefit.frontends.mlir.torch.aten import aten, floating, mapped, number, pr
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Const, Scalar, apply, cast, is_nan, select
-from tilefit.ops import elementwise as ops
+from tilefit.ops import formulas as ops
 from tilefit.ops.builder import compute
+from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.remainder import floor_divide, floor_mod, remainder
 
 Formula = Callable[..., Scalar]
@@ -160,9 +161,9 @@ def where(op: Op, condition: Tensor, *choices: Any) -> Tensor:
     def as_tensor(x: Any) -> Tensor:
         return x if isinstance(x, Tensor) else compute((), lambda: number(x, dtype))
 
-    return ops.elementwise(choose, condition, *map(as_tensor, choices), dtype=dtype)
+    return elementwise(choose, condition, *map(as_tensor, choices), dtype=dtype)
 
 
 @aten("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(op: Op, x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return ops.convert(where(op, mask, value, x), x.dtype)
+    return convert(where(op, mask, value, x), x.dtype)

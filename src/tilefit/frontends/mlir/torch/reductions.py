@@ -20,7 +20,8 @@ from tilefit.ops import reductions as ops
 from tilefit.ops import serial
 from tilefit.ops.attention import masked_softmax
 from tilefit.ops.builder import fail
-from tilefit.ops.elementwise import convert, elementwise, full, power
+from tilefit.ops.elementwise import convert, elementwise, full
+from tilefit.ops.formulas import power
 from tilefit.ops.movement import reshape, squeeze, take_along_axis
 
 

@@ -10,7 +10,8 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.narrow_floats import from_bits, reinterpret
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, is_nan, select
 from tilefit.ops.builder import builder, fail
-from tilefit.ops.elementwise import clip, convert, elementwise
+from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.formulas import clip
 
 _TOWARDS_NEXT_POWER = {"up": 0x7FFFFF, "nearest": 0x400000, "down": 0}
 _LEAST_POWER = 0x400000  # the bits of 2**-127

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tilefit.frontends.onnx.table import Node, TensorList, Value, lowers
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, apply, const, index_value, select, within
@@ -90,7 +91,7 @@ def if_(node: Node) -> list[Value]:
         if known is None:
             raise
     # PyTorch exports `squeeze` so. Keep the branch for extents that are not small.
-    usual = ix.estimate(known)
+    usual = estimate(known)
     require(known - usual, "these extents change a rank; fix them with --shape")
     return list((then if usual else otherwise)())
 

@@ -11,9 +11,9 @@ from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir.dtypes import F32
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.scalar import Scalar, apply, cast, is_nan, select
-from tilefit.ops import elementwise as ops
+from tilefit.ops import formulas as ops
 from tilefit.ops.builder import fail
-from tilefit.ops.elementwise import elementwise
+from tilefit.ops.elementwise import elementwise, full
 from tilefit.ops.remainder import floor_mod, remainder
 from tilefit.ops.shapes import require_shape
 
@@ -90,8 +90,8 @@ def erf(node: Node) -> Tensor:
 @lowers("Clip")
 def clip(node: Node) -> Tensor:
     x = node[0]
-    low = node.optional(1) or ops.full((), node.get("min", x.dtype.lowest), x.dtype)
-    high = node.optional(2) or ops.full((), node.get("max", x.dtype.highest), x.dtype)
+    low = node.optional(1) or full((), node.get("min", x.dtype.lowest), x.dtype)
+    high = node.optional(2) or full((), node.get("max", x.dtype.highest), x.dtype)
     return elementwise(ops.clip, x, low, high, dtype=x.dtype)
 
 

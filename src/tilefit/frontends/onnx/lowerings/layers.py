@@ -15,7 +15,8 @@ from tilefit.ir.reduction import MAX, SUM
 from tilefit.ir.scalar import Scalar, index_value
 from tilefit.ops import windows as ops
 from tilefit.ops.builder import compute, fail, over
-from tilefit.ops.elementwise import convert, elementwise, full, root, swish, whole_power
+from tilefit.ops.elementwise import convert, elementwise, full
+from tilefit.ops.formulas import root, swish, whole_power
 from tilefit.ops.movement import concatenate, narrow, reshape
 from tilefit.ops.reductions import per_channel, scaled_norm
 from tilefit.ops.serial import scatter

@@ -25,7 +25,8 @@ from tilefit.ops.builder import (
     require,
     require_equal,
 )
-from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, clip
+from tilefit.ops.elementwise import broadcast_shapes, broadcast_to
+from tilefit.ops.formulas import clip
 from tilefit.ops.shapes import only_value
 
 

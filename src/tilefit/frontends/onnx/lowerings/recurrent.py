@@ -13,8 +13,9 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, checked, index_value, select
-from tilefit.ops import elementwise as ops
+from tilefit.ops import formulas as ops
 from tilefit.ops.builder import builder, compute, fail, over, require_equal
+from tilefit.ops.elementwise import convert, full
 from tilefit.ops.movement import concatenate, flip, move_axis, unsqueeze
 from tilefit.ops.recurrence import recur
 from tilefit.ops.shapes import extents_of, require_shape
@@ -186,7 +187,7 @@ def _layer(step: Step, gates: int, states: int, defaults: list[str], node: Node)
     def initial(direction: int, state: int) -> Tensor:
         given, name = node.optional(5 + state), ("initial_h", "initial_c")[state]
         if given is None:
-            return ops.full((batch, units), 0, x.dtype.compute)
+            return full((batch, units), 0, x.dtype.compute)
         start = turned(given, name)
         require_shape(start, (directions, batch, units), name)
         return compute((batch, units), lambda *at: start[direction, *at])
@@ -202,7 +203,7 @@ def _layer(step: Step, gates: int, states: int, defaults: list[str], node: Node)
     results = [
         concatenate([unsqueeze(y, [-3]) for y in each], -3) for each in zip(*runs, strict=True)
     ]
-    return [ops.convert(move_axis(y, -2, 0) if is_batch_first else y, x.dtype) for y in results]
+    return [convert(move_axis(y, -2, 0) if is_batch_first else y, x.dtype) for y in results]
 
 
 lowers("RNN")(partial(_layer, _plain_step, 1, 1, ["tanh"]))

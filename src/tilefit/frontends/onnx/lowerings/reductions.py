@@ -14,7 +14,8 @@ from tilefit.ir.scalar import Scalar, apply, index_value, select
 from tilefit.ops import movement, serial
 from tilefit.ops import reductions as ops
 from tilefit.ops.builder import compute, fail, normalize_axis, require_at_most
-from tilefit.ops.elementwise import convert, elementwise, log1p
+from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.formulas import log1p
 from tilefit.ops.movement import flip, squeeze, take_along_axis
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]

@@ -16,7 +16,8 @@ from tilefit.ir.index import Index, clamp, maximum
 from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, select, within
 from tilefit.ops.attention import merge_heads, split_heads
 from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal
-from tilefit.ops.elementwise import broadcast_to, clip, convert, elementwise, full, number
+from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full, number
+from tilefit.ops.formulas import clip
 from tilefit.ops.matrix import matmul
 from tilefit.ops.movement import (
     concatenate,

@@ -12,7 +12,8 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast
 from tilefit.ops.builder import fail, normalize_axis, require_at_most
-from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full, gelu, swish
+from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full
+from tilefit.ops.formulas import gelu, swish
 from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.movement import move_axis, narrow, squeeze, take
 from tilefit.ops.reductions import reduce, rms_normalize, scale_and_shift, standardize
