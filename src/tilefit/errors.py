@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tilefit.wording import bare, printable, quote, reason, some_of, tidy
+
 _MOST_NAMED_OPS = 3
-_MOST_LINES, _LONGEST_LINE = 12, 1900
 COMPILE_ADVICE = ("`tilefit compile` on this model saves a small one that repeats the fault",)
 
 
@@ -69,9 +70,7 @@ class Location:
 def describe(origins: Sequence[Location]) -> str:
     """A few ops, on one line."""
     first, *others = dict.fromkeys(origins)
-    text = ", ".join([str(first), *(origin.label for origin in others[: _MOST_NAMED_OPS - 1])])
-    more = len(others) + 1 - _MOST_NAMED_OPS
-    return printable(text) + f" and {more} more" * (more > 0)
+    return printable(some_of([str(first), *(origin.label for origin in others)], _MOST_NAMED_OPS))
 
 
 @contextmanager
@@ -102,40 +101,3 @@ def naming(file: object) -> Iterator[None]:
         if file and not isinstance(error, InternalError) and tidy(str(file)) not in str(error):
             error.args = (f"{file}: {error}",)
         raise
-
-
-def tidy(message: str) -> str:
-    """Few lines of bounded length that steer no terminal, whatever a file has put into them."""
-
-    def clipped(line: str) -> str:
-        half = _LONGEST_LINE // 2 - 3
-        return line if len(line) <= _LONGEST_LINE else f"{line[:half]} ... {line[-half:]}"
-
-    lines = message.split("\n")
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES - 2 : -1] = ["  ..."]
-    return "\n".join(clipped(printable(clipped(line))) for line in lines)
-
-
-def bare(text: str) -> str:
-    """As `quote`, for a name that needs no quotes."""
-    return printable(text if len(text) <= 80 else text[:77] + "...")
-
-
-def quote(text: object, limit: int = 80) -> str:
-    """Users' text, made safe for one line of a terminal."""
-    text = str(text)
-    return repr(text if len(text) <= limit else "..." + text[3 - limit :])
-
-
-def printable(text: str) -> str:
-    """With escapes for what would break a line or steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def reason(error: BaseException) -> str:
-    """One line that says why a library or the system refused."""
-    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
-    return (text.strip().splitlines() or [type(error).__name__])[0][:200]

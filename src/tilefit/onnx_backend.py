@@ -10,7 +10,8 @@ import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
 from tilefit import api
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
+from tilefit.wording import quote
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 

@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
+from tilefit.wording import reason
 
 
 def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:

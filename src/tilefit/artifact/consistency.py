@@ -11,13 +11,13 @@ from collections.abc import Iterable
 
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.artifact.typed import expect
-from tilefit.errors import quote
 from tilefit.ir.control import Block, Branch, Call, Measure, Repeat, Step, Tensors, While
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.limits import MOST_NESTING
 from tilefit.ir.program import Entry
 from tilefit.ir.term import find
 from tilefit.targets import gpu
+from tilefit.wording import quote
 
 _SUFFIXES = {"vulkan": "spv", "cuda": "ptx", "rocm": "hsaco"}
 _FILE_NAME = re.compile(r"\w{1,200}\.\w{1,9}", re.ASCII)

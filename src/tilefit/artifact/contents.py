@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from tilefit.artifact.expressions import Decoder, Encoder
 from tilefit.artifact.typed import check_type, expect, shown
-from tilefit.errors import quote
 from tilefit.ir.control import Function
 from tilefit.ir.program import Entry, Signature
+from tilefit.wording import quote
 
 if TYPE_CHECKING:
     from tilefit.ir.kernel import Kernel

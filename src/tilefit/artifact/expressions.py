@@ -8,12 +8,12 @@ from functools import cache
 from typing import Any
 
 from tilefit.artifact.typed import LARGEST_NUMBER, NonsenseError, expect
-from tilefit.errors import quote
 from tilefit.ir import control
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BY_NAME, DType
 from tilefit.ir.graph import Requirement, Tensor
 from tilefit.ir.program import Dispatch, Entry, Place, Work
+from tilefit.wording import quote
 
 
 def _term(coefficient: ix.Index, *atoms: ix.Index) -> ix.Index:

@@ -27,7 +27,8 @@ from pathlib import Path
 import numpy as np
 
 from tilefit.artifact.pipes import STANDARD, read_standard_input, read_stream
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
+from tilefit.wording import reason
 
 _LEAST_MAPPED = 8 << 20  # reading this much takes a millisecond or two
 _MOST_MAPPINGS = 128  # each holds two descriptors, and a model may have a file for every tensor

@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from tilefit.artifact.choices import Choices
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.typed import NonsenseError, check_type, expect, shown
-from tilefit.errors import Error, printable
+from tilefit.errors import Error
+from tilefit.wording import printable
 
 # Why each kernel has its plan; what flows between the launches; each kernel as a model.
 Topic: TypeAlias = Literal["choices", "dataflow", "models"]

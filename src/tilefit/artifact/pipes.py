@@ -8,7 +8,8 @@ import sys
 from collections import deque
 from typing import BinaryIO
 
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
+from tilefit.wording import reason
 
 STANDARD = "-"
 _CHUNK = 1 << 20

@@ -9,7 +9,8 @@ from typing import Any
 
 from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.text import read_text
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
+from tilefit.wording import reason
 
 FORMAT = "tilefit tuning"
 VERSION = 1

@@ -8,10 +8,10 @@ from functools import cache
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from tilefit.errors import bare, printable
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Expr, Index
+from tilefit.wording import bare, printable
 
 LARGEST_NUMBER = 1 << 256  # a count of operations may pass 64 bits
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from tilefit import api
 from tilefit.artifact.contents import Contents
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module
-from tilefit.errors import Error, naming, quote
+from tilefit.errors import Error, naming
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.program import Port, Signature, function_number
 from tilefit.loading import open_module
@@ -24,6 +24,7 @@ from tilefit.tools.array_files import is_archive, save_arrays
 from tilefit.tools.comparing import difference
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.values import parse_for
+from tilefit.wording import quote
 
 if TYPE_CHECKING:
     from tilefit.runtime.gpu.module import GpuModule

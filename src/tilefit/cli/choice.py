@@ -8,6 +8,7 @@ from tilefit.artifact.choices import Choice, Choices, Option, excess_text
 from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.artifact.notes import read_note
 from tilefit.cli.summary import budgets, kernel_as_json, plan_text
+from tilefit.wording import some_of
 
 _MOST_SOURCES = 6
 
@@ -28,8 +29,7 @@ def _lines(contents: Contents, kernel: KernelReport) -> Iterator[str]:
     uses = [f"{name} {use}" for name, use in budgets(contents.header, kernel).items()]
     yield f"kernel   {kernel.name}, for {contents.header.target}"
     if kernel.sources:
-        more = ["..."] * (len(kernel.sources) > _MOST_SOURCES)
-        yield f"ops      {', '.join([*kernel.sources[:_MOST_SOURCES], *more])}"
+        yield f"ops      {some_of(kernel.sources, _MOST_SOURCES)}"
     yield f"plan     {plan_text(kernel)}"
     yield f"uses     {', '.join(uses)}" + f", spills {kernel.spill_bytes}" * bool(
         kernel.spill_bytes

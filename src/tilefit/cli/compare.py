@@ -5,6 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from tilefit.wording import counted, printable
+
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
@@ -14,7 +16,6 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> int:
-    from tilefit.tools.suite.causes import counted, printable
     from tilefit.tools.suite.changes import find_changes
     from tilefit.tools.suite.records import read_results
 

@@ -13,8 +13,9 @@ from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import is_module, read_module
 from tilefit.cli.faults import Repetition, reproducing
 from tilefit.compiler.request import Request
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.frontends.options import ImportOptions
+from tilefit.wording import quote
 
 
 def add_compiler_flags(parser: ArgumentParser) -> None:

@@ -17,6 +17,7 @@ from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_b
 from tilefit.cli.faults import reproducing
 from tilefit.errors import Error
 from tilefit.ir.program import function_number
+from tilefit.wording import some_of
 
 if TYPE_CHECKING:
     from tilefit.tools.debug.search import FindingError
@@ -38,8 +39,8 @@ def _print_finding(finding: FindingError) -> None:
     print(origins[0].error(finding.headline) if origins else finding.headline)
     for detail in finding.details:
         print(f"  {detail}")
-    if labels := [origin.label for origin in others[:_MOST_OTHER_OPS]]:
-        print(f"  it also computes {', '.join(labels)}" + ", ..." * (len(others) > len(labels)))
+    if others:
+        print(f"  it also computes {some_of((op.label for op in others), _MOST_OTHER_OPS)}")
     if finding.kernel:
         print(f"  its plan is {finding.kernel.plan}")
 

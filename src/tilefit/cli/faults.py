@@ -13,15 +13,8 @@ from typing import TYPE_CHECKING
 
 from tilefit.artifact.atomic import make_folder, write_atomically
 from tilefit.compiler.request import Request
-from tilefit.errors import (
-    COMPILE_ADVICE,
-    Error,
-    InternalError,
-    describe,
-    printable,
-    reason,
-    working_on,
-)
+from tilefit.errors import COMPILE_ADVICE, Error, InternalError, describe, working_on
+from tilefit.wording import counted, printable, reason
 
 if TYPE_CHECKING:
     from tilefit.tools.shrink.reproducer import Reproducer
@@ -78,11 +71,7 @@ def _status() -> Iterator[Callable[[int], None]]:
         "tilefit has a fault. Shrinking the model to a reproducer{} (Ctrl-C keeps the best so far)"
     )
     with Console(stderr=True).status(text.format("")) as status:
-        yield lambda ops: status.update(text.format(f": {_ops(ops)}"))
-
-
-def _ops(count: int) -> str:
-    return f"{count} op{'s' * (count != 1)}"
+        yield lambda ops: status.update(text.format(f": {counted(ops, 'op')}"))
 
 
 def _save_reproducer(request: Request, fault: InternalError, repetition: Repetition) -> list[str]:
@@ -95,7 +84,7 @@ def _save_reproducer(request: Request, fault: InternalError, repetition: Repetit
     fault.origins = found.culprits or fault.origins
     lines: list[str] = []
     path = _write(found, repetition.place, lines)
-    lines.append(f"saved {_ops(found.op_count)} of the model, without its weights: {path}")
+    lines.append(f"saved {counted(found.op_count, 'op')} of the model, without its weights: {path}")
     if found.repeats:
         lines += ["shrinking was cut short, so fewer may do"] * (not found.is_finished)
         words = ["tilefit", *repetition.command(path, found.request)]

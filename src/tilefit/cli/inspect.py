@@ -11,7 +11,8 @@ from tilefit.artifact.atomic import check_distinct, make_folder, write_atomicall
 from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module, request_of
 from tilefit.cli.faults import reproducing
-from tilefit.errors import Error, naming, quote
+from tilefit.errors import Error, naming
+from tilefit.wording import quote
 
 
 def configure(parser: ArgumentParser) -> None:

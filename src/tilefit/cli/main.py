@@ -16,8 +16,9 @@ from tilefit.cli import benchmark, compare, compile, debug, inspect, run, suite,
 from tilefit.cli.faults import describe_fault
 from tilefit.cli.iree import command as iree
 from tilefit.cli.streams import Messages, Output
-from tilefit.errors import Error, InternalError, tidy
+from tilefit.errors import Error, InternalError
 from tilefit.version import __version__
+from tilefit.wording import tidy
 
 _COMMANDS = {
     "compile": compile,

@@ -10,6 +10,7 @@ from tilefit.cli.tables import print_table
 from tilefit.runtime import host
 from tilefit.runtime.profile import Profile
 from tilefit.targets.cpu import TARGETS
+from tilefit.wording import counted
 
 _NUMBERS = "ms", "share", "launches", "GFLOP/s", "of peak", "bytes", "GB/s"
 
@@ -44,7 +45,7 @@ def figures_of(header: Header, profile: Profile, calls: int, threads: int) -> Fi
     work = sum(use.operations for _, use in uses) / calls / 1e9
     totals = (
         f"kernels: {whole / calls * 1e3:.4g} ms and {work:.4g} GFLOP in a mean call",
-        f"peak: {peak / 1e9:.0f} GFLOP/s on {threads} thread{'s' * (threads > 1)}",
+        f"peak: {peak / 1e9:.0f} GFLOP/s on {counted(threads, 'thread')}",
     )
     return Figures(totals, kernels)
 

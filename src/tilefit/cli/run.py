@@ -6,8 +6,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from tilefit.cli.calling import add_call_flags, conclude, prepare
-from tilefit.errors import quote
 from tilefit.tools.values import format_value
+from tilefit.wording import quote
 
 
 def configure(parser: ArgumentParser) -> None:

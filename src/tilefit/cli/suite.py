@@ -10,6 +10,7 @@ from tilefit.cli.compiling import limits_of, progress_bar
 from tilefit.cli.tables import print_table
 from tilefit.errors import Error
 from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.wording import counted, printable
 
 _MOST_FINDINGS = 20
 _MOST_JOBS = 1024
@@ -39,7 +40,6 @@ def configure(parser: ArgumentParser) -> None:
 
 def execute(options: Namespace) -> int:
     from tilefit.tools.suite import reports
-    from tilefit.tools.suite.causes import counted, printable
     from tilefit.tools.suite.expectations import read_expectations
     from tilefit.tools.suite.records import Record, Settings
     from tilefit.tools.suite.run import run_suite

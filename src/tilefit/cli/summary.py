@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.cli.tables import print_table
-from tilefit.errors import quote
 from tilefit.ir.index import Index, maximum
 from tilefit.ir.program import Port
 from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.wording import quote
 
 _FOR_THE_RUNTIME = ("parameters", "paged", "faults")
 

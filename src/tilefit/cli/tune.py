@@ -16,10 +16,11 @@ from tilefit.cli.calling import add_input_flags, parse_values, settle_target, wi
 from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_bar, request_of
 from tilefit.cli.faults import reproducing
 from tilefit.cli.tables import print_table
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Signature
 from tilefit.tools.tune.deadline import Deadline, OutOfTime
+from tilefit.wording import quote
 
 if TYPE_CHECKING:
     from tilefit.tools.tune.search import Standing

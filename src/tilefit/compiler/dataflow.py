@@ -6,13 +6,12 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from tilefit.compiler.scheduled import Scheduled
-from tilefit.ir.control import Unit
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor
 from tilefit.schedule.memory import Block
 
 
-def dataflow(unit: Unit, graphs: Sequence[Scheduled]) -> object:
+def dataflow(graphs: Sequence[Scheduled]) -> object:
     """How the functions join the graphs is in the header already."""
     return list(map(_of_graph, graphs))
 

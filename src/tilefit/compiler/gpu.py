@@ -15,7 +15,7 @@ from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, so
 from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.steering import Steering
-from tilefit.errors import Error, InternalError, quote
+from tilefit.errors import Error, InternalError
 from tilefit.ir import index as ix
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import F64
@@ -34,6 +34,7 @@ from tilefit.schedule.gpu.planner import ranked, withheld
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import BUFFER_ALIGNMENT, GpuTarget
 from tilefit.version import __version__
+from tilefit.wording import quote
 
 _BACKENDS = {"vulkan": "spirv", "cuda": "ptx", "rocm": "amdgpu"}
 MOST_NARROW_ELEMENTS = 2**31 - 2**16  # for 32-bit indices, with room for the overhang of a tile

@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.runtime import host, system
 from tilefit.runtime.devices import GPU_BACKENDS, open_device
 from tilefit.targets import Target, cpu, gpu
 from tilefit.targets.gpu import GpuTarget
 from tilefit.targets.matrix import AMPERE, TF32
+from tilefit.wording import quote
 
 _NAMES = ("cpu", *cpu.TARGETS, *GPU_BACKENDS, *gpu.WITH_RELATIVES)
 _TF32 = "+tf32"

@@ -133,7 +133,7 @@ def _compile(
                 choices["kernels"][job.kernel.name] = job.choice()
     contents = build.package(unit, [each.program() for each in scheduled], packed)
     steering.review(first_steps)
-    notes = {"choices": choices, "dataflow": dataflow(unit, scheduled), "models": models}
+    notes = {"choices": choices, "dataflow": dataflow(scheduled), "models": models}
     encoded = {topic: encode_note(note) for topic, note in notes.items()}
     return Compiled(replace(contents, notes=encoded), scheduled, most_fused)
 

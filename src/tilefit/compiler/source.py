@@ -9,10 +9,11 @@ from tilefit.artifact.foreign import MODEL, refuse_foreign
 from tilefit.artifact.mapping import as_spelt_on_disk
 from tilefit.artifact.mapping import read_file as read_file
 from tilefit.artifact.pipes import STANDARD, display_name
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
+from tilefit.wording import quote
 
 
 def _import(content: memoryview, name: str, folder: Path | None, options: ImportOptions) -> Unit:

@@ -11,15 +11,13 @@ from typing import Any
 from tilefit.artifact.choices import excess_text
 from tilefit.artifact.tuning import read_tuning
 from tilefit.compiler.build import Job
-from tilefit.errors import quote
 from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.digest import digest
 from tilefit.schedule.nest import Nest
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.version import __version__
-
-_MOST_NAMES = 4
+from tilefit.wording import quote, some_of
 
 
 class Tuned:
@@ -54,7 +52,7 @@ class Tuned:
     def _problems(self, jobs: list[Job]) -> Iterator[str]:
         tuning, target = self._tuning, self._target.name
         used = [job.kernel.name for job in jobs if job.chooser.is_tuned]
-        kept = f"its plans are kept for {_listed(used)}" if used else "none of its plans is used"
+        kept = f"its plans are kept for {some_of(used)}" if used else "none of its plans is used"
         if tuning.target != target:
             yield f"it was tuned for {quote(tuning.target)}, not {target}; {kept}"
         if tuning.producer != f"tilefit {__version__}":
@@ -62,14 +60,14 @@ class Tuned:
         met = {digest(job.nest) for job in jobs}
         if unmet := [quote(entry.name, 40) for entry in tuning.kernels if entry.digest not in met]:
             cause = "it was tuned for another model, target or shapes"
-            yield f"no kernel here computes what {_listed(unmet)} did, so {cause}"
+            yield f"no kernel here computes what {some_of(unmet)} did, so {cause}"
         replanned: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
         for job in jobs:
             if not job.chooser.is_tuned:
                 problem, detail = self._why_not(job)
                 replanned[problem].append((job.kernel.name, detail))
         for problem, kernels in replanned.items():
-            names, (first, detail) = _listed([name for name, _ in kernels]), kernels[0]
+            names, (first, detail) = some_of([name for name, _ in kernels]), kernels[0]
             yield f"replanned {names}: {problem} ({first} {detail})"
 
     def _why_not(self, job: Job) -> tuple[str, str]:
@@ -82,8 +80,3 @@ class Tuned:
         subject = "the tuned plan" if found.excess else "the tuned plan's binary"
         excess = (found.excess or job.chooser.dropped[0].excess)[0]
         return f"{subject} does not fit the limits", f"needs {excess_text(*excess)}"
-
-
-def _listed(names: list[str]) -> str:
-    rest = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + f" and {rest} more" * (rest > 0)

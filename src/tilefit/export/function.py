@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from tilefit.export.spelling import expression, literal, one_line, signless, tensor_type
+from tilefit.export.spelling import expression, literal, signless, tensor_type
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import I8, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Expr, Index, Shape, Symbol
+from tilefit.wording import printable
 
 _LONGEST_INLINE_DIVISION = 60  # in characters; longer ones may repeat what they share
 
@@ -176,7 +177,7 @@ class Function:
         body = "\n".join([*scalars, *self._lines, f"return {self.typed([result])}"])
         return "".join(
             [
-                *(f"// {one_line(remark)}\n" for remark in (*remarks, *self.remarks)),
+                *(f"// {printable(remark)}\n" for remark in (*remarks, *self.remarks)),
                 f"func.func @main({signature}) -> {self.type(result)} {{\n  ",
                 body.replace("\n", "\n  "),
                 "\n}\n",

@@ -69,8 +69,3 @@ def expression(index: Index, name: Callable[[Expr], str | None]) -> str:
 def indexing_map(loops: dict[Expr, str], indices: Iterable[Index]) -> str:
     results = ", ".join([expression(index, loops.get) for index in indices])
     return f"affine_map<({', '.join(loops.values())}) -> ({results})>"
-
-
-def one_line(text: object) -> str:
-    """A user's text, for a comment."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

@@ -8,13 +8,14 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tilefit.errors import Error, Location, quote, working_on
+from tilefit.errors import Error, Location, working_on
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.limits import check_op_count, check_shape
 from tilefit.ops.elementwise import convert
+from tilefit.wording import counted, quote
 
 F = TypeVar("F", bound=Hashable)
 
@@ -122,7 +123,7 @@ def unsupported_error(file: str, uses: Sequence[tuple[str, str]]) -> Error:
     else:
         times = {op: "once" if n == 1 else f"{n} times, first" for op, n in counts.items()}
         details = [f"{text}: used {times[op]} at {first[op]}" for op, text in shown.items()]
-    heading = f"{file}: {len(counts)} unsupported operator{'s' * (len(counts) > 1)}"
+    heading = f"{file}: {counted(len(counts), 'unsupported operator')}"
     topics = [topic for topic, names in _OUT_OF_SCOPE.items() if any(map(names.match, counts))]
     details += [f"out of scope: {', '.join(topics)}"] if topics else []
     return Error("\n  ".join([heading, *details]))

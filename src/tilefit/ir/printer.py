@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tilefit.errors import Location, quote
+from tilefit.errors import Location
 from tilefit.ir import control
 from tilefit.ir import kernel as k
 from tilefit.ir import workgroup as w
@@ -16,6 +16,7 @@ from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Within
 from tilefit.ir.serial import Argument, Scan, Scatter
 from tilefit.ir.term import Term, walk
+from tilefit.wording import quote
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "shl": "<<", "shr": ">>"}

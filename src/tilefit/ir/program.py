@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
-from tilefit.errors import Error, Location, quote
+from tilefit.errors import Error, Location
 from tilefit.ir.control import Function, Tensors
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Requirement
 from tilefit.ir.index import Index, Shape, Symbol
+from tilefit.wording import quote
 
 if TYPE_CHECKING:  # loading a module needs no kernel's IR
     from tilefit.ir.kernel import Kernel

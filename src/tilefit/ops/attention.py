@@ -31,17 +31,15 @@ def merge_heads(x: Tensor) -> Tensor:
     return reshape(move_axis(x, 1, 2), (x.shape[0], x.shape[2], x.shape[1] * x.shape[3]))
 
 
-def share_heads(x: Tensor, heads: Index) -> Tensor:
-    """`x` with `heads` along axis 1, where each of its own serves a run of them."""
-    own = x.shape[1]
+def share_heads(x: Tensor, heads: Index, axis: int = 1) -> Tensor:
+    """`x` with `heads` along the axis, where each of its own serves a run of them."""
+    own = x.shape[axis]
     if own == heads:
         return x
-    require(heads - floordiv(heads, own) * own, "the head counts do not divide", heads, own)
-    return compute(
-        replaced(x.shape, 1, heads),
-        lambda item, head, *at: x[item, floordiv(head, floordiv(heads, own)), *at],
-        x.dtype,
-    )
+    run = floordiv(heads, own)
+    require(heads - run * own, "the head counts do not divide", heads, own)
+    shape = replaced(x.shape, axis, heads)
+    return compute(shape, lambda *at: x[replaced(at, axis, floordiv(at[axis], run))], x.dtype)
 
 
 def masked_softmax(scores: Tensor, axis: int) -> Tensor:

@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tilefit.errors import quote
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
@@ -19,6 +18,7 @@ from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar
 from tilefit.ops.builder import compute, fail, over
 from tilefit.ops.elementwise import broadcast_indices, broadcast_shapes, convert
+from tilefit.wording import quote
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 

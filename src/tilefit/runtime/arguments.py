@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Symbol
 from tilefit.ir.program import Port, Signature
 from tilefit.runtime.allowance import memory_allowance
 from tilefit.runtime.formulas import Formulas, tuple_of
+from tilefit.wording import quote, reason
 
 _SURELY_FITS = 64 << 20
 

@@ -14,7 +14,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tilefit.artifact.contents import Header
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
+from tilefit.wording import quote
 
 if TYPE_CHECKING:
     from tilefit.runtime.gpu.device import Device

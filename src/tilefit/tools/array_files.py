@@ -16,11 +16,12 @@ import numpy as np
 from tilefit.artifact import foreign
 from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.mapping import read_file
-from tilefit.errors import Error, printable, quote, reason
+from tilefit.errors import Error
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, Array, DType, type_text
 from tilefit.ir.packing import pack, packed_size, unpack
 from tilefit.ir.program import Port
 from tilefit.runtime.arguments import check_fits
+from tilefit.wording import printable, quote, reason, some_of
 
 _NPY_MAGIC = b"\x93NUMPY"
 _MOST_LISTED = 8
@@ -34,8 +35,7 @@ def split_member(name: str) -> tuple[str, str | None]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(map(quote, names[:_MOST_LISTED])) or "none"
-    return shown + ", ..." * (len(names) > _MOST_LISTED)
+    return some_of(map(quote, names), _MOST_LISTED) or "none"
 
 
 def _unzip(content: bytes, path: str, member: str | None) -> dict[str, io.BytesIO]:

@@ -7,7 +7,8 @@ import shlex
 from collections.abc import Iterator
 
 from tilefit.artifact.text import read_text
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
+from tilefit.wording import reason
 
 
 def _text_of(name: str) -> str:

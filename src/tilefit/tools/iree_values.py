@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
 from tilefit.ir.dtypes import BOOL, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
 from tilefit.tools.array_files import open_for, open_value, read_array, read_typed
 from tilefit.tools.values import TYPED, parse_value
+from tilefit.wording import quote, reason
 
 IGNORED = "(ignored)"
 

@@ -6,9 +6,9 @@ import shlex
 
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.artifact.notes import read_note
-from tilefit.errors import Error, quote
-from tilefit.export.spelling import one_line
+from tilefit.errors import Error
 from tilefit.targets import cpu, gpu
+from tilefit.wording import printable, quote
 
 _MOST_SOURCES = 12
 
@@ -47,4 +47,4 @@ def kernel_model(contents: Contents, kernel: KernelReport) -> str:
         *[f"and {rest} more"] * (rest > 0),
         _command(contents.header),
     ]
-    return "".join(f"// {one_line(line)}\n" for line in lines) + model
+    return "".join(f"// {printable(line)}\n" for line in lines) + model

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
 from tilefit.ir.dtypes import BOOL, BY_NAME, F32, Array, DType, type_text
 from tilefit.ir.program import Port
 from tilefit.runtime.arguments import check_fits
 from tilefit.tools.array_files import open_for, open_value, read_array, read_typed
+from tilefit.wording import quote, reason
 
 TYPED = re.compile(r"((?:\d+x)*)([a-z]+\d+(?:E\w+)?)\s*(?:=(.*))?", re.DOTALL | re.ASCII)
 _MOST_PRINTED = 64

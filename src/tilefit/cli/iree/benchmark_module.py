@@ -18,10 +18,11 @@ from tilefit.cli.iree.benchmark_report import FORMATS, UNITS, Record, Timing, ma
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, Syntax
 from tilefit.cli.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
 from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.runtime.gpu.array import DeviceArray
+from tilefit.wording import quote, reason
 
 _SECONDS = 0.5
 _FLAGS = (

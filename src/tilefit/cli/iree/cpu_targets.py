@@ -6,9 +6,10 @@ import re
 import warnings
 
 from tilefit.cli.iree.flags import Given, choose
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.runtime import host
 from tilefit.targets.cpu import TARGETS, CpuTarget
+from tilefit.wording import quote
 
 _CPU, _FEATURES, _TRIPLE = (
     f"iree-llvmcpu-target-{name}" for name in ("cpu", "cpu-features", "triple")

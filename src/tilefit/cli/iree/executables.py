@@ -10,7 +10,8 @@ from tilefit.artifact.contents import Contents
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.compile_flags import DUMPS, dump_flag
 from tilefit.cli.iree.flags import Given
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
+from tilefit.wording import reason
 
 _MODEL_NAMES = {
     "sources": "module_{}.mlir",

@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.tools.flag_files import flag_file, response_file
+from tilefit.wording import quote, some_of
 
 _BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}
 _DEEPEST_FLAG_FILE = 16
-_MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,7 @@ def dashed(name: str) -> str:
 
 def listed(names: Collection[str]) -> str:
     """Flags, few enough for one line."""
-    text = ", ".join(quote(dashed(name))[1:-1] for name in list(names)[:_MOST_NAMED])
-    return text + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    return some_of(quote(dashed(name))[1:-1] for name in names)
 
 
 def note_ignored(names: Collection[str], what: str) -> None:

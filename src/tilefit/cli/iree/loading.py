@@ -14,7 +14,7 @@ from tilefit.artifact.file import decode_module
 from tilefit.artifact.mapping import read_file
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, choose, note_ignored
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.ir.dtypes import F32, F64, Array
 from tilefit.ir.program import Signature, default_function, function_number
 from tilefit.loading import open_module
@@ -22,6 +22,7 @@ from tilefit.runtime import devices
 from tilefit.runtime.allowance import cpu_allowance
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.tools.iree_values import IGNORED, read_values
+from tilefit.wording import quote
 
 LOADING_FLAGS = (
     Flag("module= module_file=", "the module, or - for standard input"),

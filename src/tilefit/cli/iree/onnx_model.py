@@ -10,8 +10,9 @@ from itertools import zip_longest
 import onnx
 from onnx import TensorProto, helper, inliner, numpy_helper, shape_inference, version_converter
 
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
 from tilefit.frontends.onnx.reader import Source
+from tilefit.wording import quote, reason
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
 _MOST_SHAPE_ELEMENTS = 64  # a larger tensor is no shape, so inference needs only its type

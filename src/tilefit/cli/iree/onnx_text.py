@@ -15,7 +15,8 @@ import onnx
 from onnx import AttributeProto, TensorProto, helper
 
 from tilefit.cli.iree.onnx_model import DEFAULT_DOMAINS, TypedModel
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
+from tilefit.wording import quote
 
 _BLOB_ALIGNMENT = struct.pack("<I", 8)  # a blob starts with it
 _CHUNK_BYTES = 1 << 20

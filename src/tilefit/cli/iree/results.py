@@ -11,7 +11,7 @@ import numpy as np
 from tilefit.artifact.atomic import write_atomically
 from tilefit.cli.iree.flags import Flag, Given
 from tilefit.cli.iree.tensors import format_element, format_tensor
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, F32, F64, Array, type_text
 from tilefit.ir.program import Signature
 from tilefit.tools.array_files import (
@@ -22,6 +22,7 @@ from tilefit.tools.array_files import (
     write_array,
 )
 from tilefit.tools.iree_values import read_values
+from tilefit.wording import quote
 
 _THRESHOLDS = {F16: 1e-3, BF16: 1e-2, F32: 1e-4, F64: 1e-4}
 _RTOL = 1e-5

@@ -10,7 +10,8 @@ from pathlib import Path
 from tilefit.artifact.atomic import make_folder, write_atomically
 from tilefit.cli.iree.command import TOOLS
 from tilefit.cli.iree.flags import Given, Syntax
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
+from tilefit.wording import reason
 
 SYNTAX = Syntax("shims", "DIR", ())
 _HEADING = b"#!/bin/sh\n# Written by `tilefit iree shims`.\n"

@@ -11,7 +11,8 @@ from tilefit.artifact.foreign import stand_in
 from tilefit.artifact.mapping import read_file
 from tilefit.artifact.pipes import STANDARD as STANDARD
 from tilefit.artifact.pipes import display_name as display_name
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
+from tilefit.wording import reason
 
 
 def read_all(name: str) -> bytes:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tilefit.errors import quote
 from tilefit.ir import index as ix
 from tilefit.ir.limits import MOST_AFFINE_TOKENS
 from tilefit.ops.builder import fail
+from tilefit.wording import quote
 
 _MAP = re.compile(r"affine_map<\s*\(([^)]*)\)\s*+(?:\[([^\]]*)\])?\s*+->\s*\((.*)\)\s*>", re.DOTALL)
 _TOKEN = re.compile(r"[\w$.]+|\S")

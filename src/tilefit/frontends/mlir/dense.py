@@ -9,7 +9,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilefit.errors import quote
 from tilefit.frontends.mlir.forms import BadNumberError, number
 from tilefit.frontends.mlir.parser import unquote
 from tilefit.frontends.mlir.syntax import Dense
@@ -17,6 +16,7 @@ from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.ir.dtypes import BOOL, Array, DType
 from tilefit.ir.packing import packed_size, unpack
 from tilefit.ops.builder import fail
+from tilefit.wording import quote
 
 _HEXADECIMAL = re.compile(rb'\s*"0x([^"]*+)"')
 _ELEMENT = re.compile(rb"//[^\n]*|([^\s,\[\]/]+)")

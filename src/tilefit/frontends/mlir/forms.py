@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from tilefit.errors import quote
 from tilefit.frontends.mlir.syntax import (
     DYNAMIC,
     Dense,
@@ -30,6 +29,7 @@ from tilefit.frontends.mlir.syntax import (
 from tilefit.frontends.mlir.types import is_type
 from tilefit.ir.dtypes import BY_NAME
 from tilefit.ir.limits import MOST_DIGITS
+from tilefit.wording import quote
 
 Items = Sequence[Any]
 

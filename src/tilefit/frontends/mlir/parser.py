@@ -10,7 +10,6 @@ import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tilefit.errors import bare
 from tilefit.frontends.mlir.forms import BadNumberError, attribute, sort_items
 from tilefit.frontends.mlir.syntax import (
     Dense,
@@ -25,6 +24,7 @@ from tilefit.frontends.mlir.syntax import (
 )
 from tilefit.frontends.mlir.text import Text
 from tilefit.ir.limits import MOST_ALIASED, MOST_NESTING, MOST_RESULTS
+from tilefit.wording import bare
 
 _GAP = rb"(?:\s|//[^\n]*)*+"
 _NAME = rb"[\w$.-]++"

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilefit.errors import Location, bare, quote, working_on
+from tilefit.errors import Location, working_on
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dense import read_dense, static_shape
 from tilefit.frontends.mlir.parser import Document
@@ -30,6 +30,7 @@ from tilefit.ir.term import walk
 from tilefit.ops.builder import builder, compute, fail, require_equal
 from tilefit.ops.control import measure
 from tilefit.ops.elementwise import full
+from tilefit.wording import bare, quote
 
 Lowering = Callable[["Op"], Any]
 # Is told the results of each op and the arguments of each region, outside scalar bodies.

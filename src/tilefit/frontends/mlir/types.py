@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tilefit.errors import quote
 from tilefit.ir import dtypes
 from tilefit.ir.dtypes import DType
 from tilefit.ir.limits import check_shape
 from tilefit.ops.builder import fail
+from tilefit.wording import quote
 
 _STARTS_A_TYPE = re.compile(
     r"!|(?:tensor|vector|memref|complex|tuple)<|(?:[su]?i\d+|[bt]?f\d\w*+|index|none)$"

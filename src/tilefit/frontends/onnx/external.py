@@ -11,7 +11,8 @@ import onnx
 
 from tilefit.artifact import foreign
 from tilefit.artifact.mapping import as_spelt_on_disk, read_file
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
+from tilefit.wording import quote, reason
 
 
 def _real(path: Path) -> Path:

@@ -8,10 +8,10 @@ from typing import Any
 
 import onnx
 
-from tilefit.errors import reason
 from tilefit.frontends.onnx.table import LOWERINGS, TYPE_CODES, Value, domain_name, table_name
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
+from tilefit.wording import reason
 
 _DOMAINS_WITH_BODIES = ("", "ai.onnx.preview")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from tilefit.errors import Location, quote, working_on
+from tilefit.errors import Location, working_on
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.functions import bound_nodes, function_key, standard_body
 from tilefit.frontends.onnx.order import in_order_of_use
@@ -20,6 +20,7 @@ from tilefit.frontends.onnx.table import LOWERINGS, Node, Value, domain_name, lo
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.limits import MOST_NESTING
 from tilefit.ops.builder import builder, fail
+from tilefit.wording import quote
 
 _MOST_COMPARED_ELEMENTS = 16
 _DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")

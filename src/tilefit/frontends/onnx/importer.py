@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import onnx
 
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
-from tilefit.errors import Error, Location, quote, working_on
+from tilefit.errors import Error, Location, working_on
 from tilefit.frontends.boundary import (
     DeclaredInput,
     check_inlined_size,
@@ -29,6 +29,7 @@ from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder, fail
 from tilefit.ops.elementwise import convert
 from tilefit.ops.facts import Precedence
+from tilefit.wording import quote
 
 _ONLY_TENSORS = "only tensors can be a model's inputs and outputs"
 _MOST_READINGS = 3

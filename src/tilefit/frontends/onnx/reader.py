@@ -19,13 +19,14 @@ from onnx import numpy_helper
 from tilefit.artifact import foreign
 from tilefit.artifact.pipes import display_name
 from tilefit.artifact.text import as_utf8, decode, is_text
-from tilefit.errors import Error, printable, quote, reason
+from tilefit.errors import Error
 from tilefit.frontends.onnx.external import ExternalData
 from tilefit.frontends.onnx.table import element_type
 from tilefit.frontends.onnx.wire import other_message, split_weights
 from tilefit.ir.dtypes import Array
 from tilefit.ir.limits import MOST_NESTED_GRAPHS
 from tilefit.ir.packing import packed_size, unpack
+from tilefit.wording import printable, quote, reason
 
 _TYPED = "float_data", "int32_data", "int64_data", "double_data", "uint64_data"
 

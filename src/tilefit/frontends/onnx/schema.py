@@ -9,10 +9,10 @@ from typing import Any
 
 import onnx
 
-from tilefit.errors import reason
 from tilefit.frontends.onnx.table import TYPE_CODES, Value, domain_name
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
+from tilefit.wording import reason
 
 
 @cache

@@ -16,6 +16,7 @@ import numpy as np
 from tilefit.ir.dtypes import Array
 from tilefit.ir.kernel import Statement
 from tilefit.ir.printer import format_statement
+from tilefit.wording import counted
 
 _BANKS = 32
 _WORD = 4
@@ -54,7 +55,7 @@ def summarize(conflicts: Sequence[BankUse]) -> str:
     if not conflicts:
         return "bank conflicts: none"
     lost = sum(use.cycles - use.phases for use in conflicts)
-    count = f"{len(conflicts)} statement{'s' * (len(conflicts) > 1)}"
+    count = counted(len(conflicts), "statement")
     return f"bank conflicts: {lost:,} cycles lost in {count}; the worst is\n  {conflicts[0]}"
 
 

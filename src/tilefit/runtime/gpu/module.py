@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilefit.artifact.contents import Contents, Header
-from tilefit.errors import Error, InternalError, quote
+from tilefit.errors import Error, InternalError
 from tilefit.ir.control import Block
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import Symbol
@@ -25,6 +25,7 @@ from tilefit.runtime.gpu.fit import check_bindings
 from tilefit.runtime.gpu.launches import Argument, Pieces, SizedGraph, size_graph
 from tilefit.runtime.gpu.lifetime import check_process, when_dropped
 from tilefit.runtime.gpu.recordings import Recordings
+from tilefit.wording import quote
 
 _SIZES_KEPT = 64  # for each graph
 _RECORDINGS_KEPT = 32  # likewise, on average

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilefit.artifact.contents import Contents
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.runtime.gpu.allocator import Allocator
 from tilefit.runtime.gpu.device import Device, Kernels, Memory, Span, Stored
@@ -18,6 +18,7 @@ from tilefit.runtime.streams import dlpack
 from tilefit.runtime.streams.driver import Driver
 from tilefit.runtime.streams.kernels import StreamKernels
 from tilefit.runtime.streams.stream import Stream, address
+from tilefit.wording import reason
 
 _LOAD_ALIGNMENT = 16
 _DLPACK_NAMES = {2: "cuda", 10: "rocm"}

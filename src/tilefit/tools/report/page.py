@@ -14,10 +14,11 @@ from typing import Any
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.notes import read_note
 from tilefit.compiler.request import Request
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
 from tilefit.tools.report import module
 from tilefit.tools.report.bands import cut_into_bands
 from tilefit.tools.report.drawing import Sheet, mark_owners
+from tilefit.wording import reason
 
 _SCRIPTS = "elements", "band", "graph", "arena", "panels", "search", "main"
 

@@ -17,7 +17,7 @@ from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.compiler.driver import compile_request, read_request
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.request import Request
-from tilefit.errors import Error, InternalError, quote, reason
+from tilefit.errors import Error, InternalError
 from tilefit.ir.dtypes import U32, Array
 from tilefit.ir.graph import Compute
 from tilefit.ir.index import maximum
@@ -34,6 +34,7 @@ from tilefit.tools.suite.layouts import Call, Description, describe, fingerprint
 from tilefit.tools.suite.machine import machine_name, named_device, why_not_here
 from tilefit.tools.suite.records import Budgets, CompileTime, Record, Settings, Stage
 from tilefit.tools.suite.sketches import sketch
+from tilefit.wording import quote, reason
 
 _DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _EXTENTS = 1, 64, 224

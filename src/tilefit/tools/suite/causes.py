@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilefit.tools.suite.records import Record
+from tilefit.wording import counted, printable, some_of
 
 _MOST_NAMED = 3
 _NEARLY_ALL = 0.75
@@ -50,18 +51,7 @@ class Finding:
         first, *others = dict.fromkeys(record.case for record in self.records)
         yield "  " + printable(f"{first}: {one_line(self.example)}" if self.example else first)
         if others:
-            named = others if every_case else others[:_MOST_NAMED]
-            more = f" and {len(others) - len(named):,} more" * (len(others) > len(named))
-            yield f"  also {printable(', '.join(named))}{more}"
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def printable(text: str) -> str:
-    """One line, with escapes for what a terminal would obey or XML cannot hold."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+            yield f"  also {printable(some_of(others, len(others) if every_case else _MOST_NAMED))}"
 
 
 def one_line(message: str) -> str:

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilefit.tools.suite import speeds
-from tilefit.tools.suite.causes import Finding, by_failure, by_trait, counted
+from tilefit.tools.suite.causes import Finding, by_failure, by_trait
 from tilefit.tools.suite.records import STAGES, Record, Results, Settings
 from tilefit.tools.suite.reports import duration
 from tilefit.tools.suite.sketches import change
+from tilefit.wording import counted
 
 Pairs = Sequence[tuple[Record, Record]]
 

@@ -13,11 +13,12 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
 from tilefit.tools.suite.attempt import Job
 from tilefit.tools.suite.machine import check_settings, surroundings
 from tilefit.tools.suite.records import Record, Settings
 from tilefit.tools.suite.runner import Runner
+from tilefit.wording import quote, reason
 
 _SECONDS_TO_CONNECT, _SECONDS_BETWEEN_CHECKS = 10, 2
 

@@ -8,7 +8,8 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
+from tilefit.wording import reason
 
 CASE_FILE, FLAG_FILE = "case.json", "run_module_io_flags.txt"
 DATA_SET = re.compile(r"test_data_set_(\d{1,9})")

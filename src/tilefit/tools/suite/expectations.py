@@ -9,8 +9,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tilefit.artifact.text import read_text
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
 from tilefit.tools.suite.records import STAGES, Record
+from tilefit.wording import quote, reason
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import BinaryIO
 
-from tilefit.errors import Error, reason
+from tilefit.errors import Error
 from tilefit.tools.suite.records import Record, decode, is_unfinished, write_unfinished
+from tilefit.wording import reason
 
 
 class Journal:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tilefit.artifact.text import read_text
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
 from tilefit.ir.dtypes import BF16, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
 from tilefit.tools.array_files import open_value, read_pb, split_member
@@ -23,6 +23,7 @@ from tilefit.tools.comparing import difference
 from tilefit.tools.flag_files import flag_file
 from tilefit.tools.iree_values import read_values
 from tilefit.tools.suite.discovery import CASE_FILE, DATA_SET, FLAG_FILE, Case
+from tilefit.wording import quote, reason
 
 _ONNX_TOLERANCES = "data.json"
 _UNUSED_FLAGS = ("module", "device", "device_allocator", "output")

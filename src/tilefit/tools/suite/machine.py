@@ -13,11 +13,12 @@ from pathlib import Path
 
 from tilefit.artifact.contents import Header
 from tilefit.compiler.options import resolve_target
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.runtime import devices, host
 from tilefit.runtime.allowance import cpu_allowance
 from tilefit.targets import cpu
 from tilefit.tools.suite.records import Settings
+from tilefit.wording import quote
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "nvidia-cuda-nvcc-cu12")

@@ -13,7 +13,8 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.text import read_text
-from tilefit.errors import Error, quote, reason
+from tilefit.errors import Error
+from tilefit.wording import quote, reason
 
 FORMAT, VERSION = "tilefit-suite", 1
 _RESULT = "a result of `tilefit suite`"

@@ -12,8 +12,9 @@ from xml.etree import ElementTree
 
 from tilefit.artifact.atomic import write_atomically
 from tilefit.errors import Error
-from tilefit.tools.suite.causes import Finding, by_failure, normalized, one_line, printable
+from tilefit.tools.suite.causes import Finding, by_failure, normalized, one_line
 from tilefit.tools.suite.records import Record, Results
+from tilefit.wording import printable
 
 COLUMNS = "target", "passed", "ran unchecked", "compiled only", "failed as expected", "failed"
 _TITLE = "tilefit suite"

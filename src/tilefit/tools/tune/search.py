@@ -10,13 +10,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilefit.artifact.tuning import Entry
-from tilefit.errors import Error, InternalError, reason
+from tilefit.errors import Error, InternalError
 from tilefit.schedule.candidates import Candidate, distinct
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.tools.tune.judging import FEWEST_SAMPLES, contest, same_results
 from tilefit.tools.tune.lab import Lab, Runner
 from tilefit.tools.tune.workload import Subject
+from tilefit.wording import reason
 
 if TYPE_CHECKING:
     from tilefit.runtime.cpu import CpuModule

@@ -9,7 +9,7 @@ from tilefit.artifact.tuning import Tuning, read_tuning
 from tilefit.compiler.driver import compile_with_graphs, resolve_targets
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.request import Request
-from tilefit.errors import Error, quote
+from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Signature, function_number
 from tilefit.targets.cpu import CpuTarget
@@ -18,6 +18,7 @@ from tilefit.tools.tune.lab import Lab
 from tilefit.tools.tune.search import Search
 from tilefit.tools.tune.workload import subjects_of
 from tilefit.version import __version__
+from tilefit.wording import quote
 
 
 class Tuner:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tilefit.errors import quote
 from tilefit.frontends.mlir.affine import ON_INDICES, affine_map
 from tilefit.frontends.mlir.dense import wrapped
 from tilefit.frontends.mlir.syntax import Dense
@@ -37,6 +36,7 @@ from tilefit.ir.scalar import (
 )
 from tilefit.ops.builder import compute, fail, require_equal
 from tilefit.ops.remainder import float_remainder, floor_divide, floor_mod
+from tilefit.wording import quote
 
 Formula = Callable[..., Scalar]
 FORMULAS: dict[str, Callable[[Type], Formula]] = {}  # by op, given the type of its operands

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tilefit.errors import quote
 from tilefit.frontends.mlir.dialects.arith import literal
 from tilefit.frontends.mlir.dialects.guards import only_if
 from tilefit.frontends.mlir.syntax import Operation
@@ -22,6 +21,7 @@ from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
 from tilefit.ops.builder import builder, compute, fail, require
 from tilefit.ops.elementwise import full
+from tilefit.wording import quote
 
 
 def _symbol(op: Op, *attributes: str) -> tuple[str, Operation]:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Load, Tensor
-from tilefit.ir.index import Index, clamp
+from tilefit.ir.index import Index, is_empty
 from tilefit.ir.scalar import Scalar, cast, index_value, within
 from tilefit.ir.term import find
 from tilefit.ops import movement, serial
@@ -89,7 +89,7 @@ def gather(op: Op) -> Tensor:
     limits = (*indices.shape[:batch], *x.shape[len(targets) :])
     for extent, limit in zip(output.shape, limits, strict=True):
         require_at_most(extent, limit, "the result is larger than what it is taken from")
-    require(clamp(1 - x.size, 0, 1) * output.size, "it takes elements from an empty tensor")
+    require(is_empty(x.size) * output.size, "it takes elements from an empty tensor")
 
     def element(*at: Index) -> Scalar:
         def coordinate(axis: int) -> Index:

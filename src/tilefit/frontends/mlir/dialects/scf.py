@@ -95,7 +95,7 @@ def _positive(op: Op, step: Scalar) -> Scalar:
     known, message = op.known_index(step), "the step must be positive"
     if known is None or axes_in(known):
         return checked(step - 1, int(I64.highest), f"{builder().location.label}: {message}") + 1
-    require(ix.clamp(1 - known, 0, 1), message)
+    require(ix.is_empty(known), message)
     return step
 
 

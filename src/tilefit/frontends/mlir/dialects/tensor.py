@@ -72,7 +72,7 @@ def position(op: Op, value: Scalar, extent: Index) -> Index:
             return known
         value = index_value(known)
     if op.scope.loop is None or extent == 0:
-        require(ix.clamp(1 - extent, 0, 1), "an index is out of range")
+        require(ix.is_empty(extent), "an index is out of range")
     return checked_index(value, extent)
 
 

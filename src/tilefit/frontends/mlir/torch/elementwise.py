@@ -29,7 +29,7 @@ _ON_FLOATS: dict[str, Formula] = {
     **{name: FLOAT_FUNCTIONS[name] for name in _MATH.split()},
     "reciprocal": lambda x: 1 / x,
     "sigmoid": ops.sigmoid,
-    "silu": lambda x: x * ops.sigmoid(x),
+    "silu": lambda x: ops.swish(x),
     "mish": lambda x: x * apply("tanh", ops.softplus(x)),
     "hardsigmoid": lambda x: ops.clip(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * ops.clip(x + 3, 0, 6) / 6,

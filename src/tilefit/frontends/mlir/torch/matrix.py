@@ -6,11 +6,10 @@ from typing import Any
 
 from tilefit.frontends.mlir.table import Op
 from tilefit.frontends.mlir.torch.aten import aten, mapped, number, require_same_type
-from tilefit.ir import index as ix
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Scalar
-from tilefit.ops.attention import attention
-from tilefit.ops.builder import compute, fail, replaced, require
+from tilefit.ops.attention import attention, share_heads
+from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import broadcast_to
 from tilefit.ops.matrix import matmul, transpose_matrices
 
@@ -54,14 +53,7 @@ def scaled_attention(
     if dropout:
         fail("dropout is not supported")
 
-    def for_each_head(x: Tensor) -> Tensor:
-        heads, axis = query.shape[-3], x.rank - 3
-        require(ix.mod(heads, x.shape[axis]), "the head counts do not divide", heads, x.shape[axis])
-        group = ix.floordiv(heads, x.shape[axis])
-        shape = replaced(x.shape, axis, heads)
-        return compute(shape, lambda *at: x[replaced(at, axis, at[axis] // group)], x.dtype)
-
     if shares_heads:
-        key, value = for_each_head(key), for_each_head(value)
+        key, value = (share_heads(x, query.shape[-3], x.rank - 3) for x in (key, value))
     factor = None if scale is None else number(scale, query.dtype)
     return attention(query, key, value, mask, factor, is_causal=bool(is_causal))

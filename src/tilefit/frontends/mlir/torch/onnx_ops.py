@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
-from tilefit.errors import quote
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.onnx.functions import expanded_operators
@@ -19,6 +18,7 @@ from tilefit.frontends.onnx.schema import check_schema
 from tilefit.frontends.onnx.table import LOWERINGS, Node, TensorList, Value, lower
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import builder, fail
+from tilefit.wording import quote
 
 _PREFIX = "torch.onnx."
 # The text has no domains. Where two have an operator, the default one's is meant.

@@ -12,7 +12,7 @@ from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, stand
 from tilefit.frontends.onnx.table import Node
 from tilefit.ir.dtypes import BOOL, F32, I32, I64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, clamp, maximum
+from tilefit.ir.index import Index, is_empty, maximum
 from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, select, within
 from tilefit.ops.attention import merge_heads, split_heads
 from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal
@@ -184,7 +184,7 @@ def _cached(past: Tensor | None, new: Tensor, starts: Tensor, length: Index) -> 
     batch, heads, tokens, features = new.shape
     if past:
         require_shape(past, (batch, heads, extents_of(past, 4, "past")[2], features), "past")
-    require(clamp(1 - tokens, 0, 1), "there are no new tokens")
+    require(is_empty(tokens), "there are no new tokens")
 
     def element(item: Index, head: Index, place: Index, feature: Index) -> Scalar:
         token = number(place, I32) - starts[item]

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilefit.errors import quote
 from tilefit.frontends.onnx.table import L, Node, Value, lower, lowers
 from tilefit.ir.dtypes import BOOL, F32, I8, I32, I64, U8, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
+from tilefit.wording import quote
 
 _STANDARD_OPSET = 23
 _KINDS: dict[str, Callable[[DType], bool]] = {
