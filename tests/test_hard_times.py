@@ -16,7 +16,7 @@ from gpu_support import lavapipe
 from support import Net, assert_close
 
 import tilefit
-from tilefit.artifact import mapping
+from tilefit.artifact import reading
 from tilefit.runtime import system
 from tilefit.runtime.allowance import memory_allowance
 
@@ -64,7 +64,7 @@ def test_a_module_overwritten_in_place_keeps_its_weights(large, way, tmp_path, m
     path, x = tmp_path / "m.tfit", np.ones((64, 1536), np.float32)
     path.write_bytes(large[0])
     if way == "small":
-        monkeypatch.setattr(mapping, "_LEAST_MAPPED", 1 << 30)
+        monkeypatch.setattr(reading, "_LEAST_MAPPED", 1 << 30)
     with open(path if way == "no lease" else os.devnull, "ab"):  # a writer rules a lease out
         model = tilefit.load(path)
     assert is_mapped(path) == (way == "leased")
@@ -297,4 +297,4 @@ for line in ("run m.tfit", "compile m.onnx -o new.tfit", "compile m.onnx -o n --
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count(f"error: tilefit needs a Linux system, and this is {name}") == 3
+    assert done.stderr.count(f"tilefit needs a Linux system, and this is {name}") == 3

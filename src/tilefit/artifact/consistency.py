@@ -16,7 +16,6 @@ from tilefit.ir.index import Index, Symbol
 from tilefit.ir.limits import MOST_NESTING
 from tilefit.ir.program import Entry
 from tilefit.ir.term import find
-from tilefit.targets import gpu
 from tilefit.wording import quote
 
 _SUFFIXES = {"vulkan": "spv", "cuda": "ptx", "rocm": "hsaco"}
@@ -27,8 +26,7 @@ _SPIRV_START, _SPIRV_END = struct.pack("<I", 0x07230203), struct.pack("<I", 0x10
 def check_contents(contents: Contents) -> None:
     header = contents.header
     is_gpu = header.architecture in _SUFFIXES
-    for name in gpu.LIMITS if is_gpu else ["stack"]:
-        expect(name in header.limits, f"it lacks the {name} limit")
+    expect("stack" in header.limits, "it lacks the stack limit")
     for name in contents.objects:
         expect(_FILE_NAME.fullmatch(name), f"{quote(name)} is not the name of an object file")
     kernels = {kernel.name: kernel for kernel in header.kernels}
@@ -120,7 +118,11 @@ def _check_block(block: Block, header: Header, defined: set[object], depth: int)
 
 
 def _check_gpu_code(contents: Contents) -> None:
+    from tilefit.targets import gpu  # a CPU's runtime does not wait for the GPUs' tables
+
     header = contents.header
+    for name in gpu.LIMITS:
+        expect(name in header.limits, f"it lacks the {name} limit")
     suffix = _SUFFIXES[header.architecture]
     launched = {dispatch.kernel for entry in header.entries for dispatch in entry.dispatches}
     for kernel in header.kernels:

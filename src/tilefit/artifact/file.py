@@ -8,11 +8,10 @@ import zlib
 from pathlib import Path
 from typing import Any, TypedDict
 
-from tilefit.artifact import foreign
 from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.consistency import check_contents
 from tilefit.artifact.contents import Contents, decode_header, encode_header
-from tilefit.artifact.mapping import read_file, starts_with
+from tilefit.artifact.reading import read_file, starts_with
 from tilefit.artifact.typed import NonsenseError, check_type, expect
 from tilefit.errors import Error, LimitError
 
@@ -71,6 +70,8 @@ def decode_module(data: memoryview, path: Path | str, *, verify_weights: bool = 
     try:
         return _decode(data, path, verify_weights)
     except Error:
+        from tilefit.artifact import foreign  # a good module does not wait for its tables
+
         foreign.explain(data, path, foreign.MODULE)
         raise
 

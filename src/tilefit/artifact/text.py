@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilefit.artifact.foreign import refuse_foreign
-from tilefit.artifact.mapping import read_file
+from tilefit.artifact.reading import read_file
 from tilefit.errors import Error
 
 # Without a mark, the zeros of the first character tell: all our formats start in ASCII.

@@ -6,9 +6,8 @@ import os
 from pathlib import Path
 
 from tilefit.artifact.foreign import MODEL, refuse_foreign
-from tilefit.artifact.mapping import as_spelt_on_disk
-from tilefit.artifact.mapping import read_file as read_file
 from tilefit.artifact.pipes import STANDARD, display_name
+from tilefit.artifact.reading import as_spelt_on_disk, read_file
 from tilefit.errors import Error
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions

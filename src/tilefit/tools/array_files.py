@@ -15,7 +15,7 @@ import numpy as np
 
 from tilefit.artifact import foreign
 from tilefit.artifact.atomic import write_atomically
-from tilefit.artifact.mapping import read_file
+from tilefit.artifact.reading import read_file
 from tilefit.errors import Error
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, Array, DType, type_text
 from tilefit.ir.packing import pack, packed_size, unpack

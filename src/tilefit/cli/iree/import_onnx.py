@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from tilefit.artifact.foreign import refuse_foreign
-from tilefit.artifact.mapping import read_file
+from tilefit.artifact.reading import read_file
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, Syntax, note_ignored
 from tilefit.errors import Error

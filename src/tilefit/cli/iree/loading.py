@@ -11,7 +11,7 @@ from typing import Any
 from tilefit import api
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import decode_module
-from tilefit.artifact.mapping import read_file
+from tilefit.artifact.reading import read_file
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, choose, note_ignored
 from tilefit.errors import Error

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.foreign import stand_in
-from tilefit.artifact.mapping import read_file
 from tilefit.artifact.pipes import STANDARD as STANDARD
 from tilefit.artifact.pipes import display_name as display_name
+from tilefit.artifact.reading import read_file
 from tilefit.errors import Error
 from tilefit.wording import reason
 

@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 import onnx
 
 from tilefit.artifact import foreign
-from tilefit.artifact.mapping import as_spelt_on_disk, read_file
+from tilefit.artifact.reading import as_spelt_on_disk, read_file
 from tilefit.errors import Error
 from tilefit.wording import quote, reason
 

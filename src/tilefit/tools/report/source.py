@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tilefit.artifact.mapping import read_file
+from tilefit.artifact.reading import read_file
 from tilefit.compiler.driver import compiling
 from tilefit.compiler.options import resolve_shapes
 from tilefit.compiler.request import Request
