@@ -81,6 +81,8 @@ def onnx_runtime_strays(node, operands):
         return x.dtype == F64 or op == "ReduceLogSumExp"  # it passes over a NaN
     if op == "Pow" and is_integer(x.dtype):
         return (np.abs(x.astype(F64)) ** operands[1]).max(initial=0) > 1 << 52
+    if op in ("MatMulInteger", "ConvInteger"):  # without VNNI, pairs of products saturate
+        return operands[1].dtype.kind == "i" and bool(((x < 0) | (x > 127)).any())
     if op == "ReduceProd" and is_integer(x.dtype):
         return np.log2(sizes_of(x)).sum() > 30
     if op.startswith("Reduce") or op in ("Mod", "Einsum"):
