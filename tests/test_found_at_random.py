@@ -74,13 +74,27 @@ def test_a_limit_on_subgroups_leaves_a_wave_as_it_is(chip, wave, subgroup):
     assert_close([tilefit.load(module, "simulator")(*inputs)], onnx_runtime(model, inputs))
 
 
-@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
-def test_attention_to_no_keys_is_zero(target):
-    net = Net()
-    q, k, v = net.input("q", (9, 8)), net.input("k", (8, "n")), net.input("v", ("n", 8))
-    y = net.MatMul(net.Softmax(net.MatMul(q, k)), v)
-    assert "attention" in kernels(tilefit.compile(net.model(y), target))[-1].plan
-    assert_close(run(net, [y], *net.feed(n=0), target=target), [np.zeros((9, 8), np.float32)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    ("target", "limits"),
+    [("cpu", {}), ("cuda:sm_80", {}), ("rocm:gfx942", {}), ("vulkan:rdna3", {"shared": 0})],
+)
+def test_attention_with_each_extent_empty(target, limits, dtype):
+    net, is_cpu = Net(), target == "cpu"
+    head, width = (8, 8) if is_cpu else ("head", "width")  # a CPU fuses fixed heads only
+    shapes = {"q": ("queries", head), "k": (head, "keys"), "v": ("keys", width)}
+    q, k, v = (net.input(name, shape, dtype) for name, shape in shapes.items())
+    model = net.model(net.MatMul(net.Softmax(net.MatMul(q, k)), v))
+    module = tilefit.compile(model, target, limits=limits)
+    assert "attention" in kernels(module)[-1].plan
+    function, sizes = tilefit.load(module, "cpu" if is_cpu else "simulator"), {"keys": 5}
+    sizes |= {"queries": 9, "head": 8, "width": 8}
+    for name in sizes:
+        q, k, v = net.feed(**sizes | {name: 0})
+        weights = np.exp(q.astype(np.float64) @ k)
+        expected = weights / weights.sum(1, keepdims=True) @ v
+        tolerance = 2e-5 if dtype is np.float32 else 4e-3
+        assert_close([function(q, k, v)], [expected.astype(dtype)], tolerance)
 
 
 def test_rounding_f64_on_vulkan():

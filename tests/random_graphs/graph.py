@@ -62,6 +62,8 @@ class RandomGraph(Builder):
         shape = [self.extent(options) for options in _LARGE[step]]
         if step is layers.conv:
             shape[1], self.edge_chance = self.pick(*_LARGE[step][1]), self.pick(0, 0, 0.3)
+        if max(self.spread(self.size(shape))) > 8 * self.most_elements:
+            shape[0] = 1
         return self.input(shape, self.pick(*[F32] * 5, F16, F16, BF16, I8, U8)), step
 
     def _grow(self):
