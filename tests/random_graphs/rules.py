@@ -69,8 +69,11 @@ def onnx_runtime_strays(node, operands):
         return True  # it divides by zero
     if op in _EXTREMES | _SCATTERS and any(map(has_nan, operands)):
         return True  # whether a NaN is kept depends on its place
-    if op.endswith("Normalization") and not all(map(is_finite, operands)):
-        return True  # it multiplies out `(x - mean) * scale`
+    if op.endswith("Normalization"):  # it multiplies out `(x - mean) * scale`
+        if not all(map(is_finite, operands)) or sizes_of(x).max(initial=0) > 1e5:
+            return True
+    elif op == "ReduceSumSquare" and is_integer(x.dtype):
+        return np.square(sizes_of(x)).sum() >= 1 << 31  # it saturates
     if op == "Where" and is_float(operands[1].dtype):  # it turns -0 into 0
         return any((np.signbit(y) & (y == 0)).any() for y in operands[1:])
     if op in _IN_F32 and x.dtype == F64:
