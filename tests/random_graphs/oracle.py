@@ -87,7 +87,8 @@ def _onnx_runtime(node, arrays, types, opset):
 
 
 def _reference(node, arrays, opset):
-    feed = {name: x.copy() for name, x in _widened(arrays, F32).items()}
+    wide = F64 if node.op_type in ("Elu", "Selu") else F32
+    feed = {name: x.copy() for name, x in _widened(arrays, wide).items()}
     try:
         with warnings.catch_warnings(action="ignore"):
             return ReferenceEvaluator(_model(node, feed, opset)).run(None, feed)

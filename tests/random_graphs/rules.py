@@ -62,6 +62,11 @@ def is_left_open(node, operands, types):
     return False
 
 
+def _cancels(op, x):
+    """Both oracles compute `exp(x) - 1` as it is written."""
+    return op in ("Elu", "Selu") and bool(((x < 0) & (x > -0.01)).any())
+
+
 def onnx_runtime_strays(node, operands):
     """Where it is known to differ from ONNX's text and reference."""
     op, x = node.op_type, operands[0] if operands else None
@@ -78,8 +83,10 @@ def onnx_runtime_strays(node, operands):
         return any((np.signbit(y) & (y == 0)).any() for y in operands[1:])
     if op in _IN_F32 and x.dtype == F64:
         return True
-    if op in ("Sigmoid", "Gelu") and (x.astype(F64) < -12).any():
+    if op in ("Sigmoid", "Gelu") and (x.astype(F64) < (-3 if x.dtype == F64 else -12)).any():
         return True  # a tiny result loses its digits
+    if _cancels(op, x):
+        return True
     if op in ("Softmax", "LogSoftmax", "ReduceLogSumExp") and not is_finite(x):
         return x.dtype == F64 or op == "ReduceLogSumExp"  # it passes over a NaN
     if op == "Pow" and is_integer(x.dtype):
@@ -96,6 +103,8 @@ def onnx_runtime_strays(node, operands):
 
 def reference_strays(node, operands):
     op = node.op_type
+    if operands and operands[0].dtype == F64 and _cancels(op, operands[0]):
+        return True
     if op == "QuantizeLinear":  # it converts to i32 before it saturates
         return not is_finite(operands[0]) or sizes_of(operands[0]).max(initial=0) > 1e6
     if op == "ReduceMean" and is_integer(operands[0].dtype):  # it passes through doubles
