@@ -101,6 +101,11 @@ def evaluate(node, known, opset):
     arrays = {name: known[name] for name in node.input if name}
     operands = [known[name] for name in node.input if name]
     types, results = _types_of(node, arrays, opset), None
+    if node.op_type in ("Div", "Mod", "Pow"):  # their rules pair the elements
+        try:
+            np.broadcast_shapes(*(x.shape for x in operands))
+        except ValueError as error:
+            raise InvalidError(str(error)) from None
     if not is_left_open(node, operands, types):
         if not onnx_runtime_strays(node, operands):
             results, oracle = _onnx_runtime(node, arrays, types, opset), Oracle.ONNX_RUNTIME

@@ -70,8 +70,8 @@ def _cancels(op, x):
 def onnx_runtime_strays(node, operands):
     """Where it is known to differ from ONNX's text and reference."""
     op, x = node.op_type, operands[0] if operands else None
-    if op == "Einsum" and any(y.size == 0 for y in operands):
-        return True  # it divides by zero
+    if op in ("Einsum", "MatMulInteger") and any(y.size == 0 for y in operands):
+        return True  # it divides by zero, or leaves the result unwritten
     if op in _EXTREMES | _SCATTERS and any(map(has_nan, operands)):
         return True  # whether a NaN is kept depends on its place
     if op.endswith("Normalization"):  # it multiplies out `(x - mean) * scale`
