@@ -1,4 +1,4 @@
-"""All that depends on the operating system: memory, executable code and native threads."""
+"""What the runtime needs of the operating system: memory, executable code and native threads."""
 
 from __future__ import annotations
 
