@@ -161,7 +161,7 @@ def test_a_missing_driver(name, tmp_path):
     nowhere = dict.fromkeys(("VK_ICD_FILENAMES", "VK_DRIVER_FILES"), str(tmp_path / "none.json"))
     command = [sys.executable, "-m", "tilefit", "run", tmp_path / "m.tfit", "--input", "2xf32"]
     done = subprocess.run(command, env=os.environ | nowhere, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (2, f"error: {library.NO_DRIVER}\n")
+    assert (done.returncode, done.stderr) == (2, f"error: {command[4]}: {library.NO_DRIVER}\n")
 
 
 @pytest.mark.parametrize(
