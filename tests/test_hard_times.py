@@ -224,6 +224,30 @@ def test_a_child_forked_amid_calls_and_compiles_can_do_both(tmp_path):
     assert finish(start(script, tmp_path)) == ["0"] * 4
 
 
+def test_a_child_forked_while_a_binary_is_read_back_can_compile(tmp_path):
+    script = """
+        import threading
+        from elftools.elf.elffile import ELFFile
+        text = "func.func @f(%x: T) -> T { %y = arith.negf %x : T \\n return %y : T }"
+        text, inside = text.replace("T", "tensor<3xf32>"), threading.Event()
+        names = vars(ELFFile)["_section_name_map"]  # a cached property
+        def slowly(elf, compute=names.func):
+            if not inside.is_set():
+                inside.set()
+                time.sleep(0.5)
+            return compute(elf)
+        names.func = slowly
+        threading.Thread(target=tilefit.compile, args=(text,)).start()
+        assert inside.wait(100)
+        if (child := os.fork()) == 0:
+            signal.alarm(30)
+            print(tilefit.load(tilefit.compile(text))(np.ones(3, "f")).sum(), flush=True)
+            os._exit(0)
+        os.waitpid(child, 0)
+    """
+    assert finish(start(script, tmp_path)) == ["-3.0"]
+
+
 @pytest.mark.parametrize("device", ["cpu", "mapped", "vulkan"])
 def test_memory_is_flat_over_many_calls_and_loads(device, large, tmp_path):
     calls, loads, width = {"cpu": (100_000, 1000, 16), "mapped": (100, 1000, 1536)}.get(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tilefit.artifact.expressions import Decoder, Encoder
 from tilefit.artifact.typed import check_type, expect, shown
+from tilefit.ir.cached import cached_property
 from tilefit.ir.control import Function
 from tilefit.ir.program import Entry, Signature
 from tilefit.wording import quote

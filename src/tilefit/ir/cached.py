@@ -1,4 +1,4 @@
-"""A faster `functools.cached_property`, which takes a lock before Python 3.12."""
+"""`functools.cached_property` without the lock of Python 3.11, which is slow and hangs forks."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from functools import cached_property
+    from functools import cached_property  # noqa: TID251
 else:
 
     class cached_property:  # noqa: N801

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from tilefit.errors import Error, Location
+from tilefit.ir.cached import cached_property
 from tilefit.ir.control import Function, Tensors
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Requirement

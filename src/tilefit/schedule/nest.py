@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import pairwise
 from typing import Literal
 
 from tilefit.ir.address import outermost_first, stride_along
+from tilefit.ir.cached import cached_property
 from tilefit.ir.graph import Compute, Load, Tensor
 from tilefit.ir.index import Axis, Expr, Index
 from tilefit.ir.kernel import Buffer, Read

@@ -13,6 +13,7 @@ from elftools.elf.elffile import ELFFile
 from tilefit.backends.amdgpu.dialect import AmdEmitter, wave_size
 from tilefit.backends.amdgpu.link import link
 from tilefit.backends.binary import Binary, Dump
+from tilefit.backends.elf import reading_elf
 from tilefit.backends.llvm import workers
 from tilefit.ir.kernel import Kernel
 from tilefit.targets.gpu import GpuTarget
@@ -34,6 +35,7 @@ def assemble(
     return workers.assemble("amdgcn-amd-amdhsa", target.chip, module, features, form)
 
 
+@reading_elf()
 def _read_back(content: bytes) -> Binary:
     elf: Any = ELFFile(io.BytesIO(content))
     (note,) = elf.get_section_by_name(".note").iter_notes()

@@ -13,6 +13,7 @@ from typing import Any
 from elftools.elf.elffile import ELFFile
 from elftools.elf.enums import ENUM_D_TAG, ENUM_P_TYPE_BASE, ENUM_SH_TYPE_BASE
 
+from tilefit.backends.elf import reading_elf
 from tilefit.errors import InternalError
 
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
@@ -39,6 +40,7 @@ class _Section:
     address: int = 0
 
 
+@reading_elf()
 def link(content: bytes) -> bytes:
     elf: Any = ELFFile(io.BytesIO(content))
     symbols = list(elf.get_section_by_name(".symtab").iter_symbols())

@@ -10,6 +10,7 @@ from elftools.dwarf.callframe import FDE
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 
+from tilefit.backends.elf import reading_elf
 from tilefit.errors import InternalError
 
 _STACK_POINTER = {"EM_X86_64": 7, "EM_AARCH64": 31}  # as DWARF numbers it
@@ -38,6 +39,7 @@ class ObjectFile:
     frames: dict[str, int]
 
 
+@reading_elf()
 def read_object(content: bytes) -> ObjectFile:
     elf: Any = ELFFile(io.BytesIO(content))
     headers = list(elf.iter_sections())

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import NoReturn
@@ -23,6 +22,7 @@ from tilefit.errors import Error
 from tilefit.frontends.onnx.external import ExternalData
 from tilefit.frontends.onnx.table import element_type
 from tilefit.frontends.onnx.wire import other_message, split_weights
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import Array
 from tilefit.ir.limits import MOST_NESTED_GRAPHS
 from tilefit.ir.packing import packed_size, unpack

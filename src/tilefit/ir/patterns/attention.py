@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from tilefit.ir.address import points
+from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Axis
 from tilefit.ir.reduction import SOFTMAX, SUM, Reduce
 from tilefit.ir.scalar import Apply, Scalar

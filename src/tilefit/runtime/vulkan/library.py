@@ -8,11 +8,11 @@ structures be freed too early, and some of their constants are None.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from importlib import import_module
 from typing import Any
 
 from tilefit.errors import Error
+from tilefit.ir.cached import cached_property
 from tilefit.runtime.gpu.device import OutOfMemoryError
 
 NO_DRIVER = "there is no Vulkan driver here; install your GPU's, or Mesa's lavapipe"

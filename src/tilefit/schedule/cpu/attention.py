@@ -10,9 +10,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 from tilefit.ir.address import spread, volume
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Register, Write

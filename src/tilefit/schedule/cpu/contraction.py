@@ -12,9 +12,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from tilefit.ir.address import delinearize, spread, stride_along, volume
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Axis, Index, ceildiv, clamp, maximum, minimum, product

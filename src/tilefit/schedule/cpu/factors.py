@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
 
 from tilefit.ir.address import axes_in, points, stride_along
+from tilefit.ir.cached import cached_property
 from tilefit.ir.kernel import Read
 from tilefit.ir.patterns.contraction import Contraction, packed_contraction
 from tilefit.ir.reduction import Reduce

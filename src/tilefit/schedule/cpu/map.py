@@ -9,9 +9,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 from tilefit.ir.address import axes_in, points, spread, stride_along, typical_stride, volume
+from tilefit.ir.cached import cached_property
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Axis, Index, bounds, ceildiv, minimum
 from tilefit.ir.kernel import Read

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 from tilefit.ir.address import delinearize, spread, volume
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Prefetch, Read, Write

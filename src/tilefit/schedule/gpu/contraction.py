@@ -9,10 +9,10 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 
 from tilefit.ir.address import points, spread, volume
+from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Axis, Index, ceildiv
 from tilefit.ir.kernel import Buffer
 from tilefit.ir.patterns.contraction import Contraction, packed_contraction

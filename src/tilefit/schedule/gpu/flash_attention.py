@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import product
 
 from tilefit.ir.address import volume
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Register, Write

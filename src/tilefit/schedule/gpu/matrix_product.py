@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 
+from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Index
 from tilefit.ir.kernel import Accumulator, Buffer
 from tilefit.ir.matrix import Layout, MatrixInstruction, Role

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
+from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Register
 from tilefit.ir.rounding import ceil_div

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from tilefit.ir.address import spread, typical_stride, volume
+from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import DType
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Axis, Index, exact_quotient, minimum

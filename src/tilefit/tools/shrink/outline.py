@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from tilefit.errors import Location
+from tilefit.ir.cached import cached_property
 
 
 @dataclass(eq=False)

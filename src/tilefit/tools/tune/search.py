@@ -6,11 +6,11 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilefit.artifact.tuning import Entry
 from tilefit.errors import Error, InternalError
+from tilefit.ir.cached import cached_property
 from tilefit.schedule.candidates import Candidate, distinct
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
