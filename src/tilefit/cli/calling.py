@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from tilefit.errors import Error, naming
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.program import Port, Signature, function_number
 from tilefit.loading import open_module
+from tilefit.runtime.arguments import describe_ports
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
 from tilefit.tools.array_files import is_archive, save_arrays
@@ -39,18 +41,23 @@ def add_input_flags(parser: ArgumentParser) -> None:
     add("--input", action="extend", nargs="+", default=[], metavar="VALUE", help=about)
 
 
-def _count(text: str) -> int:
+def checked_number(
+    kind: Callable[[str], float], allows: Callable[[float], bool], rule: str, text: str
+) -> float:
+    """With all but `text` given, this is a flag's type."""
     with suppress(ValueError):
-        if int(text) >= 1:
-            return int(text)
-    raise ArgumentTypeError(f"threads must be a whole number from 1 up, not {quote(text)}")
+        if allows(number := kind(text)):
+            return number
+    raise ArgumentTypeError(f"{rule}, not {quote(text)}")
 
 
-def tolerance(text: str) -> float:
-    with suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise ArgumentTypeError(f"--rtol and --atol must be numbers from 0 up, not {quote(text)}")
+_count = partial(checked_number, int, lambda n: n >= 1, "threads must be a whole number from 1 up")
+tolerance = partial(
+    checked_number,
+    float,
+    lambda x: 0 <= x < math.inf,
+    "--rtol and --atol must be numbers from 0 up",
+)
 
 
 def add_call_flags(parser: ArgumentParser) -> None:
@@ -93,7 +100,7 @@ def settle_target(options: Namespace) -> None:
 
 def _check_count(flag: str, values: Sequence[object], ports: Sequence[Port]) -> None:
     if len(values) > len(ports):
-        listed = ", ".join(f"{quote(port.name)}: {port.type_text}" for port in ports) or "none"
+        listed = describe_ports(ports)
         raise Error(f"{len(values)} values for {flag}, and the model has {len(ports)}: {listed}")
 
 

@@ -5,14 +5,20 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilefit.artifact.atomic import check_distinct
-from tilefit.cli.calling import add_input_flags, parse_values, settle_target, with_random_inputs
+from tilefit.cli.calling import (
+    add_input_flags,
+    checked_number,
+    parse_values,
+    settle_target,
+    with_random_inputs,
+)
 from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_bar, request_of
 from tilefit.cli.faults import reproducing
 from tilefit.cli.tables import print_table
@@ -20,7 +26,6 @@ from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Signature
 from tilefit.tools.tune.deadline import Deadline, OutOfTime
-from tilefit.wording import quote
 
 if TYPE_CHECKING:
     from tilefit.tools.tune.search import Standing
@@ -28,12 +33,12 @@ if TYPE_CHECKING:
 
 _DEFAULT_SECONDS = 60
 
-
-def _seconds(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise ArgumentTypeError(f"the time must be a number of seconds above 0, not {quote(text)}")
+_seconds = partial(
+    checked_number,
+    float,
+    lambda x: 0 < x < math.inf,
+    "the time must be a number of seconds above 0",
+)
 
 
 def configure(parser: ArgumentParser) -> None:

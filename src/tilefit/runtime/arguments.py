@@ -20,8 +20,8 @@ from tilefit.wording import quote, reason
 _SURELY_FITS = 64 << 20
 
 
-def describe_inputs(signature: Signature) -> str:
-    return ", ".join(f"{quote(port.name)}: {port.type_text}" for port in signature.inputs) or "none"
+def describe_ports(ports: Sequence[Port]) -> str:
+    return ", ".join(f"{quote(port.name)}: {port.type_text}" for port in ports) or "none"
 
 
 def in_order(
@@ -43,7 +43,7 @@ def in_order(
         )
     else:
         problem = f"input {quote(next(name for name in wanted if name not in named))} is missing"
-    raise Error(f"{problem}\n  the inputs are {describe_inputs(signature)}")
+    raise Error(f"{problem}\n  the inputs are {describe_ports(signature.inputs)}")
 
 
 def as_array(port: Port, value: Any) -> Array:
