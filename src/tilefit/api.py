@@ -8,13 +8,16 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
-from tilefit.errors import Error, naming
+from tilefit.errors import Error, check_argument, naming
 from tilefit.ir.program import default_function, function_number
 from tilefit.loading import open_module
 from tilefit.runtime.arguments import in_order
 from tilefit.runtime.cpu import CpuModule
+from tilefit.wording import bare
 
 if TYPE_CHECKING:
     import onnx
@@ -22,10 +25,30 @@ if TYPE_CHECKING:
     from tilefit.runtime.gpu.module import GpuModule
 
 
+def _path(value: Any, name: str, wanted: str = "a path") -> Path:
+    check_argument(name, value, str | os.PathLike, wanted)
+    if "\0" in (text := os.fsdecode(value)):
+        raise Error(f"`{name}` has a null character, which no path can have")
+    return Path(text)
+
+
+def _switch(value: Any, name: str) -> bool:
+    check_argument(name, value, Integral | np.bool_, "True or False")
+    return bool(value)
+
+
+def _mapping(value: Any, name: str, example: str) -> Mapping[str, Any]:
+    check_argument(name, value, Mapping | None, f"a mapping such as {example}")
+    for key in value or ():
+        check_argument(name, key, str, "keyed by str")
+    return value or {}
+
+
 class Module:
     """A compiled model, as `compile` returns it."""
 
     def __init__(self, contents: Contents) -> None:
+        check_argument("contents", contents, Contents, "made by tilefit.compile")
         self._contents = contents
 
     def __repr__(self) -> str:
@@ -33,7 +56,7 @@ class Module:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the module to a file. An existing file is replaced whole, or not at all."""
-        write_module(self._contents, Path(path))
+        write_module(self._contents, _path(path, "path"))
 
 
 class Function:
@@ -58,12 +81,15 @@ class Model:
     """A module on a device, as `load` returns it."""
 
     def __init__(self, module: CpuModule | GpuModule) -> None:
+        if not hasattr(module, "header"):
+            raise Error("a Model is made by tilefit.load")
         self._module = module
         signatures = self._signatures = module.header.signatures
         self._functions = [Function(module, number) for number in range(len(signatures))]
         self._default = default_function(signatures)
 
     def __getitem__(self, name: str) -> Function:
+        check_argument("name", name, str, "the name of a function")
         return self._functions[function_number(self._signatures, name)]
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -92,8 +118,11 @@ def compile(
     from tilefit.compiler.request import Request
     from tilefit.frontends.options import ImportOptions
 
-    options, tuned = ImportOptions(shapes or {}), None if tuning is None else Path(tuning)
-    request = Request(source, target, limits or {}, options, precise, tuned)
+    check_argument("target", target, str, "a name such as 'cpu'")
+    limits = _mapping(limits, "limits", "{'stack': 4096}")
+    options = ImportOptions(_mapping(shapes, "shapes", "{'x': (1, 64)}"))
+    tuned = None if tuning is None else _path(tuning, "tuning")
+    request = Request(source, target, limits, options, _switch(precise, "precise"), tuned)
     return Module(compile_request(request, Observer()))
 
 
@@ -109,10 +138,14 @@ def load(
     `threads` is for a CPU, and defaults to as many as this process may use. With `keep_on_device`,
     a GPU's results are `DeviceArray`s, which later calls take without a copy.
     """
-    if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
-        raise Error(f"threads must be a whole number from 1 up, not {threads!r}")
-    if not isinstance(module, Module | str | os.PathLike):
-        raise Error(f"a module is a path or a tilefit.Module, not {type(module).__name__}")
-    contents = module._contents if isinstance(module, Module) else read_module(Path(module))
-    with naming(None if isinstance(module, Module) else Path(module)):
+    is_count = isinstance(threads, Integral) and not isinstance(threads, bool) and threads >= 1
+    if threads is not None and not is_count:
+        raise Error(f"threads must be a whole number from 1 up, not {bare(repr(threads))}")
+    keep_on_device = _switch(keep_on_device, "keep_on_device")
+    if isinstance(module, Module):
+        path, contents = None, module._contents
+    else:
+        path = _path(module, "module", "a path or a tilefit.Module")
+        contents = read_module(path)
+    with naming(path):
         return Model(open_module(contents, device, threads and int(threads), keep_on_device))

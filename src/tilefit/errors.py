@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from tilefit.wording import bare, printable, quote, reason, some_of, tidy
 
@@ -65,6 +66,12 @@ class Location:
         number = f"{self.line:5}"
         pointer = f"{' ' * len(number)} | {' ' * self.caret}^"
         return Error(f"{self}: {message}\n{number} | {self.excerpt}\n{pointer}")
+
+
+def check_argument(name: str, value: object, kind: Any, wanted: str) -> None:
+    """For the public functions. `kind` is as for `isinstance`."""
+    if not isinstance(value, kind):
+        raise Error(f"`{name}` must be {wanted}, not {type(value).__name__}")
 
 
 def describe(origins: Sequence[Location]) -> str:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import difflib
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from tilefit.errors import Error
 from tilefit.runtime import host, system
@@ -93,7 +95,8 @@ def _limited(target: GpuTarget, counts: dict[str, int]) -> GpuTarget:
 def resolve_shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
     resolved = {}
     for name, shape in shapes.items():
-        if not hasattr(shape, "__iter__") or isinstance(shape, str):
+        is_unordered = isinstance(shape, Set | Mapping)
+        if not np.iterable(shape) or is_unordered or isinstance(shape, str | bytes):
             raise Error(f"the shape of {quote(name)} must be a sequence of extents")
         resolved[name] = tuple(_count(n, f"an extent of {quote(name)}") for n in shape)
     return resolved
