@@ -400,6 +400,21 @@ def test_external_data_stays_in_the_folder(command, tmp_path, place):
             assert "outside the model's folder" in command("iree import-onnx model/m.onnx", 1)
 
 
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("location", ["w.bin", "symbolic"])
+def test_external_data_behind_a_hard_link(command, place, location):
+    model = with_data_in(location, place)
+    os.link(write("decoy.bin", W.tobytes()), "model/w.bin")
+    Path("model/symbolic").symlink_to("w.bin")
+    with pytest.raises(onnx.checker.ValidationError, match="hard link"):
+        onnx.load(with_data_in("w.bin", name="model/plain.onnx"))
+    assert "hard links" in refusal(model)
+    if "sparse" not in place:
+        assert "hard links" in command(f"iree import-onnx {model}", 1)
+    os.unlink("decoy.bin")
+    assert_adds(model)
+
+
 def test_hugging_face_cache(command):
     repository = Path("hub/models--owner--name")
     with_data_in("model.onnx_data", name=repository / "blobs/1a2b")

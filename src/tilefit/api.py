@@ -12,6 +12,7 @@ import numpy as np
 
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
+from tilefit.artifact.ledger import Entry, new_ledger, will_read
 from tilefit.errors import Error, check_argument, naming
 from tilefit.ir.program import default_function, function_number
 from tilefit.loading import open_module
@@ -47,16 +48,23 @@ def _mapping(value: Any, name: str, example: str) -> Mapping[str, Any]:
 class Module:
     """A compiled model, as `compile` returns it."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, sources: Sequence[Entry] = ()) -> None:
         check_argument("contents", contents, Contents, "made by tilefit.compile")
-        self._contents = contents
+        self._contents, self._sources = contents, sources
 
     def __repr__(self) -> str:
         return f"<tilefit.Module for {self._contents.header.target}>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the module to a file. An existing file is replaced whole, or not at all."""
-        write_module(self._contents, _path(path, "path"))
+        """Write the module to a file. An existing file is replaced whole, or not at all.
+
+        The files that it was compiled from are refused.
+        """
+        with new_ledger():
+            for source in self._sources:
+                if os.path.exists(source.real):
+                    will_read(source.real, source.kind)
+            write_module(self._contents, _path(path, "path"))
 
 
 class Function:
@@ -123,7 +131,8 @@ def compile(
     options = ImportOptions(_mapping(shapes, "shapes", "{'x': (1, 64)}"))
     tuned = None if tuning is None else _path(tuning, "tuning")
     request = Request(source, target, limits, options, _switch(precise, "precise"), tuned)
-    return Module(compile_request(request, Observer()))
+    with new_ledger() as ledger:
+        return Module(compile_request(request, Observer()), ledger.entries)
 
 
 def load(

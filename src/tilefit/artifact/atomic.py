@@ -7,11 +7,16 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from tilefit.artifact.ledger import enter_write
 from tilefit.errors import Error
 from tilefit.wording import reason
 
 
-def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+def write_atomically(
+    path: Path, parts: Iterable[bytes | memoryview], *, again: bool = False
+) -> None:
+    """A command writes a file once, unless it says `again`: this is a later state of one result."""
+    enter_write(path, again=again)
     try:
         if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
             with path.open("wb") as file:
@@ -52,9 +57,3 @@ def _replace(path: Path, parts: Iterable[bytes | memoryview]) -> None:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
-
-
-def check_distinct(source: Path, *outputs: Path | None) -> None:
-    for output in outputs:
-        if output and os.path.exists(source) and os.path.exists(output) and output.samefile(source):
-            raise Error(f"{output}: the output would overwrite the model")

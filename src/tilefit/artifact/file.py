@@ -58,11 +58,11 @@ def encode_module(contents: Contents) -> list[bytes | memoryview]:
 
 
 def is_module(path: Path) -> bool:
-    return starts_with(path, MAGIC)
+    return starts_with(path, MAGIC, "the model")
 
 
 def read_module(path: Path, *, verify_weights: bool = False) -> Contents:
-    return decode_module(read_file(path), path, verify_weights=verify_weights)
+    return decode_module(read_file(path, "the module"), path, verify_weights=verify_weights)
 
 
 def decode_module(data: memoryview, path: Path | str, *, verify_weights: bool = False) -> Contents:

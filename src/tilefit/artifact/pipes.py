@@ -6,7 +6,8 @@ import mmap
 import os
 import sys
 from collections import deque
-from typing import BinaryIO
+from pathlib import Path
+from typing import IO, Any, BinaryIO
 
 from tilefit.errors import Error
 from tilefit.wording import reason
@@ -23,6 +24,14 @@ def display_name(name: str | os.PathLike[str]) -> str:
         return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
     except UnicodeError:
         return str(name).encode(errors="backslashreplace").decode()
+
+
+def file_behind(stream: IO[Any]) -> Path:
+    """A name for what a standard stream is redirected to."""
+    try:
+        return Path(f"/dev/fd/{stream.fileno()}")
+    except (AttributeError, OSError, ValueError):  # it is closed, or lies in memory
+        return Path(os.devnull)
 
 
 def _most_bytes() -> int:

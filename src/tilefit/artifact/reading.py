@@ -12,7 +12,8 @@ from io import BufferedReader, FileIO
 from itertools import product
 from pathlib import Path
 
-from tilefit.artifact.pipes import STANDARD, read_standard_input, read_stream
+from tilefit.artifact.ledger import will_read
+from tilefit.artifact.pipes import STANDARD, file_behind, read_standard_input, read_stream
 from tilefit.errors import Error
 from tilefit.wording import reason
 
@@ -68,13 +69,16 @@ def _read_any(path: Path, most: int | None) -> memoryview:
         return _read(file, status.st_size).toreadonly()
 
 
-def read_file(path: Path, *, most: int | None = None, keep: bool = False) -> memoryview:
-    """The bytes start at a page. `-` is standard input.
+def read_file(
+    path: Path, kind: str = "an input", *, most: int | None = None, keep: bool = False
+) -> memoryview:
+    """The bytes start at a page. `-` is standard input. `kind` is for messages, as in "the model".
 
     For a pipe, `most` bounds what is read, and `keep` lets later calls read the same again.
     """
     try:
         found = as_spelt_on_disk(path)
+        will_read(file_behind(sys.stdin) if str(path) == STANDARD else found, kind)
         if _kept and _identity(found) in _kept:
             return _kept[_identity(found)]
         content = _read_any(found, most)
@@ -85,11 +89,11 @@ def read_file(path: Path, *, most: int | None = None, keep: bool = False) -> mem
         raise Error(f"{path}: {reason(error)}") from None
 
 
-def starts_with(path: Path, start: bytes) -> bool:
+def starts_with(path: Path, start: bytes, kind: str) -> bool:
     """A pipe loses nothing by this. Whoever reads the file next reports what is wrong with it."""
     with contextlib.suppress(OSError, ValueError):
         if str(path) == STANDARD or path.is_fifo():
-            return read_file(path, keep=True)[: len(start)] == start
+            return read_file(path, kind, keep=True)[: len(start)] == start
         if (found := as_spelt_on_disk(path)).is_file():
             with found.open("rb") as file:
                 return file.read(len(start)) == start

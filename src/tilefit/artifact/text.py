@@ -62,7 +62,7 @@ def decode(content: memoryview) -> str:
 
 def read_text(path: Path | str, wanted: str) -> str:
     """`wanted` says what the file should be, as in "a flag file"."""
-    content = read_file(Path(path), most=_LARGEST_TEXT)
+    content = read_file(Path(path), wanted, most=_LARGEST_TEXT)
     refuse_foreign(content, path, wanted)
     if len(content) > _LARGEST_TEXT:
         raise Error(f"{path}: the file is too large to be {wanted}")

@@ -14,6 +14,7 @@ from tilefit.wording import reason
 
 FORMAT = "tilefit tuning"
 VERSION = 1
+KIND = "a tuning file"
 _CACHE_SIZES = range(2**16, 2**31)
 
 
@@ -41,7 +42,7 @@ def write_tuning(tuning: Tuning, path: Path) -> None:
 
 def read_tuning(path: Path) -> Tuning:
     try:
-        data = json.loads(read_text(path, "a tuning file"))
+        data = json.loads(read_text(path, KIND))
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"it is not JSON: {reason(error)}") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:

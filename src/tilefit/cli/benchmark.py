@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefit.artifact.atomic import check_distinct, write_atomically
+from tilefit.artifact.atomic import write_atomically
+from tilefit.artifact.ledger import will_write
 from tilefit.cli.calling import add_call_flags, conclude, prepare, with_random_inputs
 from tilefit.cli.profile import Figures, figures_of, print_profile
 from tilefit.errors import Error
@@ -34,7 +35,7 @@ def _summary(times: list[float]) -> str:
 
 
 def execute(options: Namespace) -> int:
-    check_distinct(options.model, options.html)
+    will_write(options.html)
     call = prepare(options)
     module = call.module if isinstance(call.module, CpuModule) else None
     if options.profile and module is None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from tilefit import api
 from tilefit.artifact.contents import Contents
+from tilefit.artifact.ledger import will_write
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module
 from tilefit.errors import Error, naming
 from tilefit.ir.dtypes import Array, type_text
@@ -22,7 +23,7 @@ from tilefit.loading import open_module
 from tilefit.runtime.arguments import describe_ports
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
-from tilefit.tools.array_files import is_archive, save_arrays
+from tilefit.tools.array_files import is_archive, save_arrays, will_read_values
 from tilefit.tools.comparing import difference
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.values import parse_for
@@ -115,6 +116,10 @@ def prepare(options: Namespace) -> Call:
     for output in options.output:
         if not output.startswith("@"):
             raise Error(f"--output {quote(output)} is not of the form @FILE.npy")
+    outputs = [Path(output[1:]) for output in options.output]
+    archives = dict.fromkeys(filter(is_archive, outputs))  # each holds all the results sent to it
+    will_write(*archives, *(path for path in outputs if path not in archives))
+    will_read_values([*options.input, *options.expect])
     if not names_a_module(options.model):
         settle_target(options)
     contents = module_of(options)
@@ -124,7 +129,6 @@ def prepare(options: Namespace) -> Call:
         module = open_module(contents, options.device, options.threads)
     signature = signatures[number]
     inputs = parse_values("--input", options.input, signature.inputs)
-    outputs = [Path(output[1:]) for output in options.output]
     _check_count("--output", outputs, signature.outputs)
     if outputs and is_archive(outputs[-1]):
         outputs += outputs[-1:] * (len(signature.outputs) - len(outputs))
@@ -146,7 +150,8 @@ def conclude(call: Call, results: tuple[Array, ...], options: Namespace) -> int:
     for path, port, result in zip(call.outputs, call.signature.outputs, results, strict=False):
         files.setdefault(path, []).append((port.name, result))
     for path, named in files.items():
-        save_arrays(path, named if is_archive(path) else named[-1:])
+        for part in [named] if is_archive(path) else ([each] for each in named):  # as to a pipe
+            save_arrays(path, part)
     status = 0
     for port, result, expected in zip(call.signature.outputs, results, call.expected, strict=False):
         if problem := difference(result, expected, options.rtol, options.atol):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tilefit.artifact.atomic import check_distinct
 from tilefit.artifact.file import write_module
+from tilefit.artifact.ledger import will_write
 from tilefit.cli.compiling import add_compiler_flags, compile_model
 
 
@@ -17,6 +17,6 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> int:
-    check_distinct(options.model, options.output)
+    will_write(options.output)
     write_module(compile_model(options), options.output)
     return 0

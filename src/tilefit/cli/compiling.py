@@ -12,6 +12,7 @@ from pathlib import Path
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import is_module, read_module
 from tilefit.cli.faults import Repetition, reproducing
+from tilefit.compiler.observer import Observer, will_dump
 from tilefit.compiler.request import Request
 from tilefit.errors import Error
 from tilefit.frontends.options import ImportOptions
@@ -64,7 +65,6 @@ def compile_with_progress(
     request: Request, dump_folder: Path | None = None, repetition: Repetition | None = None
 ) -> Contents:
     from tilefit.compiler.driver import compile_request
-    from tilefit.compiler.observer import Observer
 
     with reproducing(request, repetition), progress_bar() as progress:
         return compile_request(request, Observer(progress, dump_folder))
@@ -76,6 +76,8 @@ def limits_of(options: Namespace) -> dict[str, int]:
 
 
 def request_of(options: Namespace) -> Request:
+    """Call this once, when the command has announced its other outputs."""
+    will_dump(options.dump_ir)
     shapes = _settings("--shape", options.shape, r"(\d{1,18}(x\d{1,18})*)?", "NAME=1x3x224x224")
     extents = {name: [int(n) for n in value.split("x") if n] for name, value in shapes.items()}
     return Request(

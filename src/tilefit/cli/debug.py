@@ -17,6 +17,7 @@ from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_b
 from tilefit.cli.faults import reproducing
 from tilefit.errors import Error
 from tilefit.ir.program import function_number
+from tilefit.tools.array_files import will_read_values
 from tilefit.wording import some_of
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ def execute(options: Namespace) -> int:
 
     if names_a_module(options.model):
         raise Error(f"{options.model}: debugging needs the source model, and this is a module")
+    will_read_values(options.input)
     settle_target(options)
     request = request_of(options)
     with reproducing(request), progress_bar() as progress, compiling():

@@ -7,8 +7,9 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tilefit.artifact.atomic import check_distinct, make_folder, write_atomically
+from tilefit.artifact.atomic import make_folder, write_atomically
 from tilefit.artifact.contents import Contents, KernelReport
+from tilefit.artifact.ledger import will_write
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module, request_of
 from tilefit.cli.faults import reproducing
 from tilefit.errors import Error, naming
@@ -43,9 +44,11 @@ def _draws_the_source(options: Namespace) -> bool:
 
 def _write_files(contents: Contents, kernel: KernelReport | None, options: Namespace) -> None:
     if options.extract:
+        files = {options.extract / Path(name).name: code for name, code in contents.objects.items()}
+        will_write(*files)
         make_folder(options.extract)
-        for name, content in contents.objects.items():
-            write_atomically(options.extract / Path(name).name, [content])
+        for path, content in files.items():
+            write_atomically(path, [content])
     if options.html:
         from tilefit.tools.report.page import module_page
 
@@ -59,7 +62,7 @@ def _write_files(contents: Contents, kernel: KernelReport | None, options: Names
 def execute(options: Namespace) -> int:
     if options.reproducer and not options.kernel:
         raise Error("--reproducer needs --kernel NAME; `tilefit inspect` lists the kernels")
-    check_distinct(options.model, options.html, options.reproducer)
+    will_write(options.html, options.reproducer)
     if _draws_the_source(options):
         from tilefit.tools.report.page import source_page
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import NoReturn
 
+from tilefit.artifact.ledger import new_ledger
 from tilefit.cli import benchmark, compare, compile, debug, inspect, run, suite, targets, tune
 from tilefit.cli.faults import describe_fault
 from tilefit.cli.iree import command as iree
@@ -83,7 +84,7 @@ def _status(arguments: Sequence[str] | None) -> int:
         finally:
             sys.stdout.flush()  # --help ends here
         bad_input = options.bad_input_status
-        with _plain_warnings():
+        with _plain_warnings(), new_ledger():
             status: int = options.execute(options)
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -11,7 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tilefit.artifact.atomic import check_distinct
+from tilefit.artifact.ledger import will_write
+from tilefit.artifact.tuning import KIND, write_tuning
 from tilefit.cli.calling import (
     add_input_flags,
     checked_number,
@@ -25,6 +26,7 @@ from tilefit.cli.tables import print_table
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Signature
+from tilefit.tools.array_files import will_read_values
 from tilefit.tools.tune.deadline import Deadline, OutOfTime
 
 if TYPE_CHECKING:
@@ -58,7 +60,8 @@ def _check(options: Namespace) -> None:
         raise Error("tuning measures on the real device, and the simulator's times mean nothing")
     if names_a_module(options.model):
         raise Error(f"{options.model}: tuning needs the source model, and this is a module")
-    check_distinct(options.model, output)
+    will_write(output, updating=KIND)
+    will_read_values(options.input)
     place = output if os.path.exists(output) else output.parent
     if os.path.isdir(output) or not os.path.isdir(output.parent) or not os.access(place, os.W_OK):
         raise Error(f"{output}: cannot write a file there")
@@ -94,8 +97,6 @@ def _print_outcome(standings: list[Standing]) -> None:
 
 
 def _conclude(tuner: Tuner, options: Namespace, *, is_interrupted: bool = False) -> None:
-    from tilefit.artifact.tuning import write_tuning
-
     tuning, standings = tuner.tuning(), tuner.search.standings
     # Ctrl-C on a command that was started by mistake should not cost an earlier file.
     if tuning.kernels or not (is_interrupted and options.output.exists()):

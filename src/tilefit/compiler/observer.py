@@ -7,6 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilefit.artifact.atomic import make_folder, write_atomically
+from tilefit.artifact.ledger import will_write_matches
+
+_DUMPED = ("functions.txt", "graph[0-9]*/*.txt", "kernels/*_[0-9]*.*")
+
+
+def will_dump(folder: Path | None) -> None:
+    if folder:
+        will_write_matches(folder, _DUMPED)
 
 
 @dataclass(frozen=True)
@@ -26,4 +34,4 @@ class Observer:
             return
         path = self.dump_folder / name
         make_folder(path.parent)
-        write_atomically(path, [text().encode()])
+        write_atomically(path, [text().encode()], again=True)  # a kernel may take another plan

@@ -47,7 +47,7 @@ def read_model(source: object, options: ImportOptions) -> Unit:
         if os.path.isdir(path):
             _refuse_folder(path)
         folder = None if str(path) == STANDARD else path.parent
-        return _import(read_file(path), display_name(path), folder, options)
+        return _import(read_file(path, "the model"), display_name(path), folder, options)
     import onnx
 
     from tilefit.frontends.onnx import importer, reader

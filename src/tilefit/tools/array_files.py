@@ -7,7 +7,7 @@ import math
 import os
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,7 +15,8 @@ import numpy as np
 
 from tilefit.artifact import foreign
 from tilefit.artifact.atomic import write_atomically
-from tilefit.artifact.reading import read_file
+from tilefit.artifact.ledger import will_read
+from tilefit.artifact.reading import as_spelt_on_disk, read_file
 from tilefit.errors import Error
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, Array, DType, type_text
 from tilefit.ir.packing import pack, packed_size, unpack
@@ -25,6 +26,7 @@ from tilefit.wording import printable, quote, reason, some_of
 
 _NPY_MAGIC = b"\x93NUMPY"
 _MOST_LISTED = 8
+_KIND = "a file of values"
 
 
 def split_member(name: str) -> tuple[str, str | None]:
@@ -32,6 +34,19 @@ def split_member(name: str) -> tuple[str, str | None]:
     match = None if os.path.exists(name) else re.fullmatch(r"(?is)(.*?\.npz):(.*)", name)
     path, member = match.groups() if match else (name, None)
     return path if os.path.exists(path) else os.path.expanduser(path), member
+
+
+def files_of(values: Iterable[str]) -> list[str]:
+    """Those that values such as `@x.npy` and `2x3xf32=@x.bin` are read from."""
+    matches = (re.match(r"(?:[^=@]*=)?[@+*](.+)", text) for text in values)
+    return [split_member(match[1])[0] for match in matches if match]
+
+
+def will_read_values(values: Iterable[str]) -> None:
+    """For values that can be read only once the model is compiled."""
+    for name in files_of(values):
+        if os.path.exists(path := as_spelt_on_disk(Path(name))):
+            will_read(path, _KIND)
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -61,7 +76,7 @@ def _unzip(content: bytes, path: str, member: str | None) -> dict[str, io.BytesI
 def open_members(name: str) -> dict[str, io.BytesIO]:
     """The arrays of an archive by name. Any other file, or a chosen array, is one with no name."""
     path, member = split_member(name)
-    view = read_file(Path(path))
+    view = read_file(Path(path), _KIND)
     if problem := foreign.stand_in(view):
         raise Error(f"{path}: the file {problem}")
     check_fits(len(view), f"{path}: the file")
@@ -215,12 +230,12 @@ def add_member(members: dict[str, io.BytesIO], name: str, array: Array) -> None:
     write_array(members.setdefault(name, io.BytesIO()), array, as_npy=True)
 
 
-def save_archive(path: Path, members: Mapping[str, io.BytesIO]) -> None:
+def zipped(members: Mapping[str, io.BytesIO]) -> memoryview:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, file in members.items():
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), file.getvalue())
-    write_atomically(path, [content.getbuffer()])
+    return content.getbuffer()
 
 
 def save_arrays(path: Path, named: Sequence[tuple[str, Array]]) -> None:
@@ -229,7 +244,7 @@ def save_arrays(path: Path, named: Sequence[tuple[str, Array]]) -> None:
         members: dict[str, io.BytesIO] = {}
         for name, array in named:
             add_member(members, name, array)
-        save_archive(path, members)
+        write_atomically(path, [zipped(members)])
         return
     content, ((name, array),) = io.BytesIO(), named
     if path.suffix.lower() == ".pb":

@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from tilefit.artifact.atomic import write_atomically
+from tilefit.artifact.ledger import will_write
 from tilefit.cli.iree.benchmark_report import FORMATS, UNITS, Record, Timing, make_records
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, Syntax
 from tilefit.cli.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
-from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler
+from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
@@ -133,6 +134,7 @@ def _handlers(
     given: Given, loaded: Loaded, benchmarks: list[_Benchmark]
 ) -> dict[_Benchmark, ResultHandler]:
     if given.switch("enable_output_processing"):
+        will_write_results(given.every("output") * len(benchmarks))
         return {each: ResultHandler(given, loaded.find(each.function)[1]) for each in benchmarks}
     if given.every("output") or given.every("expected_output"):
         problem = "--output and --expected_output have no effect without --enable_output_processing"
@@ -152,6 +154,8 @@ def execute(given: Given) -> int:
     save = FORMATS[given.choice("benchmark_out_format", FORMATS, "json")]
     saves_less = given.switch("benchmark_report_aggregates_only")
     displays_less = saves_less or given.switch("benchmark_display_aggregates_only")
+    report_file = Path(name) if (name := given.text("benchmark_out")) else None
+    will_write(report_file)
     loaded = Loaded(given, keep_on_device=True)  # IREE does not time copies either
     benchmarks = _filtered(_benchmarks(given, loaded), given.text("benchmark_filter"))
     if given.switch("benchmark_list_tests"):
@@ -162,9 +166,9 @@ def execute(given: Given) -> int:
     for family, benchmark in enumerate(benchmarks):
         records += make_records(benchmark.name, family, benchmark.measure(plan), unit)
     print(display(_aggregates(records) if displays_less else records))
-    if name := given.text("benchmark_out"):
+    if report_file:
         report = save(_aggregates(records) if saves_less else records)
-        write_atomically(Path(name), [f"{report}\n".encode()])
+        write_atomically(report_file, [f"{report}\n".encode()])
     statuses = [
         handler.conclude([np.asarray(result) for result in benchmark.results])
         for benchmark, handler in handlers.items()

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from tilefit.artifact.file import encode_module
+from tilefit.artifact.ledger import will_write
 from tilefit.cli.compiling import compile_with_progress
 from tilefit.cli.faults import Repetition
 from tilefit.cli.iree import streams
@@ -65,9 +66,9 @@ def execute(given: Given) -> int:
     model, output = given.operand or streams.STANDARD, given.text("o", streams.STANDARD)
     if output == streams.STANDARD and sys.stdout.isatty():
         raise Error("a module is binary, and standard output is a terminal; name a file with -o")
-    streams.check_distinct(model, output)
+    streams.will_write_to(output)
     if reproducer := given.text(REPRODUCER):
-        streams.check_distinct(model, reproducer)
+        will_write(Path(reproducer))
     named = named_backend(given)
     backend, target = named or "cpu", target_name(given, named)
     limits = _limits(given, backend)

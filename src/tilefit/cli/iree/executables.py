@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
 from tilefit.artifact.atomic import make_folder, write_atomically
 from tilefit.artifact.contents import Contents
+from tilefit.artifact.ledger import will_write
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.compile_flags import DUMPS, dump_flag
 from tilefit.cli.iree.flags import Given
+from tilefit.compiler.observer import will_dump
 from tilefit.errors import Error
 from tilefit.wording import reason
 
@@ -26,34 +29,50 @@ def dump_folders(given: Given) -> dict[str, Path]:
     named = {kind: given.text(dump_flag(kind), default) for kind in DUMPS if kind != "files"}
     if streams.STANDARD in named.values():
         raise Error(f"--{dump_flag('*')} needs a folder, since each kernel gets a file")
-    folders = {kind: Path(name) for kind, name in named.items() if name}
+    spellings: dict[str, Path] = {}  # one for each folder
+    folders = {
+        kind: spellings.setdefault(os.path.realpath(name), Path(name))
+        for kind, name in named.items()
+        if name
+    }
+    will_dump(folders.get("intermediates"))
     for folder in folders.values():
         make_folder(folder)
     return folders
 
 
 def dump_executables(contents: Contents, folders: dict[str, Path]) -> None:
+    files: dict[Path, bytes] = {}
     if "binaries" in folders:
         for name, content in contents.objects.items():
-            write_atomically(folders["binaries"] / f"module_{name}", [content])
-    if "intermediates" in folders:
-        _name_like_iree(contents, folders["intermediates"])
+            files[folders["binaries"] / f"module_{name}"] = content
     for kind in folders.keys() & _MODEL_NAMES:
         from tilefit.tools.kernel_model import kernel_model
 
         for kernel in (kernel for kernel in contents.header.kernels if kernel.launches):
             plan = f"// On {contents.header.target}: {kernel.plan}\n" * (kind == "configurations")
             path = folders[kind] / _MODEL_NAMES[kind].format(kernel.name)
-            write_atomically(path, [(plan + kernel_model(contents, kernel)).encode()])
+            files[path] = (plan + kernel_model(contents, kernel)).encode()
+    folder = folders.get("intermediates")
+    moves = _names_like_iree(contents, folder) if folder else {}
+    will_write(*files | moves)  # PTX is both a binary and an intermediate
+    if folder:
+        _move(moves, folder)
+    for path, content in files.items():
+        write_atomically(path, [content])
 
 
-def _name_like_iree(contents: Contents, folder: Path) -> None:
+def _names_like_iree(contents: Contents, folder: Path) -> dict[Path, Path]:
     """Scripts look for `FOLDER/*.ll`, and the compiler has left those in a folder of their own."""
     names = {kernel.name for kernel in contents.header.kernels}
+    paths = (path for path in folder.glob("kernels/*") if path.name.partition(".")[0] in names)
+    return {folder / f"module_{path.name}": path for path in paths}
+
+
+def _move(moves: dict[Path, Path], folder: Path) -> None:
     try:
-        for path in list(folder.glob("kernels/*")):
-            if path.name.partition(".")[0] in names:
-                path.replace(folder / f"module_{path.name}")
+        for new, old in moves.items():
+            old.replace(new)
     except OSError as error:
         raise Error(f"{folder}: cannot write there: {reason(error)}") from None
     with suppress(OSError):  # it may hold the user's own files

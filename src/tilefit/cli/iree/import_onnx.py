@@ -35,11 +35,11 @@ def execute(given: Given) -> int:
     name, output = given.operand, given.text("o", streams.STANDARD)
     if not name:
         raise Error(f"name the ONNX file; {SYNTAX.see_help}")
-    streams.check_distinct(name, output)
+    streams.will_write_to(output)
     opset = given.count("opset-version", 0)
     follows_data = given.switch("data-prop", not given.switch("no-data-prop"))
     folder = Path(given.text("data-dir") or Path(name).parent)
-    content, shown = read_file(Path(name)), streams.display_name(name)
+    content, shown = read_file(Path(name), "the model"), streams.display_name(name)
     if not content:
         raise Error(f"{shown}: the file is empty")
     refuse_foreign(content, shown, "an ONNX model")

@@ -99,7 +99,7 @@ def _threads(given: Given) -> int:
 
 
 def _read(name: str) -> Contents:
-    return decode_module(read_file(Path(name)), streams.display_name(name))
+    return decode_module(read_file(Path(name), "the module"), streams.display_name(name))
 
 
 class Loaded:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tilefit.artifact.atomic import write_atomically
+from tilefit.artifact.ledger import new_ledger, will_write
 from tilefit.cli.iree.flags import Flag, Given
 from tilefit.cli.iree.tensors import format_element, format_tensor
 from tilefit.errors import Error
@@ -18,8 +19,8 @@ from tilefit.tools.array_files import (
     add_member,
     is_archive,
     open_members,
-    save_archive,
     write_array,
+    zipped,
 )
 from tilefit.tools.iree_values import read_values
 from tilefit.wording import quote
@@ -45,6 +46,16 @@ RESULT_FLAGS = (
         f"how many elements of a result to print; the default is {_MOST_PRINTED}",
     ),
 )
+
+
+def will_write_results(outputs: Sequence[str]) -> None:
+    """`@FILE` starts a file, so it cannot follow another result there. `+FILE` can."""
+    started: set[Path] = set()
+    for output in outputs:
+        if output.startswith(("@", "+")) and output[1:]:
+            if output.startswith("@") or Path(output[1:]) not in started:
+                will_write(Path(output[1:]))
+            started.add(Path(output[1:]))
 
 
 class ResultHandler:
@@ -95,9 +106,10 @@ class ResultHandler:
             elif output:
                 path = Path(output[1:])
                 if output.startswith("@"):
-                    files[path] = {}
+                    files.setdefault(path, {})  # only a device or a pipe is named so twice
                 elif path not in files:
-                    files[path] = open_members(output[1:]) if path.is_file() else {}
+                    with new_ledger():  # what is appended to is no input
+                        files[path] = open_members(output[1:]) if path.is_file() else {}
                     if files[path] and is_archive(path) == ("" in files[path]):
                         raise Error(f"{path}: cannot append: the content does not match the name")
                 if is_archive(path):
@@ -107,10 +119,8 @@ class ResultHandler:
                 file.seek(0, io.SEEK_END)
                 write_array(file, result, as_npy=path.suffix.lower() == ".npy")
         for path, members in files.items():
-            if is_archive(path):
-                save_archive(path, members)
-            else:
-                write_atomically(path, [members[""].getbuffer()])
+            content = zipped(members) if is_archive(path) else members[""].getbuffer()
+            write_atomically(path, [content], again=True)  # each benchmark may append
 
     def _check(self, results: Sequence[Array]) -> bool:
         if len(self._expected) != len(results):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilefit.cli.iree.flags import Given, Syntax
 from tilefit.cli.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
-from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler
+from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
 
 SYNTAX = Syntax("run-module", "", (*LOADING_FLAGS, *RESULT_FLAGS))
 
@@ -12,6 +12,7 @@ SYNTAX = Syntax("run-module", "", (*LOADING_FLAGS, *RESULT_FLAGS))
 def execute(given: Given) -> int:
     if list_devices(given):
         return 0
+    will_write_results(given.every("output"))
     loaded = Loaded(given)
     name, signature = loaded.find(given.text("function"))
     inputs, handler = read_inputs(given, signature), ResultHandler(given, signature)

@@ -8,25 +8,24 @@ from pathlib import Path
 
 from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.foreign import stand_in
+from tilefit.artifact.ledger import will_write
 from tilefit.artifact.pipes import STANDARD as STANDARD
 from tilefit.artifact.pipes import display_name as display_name
+from tilefit.artifact.pipes import file_behind
 from tilefit.artifact.reading import read_file
 from tilefit.errors import Error
 from tilefit.wording import reason
 
 
 def read_all(name: str) -> bytes:
-    content = read_file(Path(name))
+    content = read_file(Path(name), "the model")
     if problem := stand_in(content) if content else "is empty":
         raise Error(f"{display_name(name)}: the file {problem}")
     return bytes(content)
 
 
-def check_distinct(source: str, output: str) -> None:
-    paths = Path(source), Path(output)
-    is_file = STANDARD not in (source, output) and all(path.is_file() for path in paths)
-    if is_file and paths[0].samefile(paths[1]):
-        raise Error(f"{output}: the output would overwrite the model")
+def will_write_to(name: str) -> None:
+    will_write(file_behind(sys.stdout) if name == STANDARD else Path(name))
 
 
 def write_all(name: str, parts: Iterable[bytes | memoryview]) -> None:

@@ -8,11 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
 
 import onnx
+from google.protobuf.message import Message
 
 from tilefit.artifact import foreign
+from tilefit.artifact.ledger import will_read
 from tilefit.artifact.reading import as_spelt_on_disk, read_file
 from tilefit.errors import Error
 from tilefit.wording import quote, reason
+
+_KIND = "the model's external data"
 
 
 def _real(path: Path) -> Path:
@@ -30,6 +34,14 @@ def _number(entries: dict[str, str], key: str) -> int:
     return int(text.strip() or 0)
 
 
+def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+    """Wherever they are: in initializers, attributes, subgraphs and functions."""
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for part in [value] if isinstance(value, Message) else value:
+                yield from [part] if isinstance(part, onnx.TensorProto) else _tensors(part)
+
+
 class ExternalData:
     def __init__(self, model: onnx.ModelProto, file_name: str, folder: Path | None) -> None:
         self._model, self._file_name = model, file_name
@@ -37,6 +49,16 @@ class ExternalData:
         if re.fullmatch(r"/dev(/fd)?|/proc/.*/fd", str(self._folder)):  # the model is in a pipe
             self._folder = None
         self._files: dict[str, memoryview] = {}
+
+    def announce(self) -> None:
+        """No output may replace one of the files, even if this command needs none of it."""
+        for location in {_entries(x).get("location", "") for x in _tensors(self._model)} - {""}:
+            try:
+                path = self._find(location, "")
+            except (Error, ValueError):  # it is reported if a tensor is read from there
+                continue
+            if os.path.exists(path):
+                will_read(path, _KIND)
 
     def read(self, tensor: onnx.TensorProto, size: int, subject: str) -> memoryview:
         entries = _entries(tensor)
@@ -56,15 +78,18 @@ class ExternalData:
     def _open(self, location: str, subject: str) -> memoryview:
         path = self._find(location, subject)
         try:
-            path.stat()
+            links = path.stat().st_nlink
         except OSError as error:
             advice = "the model's external data is missing; copy or download it too"
             is_missing = isinstance(error, FileNotFoundError)
             raise Error(f"{subject}: {reason(error)}" + f"\n  {advice}" * is_missing) from None
         if not path.is_file():
             raise Error(f"{subject}, which is not a regular file")
+        if links > 1:  # nothing tells where its other names are, so it may be any file on the disk
+            risk = f"which has {links} hard links, and may be a file from elsewhere"
+            raise Error(f"{subject}, {risk}; replace it with a copy")
         try:
-            content = read_file(path)
+            content = read_file(path, _KIND)
         except Error as error:
             raise Error(f"{subject}: {error}") from None
         problem = foreign.stand_in(content)

@@ -62,7 +62,7 @@ class Source:
                 raise ValueError("an extent is negative")
             count = math.prod(tensor.dims)
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                raw = self._external.read(tensor, packed_size(count, dtype), subject)
+                raw = self.external.read(tensor, packed_size(count, dtype), subject)
             if raw is not None:
                 return unpack(raw, dtype, count).reshape(tensor.dims)
             if (
@@ -76,7 +76,7 @@ class Source:
             raise Error(f"{subject} is damaged: {reason(error)}") from None
 
     @cached_property
-    def _external(self) -> ExternalData:
+    def external(self) -> ExternalData:
         return ExternalData(self.model, Path(self.name).name, self.folder)
 
 
@@ -111,10 +111,15 @@ def _refuse(content: memoryview, name: str) -> NoReturn:
     raise Error(f"{name}: the file {problem}")
 
 
+def _announced(source: Source) -> Source:
+    source.external.announce()
+    return source
+
+
 def parse(content: memoryview, name: str, folder: Path | None) -> Source:
     name = display_name(name)
     if is_text(content) and (written := _from_text(decode(as_utf8(content)), name)):
-        return Source(written, name, folder)
+        return _announced(Source(written, name, folder))
     model = onnx.ModelProto()
     try:
         structure, raw_data = split_weights(content)
@@ -125,4 +130,5 @@ def parse(content: memoryview, name: str, folder: Path | None) -> Source:
         _refuse(content, name)
     if not model.HasField("graph") or (not model.graph.output and other_message(content)):
         _refuse(content, name)
-    return Source(model, name, folder, raw_data)
+    source = Source(model, name, folder, raw_data)
+    return _announced(source) if b"location" in structure else source

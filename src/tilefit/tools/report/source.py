@@ -52,7 +52,7 @@ def source_sheets(request: Request) -> tuple[list[Sheet], Error | None]:
     """With the error that compiling the model would give."""
     path = request.source
     assert isinstance(path, Path)
-    content = read_file(path)
+    content = read_file(path, "the model")
     options = replace(request.options, shapes=resolve_shapes(request.options.shapes))
     # External data is found by the path, but a pipe can be read only once.
     findings, refusal = _lower(

@@ -42,10 +42,14 @@ class Journal:
             raise Error(f"{self._path}: cannot write the file: {reason(error)}") from None
 
 
+def journal_path(output: Path) -> Path:
+    return output.with_name(output.name + ".journal")
+
+
 @contextmanager
 def open_journal(output: Path, identity: str) -> Iterator[Journal]:
     """Until the block has written `output`, that says it is unfinished: never an older result."""
-    path = output.with_name(output.name + ".journal")
+    path = journal_path(output)
     try:
         file = path.open("a+b", buffering=0)
     except OSError as error:

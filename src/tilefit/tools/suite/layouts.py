@@ -9,16 +9,17 @@ import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tilefit.artifact.ledger import will_read
 from tilefit.artifact.text import read_text
 from tilefit.errors import Error
 from tilefit.ir.dtypes import BF16, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
-from tilefit.tools.array_files import open_value, read_pb, split_member
+from tilefit.tools.array_files import files_of, open_value, read_pb
 from tilefit.tools.comparing import difference
 from tilefit.tools.flag_files import flag_file
 from tilefit.tools.iree_values import read_values
@@ -183,13 +184,29 @@ def _external_data(model: str) -> Iterator[str]:
                 yield str(location)
 
 
+def _value_files(description: Description) -> list[str]:
+    return files_of(text for call in description.calls for text in (*call.inputs, *call.expected))
+
+
+def will_read_case(case: Case) -> None:
+    """Other processes run the case, so this one enters its files. They report what is wrong."""
+    with suppress(OSError), chdir(case.folder):
+        names = [case.layout]
+        if os.path.isfile(case.model):
+            will_read(Path(case.folder, case.model), "the model")
+            names += _external_data(case.model)
+        with suppress(Error):
+            names += _value_files(describe(case))
+        for name in filter(os.path.isfile, names):
+            will_read(Path(case.folder, name), f"a file of the case {quote(case.name)}")
+
+
 def fingerprint(case: Case, description: Description) -> str:
     """Of all that the case's verdict can depend on."""
-    texts = (text for call in description.calls for text in (*call.inputs, *call.expected))
-    files = [match[1] for text in texts if (match := re.match(r"(?:[^=@]*=)?[@+*](.+)", text))]
-    paths = [split_member(name)[0] for name in files]
     digest = hashlib.sha256(repr(description).encode())
-    for name in dict.fromkeys((case.model, *_external_data(case.model), *paths)):
+    for name in dict.fromkeys(
+        (case.model, *_external_data(case.model), *_value_files(description))
+    ):
         _check_regular(name)
         with suppress(OSError, ValueError), open(name, "rb") as file:  # its reader will complain
             digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -17,7 +17,7 @@ from tilefit.errors import Error
 from tilefit.wording import quote, reason
 
 FORMAT, VERSION = "tilefit-suite", 1
-_RESULT = "a result of `tilefit suite`"
+KIND = "a result of `tilefit suite`"
 
 Stage = Literal["read", "import", "compile", "load", "data", "run", "check", "time"]
 Status = Literal["passed", "ran", "compiled", "failed"]
@@ -153,7 +153,7 @@ def _write(path: Path, head: Mapping[str, Any], cases: list[Record]) -> None:
     """A line for each case, which suits grep and diff."""
     lines = ",\n".join(json.dumps(asdict(record), allow_nan=False) for record in cases)
     opening = json.dumps({"format": FORMAT, "version": VERSION, **head}).removesuffix("}")
-    write_atomically(path, [f'{opening}, "cases": [\n{lines}\n]}}\n'.encode()])
+    write_atomically(path, [f'{opening}, "cases": [\n{lines}\n]}}\n'.encode()], again=True)
 
 
 def write_unfinished(path: Path) -> None:
@@ -166,8 +166,8 @@ def write_results(path: Path, results: Results) -> None:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    foreign = Error(f"{path}: the file is not {_RESULT}")
-    text = read_text(path, _RESULT)
+    foreign = Error(f"{path}: the file is not {KIND}")
+    text = read_text(path, KIND)
     if not text.lstrip().startswith("{"):
         raise foreign
     try:

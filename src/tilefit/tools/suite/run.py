@@ -12,16 +12,22 @@ from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tilefit.artifact.atomic import check_distinct
+from tilefit.artifact.ledger import will_write
 from tilefit.errors import Error
 from tilefit.tools.suite.attempt import Job
 from tilefit.tools.suite.cluster import Slot, WorkerLostError, cluster_slots
 from tilefit.tools.suite.discovery import find_cases
 from tilefit.tools.suite.expectations import Expectation
-from tilefit.tools.suite.journal import open_journal
+from tilefit.tools.suite.journal import journal_path, open_journal
+from tilefit.tools.suite.layouts import will_read_case
 from tilefit.tools.suite.machine import check_settings, code_digest, surroundings
-from tilefit.tools.suite.records import Record, Results, Settings, write_results
-from tilefit.tools.suite.reports import check_report_paths, remove_reports, write_reports
+from tilefit.tools.suite.records import KIND, Record, Results, Settings, write_results
+from tilefit.tools.suite.reports import (
+    check_report_paths,
+    remove_reports,
+    report_paths,
+    write_reports,
+)
 from tilefit.tools.suite.runner import Runner
 from tilefit.version import __version__
 
@@ -87,8 +93,9 @@ def run_suite(
     if os.path.exists(output) and not os.path.isfile(output):
         raise Error(f"{output}: the results need a regular file")
     for case in cases:
-        for name in (case.model, case.layout):
-            check_distinct(Path(case.folder, name), output)
+        will_read_case(case)
+    will_write(output, updating=KIND)  # to resume, it reads whether the last run finished
+    will_write(journal_path(output), *report_paths(output))
     check_report_paths(output)
     started = datetime.now(UTC).isoformat(timespec="seconds")
     records: dict[tuple[str, str], Record] = {}

@@ -1,0 +1,137 @@
+"""The files that a command reads and writes, so that no result lands on an input or on another.
+
+`read_file` and `write_atomically` enter every file, which alone protects it. A command also
+announces its outputs with `will_write`, so that it is refused before it does or writes anything.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tilefit.errors import Error
+
+
+@dataclass
+class Entry:
+    name: Path  # as the user spelt it
+    real: Path
+    state: Literal["read", "announced", "written"]
+    kind: str = ""  # what a file was read as; for an output, the kind that it may update
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, list[Entry]] = {}
+        self.refusal: Error | None = None  # kept, since a reader's caller may forgive its errors
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [x for key, same in self._entries.items() if isinstance(key, Path) for x in same]
+
+    def same_file(self, path: Path) -> list[Entry]:
+        """An inode is used again once its file is gone, so an entry must still have it."""
+        found = ((key, x) for key in _identities(path) for x in self._entries.get(key, ()))
+        return [entry for key, entry in found if key in _identities(entry.real)]
+
+    def add(self, entry: Entry) -> None:
+        for key in _identities(entry.real):
+            self._entries.setdefault(key, []).append(entry)
+
+
+_current: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
+
+
+@contextmanager
+def new_ledger() -> Iterator[Ledger]:
+    """For one command. Outside of any, nothing is entered or refused."""
+    token = _current.set(ledger := Ledger())
+    try:
+        yield ledger
+    finally:
+        _current.reset(token)
+
+
+def _identities(path: Path) -> list[Hashable]:
+    """One file has one of these under any name. A device or a pipe has none: it keeps nothing."""
+    keys: list[Hashable] = []
+    with suppress(OSError, ValueError):
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            keys.append(real := _real(path))
+            folder = real.parent.stat()
+            keys.append((folder.st_dev, folder.st_ino, real.name))
+        else:
+            if stat.S_ISREG(status.st_mode):
+                keys += [_real(path), (status.st_dev, status.st_ino)]
+    return keys
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _clash(one: Entry, other: Entry) -> Error:
+    output, victim = (other, one) if one.state == "read" else (one, other)
+    is_read = victim.state == "read"
+    what = f"the output would overwrite {victim.kind}" if is_read else "two results would share it"
+    alias = f", as it is the same file as {victim.name}" * (victim.name != output.name)
+    return Error(f"{output.name}: {what}{alias}; give the output another name")
+
+
+def _enter(path: Path, state: Literal["read", "announced", "written"], kind: str = "") -> None:
+    if (ledger := _current.get()) is None or not _identities(path):
+        return
+    new = Entry(path, _real(path), state, kind)
+    for old in ledger.same_file(path):
+        reads = [old.state, state].count("read")
+        if reads == 0 or (reads == 1 and old.kind != kind):
+            ledger.refusal = _clash(new, old)
+            raise ledger.refusal
+    ledger.add(new)
+
+
+def will_read(path: Path, kind: str) -> None:
+    """`kind` says what the file is, as in "the model"."""
+    _enter(path, "read", kind)
+
+
+def will_write(*paths: Path | None, updating: str = "") -> None:
+    """Only a file that is read as the kind `updating` may be replaced."""
+    for path in filter(None, paths):
+        _enter(path, "announced", updating)
+
+
+def will_write_matches(folder: Path, patterns: tuple[str, ...]) -> None:
+    """For files whose names are not known yet. Announce the other outputs first."""
+    if (ledger := _current.get()) is None:
+        return
+    paths: dict[Path, None] = {}
+    with suppress(OSError, ValueError):  # whoever writes there will say why it fails
+        real = _real(folder)
+        inside = [x.real.relative_to(real) for x in ledger.entries if real in x.real.parents]
+        for pattern in patterns:
+            deep = (x for x in inside if len(x.parts) == len(Path(pattern).parts))
+            paths |= dict.fromkeys(folder / x for x in deep if x.match(pattern))
+            paths |= dict.fromkeys(folder.glob(pattern))
+    will_write(*paths)
+
+
+def enter_write(path: Path, *, again: bool = False) -> None:
+    """With `again`, this command may have written an earlier state of the same result there."""
+    if (ledger := _current.get()) is None:
+        return
+    if ledger.refusal:
+        raise ledger.refusal
+    for entry in ledger.same_file(path):
+        if entry.name == path and entry.state in ("announced", *["written"] * again):
+            entry.state = "written"
+            return
+    _enter(path, "written")
