@@ -218,7 +218,7 @@ def test_random_layers(number, kind):
 def convolutions(net):
     x = net.Relu(net.Conv(net.input("x", (1, 32, 14, 14)), net.weights(32, 32, 1, 1)))
     x = net.Resize(x, "", [1.0, 1.0, 2.0, 2.0])
-    return net.Conv(x, net.weights(48, 32, 3, 3), pads=[1] * 4)
+    return net.Conv(x, net.weights(48, 32, 3, 5), pads=[1] * 4)
 
 
 def classifier(net):

@@ -12,6 +12,7 @@ from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.targets.gpu import GpuTarget
 from tilefit.transforms.align_small_operands import align_small_operands
+from tilefit.transforms.allow_winograd import allow_winograd
 from tilefit.transforms.arrange_attention import arrange_attention
 from tilefit.transforms.arrange_factors import arrange_factors
 from tilefit.transforms.choose_layouts import choose_layouts
@@ -57,6 +58,7 @@ def _for_cpu(target: CpuTarget, most_fused: int) -> Passes:
         "choose-layouts": choose_layouts,
         "arrange-attention": arrange_attention,
         "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
+        **({} if target.precise else {"allow-winograd": allow_winograd}),
         "pack-operands": partial(pack_operands, panel_width=widths, dot=target.dot),
         "align-small-operands": align_small_operands,
     }

@@ -93,7 +93,8 @@ class Compute:
 
     `panel` is set on a contraction once its right operand is packed, that many columns wide.
     It is 1 on any other node that runs in tiles: attention, and a GPU's contractions.
-    For a GPU it is 1, on the contractions and attention that are to be tiled.
+
+    `allows_winograd` is set on a convolution whose weights and readers can bear that method.
     """
 
     result: Tensor
@@ -103,6 +104,7 @@ class Compute:
     origins: tuple[Location, ...]
     base: Tensor | None = None
     panel: int | None = None
+    allows_winograd: bool = False
 
     @cached_property
     def loads(self) -> list[Load]:

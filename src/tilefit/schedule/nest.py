@@ -35,6 +35,7 @@ class Nest:
     store: Read
     body: Scalar
     panel: int | None
+    allows_winograd: bool = False
 
     @cached_property
     def reductions(self) -> list[Reduce]:
@@ -99,6 +100,7 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
         Read(buffers[node.result], node.address, 1, None),
         body,
         node.panel,
+        node.allows_winograd,
     )
     if nest.family == "contraction" and sliding(packed_contraction(body, nest.axes)):
         return nest, tensors  # merging would hide its taps

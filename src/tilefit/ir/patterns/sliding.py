@@ -38,10 +38,16 @@ class Sliding:
         return within(bounds, substitute(self.image, at | places), 0)
 
 
+def has_window(found: Contraction) -> bool:
+    """Whether it sums f32 over 3x3 taps, and more. That shows before its operands are packed."""
+    extents = [axis.extent for axis in found.total.axes]
+    return extents.count(TAPS) == 2 and len(extents) > 2 and found.total.dtype is F32
+
+
 def sliding(found: Contraction) -> Sliding | None:
     taps = [axis for axis in found.total.axes if axis.extent == TAPS]
     channels = [axis for axis in found.total.axes if axis not in taps]
-    if len(taps) != 2 or len(channels) != 1 or found.total.dtype is not F32:
+    if not has_window(found) or len(channels) != 1:
         return None
     extent = channels[0].extent
     if not isinstance(extent, int) or extent < _FEWEST_CHANNELS or find(Dynamic, found.lhs):

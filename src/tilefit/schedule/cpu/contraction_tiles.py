@@ -92,7 +92,7 @@ class _Direct:
 
 
 def _winograd(nest: Nest, direct: _Direct, target: CpuTarget) -> Iterator[CpuCandidate]:
-    if not target.precise and (window := sliding(direct.factors.found)):
+    if nest.allows_winograd and (window := sliding(direct.factors.found)):
         for cycles, plan in winograd_tiles.ranked(nest, window, target):
             yield Candidate(plan, _TIER, cycles)
 

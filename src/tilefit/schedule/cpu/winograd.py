@@ -3,22 +3,27 @@
 The image falls into patches of results. A task transforms the inputs of its patches into scratch.
 Then, panel by panel, it transforms the weights a row of products at a time, multiplies, and turns
 the sums into results. Transformed weights are four times the size, so they are never stored.
+
+Each result carries the rounding errors of its whole patch. So a patch is computed directly unless
+all its windows are of much the same size. That rules out NaN, infinity, outliers and empty windows.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from math import inf
 
 from tilefit.ir.address import delinearize, spread, volume
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import F32
+from tilefit.ir.dtypes import BOOL, F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
-from tilefit.ir.kernel import Buffer, Prefetch, Read, Write
+from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, Write
 from tilefit.ir.patterns.sliding import TAPS, Sliding
 from tilefit.ir.scalar import Scalar, apply, const, select, within
 from tilefit.ir.term import rewrite, substitute
+from tilefit.schedule.accumulating import across_lanes
 from tilefit.schedule.builder import KernelBuilder, holds, less
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products
@@ -27,6 +32,8 @@ from tilefit.schedule.vectorize import Lanes
 
 _LARGE_TILE = 16  # sums; it needs little unrolling, which saves compile time
 _LINE = 16  # elements in a cache line
+# The most energy (sum of squares) in a patch, as a multiple of that in its weakest window.
+_MOST_ENERGY = 256
 
 
 @dataclass(frozen=True)
@@ -83,18 +90,33 @@ class WinogradPlan(CpuPlan):
     def results(self) -> Buffer:
         return Buffer("results", F32, self.filters[0].size * self.width)
 
+    @cached_property
+    def energies(self) -> Buffer:
+        """A vector for each pixel of one patch. Its lanes add up to the pixel's energy."""
+        return Buffer("energies", F32, (self.filters[0].size + TAPS - 1) ** 2 * self.lanes)
+
+    @cached_property
+    def is_even(self) -> Buffer:
+        """For each patch, whether the method suits it."""
+        return Buffer("is_even", BOOL, self.patches)
+
     def scratch(self) -> tuple[Buffer, ...]:
-        return self.inputs, self.weights, self.sums, self.halfway, self.results
+        transformed = self.inputs, self.weights, self.sums, self.halfway
+        return *transformed, self.results, self.energies, self.is_even
 
     def emit(self, builder: KernelBuilder) -> None:
         _Emitter(self, builder).task()
+
+
+def _total(terms: Iterable[Scalar]) -> Scalar:
+    return reduce(Scalar.__add__, terms)
 
 
 class _Emitter:
     def __init__(self, plan: WinogradPlan, builder: KernelBuilder) -> None:
         self.plan, self.builder, self.lanes = plan, builder, Lanes(builder, plan.lanes)
         self.window, self.found, self.size = plan.window, plan.window.found, plan.filters[0].size
-        (self.column,) = self.found.columns
+        (self.column,), self.side = self.found.columns, self.size + TAPS - 1
         counts = (ceildiv(step.extent, self.size) for step in self.window.steps)
         self.grid = [volume(self.window.others), *counts]
         self.patch_count = self.grid[0] * self.grid[1] * self.grid[2]
@@ -112,6 +134,7 @@ class _Emitter:
         for patch in builder.loop("patch", plan.patches, stop=self.own):
             for block in builder.loop("block", plan.blocks):
                 self._transform_inputs(patch, block)
+            builder.add(Write(plan.is_even.at(patch), self._is_even(patch)))
         for panel in builder.block_of("panel", self.panel_count, self.across, plan.panels):
             for block in builder.loop("block", plan.blocks):
                 for row in builder.loop("row", plan.filters[0].products):
@@ -119,7 +142,7 @@ class _Emitter:
                     for column in builder.loop("column", plan.filters[1].products):
                         self._multiply(block, row * plan.filters[1].products + column, column)
             for patch in builder.loop("patch", plan.patches, stop=self.own):
-                self._transform_sums(patch, panel)
+                self._finish(patch, panel)
 
     def _vector(self, buffer: Buffer, slot: Index, slots: int, offset: Index) -> Read:
         """In one of the equal parts of a buffer."""
@@ -127,8 +150,13 @@ class _Emitter:
         return Read(buffer, slot * (buffer.size // slots) + offset, self.plan.lanes, None)
 
     def _halfway(self, row: Index, column: Index, offset: Index) -> Read:
-        side = self.size + TAPS - 1
-        return self._vector(self.plan.halfway, row * side + column, side * side, offset)
+        return self._vector(self.plan.halfway, row * self.side + column, self.side**2, offset)
+
+    def _energy(self, row: Index, column: Index) -> Read:
+        return self._vector(self.plan.energies, row * self.side + column, self.side**2, 0)
+
+    def _result(self, pixel: Index, offset: Index) -> Read:
+        return self._vector(self.plan.results, pixel, self.size, offset)
 
     def _input(self, block: Index, point: Index, patch: Index, offset: Index) -> Read:
         plan = self.plan
@@ -163,20 +191,32 @@ class _Emitter:
         other, down, across = delinearize(self.down * self.plan.patches + patch, self.grid)
         return self.batch | spread(other, self.window.others), down * self.size, across * self.size
 
+    def _zeros(self, stem: str, count: int) -> list[Register]:
+        return [self.builder.let(stem, const(0, F32), self.plan.lanes) for _ in range(count)]
+
+    def _pixel(self, at: dict[Axis, Index], first: Index, row: Index, column: Index) -> Scalar:
+        """A vector of channels, from the `first` on."""
+        window, channel = self.window, first + self.lanes.lane
+        pixel = window.pixel(at | {window.channel: channel}, row, column)
+        return self.lanes.value(within(((channel, window.channel.extent),), pixel, 0))
+
     def _transform_inputs(self, patch: Index, block: Index) -> None:
-        plan, builder, window, side = self.plan, self.builder, self.window, self.size + TAPS - 1
+        plan, builder, side = self.plan, self.builder, self.side
         (down, across), (at, top, left) = plan.filters, self._corner(patch)
         for column in builder.loop("column", side):
+            energies = self._zeros("energy", side)
+            for _ in builder.when(less(0, block)):
+                for n, energy in enumerate(energies):
+                    builder.assign(energy, self._energy(n, column))
             for offset in self._offsets(plan.block):
-                channel = block * plan.block + offset + self.lanes.lane
-                pixels = [
-                    window.pixel(at | {window.channel: channel}, top + n, left + column)
-                    for n in range(side)
-                ]
-                bounds = ((channel, window.channel.extent),)
-                values = self._loaded([self.lanes.value(within(bounds, x, 0)) for x in pixels])
+                first = block * plan.block + offset
+                pixels = [self._pixel(at, first, top + n, left + column) for n in range(side)]
+                values = self._loaded(pixels)
+                for energy, value in zip(energies, values, strict=True):
+                    builder.assign(energy, apply("fma", value, value, energy))
                 places = [self._halfway(row, column, offset) for row in range(down.products)]
                 self._store(places, down.of_inputs(values))
+            self._store([self._energy(row, column) for row in range(side)], energies)
         for row in builder.loop("row", down.products):
             for offset in self._offsets(plan.block):
                 values = self._loaded([self._halfway(row, n, offset) for n in range(side)])
@@ -185,6 +225,31 @@ class _Emitter:
                     self._input(block, first + n, patch, offset) for n in range(across.products)
                 ]
                 self._store(places, across.of_inputs(values))
+
+    def _is_even(self, patch: Index) -> Scalar:
+        """Each lane finds its own weakest window, so their sum errs on the safe side.
+
+        A value so large that a transform might overflow has an infinite square, and fails too.
+        """
+        builder, lanes = self.builder, self.plan.lanes
+        (_, top, left), (rows, columns) = self._corner(patch), self.window.steps
+        (whole,), weakest = self._zeros("whole", 1), builder.let("weakest", const(inf, F32), lanes)
+        for row in builder.loop("row", self.side):
+            builder.assign(whole, whole + _total(self._energy(row, n) for n in range(self.side)))
+        for row in builder.loop("row", self.size, stop=rows.extent - top):
+            strips = self._loaded(
+                [
+                    _total(self._energy(row + n, column) for n in range(TAPS))
+                    for column in range(self.side)
+                ]
+            )
+            for column in range(self.size):
+                energy = _total(strips[column : column + TAPS])
+                is_weaker = less(left + column, columns.extent) & (energy < weakest)
+                builder.assign(weakest, select(is_weaker, energy, weakest))
+        margins = builder.let("margins", weakest - whole * (1 / _MOST_ENERGY))
+        (margin,) = across_lanes(builder, self.found.total, [margins])
+        return margin > 0
 
     def _transform_weights(self, panel: Index, block: Index, row: Index) -> None:
         """The first and last rows each take one tap. Those between evaluate them at a point."""
@@ -265,7 +330,20 @@ class _Emitter:
         )
         self._store(places, totals)
 
-    def _transform_sums(self, patch: Index, panel: Index) -> None:
+    def _finish(self, patch: Index, panel: Index) -> None:
+        builder, (rows, columns) = self.builder, self.window.steps
+        at, top, left = self._corner(patch)
+        self._transform_sums_down(patch)
+        for row in builder.loop("row", self.size, stop=rows.extent - top):
+            builder.branch(
+                self.plan.is_even.at(patch),
+                partial(self._transform_sums_across, row),
+                partial(self._convolve, at, top + row, left, panel),
+            )
+            for column in builder.loop("column", self.size, stop=columns.extent - left):
+                self._epilogue(at | {rows: top + row, columns: left + column}, column, panel)
+
+    def _transform_sums_down(self, patch: Index) -> None:
         plan, builder, (down, across) = self.plan, self.builder, self.plan.filters
         for column in builder.loop("column", across.products):
             for offset in self._offsets(plan.width):
@@ -275,25 +353,48 @@ class _Emitter:
                 )
                 places = [self._halfway(row, column, offset) for row in range(self.size)]
                 self._store(places, down.of_products(self._loaded(list(sums))))
-        at, top, left = self._corner(patch)
-        rows, columns = self.window.steps
-        for row in builder.loop("row", self.size, stop=rows.extent - top):
-            for offset in self._offsets(plan.width):
-                values = self._loaded(
-                    [self._halfway(row, n, offset) for n in range(across.products)]
-                )
-                places = [
-                    self._vector(plan.results, n, self.size, offset) for n in range(self.size)
-                ]
-                self._store(places, across.of_products(values))
-            for column in builder.loop("column", self.size, stop=columns.extent - left):
-                self._epilogue(at | {rows: top + row, columns: left + column}, column, panel)
+
+    def _transform_sums_across(self, row: Index) -> None:
+        across = self.plan.filters[1]
+        for offset in self._offsets(self.plan.width):
+            values = self._loaded([self._halfway(row, n, offset) for n in range(across.products)])
+            places = [self._result(n, offset) for n in range(self.size)]
+            self._store(places, across.of_products(values))
+
+    def _convolve(self, at: dict[Axis, Index], row: Index, left: Index, panel: Index) -> None:
+        """One row of a patch's results, by the direct method. Its pixels wait in `halfway`."""
+        plan, builder, window = self.plan, self.builder, self.window
+        offsets = range(0, plan.width, plan.lanes)
+        sums = [self._zeros("sum", len(offsets)) for _ in range(self.size)]
+
+        def pixel(j: Index, n: int, channel: Index) -> Read:
+            return plan.halfway.at(self._halfway(0, n + j, channel).address)
+
+        def weight(block: Index, taps: tuple[Index, Index], n: int, channel: Index) -> Scalar:
+            place = self.batch | dict(zip(window.taps, taps, strict=True))
+            place[window.channel] = block * plan.block + channel
+            place[self.column] = panel * plan.width + offsets[n] + self.lanes.lane
+            return self.lanes.value(substitute(self.found.rhs, place))
+
+        for i in builder.loop("i", TAPS):
+            for block in builder.loop("block", plan.blocks):
+                for column in builder.loop("column", self.side):
+                    for offset in self._offsets(plan.block):
+                        value = self._pixel(at, block * plan.block + offset, row + i, left + column)
+                        builder.add(Write(self._halfway(0, column, offset), value))
+                for j in builder.loop("j", TAPS):
+                    operands = partial(pixel, j), partial(weight, block, (i, j))
+                    add_products(
+                        builder, sums, *operands, self._channels(block), plan.block, unroll=1
+                    )
+        for n, totals in enumerate(sums):
+            self._store([self._result(n, offset) for offset in offsets], totals)
 
     def _epilogue(self, at: dict[Axis, Index], pixel: Index, panel: Index) -> None:
         plan = self.plan
         for offset in self._offsets(plan.width):
             position = panel * plan.width + offset + self.lanes.lane
-            total = self.builder.let("sum", self._vector(plan.results, pixel, self.size, offset))
+            total = self.builder.let("sum", self._result(pixel, offset))
             place = at | {self.column: position}
             body = substitute(rewrite(plan.nest.body, {self.found.total: total}.get), place)
             self.lanes.write(

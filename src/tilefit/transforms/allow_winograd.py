@@ -1,0 +1,144 @@
+"""Marks the convolutions that may use Winograd's method.
+
+Its error is small against a window's terms, if they are all of much the same size. But it leaves
+nothing exact: no whole number stays whole, and no two equal sums stay equal. This pass looks at the
+weights and the readers. The kernel looks at the image.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from enum import IntEnum
+
+import numpy as np
+
+from tilefit.ir.address import axes_over, outermost_first, points
+from tilefit.ir.dtypes import F32, Array
+from tilefit.ir.graph import Compute, Graph, Load, Tensor, plain_compute
+from tilefit.ir.patterns.accesses import main_address
+from tilefit.ir.patterns.contraction import Contraction, contraction
+from tilefit.ir.patterns.sliding import has_window
+from tilefit.ir.reduction import ARGMAX, ARGMIN, Reduce
+from tilefit.ir.rounding import ceil_div
+from tilefit.ir.scalar import Apply, Const, Scalar
+from tilefit.ir.term import Term, find, substitute, walk
+from tilefit.transforms.fold import evaluate
+
+_LARGEST_WEIGHT = 2.0**32  # so that no product of transforms overflows
+_GRID_BITS = 12  # weights with no more, counted from the top of the largest, give exact sums
+_SMALL = 2.0**-8  # of a filter's largest weight
+_MOST_SMALL, _MOST_ZERO = 1 / 2, 1 / 16  # of its weights
+_GLANCE = 32
+_CHUNK = 1 << 16  # weights, which stay in the cache
+
+
+class _Need(IntEnum):
+    """What the readers of a value rely on."""
+
+    NOTHING = 0
+    SIGN = 1  # it must not stray across zero, as under a root
+    EXACTNESS = 2
+
+
+def allow_winograd(graph: Graph) -> Graph:
+    computes = (node for node in graph.nodes if isinstance(node, Compute))
+    products = {node: found for node in computes if (found := contraction(node))}
+    if not any(map(has_window, products.values())):
+        return graph
+    needs: dict[Term | Tensor, _Need] = defaultdict(lambda: _Need.NOTHING)
+    allowed = set()
+    for node in reversed(graph.nodes):
+        need = needs[node.result] if node.result.dtype.is_float else _Need.EXACTNESS
+        if not isinstance(node, Compute):
+            needs.update({operand: max(needs[operand], need) for operand in node.operands})
+            continue
+        if node.base:
+            needs[node.base] = max(needs[node.base], need)
+        found = products.get(node)
+        inner = _needs_within(node, need, found)
+        for access in node.loads:
+            needs[access.tensor] = max(needs[access.tensor], inner[access])
+        if found and has_window(found) and not inner[found.total] and _has_plain_weights(found):
+            allowed.add(node)
+    return graph.map(lambda node: replace(node, allows_winograd=True) if node in allowed else node)
+
+
+def _needs_within(node: Compute, need: _Need, found: Contraction | None) -> dict[Term, _Need]:
+    """Needs end at the next contraction, which rounds as much on its own."""
+    needs: dict[Term, _Need] = defaultdict(lambda: _Need.NOTHING, {node.body: need})
+    for term in reversed(list(walk(node.body))):
+        if found is None or term is not found.total:
+            for child, wanted in _passed_on(term, needs[term]):
+                if isinstance(child, Term):
+                    needs[child] = max(needs[child], wanted)
+    return needs
+
+
+def _passed_on(term: Term, need: _Need) -> Iterable[tuple[Term | int, _Need]]:
+    """What a term needs of its children."""
+    match term:
+        case Apply("select", (test, *choices)):
+            wanted = need if _is_activation(test, choices) else _Need.EXACTNESS
+            return [(test, wanted), *((choice, need) for choice in choices)]
+        case Apply("div", (dividend, divisor)):
+            return [(dividend, need), (divisor, max(need, _Need.SIGN))]
+        case Apply("sqrt" | "log" | "pow"):
+            need = max(need, _Need.SIGN)
+        case Apply("add" | "sub" | "max", (Const(c), _) | (_, Const(c))) if (
+            c > 0 and need is _Need.SIGN
+        ):
+            need = _Need.NOTHING
+        case Apply("exp") if need is _Need.SIGN:
+            need = _Need.NOTHING
+        case Apply("floor" | "ceil" | "trunc" | "round" | "bitcast"):
+            need = _Need.EXACTNESS
+        case Apply("cast", (source,)) if not (source.dtype.is_float and term.dtype.is_float):
+            need = _Need.EXACTNESS
+        case Reduce(reducer) if reducer in (ARGMAX, ARGMIN):
+            need = _Need.EXACTNESS
+    return [(child, need) for child in term.children]
+
+
+def _is_activation(test: Scalar, choices: Sequence[Scalar]) -> bool:
+    """Whether it picks among functions of the tested value and its limits, as PRelu and Clip do."""
+    limits = {choice for choice in choices if isinstance(choice, Const)}
+    return limits <= set(find(Const, test)) and set(find(Load, test)) <= set(find(Load, *choices))
+
+
+def _has_plain_weights(found: Contraction) -> bool:
+    outer, depth = (*found.batch, *found.columns), found.total.axes
+    axes = *outer, *outermost_first(depth, main_address(found.rhs))
+    shape = tuple(axis.extent for axis in axes)
+    body = substitute(found.rhs, dict(zip(axes, axes_over("i", shape), strict=True)))
+    node = plain_compute(Tensor(F32, shape), body, ())
+    weights = evaluate(node)
+    if weights is None or weights.data is None or weights.size == 0:
+        return False
+    filters = weights.data.reshape(-1, points(depth))
+    step = ceil_div(_CHUNK, filters.shape[1])
+    return all(_are_plain(filters[n : n + step]) for n in range(0, len(filters), step))
+
+
+def _exceeds(marks: Array, share: float) -> bool:
+    """Whether some row has more than this share of marks. A count of all is much the faster."""
+    most = share * marks.shape[1]
+    return bool(np.count_nonzero(marks) > most and marks.sum(1).max() > most)
+
+
+def _are_plain(filters: Array) -> bool:
+    """Whether each is all zeros, or else has weights of like sizes that are not round numbers."""
+    sizes = np.abs(filters)
+    largest = sizes.max(1, keepdims=True)
+    if not largest.max() < _LARGEST_WEIGHT:
+        return False
+    is_small = sizes < largest * _SMALL
+    if _exceeds(is_small, _MOST_SMALL) or _exceeds(is_small & (sizes == 0), _MOST_ZERO):
+        return False
+    shifts = np.maximum(_GRID_BITS - np.frexp(largest)[1], 0)
+    is_round = largest[:, 0] > 0
+    for part in (sizes[:, :_GLANCE], sizes):  # the first few mostly tell
+        scaled = np.ldexp(part[is_round], shifts[is_round])
+        is_round[is_round] = (scaled == np.floor(scaled)).all(1)
+    return not is_round.any()
