@@ -1,9 +1,11 @@
 """The CUDA and ROCm devices, through the vendors' bindings, on fake drivers."""
 
 import ctypes
+import os
 import re
 import subprocess
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -94,6 +96,65 @@ def test_launches_run_in_order_and_then_as_one_timed_graph(fake_gpu):
     recording.release()
     kernels.release()
     assert fake_gpu.alive(objects.Module | objects.Graph | objects.Executable) == before
+
+
+@pytest.mark.parametrize(
+    ("version", "graphs"),
+    # ROCm 6.0.0, 7.1.1, 7.2.0, 7.2.1 to 7.2.4, and 7.13.
+    [(60032830, 2), (70152802, 2), (70226015, 0), (70253211, 0), (71300000, 2)],
+)
+def test_rocm_launches_plainly_where_graphs_are_corrupted(fake_rocm, version, graphs):
+    fake_rocm.version = version
+    device, x = devices.open_device("rocm"), np.arange(70)
+    recording, _, first, last = two_steps(device, x)
+    for turn in range(3):
+        device.upload(first, (x + turn).astype(np.int32).view(np.uint8))
+        recording.replay()
+        np.testing.assert_array_equal(get(device, last), (3 * (x + turn) + 1) * 5 + 2)
+    assert count_calls(fake_rocm, "GraphLaunch") == graphs
+
+
+def in_a_new_process(code, **variables):
+    """A binding looks up its library, and its functions, once in a process."""
+    command, folder = [sys.executable, "-c", textwrap.dedent(code)], Path(__file__).parent
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=folder, env=os.environ | variables
+    )
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("major", "in_rocm_path"), [(6, False), (7, False), (7, True)])
+def test_hip_is_found_by_its_versioned_name(fake_rocm, tmp_path, major, in_rocm_path):
+    name = f"libamdhip64.so.{major}"
+    file = "hidden.so" if in_rocm_path else name
+    if in_rocm_path:  # under a soname that a search by the loader does not find
+        (tmp_path / "lib").mkdir()
+        (tmp_path / "lib" / name).symlink_to(tmp_path / file)
+    code = f"""
+        from pathlib import Path
+        from fake_drivers.hip import FakeHip
+        from tilefit.runtime.devices import open_device
+        FakeHip.file = {file!r}
+        fake = FakeHip("cc", Path({str(tmp_path)!r}))
+        print(open_device("rocm").name)
+    """
+    assert in_a_new_process(code, ROCM_PATH=str(tmp_path)) == "Fake gfx942\n"
+
+
+def test_the_oldest_cuda_driver_has_every_call(fake_cuda):
+    """The fake of 12.0 withholds whatever the binding asks for in a later version."""
+    code = """
+        from fake_drivers.fixtures import install
+        from test_drivers import devices, get, np, two_steps
+        fake = install("cuda")
+        fake.version = 12000
+        for chip in ("sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90"):
+            device = devices.open_device(fake.device(chip))
+            recording, _, _, last = two_steps(device, np.arange(2))
+            print(recording.replay(), recording.replay(), get(device, last))
+        print(fake.asked_for - fake.given)
+    """
+    assert in_a_new_process(code).splitlines() == ["0.0005 0.0005 [ 7 22]"] * 6 + ["set()"]
 
 
 @pytest.mark.parametrize(
@@ -241,16 +302,13 @@ def test_a_cuda_driver_too_old_for_the_ptx(fake_cuda):
 
 
 def test_a_cuda_driver_too_old_for_the_binding(fake_cuda):
-    """The binding looks its functions up once in a process."""
     code = (
         "from fake_drivers.fixtures import install; install('cuda').version = 11000\n"
         "from tilefit.runtime.devices import open_device\n"
         "open_device('cuda')._driver.call('GraphInstantiate', 0, 0)"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parent
-    )
-    assert re.search(r"Error: the cuda driver is too old .*'cuda-bindings<13'\n\Z", done.stderr)
+    message = in_a_new_process(code)
+    assert re.search(r"Error: the cuda driver is too old .*'cuda-bindings<13'\n\Z", message)
 
 
 def test_the_cuda_drivers_complaint_is_shown(fake_cuda):

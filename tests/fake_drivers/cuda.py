@@ -56,6 +56,7 @@ class FakeCuda(FakeDriver):
     def reset(self):
         super().reset()
         self.version = 13000
+        self.asked_for, self.given = set(), set()  # of the functions that are implemented here
 
     def unplug(self):
         self.failures["cuInit"] = STUB_LIBRARY
@@ -78,8 +79,14 @@ class FakeCuda(FakeDriver):
     def get_proc_address(self, name, out, version: U32, flags, status):
         name = ctypes.string_at(name).decode()
         is_known = version in _PROTOTYPES.get(name, [version]) and version <= self.version
-        function = getattr(self.library, name, None) if is_known else None
+        name += "_v2" * (name == "cuGetProcAddress")
+        if function := getattr(self.library, name, None):
+            self.asked_for.add(name)
+            self.given.update([name] * is_known)
+        function = function if is_known else None
         put(out, ctypes.c_void_p, ctypes.cast(function, ctypes.c_void_p).value)
+        if status:
+            put(status, ctypes.c_int, 0 if function else 1)
 
     @exported
     def init(self, flags: U32):

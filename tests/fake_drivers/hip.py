@@ -78,7 +78,7 @@ class FakeHip(FakeDriver):
 
     def reset(self):
         super().reset()
-        self.kernel_ir = {}
+        self.kernel_ir, self.version = {}, 70152802  # that of ROCm 7.1.1
 
     def unplug(self):
         self.count = 0
@@ -110,6 +110,17 @@ class FakeHip(FakeDriver):
         require(flags == 0, "the flags must be 0")
         if not self.count:
             raise StatusError(o.NO_DEVICE)
+
+    @exported
+    def runtime_get_version(self, out):
+        put(out, ctypes.c_int, self.version)
+
+    @exported
+    def graph_launch(self, executable, stream):
+        """On ROCm 7.2 some replays give wrong values. Here all do, by losing a launch."""
+        if 70200000 <= self.version < 70300000:
+            del self.get(executable, o.Executable).launches[:1]
+        super().graph_launch(executable, stream)
 
     @exported
     def get_last_error(self):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 
 from tilefit.artifact.contents import KernelReport
 from tilefit.errors import Error
+from tilefit.ir.cached import cached_property
 from tilefit.runtime.gpu.device import Device
 from tilefit.runtime.streams.device import open_on
 from tilefit.runtime.streams.driver import Driver, DriverError, Function, Launch
@@ -18,6 +20,8 @@ from tilefit.targets.gpu import TARGETS, GpuTarget
 _STATIC_SHARED_LIMIT = 48 * 1024
 _STUB_LIBRARY, _INVALID_PTX, _UNSUPPORTED_PTX_VERSION = 34, 218, 222
 _LOG_BYTES = 4096
+_OLDEST_DRIVER = 12000
+_ElapsedTime = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
 
 
 def _capability(chip: str) -> int:
@@ -81,6 +85,18 @@ class _Cuda(Driver):
             yield
         finally:
             self.call("CtxPopCurrent")
+
+    @cached_property
+    def _elapsed_time(self) -> Any:
+        """The binding asks for CUDA 12.8's version of this function, which older drivers lack."""
+        address = self.call("GetProcAddress", b"cuEventElapsedTime", _OLDEST_DRIVER, 0)
+        return _ElapsedTime(int(address))
+
+    def elapsed_milliseconds(self, start: Any, end: Any) -> float:
+        elapsed = ctypes.c_float()
+        if status := self._elapsed_time(ctypes.byref(elapsed), int(start), int(end)):
+            raise DriverError("cuEventElapsedTime", status, self.api.CUresult(status).name)
+        return elapsed.value
 
     def runs(self, chip: str, compiled_for: str) -> bool:
         return _capability(compiled_for) <= _capability(chip)

@@ -13,6 +13,7 @@ from typing import Any
 from tilefit.artifact.contents import KernelReport
 from tilefit.errors import Error
 from tilefit.runtime.gpu.device import Device
+from tilefit.runtime.rocm.library import finding_versioned_names
 from tilefit.runtime.streams.device import open_on
 from tilefit.runtime.streams.driver import Driver, DriverError, Function, Launch
 from tilefit.targets.gpu import TARGETS, WITH_RELATIVES, GpuTarget
@@ -35,6 +36,14 @@ class _Hip(Driver):
     package, module = "hip-python 10 or later", "rocm.bindings.hip"
     object_suffix, dlpack_type = ".hsaco", 10
     remedy_for_old_driver = "install ROCm 6 or later"
+
+    def open_library(self) -> None:
+        with finding_versioned_names():
+            super().open_library()
+
+    def replays_graphs(self) -> bool:
+        """ROCm 7.2.0 to 7.2.3 corrupt them (ROCm/clr#279). Later 7.2s report the same version."""
+        return divmod(self.call("RuntimeGetVersion") // 100_000, 100) != (7, 2)
 
     def spelling(self, name: str) -> str:
         return f"hip{_RENAMED.get(name, name)}"

@@ -56,9 +56,12 @@ class Driver(ABC):
             remedy = f"pip install 'tilefit[{self.backend}]'"
             raise Error(f"the {self.backend} device needs {self.package}: {remedy}") from None
         try:
-            getattr(self.api, self.spelling("Init"))(0)
+            self.open_library()
         except (RuntimeError, OSError):  # the binding found no library to load
             raise self.absent() from None
+
+    def open_library(self) -> None:
+        getattr(self.api, self.spelling("Init"))(0)
 
     def absent(self) -> Error:
         return Error(f"no {self.backend} driver was found; install {self.requirement}")
@@ -92,6 +95,13 @@ class Driver(ABC):
         _, function, grid, block, arguments = launch
         shared, pointers = function.dynamic_shared_bytes, arguments.ctypes.data
         self.call("LaunchKernel", function.handle, *grid, *block, shared, stream, pointers, 0)
+
+    def elapsed_milliseconds(self, start: Any, end: Any) -> float:
+        return float(self.call("EventElapsedTime", start, end))
+
+    def replays_graphs(self) -> bool:
+        """Whether a graph can be trusted to do what its launches do."""
+        return True
 
     @abstractmethod
     def spelling(self, name: str) -> str: ...

@@ -60,10 +60,11 @@ class _Launches(Recording):
     def __init__(self, stream: Stream, launches: list[Launch]) -> None:
         self._stream, self._launches = stream, launches
         self._has_run = False
+        self._wants_graph = len(launches) > 1 and stream.driver.replays_graphs()
         self._graph: Any = None
 
     def replay(self) -> float:
-        if self._has_run and self._graph is None and len(self._launches) > 1:
+        if self._has_run and self._graph is None and self._wants_graph:
             self._instantiate()
         seconds = self._stream.run(self._submit)
         self._has_run = True

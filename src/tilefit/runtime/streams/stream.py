@@ -79,7 +79,7 @@ class Stream:
                     submit()
                     call("EventRecord", events[1], self.handle)
                 call("EventSynchronize", events[1])
-                return float(call("EventElapsedTime", *events)) / 1000
+                return self.driver.elapsed_milliseconds(*events) / 1000
             except BaseException:
                 # The caller will free the memory and the code that launched kernels are using.
                 with suppress(DriverError):
