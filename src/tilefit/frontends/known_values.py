@@ -7,51 +7,60 @@ symbolic definition of each op.
 from __future__ import annotations
 
 import itertools
-import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
+from tilefit.frontends import exact
+from tilefit.frontends.exact import Proviso, Ratio, UnknownError
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import BOOL, Array, DType
+from tilefit.ir.dtypes import I64, Array, DType
+from tilefit.ir.evaluation import TYPICAL_EXTENTS, evaluate
 from tilefit.ir.graph import Compute, Load, Node, Tensor
-from tilefit.ir.index import Index
+from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index, Symbol
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within, const
+from tilefit.ir.scalar import (
+    Apply,
+    Checked,
+    Const,
+    Dynamic,
+    IndexValue,
+    Scalar,
+    Within,
+    apply,
+    cast,
+    const,
+    index_value,
+)
 from tilefit.ir.serial import Argument
-from tilefit.ir.term import rewrite, substitute
-from tilefit.ops.builder import builder
+from tilefit.ir.term import find, rewrite, substitute
+from tilefit.ops.builder import builder, require
+from tilefit.ops.control import measure_all
+from tilefit.ops.formulas import clip
 from tilefit.reference import semantics
 from tilefit.reference.allowance import Allowance
 from tilefit.reference.interpreter import run_node
 
 _LARGEST_SYMBOLIC_TENSOR = 256
-
-
-class _UnknownError(Exception):
-    pass
+_LONGEST_FORMULA = 64
+_HUGE_TENSOR = 1 << 31
+_LARGE_EXTENT = 1024  # what a huge tensor is taken to have along its other dynamic axes
+_KEEP_THE_SIGN = ("add", "mul", "div", "min", "floor", "ceil", "trunc", "round", "sqrt")
 
 
 @dataclass(frozen=True, eq=False)
 class _Symbolic(Scalar):
-    """`numerator / denominator`. A truth value is 0 or 1."""
+    """What `formula` computes from extents. That is `ratio`, if any, while the provisos hold."""
 
-    numerator: Index
-    denominator: int
-    type: DType
+    formula: Scalar
+    ratio: Ratio | None
+    provisos: tuple[Proviso, ...]
 
     @property
     def dtype(self) -> DType:
-        return self.type
-
-
-def nearest_fraction(value: float) -> Fraction:
-    """The simple fraction that an f32 such as 0.7 stands for."""
-    simple = Fraction(value).limit_denominator(4096)
-    return simple if np.float32(float(simple)) == np.float32(value) else Fraction(value)
+        return self.formula.dtype
 
 
 class KnownValues:
@@ -61,6 +70,13 @@ class KnownValues:
         self._varying: set[Tensor] = set()
         self._allowance = Allowance()
         self._elements: dict[tuple[Tensor, tuple[int, ...]], Scalar] = {}
+        self._remote: dict[Proviso, bool] = {}
+        self._shapes: set[ix.Shape] = set()
+
+    def shape(self, tensor: Tensor) -> ix.Shape:
+        """For a model to compute with. The tensor may be an input that no node has read yet."""
+        self._shapes.add(tensor.shape)
+        return tensor.shape
 
     def array(self, tensor: Tensor) -> Array | None:
         """The tensor's value, if it depends on neither inputs nor symbols, and is not huge."""
@@ -91,21 +107,51 @@ class KnownValues:
             return [int(value) for value in array.flat]
         try:
             return [_simplest(self._element(tensor, at)) for at in _points(tensor.shape)]
-        except _UnknownError:
+        except UnknownError:
             return None
 
     def index(self, value: Scalar) -> Index | None:
         """An integer or a truth value, if it depends on shapes and axes alone."""
         try:
             return _simplest(self._value(value))
-        except _UnknownError:
+        except UnknownError:
             return None
 
     def is_zero(self, value: Scalar) -> bool:
         try:
-            return _ratio(self._value(value))[0] == 0
-        except _UnknownError:
+            known = self._value(value)
+            return _ratio(known).numerator == 0 and not _provisos(known)
+        except UnknownError:
             return False
+
+    def formula(self, value: Scalar) -> Scalar | None:
+        """The value as ops on extents alone. Equal computations give one formula."""
+        try:
+            formula = _formula(self._value(value))
+        except UnknownError:
+            return None
+        return formula if len(find(Apply, formula)) <= _LONGEST_FORMULA else None
+
+    def sizes(self, values: Sequence[Scalar]) -> list[Index]:
+        """Values as extents. The model computes those that are no index; none may be negative."""
+        known = list(map(self.index, values))
+        unknown = [cast(v, I64) for v, n in zip(values, known, strict=True) if n is None]
+        formulas = zip(unknown, map(self.formula, unknown), strict=True)
+        measured = iter(measure_all([v if formula is None else formula for v, formula in formulas]))
+        return [next(measured) if n is None else n for n in known]
+
+    def offsets(self, values: Sequence[Scalar]) -> list[Index]:
+        """As `sizes`, for values that may be negative. They saturate at the largest extent."""
+
+        def parts(value: Scalar) -> list[Scalar]:
+            formula = self.formula(value)
+            if self.index(value) is not None or (formula is not None and _is_natural(formula)):
+                return [value, const(0, I64)]
+            value = clip(cast(value, I64), -MAX_DYNAMIC_EXTENT, MAX_DYNAMIC_EXTENT)
+            return [apply("max", side, 0) for side in (value, -value)]
+
+        sizes = iter(self.sizes([part for value in values for part in parts(value)]))
+        return [next(sizes) - next(sizes) for _ in values]
 
     def _element(self, tensor: Tensor, at: tuple[int, ...]) -> Scalar:
         if (tensor, at) not in self._elements:
@@ -114,19 +160,19 @@ class KnownValues:
 
     def _find_element(self, tensor: Tensor, at: tuple[int, ...]) -> Scalar:
         if not all(ix.in_range(index, n) for index, n in zip(at, tensor.shape, strict=True)):
-            raise _UnknownError
+            raise UnknownError
         array = self.array(tensor)
         if array is not None:
             return const(array[at].item(), tensor.dtype)
         node = self._producers.get(tensor)
         if not isinstance(node, Compute):
-            raise _UnknownError
+            raise UnknownError
         for point in _points(tuple(axis.extent for axis in node.axes)):
             values = dict(zip(node.axes, point, strict=True))
             if at == tuple(substitute(index, values) for index in node.indices):
-                return self._value(substitute(node.body, values))
+                return self._value(cast(substitute(node.body, values), tensor.dtype))
         if node.base is None:
-            raise _UnknownError
+            raise UnknownError
         return self._element(node.base, at)
 
     def _value(self, scalar: Scalar) -> Scalar:
@@ -135,7 +181,7 @@ class KnownValues:
     def _step(self, term: Any) -> Scalar | Index | None:
         match term:
             case IndexValue(index):
-                return _make(rewrite(index, self._step), 1, term.dtype)
+                return _whole(rewrite(index, self._step), term.dtype)
             case Dynamic(value):
                 return _integer(self._value(value))
             case Checked(value, extent) if ix.in_range(_integer(self._value(value)), extent):
@@ -143,7 +189,7 @@ class KnownValues:
             case Load(tensor, indices):
                 return self._element(tensor, _numbers([rewrite(i, self._step) for i in indices]))
             case Apply(op, operands, dtype):
-                return _apply(op, [self._value(operand) for operand in operands], dtype)
+                return self._apply(op, [self._value(operand) for operand in operands], dtype)
             case Reduce(reducer, axes, values, pick):
                 state = term.identities
                 for point in _points(tuple(axis.extent for axis in axes)):
@@ -152,103 +198,123 @@ class KnownValues:
                     state = tuple(map(self._value, both))
                 return state[pick]
             case Checked() | Within() | Argument():
-                raise _UnknownError
+                raise UnknownError
         return None
+
+    def _apply(self, op: str, operands: list[Scalar], dtype: DType) -> Scalar:
+        constants = [np.array(x.value, x.dtype.numpy) for x in operands if isinstance(x, Const)]
+        if len(constants) == len(operands):
+            return const(semantics.apply(op, constants, dtype).item(), dtype)
+        if op == "select" and isinstance(operands[0], Const):
+            return operands[1 if operands[0].value else 2]
+        if op in ("add", "mul") and isinstance(operands[0], Const):
+            operands = operands[::-1]
+        formula = Apply(op, tuple(map(_formula, operands)), dtype)
+        try:
+            ratio, proviso = exact.apply(op, list(map(_ratio, operands)), dtype)
+        except UnknownError:
+            return _Symbolic(formula, None, ())
+        provisos = [earlier for operand in operands for earlier in _provisos(operand)]
+        if proviso and not self._is_remote(proviso):
+            return _Symbolic(formula, None, ())
+        if proviso and (dtype.is_float or dtype.size < 8):  # no tensor is as large as 64 bits count
+            provisos.append(proviso)
+        if provisos or dtype.is_float:
+            return _Symbolic(formula, ratio, tuple(dict.fromkeys(provisos)))
+        return _whole(ratio.numerator, dtype)
+
+    def _is_remote(self, proviso: Proviso) -> bool:
+        """Whether the extents that break it also make one of the model's tensors huge."""
+        if proviso not in self._remote:
+            self._remote[proviso] = self._find_remote(proviso)
+        return self._remote[proviso]
+
+    def _find_remote(self, proviso: Proviso) -> bool:
+        least, most = ix.bounds(proviso.value)
+        symbols = find(Symbol, least, most)
+
+        def breaks(extents: dict[Symbol, int]) -> bool:
+            return evaluate(least, extents) < proviso.low or evaluate(most, extents) > proviso.high
+
+        def is_huge(shape: ix.Shape, extents: dict[Symbol, int]) -> bool:
+            others = dict.fromkeys(find(Symbol, *shape), _LARGE_EXTENT)
+            batch = dict.fromkeys(find(Symbol, *shape[:1]), 1)
+            return evaluate(ix.product(shape), others | batch | extents) >= _HUGE_TENSOR
+
+        typical = {symbol: TYPICAL_EXTENTS[symbol] for symbol in symbols}
+        if breaks(typical) or (proviso.low == 0 and not ix.at_most(0, least)):
+            return False
+        for symbol in symbols:
+            growing = (typical | {symbol: (1 << bits) + 1} for bits in range(32))
+            if extents := next(filter(breaks, growing), None):
+                shapes = self._shapes | {tensor.shape for tensor in self._producers}
+                if not any(is_huge(shape, extents) for shape in shapes):
+                    return False
+        return True
 
 
 def _numbers(indices: list[Index] | ix.Shape) -> tuple[int, ...]:
     numbers = tuple(index for index in indices if isinstance(index, int))
     if len(numbers) < len(indices):
-        raise _UnknownError
+        raise UnknownError
     return numbers
 
 
 def _points(shape: ix.Shape) -> list[tuple[int, ...]]:
     if not ix.at_most(ix.product(shape), _LARGEST_SYMBOLIC_TENSOR):
-        raise _UnknownError
+        raise UnknownError
     return list(itertools.product(*map(range, _numbers(shape))))
 
 
-def _make(numerator: Index, denominator: int, dtype: DType) -> Scalar:
-    if isinstance(numerator, int):
-        return const(numerator / denominator if dtype.is_float else numerator, dtype)
-    return _Symbolic(numerator, denominator, dtype)
+def _whole(index: Index, dtype: DType) -> Scalar:
+    if isinstance(index, int):
+        return const(index, dtype)
+    return _Symbolic(cast(index_value(index), dtype), Ratio(index), ())
 
 
-def _ratio(value: Scalar) -> tuple[Index, int]:
-    if isinstance(value, _Symbolic):
-        return value.numerator, value.denominator
-    if not isinstance(value, Const):
-        raise _UnknownError
-    if not value.dtype.is_float:
-        return int(value.value), 1
-    if not np.isfinite(value.value):
-        raise _UnknownError
-    return nearest_fraction(value.value).as_integer_ratio()
+def _formula(value: Scalar) -> Scalar:
+    return value.formula if isinstance(value, _Symbolic) else value
+
+
+def _provisos(value: Scalar) -> tuple[Proviso, ...]:
+    return value.provisos if isinstance(value, _Symbolic) else ()
+
+
+def _ratio(value: Scalar) -> Ratio:
+    if isinstance(value, _Symbolic) and value.ratio:
+        return value.ratio
+    if isinstance(value, Const) and (not value.dtype.is_float or np.isfinite(value.value)):
+        return Ratio(*value.value.as_integer_ratio())
+    raise UnknownError
 
 
 def _integer(value: Scalar) -> Index:
-    return _truncate(*_ratio(value))
+    if _provisos(value):
+        raise UnknownError
+    return _ratio(value).numerator
 
 
 def _simplest(value: Scalar) -> Index:
-    return builder().facts.simplified(_integer(value))
+    """The value as an index, whose provisos each call then checks."""
+    ratio = _ratio(value)
+    for proviso in _provisos(value):
+        least, most = ix.bounds(proviso.value)
+        message = f"an extent is too large for the model's {proviso.dtype}; fix it with --shape"
+        require(ix.maximum(0, most - proviso.high, proviso.low - least), message)
+    return builder().facts.simplified(exact.truncate(ratio.numerator, ratio.denominator))
 
 
-def _truncate(dividend: Index, divisor: Index) -> Index:
-    if not ix.at_most(0, divisor):
-        raise _UnknownError
-    if ix.exact_quotient(dividend, divisor) is not None:
-        return ix.floordiv(dividend, divisor)
-    positive, negative = ix.maximum(dividend, 0), ix.maximum(-dividend, 0)
-    return ix.floordiv(positive, divisor) - ix.floordiv(negative, divisor)
-
-
-_ON_COMMON_DENOMINATOR: dict[str, Callable[..., Index]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "min": ix.minimum,
-    "max": ix.maximum,
-    "neg": operator.neg,
-    "abs": lambda x: ix.maximum(x, -x),
-    "rem": lambda x, y: x - _truncate(x, y) * y,
-    "select": lambda condition, x, y: y + (x - y) * ix.minimum(condition, 1),
-    **ix.COMPARISONS,
-}
-_ON_TRUTH_VALUES: dict[str, Callable[..., Index]] = {
-    "and": ix.minimum,
-    "or": ix.maximum,
-    "xor": lambda x, y: x + y - 2 * x * y,
-    "not": lambda x: 1 - x,
-}
-
-
-def _apply(op: str, operands: list[Scalar], dtype: DType) -> Scalar:
-    constants = [np.array(x.value, x.dtype.numpy) for x in operands if isinstance(x, Const)]
-    if len(constants) == len(operands):
-        return const(semantics.apply(op, constants, dtype).item(), dtype)
-    ratios = [_ratio(operand) for operand in operands]
-    (x, x_unit), (y, y_unit) = ratios[0], ratios[-1]
-    if op in _ON_COMMON_DENOMINATOR:
-        unit = int(np.lcm.reduce([unit for _, unit in ratios]))
-        result = _ON_COMMON_DENOMINATOR[op](*(n * (unit // d) for n, d in ratios))
-        return _make(result, 1 if dtype is BOOL else unit, dtype)
-    if op in _ON_TRUTH_VALUES and dtype is BOOL:
-        return _make(_ON_TRUTH_VALUES[op](*(n for n, _ in ratios)), 1, dtype)
-    if op == "mul":
-        return _make(x * y, x_unit * y_unit, dtype)
-    if op == "div" and not dtype.is_float:
-        return _make(_truncate(x, y), 1, dtype)
-    if op == "div" and isinstance(y, int) and y > 0:
-        return _make(x * y_unit, x_unit * y, dtype)
-    if op == "cast" and operands[0].dtype is BOOL:
-        return _make(x, 1, dtype)
-    if op == "cast" and dtype.kind == "unsigned" and not ix.at_most(0, x):
-        raise _UnknownError
-    if op == "cast" and dtype.is_float:
-        return _make(x, x_unit, dtype)
-    if op == "trunc" or (op == "cast" and dtype.size >= 4):
-        return _make(_truncate(x, x_unit), 1, dtype)
-    if op in ("floor", "ceil"):
-        return _make((ix.floordiv if op == "floor" else ix.ceildiv)(x, x_unit), 1, dtype)
-    raise _UnknownError
+def _is_natural(formula: Scalar) -> bool:
+    """Whether it is sure not to be negative."""
+    match formula:
+        case Const(value):
+            return value >= 0
+        case IndexValue(index):
+            return ix.at_most(0, index)
+        case Apply("max", operands):
+            return any(map(_is_natural, operands))
+        case Apply("cast", (operand,), dtype) if dtype is I64 or dtype.is_float:
+            return _is_natural(operand)
+        case Apply(op, operands, dtype) if op in _KEEP_THE_SIGN and dtype.is_float:
+            return all(map(_is_natural, operands))
+    return formula.dtype.lowest == 0

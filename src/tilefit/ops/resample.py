@@ -1,9 +1,12 @@
-"""Resampling along one axis. Coordinates are exact fractions wherever the scale is known."""
+"""Resampling along one axis, at coordinates that are fractions or floats."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
 
 from tilefit.ir.dtypes import F32, I32, I64, DType
 from tilefit.ir.graph import Tensor
@@ -14,6 +17,12 @@ from tilefit.ops.builder import compute, replaced, require
 from tilefit.ops.elementwise import elementwise, number
 from tilefit.ops.reductions import reduce
 from tilefit.ops.taps import Filter, Taps, blend, is_inside, nearest_inside
+
+
+def nearest_fraction(value: float) -> Fraction:
+    """The simple fraction that an f32 such as 0.7 stands for. It serves for weights, not sizes."""
+    simple = Fraction(value).limit_denominator(4096)
+    return simple if np.float32(float(simple)) == np.float32(value) else Fraction(value)
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,6 @@ from tilefit.ir.limits import MOST_RESULTS
 from tilefit.ir.scalar import Bound, Scalar, cast, const
 from tilefit.ir.term import walk
 from tilefit.ops.builder import builder, compute, fail, require_equal
-from tilefit.ops.control import measure
 from tilefit.ops.elementwise import full
 from tilefit.wording import bare, quote
 
@@ -70,7 +69,6 @@ class Module:
     known: KnownValues
     watch: Watch | None = None
     globals: dict[str, Any] = field(default_factory=dict)
-    measured: dict[tuple[Scalar, int], Index] = field(default_factory=dict)
     uninitialized: dict[Tensor, Location] = field(default_factory=dict)
 
 
@@ -208,10 +206,8 @@ class Op:
         assert isinstance(value, Scalar)
         if self.scope.loop is not None or axes_in(value):
             fail("a size inside an op's body cannot depend on data")
-        measured, key = self.scope.module.measured, (value, id(builder().steps))
-        if key not in measured:
-            measured[key] = measure(value)
-        return measured[key]
+        values = self.scope.module.known
+        return (values.sizes if values.formula(value) is None else values.offsets)([value])[0]
 
     def mixed(self, name: str, dynamic: Iterator[Any]) -> list[Scalar]:
         """A list attribute, with its gaps filled from operands."""

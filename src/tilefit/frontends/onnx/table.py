@@ -14,12 +14,11 @@ from tilefit.ir import dtypes as t
 from tilefit.ir.address import delinearize
 from tilefit.ir.dtypes import Array, DType
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index
+from tilefit.ir.index import Index
 from tilefit.ir.limits import MOST_RANK, MOST_RESULTS, MOST_STEP
-from tilefit.ir.scalar import Const, Scalar, apply, cast, const, index_value
+from tilefit.ir.scalar import Const, Scalar, cast, const, index_value
 from tilefit.ops.builder import checked_axis, fail, insist
-from tilefit.ops.control import measure_all, switch
-from tilefit.ops.formulas import clip
+from tilefit.ops.control import switch
 
 OLDEST_OPSET = 7
 # The largest magnitude of the attributes that give a size.
@@ -107,16 +106,11 @@ class Node:
 
     def sizes(self, values: Sequence[Scalar]) -> list[Index]:
         """Values as extents. The host reads those from data, and refuses negative ones."""
-        known = list(map(self.known.index, values))
-        measured = iter(measure_all([v for v, n in zip(values, known, strict=True) if n is None]))
-        return [next(measured) if n is None else n for n in known]
+        return self.known.sizes(values)
 
     def offsets(self, values: Sequence[Scalar]) -> list[Index]:
         """As `sizes`, for values that may be negative. They saturate at the largest extent."""
-        known, most = list(map(self.known.index, values)), MAX_DYNAMIC_EXTENT
-        unknown = [clip(v, -most, most) for v, n in zip(values, known, strict=True) if n is None]
-        parts = iter(measure_all([apply("max", side, 0) for v in unknown for side in (v, -v)]))
-        return [next(parts) - next(parts) if n is None else n for n in known]
+        return self.known.offsets(values)
 
     def extents(self, position: int, name: str) -> list[Index] | None:
         """The `sizes` in an input or attribute."""

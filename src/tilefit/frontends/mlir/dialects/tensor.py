@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tilefit.frontends.mlir.dialects.guards import exact_range, keeps_inside
 from tilefit.frontends.mlir.table import Op, check_type, lowers, scalar_of
 from tilefit.ir import index as ix
-from tilefit.ir.address import axes_in, linearize, only_axes
+from tilefit.ir.address import linearize, only_axes
 from tilefit.ir.dtypes import I64
-from tilefit.ir.graph import Compute, Tensor
+from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import (
     Bound,
     Dynamic,
     Scalar,
-    apply,
     cast,
     const,
     index_value,
@@ -30,22 +27,6 @@ from tilefit.ir.term import find
 from tilefit.ops import movement
 from tilefit.ops.builder import compute, fail, require, require_equal
 from tilefit.ops.movement import checked_index
-from tilefit.reference.interpreter import run_node
-
-_MOST_VERIFIED_POINTS = 1 << 20
-
-
-def _matches_exactly(value: Scalar, index: Index) -> bool:
-    """An index that went through floats was worked out in fractions. See that it rounded alike."""
-    if not any(term.dtype.is_float for term in find(Scalar, value)):
-        return True
-    axes = tuple(sorted(axes_in(value), key=str))
-    equal = apply("eq", value, index_value(index))
-    node = Compute(Tensor(equal.dtype, tuple(axis.extent for axis in axes)), axes, axes, equal, ())
-    is_small = node.is_static and ix.at_most(node.result.size, _MOST_VERIFIED_POINTS)
-    if not is_small or any(operand.data is None for operand in node.operands):
-        return False
-    return bool(np.all(run_node(node, {}, {})))
 
 
 def _is_required(op: Op, index: Index, extent: Index) -> bool:
@@ -67,7 +48,7 @@ def position(op: Op, value: Scalar, extent: Index) -> Index:
         fail("an index that depends on an accumulator is not supported")
     value = cast(value, I64)
     known = op.known_index(value)
-    if known is not None and _matches_exactly(value, known):
+    if known is not None:
         if keeps_inside(op.scope.bounds, known, extent) or _is_required(op, known, extent):
             return known
         value = index_value(known)
@@ -86,7 +67,7 @@ def dim(op: Op) -> Scalar:
     axis = op.known_index(op[1])
     if not isinstance(axis, int) or not 0 <= axis < op[0].rank:
         fail(f"the axis must be a constant from 0 to below {op[0].rank}")
-    return index_value(op[0].shape[axis])
+    return index_value(op.scope.module.known.shape(op[0])[axis])
 
 
 @lowers("tensor.rank")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilefit.frontends.known_values import nearest_fraction
 from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import aten
+from tilefit.frontends.mlir.torch.aten import aten, number
 from tilefit.ir import index as ix
+from tilefit.ir.dtypes import F64, I64
 from tilefit.ir.graph import Tensor
+from tilefit.ir.scalar import cast
 from tilefit.ops.builder import fail
-from tilefit.ops.resample import Grid, sample_floor, sample_linear
+from tilefit.ops.resample import Grid, nearest_fraction, sample_floor, sample_linear
 
 
 @aten("__interpolate.size_list_scale_list")
@@ -31,7 +32,8 @@ def interpolate(
     for axis, scale in enumerate(scales or [None] * len(sizes), 2):
         extent = x.shape[axis]
         grown, given = nearest_fraction(scale).as_integer_ratio() if scale else (0, 1)
-        count = op.extent(sizes[axis - 2]) if sizes else extent * grown // given
+        size = sizes[axis - 2] if sizes else cast(number(extent, F64) * number(scale, F64), I64)
+        count = op.extent(size)
         step, unit = (given, grown) if scale and not recompute else (extent, count)
         if mode == "nearest":
             x = sample_floor(x, axis, Grid(count, step, 0, unit))

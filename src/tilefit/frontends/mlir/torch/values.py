@@ -16,11 +16,11 @@ from tilefit.frontends.mlir.torch.aten import (
     scalar_type_code,
 )
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import F32, F64, DType
+from tilefit.ir.dtypes import F32, F64, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, cast, const, index_value, within
-from tilefit.ops.builder import compute, fail
+from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, within
+from tilefit.ops.builder import compute, fail, insist
 from tilefit.ops.elementwise import broadcast_to, convert
 
 lowers("torch.constant.none")(lambda op: None)
@@ -147,14 +147,29 @@ aten("eye")(lambda op, size, code, *_: eye(op, size, size, code))
 @aten("arange.start_step")
 def arange(op: Op, start: Any, end: Any, step: Any, code: int | None, *_: Any) -> Tensor:
     dtype = result_type(op, scalar_type(code, promoted(start, end, step)))
-    if any(isinstance(value, float) for value in (start, end, step)):
-        count = max(math.ceil((end - start) / step), 0)
-        return compute(
-            [count], lambda at: cast(cast(index_value(at), F64) * step + start, dtype), dtype
-        )
+    if promoted(start, end, step).is_float or not isinstance(step, int):
+        return _arange_by_floats(op, start, end, step, dtype)
+    if step == 0:
+        fail("the range has no end")
     first, span = op.extent(start), (op.extent(end) - op.extent(start)) * (1 if step > 0 else -1)
     steps = ix.maximum(ix.ceildiv(span, abs(step)), 0)
     return compute([steps], lambda at: cast(index_value(first + at * step), dtype), dtype)
+
+
+def _arange_by_floats(op: Op, start: Any, end: Any, step: Any, dtype: DType) -> Tensor:
+    first, last, stride = (number(value, F64) for value in (start, end, step))
+    steps = apply("ceil", (last - first) / stride)
+    if step == 0 or op.known_index(abs(steps) < math.inf) == 0:
+        fail("the range has no end")
+    if not isinstance(step, int | float):
+        insist(apply("ne", stride, 0), "the range has no end")
+    count = op.extent(apply("max", cast(steps, I64), 0))
+    wide = F64 if dtype.is_float else I64
+
+    def element(at: Index) -> Scalar:
+        return cast(number(start, wide) + number(step, wide) * number(at, wide), dtype)
+
+    return compute([count], element, dtype)
 
 
 aten("arange")(lambda op, end, code, *_: arange(op, 0, end, 1, code))

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefit.frontends.onnx.table import Node, element_type, lowers
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import I64
+from tilefit.ir.dtypes import F64, I64
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
 from tilefit.ops.builder import builder, compute, fail, insist
@@ -37,7 +37,7 @@ def constant_of_shape(node: Node) -> Tensor:
 
 @lowers("Shape")
 def shape(node: Node) -> Tensor:
-    extents = node[0].shape[node.get("start", 0) : node.get("end")]
+    extents = node.known.shape(node[0])[node.get("start", 0) : node.get("end")]
     if all(isinstance(extent, int) for extent in extents):
         return constant(np.array(extents, np.int64))
     return vector(list(map(index_value, extents)))
@@ -61,19 +61,23 @@ def eye_like(node: Node) -> Tensor:
     return compute(x.shape, element, dtype)
 
 
+def _float_steps(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> Scalar:
+    """In f64, as in ONNX Runtime. Some GPUs lack it, so a count from 0 by 1 does without."""
+    if node.known.is_zero(start) and node.known.is_zero(delta - 1):
+        return apply("ceil", limit)
+    return apply("ceil", (cast(limit, F64) - cast(start, F64)) / cast(delta, F64))
+
+
 def _count(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> ix.Index:
-    arrays = list(map(node.known.array, node.operands))
-    numbers = [float(array.item()) for array in arrays if array is not None]
-    if start.dtype.is_float and len(numbers) == 3:
-        if numbers[2] == 0 or not math.isfinite(steps := (numbers[1] - numbers[0]) / numbers[2]):
-            fail("the range has no end")
-        return max(math.ceil(steps), 0)
-    if arrays[2] is None:
-        insist(apply("ne", delta, 0), "the range has no end")
-    elif arrays[2].item() == 0:
+    if node.known.is_zero(delta):
         fail("the range has no end")
+    if node.known.array(node[2]) is None:
+        insist(apply("ne", delta, 0), "the range has no end")
     if start.dtype.is_float:
-        count = cast(apply("ceil", (limit - start) / delta), I64)
+        steps = _float_steps(node, start, limit, delta)
+        if node.known.is_zero(abs(steps) < math.inf):
+            fail("the range has no end")
+        count = cast(steps, I64)
     else:
         span, step = cast(limit, I64) - cast(start, I64), cast(delta, I64)
         count = (select(step < 0, -span, span) + abs(step) - 1) / abs(step)

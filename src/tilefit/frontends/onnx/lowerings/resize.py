@@ -8,20 +8,28 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial, reduce
 
-import numpy as np
-
-from tilefit.frontends.known_values import nearest_fraction
 from tilefit.frontends.onnx.attributes import choice
 from tilefit.frontends.onnx.table import Node, lowers
-from tilefit.ir.dtypes import F32, F64, I64
+from tilefit.ir.dtypes import F32, F64, I64, DType
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, at_most, ceildiv, clamp, maximum
-from tilefit.ir.scalar import Scalar, apply, cast, const, select
+from tilefit.ir.index import (
+    COMPARISONS,
+    Index,
+    at_most,
+    ceildiv,
+    clamp,
+    exact_quotient,
+    maximum,
+    minimum,
+)
+from tilefit.ir.limits import MOST_STEP
+from tilefit.ir.scalar import Const, Scalar, apply, cast, const, index_value, select
 from tilefit.ops import resample as ops
 from tilefit.ops.builder import compute, fail, normalize_axes
-from tilefit.ops.control import measure, measure_all
+from tilefit.ops.control import measure
 from tilefit.ops.elementwise import convert, elementwise, number
-from tilefit.ops.resample import Grid, Positions
+from tilefit.ops.formulas import round_half_away
+from tilefit.ops.resample import Grid, Positions, nearest_fraction
 from tilefit.ops.shapes import require_shape
 from tilefit.ops.taps import LINEAR, Filter, cubic
 
@@ -30,9 +38,10 @@ _COORDINATES = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn", _CROP,
 )  # fmt: skip
+_TIE = 1e-6  # how near to a half ONNX Runtime takes for a tie
 _ROUNDS_UP: dict[str, Callable[[Scalar], Scalar]] = {
-    "round_prefer_floor": lambda beyond: beyond > 0.5,
-    "round_prefer_ceil": lambda beyond: beyond >= 0.5,
+    "round_prefer_floor": lambda beyond: beyond - 0.5 > _TIE,
+    "round_prefer_ceil": lambda beyond: 0.5 - beyond <= _TIE,
     "floor": lambda beyond: beyond > 1,
     "ceil": lambda beyond: beyond > 0,
 }
@@ -40,46 +49,68 @@ _ROUNDS_UP: dict[str, Callable[[Scalar], Scalar]] = {
 
 @dataclass(frozen=True)
 class _Target:
-    """What becomes of an axis. `ratio` is the scale as a fraction, unless that comes from data."""
+    """What becomes of an axis. `ratio` is the scale as a fraction, to within an f32's last bit."""
 
     count: Index
     scale: Scalar
     ratio: tuple[Index, Index] | None = None
 
-    @staticmethod
-    def exact(count: Index, grown: Index, given: Index) -> _Target:
-        return _Target(count, number(grown, F32) / number(given, F32), (grown, given))
+    @property
+    def is_plain(self) -> bool:
+        grown, given = self.ratio or (None, None)
+        return isinstance(grown, int) and isinstance(given, int) and _is_plain(grown, given)
 
 
-def _from_scale(extent: Index, scale: float) -> _Target:
-    if not 0 < scale < math.inf:
-        fail(f"a scale must be positive, not {scale}")
-    grown, given = nearest_fraction(scale).as_integer_ratio()
-    if isinstance(extent, int):
-        return _Target.exact(int(np.float32(extent) * np.float32(scale)), grown, given)
-    return _Target.exact(extent * grown // given, grown, given)
+def _is_plain(grown: int, given: int) -> bool:
+    """Whether f32 has no need to round what it computes from this scale, as for 2, 1.5 or 1/16."""
+    return given.bit_count() == 1 and (given <= 8 or grown == 1)
 
 
-def _from_data(extents: Sequence[Index], scales: Sequence[Scalar], shift: float) -> list[_Target]:
-    pairs = zip(extents, scales, strict=True)
-    counts = [select(scale > 0, number(n, F32) * scale + shift, -1) for n, scale in pairs]
-    return list(map(_Target, measure_all(counts), scales))
+def _scaled(extent: Index, scale: Scalar) -> Scalar:
+    return number(extent, F32) * scale
+
+
+def _from_scales(node: Node, extents: Sequence[Index], scales: Sequence[float]) -> list[_Target]:
+    def count(extent: Index, scale: float) -> Scalar:
+        if not 0 < scale < math.inf:
+            fail(f"a scale must be positive, not {scale}")
+        grown, given = scale.as_integer_ratio()
+        if _is_plain(grown, given) and max(grown, given) <= MOST_STEP:
+            return index_value(extent * grown // given)
+        return _scaled(extent, const(scale, F32))
+
+    counts = node.sizes(list(map(count, extents, scales)))
+    ratios = (nearest_fraction(scale).as_integer_ratio() for scale in scales)
+    return list(map(_Target, counts, (const(scale, F32) for scale in scales), ratios))
+
+
+def _from_data(node: Node, extents: Sequence[Index], scales: Sequence[Scalar]) -> list[_Target]:
+    counts = [select(s > 0, _scaled(n, s), -1) for n, s in zip(extents, scales, strict=True)]
+    return list(map(_Target, node.sizes(counts), scales))
+
+
+def _from_size(extent: Index, size: Index) -> _Target:
+    ratio = size, extent
+    if isinstance(size, int) and isinstance(extent, int) and extent:
+        ratio = Fraction(size, extent).as_integer_ratio()
+    elif isinstance(times := exact_quotient(size, extent), int):
+        ratio = times, 1
+    elif isinstance(times := exact_quotient(extent, size), int) and times:
+        ratio = 1, times
+    return _Target(size, number(ratio[0], F32) / number(ratio[1], F32), ratio)
 
 
 def _from_sizes(node: Node, extents: list[Index], sizes: list[Index]) -> list[_Target]:
     policy = choice(node, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
-    targets = list(map(_Target.exact, sizes, sizes, extents))
+    targets = list(map(_from_size, extents, sizes))
     if policy == "stretch":
         return targets
-    pairs = zip(sizes, extents, strict=True)
-    ratios = [Fraction(a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int) and b]
-    if len(ratios) == len(extents):
-        grown, given = (min if policy == "not_larger" else max)(ratios).as_integer_ratio()
-        return [
-            _Target.exact((2 * n * grown + given) // (2 * given), grown, given) for n in extents
-        ]
-    pick = partial(apply, "min" if policy == "not_larger" else "max")
-    return _from_data(extents, [reduce(pick, (each.scale for each in targets))] * len(extents), 0.5)
+    scales = (select(number(n, I64) > 0, t.scale, 1) for n, t in zip(extents, targets, strict=True))
+    scale = reduce(partial(apply, "min" if policy == "not_larger" else "max"), scales)
+    counts = node.sizes([round_half_away(_scaled(extent, scale)) for extent in extents])
+    fixed = node.known.formula(scale)
+    ratio = nearest_fraction(fixed.value).as_integer_ratio() if isinstance(fixed, Const) else None
+    return [_Target(count, scale, ratio) for count in counts]
 
 
 def _targets(node: Node, extents: list[Index]) -> list[_Target]:
@@ -89,12 +120,27 @@ def _targets(node: Node, extents: list[Index]) -> list[_Target]:
         require_shape(given, [len(extents)], "scales")
         scales = node.known.array(given)
         if scales is None:
-            return _from_data(extents, [given[n] for n in range(len(extents))], 0)
+            return _from_data(node, extents, [given[n] for n in range(len(extents))])
     if len(sizes or scales) != len(extents):
         fail(f"it needs {len(extents)} sizes or scales")
     if sizes:
         return _from_sizes(node, extents, sizes)
-    return list(map(_from_scale, extents, map(float, scales)))
+    return _from_scales(node, extents, list(map(float, scales)))
+
+
+def _keeps_shape(extents: Sequence[Index], targets: Sequence[_Target]) -> Index:
+    """1 where scales that are not 1 leave every extent as it is. ONNX Runtime then copies."""
+    same: list[Index] = []
+    matters = False
+    for extent, target in zip(extents, targets, strict=True):
+        grown, given = target.ratio or (None, None)
+        if isinstance(grown, int) and isinstance(given, int):
+            if not given <= grown < 2 * given:
+                return 0
+            matters |= 2 * given < 2 * grown < 3 * given
+        matters |= target.ratio is None
+        same.append(COMPARISONS["eq"](extent, target.count))
+    return minimum(*same) if matters else 0
 
 
 def _grid(mode: str, extent: Index, count: Index, grown: Index, given: Index) -> Grid:
@@ -112,8 +158,8 @@ def _grid(mode: str, extent: Index, count: Index, grown: Index, given: Index) ->
     return Grid(count, 2 * given, given, 2 * grown)
 
 
-def _position(mode: str, extent: Index, target: _Target, sample: Scalar) -> Scalar:
-    """As `_grid`, for a scale that comes from data."""
+def _transformed(mode: str, extent: Index, target: _Target, sample: Scalar, wide: DType) -> Scalar:
+    """As `_grid`, in f32. ONNX Runtime takes one mode's last steps in f64, which is `wide`."""
     length, count, scale = number(extent, F32), number(target.count, F32), target.scale
     centred = (sample + 0.5) / scale
     match mode:
@@ -126,8 +172,27 @@ def _position(mode: str, extent: Index, target: _Target, sample: Scalar) -> Scal
         case "pytorch_half_pixel":
             return select(count > 1, centred - 0.5, 0)
         case "half_pixel_symmetric":
-            return length / 2 * (1 - count / (scale * length)) + centred - 0.5
-    return select(apply("eq", scale, 1), sample, centred)
+            offset = cast(length / 2 * (1 - count / (scale * length)), wide)
+            return cast(offset + (cast(sample, wide) + 0.5) / cast(scale, wide) - 0.5, F32)
+    return centred
+
+
+def _samples(
+    mode: str, extent: Index, target: _Target, copies: Index, *, is_nearest: bool
+) -> Grid | Positions | None:
+    """A coordinate's last bit may decide which element is the nearest, so that rounds as an f32."""
+    if copies == 1 or (target.ratio and target.ratio[0] == target.ratio[1]):
+        return None
+    is_exact = target.is_plain and mode not in ("align_corners", "half_pixel_symmetric")
+    if target.ratio and copies == 0 and (is_exact or not is_nearest):
+        return _grid(mode, extent, target.count, *target.ratio)
+    stays = apply("eq", target.scale, 1) | apply("eq", index_value(copies), 1)
+
+    def position(sample: Scalar) -> Scalar:
+        moved = _transformed(mode, extent, target, sample, F64 if is_nearest else F32)
+        return select(stays, sample, moved)
+
+    return Positions(target.count, position)
 
 
 def _cropped(start: Scalar, end: Scalar, extent: Index, count: Index, sample: Scalar) -> Scalar:
@@ -211,16 +276,16 @@ def resize(node: Node) -> Tensor:
     mode = choice(node, "coordinate_transformation_mode", *_COORDINATES)
     mode = "asymmetric" if node.opset < 11 else mode
     axes = normalize_axes(node.get("axes") or range(x.rank), x.rank)
-    targets = _targets(node, [x.shape[axis] for axis in axes])
+    extents = [x.shape[axis] for axis in axes]
+    targets = _targets(node, extents)
+    copies = _keeps_shape(extents, targets)
     crops = _crops(node, axes, targets) if mode == _CROP else {}
     if not is_nearest and not dtype.is_float:
         x = convert(x, F32 if dtype.size < 4 else F64)
     for axis, target in zip(axes, targets, strict=True):
         grid: Grid | Positions | None = crops.get(axis)
-        if mode != _CROP and target.ratio is None:
-            grid = Positions(target.count, partial(_position, mode, x.shape[axis], target))
-        elif mode != _CROP and target.ratio and target.ratio[0] != target.ratio[1]:
-            grid = _grid(mode, x.shape[axis], target.count, *target.ratio)
+        if mode != _CROP:
+            grid = _samples(mode, x.shape[axis], target, copies, is_nearest=is_nearest)
         if grid:
             x = (_nearest if is_nearest else _filtered)(node, x, axis, grid, target)
     if crops:
