@@ -1,6 +1,7 @@
 """Seeded draws of an op, its shapes and type, a GPU target and budgets."""
 
 import random
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ from random_graphs import RandomGraph
 from support import Net, onnx_runtime
 
 from tilefit.targets.gpu import TARGETS
+from tilefit.targets.matrix import cooperatives
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 # Of the largest result. A narrow type rounds its result, and perhaps a tensor on the way.
@@ -16,6 +18,28 @@ TOLERANCES = {"float32": 1e-4, "float64": 1e-10, "float16": 4e-3, "bfloat16": 3e
 FLOATS = ["float32"] * 4 + ["float16"] * 3 + ["bfloat16"]
 SMALL = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32]
 LARGE = [*SMALL, 33, 48, 64, 64, 67, 96, 128, 130, 257]
+
+# Each M, N and K of f16 factors and f32 sums that Mesa's drivers list, with their subgroup sizes.
+MESA_MATRICES = [
+    (shape, subgroup)
+    for shape, subgroups in (
+        ((8, 8, 8), (8, 16)),  # lavapipe, by the width of its vectors
+        ((8, 8, 16), (8, 16, 32)),  # ANV, before Xe2
+        ((8, 16, 16), (16, 32)),  # ANV, from Xe2 on
+        ((16, 16, 16), (32, 64)),  # RADV and NVK
+        ((16, 8, 16), (32,)),  # NVK
+        ((16, 8, 8), (32,)),
+        ((4, 8, 8), (16,)),  # PanVK
+        ((16, 32, 32), (16,)),
+    )
+    for subgroup in subgroups
+]
+
+
+def with_matrices(shape, subgroup):
+    """The target of a Vulkan device that lists just this shape."""
+    matrices = tuple(cooperatives([shape], subgroup))
+    return replace(TARGETS["vulkan:ampere"], subgroup=subgroup, matrices=matrices)
 
 
 class Layer:
@@ -235,6 +259,9 @@ class Draw:
         # Small shapes favour small tiles, so a plan is often picked by chance.
         self.shuffle = chooser if chooser.random() < 0.5 else None
         self.case = Chain(seed) if chooser.random() < 0.2 else Layer(seed, "f64" in own.features)
+        # This one also stands for the other devices that have cooperative matrices.
+        is_any = self.target == "vulkan:ampere"
+        self.row = with_matrices(*chooser.choice(MESA_MATRICES)) if is_any else own
 
     def __str__(self):
         inputs = [helper.printable_value_info(value) for value in self.case.model.graph.input]

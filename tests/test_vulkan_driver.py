@@ -110,6 +110,32 @@ def test_matrices_need_all_their_parts(name, monkeypatch, structures):
     assert read(name).target().matrices == ()
 
 
+@pytest.mark.parametrize(
+    ("shapes", "subgroup", "chosen"),
+    [
+        ([(8, 8, 16)], 32, (8, 8, 16)),
+        ([(16, 8, 8), (16, 16, 16), (16, 8, 16)], 32, (16, 16, 16)),
+        ([(4, 8, 8), (16, 32, 32)], 16, (16, 32, 32)),
+    ],
+)
+def test_the_matrices_of_other_drivers(name, monkeypatch, shapes, subgroup, chosen):
+    half, single = vk.COMPONENT_TYPE_FLOAT16_KHR, vk.COMPONENT_TYPE_FLOAT32_KHR
+    types = {"AType": half, "BType": half, "CType": single, "ResultType": single}
+    kind, listed, scope = "CooperativeMatrixPropertiesKHR", vk.listed, vk.SCOPE_SUBGROUP_KHR
+    own = [vk.new(kind, MSize=m, NSize=n, KSize=k, scope=scope, **types) for m, n, k in shapes]
+    monkeypatch.setattr(vk, "listed", lambda *x: own if x[0] == kind else listed(*x), raising=False)
+    pretend(
+        monkeypatch,
+        SubgroupProperties={"subgroupSize": subgroup},
+        SubgroupSizeControlProperties={"minSubgroupSize": 8, "maxSubgroupSize": subgroup},
+    )
+    (found,) = read(name).target().matrices
+    assert (found.m, found.n, found.k, found.result.width * subgroup) == (
+        *chosen,
+        found.m * found.n,
+    )
+
+
 def test_matrices_need_f32_sums(name, monkeypatch):
     listed = vk.listed
 

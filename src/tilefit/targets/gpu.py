@@ -110,16 +110,15 @@ def _vulkan(
     bindings: int,
     machine: Machine,
     features: frozenset[Feature],
-    matrix_size: int = 0,
+    shape: tuple[int, int, int] | None = None,
 ) -> GpuTarget:
-    size = matrix_size
     return GpuTarget(
         f"vulkan:{chip}",
         shared_kib * KIB,
         subgroup,
         machine,
-        features | {"load_matrix"} if size else features,
-        (matrix.cooperative(size, size, size, subgroup),) if size else (),
+        features | {"load_matrix"} if shape else features,
+        (matrix.cooperative(*shape, subgroup),) if shape else (),
         thread_limit=threads,
         # No binary tells a Vulkan kernel's registers, so guesses keep clear of the true 255.
         register_limit=200 if "f64" in features else 128,
@@ -140,6 +139,7 @@ _MI350 = Machine(256, 160 * KIB, 131072, 2048, 64, 2048, 32)
 _RX6800 = Machine(72, 64 * KIB, 65536, 1024, 64, 0, 24)
 _RX7900 = Machine(96, 64 * KIB, 98304, 1024, 64, 256, 24)
 _RX9070 = Machine(64, 64 * KIB, 98304, 1024, 64, 512, 24)
+_A770 = Machine(32, 128 * KIB, 131072, 2048, 128, 1024, 32)
 _PHONE = Machine(8, 32 * KIB, 32768, 1024, 64, 0, 8)
 _MIDRANGE = Machine(32, 64 * KIB, 65536, 1024, 64, 256, 16)
 
@@ -164,12 +164,13 @@ TARGETS = {
         _rocm("gfx1100", 64, 32, 256, _RX7900, matrix.RDNA3),
         _rocm("gfx1201", 64, 32, 256, _RX9070, matrix.RDNA4),
         # Chip, shared KiB, subgroup, threads, binding MiB, bindings, a typical card, features,
-        # and the side of a cooperative matrix.
+        # and a cooperative matrix product's M, N and K.
         _vulkan("baseline", 16, 1, 128, 128, 24, _MIDRANGE, frozenset()),
         # Lavapipe stands in for real GPUs in tests, so it is planned for as one.
-        _vulkan("lavapipe", 32, 8, 1024, 128, 64, _MIDRANGE, _DESKTOP, 8),
-        _vulkan("rdna3", 32, 64, 1024, 2048, 64, _RX7900, _DESKTOP, 16),
-        _vulkan("ampere", 48, 32, 1024, 2048, 64, _RTX3090, _DESKTOP, 16),
+        _vulkan("lavapipe", 32, 8, 1024, 128, 64, _MIDRANGE, _DESKTOP, (8, 8, 8)),
+        _vulkan("rdna3", 32, 64, 1024, 2048, 64, _RX7900, _DESKTOP, (16, 16, 16)),
+        _vulkan("ampere", 48, 32, 1024, 2048, 64, _RTX3090, _DESKTOP, (16, 16, 16)),
+        _vulkan("arc", 48, 32, 1024, 2048, 64, _A770, _DESKTOP - {"f64"}, (8, 8, 16)),
         _vulkan("adreno", 32, 64, 1024, 128, 24, _PHONE, _MOBILE),
         _vulkan("valhall", 32, 16, 512, 256, 35, _PHONE, _MOBILE),
     )

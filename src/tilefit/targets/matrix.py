@@ -5,6 +5,9 @@ Layouts are from the PTX ISA manual and AMD's ISA guides. A name is the vendor's
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import combinations
+
 from tilefit.ir.dtypes import BF16, F16, F32, I8, I32, DType
 from tilefit.ir.matrix import Digit, Layout, MatrixInstruction
 
@@ -76,11 +79,28 @@ def cooperative(m: int, n: int, k: int, subgroup: int) -> MatrixInstruction:
     """Vulkan's f16 product. Only the simulator looks at the layouts, so any will do."""
 
     def dealt(rows: int, columns: int) -> Layout:
-        groups = subgroup // rows
-        return _layout([_down(rows), _across(groups)], [_across(columns // groups, groups)])
+        tall = min(rows, subgroup)
+        wide = subgroup // tall
+        elements = [_across(columns // wide, wide), _down(rows // tall, tall)]
+        return _layout([_down(tall), _across(wide)], elements)
 
     layouts = dealt(m, k), dealt(n, k), dealt(m, n)
     return MatrixInstruction(f"cooperative.{m}x{n}x{k}.f16", m, n, k, F16, F32, *layouts, True)
+
+
+def cooperatives(shapes: Iterable[tuple[int, int, int]], subgroup: int) -> list[MatrixInstruction]:
+    """Those of a device's shapes that kernels can use, best first.
+
+    Tiles are powers of two, and a fragment starts at a multiple of 16 bytes along either side.
+    """
+    usable = (
+        shape
+        for shape in set(shapes)
+        if all(side >= 8 and side.bit_count() == 1 for side in shape)
+        and min(a * b for a, b in combinations(shape, 2)) >= subgroup
+    )
+    best_first = sorted(usable, key=lambda shape: (-min(shape), max(shape), shape))
+    return [cooperative(*shape, subgroup) for shape in best_first]
 
 
 VOLTA = (_VOLTA_MMA,)

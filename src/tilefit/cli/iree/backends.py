@@ -59,11 +59,12 @@ _CHIPS = {
     "vulkan": {
         "rdna3": "rdna3.*|gfx11.*|rx7.*|w7.*",
         "ampere": "ampere.*|sm_8.*|rtx30.*|a100",
+        "arc": "arc.*",
         "adreno": "adreno.*",
         "valhall": "valhall.*|mali-g.*",
         "lavapipe": "llvmpipe|lavapipe",
         # Every Vulkan device runs the baseline, which is also the default.
-        "baseline": r"|(rdna|cdna|gfx|rx|rtx|sm_|vp_|turing|pascal|ada|arc|m1|cpu|unknown).*",
+        "baseline": r"|(rdna|cdna|gfx|rx|rtx|sm_|vp_|turing|pascal|ada|m1|cpu|unknown).*",
     },
 }
 

@@ -19,6 +19,7 @@ _INTEL = 0x8086
 _NEAREST = {  # by PCI vendor
     0x1002: "rdna3",
     0x10DE: "ampere",
+    _INTEL: "arc",
     0x5143: "adreno",
     0x13B5: "valhall",
     0x10005: "lavapipe",
@@ -201,14 +202,8 @@ class PhysicalDevice:
             if (x.AType, x.BType, x.CType, x.ResultType, x.scope, x.saturatingAccumulation)
             == wanted
         }
-        size = self.subgroup
-        return [
-            matrix.cooperative(m, n, k, size)
-            for m, n, k in sorted(shapes, key=lambda shape: (-min(shape), max(shape), shape))
-            # The planner deals each fragment out evenly over a subgroup.
-            if stages & vk.SHADER_STAGE_COMPUTE_BIT
-            and not any((size % m, size % n, m * n % size, m * k % size, n * k % size))
-        ]
+        in_compute = stages & vk.SHADER_STAGE_COMPUTE_BIT
+        return matrix.cooperatives(shapes, self.subgroup) if in_compute else []
 
     def target(self) -> GpuTarget:
         """Only the cost model comes from a known target."""

@@ -72,7 +72,9 @@ class MatrixTiling(Tiling):
     def is_flipped(self, rhs_is_transposed: bool) -> bool:
         """Where a thread's results run down a column, the transposed product has them in a row."""
         each = self.instruction
-        return each.lhs == each.rhs and each.result.elements[0].down == 1 and not rhs_is_transposed
+        if each.is_opaque or rhs_is_transposed:
+            return False
+        return each.lhs == each.rhs and each.result.elements[0].down == 1
 
     def for_results(self, tile: Tile, rhs_is_transposed: bool) -> Tile:
         layout = self.instruction.result
@@ -259,7 +261,8 @@ class _OpaqueTotals(_MatrixTotals):
     def pieces(self) -> Iterator[Piece]:
         group, each, subgroup = self.group, self.instruction, self.tiling.subgroup
         (results,) = self.tiling.scratch()
-        first, lanes = group.thread // subgroup * each.m * each.n, group.lanes(4)
+        first = group.thread // subgroup * each.m * each.n
+        lanes = group.lanes(min(each.result.width, WIDEST_BYTES // each.accumulator.size))
         for place, total in self.registers.items():
             row, column = self._starts(*place)
             group.add(WriteMatrix(self._place(results, first, each.n), total))
