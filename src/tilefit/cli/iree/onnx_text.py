@@ -163,6 +163,8 @@ class _Writer:
                 regions.append(self._block(attribute.g, scope))
             else:
                 attributes[f"torch.onnx.{attribute.name}"] = self._attribute(attribute)
+        if node.domain not in DEFAULT_DOMAINS:  # the op's name has no place for it
+            attributes["torch.onnx_meta.domain"] = _string(node.domain)
         operands = [self._find(name, scope) for name in node.input]
         return self._operator(
             node.op_type, operands, attributes, regions, node.output, types, scope

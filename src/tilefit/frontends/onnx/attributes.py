@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from tilefit.frontends.onnx.table import Node, element_type
-from tilefit.ir.dtypes import DType
+from tilefit.ir.dtypes import F32, F64, DType
+from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ops.builder import builder, fail
+from tilefit.ops.elementwise import convert
 
 
 def choice(node: Node, name: str, *options: str) -> str:
@@ -26,6 +28,14 @@ def positive(node: Node, name: str, default: int | None = 1) -> int:
 def one_extent(node: Node, position: int, name: str) -> Index:
     values = node.extents(position, name) or []
     return values[0] if len(values) == 1 else fail(f"`{name}` must be one number")
+
+
+def stashed(node: Node, x: Tensor) -> Tensor:
+    """`x`, in f64 if `stash_type` asks for that. No sum is ever narrower than f32."""
+    dtype = result_type(node, "stash_type", F32)
+    if not dtype.is_float:
+        fail(f"`stash_type` cannot be {dtype}")
+    return convert(x, F64) if dtype is F64 else x
 
 
 def result_type(node: Node, name: str, default: DType) -> DType:

@@ -29,6 +29,14 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
                 yield from all_nodes(attribute.g.node)
 
 
+def unknown_attributes(function: onnx.FunctionProto, call: onnx.NodeProto) -> list[str]:
+    """Those of the call that the function neither declares nor refers to."""
+    known = {*function.attribute, *(item.name for item in function.attribute_proto)}
+    strays = [x.name for x in call.attribute if x.name not in known and x.name[:2] != "__"]
+    used = (x.ref_attr_name for node in all_nodes(function.node) for x in node.attribute)
+    return strays and sorted(set(strays).difference(used))
+
+
 def bound_nodes(function: onnx.FunctionProto, call: onnx.NodeProto) -> Sequence[onnx.NodeProto]:
     """The function's nodes, with the call's attributes in place of references to them."""
     given = {item.name: item for item in (*function.attribute_proto, *call.attribute)}

@@ -12,7 +12,12 @@ import onnx
 
 from tilefit.errors import Location, working_on
 from tilefit.frontends.known_values import KnownValues
-from tilefit.frontends.onnx.functions import bound_nodes, function_key, standard_body
+from tilefit.frontends.onnx.functions import (
+    bound_nodes,
+    function_key,
+    standard_body,
+    unknown_attributes,
+)
 from tilefit.frontends.onnx.order import in_order_of_use
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
@@ -126,6 +131,8 @@ class Scope:
             fail(f"functions call themselves, or are nested more than {MOST_NESTING} deep")
         if len(operands) > len(function.input) or len(proto.output) > len(function.output):
             fail("it has more inputs or outputs than its function")
+        if self.is_users and (strays := unknown_attributes(function, proto)):
+            fail(f"its function has no attribute {quote(strays[0])}")
         values: dict[str, Value] = dict.fromkeys(function.input)
         values.update(zip(function.input, operands, strict=False))
         versions = {**self.opsets, **opsets(function.opset_import)}

@@ -14,6 +14,9 @@ from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
 from tilefit.wording import reason
 
+# Operators that ONNX Runtime runs below the opset from which ONNX's checker takes them.
+_CHECKED_FROM = {"LayerNormalization": 17, "GroupNormalization": 21}
+
 
 @cache
 def _checker_context(domain: str, opset: int) -> Any:
@@ -51,6 +54,9 @@ def check_schema(node: onnx.NodeProto, operands: Sequence[Value], opset: int) ->
         return
     if not onnx.defs.has(node.op_type, domain):
         return
+    # ONNX Runtime's own LayerNormalization lets the scale's type differ from the input's.
+    may_mix = node.op_type == "LayerNormalization" and opset < _CHECKED_FROM[node.op_type]
+    opset = max(opset, _CHECKED_FROM.get(node.op_type, 0))
     try:
         onnx.checker.check_node(_alone(node), _checker_context(domain, opset))
     except onnx.checker.ValidationError as error:
@@ -68,5 +74,7 @@ def check_schema(node: onnx.NodeProto, operands: Sequence[Value], opset: int) ->
                     fail(f"input {position} cannot be a sequence of {operand.dtype}")
             elif f"tensor({name})" not in allowed:
                 fail(f"input {position} cannot be {operand} in opset {opset}")
+            elif may_mix and position == 0:
+                continue
             elif variable and bound.setdefault(variable, operand).dtype is not operand.dtype:
                 fail(f"the element types of {bound[variable]} and {operand} differ")

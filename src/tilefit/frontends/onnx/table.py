@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tilefit.errors import Error
 from tilefit.frontends.known_values import KnownValues
+from tilefit.frontends.onnx.unread import Attributes, Inputs, refuse_unread
 from tilefit.ir import dtypes as t
 from tilefit.ir.address import delinearize
 from tilefit.ir.dtypes import Array, DType
@@ -60,7 +61,7 @@ class Node:
 
     opset: int
     inputs: Sequence[Value]
-    attributes: dict[str, Any]
+    attributes: Mapping[str, Any]
     output_count: int
     known: KnownValues
 
@@ -149,6 +150,8 @@ L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 LIMITS: dict[str, str] = {}
+# For operators that ONNX has no schema of: each checks a node, and takes out what it has settled.
+SIGNATURES: dict[str, Callable[[Node], Node]] = {}
 
 
 def domain_name(domain: str) -> str:
@@ -167,7 +170,10 @@ def lower(name: str, node: Node) -> Sequence[Value]:
         for number in given if isinstance(given, list) else [given]:
             if isinstance(number, int) and abs(number) > most:
                 fail(f"`{attribute}` has {number:,}, and the limit is {most:,}")
-    results = LOWERINGS[name](node)
+    node = SIGNATURES[name](node) if name in SIGNATURES else node
+    inputs, attributes = Inputs(node.inputs), Attributes(node.attributes)
+    results = LOWERINGS[name](replace(node, inputs=inputs, attributes=attributes))
+    refuse_unread(name, node.opset, inputs, attributes)
     results = results if isinstance(results, Sequence) else [results]
     if node.output_count > len(results):
         fail(f"output {len(results)} is not supported")

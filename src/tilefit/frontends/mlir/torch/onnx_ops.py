@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,23 +10,29 @@ import numpy as np
 import onnx
 
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
+from tilefit.errors import Error
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.onnx.functions import expanded_operators
 from tilefit.frontends.onnx.graphs import Scope
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
-from tilefit.frontends.onnx.table import LOWERINGS, Node, TensorList, Value, lower
+from tilefit.frontends.onnx.table import (
+    LOWERINGS,
+    SIGNATURES,
+    Node,
+    TensorList,
+    Value,
+    lower,
+    table_name,
+)
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import builder, fail
 from tilefit.wording import quote
 
 _PREFIX = "torch.onnx."
-# The text has no domains. Where two have an operator, the default one's is meant.
-_NAMES = {
-    f"onnx.{name.rpartition('.')[2]}": name
-    for name in sorted([*LOWERINGS, *expanded_operators()], key=len, reverse=True)
-}
+_MICROSOFT = "com.microsoft"
+_NAMES = {*LOWERINGS, *expanded_operators()}
 _REGIONS = {"If": ["else_branch", "then_branch"]}  # in the order of their names
 
 
@@ -70,23 +77,55 @@ def _proto(domain: str, op_type: str, node: Node) -> onnx.NodeProto:
     return proto
 
 
-@lowers(*_NAMES)
+def _candidates(op: Op, op_type: str) -> list[str]:
+    """The operators that may be meant, the likeliest first. IREE's importer writes no domains."""
+    if (domain := op.get("torch.onnx_meta.domain")) is not None:
+        name = table_name(str(domain), op_type)
+        return [name] if name in _NAMES else fail(f"{quote(name)} is not supported")
+    own = table_name(_MICROSOFT, op_type)
+    if op_type not in _NAMES:
+        return [own if own in _NAMES else min(n for n in _NAMES if n.endswith(f".{op_type}"))]
+    imports = (f.attributes.get("torch.onnx_meta.opset_versions") for f in op.scope.calls)
+    if own not in _NAMES or not any(isinstance(x, dict) and _MICROSOFT in x for x in imports):
+        return [op_type]
+    return [op_type, own] if onnx.defs.has(op_type, _opset(op, "")) else [own]
+
+
+def _checked(op: Op, names: list[str], node: Node) -> tuple[str, Node, onnx.NodeProto]:
+    """The first of the operators whose definition the node meets."""
+    errors = []
+    for name in names:
+        domain, _, op_type = name.rpartition(".")
+        node = replace(node, opset=_opset(op, domain))
+        proto = _proto(domain, op_type, node)
+        try:
+            check_schema(proto, node.inputs, node.opset)
+            if name in SIGNATURES:
+                SIGNATURES[name](node)
+            return name, node, proto
+        except Error as error:
+            errors.append(error)
+    raise errors[0]
+
+
+@lowers(*(f"onnx.{name.rpartition('.')[2]}" for name in _NAMES))
 def operator(op: Op) -> tuple[Value, ...]:
-    name = _NAMES[op.attribute("name")]
-    domain, _, op_type = name.rpartition(".")
-    given = {
-        n.removeprefix(_PREFIX): v for n, v in op.syntax.attributes.items() if n.startswith(_PREFIX)
-    }
-    if op_type == "Constant" and isinstance(given.get("value"), Dense):
+    op_type = op.attribute("name").removeprefix("onnx.")
+    given = {}
+    for name in op.syntax.attributes:
+        if name.startswith(_PREFIX):
+            given[name.removeprefix(_PREFIX)] = op.get(name)
+    if op_type == "Constant" and len(given) == 1 and isinstance(given.get("value"), Dense):
         return (op.tensor(given["value"]),)
     attributes = {name: _value(op, value) for name, value in given.items()}
-    regions = _REGIONS.get(op_type, ["body"])[: len(op.syntax.regions)]
-    attributes |= {name: partial(_region, op, number) for number, name in enumerate(regions)}
+    regions = _REGIONS.get(op_type, ["body"])
+    if len(op.syntax.regions) > len(regions):
+        fail(f"it cannot have {len(op.syntax.regions)} regions")
+    attributes |= {regions[n]: partial(_region, op, n) for n in range(len(op.syntax.regions))}
     types = enumerate(op.result_types, 1)
     wanted = max((n for n, type_ in types if type_.element != "!torch.none"), default=0)
-    node = Node(_opset(op, domain), op.operands, attributes, wanted, op.scope.module.known)
-    proto = _proto(domain, op_type, node)
-    check_schema(proto, node.inputs, node.opset)
+    node = Node(0, op.operands, attributes, wanted, op.scope.module.known)
+    name, node, proto = _checked(op, _candidates(op, op_type), node)
     if name in LOWERINGS:
         results = lower(name, node)
     elif op.syntax.regions:

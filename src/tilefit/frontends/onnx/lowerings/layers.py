@@ -14,7 +14,7 @@ from tilefit.ir.index import Index, ceildiv, maximum, product
 from tilefit.ir.reduction import MAX, SUM
 from tilefit.ir.scalar import Scalar, index_value
 from tilefit.ops import windows as ops
-from tilefit.ops.builder import compute, fail, over
+from tilefit.ops.builder import compute, fail, over, require_equal
 from tilefit.ops.elementwise import convert, elementwise, full
 from tilefit.ops.formulas import root, swish, whole_power
 from tilefit.ops.movement import concatenate, narrow, reshape
@@ -36,6 +36,11 @@ def _windows(node: Node, sizes: Sequence[Index]) -> list[Window]:
     rank = len(sizes)
     if rank < 1 or node[0].rank != rank + 2:
         fail(f"a window of {rank} axes does not suit {node[0]}")
+    stated = node.get("kernel_shape") or sizes
+    if len(stated) != rank:
+        fail(f"`kernel_shape` must be {rank} numbers, not {stated}")
+    for size, given in zip(sizes, stated, strict=True):
+        require_equal(given, size, "`kernel_shape` and the weights disagree")
     if node.get("auto_pad", "NOTSET") not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         fail(f"unknown `auto_pad` {node.get('auto_pad')!r}")
     pads = _per_axis(node, "pads", 2 * rank, 0)

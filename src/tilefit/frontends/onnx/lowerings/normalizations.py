@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilefit.frontends.onnx.attributes import positive
+from tilefit.frontends.onnx.attributes import positive, result_type, stashed
 from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir.dtypes import F32
 from tilefit.ir.graph import Tensor
@@ -21,14 +21,17 @@ def _last_axes(node: Node) -> range:
 
 @lowers("LayerNormalization")
 def layer_normalization(node: Node) -> tuple[Tensor, ...]:
-    normal, *statistics = ops.standardize(node[0], _last_axes(node), node.get("epsilon", 1e-5))
-    result = ops.scale_and_shift(normal, node[1], node.optional(2), node[0].dtype)
-    return result, *(convert(statistic, F32) for statistic in statistics)
+    x, kept = stashed(node, node[0]), result_type(node, "stash_type", F32)
+    normal, *statistics = ops.standardize(x, _last_axes(node), node.get("epsilon", 1e-5))
+    result = ops.scale_and_shift(normal, node[1], node.optional(2), node[1].dtype)
+    return result, *(convert(statistic, kept) for statistic in statistics)
 
 
 @lowers("RMSNormalization")
 def rms_normalization(node: Node) -> Tensor:
-    normal, _ = ops.rms_normalize(node[0], _last_axes(node), node.get("epsilon", 1e-5))
+    normal, _ = ops.rms_normalize(
+        stashed(node, node[0]), _last_axes(node), node.get("epsilon", 1e-5)
+    )
     return convert(ops.scale_and_shift(normal, node[1], None, normal.dtype), node[1].dtype)
 
 
@@ -46,7 +49,7 @@ def instance_normalization(node: Node) -> Tensor:
 @lowers("GroupNormalization")
 def group_normalization(node: Node) -> Tensor:
     normal, _, _ = ops.standardize_groups(
-        node[0], node.get("num_groups"), node.get("epsilon", 1e-5)
+        stashed(node, node[0]), node.get("num_groups"), node.get("epsilon", 1e-5)
     )
     if node.opset >= 21:  # before that, a scale belongs to a group
         normal = reshape(normal, node[0].shape)

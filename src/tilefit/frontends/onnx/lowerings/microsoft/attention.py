@@ -8,7 +8,7 @@ from itertools import accumulate
 from tilefit.frontends.onnx.attributes import one_extent, positive
 from tilefit.frontends.onnx.lowerings.microsoft.layers import plus
 from tilefit.frontends.onnx.lowerings.microsoft.quantized import integer_matmul_to_float
-from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, standard
+from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, passed_on, standard
 from tilefit.frontends.onnx.table import Node
 from tilefit.ir.dtypes import BOOL, F32, I32, I64
 from tilefit.ir.graph import Tensor
@@ -69,7 +69,7 @@ def rotary_embedding(node: Node) -> Tensor:
     if positions.rank < 2:
         first = cast(only_value(positions, "position_ids"), I64)
         positions = compute((1, x.shape[2]), lambda _, token: first + index_value(token))
-    return _rotated(node, x, positions, 2, **node.attributes)
+    return _rotated(node, x, positions, 2, **passed_on(node, "num_heads"))
 
 
 def _visible(mask: Tensor, batch: Index, queries: Index, keys: Index) -> Tensor:
@@ -93,8 +93,8 @@ def _attend(
     """Masked keys get a low score, which is finite: a row without any is a plain softmax."""
     (batch, _, queries, _), keys = operands[0].shape, operands[1].shape[2]
     terms = [convert(bias, F32)] if bias else []
+    low = const(node.get("mask_filter_value", -10000.0), F32)
     if mask:
-        low = const(node.get("mask_filter_value", -10000.0), F32)
         terms.append(elementwise(lambda x: select(x, 0, low), _visible(mask, batch, queries, keys)))
     if node.get("unidirectional"):
 

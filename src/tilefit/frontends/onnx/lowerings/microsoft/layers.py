@@ -4,8 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
-from tilefit.frontends.onnx.attributes import choice
-from tilefit.frontends.onnx.lowerings.microsoft.signature import WINDOW, operator, standard
+from tilefit.frontends.onnx.attributes import choice, stashed
+from tilefit.frontends.onnx.lowerings.microsoft.signature import (
+    WINDOW,
+    operator,
+    passed_on,
+    standard,
+)
 from tilefit.frontends.onnx.table import Node
 from tilefit.ir.dtypes import F32, I32
 from tilefit.ir.graph import Tensor
@@ -31,6 +36,7 @@ _ACTIVATIONS = {  # with the attributes that their parameters stand for
     "HardSigmoid": ("alpha", "beta"),
     "Clip": ("min", "max"),
 }
+_PARAMETERS = ("activation_alpha", "activation_beta")
 
 
 def plus(x: Tensor, *addends: Tensor | None) -> Tensor:
@@ -57,14 +63,14 @@ def quick_gelu(node: Node) -> Tensor:
 
 @operator(
     "SimplifiedLayerNormalization",
-    "real real",
+    "float float",
     {"axis": int, "epsilon": float, "stash_type": int},
     domain="",
 )
 def simplified_layer_norm(node: Node) -> list[Tensor]:
     x = node[0]
     axes = range(normalize_axis(node.get("axis", -1), x.rank), x.rank)
-    result, factor = rms_normalize(x, axes, node.get("epsilon", 1e-5))
+    result, factor = rms_normalize(stashed(node, x), axes, node.get("epsilon", 1e-5))
     return [scale_and_shift(result, node[1], None, node[1].dtype), factor]
 
 
@@ -138,7 +144,8 @@ def _activated(node: Node, x: Tensor, parameters: list[float | None]) -> Tensor:
     WINDOW | {"dilations": [int], "group": int, "activation": str, "activation_params": [float]},
 )
 def fused_conv(node: Node) -> Tensor:
-    result = plus(standard(node, "Conv", *node.inputs[:3], **node.attributes), node.optional(3))
+    window = passed_on(node, "activation", "activation_params")
+    result = plus(standard(node, "Conv", *node.inputs[:3], **window), node.optional(3))
     return convert(_activated(node, result, node.get("activation_params", [])), node[0].dtype)
 
 
@@ -149,5 +156,5 @@ def fused_conv(node: Node) -> Tensor:
     | {"transA": int, "transB": int, "activation": str},
 )
 def fused_gemm(node: Node) -> Tensor:
-    result = standard(node, "Gemm", *node.inputs, **node.attributes)
-    return _activated(node, result, [node.get("activation_alpha"), node.get("activation_beta")])
+    result = standard(node, "Gemm", *node.inputs, **passed_on(node, "activation", *_PARAMETERS))
+    return _activated(node, result, list(map(node.get, _PARAMETERS)))

@@ -13,6 +13,7 @@ from tilefit.frontends.onnx.lowerings.microsoft.signature import (
     WINDOW,
     check_inputs,
     operator,
+    passed_on,
     standard,
 )
 from tilefit.frontends.onnx.lowerings.quantization import matrix_product, product_scale, requantized
@@ -60,11 +61,12 @@ def _in_reals(function: Callable[..., Tensor], count: int, node: Node) -> Tensor
 
 
 def _standard(op_type: str, node: Node, *operands: Tensor) -> Tensor:
+    attributes = passed_on(node, "channels_last")
     if not node.get("channels_last"):
-        return standard(node, op_type, *operands, **node.attributes)
+        return standard(node, op_type, *operands, **attributes)
     if operands[0].rank < 3:
         fail(f"{operands[0]} is no image")
-    result = standard(node, op_type, move_axis(operands[0], -1, 1), **node.attributes)
+    result = standard(node, op_type, move_axis(operands[0], -1, 1), **attributes)
     return move_axis(result, 1, -1)
 
 

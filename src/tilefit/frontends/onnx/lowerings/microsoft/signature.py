@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from tilefit.frontends.onnx.table import L, Node, Value, lower, lowers
-from tilefit.ir.dtypes import BOOL, F32, I8, I32, I64, U8, DType
+from tilefit.frontends.onnx.table import SIGNATURES, L, Node, Value, lower, lowers, table_name
+from tilefit.ir.dtypes import BOOL, F32, F64, I8, I32, I64, U8, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
 from tilefit.wording import quote
@@ -14,6 +15,7 @@ from tilefit.wording import quote
 _STANDARD_OPSET = 23
 _KINDS: dict[str, Callable[[DType], bool]] = {
     "real": lambda dtype: dtype.compute is F32,
+    "float": lambda dtype: dtype.compute in (F32, F64),
     "byte": lambda dtype: dtype in (I8, U8),
     "ui8": lambda dtype: dtype is U8,
     "i32": lambda dtype: dtype is I32,
@@ -57,23 +59,27 @@ def operator(
 ) -> Callable[[L], L]:
     """`inputs` is for `check_inputs`. An attribute has a type, a list of one, or its only value."""
 
-    def register(lowering: L) -> L:
-        def checked(node: Node) -> Any:
-            if inputs is not None:
-                check_inputs(node, inputs.split())
-            for name, value in node.attributes.items():
-                kind = (attributes or {}).get(name)
-                if not isinstance(kind, type | list):
-                    if not (_is_of(value, type(kind)) and value == kind):
-                        fail(f"the attribute {quote(name)} is not supported")
-                elif not _is_of(value, kind):
+    def checked(node: Node) -> Node:
+        if inputs is not None:
+            check_inputs(node, inputs.split())
+        free = {}
+        for name, value in node.attributes.items():
+            kind = (attributes or {}).get(name)
+            if isinstance(kind, type | list):
+                if not _is_of(value, kind):
                     fail(f"the attribute {quote(name)} has the wrong type")
-            return lowering(node)
+                free[name] = value
+            elif not (_is_of(value, type(kind)) and value == kind) and not name.startswith("__"):
+                fail(f"the attribute {quote(name)} is not supported")
+        return replace(node, attributes=free)
 
-        lowers(op_type, domain=domain, limit=limit)(checked)
-        return lowering
+    SIGNATURES[table_name(domain, op_type)] = checked
+    return lowers(op_type, domain=domain, limit=limit)
 
-    return register
+
+def passed_on(node: Node, *own: str) -> dict[str, Any]:
+    """The other attributes, for an operator that must then read them."""
+    return {name: node.get(name) for name in node.attributes if name not in own}
 
 
 def standard(node: Node, op_type: str, *inputs: Value, **attributes: Any) -> Tensor:
