@@ -273,10 +273,43 @@ def test_packed_multi_head_attention(net):
         ("BiasGelu", [i32([1])], {}, "input 1 cannot be 1xi32"),
         ("Gelu", [f32(1)], {}, "input 1 is not supported"),
         ("QuickGelu", [], {"alpha": "1"}, "'alpha' has the wrong type"),
-        ("Attention", [sample(4, 12)], {"num_heads": 1, "do_rotary": 1}, "'do_rotary' is not"),
+        ("Attention", [sample(4, 12)], {"past_present_share_buffer": 1}, "share_buffer' is not"),
         ("Attention", [sample(4, 12)], {}, "`num_heads` is missing"),
     ],
 )
 def test_refusals(net, op, inputs, attributes, message):
     result = net.ms(op, net.input("x", (1, 3, 4)), *inputs, **attributes)
     assert message in refusal(net.model(result))
+
+
+def test_layer_normalization_before_onnx_had_it():
+    net = MicrosoftNet(14)
+    check(net, *net.LayerNormalization(net.input("x", (3, 8)), sample(8), sample(8), outputs=3))
+
+
+def test_group_normalization_with_a_scale_for_each_group():
+    net, x, (scale, shift) = MicrosoftNet(18), sample(2, 6, 5), sample(2, 3, 1)
+    result = net.GroupNormalization(net.input("x", x.shape), scale[:, 0], shift[:, 0], num_groups=3)
+    groups = x.reshape(2, 3, 10) - x.reshape(2, 3, 10).mean(2, keepdims=True)
+    expected = groups / np.sqrt(groups.var(2, keepdims=True) + 1e-5) * scale + shift
+    assert_close(interpret(net.model(result), [x]), [expected.reshape(x.shape)])
+
+
+def test_quantized_embedding_tables(net):
+    words, segments = (net.input(name, (2, 5), np.int32) for name in "ab")
+    tables = *sample(3, 9, 16, element="ui8"), *sample(2, 16, element="ui8")
+    rest = net.Clip(words, i32(0), i32(1)), *scales(5), *sample(5, element="ui8")
+    check(net, *net.ms("QEmbedLayerNormalization", words, segments, *tables, *rest, outputs=2))
+
+
+@pytest.mark.parametrize("kind", [0, 1], ids=["fp4", "nf4"])
+def test_bitsandbytes_weights(net, kind):
+    operands = net.input("x", (2, "n", 21)), sample(116, element="ui8"), scales(15, size=1)
+    result = net.ms("MatMulBnb4", *operands, K=21, N=11, block_size=16, quant_type=kind)
+    check(net, result, sizes=[{"n": 1}, {"n": 5}])
+
+
+def test_n_bit_weights_in_the_order_of_activations(net):
+    weights, order = sample(11, 4, 8, element="ui8"), i32(net.rng.permutation(64) // 16)
+    operands = net.input("x", (3, 64)), weights, scales(11, 4), "", order
+    check(net, net.ms("MatMulNBits", *operands, K=64, N=11, bits=4, block_size=16))

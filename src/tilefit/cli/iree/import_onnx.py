@@ -31,6 +31,7 @@ def execute(given: Given) -> int:
     from tilefit.cli.iree.onnx_text import module_text
     from tilefit.frontends.mlir.text import as_mlir
     from tilefit.frontends.onnx import reader
+    from tilefit.frontends.onnx.channel_blocks import with_block_sizes
 
     name, output = given.operand, given.text("o", streams.STANDARD)
     if not name:
@@ -45,7 +46,7 @@ def execute(given: Given) -> int:
     refuse_foreign(content, shown, "an ONNX model")
     if as_mlir(content, shown) is not None:
         raise Error(f"{shown}: the file is not an ONNX model, but MLIR already")
-    source = reader.parse(content, shown, folder)
+    source = with_block_sizes(reader.parse(content, shown, folder))
     note_ignored(given.ignored, "steer IREE's importer")
     streams.write_all(output, module_text(TypedModel(source, opset, follows_data)))
     return 0

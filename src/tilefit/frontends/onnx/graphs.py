@@ -131,13 +131,13 @@ class Scope:
             fail(f"functions call themselves, or are nested more than {MOST_NESTING} deep")
         if len(operands) > len(function.input) or len(proto.output) > len(function.output):
             fail("it has more inputs or outputs than its function")
-        if self.is_users and (strays := unknown_attributes(function, proto)):
-            fail(f"its function has no attribute {quote(strays[0])}")
         values: dict[str, Value] = dict.fromkeys(function.input)
         values.update(zip(function.input, operands, strict=False))
         versions = {**self.opsets, **opsets(function.opset_import)}
         inner = replace(self, opsets=versions, values=values, depth=self.depth + 1)
         inner.run(bound_nodes(function, proto))
+        if self.is_users and (strays := unknown_attributes(function, proto)):
+            fail(f"its function has no attribute {quote(strays[0])}")
         outputs = zip(function.output, proto.output, strict=False)
         return [inner.value(name) if wanted else None for name, wanted in outputs]
 

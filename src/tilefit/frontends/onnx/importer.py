@@ -16,6 +16,7 @@ from tilefit.frontends.boundary import (
     unsupported_error,
 )
 from tilefit.frontends.known_values import KnownValues
+from tilefit.frontends.onnx.channel_blocks import with_block_sizes
 from tilefit.frontends.onnx.functions import all_nodes, expanded_operators, function_key
 from tilefit.frontends.onnx.graphs import Scope, label, opsets
 from tilefit.frontends.onnx.reader import Source
@@ -41,6 +42,8 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
         raise Error(f"{source.name}: the file is cut short, or is neither ONNX nor MLIR text")
     functions = {function_key(f.domain, f.name, f.overload): f for f in model.functions}
     _check_structure(source, functions)
+    source = with_block_sizes(source)
+    model, graph = source.model, source.model.graph
     nodes = _reachable_nodes(graph, functions)
     if any(isinstance(name, bytes) for name in _names(graph, nodes)):  # protobuf's bad UTF-8
         raise Error(f"{source.name}: the file is damaged: a name in it is not text")

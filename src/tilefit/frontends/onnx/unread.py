@@ -20,6 +20,7 @@ _HARMLESS: dict[str, set[str | int]] = {
     "LinearAttention": {"chunk_size"},  # a hint for speed
     "MaxPool": {"storage_order"},  # only for the indices
     "Optional": {"type"},  # of the value that is absent
+    "Range": {"stash_type"},  # only for 16-bit floats, whose steps are taken in f32
     # A region and a fill are only for a crop. Sizes leave the scales empty, and have the policy.
     "Resize": {*_RESIZING, "extrapolation_value", "keep_aspect_ratio_policy", 1, 2},
     "RotaryEmbedding": {"num_heads"},  # an input of rank 4 shows it
@@ -29,7 +30,8 @@ _HARMLESS: dict[str, set[str | int]] = {
     "TopK": {"sorted"},  # any order will do, so a sorted one does
     "com.microsoft.Attention": {"rotary_embedding_dim"},  # only with `do_rotary`
     "com.microsoft.EmbedLayerNormalization": {"mask_index_type"},  # only for shape inference
-    "com.microsoft.FusedConv": {"activation_params"},  # only for some activations
+    # Each is only for some activations.
+    "com.microsoft.FusedGemm": {"activation_alpha", "activation_beta", "activation_gamma"},
     "com.microsoft.GatherBlockQuantized": {"bits"},  # a type that is not ui8 shows them
     "com.microsoft.GroupQueryAttention": {
         *("rotary_interleaved", 7, 8, 9),  # only with `do_rotary`
@@ -39,6 +41,8 @@ _HARMLESS: dict[str, set[str | int]] = {
     },
     "com.microsoft.MatMulBnb4": {"training_mode"},  # only for gradients
     "com.microsoft.MatMulNBits": {"accuracy_level"},  # the least that will do
+    "com.microsoft.QAttention": {"rotary_embedding_dim"},
+    "com.microsoft.QEmbedLayerNormalization": {"mask_index_type"},
     "com.microsoft.RotaryEmbedding": {"num_heads"},
 }
 

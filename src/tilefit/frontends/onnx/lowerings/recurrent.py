@@ -22,6 +22,7 @@ from tilefit.ops.shapes import extents_of, require_shape
 
 Activation = Callable[[Scalar], Scalar]
 Projection = Callable[[int, Index, Index], Scalar]  # takes a gate, a batch item and a unit
+Rounding = Callable[[Tensor], Tensor]  # of what is multiplied by the weights
 
 # Each has its formula, and the defaults of the `alpha` and `beta` that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], tuple[float, ...]]] = {
@@ -58,6 +59,7 @@ class _Cell:
     node: Node
     direction: int
     activations: Sequence[Activation]
+    rounded: Rounding
 
     @property
     def units(self) -> Index:
@@ -70,6 +72,7 @@ class _Cell:
     def recurrent(self, state: Tensor, first: int, gates: int) -> Projection:
         """The state times the weights of some gates, as one matrix product, plus their biases."""
         weights, bias, start = self.node[2], self.node.optional(3), first * self.units
+        state = self.rounded(state)
 
         def element(item: Index, column: Index) -> Scalar:
             row = (self.direction, start + column)
@@ -153,7 +156,14 @@ def _run(
     return [flip(every, 0) if backwards else every, *(if_reached(0, x, None) for x in last)]
 
 
-def _layer(step: Step, gates: int, states: int, defaults: list[str], node: Node) -> list[Tensor]:
+def _layer(
+    step: Step,
+    gates: int,
+    states: int,
+    defaults: list[str],
+    node: Node,
+    rounded: Rounding = lambda x: x,
+) -> list[Tensor]:
     way = choice(node, "direction", "forward", "reverse", "bidirectional")
     directions, is_batch_first = 2 if way == "bidirectional" else 1, bool(node.get("layout"))
 
@@ -162,7 +172,7 @@ def _layer(step: Step, gates: int, states: int, defaults: list[str], node: Node)
         return move_axis(x, 0, 1) if is_batch_first else x
 
     x, weights, bias, units = (
-        turned(node[0], "X"),
+        rounded(turned(node[0], "X")),
         node[1],
         node.optional(3),
         extents_of(node[2], 3, "R")[2],
@@ -195,7 +205,7 @@ def _layer(step: Step, gates: int, states: int, defaults: list[str], node: Node)
     projected, runs = compute((count, batch, *rows), project), []
     activations = _activations(node, defaults, directions)
     for direction in range(directions):
-        cell = _Cell(node, direction, activations[direction * len(defaults) :])
+        cell = _Cell(node, direction, activations[direction * len(defaults) :], rounded)
         first = [initial(direction, state) for state in range(states)]
         runs.append(
             _run(cell, step, projected, first, backwards=way == "reverse" or direction == 1)
@@ -203,9 +213,9 @@ def _layer(step: Step, gates: int, states: int, defaults: list[str], node: Node)
     results = [
         concatenate([unsqueeze(y, [-3]) for y in each], -3) for each in zip(*runs, strict=True)
     ]
-    return [convert(move_axis(y, -2, 0) if is_batch_first else y, x.dtype) for y in results]
+    return [convert(move_axis(y, -2, 0) if is_batch_first else y, node[0].dtype) for y in results]
 
 
 lowers("RNN")(partial(_layer, _plain_step, 1, 1, ["tanh"]))
 lowers("GRU")(partial(_layer, _gated_step, 3, 1, ["sigmoid", "tanh"]))
-lowers("LSTM")(partial(_layer, _memory_step, 4, 2, ["sigmoid", "tanh", "tanh"]))
+lstm = lowers("LSTM")(partial(_layer, _memory_step, 4, 2, ["sigmoid", "tanh", "tanh"]))

@@ -1,5 +1,25 @@
-"""The `com.microsoft` operators that ONNX Runtime's optimiser and quantiser leave in models."""
+"""The operators that ONNX Runtime's optimisers and quantisers leave in models."""
 
-from tilefit.frontends.onnx.lowerings.microsoft import attention, layers, quantized
+from tilefit.frontends.onnx.lowerings.microsoft import (
+    attention,
+    blockwise,
+    layers,
+    nchwc,
+    nhwc,
+    ordered,
+    packed,
+    positions,
+    quantized,
+)
 
-__all__ = ["attention", "layers", "quantized"]
+__all__ = [
+    "attention",
+    "blockwise",
+    "layers",
+    "nchwc",
+    "nhwc",
+    "ordered",
+    "packed",
+    "positions",
+    "quantized",
+]

@@ -7,12 +7,13 @@ from itertools import accumulate
 
 from tilefit.frontends.onnx.attributes import one_extent, positive
 from tilefit.frontends.onnx.lowerings.microsoft.layers import plus
+from tilefit.frontends.onnx.lowerings.microsoft.positions import rotated, rotated_from
 from tilefit.frontends.onnx.lowerings.microsoft.quantized import integer_matmul_to_float
-from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, passed_on, standard
+from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, standard
 from tilefit.frontends.onnx.table import Node
 from tilefit.ir.dtypes import BOOL, F32, I32, I64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, is_empty, maximum
+from tilefit.ir.index import Index, is_empty, maximum, minimum
 from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, select, within
 from tilefit.ops.attention import merge_heads, split_heads
 from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal
@@ -30,50 +31,19 @@ from tilefit.ops.movement import (
     unsqueeze,
 )
 from tilefit.ops.reductions import rms_normalize, scale_and_shift
-from tilefit.ops.shapes import extents_of, only_value, require_shape
+from tilefit.ops.shapes import extents_of, require_shape
 
 _COMMON = {"num_heads": int, "scale": float, "unidirectional": int, "mask_filter_value": float}
-_SELF = _COMMON | {"do_rotary": 0, "past_present_share_buffer": 0, "rotary_embedding_dim": int}
-_SELF_LIMIT = "no `do_rotary`, and no buffer that past and present share"
+_SELF = _COMMON | {"do_rotary": int, "past_present_share_buffer": 0, "rotary_embedding_dim": int}
+_SELF_LIMIT = "no buffer that past and present share"
 
 
-def _rotated(node: Node, x: Tensor, positions: Tensor, tables: int, **attributes: int) -> Tensor:
-    """The cosines are the input at `tables`, and the sines the next."""
-    cosines, sines = node[tables], node[tables + 1]
-    half = extents_of(cosines, 2, "cos_cache")[1]
-    if attributes.get("rotary_embedding_dim"):
-        wanted = attributes["rotary_embedding_dim"] // 2
-        require_at_most(wanted, half, "`cos_cache` is too narrow")
-        require_shape(sines, cosines.shape, "sin_cache")
-        cosines, sines = (narrow(table, 1, 0, wanted) for table in (cosines, sines))
-    given = {"rotary_embedding_dim": 2 * cosines.shape[1]}
-    return standard(node, "RotaryEmbedding", x, cosines, sines, positions, **attributes | given)
-
-
-@operator(
-    "RotaryEmbedding",
-    "real:T index real:T real:T",
-    dict.fromkeys(("interleaved", "num_heads", "rotary_embedding_dim"), int)
-    | {"scale": 1.0, "is_packed_batching": 0},
-)
-def rotary_embedding(node: Node) -> Tensor:
-    x, positions = node[0], node[1]
-    if x.rank != 4:
-        size = 2 * extents_of(node[2], 2, "cos_cache")[1]
-        heads = node.get("num_heads") or extents_of(x, 3, "input")[2] // maximum(size, 1)
-        if not isinstance(heads, int) or heads < 1:
-            fail("`num_heads` must be given")
-        return merge_heads(
-            rotary_embedding(replace(node, inputs=[split_heads(x, heads), *node.inputs[1:]]))
-        )
-    if positions.rank < 2:
-        first = cast(only_value(positions, "position_ids"), I64)
-        positions = compute((1, x.shape[2]), lambda _, token: first + index_value(token))
-    return _rotated(node, x, positions, 2, **passed_on(node, "num_heads"))
-
-
-def _visible(mask: Tensor, batch: Index, queries: Index, keys: Index) -> Tensor:
+def visible(mask: Tensor, batch: Index, queries: Index, keys: Index) -> Tensor:
     """From a mask of ones and zeros, or from each row's end and perhaps its start."""
+    if mask.rank == 4:  # Megatron's, which is as large as the longest sequence
+        require_at_most(keys, minimum(*mask.shape[2:]), "the mask is too small")
+        mask = squeeze(narrow(narrow(mask, 2, keys - queries, queries), 3, 0, keys), [1])
+        mask = broadcast_to(mask, (batch, queries, keys))
     if mask.rank != 1:
         require_shape(mask, (batch, keys) if mask.rank == 2 else (batch, queries, keys), "mask")
         return elementwise(lambda x: x > 0, unsqueeze(mask, range(1, 5 - mask.rank)))
@@ -95,7 +65,7 @@ def _attend(
     terms = [convert(bias, F32)] if bias else []
     low = const(node.get("mask_filter_value", -10000.0), F32)
     if mask:
-        terms.append(elementwise(lambda x: select(x, 0, low), _visible(mask, batch, queries, keys)))
+        terms.append(elementwise(lambda x: select(x, 0, low), visible(mask, batch, queries, keys)))
     if node.get("unidirectional"):
 
         def ahead(query: Index, key: Index) -> Scalar:
@@ -115,11 +85,14 @@ def _self_attention(
         fail(f"{packed} cannot be split into queries, keys and values of sizes {sizes}")
     heads = positive(node, "num_heads", None)
     query, *pair = (split_heads(part, heads) for part in split(packed, 2, sizes))
+    held = extents_of(past, 5, "past")[3] if past else 0
+    if node.get("do_rotary"):
+        query, pair[0] = (rotated_from(node, x, held) for x in (query, pair[0]))
     if past:
-        require_equal(extents_of(past, 5, "past")[0], 2, "`past` must hold keys and values")
+        require_equal(past.shape[0], 2, "`past` must hold keys and values")
         earlier = (squeeze(part, [0]) for part in split(past, 0, [1, 1]))
         pair = [concatenate(both, 2) for both in zip(earlier, pair, strict=True)]
-    results = [_attend(node, [query, *pair], mask, bias, past.shape[3] if past else 0)]
+    results = [_attend(node, [query, *pair], mask, bias, held)]
     if node.output_count > 1:
         results.append(concatenate([unsqueeze(x, [0]) for x in pair], 0))
     return results
@@ -263,9 +236,7 @@ def group_query_attention(node: Node) -> list[Tensor]:
     if node.get("do_rotary"):
         positions = _positions(node.optional(9), starts, tokens, total)
         interleaved = node.get("rotary_interleaved", 0)
-        query, key = (
-            _rotated(node, x, positions, 7, interleaved=interleaved) for x in (query, key)
-        )
+        query, key = (rotated(node, x, positions, 7, interleaved=interleaved) for x in (query, key))
     held = extents_of(node[3], 4, "past_key")[2] if node.optional(3) or node.optional(4) else 0
     length = maximum(total, held)
     key, value = (

@@ -8,35 +8,30 @@ from functools import partial
 
 from tilefit.frontends.onnx.attributes import positive
 from tilefit.frontends.onnx.lowerings import quantization
-from tilefit.frontends.onnx.lowerings.microsoft.layers import plus
+from tilefit.frontends.onnx.lowerings.microsoft.layers import embed_layer_norm, plus
+from tilefit.frontends.onnx.lowerings.microsoft.nhwc import in_either_layout
 from tilefit.frontends.onnx.lowerings.microsoft.signature import (
-    WINDOW,
+    AVERAGE_POOL,
+    CONV,
+    as_standard,
     check_inputs,
     operator,
-    passed_on,
-    standard,
 )
 from tilefit.frontends.onnx.lowerings.quantization import matrix_product, product_scale, requantized
+from tilefit.frontends.onnx.lowerings.recurrent import lstm
 from tilefit.frontends.onnx.table import Node
-from tilefit.ir.dtypes import F32, I32, I64, U8
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, ceildiv
-from tilefit.ir.scalar import Scalar, cast, dynamic, index_value, select
+from tilefit.ir.scalar import select
 from tilefit.ops import quantization as ops
 from tilefit.ops.builder import (
-    compute,
     fail,
     normalize_axis,
-    replaced,
-    require_at_most,
-    require_equal,
 )
-from tilefit.ops.elementwise import convert, elementwise, full
+from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.matrix import transpose_matrices
-from tilefit.ops.movement import concatenate, move_axis, reshape
-from tilefit.ops.packed_matmul import packed_matmul
+from tilefit.ops.movement import concatenate, reshape
 from tilefit.ops.reductions import softmax
-from tilefit.ops.shapes import extents_of, require_shape
+from tilefit.ops.shapes import extents_of
 
 _OPERAND, _RESULT = "byte:T real byte:T?", "real byte:T?"
 
@@ -61,13 +56,7 @@ def _in_reals(function: Callable[..., Tensor], count: int, node: Node) -> Tensor
 
 
 def _standard(op_type: str, node: Node, *operands: Tensor) -> Tensor:
-    attributes = passed_on(node, "channels_last")
-    if not node.get("channels_last"):
-        return standard(node, op_type, *operands, **attributes)
-    if operands[0].rank < 3:
-        fail(f"{operands[0]} is no image")
-    result = standard(node, op_type, move_axis(operands[0], -1, 1), **attributes)
-    return move_axis(result, 1, -1)
+    return in_either_layout(partial(as_standard, op_type), replace(node, inputs=operands))
 
 
 for _name, _count, _attributes in (
@@ -76,10 +65,17 @@ for _name, _count, _attributes in (
     ("Sigmoid", 1, {}),
     ("LeakyRelu", 1, {"alpha": float}),
     ("GlobalAveragePool", 1, {"channels_last": int}),
-    ("AveragePool", 1, WINDOW | {"channels_last": int, "ceil_mode": int, "count_include_pad": int}),
+    ("AveragePool", 1, AVERAGE_POOL | {"channels_last": int}),
 ):
     _register = operator(f"QLinear{_name}", " ".join([*[_OPERAND] * _count, _RESULT]), _attributes)
     _register(partial(_in_reals, partial(_standard, _name), _count))
+
+
+operator(
+    "QLinearConv",
+    "byte:X real byte:X byte:W real byte:W real byte i32?",
+    CONV | {"channels_last": int},
+)(partial(in_either_layout, partial(as_standard, "QLinearConv")))
 
 
 def _softmax(node: Node, x: Tensor) -> Tensor:
@@ -141,67 +137,39 @@ def dynamically_quantized_matmul(node: Node) -> Tensor:
     return convert(integer_matmul_to_float(replace(node, inputs=inputs)), node[0].dtype)
 
 
-def _field_width(node: Node) -> int:
-    width: int = node.get("bits", 4)
-    return width if width in (2, 4, 8) else fail(f"`bits` must be 2, 4 or 8, not {width}")
+@operator(
+    "QEmbedLayerNormalization",
+    "i32 i32? byte:T byte:T byte:T? byte:T byte:T i32? real real real? real real"
+    " byte:T byte:T byte:T? byte:T byte:T",
+    {"epsilon": float, "mask_index_type": int},
+)
+def quantized_embed_layer_norm(node: Node) -> list[Tensor]:
+    def real(n: int) -> Tensor | None:
+        if node.optional(n) is None:
+            return None
+        scale, zero = (ops.single(node[m], f"input {m}") for m in (n + 6, n + 11))
+        return ops.dequantize(node[n], scale, zero)
+
+    inputs = [node[0], node.optional(1), *map(real, range(2, 7)), node.optional(7)]
+    return embed_layer_norm(replace(node, inputs=inputs))[:2]
 
 
 @operator(
-    "MatMulNBits",
-    "real:T ui8 real:T any? index? real:T?",
-    dict.fromkeys(("K", "N", "bits", "block_size", "accuracy_level"), int)
-    | {"weight_prepacked": 0},
-    limit="no `g_idx`; every `accuracy_level` computes in f32",
+    "DynamicQuantizeLSTM",
+    "real:T byte:W byte:R real:T? i32? real:T? real:T? real:T? real:T byte:W real:T byte:R",
+    {"hidden_size": int, "input_forget": int, "direction": str, "clip": float, "layout": 0}
+    | {"activations": [bytes | str], "activation_alpha": [float], "activation_beta": [float]},
 )
-def n_bit_matmul(node: Node) -> Tensor:
-    x, width, zeros = node[0], _field_width(node), node.optional(3)
-    depth, columns, block = (positive(node, name, None) for name in ("K", "N", "block_size"))
-    if node.optional(4):
-        fail("`g_idx` is not supported")
-    if block % 8 or x.rank == 0:
-        fail(f"{x} cannot be multiplied in blocks of {block}")
-    require_equal(x.shape[-1], depth, "the last extent and `K` differ")
-    blocks = ceildiv(depth, block)
-    if zeros is None:
-        zeros = full((columns, blocks), 1 << width - 1, F32)
-    elif zeros.dtype is U8:
-        packed = reshape(zeros, (columns, ceildiv(blocks * width, 8)))
-        zeros = ops.unpack_fields(packed, width, blocks)
-    weights = reshape(node[1], (columns, blocks, block * width // 8))
-    scales, zeros = (reshape(each, (columns, blocks)) for each in (node[2], zeros))
-    return convert(plus(packed_matmul(x, weights, scales, zeros, width), node.optional(5)), x.dtype)
+def dynamically_quantized_lstm(node: Node) -> list[Tensor]:
+    """The inputs of all steps are quantised together, and the hidden state at each step."""
 
+    def weights(n: int, name: str) -> Tensor:
+        directions = extents_of(node[n], 3, name)[0]
+        given = node[6 + 2 * n], node[7 + 2 * n]  # for each direction, and perhaps each column
+        scale, zero = (reshape(x, (directions, 1, x.size // directions)) for x in given)
+        return transpose_matrices(ops.dequantize(node[n], scale, zero))
 
-@operator(
-    "GatherBlockQuantized",
-    "any:T index real any:T?",
-    dict.fromkeys(("bits", "block_size", "gather_axis", "quantize_axis"), int),
-    limit="integer data only",
-)
-def gather_block_quantized(node: Node) -> Tensor:
-    x, indices, scales, zeros = node[0], node[1], node[2], node.optional(3)
-    axis = normalize_axis(node.get("gather_axis", 0), x.rank)
-    blocked = normalize_axis(node.get("quantize_axis", 1), x.rank)
-    block, usual = positive(node, "block_size", 128), 0
-    if not x.dtype.is_integer or x.dtype.width > 8:
-        fail(f"input 0 cannot be {x}")
-    if x.dtype is U8:
-        width = _field_width(node)
-        x, usual = ops.unpack_fields(x, width, x.shape[-1] * (8 // width)), 1 << width - 1
-        zeros = zeros and ops.unpack_fields(zeros, width, extents_of(scales, x.rank, "scales")[-1])
-    zeros, extent = zeros or full(scales.shape, usual, I32), x.shape[axis]
-    require_at_most(1, extent, "it takes elements from an empty axis")
-    for values, name in ((scales, "scales"), (zeros, "zero_points")):
-        require_shape(values, replaced(x.shape, blocked, ceildiv(x.shape[blocked], block)), name)
-
-    def element(*at: Index) -> Scalar:
-        given = cast(indices[at[axis : axis + indices.rank]], I64)
-        given = select(given < 0, given + index_value(extent), given)
-        is_inside = (given >= 0) & (given < index_value(extent))  # if not, the result is zero
-        row = dynamic(select(is_inside, given, 0), extent)
-        own = (*at[:axis], row, *at[axis + indices.rank :])
-        group = replaced(own, blocked, own[blocked] // block)
-        steps = cast(x[own], I32) - cast(zeros[group], I32)
-        return select(is_inside, cast(steps, F32) * scales[group], 0)
-
-    return compute(replaced(x.shape, axis, *indices.shape), element, scales.dtype)
+    inputs = [node[0], weights(1, "W"), weights(2, "R"), *node.inputs[3:8]]
+    return lstm(
+        replace(node, inputs=inputs), lambda x: ops.dequantize(*ops.quantize_dynamically(x))
+    )

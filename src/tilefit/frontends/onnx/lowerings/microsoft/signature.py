@@ -17,6 +17,7 @@ _KINDS: dict[str, Callable[[DType], bool]] = {
     "real": lambda dtype: dtype.compute is F32,
     "float": lambda dtype: dtype.compute in (F32, F64),
     "byte": lambda dtype: dtype in (I8, U8),
+    "i8": lambda dtype: dtype is I8,
     "ui8": lambda dtype: dtype is U8,
     "i32": lambda dtype: dtype is I32,
     "index": lambda dtype: dtype in (I32, I64),
@@ -25,6 +26,10 @@ _KINDS: dict[str, Callable[[DType], bool]] = {
 }
 
 WINDOW: dict[str, Any] = {"kernel_shape": [int], "pads": [int], "strides": [int], "auto_pad": str}
+WINDOW |= {"dilations": [int]}
+CONV = WINDOW | {"group": int}
+MAX_POOL = WINDOW | {"ceil_mode": int, "storage_order": int}
+AVERAGE_POOL = WINDOW | {"ceil_mode": int, "count_include_pad": int}
 
 
 def check_inputs(node: Node, kinds: Sequence[str]) -> None:
@@ -87,3 +92,8 @@ def standard(node: Node, op_type: str, *inputs: Value, **attributes: Any) -> Ten
     result, *_ = lower(op_type, Node(_STANDARD_OPSET, inputs, attributes, 1, node.known))
     assert isinstance(result, Tensor)
     return result
+
+
+def as_standard(op_type: str, node: Node) -> Tensor:
+    """The node as one of ONNX's own operators, once its channels come first."""
+    return standard(node, op_type, *node.inputs, **passed_on(node, "channels_last"))

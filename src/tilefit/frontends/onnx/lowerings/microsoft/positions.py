@@ -1,0 +1,102 @@
+"""What tells attention where a token is: rotations, and biases by distance."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilefit.frontends.onnx.attributes import one_extent, positive
+from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, passed_on, standard
+from tilefit.frontends.onnx.table import Node
+from tilefit.ir.dtypes import F32, I64
+from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.index import Index, clamp, maximum
+from tilefit.ir.scalar import apply, cast, index_value
+from tilefit.ops.attention import merge_heads, split_heads
+from tilefit.ops.builder import compute, fail, require_at_most
+from tilefit.ops.elementwise import elementwise, number
+from tilefit.ops.movement import narrow, reshape, take
+from tilefit.ops.shapes import extents_of, only_value, require_shape
+
+_BASE = 10000.0  # of the wavelengths, where an operator has no tables
+_LONGEST_TABLE = 1 << 20
+
+
+def rotated(node: Node, x: Tensor, positions: Tensor, tables: int, **attributes: int) -> Tensor:
+    """The cosines are the input at `tables`, and the sines the next."""
+    cosines, sines = node[tables], node[tables + 1]
+    half = extents_of(cosines, 2, "cos_cache")[1]
+    if attributes.get("rotary_embedding_dim"):
+        wanted = attributes["rotary_embedding_dim"] // 2
+        require_at_most(wanted, half, "`cos_cache` is too narrow")
+        require_shape(sines, cosines.shape, "sin_cache")
+        cosines, sines = (narrow(table, 1, 0, wanted) for table in (cosines, sines))
+    given = {"rotary_embedding_dim": 2 * cosines.shape[1]}
+    return standard(node, "RotaryEmbedding", x, cosines, sines, positions, **attributes | given)
+
+
+@operator(
+    "RotaryEmbedding",
+    "real:T index real:T real:T",
+    dict.fromkeys(("interleaved", "num_heads", "rotary_embedding_dim"), int)
+    | {"scale": 1.0, "is_packed_batching": 0},
+)
+def rotary_embedding(node: Node) -> Tensor:
+    x, positions = node[0], node[1]
+    if x.rank != 4:
+        size = 2 * extents_of(node[2], 2, "cos_cache")[1]
+        heads = node.get("num_heads") or extents_of(x, 3, "input")[2] // maximum(size, 1)
+        if not isinstance(heads, int) or heads < 1:
+            fail("`num_heads` must be given")
+        return merge_heads(
+            rotary_embedding(replace(node, inputs=[split_heads(x, heads), *node.inputs[1:]]))
+        )
+    if positions.rank < 2:
+        first = cast(only_value(positions, "position_ids"), I64)
+        positions = compute((1, x.shape[2]), lambda _, token: first + index_value(token))
+    return rotated(node, x, positions, 2, **passed_on(node, "num_heads"))
+
+
+def rotated_from(node: Node, x: Tensor, first: Index) -> Tensor:
+    """Heads whose first token is at `first`, rotated as in GPT-NeoX."""
+    features = node.get("rotary_embedding_dim") or x.shape[3]
+    if not isinstance(features, int) or not 0 < features <= _LONGEST_TABLE:
+        fail("`rotary_embedding_dim` must be given, and positive")
+    rates = constant((_BASE ** -(np.arange(0, features, 2) / features)).astype(np.float32))
+    angles = compute(
+        (1, x.shape[2], features // 2), lambda _, token, n: number(first + token, F32) * rates[n]
+    )
+    cosines = elementwise(lambda angle: apply("cos", angle), angles)
+    sines = elementwise(lambda angle: apply("sin", angle), angles)
+    return standard(node, "RotaryEmbedding", x, cosines, sines, rotary_embedding_dim=features)
+
+
+def _buckets(count: int, farthest: int, distances: np.ndarray) -> np.ndarray:
+    """Half of the buckets hold one distance each, and the others widen up to `farthest`."""
+    exact = count // 2
+    growth = np.log(np.maximum(distances, exact).astype(np.float32) / np.float32(exact))
+    wide = exact + growth / np.float32(np.log(farthest / exact)) * np.float32(count - exact)
+    return np.where(distances < exact, distances, np.minimum(wide.astype(np.int64), count - 1))
+
+
+@operator(
+    "RelativePositionBias", "real index index", {"max_distance": int, "is_bidirectional": int}
+)
+def relative_position_bias(node: Node) -> Tensor:
+    """T5's. The table is stored by head, whatever its shape says."""
+    count, heads = extents_of(node[0], 2, "bias_table")
+    farthest, sides = positive(node, "max_distance", None), 1 + bool(node.get("is_bidirectional"))
+    if not isinstance(count, int) or not 0 < count // sides // 2 < farthest <= _LONGEST_TABLE:
+        fail(f"{count} buckets do not suit a `max_distance` of {farthest}")
+    leads = np.arange(-farthest, farthest + 1)
+    if sides == 2:
+        buckets = _buckets(count // 2, farthest, abs(leads)) + (leads > 0) * (count // 2)
+    else:
+        buckets = _buckets(count, farthest, np.maximum(-leads, 0))
+    by_lead = take(reshape(node[0], (heads, count)), constant(buckets), 1)
+    return compute(
+        (1, heads, one_extent(node, 1, "query_length"), one_extent(node, 2, "key_length")),
+        lambda _, head, query, key: by_lead[head, clamp(key - query + farthest, 0, 2 * farthest)],
+        node[0].dtype,
+    )
