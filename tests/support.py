@@ -114,7 +114,7 @@ def as_list(results):
 
 
 def assert_close(actual, expected, tolerance=2e-5):
-    """Within `tolerance` of the largest finite value, since sums may be reordered."""
+    """Within `tolerance` times the largest finite expected value, since sums may be reordered."""
     assert len(actual) == len(expected)
     for got, wanted in zip(actual, expected, strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
@@ -122,7 +122,7 @@ def assert_close(actual, expected, tolerance=2e-5):
             np.testing.assert_array_equal(got, wanted)
         else:
             got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
             np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
 
 

@@ -188,14 +188,40 @@ def test_saving_again_keeps_a_files_permissions(tmp_path):
     assert layer(tmp_path / "m.tfit", 8, 2).stat().st_mode & 0o777 == 0o600
 
 
-def test_two_processes_share_the_cores(tmp_path):
+def test_idle_workers_yield_their_cores_and_then_sleep(tmp_path):
     layer(tmp_path / "m.tfit", 256, 1)
     script = """
-        model, x = tilefit.load("m.tfit", threads=4), np.ones((96, 256), "f")
-        print(all(np.allclose(model(x), 256) for _ in range(1000)))
+        import ctypes, threading
+        from tilefit.runtime import system
+        yields, (sleep, wake, _) = [], system.waiting_functions()
+        note = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: yields.append(threading.get_native_id()) or 0)
+        system.waiting_functions = lambda: (sleep, wake, ctypes.cast(note, ctypes.c_void_p).value)
+        def state(thread):
+            return open(f"/proc/self/task/{thread}/stat").read().rpartition(")")[2].split()[0]
+        tilefit.load("m.tfit", threads=4)(np.ones((96, 256), "f"))
+        for _ in range(400):
+            before = len(yields)
+            time.sleep(0.05)
+            states = "".join(map(state, set(yields) - {threading.get_native_id()}))
+            if states == "SSS" and len(yields) == before:
+                print("asleep", flush=True)
+                break
+        os._exit(0)
     """
-    for process in [start(script, tmp_path) for _ in range(2)]:
-        assert finish(process) == ["True"]
+    assert finish(start(script, tmp_path)) == ["asleep"]
+
+
+def test_a_call_does_not_wait_for_workers_that_get_no_core(tmp_path):
+    layer(tmp_path / "m.tfit", 256, 1)
+    script = """
+        from tilefit.runtime import system
+        starved = []
+        system.start_thread = lambda *thread: starved.append(thread) or True
+        signal.alarm(60)
+        model, x = tilefit.load("m.tfit", threads=4), np.ones((96, 256), "f")
+        print(all(np.allclose(model(x * n), 256 * n) for n in range(1, 4)), len(starved))
+    """
+    assert finish(start(script, tmp_path)) == ["True", "3"]
 
 
 def test_a_child_forked_amid_calls_and_compiles_can_do_both(tmp_path):

@@ -1,4 +1,4 @@
-"""A seeded sample of the public suites, and all reports. `onnx_suites.py` runs them whole."""
+"""All of ONNX's node cases, all reports, and a seeded sample of the torch-onnx suite."""
 
 import os
 import random
@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx_cases import SUITES, judge, node_cases, report_cases
+from onnx_cases import Verdict, judge, node_cases, onnx_ops_cases, report_cases
 from onnx_suites import is_expected, listed_failures
 
 from tilefit.tools.suite.layouts import Tolerance
 
 ROOT = Path(__file__).resolve().parents[1]
-SEED, PARTS, CASES_IN_A_PART = int(os.environ.get("TILEFIT_SAMPLE_SEED", 0)), 4, 10
+SEED, SAMPLE = int(os.environ.get("TILEFIT_SAMPLE_SEED", 0)), 40
+PARTS = 32  # so that processes can share the node cases out
 
 
 def assert_right_or_listed(cases):
@@ -24,10 +25,26 @@ def assert_right_or_listed(cases):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-@pytest.mark.parametrize("suite", ["node", "onnx_ops"])
-def test_a_sample(suite, part):
-    cases = SUITES[suite]() or pytest.skip("../shared is absent")
-    assert_right_or_listed(random.Random(SEED).sample(cases, PARTS * CASES_IN_A_PART)[part::PARTS])
+def test_the_node_cases(part):
+    assert_right_or_listed(node_cases()[part::PARTS])
+
+
+def test_each_listed_failure_names_a_case():
+    names = {case.name for case in node_cases()}
+    assert len(names) > 2000
+    assert {name for name in listed_failures() if name.startswith("node/")} <= names
+
+
+def test_a_listed_case_that_passes_is_a_failure():
+    listed = {"node/test_abs": "refused: no reason"}
+    assert is_expected("node/test_abs", Verdict("refused"), listed)
+    assert not is_expected("node/test_abs", Verdict("right"), listed)
+    assert not is_expected("node/test_add", Verdict("refused"), listed)
+
+
+def test_a_sample_of_the_torch_onnx_cases():
+    cases = onnx_ops_cases() or pytest.skip("../shared is absent")
+    assert_right_or_listed(random.Random(SEED).sample(cases, SAMPLE))
 
 
 @pytest.mark.parametrize("case", report_cases(), ids=lambda case: case.name)

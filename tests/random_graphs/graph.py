@@ -35,7 +35,7 @@ _LARGE = {  # the extents to choose from
 
 
 class RandomGraph(Builder):
-    """A tame graph is finite, smooth, never empty and in f32, on any values from `net.feed`."""
+    """A tame graph is finite, smooth, not all zeros and in f32, on any values from `net.feed`."""
 
     def __init__(self, seed, tame=True):
         super().__init__(seed, 18 if tame else 22)
@@ -91,8 +91,8 @@ class RandomGraph(Builder):
 
     def _is_telling(self, y, source):
         """Little can be learnt from what is mostly NaN, or from many empty or tiny tensors."""
-        if self.is_tame:
-            return all(each.size for each in y.arrays)
+        if self.is_tame:  # what cancels to nothing is all rounding error
+            return all(abs(each).max(initial=0) > 1e-4 for each in y.arrays)
         if y.most <= 1 < source.most and self.chance(0.9 if y.most == 0 else 0.5):
             return False
         first = y.arrays[0]
