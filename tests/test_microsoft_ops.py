@@ -313,3 +313,14 @@ def test_n_bit_weights_in_the_order_of_activations(net):
     weights, order = sample(11, 4, 8, element="ui8"), i32(net.rng.permutation(64) // 16)
     operands = net.input("x", (3, 64)), weights, scales(11, 4), "", order
     check(net, net.ms("MatMulNBits", *operands, K=64, N=11, bits=4, block_size=16))
+
+
+@pytest.mark.parametrize("has_past", [False, True])
+@pytest.mark.parametrize("queries", [1, "q"])
+def test_the_last_unidirectional_query_sees_every_key(net, queries, has_past):
+    operands = [net.input("q", (2, queries, 8)), *(net.input(x, (2, "n", 8)) for x in "kv")]
+    past = ["", "", "", *(net.input(x, (2, 2, 3, 4)) for x in "ab")] if has_past else []
+    results = net.ms(
+        "MultiHeadAttention", *operands, *past, num_heads=2, unidirectional=1, outputs=3
+    )
+    check(net, results[0], sizes=[{"q": 1, "n": 3}, {"q": 2, "n": 5}, {"q": 4, "n": 2}])

@@ -248,3 +248,25 @@ def test_onnx_runner_drives_the_backend():
 def test_the_backend_runs_one_node():
     node = helper.make_node("Sub", ["a", "b"], ["c"])
     assert tilefit.onnx_backend.run_node(node, [np.int32([5, 7]), np.int32(2)]).c.tolist() == [3, 5]
+
+
+@pytest.mark.parametrize("form", ["onnx", "mlir"])
+@pytest.mark.parametrize("stops_early", [False, True])
+def test_a_counter_and_a_condition_of_rank_one(stops_early, form, tmp_path):
+    net = Net()
+    x = net.input("x", (4, 3))
+
+    def body(counter, condition):
+        goes_on = net.Less(counter, [1]) if stops_early else condition
+        return [goes_on, net.Gather(x, counter), net.Concat(condition, condition, axis=0)]
+
+    counter, condition = (helper.make_tensor_type_proto(kind, [1]) for kind in (I64, BOOL))
+    loop = graph(net, body, counter=counter, condition=condition)
+    model, source = net.model(*net.Loop([3], np.array([True]), body=loop, outputs=2)), None
+    if form == "mlir":
+        model.graph.output[0].type.CopyFrom(helper.make_tensor_type_proto(F32, [None, 1, 3]))
+        model.graph.output[1].type.CopyFrom(helper.make_tensor_type_proto(BOOL, [None, 2]))
+        path, source = str(tmp_path / "m.onnx"), str(tmp_path / "m.mlir")
+        onnx.save(model, path)
+        assert main(["iree", "import-onnx", path, "-o", source]) == 0
+    compare(model, net.feed(), source=source)

@@ -94,7 +94,9 @@ class DType:
 
     @property
     def largest(self) -> float:
-        """A narrow float's largest number."""
+        """The largest finite number."""
+        if not self.encoding:
+            return float(np.finfo(self.numpy).max) if self.is_float else self.highest
         return float(np.array(self.largest_code, self.bits.numpy).view(self.numpy))
 
 

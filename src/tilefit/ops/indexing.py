@@ -23,7 +23,7 @@ from tilefit.ops.builder import (
 )
 from tilefit.ops.elementwise import convert, elementwise, full
 from tilefit.ops.movement import checked_index, position, reshape
-from tilefit.ops.remainder import floor_divide, floor_mod
+from tilefit.ops.remainder import HALVES, divide_halves, floor_mod
 from tilefit.ops.serial import Combine
 
 _MOST_SEARCHED_UPDATES = 4
@@ -119,22 +119,8 @@ def scatter_mean(scatter: Scatter, x: Tensor, updates: Tensor) -> Tensor:
         wide = x.dtype.compute
         total = scatter(convert(x, wide), convert(updates, wide), Scalar.__add__)
         return elementwise(lambda total, n: total / cast(n, wide), total, counts, dtype=x.dtype)
-    # A sum may need more than 64 bits, so the two halves of the values are summed apart.
-    unit = 1 << 32
-
-    def half(part: Callable[[Scalar], Scalar]) -> Tensor:
-        return scatter(elementwise(part, x), elementwise(part, updates), Scalar.__add__)
-
-    def widened(value: Scalar) -> Scalar:
-        return value if value.dtype.size == 8 else cast(value, I64)
-
-    def mean(high: Scalar, low: Scalar, count: Scalar) -> Scalar:
-        whole = floor_divide(high, count)
-        return cast(whole * unit + ((high - whole * count) * unit + low) / count, x.dtype)
-
-    high = half(lambda value: cast(widened(value) >> 32, I64))
-    low = half(lambda value: cast(value, I64) & unit - 1)
-    return elementwise(mean, high, low, counts)
+    sums = (scatter(elementwise(h, x), elementwise(h, updates), Scalar.__add__) for h in HALVES)
+    return elementwise(lambda *parts: cast(divide_halves(*parts)[0], x.dtype), *sums, counts)
 
 
 def overwrite(x: Tensor, part: Tensor, starts: Tensor, axis: int, *, wraps: bool) -> Tensor:

@@ -21,6 +21,7 @@ from tilefit.ops.builder import (
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise
 from tilefit.ops.formulas import log1p, root, whole_power
 from tilefit.ops.movement import reshape
+from tilefit.ops.remainder import HALVES, divide_halves
 
 
 def reduce(reducer: Reducer, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -38,9 +39,21 @@ def reduce(reducer: Reducer, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
-    total = reduce(SUM, x, axes)
-    count = cast(index_value(product(x.shape[axis] for axis in axes)), total.dtype)
-    return elementwise(lambda value: value / count, total)
+    """That of integers is exact, and truncated."""
+    count = index_value(product(x.shape[axis] for axis in axes))
+    if not x.dtype.is_integer:
+        total = reduce(SUM, x, axes)
+        return elementwise(lambda value: value / cast(count, total.dtype), total)
+    if x.dtype.size < 8:
+        total = reduce(SUM, convert(x, I64), axes)
+        return elementwise(lambda value: cast(value / count, x.dtype), total, dtype=x.dtype)
+
+    def truncated(high: Scalar, low: Scalar) -> Scalar:
+        floor, rest = divide_halves(high, low, count)
+        result = cast(floor, x.dtype)
+        return select((result < 0) & (rest > 0), result + 1, result)
+
+    return elementwise(truncated, *(reduce(SUM, elementwise(half, x), axes) for half in HALVES))
 
 
 def position_of(reducer: Reducer, x: Tensor, axis: int) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -32,6 +33,21 @@ def floor_divide(x: Scalar, divisor: Scalar) -> Scalar:
         return apply("floor", x / divisor)
     quotient, rest = x / divisor, apply("rem", x, divisor)
     return select(_signs_differ(rest, divisor), quotient - 1, quotient)
+
+
+def _high_half(x: Scalar) -> Scalar:
+    return cast((x if x.dtype.size == 8 else cast(x, I64)) >> 32, I64)
+
+
+# A sum of integers may need more than 64 bits, so their two halves are summed apart.
+HALVES: tuple[Callable[[Scalar], Scalar], ...] = _high_half, lambda x: cast(x, I64) & 0xFFFFFFFF
+
+
+def divide_halves(high: Scalar, low: Scalar, divisor: Scalar) -> tuple[Scalar, Scalar]:
+    """The floored quotient and the remainder of a sum, from the sums of the `HALVES`."""
+    whole = floor_divide(high, divisor)
+    rest = (high - whole * divisor << 32) + low
+    return (whole << 32) + rest / divisor, apply("rem", rest, divisor)
 
 
 def _product_modulo(a: Scalar, b: Scalar, modulus: Scalar, real: DType) -> Scalar:

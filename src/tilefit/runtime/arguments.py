@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilefit.errors import Error
-from tilefit.ir.dtypes import Array, type_text
+from tilefit.ir.dtypes import Array, DType, type_text
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Symbol
 from tilefit.ir.program import Port, Signature
 from tilefit.runtime.allowance import memory_allowance
@@ -46,6 +46,24 @@ def in_order(
     raise Error(f"{problem}\n  the inputs are {describe_ports(signature.inputs)}")
 
 
+def converted(numbers: Array, dtype: DType) -> Array:
+    """Floats are rounded. A number that the type cannot hold raises an `OverflowError`."""
+    with np.errstate(all="ignore"):
+        result = numbers.astype(dtype.numpy, order="C")
+        if dtype.is_float:
+            held = result.astype(np.float64)
+            is_lost = (np.isnan(held) != np.isnan(numbers)) | (np.isinf(held) != np.isinf(numbers))
+            if dtype.encoding and dtype.encoding.specials == "none":  # it saturates
+                is_lost |= abs(numbers.astype(np.float64)) > dtype.largest
+            lost = numbers[is_lost][:1].tolist()
+        else:
+            ends = (int(numbers.min()), int(numbers.max())) if numbers.size else ()
+            lost = [end for end in ends if not dtype.lowest <= end <= dtype.highest]
+    if lost:
+        raise OverflowError(f"{lost[0]} does not fit in {dtype}")
+    return result
+
+
 def as_array(port: Port, value: Any) -> Array:
     """The value as compiled code reads it. An array's type is never converted silently."""
     dtype = port.dtype.numpy
@@ -60,7 +78,7 @@ def as_array(port: Port, value: Any) -> Array:
         if is_literal and array.dtype.kind in (
             "biuf" if port.dtype.is_float else "biu" if port.dtype.is_integer else "b"
         ):
-            return np.array(value, dtype)
+            return converted(array, port.dtype)
     except (ValueError, TypeError, OverflowError, RuntimeError, BufferError) as error:
         problem = f"this {type(value).__name__} cannot be read as that: {reason(error)}"
         raise Error(f"{subject}, and {problem}") from None

@@ -11,7 +11,7 @@ import numpy as np
 from tilefit.errors import Error
 from tilefit.ir.dtypes import BOOL, BY_NAME, F32, Array, DType, type_text
 from tilefit.ir.program import Port
-from tilefit.runtime.arguments import check_fits
+from tilefit.runtime.arguments import check_fits, converted
 from tilefit.tools.array_files import open_for, open_value, read_array, read_typed
 from tilefit.wording import quote, reason
 
@@ -77,8 +77,7 @@ def _from_elements(text: str, shape: tuple[int, ...], dtype: DType) -> Array:
     numbers = [_number(word, dtype) for word in re.findall(r"[^\s,\[\]]+", text)]
     if len(numbers) not in (1, math.prod(shape)):
         raise ValueError(f"it has {len(numbers)} elements, not {math.prod(shape)}")
-    with np.errstate(over="ignore"):
-        values = np.array(numbers, dtype.numpy)
+    values = converted(np.array(numbers, float if dtype.is_float else dtype.numpy), dtype)
     return np.full(shape, values[0], dtype.numpy) if len(numbers) == 1 else values.reshape(shape)
 
 

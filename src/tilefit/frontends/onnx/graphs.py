@@ -21,7 +21,15 @@ from tilefit.frontends.onnx.functions import (
 from tilefit.frontends.onnx.order import in_order_of_use
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
-from tilefit.frontends.onnx.table import LOWERINGS, Node, Value, domain_name, lower, table_name
+from tilefit.frontends.onnx.table import (
+    LOWERINGS,
+    Node,
+    Subgraph,
+    Value,
+    domain_name,
+    lower,
+    table_name,
+)
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.limits import MOST_NESTING
 from tilefit.ops.builder import builder, fail
@@ -161,7 +169,8 @@ class Scope:
             case onnx.AttributeProto.GRAPH:
                 arrays = self.source.initializers(attribute.g)
                 constants = {name: constant(array) for name, array in arrays.items()}
-                return partial(self._subgraph, attribute.g, constants)
+                ranks = [len(value.type.tensor_type.shape.dim) for value in attribute.g.input]
+                return Subgraph(partial(self._subgraph, attribute.g, constants), ranks)
         if attribute.ref_attr_name:
             fail(f"`{attribute.name}` refers to an attribute, outside any function")
         value = onnx.helper.get_attribute_value(attribute)

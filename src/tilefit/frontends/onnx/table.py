@@ -56,6 +56,17 @@ Value = Tensor | TensorList | None  # an optional is its value, or None
 
 
 @dataclass(frozen=True)
+class Subgraph:
+    """A graph attribute. A call lowers its nodes."""
+
+    lower: Callable[..., list[Value]]
+    ranks: Sequence[int]  # that its inputs declare, or else 0
+
+    def __call__(self, *arguments: Value) -> list[Value]:
+        return self.lower(*arguments)
+
+
+@dataclass(frozen=True)
 class Node:
     """One use of an operator. A missing optional input is None."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
 from tilefit.errors import Error
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.types import parse_type
 from tilefit.frontends.onnx.functions import expanded_operators
 from tilefit.frontends.onnx.graphs import Scope
 from tilefit.frontends.onnx.reader import Source
@@ -21,6 +21,7 @@ from tilefit.frontends.onnx.table import (
     LOWERINGS,
     SIGNATURES,
     Node,
+    Subgraph,
     TensorList,
     Value,
     lower,
@@ -52,8 +53,10 @@ def _value(op: Op, value: Any) -> Any:
     return str(value) if isinstance(value, str) else value
 
 
-def _region(op: Op, number: int, *arguments: Value) -> list[Value]:
-    return op.run(number, arguments, is_certain=False)
+def _region(op: Op, number: int) -> Subgraph:
+    types = (parse_type(text) for _, text in op.syntax.regions[number].arguments)
+    ranks = [len(type_.extents or ()) for type_ in types]
+    return Subgraph(lambda *arguments: op.run(number, arguments, is_certain=False), ranks)
 
 
 def _proto(domain: str, op_type: str, node: Node) -> onnx.NodeProto:
@@ -121,7 +124,7 @@ def operator(op: Op) -> tuple[Value, ...]:
     regions = _REGIONS.get(op_type, ["body"])
     if len(op.syntax.regions) > len(regions):
         fail(f"it cannot have {len(op.syntax.regions)} regions")
-    attributes |= {regions[n]: partial(_region, op, n) for n in range(len(op.syntax.regions))}
+    attributes |= {regions[n]: _region(op, n) for n in range(len(op.syntax.regions))}
     types = enumerate(op.result_types, 1)
     wanted = max((n for n, type_ in types if type_.element != "!torch.none"), default=0)
     node = Node(0, op.operands, attributes, wanted, op.scope.module.known)

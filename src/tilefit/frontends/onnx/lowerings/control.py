@@ -1,4 +1,4 @@
-"""If, Loop and Scan. A graph attribute is a function from values to a list of values."""
+"""If, Loop and Scan."""
 
 from __future__ import annotations
 
@@ -100,8 +100,11 @@ def _round(
     node: Node, number: Scalar, carried: Sequence[Value]
 ) -> tuple[Scalar, Sequence[Value], list[Tensor]]:
     """Whether to go on, the carried values and the rows. A round runs only if the last said so."""
+    body = node.get("body")
+    shapes = [(1,) * rank for rank in (*body.ranks, 0, 0)[:2]]
+    counter, condition = compute(shapes[0], lambda *_: number), full(shapes[1], 1, BOOL)
     with builder().in_round(number):
-        results = node.get("body")(_stored(number), full((), 1, BOOL), *carried)
+        results = body(counter, condition, *carried)
     if len(results) <= len(carried):
         fail(f"its body gives {len(results)} values for a condition and {len(carried)} carried")
     rows = list(map(_tensor, results[1 + len(carried) :]))

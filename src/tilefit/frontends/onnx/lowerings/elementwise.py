@@ -62,22 +62,20 @@ def _each(node: Node, formula: Callable[..., Scalar]) -> Tensor:
     return elementwise(formula, *node.operands, dtype=node.operands[-1].dtype)
 
 
-def _fold(op: str, node: Node) -> Tensor:
-    return reduce(partial(elementwise, partial(apply, op), dtype=node[0].dtype), node.operands)
+def _fold(op: str, node: Node, last: Callable[[Scalar], Scalar] = lambda x: x) -> Tensor:
+    """A narrow float is rounded once, at the end."""
+    total = reduce(partial(elementwise, partial(apply, op)), node.operands)
+    return elementwise(last, total, dtype=node[0].dtype)
 
 
 lowers("Max")(partial(_fold, "max"))
 lowers("Min")(partial(_fold, "min"))
 lowers("Sum")(partial(_fold, "add"))
+lowers("Mean")(lambda node: _fold("add", node, lambda total: total / len(node.inputs)))
 for _name, _formula in _FORMULAS.items():
     lowers(_name)(partial(_each, formula=_formula))
 for _name, _test in _TESTS.items():
     lowers(_name)(partial(lambda test, node: elementwise(test, *node.operands), _test))
-
-
-@lowers("Mean")
-def mean(node: Node) -> Tensor:
-    return elementwise(lambda x: x / len(node.inputs), _fold("add", node), dtype=node[0].dtype)
 
 
 @lowers("Erf")
@@ -89,9 +87,12 @@ def erf(node: Node) -> Tensor:
 
 @lowers("Clip")
 def clip(node: Node) -> Tensor:
+    """The default limits are finite. As attributes, before opset 11, they are f32s."""
     x = node[0]
-    low = node.optional(1) or full((), node.get("min", x.dtype.lowest), x.dtype)
-    high = node.optional(2) or full((), node.get("max", x.dtype.highest), x.dtype)
+    most = min(x.dtype.largest, F32.largest) if node.opset < 11 else x.dtype.largest
+    least = -most if x.dtype.is_float else x.dtype.lowest
+    low = node.optional(1) or full((), node.attributes.get("min", least), x.dtype)
+    high = node.optional(2) or full((), node.attributes.get("max", most), x.dtype)
     return elementwise(ops.clip, x, low, high, dtype=x.dtype)
 
 

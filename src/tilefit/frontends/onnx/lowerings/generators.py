@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefit.frontends.onnx.table import Node, element_type, lowers
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import F64, I64
+from tilefit.ir.dtypes import F64, I64, U64
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
 from tilefit.ops.builder import builder, compute, fail, insist
@@ -68,6 +68,14 @@ def _float_steps(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> Sca
     return apply("ceil", (cast(limit, F64) - cast(start, F64)) / cast(delta, F64))
 
 
+def _whole_steps(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> Scalar:
+    low, high = select(delta < 0, limit, start), select(delta < 0, start, limit)
+    if all(node.known.index(x) is not None for x in (start, limit, delta)):
+        return (high - low + abs(delta) - 1) / abs(delta)
+    steps = cast(high - low - 1, U64) / cast(abs(delta), U64)  # the distance may need all 64 bits
+    return select(low < high, cast(apply("min", steps, ix.MAX_DYNAMIC_EXTENT), I64) + 1, 0)
+
+
 def _count(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> ix.Index:
     if node.known.is_zero(delta):
         fail("the range has no end")
@@ -79,8 +87,7 @@ def _count(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> ix.Index:
             fail("the range has no end")
         count = cast(steps, I64)
     else:
-        span, step = cast(limit, I64) - cast(start, I64), cast(delta, I64)
-        count = (select(step < 0, -span, span) + abs(step) - 1) / abs(step)
+        count = _whole_steps(node, *(cast(x, I64) for x in (start, limit, delta)))
     return node.sizes([apply("max", count, 0)])[0]
 
 

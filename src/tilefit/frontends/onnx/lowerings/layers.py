@@ -44,6 +44,7 @@ def _windows(node: Node, sizes: Sequence[Index]) -> list[Window]:
     if node.get("auto_pad", "NOTSET") not in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
         fail(f"unknown `auto_pad` {node.get('auto_pad')!r}")
     pads = _per_axis(node, "pads", 2 * rank, 0)
+    pads = [0] * len(pads) if node.get("auto_pad") == "VALID" else pads
     strides, dilations = (_per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
     rounding = [bool(node.get("ceil_mode"))] * rank
     return list(map(Window, sizes, strides, dilations, pads[:rank], pads[rank:], rounding))

@@ -25,11 +25,7 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
         return x
     if not x.dtype.is_float and not float(factor).is_integer():
         fail(f"integers cannot be scaled by {factor}")
-    return elementwise(lambda value: value * factor, x, dtype=x.dtype)
-
-
-def _plus(x: Tensor, addend: Tensor) -> Tensor:
-    return elementwise(Scalar.__add__, x, broadcast_to(addend, x.shape), dtype=x.dtype)
+    return elementwise(lambda value: value * factor, x)
 
 
 @lowers("Gemm")
@@ -38,8 +34,13 @@ def gemm(node: Node) -> Tensor:
         fail(f"both operands must be matrices: {node[0]} and {node[1]}")
     lhs = transpose_matrices(node[0]) if node.get("transA") else node[0]
     rhs = transpose_matrices(node[1]) if node.get("transB") else node[1]
-    result, beta = _scaled(matmul(lhs, rhs), node.get("alpha", 1.0)), node.get("beta", 1.0)
-    return _plus(result, _scaled(node[2], beta)) if node.optional(2) and beta else result
+    alpha, beta, addend = node.get("alpha", 1.0), node.get("beta", 1.0), node.optional(2)
+    # A narrow float is rounded once, at the end: `alpha` may bring the product back into range.
+    result = _scaled(matmul(lhs, rhs, lhs.dtype.compute), alpha)
+    if addend is None or not beta:
+        return elementwise(lambda value: value, result, dtype=lhs.dtype)
+    addend = broadcast_to(_scaled(addend, beta), result.shape)
+    return elementwise(Scalar.__add__, result, addend, dtype=lhs.dtype)
 
 
 @lowers("GroupedMatMul")

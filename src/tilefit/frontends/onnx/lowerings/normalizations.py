@@ -95,6 +95,7 @@ def lp_normalization(node: Node) -> Tensor:
 @lowers("LRN")
 def local_response_normalization(node: Node) -> Tensor:
     x, size = node[0], positive(node, "size", None)
+    bias, alpha, beta = node.get("bias", 1.0), node.get("alpha", 1e-4), node.get("beta", 0.75)
     if x.rank < 2:
         fail(f"{x} has no channel axis")
 
@@ -104,8 +105,10 @@ def local_response_normalization(node: Node) -> Tensor:
             value = within([(channel, x.shape[1])], x[replaced(at, 1, channel)], 0)
             return value * value
 
-        base = node.get("bias", 1.0) + node.get("alpha", 1e-4) / size * over(SUM, [size], square)
-        return x[at] * apply("exp", apply("log", base) * -node.get("beta", 0.75))
+        base = bias + alpha / size * over(SUM, [size], square)
+        if bias > 0 and alpha >= 0:  # then the base has a logarithm, which is the quicker way
+            return x[at] * apply("exp", apply("log", base) * -beta)
+        return x[at] * apply("pow", base, -beta)
 
     return compute(x.shape, element, x.dtype)
 

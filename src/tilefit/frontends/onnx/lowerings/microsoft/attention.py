@@ -67,9 +67,11 @@ def _attend(
     if mask:
         terms.append(elementwise(lambda x: select(x, 0, low), visible(mask, batch, queries, keys)))
     if node.get("unidirectional"):
+        surplus = maximum(keys - past - queries, 0)  # in ONNX Runtime the last query sees these too
 
         def ahead(query: Index, key: Index) -> Scalar:
-            return select(index_value(query + past - key) < 0, const(F32.lowest, F32), 0)
+            last = query + past + is_empty(queries - 1 - query) * surplus
+            return select(index_value(last - key) < 0, const(F32.lowest, F32), 0)
 
         terms.append(compute((queries, keys), ahead))
     total = standard(node, "Sum", *terms) if terms else None
