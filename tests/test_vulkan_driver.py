@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,10 +18,10 @@ from vulkan_mock import OLD_PHONE, failing, intercept, pretend
 import tilefit
 from tilefit.artifact.contents import KernelReport
 from tilefit.runtime import devices
-from tilefit.runtime.gpu.device import OutOfMemoryError, Span
+from tilefit.runtime.gpu.device import OutOfMemoryError, Run, Span
+from tilefit.runtime.vulkan import batches, library, memory, physical, pipelines
 from tilefit.runtime.vulkan import device as driver
-from tilefit.runtime.vulkan import library, memory, physical, pipelines
-from tilefit.runtime.vulkan.kernels import fold_grid
+from tilefit.runtime.vulkan.batches import fold_grid
 from tilefit.runtime.vulkan.library import vk
 from tilefit.targets.gpu import TARGETS
 
@@ -65,11 +66,103 @@ def test_a_grid_is_folded_with_little_waste(groups, most):
 
 def test_a_grid_of_three_axes_runs(name, monkeypatch):
     pretend(monkeypatch, {"maxComputeWorkGroupCount": (3, 2, 65535)})
-    device = driver.VulkanDevice(read(name))
-    monkeypatch.setattr(devices, "open_device", lambda name: device)
+    reopen(name, monkeypatch)
     x = np.arange(100_003, dtype=np.float32)
     model = tilefit.load(tilefit.compile(negation(x.shape), "vulkan:lavapipe"))
     np.testing.assert_array_equal(model(x), -x)
+
+
+def reopen(name, monkeypatch):
+    device = driver.VulkanDevice(read(name))
+    monkeypatch.setattr(devices, "open_device", lambda name: device)
+
+
+def product_chain(count, size):
+    net = Net()
+    y, weights = net.input("x", ("n", size)), net.rng.standard_normal((size, size)) / size**0.5
+    for _ in range(count):
+        y = net.MatMul(y, np.float32(weights))
+    return net.model(y), np.linalg.matrix_power(weights, count)
+
+
+def count_submissions(monkeypatch, then=lambda count: None):
+    submitted = []
+
+    def submit(real, *arguments):
+        submitted.append(real(*arguments))
+        then(len(submitted))
+
+    intercept(monkeypatch, QueueSubmit=submit)
+    return submitted
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 3000), st.integers(1, 10**4)), min_size=1, max_size=5),
+    st.sampled_from([(65535,) * 3, (7, 65535, 65535)]),
+)
+def test_batches_have_each_workgroup_once_and_bounded_work(launches, most):
+    runs = [Run("k", groups, (), (), groups * each) for groups, each in launches]
+    done = []
+    for parts in batches.batches(runs, batches.Budget(10**5, 4), most):
+        work = 0
+        for number, (x, y, z), layer in parts:
+            assert x <= most[0] and y <= most[1] and layer + z <= most[2]
+            groups = range(x * y * layer, min(x * y * (layer + z), runs[number].groups))
+            done += [(number, group) for group in groups]
+            work += len(groups) * launches[number][1]
+        assert work <= 2 * 10**5  # folding rounds a part up
+    assert done == [(n, group) for n, run in enumerate(runs) for group in range(run.groups)]
+
+
+@pytest.mark.parametrize(("products", "rows"), [(1, 4001), (32, 125)])
+def test_long_work_is_submitted_in_parts(name, monkeypatch, tmp_path, products, rows):
+    """Either is 2**25 operations: as one kernel, or as many."""
+    monkeypatch.setitem(batches.BUDGETS, "CPU", batches.Budget(1 << 22, 1))
+    reopen(name, monkeypatch)
+    source, weights = product_chain(products, 64)
+    tilefit.compile(source, "vulkan:lavapipe").save(tmp_path / "m.tfit")
+    model, submitted = tilefit.load(tmp_path / "m.tfit"), count_submissions(monkeypatch)
+    for count, least, most in ((rows, 8, 40), (rows, 8, 40), (1, 1, 4)):
+        x = np.random.default_rng(len(submitted)).standard_normal((count, 64), np.float32)
+        submitted.clear()
+        np.testing.assert_allclose(model(x), x @ weights, rtol=1e-3, atol=1e-3)
+        assert least <= len(submitted) - 2 <= most  # the copies in and out are two more
+
+
+def test_ctrl_c_ends_a_long_kernel(name, monkeypatch):
+    source, weights = product_chain(1, 512)
+    model = tilefit.load(tilefit.compile(source, name), name, keep_on_device=True)
+    x = np.ones((20_000, 512), np.float32)  # for 10**10 operations
+    placed = model._module.keep(x)
+    np.testing.assert_allclose(model(x[:2]).numpy(), x[:2] @ weights, atol=1e-4)
+    dispatched = []
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        intercept(patch, CmdDispatchBase=lambda real, *rest: dispatched.append(real(*rest)))
+        submitted = count_submissions(patch, lambda count: signal.raise_signal(signal.SIGINT))
+        model(placed)
+    assert len(submitted) == 1 and len(dispatched) >= 9
+    np.testing.assert_allclose(model(x[:2]).numpy(), x[:2] @ weights, atol=1e-4)
+
+
+def test_no_buffer_is_over_the_devices_limit(name, monkeypatch):
+    pretend(monkeypatch, Maintenance4Properties={"maxBufferSize": 40_000})
+    reopen(name, monkeypatch)
+    sizes, net = [], Net()
+    y, factors = net.input("x", ("n", 64)), [np.roll(np.eye(64), n, 0) for n in range(1, 6)]
+    for factor in factors:
+        y = net.MatMul(y, np.float32(factor))
+
+    def create(real, device, about, *rest):
+        sizes.append(about.size)
+        return real(device, about, *rest)
+
+    intercept(monkeypatch, CreateBuffer=create)
+    model = tilefit.load(tilefit.compile(net.model(y), "vulkan:lavapipe"))
+    x = np.arange(150 * 64, dtype=np.float32).reshape(150, 64)
+    np.testing.assert_array_equal(model(x), x @ np.linalg.multi_dot(factors))
+    with pytest.raises(OutOfMemoryError, match="at most 40,000"):
+        model(np.ones((160, 64), np.float32))
+    assert max(sizes) <= 40_000 < sum(sizes)
 
 
 def test_a_discrete_gpu_comes_first(monkeypatch):
@@ -245,7 +338,7 @@ def validate(name, variant):
     return done.stdout + done.stderr + f"status {done.returncode}" * bool(done.returncode)
 
 
-@pytest.mark.parametrize("variant", ["plain", "version-1.1", "old-phone"])
+@pytest.mark.parametrize("variant", ["plain", "version-1.1", "old-phone", "in-parts"])
 def test_the_validation_layers_have_nothing_to_say(name, variant):
     assert validate(name, variant) == ""
 

@@ -9,7 +9,7 @@ from support import Net
 from vulkan_mock import OLD_PHONE, intercept, pretend
 
 import tilefit
-from tilefit.runtime.vulkan import context, memory, physical
+from tilefit.runtime.vulkan import batches, context, memory, physical
 
 
 def as_version_1_1(real, about, *rest):
@@ -53,6 +53,8 @@ def main(device, variant):
             if variant == "old-phone"
             else {"properties": {"apiVersion": physical.V1_1}},
         )
+    elif variant == "in-parts":
+        patch.setitem(batches.BUDGETS, "CPU", batches.Budget(1 << 20, 1))
     elif variant == "no-barriers":
         patch.setattr(context.Commands, "barrier", lambda self, for_host=False: None)
     work(device, np.float16 if variant in ("plain", "version-1.1") else np.float32)

@@ -15,6 +15,7 @@ from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, so
 from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.steering import Steering
+from tilefit.compiler.work import bytes_touched, operations, with_work
 from tilefit.errors import Error, InternalError
 from tilefit.ir import index as ix
 from tilefit.ir.control import Unit
@@ -126,6 +127,7 @@ class GpuBuild(Build):
     def __init__(self, target: GpuTarget, observer: Observer, steering: Steering) -> None:
         self._target, self._observer, self._steering = target, observer, steering
         self._jobs: dict[tuple[Nest, int], _Job] = {}
+        self._work: dict[str, tuple[ix.Index, ix.Index]] = {}
 
     def _is_paged(self, tensor: Tensor) -> bool:
         limit = self._target.binding_limit
@@ -140,6 +142,7 @@ class GpuBuild(Build):
         if key not in self._jobs:
             name = f"{nest.family}_{len(self._jobs)}"
             self._jobs[key] = _Job(name, *key, self._target, self._observer, self._steering)
+            self._work[name] = operations(nest), bytes_touched(nest, tensors)
         return self._jobs[key]
 
     def requirements(self, graph: Graph) -> list[Requirement]:
@@ -170,6 +173,7 @@ class GpuBuild(Build):
         target, jobs, launches = self._target, self._jobs.values(), launches_by_kernel(programs)
         if "f64" not in target.features:
             self._warn_of_f64()
+        programs = [with_work(program, self._work) for program in programs]
         reports = [_report(j, launches[j.kernel.name], target) for j in jobs]
         header = Header(
             producer=f"tilefit {__version__}",

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tilefit.ir.address import axes_in, volume
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol, minimum, total
 from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.program import Program, Work
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply
 from tilefit.ir.term import find, walk
@@ -36,3 +39,12 @@ def bytes_touched(nest: Nest, tensors: Sequence[Tensor]) -> Index:
         (minimum(count, x.size) if own.issuperset(find(Symbol, x.size)) else count) * x.dtype.size
         for count, x in zip(counts.values(), tensors, strict=False)
     )
+
+
+def with_work(program: Program, by_kernel: Mapping[str, tuple[Index, Index]]) -> Program:
+    """`by_kernel` has the operations and bytes of one launch."""
+    counts = Counter(launch.kernel.name for launch in program.launches)
+    work = tuple(Work(name, count, *by_kernel[name]) for name, count in counts.items())
+    figures = [figure for each in work for figure in (each.operations, each.bytes)]
+    symbols = dict.fromkeys([*program.entry.symbols, *find(Symbol, *figures)])
+    return replace(program, entry=replace(program.entry, work=work, symbols=tuple(symbols)))

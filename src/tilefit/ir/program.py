@@ -89,7 +89,7 @@ class Dispatch:
 
 @dataclass(frozen=True)
 class Work:
-    """A kernel's part in a program, for a profile. Operations and bytes are those of one launch."""
+    """A kernel's part in a program. Operations and bytes are those of one launch."""
 
     kernel: str
     launches: int
@@ -108,7 +108,7 @@ class Entry:
     arena_bytes: Index
     argument_count: int = 0  # the most buffers and symbols that one launch passes
     dispatches: tuple[Dispatch, ...] = ()  # on a CPU they are native code instead
-    work: tuple[Work, ...] = ()  # on a CPU
+    work: tuple[Work, ...] = ()
 
 
 @dataclass(frozen=True)

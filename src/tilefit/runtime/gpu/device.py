@@ -53,6 +53,7 @@ class Run(NamedTuple):
     groups: int  # at least 1; the device folds them into as many grid axes as it needs
     buffers: tuple[Span, ...]  # one for each parameter; only the first is written
     symbols: tuple[int, ...]
+    work: int = 0  # its operations, and as many more as its traffic is worth; 0 if unknown
 
 
 class Recording(ABC):

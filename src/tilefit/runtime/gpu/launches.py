@@ -13,6 +13,8 @@ from tilefit.runtime.gpu.allocator import reach
 from tilefit.runtime.gpu.device import Span
 from tilefit.runtime.sizes import resolve_sizes
 
+_OPERATIONS_PER_BYTE = 16  # what a small GPU computes while a byte moves
+
 
 class Argument(NamedTuple):
     """A `Place` whose position and size are known."""
@@ -32,6 +34,7 @@ class Launch(NamedTuple):
     groups: int
     arguments: tuple[Argument, ...]
     symbols: tuple[int, ...]
+    work: int
 
 
 class Pieces:
@@ -72,12 +75,17 @@ class SizedGraph:
 def size_graph(entry: Entry, extents: Sequence[int], largest_allocation: int) -> SizedGraph:
     shapes = list(resolve_sizes(entry, extents).outputs)
     values = dict(zip(entry.symbols, extents, strict=True))
+    work = {
+        x.kernel: evaluate(x.operations, values) + _OPERATIONS_PER_BYTE * evaluate(x.bytes, values)
+        for x in entry.work
+    }
     launches = [
         Launch(
             dispatch.kernel,
             groups,
             tuple(Argument.at(place, values) for place in dispatch.arguments),
             tuple(values[symbol] for symbol in dispatch.symbols),
+            work.get(dispatch.kernel, 0),
         )
         for dispatch in entry.dispatches
         if (groups := evaluate(dispatch.groups, values)) > 0

@@ -163,8 +163,8 @@ class GpuModule:
 
         def record(kernels: Kernels) -> Recording:
             runs = [
-                Run(kernel, groups, tuple(map(span, arguments)), symbols)
-                for kernel, groups, arguments, symbols in graph.launches
+                Run(kernel, groups, tuple(map(span, arguments)), symbols, work)
+                for kernel, groups, arguments, symbols, work in graph.launches
             ]
             return kernels.record(runs, word.span)
 

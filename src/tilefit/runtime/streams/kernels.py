@@ -36,7 +36,7 @@ class StreamKernels(Kernels):
         return _Launches(self._stream, [self._launch(run, fault) for run in runs])
 
     def _launch(self, run: Run, fault: Span) -> Launch:
-        kernel, groups, buffers, symbols = run
+        kernel, groups, buffers, symbols, _ = run
         if groups > _MOST_GROUPS:
             most = f"a launch has at most {_MOST_GROUPS:,}; use smaller inputs"
             raise Error(f"kernel {kernel} needs {groups:,} workgroups, and {most}")

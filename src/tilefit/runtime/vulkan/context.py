@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 from tilefit.errors import Error
@@ -37,16 +38,21 @@ class Context:
         clean_up.callback(getattr(vk, f"Destroy{kind}"), self.handle, made, vk.NULL)
         return made
 
-    def run(self, submission: Any, fence: Any) -> None:
-        """Other threads may submit while this one waits."""
-        fences = [fence]
-        vk.ResetFences(self.handle, 1, fences)
+    def run(self, submissions: Sequence[Commands]) -> None:
+        """One is queued behind the one that runs, so the device has no gaps and can soon stop.
+
+        Other threads may submit while this one waits.
+        """
         try:
-            with self._lock:
-                vk.QueueSubmit(self._queue, 1, submission, fence)
-            vk.WaitForFences(self.handle, 1, fences, True, _FOREVER)
-        except KeyboardInterrupt:  # the caller is about to free what the device is using
-            with self._lock:
+            for before, commands in pairwise([None, *submissions, None]):
+                if commands:
+                    vk.ResetFences(self.handle, 1, [commands.fence])
+                    with self._lock:
+                        vk.QueueSubmit(self._queue, 1, commands.submission, commands.fence)
+                if before:
+                    vk.WaitForFences(self.handle, 1, [before.fence], True, _FOREVER)
+        except BaseException:  # the caller is about to free what the device is using
+            with self._lock, suppress(Error):
                 vk.QueueWaitIdle(self._queue)
             raise
 
@@ -57,11 +63,11 @@ class Commands:
     def __init__(self, context: Context, clean_up: ExitStack) -> None:
         self._context = context
         self._pool = context.create("CommandPool", clean_up, queueFamilyIndex=context.family)
-        self._fence = context.create("Fence", clean_up)
+        self.fence = context.create("Fence", clean_up)
         about = vk.new("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
         self.handle = vk.get("VkCommandBuffer", vk.AllocateCommandBuffers, context.handle, about)
         buffers = vk.array("VkCommandBuffer", [self.handle])
-        self._submission = vk.new("SubmitInfo", commandBufferCount=1, pCommandBuffers=buffers)
+        self.submission = vk.new("SubmitInfo", commandBufferCount=1, pCommandBuffers=buffers)
         self._beginning = vk.new("CommandBufferBeginInfo")
         writes = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
         reads = vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_TRANSFER_READ_BIT
@@ -84,6 +90,3 @@ class Commands:
         stages = self._stages, vk.PIPELINE_STAGE_HOST_BIT if for_host else self._stages
         memory = self._to_host if for_host else self._to_device
         vk.CmdPipelineBarrier(self.handle, *stages, 0, 1, memory, 0, vk.NULL, 0, vk.NULL)
-
-    def run(self) -> None:
-        self._context.run(self._submission, self._fence)

@@ -1,8 +1,7 @@
-"""A module's pipelines, and launches of them as a command buffer that is recorded once."""
+"""A module's pipelines, and launches of them as command buffers that are recorded once."""
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,10 +9,10 @@ from typing import Any, NamedTuple
 
 from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
-from tilefit.ir.rounding import ceil_div
 from tilefit.runtime.gpu.allocator import reach
 from tilefit.runtime.gpu.device import Kernels, Recording, Run, Span
 from tilefit.runtime.gpu.fit import page_bytes
+from tilefit.runtime.vulkan.batches import Part, batches
 from tilefit.runtime.vulkan.context import Commands, Context
 from tilefit.runtime.vulkan.library import vk
 from tilefit.runtime.vulkan.pipelines import Pipeline
@@ -26,13 +25,6 @@ class _Dispatch(NamedTuple):
     pipeline: Pipeline
     bindings: list[list[Span]]  # the pages of each
     written: tuple[Span, ...]
-
-
-def fold_grid(groups: int, most: Sequence[int]) -> tuple[int, int, int]:
-    """A grid within these extents that has at least so many groups, and few more."""
-    z = ceil_div(groups, most[0] * most[1])
-    y = ceil_div(groups, most[0] * z)
-    return ceil_div(groups, y * z), y, z
 
 
 def _overlap(these: Sequence[Span], those: Sequence[Span]) -> bool:
@@ -88,14 +80,21 @@ class _Recording(Recording):
     def __init__(self, context: Context, dispatches: list[_Dispatch]) -> None:
         self._context, self._clock = context, None
         with ExitStack() as clean_up:
-            self._commands = Commands(context, clean_up)
             if context.timestamp_bits:
                 self._clock = context.create(
                     "QueryPool", clean_up, queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=2
                 )
             sets = self._describe(dispatches, clean_up)
-            with self._commands.recording():
-                self._record(dispatches, sets)
+            physical, runs = context.physical, [each.run for each in dispatches]
+            cut = batches(runs, physical.budget, physical.limits.maxComputeWorkGroupCount)
+            self._submissions = [Commands(context, clean_up) for _ in cut]
+            for commands, parts in zip(self._submissions, cut, strict=True):
+                with commands.recording():
+                    if commands is self._submissions[0]:
+                        self._read_clock(commands, 0)
+                    self._record(commands, parts, dispatches, sets)
+                    if commands is self._submissions[-1]:
+                        self._read_clock(commands, 1)
             self._clean_up = clean_up.pop_all()
 
     def _describe(self, dispatches: list[_Dispatch], clean_up: ExitStack) -> Any:
@@ -137,30 +136,33 @@ class _Recording(Recording):
         vk.UpdateDescriptorSets(device, len(writes), listed, 0, vk.NULL)
         return sets
 
-    def _record(self, dispatches: list[_Dispatch], sets: Any) -> None:
-        commands, done = self._commands.handle, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+    def _read_clock(self, commands: Commands, number: int) -> None:
         if self._clock:
-            vk.CmdResetQueryPool(commands, self._clock, 0, 2)
-            vk.CmdWriteTimestamp(commands, done, self._clock, 0)
+            done = vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+            vk.CmdResetQueryPool(commands.handle, self._clock, number, 1)
+            vk.CmdWriteTimestamp(commands.handle, done, self._clock, number)
+
+    def _record(
+        self, commands: Commands, parts: list[Part], dispatches: list[_Dispatch], sets: Any
+    ) -> None:
         # Launches that share nothing written have no barrier between them, and may overlap.
         read: list[Span] = []
         written: list[Span] = []
-        for dispatch, descriptors in zip(dispatches, sets, strict=True):
+        for part in parts:
+            dispatch = dispatches[part.launch]
             reads = dispatch.run.buffers[1:]
             if _overlap(reads, written) or _overlap(dispatch.written, read + written):
-                self._commands.barrier()
+                commands.barrier()
                 read, written = [], []
             read += reads
             written += dispatch.written
-            self._launch(dispatch.run, dispatch.pipeline, descriptors)
-        if self._clock:
-            vk.CmdWriteTimestamp(commands, done, self._clock, 1)
+            self._launch(commands.handle, part, dispatch, sets[part.launch])
 
-    def _launch(self, run: Run, pipeline: Pipeline, descriptors: Any) -> None:
-        commands, limits = self._commands.handle, self._context.physical.limits
-        grid = fold_grid(run.groups, limits.maxComputeWorkGroupCount)
+    def _launch(self, commands: Any, part: Part, dispatch: _Dispatch, descriptors: Any) -> None:
+        run, pipeline, limits = dispatch.run, dispatch.pipeline, self._context.physical.limits
+        x, y, z = part.grid
         words = [run.groups, *(value % _WORD for value in run.symbols)]
-        if math.prod(grid) >= _WORD:
+        if x * y * (part.layer + z) >= _WORD:
             problem = f"kernel {run.kernel} needs {run.groups:,} workgroups, which is too many"
             raise Error(f"{problem}; use smaller inputs")
         if 4 * len(words) > limits.maxPushConstantsSize:
@@ -171,10 +173,13 @@ class _Recording(Recording):
         vk.CmdBindDescriptorSets(commands, point, pipeline.layout, 0, 1, [descriptors], 0, vk.NULL)
         values = vk.ffi.new("uint32_t[]", words)
         vk.CmdPushConstants(commands, pipeline.layout, stage, 0, 4 * len(words), values)
-        vk.CmdDispatch(commands, *grid)
+        if part.layer:
+            vk.CmdDispatchBase(commands, 0, 0, part.layer, x, y, z)
+        else:
+            vk.CmdDispatch(commands, x, y, z)
 
     def replay(self) -> float | None:
-        self._commands.run()
+        self._context.run(self._submissions)
         if not self._clock:
             return None
         context, ticks = self._context, vk.ffi.new("uint64_t[2]")

@@ -64,6 +64,7 @@ class Staging:
         self._buffer = Buffer(context, size, wishes)
         address = vk.get("void *", vk.MapMemory, context.handle, self._buffer.memory, 0, size, 0)
         self._window = np.frombuffer(vk.ffi.buffer(address, size), np.uint8)
+        self._context = context
         self._commands, self._lock = Commands(context, ExitStack()), threading.Lock()
 
     def upload(self, span: Span, data: Array) -> None:
@@ -90,4 +91,4 @@ class Staging:
             vk.CmdCopyBuffer(commands.handle, source.handle, target.handle, 1, region)
             if target is self._buffer:
                 commands.barrier(for_host=True)
-        commands.run()
+        self._context.run([commands])

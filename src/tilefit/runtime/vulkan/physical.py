@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 from tilefit.errors import Error
 from tilefit.ir.matrix import MatrixInstruction
+from tilefit.runtime.vulkan.batches import BUDGETS, OTHER_BUDGET
 from tilefit.runtime.vulkan.library import NO_DRIVER, vk
 from tilefit.targets import matrix
 from tilefit.targets.gpu import TARGETS, Feature, GpuTarget
@@ -56,6 +57,7 @@ _OPTIONS = (
     _MATRICES := _Option(
         "VK_KHR_cooperative_matrix", _NEVER, "CooperativeMatrixFeaturesKHR", ("cooperativeMatrix",)
     ),
+    _BUFFER_LIMIT := _Option("VK_KHR_maintenance4", V1_3),
     _Option("VK_KHR_portability_subset", _NEVER),  # a device that has it demands it
 )
 _CORE_FEATURES = {
@@ -133,6 +135,11 @@ class PhysicalDevice:
         )
         self.limits = self._general.limits
         self.largest_allocation: int = self._read("Maintenance3Properties").maxMemoryAllocationSize
+        if _BUFFER_LIMIT in self._options:  # each allocation is one buffer
+            largest_buffer = self._read("Maintenance4Properties").maxBufferSize
+            self.largest_allocation = min(self.largest_allocation, largest_buffer)
+        budgets = {getattr(vk, f"PHYSICAL_DEVICE_TYPE_{kind}"): x for kind, x in BUDGETS.items()}
+        self.budget = budgets.get(self._general.deviceType, OTHER_BUDGET)
         self._read_subgroups()
         self._matrices = self._read_matrices()
         self.offers = {name for name, field in _FEATURES.items() if field in self._has}

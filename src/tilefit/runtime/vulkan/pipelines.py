@@ -84,7 +84,12 @@ class Pipeline:
                 pSpecializationInfo=_page_counts(kernel, counts),
                 **_subgroup_control(kernel, context.physical),
             )
-            about = vk.new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
+            about = vk.new(
+                "ComputePipelineCreateInfo",
+                flags=vk.PIPELINE_CREATE_DISPATCH_BASE_BIT,
+                stage=stage[0],
+                layout=self.layout,
+            )
             self.handle = vk.get(
                 "VkPipeline", vk.CreateComputePipelines, context.handle, vk.NULL, 1, about, vk.NULL
             )
