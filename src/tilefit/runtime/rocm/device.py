@@ -43,7 +43,7 @@ class _Hip(Driver):
 
     def replays_graphs(self) -> bool:
         """ROCm 7.2.0 to 7.2.3 corrupt them (ROCm/clr#279). Later 7.2s report the same version."""
-        return divmod(self.call("RuntimeGetVersion") // 100_000, 100) != (7, 2)
+        return divmod(int(self.call("RuntimeGetVersion")) // 100_000, 100) != (7, 2)
 
     def spelling(self, name: str) -> str:
         return f"hip{_RENAMED.get(name, name)}"
