@@ -173,14 +173,23 @@ def test_a_kept_aspect_ratio(policy):
     agree(net, [result], calls, [{"h": 22, "w": 11}, {"h": 22, "w": 33}, {"h": 6, "w": 15}])
 
 
-def test_a_range_of_floats_that_come_at_run_time():
+@pytest.mark.parametrize(("target", "device"), [(TARGET, DEVICE), ("vulkan:baseline", "simulator")])
+def test_a_range_of_floats_that_come_at_run_time(target, device):
     net = Net()
     model = net.model(net.Range(*(net.input(name, ()) for name in "abc")))
-    function = tilefit.load(tilefit.compile(model, TARGET), DEVICE)
-    tenths = [(0, 3, 1), (0, 9, 3), (7, -2, -3), *net.rng.integers(1, [9, 60, 9], (60, 3))]
+    function = tilefit.load(tilefit.compile(model, target), device)
+    tenths = [
+        (0, 3, 1),
+        (0, 9, 3),
+        (7, -2, -3),
+        (-1e-29, 30, 10),
+        *net.rng.integers(1, [9, 60, 9], (60, 3)),
+    ]
     for call in np.float32(np.array(tenths) / 10):
         inputs = list(map(np.asarray, call))
         assert_close([function(*inputs)], onnx_runtime(model, inputs))
+    with pytest.raises(tilefit.Error, match="no end"):
+        function(0.0, math.nan, 1.0)
 
 
 def test_a_range_up_to_an_extent():
@@ -271,6 +280,24 @@ def test_torch_arange_up_to_an_extent(step):
     calls = (([np.zeros(n, np.float32)], [np.float32(np.arange(0, n, step))]) for n in range(43))
     check_mlir(text, *calls)
     assert step != 2 or not measured(text)
+
+
+@pytest.mark.parametrize(("code", "bits", "count"), [(3, 32, 3), (4, 64, 4)])
+def test_torch_arange_of_integers_by_a_float(code, bits, count):
+    result = f"!torch.vtensor<[?],si{bits}>"
+    text = f"""
+    func.func @main() -> {result} {{
+      %none = torch.constant.none
+      %start = torch.constant.float 0.5
+      %end = torch.constant.int 4
+      %step = torch.constant.float 1.5
+      %type = torch.constant.int {code}
+      %y = torch.aten.arange.start_step %start, %end, %step, %type, %none, %none, %none
+          : !torch.float, !torch.int, !torch.float, !torch.int, !torch.none, !torch.none,
+          !torch.none -> {result}
+      return %y : {result}
+    }}"""
+    check_mlir(text, ([], [np.arange(count, dtype=f"int{bits}")]))  # PyTorch's
 
 
 def test_torch_resizing_by_a_scale():

@@ -157,9 +157,10 @@ def arange(op: Op, start: Any, end: Any, step: Any, code: int | None, *_: Any) -
 
 
 def _arange_by_floats(op: Op, start: Any, end: Any, step: Any, dtype: DType) -> Tensor:
-    first, last, stride = (number(value, F64) for value in (start, end, step))
+    given = I64 if dtype is I64 else F64  # for that type alone, PyTorch truncates the operands
+    first, last, stride = (cast(number(value, given), F64) for value in (start, end, step))
     steps = apply("ceil", (last - first) / stride)
-    if step == 0 or op.known_index(abs(steps) < math.inf) == 0:
+    if op.known_index(abs(steps) < math.inf) == 0:
         fail("the range has no end")
     if not isinstance(step, int | float):
         insist(apply("ne", stride, 0), "the range has no end")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
 
 from tilefit.frontends.onnx.table import Node, element_type, lowers
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import F64, I64, U64
+from tilefit.ir.dtypes import F32, F64, I32, I64, U64
 from tilefit.ir.graph import Tensor, constant
-from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
+from tilefit.ir.scalar import Scalar, apply, bitcast, cast, index_value, select
 from tilefit.ops.builder import builder, compute, fail, insist
 from tilefit.ops.elementwise import full
 from tilefit.ops.movement import vector
@@ -61,14 +62,39 @@ def eye_like(node: Node) -> Tensor:
     return compute(x.shape, element, dtype)
 
 
+def _halves(x: Scalar) -> tuple[Scalar, Scalar]:
+    """Two parts of an f32, with so few digits that products of such parts are exact."""
+    head = bitcast(bitcast(x, I32) & -(1 << 12), F32)
+    return head, x - head
+
+
+def _steps_in_f32(start: Scalar, limit: Scalar, delta: Scalar) -> Scalar:
+    """What f64 would count, which some GPUs lack: a guess, and the steps that it leaves."""
+    span = limit - start
+    kept = span - limit
+    lost = (limit - (span - kept)) - (start + kept)
+    guess = apply("round", span / delta)
+    for steps, step in itertools.product(_halves(guess), _halves(delta)):
+        span -= steps * step
+    rest = (span + lost) / delta - guess * 2.0**-53  # f64 would round a smaller one away
+    starts = select(delta < 0, limit < start, start < limit)  # even if the quotient underflows
+    return apply("max", cast(guess, I64) + cast(apply("ceil", rest), I64), cast(starts, I64))
+
+
 def _float_steps(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> Scalar:
-    """In f64, as in ONNX Runtime. Some GPUs lack it, so a count from 0 by 1 does without."""
-    if node.known.is_zero(start) and node.known.is_zero(delta - 1):
-        return apply("ceil", limit)
-    return apply("ceil", (cast(limit, F64) - cast(start, F64)) / cast(delta, F64))
+    """As ONNX Runtime counts them, in f64."""
+    steps = apply("ceil", (cast(limit, F64) - cast(start, F64)) / cast(delta, F64))
+    if node.known.is_zero(abs(steps) < math.inf):
+        fail("the range has no end")
+    if node.known.index(steps) is not None:
+        return cast(steps, I64)
+    insist(abs((limit - start) / delta) < math.inf, "the range has no end")
+    return cast(steps, I64) if start.dtype is F64 else _steps_in_f32(start, limit, delta)
 
 
 def _whole_steps(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> Scalar:
+    if node.known.array(node[2]) is None:
+        insist(apply("ne", delta, 0), "the range has no end")
     low, high = select(delta < 0, limit, start), select(delta < 0, start, limit)
     if all(node.known.index(x) is not None for x in (start, limit, delta)):
         return (high - low + abs(delta) - 1) / abs(delta)
@@ -79,13 +105,8 @@ def _whole_steps(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> Sca
 def _count(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> ix.Index:
     if node.known.is_zero(delta):
         fail("the range has no end")
-    if node.known.array(node[2]) is None:
-        insist(apply("ne", delta, 0), "the range has no end")
     if start.dtype.is_float:
-        steps = _float_steps(node, start, limit, delta)
-        if node.known.is_zero(abs(steps) < math.inf):
-            fail("the range has no end")
-        count = cast(steps, I64)
+        count = _float_steps(node, start, limit, delta)
     else:
         count = _whole_steps(node, *(cast(x, I64) for x in (start, limit, delta)))
     return node.sizes([apply("max", count, 0)])[0]
