@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -75,8 +76,9 @@ def load(tensor: Tensor, indices: Sequence[Index]) -> Scalar:
     at = tuple(0 if n == 1 else recombine(i) for i, n in zip(indices, tensor.shape, strict=True))
     if tensor.data is not None:
         fixed = [i for i, n in zip(at, tensor.data.shape, strict=True) if _inside(i, n)]
-        if len(fixed) == len(at):
-            return keeping_checks(const(tensor.data[at].item(), tensor.dtype), indices)  # type: ignore[index]
+        number = tensor.data[at].item() if len(fixed) == len(at) else math.nan  # type: ignore[index]
+        if not math.isnan(number):  # only a load keeps all the bits of a NaN
+            return keeping_checks(const(number, tensor.dtype), indices)
     return keeping_checks(Load(tensor, at), indices)
 
 

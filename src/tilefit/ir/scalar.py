@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -114,8 +115,9 @@ class Const(Scalar):
 
     @staticmethod
     def identity(fields: tuple[Any, ...]) -> Hashable:
-        # As numbers, -0.0 equals 0.0 and NaN equals nothing.
-        return repr(fields[0]), fields[1]
+        # As numbers, -0.0 equals 0.0 and NaN equals nothing. A NaN prints without its sign.
+        value = fields[0]
+        return repr(value) if value == value else math.copysign(1, value), fields[1]
 
     @property
     def dtype(self) -> DType:

@@ -18,6 +18,7 @@ from tilefit.ir.reduction import Reducer, reduce
 from tilefit.ir.scalar import Const, Scalar, cast, checked, const, select
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
 from tilefit.ops.facts import Facts, Precedence
+from tilefit.ops.precision import place_roundings
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
 
@@ -116,7 +117,9 @@ class GraphBuilder:
         """Add the function that has been built to `unit`."""
         results = tuple(map(self.computed, outputs.values()))
         block = OpenBlock(tuple(inputs.values()), self.steps, results, self.runs)
+        first = len(unit.graphs)
         body = Cutter(list(self.producers.values()), unit.graphs).block(block)
+        unit.graphs[first:] = place_roundings(unit.graphs[first:])
         unit.functions.append(
             Function(tuple(names), tuple(inputs), tuple(outputs), body, tuple(scalars))
         )

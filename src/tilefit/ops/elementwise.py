@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
+import numpy as np
+
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import DType
+from tilefit.ir.dtypes import BY_NUMPY_NAME, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Shape
+from tilefit.ir.narrow_floats import literal, reinterpret
 from tilefit.ir.scalar import Scalar, cast, const, index_value
 from tilefit.ops import facts
 from tilefit.ops.builder import builder, compute, fail, require, require_equal
@@ -75,6 +78,15 @@ def broadcast_to(x: Tensor, shape: Sequence[Index]) -> Tensor:
 
 def convert(x: Tensor, dtype: DType) -> Tensor:
     return x if x.dtype is dtype else elementwise(lambda value: cast(value, dtype), x, dtype=dtype)
+
+
+def bit_cast(x: Tensor, dtype: DType) -> Tensor:
+    return elementwise(lambda value: reinterpret(value, x.dtype, dtype), x, dtype=dtype)
+
+
+def filled(shape: Sequence[Index], element: np.generic) -> Tensor:
+    """As `full`, with the type and the bits of an array's element."""
+    return compute(shape, lambda *_: literal(element), BY_NUMPY_NAME[element.dtype.name])
 
 
 def full(shape: Sequence[Index], value: float, dtype: DType) -> Tensor:

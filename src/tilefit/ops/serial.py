@@ -18,7 +18,7 @@ from tilefit.ops.builder import (
     require,
     require_at_most,
 )
-from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.elementwise import bit_cast, convert, elementwise
 from tilefit.ops.movement import checked_index, move_axis
 
 Combine = Callable[[Scalar, Scalar], Scalar]
@@ -64,6 +64,10 @@ def scatter(
     `coordinates` takes an index into the `leading` axes of `updates`, and gives one into the first
     axes of `x`. The remaining axes of the two must be alike.
     """
+    if x.dtype.encoding and _expression(combine, x) is Argument(1, F32):
+        # Elements that are only replaced keep their bits.
+        x_bits, new_bits = (bit_cast(convert(y, x.dtype), x.dtype.bits) for y in (x, updates))
+        return bit_cast(scatter(x_bits, new_bits, leading, coordinates), x.dtype)
     kept = updates.rank - leading
     require(ix.is_empty(x.size) * updates.size, "it updates elements of an empty tensor")
     for own, given in zip(x.shape[x.rank - kept :], updates.shape[leading:], strict=True):

@@ -10,6 +10,7 @@ from tilefit.ir.address import axes_over, only_axes, volume
 from tilefit.ir.dtypes import BOOL, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Axis, Index
+from tilefit.ir.narrow_floats import rounded
 from tilefit.ir.reduction import (
     MAX,
     MAX_NUMBER,
@@ -99,7 +100,8 @@ def structured(
     for number, (output, place) in enumerate(zip(outputs, places, strict=True)):
         shape, value = _written_shape(output, place), updated[number]
         if reduced[number]:
-            value = _accumulated(reduced[number], initial, carried, updated, number)
+            types = [each.dtype for each in outputs]
+            value = _accumulated(reduced[number], initial, carried, updated, types, number)
         results.append(compute(shape, partial(_element, value, place), output.dtype))
     return tuple(results)
 
@@ -135,7 +137,12 @@ def _known_updates(dtype: DType) -> Iterator[tuple[Reducer, Callable[[Scalar, Sc
 
 
 def _accumulated(
-    axes: tuple[Axis, ...], initial: State, carried: State, updated: State, pick: int
+    axes: tuple[Axis, ...],
+    initial: State,
+    carried: State,
+    updated: State,
+    types: Sequence[DType],
+    pick: int,
 ) -> Scalar:
     own, update = carried[pick], updated[pick]
     inputs = _inputs([update])
@@ -143,7 +150,9 @@ def _accumulated(
         for reducer, form in _known_updates(own.dtype):
             if update is form(own, inputs[0]):
                 return form(initial[pick], reduce(reducer, axes, tuple(inputs)))
-    return _in_order(axes, initial, carried, updated, pick)
+    # The next step may compare what this one gives.
+    held = tuple(rounded(x, t) if t.encoding else x for x, t in zip(updated, types, strict=True))
+    return _in_order(axes, initial, carried, held, pick)
 
 
 def _inputs(updates: Sequence[Scalar]) -> list[Scalar]:

@@ -20,6 +20,7 @@ from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Compute, Graph, Load, Node, Serial, Tensor
 from tilefit.ir.index import Axis, Index, Symbol
+from tilefit.ir.narrow_floats import narrow, narrowed_type
 from tilefit.ir.reduction import SOFTMAX, SUM, Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within
 from tilefit.ir.serial import Argument, Scan, Scatter
@@ -47,7 +48,10 @@ def run_node(node: Node, arrays: Arrays, symbols: Symbols, noise: Noise = _no_no
     shape = [evaluate(extent, symbols) for extent in node.result.shape]
     dtype = node.result.dtype.numpy
     with np.errstate(all="ignore"):
-        values = space.spread(node.body).astype(dtype, copy=False)
+        if node.result.dtype.encoding:
+            values = space.spread(narrow(node.body, node.result.dtype)).view(dtype)
+        else:
+            values = space.spread(node.body).astype(dtype, copy=False)
     if node.is_plain:
         return values.reshape(shape)
     result = np.array(space.array(node.base)) if node.base else np.zeros(shape, dtype)
@@ -156,6 +160,12 @@ class _Space:
         match term:
             case Const(value, dtype):
                 return np.array(value, dtype.numpy)
+            case Apply(_, (value,)) if stored := narrowed_type(term):
+                if (bits := narrow(value, stored)) is not term:
+                    return self[bits]
+                if isinstance(value, Load) and value.tensor.dtype is stored:
+                    return semantics.narrow(self._load(value), stored)
+                return semantics.narrow(self[value], stored)
             case Apply(op, operands, dtype):
                 read = self._operand if op in semantics.ROUNDING else self.__getitem__
                 return semantics.apply(op, list(map(read, operands)), dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilefit.ir.dtypes import BF16, F16, NARROW, Array, DType
+from tilefit.ir.dtypes import NARROW, Array, DType
 
 
 def _divide(x: Array, y: Array) -> Any:
@@ -31,6 +31,14 @@ def cast(x: Array, dtype: DType) -> Array:
     limits = [x <= dtype.lowest, x >= dtype.highest, np.isnan(x)]
     values = [np.array(limit, dtype.numpy) for limit in (dtype.lowest, dtype.highest, 0)]
     return np.select(limits, values, x.astype(dtype.numpy))
+
+
+def _widen(bits: Array, dtype: DType) -> Array:
+    return bits.view(dtype.numpy)
+
+
+def narrow(x: Array, dtype: DType) -> Array:
+    return x.astype(dtype.numpy, copy=False).view(dtype.bits.numpy)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -59,10 +67,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "trunc": np.trunc,
     "round": np.rint,
     **{f"round_{dtype}": partial(cast, dtype=dtype) for dtype in NARROW if dtype.is_float},
-    "widen_f16": lambda x: x.view(F16.numpy),
-    "widen_bf16": lambda x: x.view(BF16.numpy),
-    "narrow_f16": lambda x: x.astype(F16.numpy).view(np.uint16),
-    "narrow_bf16": lambda x: x.astype(BF16.numpy).view(np.uint16),
+    **{f"widen_{dtype}": partial(_widen, dtype=dtype) for dtype in NARROW if dtype.is_float},
+    **{f"narrow_{dtype}": partial(narrow, dtype=dtype) for dtype in NARROW if dtype.is_float},
     "sqrt": np.sqrt,
     "exp": np.exp,
     "exp2": np.exp2,

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from tilefit.ir.kernel import Register, Shuffle
 from tilefit.ir.reduction import SUM, Reduce, State
 from tilefit.ir.scalar import Apply, Scalar, apply
-from tilefit.ir.term import rewrite
+from tilefit.ir.serial import Argument
+from tilefit.ir.term import Term, rewrite
 from tilefit.schedule.builder import KernelBuilder
 from tilefit.schedule.vectorize import Lanes
 
@@ -21,12 +22,23 @@ def accumulate(lanes: Lanes, total: Reduce, state: Sequence[Register], values: S
     term = values[0]
     if total.reducer is SUM and isinstance(term, Apply) and term.op == "mul":
         combined: State = (apply("fma", *term.operands, state[0]),)
+    elif total.reducer.in_order:
+        combined = _folded(lanes, total, state, values)
     else:
         combined = total.reducer.combine(tuple(state), values)
     if len(state) > 1:  # each part is computed from the old values of all
         combined = tuple(lanes.builder.let("next", value) for value in combined)
     for register, value in zip(state, combined, strict=True):
         lanes.builder.assign(register, value)
+
+
+def _folded(lanes: Lanes, total: Reduce, state: Sequence[Register], values: State) -> State:
+    """A fold's step is the model's own code, which may have ops that need lowering."""
+    given = (*state, *values)
+    arguments = tuple(Argument(n, value.dtype) for n, value in enumerate(given))
+    steps = total.reducer.combine(arguments[: len(state)], arguments[len(state) :])
+    known: dict[Term, Scalar] = dict(zip(arguments, given, strict=True))
+    return tuple(rewrite(lanes.value(step), known.get) for step in steps)
 
 
 def across_lanes(builder: KernelBuilder, total: Reduce, state: Sequence[Register]) -> State:

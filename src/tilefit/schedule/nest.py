@@ -13,7 +13,7 @@ from tilefit.ir.cached import cached_property
 from tilefit.ir.graph import Compute, Load, Tensor
 from tilefit.ir.index import Axis, Expr, Index
 from tilefit.ir.kernel import Buffer, Read
-from tilefit.ir.narrow_floats import narrow, widen
+from tilefit.ir.narrow_floats import narrow, narrowed_type, widen
 from tilefit.ir.patterns.accesses import main_address
 from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import packed_contraction
@@ -21,7 +21,7 @@ from tilefit.ir.patterns.rows import is_row
 from tilefit.ir.patterns.sliding import sliding
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.respace import respace_body, swap_axes
-from tilefit.ir.scalar import Scalar
+from tilefit.ir.scalar import Apply, Scalar
 from tilefit.ir.term import Term, find, rewrite, substitute
 
 
@@ -80,6 +80,8 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
         if isinstance(term, Load):
             read = Read(buffers[term.tensor], rewrite(term.address, step), 1, None)
             return read if _is_native(term.tensor) else widen(read, term.tensor.dtype)
+        if isinstance(term, Apply) and (dtype := narrowed_type(term)):
+            return narrow(rewrite(term.operands[0], step), dtype)
         if isinstance(term, Reduce) and not node.panel and not term.reducer.in_order:
             values = tuple(rewrite(value, step) for value in term.values)
             return Reduce(

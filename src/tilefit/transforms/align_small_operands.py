@@ -8,15 +8,17 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
+from tilefit.ir.dtypes import DType
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
+from tilefit.ir.narrow_floats import is_stored, moved, narrowed_type
 from tilefit.ir.patterns.accesses import is_constant, main_address
 from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.ir.patterns.rows import is_row
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Dynamic, Scalar, Within, is_costly
+from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 
@@ -53,6 +55,17 @@ def _is_free(value: Scalar, axes: tuple[Axis, ...]) -> bool:
     return points(axes) <= estimate(value.tensor.size)
 
 
+def _type_of_bits(value: Scalar, node: Compute) -> DType | None:
+    """The narrow float type in which the node only moves this value, whose bits must then last."""
+    ends = [(term.operands[0], narrowed_type(term)) for term in find(Apply, node.body)]
+    for end, dtype in [(node.body, node.result.dtype), *ends]:
+        if dtype and dtype.encoding:
+            kept = {x for x in moved(end, dtype) if isinstance(x, Const) or is_stored(x, dtype)}
+            if value.dtype is dtype.compute and kept.issuperset(moved(value, dtype)):
+                return dtype
+    return None
+
+
 def _align(node: Compute, outliner: Outliner) -> Compute:
     reductions = [] if node.panel else find(Reduce, node.body)
     if (reductions and is_row(node)) or is_attention(node.body):
@@ -71,7 +84,7 @@ def _align(node: Compute, outliner: Outliner) -> Compute:
         others = [axis for axis in scope if axis in axes_in(term) and axis not in vector]
         axes = (*outermost_first(others, main_address(term)), *vector)
         if _is_free(term, axes) or points(axes) * _SMALL <= uses:
-            return outliner.store(term, axes)[axes]
+            return outliner.store(term, axes, dtype=_type_of_bits(term, node))[axes]
         return None
 
     return replace(node, body=rewrite(node.body, step))

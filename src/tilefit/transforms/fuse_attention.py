@@ -25,6 +25,7 @@ from tilefit.transforms.inline_views import element_at
 
 _FEWEST_QUERIES = 8  # below that, the scores are smaller than the keys
 _MOST_NODES = 48  # that are looked at on the way back from one product to the other
+_HALVES = ("round_f16", "round_bf16")
 
 
 def _product_in(node: Node) -> Reduce | None:
@@ -107,6 +108,7 @@ def _inline(weights: Scalar, path: dict[Tensor, Compute], keys: tuple[Axis, ...]
 
 def _running(weights: Scalar, value: Scalar, keys: tuple[Axis, ...]) -> Scalar | None:
     """The sum over the keys of `weights * value`, in terms of a `SOFTMAX` reduction."""
+    weights = rewrite(weights, _unrounded_power)
     sums = (t.values[0] for t in find(Reduce, weights) if t.reducer is SUM and t.axes == keys)
     power = next((x for x in sums if isinstance(x, Apply) and x.op == "exp"), None)
     if power is None:
@@ -145,9 +147,7 @@ def _running(weights: Scalar, value: Scalar, keys: tuple[Axis, ...]) -> Scalar |
             return power_as * rescale()
         if not isinstance(term, Apply):
             return None
-        if term.op.startswith(
-            "round_"
-        ):  # weights are rounded before they are normalised, if at all
+        if term.op in _HALVES:  # weights are rounded before they are normalised, if at all
             return summed(term.operands[0], power_as)
         *others, last = term.operands
         if term.op == "select" and others[0] is is_nan(last) and others[1] is const(0, F32):
@@ -173,6 +173,15 @@ def _running(weights: Scalar, value: Scalar, keys: tuple[Axis, ...]) -> Scalar |
     outermost = walk(result, prune=lambda term: isinstance(term, Reduce))
     left_over = any(isinstance(term, Reduce) and term.reducer is not SOFTMAX for term in outermost)
     return None if left_over else result
+
+
+def _unrounded_power(term: Term) -> Scalar | None:
+    """A softmax that is written out rounds its powers, which both its sum and its quotient read."""
+    match term:
+        case Apply(op, (Apply("exp") as power,)) if op in _HALVES:
+            is_shifted = any(x.reducer in (MAX, MAX_NUMBER) for x in find(Reduce, power))
+            return power if is_shifted else None
+    return None
 
 
 def _unshifted(score: Scalar, keys: tuple[Axis, ...]) -> Scalar | None:

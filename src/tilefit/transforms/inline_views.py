@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tilefit.ir.address import only_axes
@@ -9,7 +10,16 @@ from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.index import Division, Index
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue, Scalar, Within, keeping_checks
+from tilefit.ir.scalar import (
+    Apply,
+    Const,
+    Dynamic,
+    IndexValue,
+    Scalar,
+    Within,
+    const,
+    keeping_checks,
+)
 from tilefit.ir.term import Term, find, rewrite, substitute
 
 _MOST_DIVISIONS = 12
@@ -41,10 +51,15 @@ def _is_view(node: Compute) -> bool:
 
 def _without_start(body: Scalar) -> Scalar:
     """A reduction into a tensor that is filled with its identity is that reduction alone."""
-    total = body.operands[-1] if isinstance(body, Apply) else None
-    if isinstance(total, Reduce) and len(total.values) == 1 and not total.reducer.in_order:
-        (started,) = total.reducer.combine(total.identities, (total,))
-        return total if body is started else body
+    if isinstance(body, Apply) and body.op.startswith("round_"):
+        return body.rebuild([_without_start(body.operands[0])])
+    for total in body.children if isinstance(body, Apply) else ():
+        if isinstance(total, Reduce) and len(total.values) == 1 and not total.reducer.in_order:
+            (start,) = total.identities
+            is_nan = isinstance(start, Const) and math.isnan(start.value)
+            starts = (start, const(-math.nan, start.dtype)) if is_nan else (start,)
+            if any(body is total.reducer.combine((x,), (total,))[0] for x in starts):
+                return total
     return body
 
 

@@ -184,9 +184,11 @@ def cast(function: Function, value: Id, source: DType, target: DType) -> Id:
     if target is BOOL:
         test = Op.FUnordNotEqual if source.is_float else Op.INotEqual
         return function.test(test, value, module.constant(0, source))
+    if target.is_float and source.is_float:
+        # Or Mesa takes a cast to f32 and back for no change.
+        return function.exact(Op.FConvert, type_, value)
     if target.is_float:
-        op = Op.FConvert if source.is_float else Op.ConvertSToF if signed else Op.ConvertUToF
-        return function.pure(op, type_, value)
+        return function.pure(Op.ConvertSToF if signed else Op.ConvertUToF, type_, value)
     if source.is_float:
         return _saturate(function, value, source, target)
     if type_ != module.types[value]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilefit.frontends.mlir.forms import BadNumberError, number
+from tilefit.frontends.mlir.forms import BadNumberError, Pattern, number
 from tilefit.frontends.mlir.parser import unquote
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.types import Type, parse_type
@@ -55,9 +55,11 @@ def read_dense(dense: Dense, resources: Mapping[str, memoryview]) -> Array | Non
 
 
 def _from_words(content: memoryview, type_: Type) -> Array:
-    def element(word: bytes) -> float:
+    def element(word: bytes) -> float | np.generic:
         text = word.decode(errors="replace")
         value = text == "true" if text in ("true", "false") else number(text, type_.element)
+        if isinstance(value, Pattern):
+            return value.element
         try:
             return float(value) if is_float else wrapped(int(value), type_)
         except (OverflowError, ValueError):

@@ -53,6 +53,12 @@ class BadNumberError(ValueError):
     pass
 
 
+class Pattern(float):
+    """A float that is written as its bits. `element` has them all, even those of a NaN."""
+
+    element: np.generic
+
+
 def number(text: str, type_: str = "") -> float:
     """A hexadecimal literal of a float type gives its bits."""
     if len(text) > MOST_DIGITS:
@@ -70,7 +76,10 @@ def _number(text: str, type_: str) -> float:
     dtype = BY_NAME.get(type_)
     if dtype is None or not dtype.is_float:
         return int(text, 16)
-    return float(np.frombuffer(int(text, 16).to_bytes(dtype.size, "little"), dtype.numpy)[0])
+    element = np.frombuffer(int(text, 16).to_bytes(dtype.size, "little"), dtype.numpy)[0]
+    pattern = Pattern(element)
+    pattern.element = element
+    return pattern
 
 
 def attribute(items: Items) -> Any:
@@ -178,6 +187,11 @@ def _comparison(op: Operation, items: Items) -> None:
     op.attributes["predicate"] = str(items[0])
 
 
+def _rounding_mode(op: Operation, items: Items) -> None:
+    if len(items) > 1 and type(items[1]) is Word and items[1].isidentifier():
+        op.attributes["roundingmode"] = items[1]
+
+
 def _lists(*names: str) -> Callable[[Operation, Items], None]:
     def form(op: Operation, items: Items) -> None:
         lists = (attribute([group]) for group in _groups(items, "["))
@@ -228,6 +242,7 @@ _SPECIAL: dict[str, Callable[[Operation, Items], None]] = {
     ),
     "arith.cmpf": _comparison,
     "arith.cmpi": _comparison,
+    "arith.truncf": _rounding_mode,
     "cf.assert": _first("msg"),
     "torch.runtime.assert": _first("message"),
     "torch.operator": _first("name"),

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tilefit.ir.cached import cached_property
+
 
 class Word(str):
     """A keyword, a type, a sign or a `#` attribute, with any `<...>` that follows it."""
@@ -40,6 +42,15 @@ class Dense:
 class Region:
     arguments: list[tuple[Ref, str]] = field(default_factory=list)  # each with its type
     operations: list[Operation] = field(default_factory=list)
+
+    @cached_property
+    def readers(self) -> dict[str, list[Operation]]:
+        """For each value, the op of each of its uses, here or in a region within."""
+        found: dict[str, list[Operation]] = {}
+        for operation in (inner for outer in self.operations for inner in outer.walk()):
+            for name in operation.operands:
+                found.setdefault(name, []).append(operation)
+        return found
 
 
 @dataclass(eq=False)

@@ -28,7 +28,7 @@ from tilefit.ir.limits import MOST_RESULTS
 from tilefit.ir.scalar import Bound, Scalar, cast, const
 from tilefit.ir.term import walk
 from tilefit.ops.builder import builder, compute, fail, require_equal
-from tilefit.ops.elementwise import full
+from tilefit.ops.elementwise import filled, full
 from tilefit.wording import bare, quote
 
 Lowering = Callable[["Op"], Any]
@@ -93,7 +93,7 @@ class Scope:
         for operation in region.operations:
             with self.at(operation):
                 builder().count_op()
-                op = Op(operation, self, [self._value(name) for name in operation.operands])
+                op = Op(operation, self, region, [self._value(name) for name in operation.operands])
                 if operation.name.endswith(TERMINATORS):
                     return op.operands
                 results = op.lower()
@@ -142,6 +142,7 @@ class Op:
 
     syntax: Operation
     scope: Scope
+    region: Region  # in which it stands
     operands: list[Any]
 
     def __getitem__(self, position: int) -> Any:
@@ -261,7 +262,7 @@ class Op:
         tensor = constants[dense]
         assert tensor.data is not None
         is_splat = dense.kind == "dense" and tensor.data.size > 1 and not any(tensor.data.strides)
-        return full(tensor.shape, tensor.data.flat[0].item(), tensor.dtype) if is_splat else tensor
+        return filled(tensor.shape, tensor.data.flat[0]) if is_splat else tensor
 
     def uninitialized(self, shape: Sequence[Index], dtype: DType) -> Tensor:
         tensor = full(shape, 0, dtype)

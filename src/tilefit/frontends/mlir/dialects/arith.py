@@ -11,15 +11,17 @@ import numpy as np
 
 from tilefit.frontends.mlir.affine import ON_INDICES, affine_map
 from tilefit.frontends.mlir.dense import wrapped
+from tilefit.frontends.mlir.forms import Pattern
+from tilefit.frontends.mlir.precision import is_link_of_chain
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
-from tilefit.ir import dtypes
+from tilefit.ir import dtypes, narrow_floats
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I8, I64, DType
-from tilefit.ir.graph import Tensor
+from tilefit.ir.graph import Tensor, plain_compute
 from tilefit.ir.graph import constant as constant_tensor
-from tilefit.ir.narrow_floats import reinterpret
+from tilefit.ir.narrow_floats import reinterpret, rounded
 from tilefit.ir.reduction import max_number, min_number
 from tilefit.ir.scalar import (
     ARITY,
@@ -35,7 +37,9 @@ from tilefit.ir.scalar import (
     select,
 )
 from tilefit.ops.builder import compute, fail, require_equal
+from tilefit.ops.float_casts import Rounding, round_to
 from tilefit.ops.remainder import float_remainder, floor_divide, floor_mod
+from tilefit.reference.interpreter import run_node
 from tilefit.wording import quote
 
 Formula = Callable[..., Scalar]
@@ -43,6 +47,7 @@ FORMULAS: dict[str, Callable[[Type], Formula]] = {}  # by op, given the type of 
 
 _FLOAT_TESTS = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()  # noqa: SIM905
 _INTEGER_TESTS = "eq ne slt sle sgt sge ult ule ugt uge".split()  # noqa: SIM905
+_ROUNDING_MODES = ("to_nearest_even", "downward", "upward", "toward_zero", "to_nearest_away")
 _ORDERED: dict[str, Formula] = {
     "eq": lambda x, y: apply("eq", x, y),
     "ne": lambda x, y: (x < y) | (y < x),
@@ -67,7 +72,9 @@ def primitive(name: str) -> Formula:
 def each(op: Op, formula: Formula, dtype: DType) -> Tensor | Scalar:
     tensors = [operand for operand in op.operands if isinstance(operand, Tensor)]
     if not tensors:
-        return formula(*op.operands)
+        value = formula(*op.operands)
+        is_rounded = dtype.encoding and not is_link_of_chain(op.syntax, op.region)
+        return rounded(value, dtype) if is_rounded else value
     for tensor in tensors[1:]:
         if tensor.rank != tensors[0].rank:
             fail(f"the ranks of {tensors[0]} and {tensor} differ")
@@ -192,6 +199,8 @@ def literal(op: Op, value: Any, type_: Type) -> Tensor | Scalar:
         return constant_tensor(op.missing_weights(f"the data of {quote(value)}", type_))
     if type_.is_tensor or not isinstance(value, int | float if type_.dtype.is_float else int):
         fail(f"its value is not {'a tensor' if type_.is_tensor else 'a number'} of its type")
+    if isinstance(value, Pattern) and value.element.dtype == type_.dtype.numpy:
+        return narrow_floats.literal(value.element)
     if type_.dtype.is_float:
         with np.errstate(all="ignore"):
             return const(float(np.array(value, type_.dtype.numpy)), type_.dtype)
@@ -236,11 +245,23 @@ def select_(op: Op) -> Tensor | Scalar:
     return each(op, select, op.type.dtype)
 
 
+def _to_float(x: Scalar, dtype: DType, mode: Rounding) -> Scalar:
+    value = round_to(x, dtype, mode)
+    if isinstance(x, Const) and dtype.is_narrow:
+        folded = run_node(plain_compute(Tensor(dtype, ()), value, ()), {}, {})
+        return narrow_floats.literal(folded.flat[0])
+    return value
+
+
 def convert(x: Scalar, source: Type, target: Type, *, is_signed: bool = True) -> Scalar:
     if not source.dtype.is_float:
         x = (as_signed if is_signed else as_unsigned)(x, source)
+    if source.dtype is target.dtype and target.dtype.is_float:
+        return x
+    if source.dtype.encoding:  # in f32 already, so nothing else would show that it is converted
+        x = rounded(x, source.dtype)
     if target.dtype.is_float:
-        return x if source.dtype is target.dtype else cast(x, target.dtype)
+        return _to_float(x, target.dtype, Rounding.TO_NEAREST_EVEN)
     if source.dtype.is_float and not is_signed:
         x = cast(x, dtypes.BY_NAME[f"ui{8 * target.dtype.size}"])
     return narrowed(cast(x, I8 if target.dtype is BOOL else target.dtype.compute), target)
@@ -252,7 +273,23 @@ def _conversion(op: Op, *, is_signed: bool) -> Tensor | Scalar:
     return each(op, formula, op.type.dtype)
 
 
-for _name in ("extf", "truncf", "extsi", "trunci", "sitofp", "fptosi", "index_cast"):
+@lowers("arith.truncf")
+def truncate_float(op: Op) -> Tensor | Scalar:
+    given, source, target = op.get("roundingmode", 0), op.types[0], op.type.dtype
+    if given not in (*_ROUNDING_MODES, *range(len(_ROUNDING_MODES))):
+        fail(f"the rounding mode {quote(given)} is not one of {', '.join(_ROUNDING_MODES)}")
+    mode = Rounding[(given if isinstance(given, str) else _ROUNDING_MODES[int(given)]).upper()]
+    _check_operands(op, source, is_float=True)
+    if not target.is_float:
+        fail(f"it cannot give {op.type.element}")
+
+    def formula(x: Scalar) -> Scalar:
+        return _to_float(rounded(x, source.dtype) if source.dtype.encoding else x, target, mode)
+
+    return each(op, formula, target)
+
+
+for _name in ("extf", "extsi", "trunci", "sitofp", "fptosi", "index_cast"):
     lowers(f"arith.{_name}")(partial(_conversion, is_signed=True))
 for _name in ("extui", "uitofp", "fptoui", "index_castui"):
     lowers(f"arith.{_name}")(partial(_conversion, is_signed=False))
@@ -269,7 +306,12 @@ def bitcast_(op: Op) -> Tensor | Scalar:
     _check_operands(op, op.types[0], is_float=None)
     if source.is_integer and target.is_integer and not source.is_narrow:
         return each(op, partial(_retyped, dtype=target), target)
-    return each(op, partial(reinterpret, source=source, target=target), target)
+
+    def formula(x: Scalar) -> Scalar:
+        value = reinterpret(x, source, target)
+        return narrowed(value, op.type) if op.type.bits < target.width else value
+
+    return each(op, formula, target)
 
 
 _ON_SCALARS: dict[str, Formula] = {

@@ -119,8 +119,8 @@ def _test(formula: Formula, op: Op, *values: Any) -> Tensor:
     dtype = promoted(*values)
 
     def rounded(x: Scalar) -> Scalar:
-        """A number is rounded to the tensor's type before it is compared."""
-        return cast(x, dtype) if isinstance(x, Const) else x
+        """A number, or a tensor of another type, is rounded to the common type and compared."""
+        return cast(x, dtype) if isinstance(x, Const) or dtype.encoding else x
 
     return mapped(lambda *xs: formula(*map(rounded, xs)), dtype, *values, result=BOOL)
 

@@ -7,10 +7,10 @@ import math
 from tilefit.frontends.onnx.table import Node, element_type, lowers
 from tilefit.ir.dtypes import BOOL, F8E8M0, F32, U8, U32, DType
 from tilefit.ir.graph import Tensor
-from tilefit.ir.narrow_floats import from_bits, reinterpret
+from tilefit.ir.narrow_floats import from_bits
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, is_nan, select
 from tilefit.ops.builder import builder, fail
-from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.elementwise import bit_cast, convert, elementwise
 from tilefit.ops.formulas import clip
 
 _TOWARDS_NEXT_POWER = {"up": 0x7FFFFF, "nearest": 0x400000, "down": 0}
@@ -50,11 +50,10 @@ def cast_like(node: Node) -> Tensor:
     return _convert(node, node[1].dtype)
 
 
-@lowers("BitCast", limit="a NaN of a type below 32 bits may lose its payload")
-def bit_cast(node: Node) -> Tensor:
+@lowers("BitCast")
+def bit_cast_(node: Node) -> Tensor:
     x, target = node[0], element_type(node.get("to"), builder().location)
     source, held = (U8 if dtype is BOOL else dtype for dtype in (x.dtype, target))
     if source.width != held.width:
         fail(f"{x.dtype} and {target} differ in width")
-    result = elementwise(lambda v: reinterpret(v, source, held), convert(x, source), dtype=held)
-    return convert(result, target)
+    return convert(bit_cast(convert(x, source), held), target)

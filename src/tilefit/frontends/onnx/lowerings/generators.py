@@ -13,7 +13,7 @@ from tilefit.ir.dtypes import F32, F64, I32, I64, U64
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, index_value, select
 from tilefit.ops.builder import builder, compute, fail, insist
-from tilefit.ops.elementwise import full
+from tilefit.ops.elementwise import filled
 from tilefit.ops.movement import vector
 from tilefit.ops.shapes import only_value
 
@@ -33,7 +33,7 @@ def constant_of_shape(node: Node) -> Tensor:
     value = node.get("value", np.zeros(1, np.float32))
     if value.size != 1:
         fail("`value` must have one element")
-    return full(node.extents(0, "shape") or [], value.item(), constant(value).dtype)
+    return filled(node.extents(0, "shape") or [], value.flat[0])
 
 
 @lowers("Shape")
