@@ -11,10 +11,11 @@ import pytest
 from iree_tools import CPU, ours, real
 from support import HOST, Net
 
+import tilefit
 from tilefit.artifact.file import read_module
 from tilefit.cli.iree import backends
 from tilefit.cli.iree.compile import SYNTAX
-from tilefit.cli.iree.flags import parse
+from tilefit.cli.iree.flags import Flag, Syntax, parse
 from tilefit.errors import Error
 
 X86 = "--iree-hal-target-backends=llvm-cpu --iree-llvmcpu-target-triple=x86_64-linux-gnu"
@@ -136,6 +137,11 @@ def test_the_module_goes_to_standard_output_and_the_remarks_do_not():
         ("--iree-llvmcpu-target-triple=riscv64-linux-gnu", "cannot be 'riscv64'"),
         ("--iree-hal-target-backends=llvm-cpu,cuda", "the flags name cpu and cuda"),
         ("--iree-hal-target-device=metal", "no metal back end"),
+        ("--iree-codegen-flush-to-zero", "unknown flag"),
+        ("--iree-llvmcpu-skip-intermediate-roundings=false", "rounded once"),
+        ("--iree-global-opt-demote-contraction-inputs-type=bf16", "keep the types"),
+        ("--iree-experimental-packed-i1-storage", "takes a byte"),
+        ("--iree-preprocessing-pass-pipeline=func.func(iree-util-demote-f32-to-f16)", "demote"),
         ("--compile-to flow", "--compile-to=flow is not supported"),
         ("--output-format=vm-c", "--output-format=vm-c is not supported"),
         ("--iree-scheduling-dump-statistics-file=here", "`tilefit inspect`"),
@@ -187,6 +193,47 @@ def test_signatures_change_as_they_do_in_iree(flags):
     ours(f"compile m.mlir {CPU} {flags} -o m.vmfb")
     (signature,) = read_module(Path("m.vmfb")).header.signatures
     assert [port.type_text for port in (*signature.inputs, *signature.outputs)] == expected
+
+
+@pytest.mark.parametrize("flag", ["", "--iree-input-demote-f64-to-f32=false"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_changed_signature_gets_a_warning(flag, dtype):
+    net = Net()
+    onnx.save(net.model(net.Neg(net.input("x", (2,), dtype))), "m.onnx")
+    remarks = ours(f"compile m.onnx {flag} -o m.vmfb").err
+    assert ("warning:" in remarks and "f64" in remarks) == (dtype is np.float64 and not flag)
+
+
+def test_precise_reaches_the_module():
+    for flag in ("", "--precise"):
+        ours(f"compile m.onnx {flag} -o m.vmfb")
+        assert read_module(Path("m.vmfb")).header.precise == bool(flag)
+
+
+@pytest.mark.parametrize("model", ["m.mlir", "m.onnx"])
+def test_sums_keep_their_order_on_request(model):
+    Path("m.mlir").write_text(
+        """func.func @f(%x: tensor<3x5000xf32>) -> tensor<3xf32> {
+          %zeros = arith.constant dense<0.0> : tensor<3xf32>
+          %y = linalg.reduce { arith.addf } ins(%x : tensor<3x5000xf32>)
+            outs(%zeros : tensor<3xf32>) dimensions = [1]
+          return %y : tensor<3xf32>
+        }"""
+    )
+    text = "g (float[3, 5000] x) => (float[3] y) { y = ReduceSum<axes = [1], keepdims = 0>(x) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 11]> {text}'), "m.onnx")
+    x = np.random.default_rng(0).random((3, 5000), np.float32)
+    x[:, 0], x[:, -1] = 1e8, -1e8  # in order, all that lies between is lost
+    for value in ("false", "true"):
+        ours(f"compile {model} {CPU} --iree-llvmcpu-reassociate-fp-reductions={value} -o m.vmfb")
+        is_in_order = np.array_equal(tilefit.load("m.vmfb")(x), np.cumsum(x, 1)[:, -1])
+        assert is_in_order == (value == "false")
+
+
+def test_a_flag_that_nothing_reads_is_an_error(monkeypatch):
+    rows = (Flag("iree-new", "does something"), *SYNTAX.rows)
+    monkeypatch.setattr("tilefit.cli.iree.compile.SYNTAX", Syntax("compile", "MODEL", rows))
+    assert "--iree-new" in ours("compile m.onnx --iree-new -o m.vmfb", 1).err
 
 
 def test_the_old_spelling_of_a_demotion():

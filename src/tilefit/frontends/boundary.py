@@ -43,6 +43,12 @@ def check_shape_names(inputs: Collection[str], options: ImportOptions, file: str
             raise Error(f"{file}: a shape is given for {quote(name)}, but the inputs are {known}")
 
 
+def _demotion(dtype: DType, options: ImportOptions) -> DType:
+    if dtype in options.demotions and options.on_demotion:
+        options.on_demotion(dtype)
+    return options.demotions.get(dtype, dtype)
+
+
 def make_inputs(
     declared: Sequence[DeclaredInput], options: ImportOptions, file: str
 ) -> dict[str, Tensor]:
@@ -65,14 +71,12 @@ def make_inputs(
             check_shape(shape)
         if item.name in inputs:
             raise Error(f"{file}: two inputs are named {quote(item.name)}")
-        inputs[item.name] = Tensor(options.demotions.get(item.dtype, item.dtype), tuple(shape))
+        inputs[item.name] = Tensor(_demotion(item.dtype, options), tuple(shape))
     return inputs
 
 
 def demoted(outputs: Mapping[str, Tensor], options: ImportOptions) -> dict[str, Tensor]:
-    return {
-        name: convert(x, options.demotions.get(x.dtype, x.dtype)) for name, x in outputs.items()
-    }
+    return {name: convert(x, _demotion(x.dtype, options)) for name, x in outputs.items()}
 
 
 def _fix_named_extents(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilefit.ir.dtypes import DType
@@ -13,5 +13,7 @@ class ImportOptions:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of inputs, by name
     # Inputs and results of a type on the left get the one on the right. Nothing else loses bits.
     demotions: Mapping[DType, DType] = field(default_factory=dict)
+    on_demotion: Callable[[DType], None] | None = None  # is told each type that they replace
+    ordered_sums: bool = False  # sums and products of floats take their terms in order
     zero_fill_elided: bool = False  # weights that the file leaves out are zeros, not an error
     name: str | None = None  # for messages, if the source is not a path

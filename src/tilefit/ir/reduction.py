@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilefit.ir.cached import cached_property
@@ -135,5 +135,6 @@ SUM = _simple("add", "or", lambda dtype: 0)
 PRODUCT = _simple("mul", "and", lambda dtype: 1)
 MAX = _simple("max", "or", lambda dtype: dtype.lowest)
 MIN = _simple("min", "and", lambda dtype: dtype.highest)
+IN_ORDER = {x: replace(x, name=f"ordered_{x.name}", in_order=True) for x in (SUM, PRODUCT)}
 ARGMAX = _arg_extreme("argmax", largest=True)
 ARGMIN = _arg_extreme("argmin", largest=False)

@@ -9,13 +9,13 @@ from typing import Any, NoReturn
 
 from tilefit.errors import Location
 from tilefit.ir import limits
-from tilefit.ir.address import axes_over, only_axes
+from tilefit.ir.address import axes_in, axes_over, only_axes
 from tilefit.ir.control import Block, Function, Step, Tensors, Unit
 from tilefit.ir.dtypes import I64, DType
 from tilefit.ir.graph import Node, Requirement, Tensor, copy_of, plain_compute
 from tilefit.ir.index import Index, Symbol, at_most, maximum
-from tilefit.ir.reduction import Reducer, reduce
-from tilefit.ir.scalar import Const, Scalar, cast, checked, const, select
+from tilefit.ir.reduction import IN_ORDER, SUM, Reducer, reduce
+from tilefit.ir.scalar import Apply, Const, Scalar, cast, checked, const, select
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
 from tilefit.ops.facts import Facts, Precedence
 from tilefit.ops.precision import place_roundings
@@ -38,6 +38,7 @@ class GraphBuilder:
         self.symbols: list[Symbol] = []  # those that are no input's
         self.rounds: list[Scalar] = []  # of the model's own loops around the current op
         self.copies = 1  # of the current op, that unrolled loops make
+        self.ordered_sums = False  # as in `ImportOptions`
         self._op_count = self._depth = 0
 
     def __enter__(self) -> GraphBuilder:
@@ -182,7 +183,19 @@ def over(
     indices = axes_over("r", shape)
     values = term(*indices)
     state = values if isinstance(values, tuple) else (values,)
+    if must_keep_order(reducer, state[0]):
+        reducer = IN_ORDER[reducer]
     return reduce(reducer, only_axes(indices), state, pick)
+
+
+def must_keep_order(reducer: Reducer, term: Scalar) -> bool:
+    """Whether the user forbids reordering this reduction. Matrix products are tiled even then."""
+    if not (builder().ordered_sums and reducer in IN_ORDER and term.dtype.is_float):
+        return False
+    if reducer is not SUM or not isinstance(term, Apply) or term.op != "mul":
+        return True
+    left, right = map(axes_in, term.operands)
+    return left <= right or right <= left
 
 
 def normalize_axis(axis: int, rank: int) -> int:

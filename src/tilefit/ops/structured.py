@@ -25,7 +25,7 @@ from tilefit.ir.reduction import (
 from tilefit.ir.scalar import Apply, Scalar, apply, const, index_value, select
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
-from tilefit.ops.builder import compute, fail, require, require_equal
+from tilefit.ops.builder import compute, fail, must_keep_order, require, require_equal
 
 IndexMap = Callable[[Sequence[Index]], Sequence[Index]]
 Body = Callable[[Sequence[Index], list[Scalar]], Sequence[Scalar]]
@@ -148,7 +148,7 @@ def _accumulated(
     inputs = _inputs([update])
     if find(Argument, update) == [own] and [value.dtype for value in inputs] == [own.dtype]:
         for reducer, form in _known_updates(own.dtype):
-            if update is form(own, inputs[0]):
+            if update is form(own, inputs[0]) and not must_keep_order(reducer, inputs[0]):
                 return form(initial[pick], reduce(reducer, axes, tuple(inputs)))
     # The next step may compare what this one gives.
     held = tuple(rounded(x, t) if t.encoding else x for x, t in zip(updated, types, strict=True))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -13,16 +16,31 @@ from tilefit.cli.compiling import compile_with_progress
 from tilefit.cli.faults import Repetition
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.backends import is_for_another, named_backend, target_name
-from tilefit.cli.iree.compile_flags import DUMPS, REPRODUCER, ROWS, TYPE_CHANGES, dump_flag
+from tilefit.cli.iree.compile_flags import (
+    DUMPS,
+    PIPELINE,
+    REASSOCIATE,
+    REPRODUCER,
+    ROWS,
+    TYPE_CHANGES,
+    dump_flag,
+)
 from tilefit.cli.iree.executables import dump_executables, dump_folders
 from tilefit.cli.iree.flags import Flag, Given, Syntax, listed, note_ignored
 from tilefit.compiler.request import Request
 from tilefit.errors import Error
 from tilefit.frontends.options import ImportOptions
-from tilefit.ir.dtypes import BY_NAME, DType
+from tilefit.ir.dtypes import BY_NAME, F64, DType
+from tilefit.wording import quote
 
 SYNTAX = Syntax("compile", "MODEL", ROWS)
 _STACK_LIMIT, _WAVES = "iree-llvmcpu-stack-allocation-limit", "iree-rocm-waves-per-eu"
+# What a preprocessing pipeline may name: passes that only rearrange the work, and their nesting.
+_HARMLESS_PASSES = """
+    builtin.module func.func util.func canonicalize cse symbol-dce inline linalg-*
+    iree-preprocessing-* iree-flow-* iree-global-opt-* iree-dispatch-creation-* iree-linalg-ext-*
+"""
+_OTHER_PASSES = "*demote* *promote* *pdl* *interpreter* *narrow* *numeric* *trace* *benchmark*"
 
 
 def _limits(given: Given, backend: str) -> dict[str, int]:
@@ -42,9 +60,31 @@ def _demotions(given: Given) -> dict[DType, DType]:
     return {old: new for old, new in final.items() if old is not new}
 
 
+def _check_pipeline(given: Given) -> None:
+    def among(name: str, patterns: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+
+    text = " ".join(each.value for each in given.settings if each.spelling == PIPELINE)
+    for name in re.findall(r"\{[^}]*\}?|([\w.-]+)", text):
+        if name and (among(name, _OTHER_PASSES) or not among(name, _HARMLESS_PASSES)):
+            raise Error(f"--{PIPELINE} names {quote(name)}, which could change the results")
+
+
+def _warn_of_signatures(changes: set[DType], demotions: Mapping[DType, DType]) -> None:
+    """As IREE does, since callers must now pass other types than the model declares."""
+    if not changes:
+        return
+    made = ", ".join(f"{old} is now {new}" for old, new in demotions.items() if old in changes)
+    remedy = "; --iree-input-demote-f64-to-f32=false keeps f64" * (F64 in changes)
+    problem = "public function signatures changed, and callers must match the new types"
+    warnings.warn(f"{problem}: {made}{remedy}", stacklevel=1)
+
+
 def _report_unused(given: Given, backend: str, target: str) -> None:
     names = dict.fromkeys(setting.spelling for setting in given.settings)
     foreign = [name for name in names if is_for_another(name, backend)]
+    if unread := [name for name in given.unread if name not in foreign]:
+        raise Error(f"tilefit cannot honour these flags for {target}: {listed(unread)}")
     if foreign:
         problem = f"flags for another backend have no effect on {target}"
         warnings.warn(f"{problem}: {listed(foreign)}", stacklevel=1)
@@ -72,17 +112,24 @@ def execute(given: Given) -> int:
     named = named_backend(given)
     backend, target = named or "cpu", target_name(given, named)
     limits = _limits(given, backend)
+    _check_pipeline(given)
+    in_order = backend == "cpu" and not given.switch(REASSOCIATE, default=True)
+    precise, folders = given.switch("precise") or in_order, dump_folders(given)
+    demoted: set[DType] = set()
     options = ImportOptions(
         demotions=_demotions(given),
+        on_demotion=demoted.add,
+        ordered_sums=in_order,
         zero_fill_elided=given.switch("iree-util-zero-fill-elided-attrs"),
         name=streams.display_name(model),
     )
     _report_unused(given, backend, target)
     source = streams.read_all(model) if model == streams.STANDARD else Path(model)
-    request, folders = Request(source, target, limits, options), dump_folders(given)
+    request = Request(source, target, limits, options, precise)
     place = Path(reproducer) if reproducer else None
     repetition = Repetition(partial(_command, given), place=place, takes_target=False)
     contents = compile_with_progress(request, folders.get("intermediates"), repetition)
+    _warn_of_signatures(demoted, options.demotions)
     dump_executables(contents, folders)
     streams.write_all(output, encode_module(contents))
     return 0

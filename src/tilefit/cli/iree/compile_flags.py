@@ -1,12 +1,12 @@
 """What becomes of each flag that iree-compile has had since 2023.
 
-The families that choose a target or change a signature are spelt out, so that a slip in one of
-them is an error. Those of IREE's passes, which change with every release, match by pattern.
+Each is honoured, refused with a reason, or listed as harmless. Any other is an error.
 """
 
 from __future__ import annotations
 
 from tilefit.cli.iree.flags import Flag, Ignored, Refused, Row
+from tilefit.cli.iree.harmless_flags import HARMLESS
 from tilefit.ir.dtypes import BF16, F16, F32, F64, I32, I64, U32, U64, DType
 
 # In the order in which IREE applies them: what changes, and whether it does so by default.
@@ -18,6 +18,8 @@ TYPE_CHANGES: dict[str, tuple[dict[DType, DType], bool]] = {
     "promote-bf16-to-f32": ({BF16: F32}, False),
 }
 REPRODUCER = "mlir-pass-pipeline-crash-reproducer"
+REASSOCIATE = "iree-llvmcpu-reassociate-fp-reductions"
+PIPELINE = "iree-preprocessing-pass-pipeline"
 DUMPS = {
     "sources": "each kernel as a model of its own",
     "configurations": "those models, with their plans in a comment",
@@ -67,10 +69,16 @@ _HONOURED = (
         )
         for name, (_, default) in TYPE_CHANGES.items()
     ),
+    Flag("precise", "as in `tilefit compile`: compute convolutions directly, with less rounding"),
+    Flag(REASSOCIATE, "if false, sums and products of floats take their terms in order"),
     Flag("iree-util-zero-fill-elided-attrs", "read weights that the file leaves out as zeros"),
-    Flag("iree-input-type=", "not needed, since the content tells the format"),
+    Flag("iree-input-type=", "not needed, since the content tells the format", is_needed=False),
     Flag(f"{REPRODUCER}=", "where to save the small model that repeats an internal fault"),
-    Flag("mlir-pass-pipeline-local-reproducer", "not needed, since that model is always shrunk"),
+    Flag(
+        "mlir-pass-pipeline-local-reproducer",
+        "not needed, since that model is always shrunk",
+        is_needed=False,
+    ),
     *(Flag(f"{dump_flag(kind)}=", f"a folder for {what}") for kind, what in DUMPS.items()),
 )
 
@@ -97,6 +105,25 @@ _REFUSED = (
     Refused(
         _under("iree-opt iree-flow", "demote-*-to-* promote-*-to-*"),
         f"the changes of type are {', '.join(TYPE_CHANGES)}",
+    ),
+    Refused(
+        _under("iree-llvmcpu iree-vmvx", "skip-intermediate-roundings"),
+        "sums of f16 and bf16 are kept in f32, and rounded once",
+        ("true",),
+    ),
+    Refused(
+        _under(
+            "iree-global-opt",
+            "enable-demote-contraction-inputs-to-bf16= demote-contraction-inputs-type=",
+        ),
+        "a product's operands keep the types that the model gives them",
+        ("none",),
+    ),
+    Refused("iree-torch-allow-non-finites", "a maximum starts from minus infinity", ("true",)),
+    Refused("iree-experimental-packed-i1-storage", "each element of an i1 tensor takes a byte"),
+    Refused(
+        _under("iree-preprocessing", "pdl-spec-filename= transform-spec-filename="),
+        "such a file may rewrite the model, and tilefit cannot run it",
     ),
     Refused("split-input-file", "a file holds one model"),
     Refused("iree-scheduling-dump-statistics-file=", "`tilefit inspect` reports on a module"),
@@ -131,51 +158,9 @@ _REFUSED = (
     ),
 )
 
-_PASSES = (
-    "iree-codegen iree-config iree-consteval iree-dispatch-creation iree-experimental iree-flow "
-    "iree-global-opt iree-global-optimization iree-gpu iree-linalgext iree-llvmgpu iree-metal "
-    "iree-mhlo iree-opt iree-preprocessing iree-rocdl iree-scheduling iree-spirv iree-stablehlo "
-    "iree-stream iree-torch iree-vm iree-vmvx iree-webgpu mlir"
-)
-# Which of them may be written as `--flag value` is told by how they end.
-_ENDINGS_WITH_VALUES = (
-    "*along= *alignment= *bits= *device= *display= *elements= *favor= *file= *format= "
-    "*if-larger= *iterations= *length= *level= *library= *limit= *-max= *mode= *model= *name= "
-    "*operations= *path= *pass-pipeline= *platform= *range= *-allocation-size= *-tile-size= "
-    "*stages= *strategy= *target= *threshold= *type= *value= "
-    "*matmul-reduction= topk-split-reduction= *tiling-ops="
-)
 _IGNORED = (
-    Ignored(_under(_PASSES, _ENDINGS_WITH_VALUES)),
-    Ignored(_under(_PASSES, "*")),
-    Ignored(
-        "verify iree-enable-* iree-plugin= iree-native-bindings-support "
-        + _under(
-            "iree-hal",
-            "benchmark-dispatch-repeat-count= default-device= executable-debug-level= "
-            "local-host-device-backends= external-resources-mappable *indirect-command-buffers "
-            "link-executables memoization cuda-llvm-target-feature= cuda-use-ptxas-*= "
-            "cuda-use-ptxas cuda-disable-* cuda-enable-* executable-object-search-path=",
-        )
-    ),
-    Ignored(
-        _cpu(
-            "*-linker-path= *-level= *-size= *-strategy= *vscale*= enable-*ukernels= "
-            "matmul-tile-*= max-*= number-of-threads= target-abi= target-data-layout= "
-            "target-float-abi= target-vector-width-in-bytes= check-* debug-* disable-* enable-* "
-            "experimental-* fail-on-* force-* keep-* link-* loop-* narrow-* reassociate-* riscv-* "
-            "skip-* slp-* tile-* use-*"
-        )
-    ),
-    Ignored(_under("iree-cuda", "target-feature= target-features= use-ptxas-*= use-ptxas")),
-    Ignored(
-        _rocm(
-            "bc-dir= container-type= denormal-*= enable-ukernels= encoding-*= index-bits= "
-            "target-features= emit-* enable-* legacy-sync link-bc llvm-* "
-            "specialize-* use-*"
-        )
-    ),
-    Ignored(_under("iree-vulkan", "dispatch-abi= target-env= target-features= experimental-*")),
+    Ignored(" ".join(_under(prefixes, endings) for prefixes, endings in HARMLESS.items())),
+    Ignored(f"verify {PIPELINE}="),
 )
 
 ROWS: tuple[Row, ...] = (*_HONOURED, *_REFUSED, *_IGNORED)

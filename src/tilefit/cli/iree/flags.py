@@ -25,6 +25,7 @@ class Flag:
 
     spellings: str
     about: str
+    is_needed: bool = True  # false if what it asks for happens anyway, so that nothing reads it
 
     @property
     def name(self) -> str:
@@ -33,14 +34,17 @@ class Flag:
 
 @dataclass(frozen=True)
 class Ignored:
-    """Flags that cannot change what the user gets. `*` stands for any text."""
+    """Flags that cannot change what the user gets. In any row `*` stands for any text."""
 
     spellings: str
 
 
 @dataclass(frozen=True)
 class Refused:
-    """Flags that ask for what we cannot give, unless their value is one of `harmless`."""
+    """Flags that ask for what we cannot give, unless their value is one of `harmless`.
+
+    If there are none, a switch may be false and another flag empty.
+    """
 
     spellings: str
     why: str
@@ -70,7 +74,8 @@ class Syntax:
     def find(self, name: str) -> tuple[Row, bool]:
         """The flag's row, and whether the flag needs a value."""
         for spelling, row in self.spellings():
-            if fnmatchcase(name, spelling.rstrip("=")):
+            pattern = spelling.rstrip("=")
+            if fnmatchcase(name, pattern) if "*" in pattern else name == pattern:
                 return row, spelling.endswith("=")
         names = [spelling.rstrip("=") for spelling, _ in self.spellings() if "*" not in spelling]
         close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
@@ -125,6 +130,14 @@ class Given:
     def __init__(self) -> None:
         self.operand: str | None = None
         self.settings: list[Setting] = []
+        self._read: set[str] = set()
+
+    @property
+    def unread(self) -> list[str]:
+        """The flags that we should act on, and that nothing has asked for yet."""
+        flags = ((each.spelling, each.row) for each in self.settings if isinstance(each.row, Flag))
+        names = (name for name, row in flags if row.is_needed and row.name not in self._read)
+        return list(dict.fromkeys(names))
 
     @property
     def ignored(self) -> list[str]:
@@ -132,6 +145,7 @@ class Given:
         return list(dict.fromkeys(names))
 
     def every(self, name: str) -> list[str]:
+        self._read.add(name)
         return [s.value for s in self.settings if isinstance(s.row, Flag) and s.row.name == name]
 
     def text(self, name: str, default: str = "") -> str:
@@ -198,8 +212,8 @@ def _setting(syntax: Syntax, word: str, rest: Iterator[str]) -> Setting:
             raise Error(f"{dashed(name)} needs a value")
         value = following
     if isinstance(row, Refused):
-        is_off = not value if needs_value else _BOOLEANS.get(value.lower()) is False
-        if not is_off and value not in row.harmless:
+        meaning = value if needs_value else str(_BOOLEANS.get(value.lower())).lower()
+        if meaning and meaning not in (row.harmless or ("false",) * (not needs_value)):
             flag = dashed(name) + f"={value}" * bool(row.harmless)
             raise Error(f"{quote(flag)[1:-1]} is not supported: {row.why}")
     return Setting(row, name, value)

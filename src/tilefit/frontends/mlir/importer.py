@@ -93,6 +93,7 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
     unit, constants = Unit([], []), dict[Dense, Tensor]()
     for function in public:
         with GraphBuilder(text.location(function.offset, function.name)) as builder:
+            builder.ordered_sums = options.ordered_sums
             known = KnownValues(builder.producers)
             module = Module(document, options, symbols, constants, known, watch)
             for initializer in initializers:

@@ -74,6 +74,7 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
     assumed: frozenset[Precedence] = frozenset()
     for _ in range(_MOST_READINGS):
         with GraphBuilder(Location(source.name, "graph"), assumed) as builder:
+            builder.ordered_sums = options.ordered_sums
             outputs = read(builder)
         own = set(builder.symbols)  # another reading may number them differently
         found = {pair for pair in builder.facts.precedences if own.isdisjoint(find(Symbol, *pair))}
