@@ -60,6 +60,45 @@ def function(body, inputs, results, spell=type_of, attributes=""):
     )
 
 
+class Program:
+    """Spells Python's values as torch's. Arrays become arguments."""
+
+    def __init__(self):
+        self.lines, self.inputs = [], {}
+
+    def value(self, value):
+        """Its name and its type."""
+        if isinstance(value, np.ndarray):
+            name = f"x{len(self.inputs)}"
+            self.inputs[name] = value
+            return f"%{name}", torch_type_of(value)
+        if isinstance(value, list):
+            names, types = self.operands(value)
+            type_ = "!torch.list<any>"
+            text = f"torch.prim.ListConstruct {names} : ({types}) -> {type_}"
+        else:
+            kind = "none" if value is None else type(value).__name__
+            literal = {"none": "", "str": f'"{value}"'}.get(kind, str(value).lower())
+            text, type_ = f"torch.constant.{kind} {literal}", f"!torch.{kind}"
+        self.lines.append(f"%v{len(self.lines)} = {text.replace(' inf', ' 0x7FF0000000000000')}")
+        return f"%v{len(self.lines) - 1}", type_
+
+    def operands(self, values):
+        pairs = [self.value(value) for value in values]
+        return (", ".join(pair[n] for pair in pairs) for n in (0, 1))
+
+
+def aten_text(op, operands, expected):
+    """A function of one aten op, with its inputs and its results."""
+    program, arrays = Program(), expected if isinstance(expected, tuple) else (expected,)
+    names, types = program.operands(operands)
+    results = {f"r{n}": array for n, array in enumerate(arrays)}
+    defined, returned = (", ".join(sign + name for name in results) for sign in "%$")
+    line = f"{defined} = torch.aten.{op} {names} : {types} -> {returned}"
+    text = function("\n".join([*program.lines, line]), program.inputs, results, torch_type_of)
+    return text, list(program.inputs.values()), list(arrays)
+
+
 def check(text, *calls, tolerance=2e-5, **options):
     """Each call is (inputs, expected), for both the interpreter and compiled code."""
     unit = read_model(text, ImportOptions(**options))

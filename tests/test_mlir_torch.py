@@ -4,35 +4,17 @@ import itertools
 
 import numpy as np
 import pytest
-from mlir_support import check, check_body, f32, function, refusal, sample, softmax, torch_type_of
-
-
-class Program:
-    """Spells Python's values as torch's. Arrays become arguments."""
-
-    def __init__(self):
-        self.lines, self.inputs = [], {}
-
-    def value(self, value):
-        """Its name and its type."""
-        if isinstance(value, np.ndarray):
-            name = f"x{len(self.inputs)}"
-            self.inputs[name] = value
-            return f"%{name}", torch_type_of(value)
-        if isinstance(value, list):
-            names, types = self.operands(value)
-            type_ = "!torch.list<any>"
-            text = f"torch.prim.ListConstruct {names} : ({types}) -> {type_}"
-        else:
-            kind = "none" if value is None else type(value).__name__
-            literal = {"none": "", "str": f'"{value}"'}.get(kind, str(value).lower())
-            text, type_ = f"torch.constant.{kind} {literal}", f"!torch.{kind}"
-        self.lines.append(f"%v{len(self.lines)} = {text.replace(' inf', ' 0x7FF0000000000000')}")
-        return f"%v{len(self.lines) - 1}", type_
-
-    def operands(self, values):
-        pairs = [self.value(value) for value in values]
-        return (", ".join(pair[n] for pair in pairs) for n in (0, 1))
+from mlir_support import (
+    aten_text,
+    check,
+    check_body,
+    f32,
+    function,
+    refusal,
+    sample,
+    softmax,
+    torch_type_of,
+)
 
 
 def assigned(array, where, part):
@@ -135,12 +117,8 @@ CASES = [
 
 @pytest.mark.parametrize(("op", "operands", "expected"), CASES, ids=[case[0] for case in CASES])
 def test_aten(op, operands, expected):
-    program, arrays = Program(), expected if isinstance(expected, tuple) else (expected,)
-    names, types = program.operands(operands)
-    results = {f"r{n}": array for n, array in enumerate(arrays)}
-    defined, returned = (", ".join(sign + name for name in results) for sign in "%$")
-    line = f"{defined} = torch.aten.{op} {names} : {types} -> {returned}"
-    check_body("\n".join([*program.lines, line]), program.inputs, results, spell=torch_type_of)
+    text, inputs, results = aten_text(op, operands, expected)
+    check(text, (inputs, results))
 
 
 def test_arithmetic_on_dynamic_sizes():

@@ -30,9 +30,20 @@ def floor_mod(x: Scalar, divisor: Scalar) -> Scalar:
 
 def floor_divide(x: Scalar, divisor: Scalar) -> Scalar:
     if x.dtype.is_float:
-        return apply("floor", x / divisor)
+        return _floor_divide_floats(x, divisor)
     quotient, rest = x / divisor, apply("rem", x, divisor)
     return select(_signs_differ(rest, divisor), quotient - 1, quotient)
+
+
+def _floor_divide_floats(x: Scalar, divisor: Scalar) -> Scalar:
+    """As Python's `//`. The rounded quotient of 1 and 0.1 is 10, though only 9 fit."""
+    rest = float_remainder(x, divisor)
+    near = (x - rest) / divisor
+    near = select(_signs_differ(rest, divisor), near - 1, near)
+    whole = apply("floor", near)
+    whole = select(near - whole > 0.5, whole + 1, whole)
+    whole = select(apply("eq", near, 0), copy_sign(near, x / divisor), whole)
+    return select(apply("eq", divisor, 0), x / divisor, whole)
 
 
 def _high_half(x: Scalar) -> Scalar:

@@ -7,10 +7,10 @@ A few conventions cover most custom forms: values are operands, in order; `key =
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -32,7 +32,9 @@ from tilefit.ir.limits import MOST_DIGITS
 from tilefit.wording import quote
 
 Items = Sequence[Any]
+T = TypeVar("T")
 
+_KEYWORD = re.compile(r"#?[A-Za-z_][\w$.]*|<.*")
 _RENAMED = {
     "module": "builtin.module",
     "func": "func.func",
@@ -57,6 +59,16 @@ class Pattern(float):
     """A float that is written as its bits. `element` has them all, even those of a NaN."""
 
     element: np.generic
+
+
+class FormError(Exception):
+    """The items lack something that the op's form needs."""
+
+
+def _needed(found: Iterable[T]) -> T:
+    for first in found:
+        return first
+    raise FormError
 
 
 def number(text: str, type_: str = "") -> float:
@@ -118,7 +130,20 @@ def _groups(items: Items, bracket: str) -> list[Group]:
 
 
 def _arguments(group: Group) -> list[tuple[Ref, str]]:
-    return [(part[0], _types(part)[0]) for part in split(group.items) if type(part[0]) is Ref]
+    parts = (part for part in split(group.items) if type(_needed(part)) is Ref)
+    return [(part[0], _needed(_types(part))) for part in parts]
+
+
+def _keywords(op: Operation, items: Items) -> list[str]:
+    """The names of the words that are no type, sign or symbol, and no part of an attribute."""
+    values = {value for value in op.attributes.values() if isinstance(value, str)}
+    words = (
+        item
+        for before, item in pairwise([None, *items])
+        if type(item) is Word and not is_word(before, "=") and item not in values
+    )
+    names = (_KEYWORD.match(word) for word in words if not is_type(word))
+    return [name[0] for name in names if name and name[0] not in op.attributes]
 
 
 def sort_items(op: Operation, items: Items, *, is_generic: bool) -> None:
@@ -149,11 +174,12 @@ def sort_items(op: Operation, items: Items, *, is_generic: bool) -> None:
         special(op, items)
     elif symbols := [item for item in items if type(item) is Word and item.startswith("@")]:
         op.attributes["symbol"] = symbols[0][1:]
+    op.keywords += _keywords(op, items)
 
 
 def _definition(op: Operation, items: Items) -> list[Any]:
     """Notes a symbol's name and visibility. Returns what follows the name."""
-    position = next(n for n, item in enumerate(items) if type(item) is Word and item[0] == "@")
+    position = _needed(n for n, item in enumerate(items) if type(item) is Word and item[0] == "@")
     op.attributes["sym_name"] = items[position][1:]
     if any(is_word(item, "private", "nested") for item in items[:position]):
         op.attributes["sym_visibility"] = "private"
@@ -161,16 +187,16 @@ def _definition(op: Operation, items: Items) -> list[Any]:
 
 
 def _function(op: Operation, items: Items) -> None:
-    signature, op.operands = _definition(op, items)[0], []
+    signature, op.operands = _needed(_groups(_definition(op, items)[:1], "(")), []
     for region in op.regions:
         region.arguments = _arguments(signature)
 
 
 def _global(op: Operation, items: Items) -> None:
     rest = [item for item in _definition(op, items) if not isinstance(item, dict)]
-    op.attributes["type"] = op.types[-1]
+    op.attributes["type"] = _needed(reversed(op.types))
     equals = [position for position, item in enumerate(rest) if is_word(item, "=")]
-    if equals or isinstance(rest[0], Group):
+    if equals or isinstance(_needed(rest), Group):
         op.attributes["initial_value"] = attribute(
             rest[equals[0] + 1 :] if equals else rest[0].items
         )
@@ -178,13 +204,15 @@ def _global(op: Operation, items: Items) -> None:
 
 def _constant(op: Operation, items: Items) -> None:
     value = [item for item in items if not isinstance(item, dict)]
+    if op.name == "torch.constant.none":
+        return
     if op.name == "torch.constant.float":
         value += [Word(":"), Word("f64")]
     op.attributes["value"] = attribute(value[0].items if _groups(value[:1], "(") else value)
 
 
 def _comparison(op: Operation, items: Items) -> None:
-    op.attributes["predicate"] = str(items[0])
+    op.attributes["predicate"] = str(_needed(items))
 
 
 def _rounding_mode(op: Operation, items: Items) -> None:
@@ -202,7 +230,7 @@ def _lists(*names: str) -> Callable[[Operation, Items], None]:
 
 def _first(name: str) -> Callable[[Operation, Items], None]:
     def form(op: Operation, items: Items) -> None:
-        op.attributes[name] = next(
+        op.attributes[name] = _needed(
             x for x in items if isinstance(x, str) and type(x) is not Ref and x != ","
         )
 
@@ -210,22 +238,32 @@ def _first(name: str) -> Callable[[Operation, Items], None]:
 
 
 def _kind(op: Operation, items: Items) -> None:
-    if type(items[0]) is Word and items[0].startswith("<"):
+    if type(_needed(items)) is Word and items[0].startswith("<"):
         op.attributes["kind"] = items[0]
 
 
 def _pack(op: Operation, items: Items) -> None:
-    op.operands.insert(1, op.operands.pop())  # the destination is written last
+    op.operands[1:] = op.operands[1:][-1:] + op.operands[1:-1]  # the destination is written last
+
+
+def _for(op: Operation, items: Items) -> None:
+    """The counter's type stands last, after a colon, unless it is `index`."""
+    body = _needed(op.regions)
+    types = (str(item) for before, item in pairwise(items) if is_word(before, ":"))
+    body.arguments[0] = _needed(body.arguments)[0], next(types, "index")
 
 
 def _payload(op: Operation, items: Items) -> None:
     """The body's arguments stand before it, unless it is an op's name: `{ arith.addf }`."""
-    if isinstance(items[0], Region):
-        op.attributes["payload"] = op.regions.pop().operations[0].name
+    if isinstance(_needed(items), Region):
+        payload = _needed(op.regions.pop(0).operations)
+        op.attributes |= {"payload": payload.name} | payload.attributes
+        op.keywords += payload.keywords
     elif not op.regions:
-        op.attributes["payload"] = next(iter(items[0]))
+        name = op.attributes["payload"] = _needed(items[0] if isinstance(items[0], dict) else ())
+        op.attributes.pop(name)
     else:
-        op.regions[0].arguments = _arguments(_groups(items, "(")[-1])
+        op.regions[0].arguments = _arguments(_needed(reversed(_groups(items, "("))))
         del op.operands[len(op.operands) - len(op.regions[0].arguments) :]
 
 
@@ -253,6 +291,7 @@ _SPECIAL: dict[str, Callable[[Operation, Items], None]] = {
     "linalg.reduce": _payload,
     "linalg.pack": _pack,
     "linalg.unpack": _pack,
+    "scf.for": _for,
     "tensor.pad": _lists("static_low", "static_high"),
     "tensor.expand_shape": _lists("reassociation", "static_output_shape"),
     "tensor.collapse_shape": _lists("reassociation"),

@@ -18,6 +18,7 @@ from tilefit.frontends.boundary import (
 )
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dialects.dispatch import Bindings, declare_bindings
+from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.parser import Document, parse
 from tilefit.frontends.mlir.syntax import Dense, Operation
 from tilefit.frontends.mlir.table import (
@@ -59,7 +60,7 @@ def members_of(operations: Sequence[Operation]) -> Iterator[Operation]:
 
 
 def _is_function_with_body(operation: Operation) -> bool:
-    return operation.name == "func.func" and any(region.operations for region in operation.regions)
+    return operation.name == "func.func" and operation.has_body
 
 
 def import_mlir(text: Text, options: ImportOptions) -> Unit:
@@ -100,6 +101,9 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
                 scope = Scope(module, (initializer,))
                 with scope.at(initializer):
                     check_inlined_size(initializer, callees)
+                    refuse_unread(initializer.name, initializer)
+                    if not initializer.regions:
+                        fail("it has no body")
                     scope.run(initializer.regions[0], [])
             scope = Scope(module, (function,))
             with scope.at(function):
@@ -144,6 +148,7 @@ def _declare(name: str, type_: Type) -> DeclaredInput:
 
 def _run_function(function: Operation, scope: Scope) -> tuple[dict[str, Tensor], list[Tensor]]:
     region, options = function.regions[0], scope.module.options
+    refuse_unread(function.name, function)
     if not region.operations[-1].name.endswith("return"):
         fail("the function does not end in a return")
     types = {name: parse_type(text) for name, text in region.arguments}

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tilefit.frontends.mlir.forms import BadNumberError, attribute, sort_items
+from tilefit.frontends.mlir.forms import BadNumberError, FormError, attribute, sort_items
 from tilefit.frontends.mlir.syntax import (
     Dense,
     Group,
@@ -173,14 +173,16 @@ class _Parser:
         is_generic = self.kind == "string"
         operation = Operation(unquote(self.data[self.start : self.end]), self.start, results)
         self.jump(self.end)
-        items = [self.item()] if operation.name == "torch.operator" and not is_generic else []
+        # What these begin with would pass for the start of the next op, or of the next block.
+        has_head = operation.name == "torch.operator" or operation.name.endswith(".br")
+        items = [self.item()] if has_head and not is_generic else []
         items += self.items_of_operation()
         operation.start, operation.end = start, self.start
         try:
             sort_items(operation, items, is_generic=is_generic)
         except BadNumberError as error:
             self.fail(str(error), operation.offset)
-        except (ValueError, OverflowError, IndexError, TypeError, AttributeError, StopIteration):
+        except FormError:
             self.fail(f"this is not a form of {bare(operation.name)}", operation.offset)
         return operation
 

@@ -65,6 +65,11 @@ class Operation:
     declares_results: bool = False  # whether an arrow shows which they are
     start: int = 0  # of its text, where its results stand; `offset` is that of its name
     end: int = 0  # where the next token starts
+    keywords: list[str] = field(default_factory=list)  # the words of a custom form that are left
+
+    @property
+    def has_body(self) -> bool:
+        return any(region.operations for region in self.regions[:1])
 
     def walk(self) -> Iterator[Operation]:
         yield self

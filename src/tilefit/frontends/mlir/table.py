@@ -5,17 +5,19 @@ A value is a `Tensor` or a `Scalar`. Torch's other values are Python's own, or a
 
 from __future__ import annotations
 
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from tilefit.errors import Location, working_on
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dense import read_dense, static_shape
+from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.parser import Document
 from tilefit.frontends.mlir.syntax import DYNAMIC, Dense, Operation, Region
 from tilefit.frontends.mlir.types import Type, parse_type
@@ -29,7 +31,7 @@ from tilefit.ir.scalar import Bound, Scalar, cast, const
 from tilefit.ir.term import walk
 from tilefit.ops.builder import builder, compute, fail, require_equal
 from tilefit.ops.elementwise import filled, full
-from tilefit.wording import bare, quote
+from tilefit.wording import bare, counted, quote, some_of
 
 Lowering = Callable[["Op"], Any]
 # Is told the results of each op and the arguments of each region, outside scalar bodies.
@@ -40,12 +42,23 @@ LOWERINGS: dict[str, Lowering] = {}
 TERMINATORS = ("yield", "return", "condition", "terminator")
 _MOST_TERMS = 64
 _MOST_LISTED = 8
-_MALFORMED = (LookupError, ValueError, TypeError, AttributeError, ArithmeticError, StopIteration)
+_KINDS = {"tensor": "t", "scalar": "s", "value": "[ts]", "any": "."}
 
 
-def lowers(*names: str) -> Callable[[L], L]:
+def lowers(*names: str, takes: str = "value*") -> Callable[[L], L]:
+    """`takes` lists the operands: tensor, scalar, value (either) or any, each with a ?, * or +."""
+    pattern = re.compile(re.sub(r"(\w+)| ", lambda word: _KINDS.get(word[1], ""), takes))
+
+    def letter(x: object) -> str:
+        return "t" if isinstance(x, Tensor) else "s" if isinstance(x, Scalar) else "-"
+
     def register(lowering: L) -> L:
-        LOWERINGS.update(dict.fromkeys(names, lowering))
+        def checked(op: Op) -> Any:
+            if not pattern.fullmatch("".join(map(letter, op.operands))):
+                op.refuse_operands(f"it takes ({', '.join(takes.split())})")
+            return lowering(op)
+
+        LOWERINGS.update(dict.fromkeys(names, checked))
         return lowering
 
     return register
@@ -95,6 +108,7 @@ class Scope:
                 builder().count_op()
                 op = Op(operation, self, region, [self._value(name) for name in operation.operands])
                 if operation.name.endswith(TERMINATORS):
+                    refuse_unread(operation.name, operation)
                     return op.operands
                 results = op.lower()
                 self.values.update(zip(operation.results, results, strict=False))
@@ -113,22 +127,9 @@ class Scope:
         with working_on((own,)):
             try:
                 yield
-            except _MALFORMED as error:
-                # The parser knows no op's rules, so this is where breaking them shows.
-                raise own.error(self._complaint(operation)) from error
             except RecursionError:
                 fail("the expression that leads here is too long")
         builder().location = outer
-
-    def _complaint(self, operation: Operation) -> str:
-        def listed(kind: str, items: list[str]) -> str:
-            shown = [*items[:_MOST_LISTED], *["..."] * (len(items) > _MOST_LISTED)]
-            return f"the {kind} ({', '.join(shown)})" if items else f"no {kind}"
-
-        operands = [_kind_of(self.values.get(name)) for name in operation.operands]
-        names = [bare(name) for name in operation.attributes if name not in ("ins", "outs")]
-        parts = listed("operands", operands), listed("attributes", names)
-        return f"it is malformed, or of a form that is not supported: it has {' and '.join(parts)}"
 
     def _value(self, name: str) -> Any:
         if name not in self.values:
@@ -144,6 +145,7 @@ class Op:
     scope: Scope
     region: Region  # in which it stands
     operands: list[Any]
+    read: set[str] = field(default_factory=set)  # the attributes and keywords that were asked for
 
     def __getitem__(self, position: int) -> Any:
         if not -len(self.operands) <= position < len(self.operands):
@@ -151,7 +153,27 @@ class Op:
         return self.operands[position]
 
     def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
         return self.syntax.attributes.get(name, default)
+
+    def switch(self, *names: str) -> bool:
+        """Whether a keyword is there, or an attribute is true, under one of its names."""
+        values = [self.get(name, name in self.syntax.keywords) for name in names]
+        if not all(isinstance(value, int) for value in values):
+            fail(f"`{names[0]}` must be true or false")
+        return any(values)
+
+    def integer(self, *names: str) -> int:
+        value = self.attribute(*names)
+        return int(value) if _is_i64(value) else fail(f"`{names[0]}` must be a 64-bit integer")
+
+    def items(self, name: str) -> list[Any]:
+        value = self.attribute(name)
+        return value if isinstance(value, list) else fail(f"`{name}` must be a list")
+
+    def refuse_operands(self, problem: str) -> NoReturn:
+        kinds = some_of(map(kind_of, self.operands), _MOST_LISTED)
+        fail(f"it is malformed: {problem}, and its operands are ({kinds})")
 
     def attribute(self, *names: str) -> Any:
         """An attribute that must be there, under one of its names."""
@@ -168,7 +190,15 @@ class Op:
 
     @property
     def result_types(self) -> list[Type]:
+        if len(self.syntax.types) < self.result_count:
+            fail("it has fewer types than results")
         return self.types[len(self.syntax.types) - self.result_count :]
+
+    def operand_type(self, position: int) -> Type:
+        """As it is written, since a value does not know if its integers are of an odd width."""
+        if position >= len(self.syntax.types):
+            fail(f"operand {position} has no type")
+        return parse_type(self.syntax.types[position])
 
     @property
     def type(self) -> Type:
@@ -176,7 +206,11 @@ class Op:
         return parse_type(self.syntax.types[-1]) if self.syntax.types else fail("it has no type")
 
     def lower(self) -> list[Any]:
-        results = LOWERINGS[table_name(self.syntax)](self)
+        name = table_name(self.syntax)
+        results = LOWERINGS[name](self)
+        if self.syntax.name == "torch.operator":
+            self.read.add("name")
+        refuse_unread(name, self.syntax, self.read)
         results = list(results) if isinstance(results, tuple) else [results]
         if len(results) < self.result_count:
             fail(f"result {len(results)} is not supported")
@@ -194,8 +228,15 @@ class Op:
         values = ChainMap({}, self.scope.values)
         return replace(self.scope, values=values, **changes).run(region, arguments)
 
+    def body(self, arguments: Sequence[Scalar], count: int, loop: Sequence[Index]) -> list[Scalar]:
+        """Runs the op's scalar body, which must give `count` values."""
+        results = self.run(0, arguments, loop=loop)
+        if len(results) != count or not all(isinstance(value, Scalar) for value in results):
+            fail(f"its body must give {counted(count, 'scalar')}")
+        return results
+
     def known_index(self, value: Scalar | Index) -> Index | None:
-        if isinstance(value, Scalar):
+        if isinstance(value, Scalar) and not value.dtype.is_float:
             return self.scope.module.known.index(value)
         return value if isinstance(value, int | Expr) else fail("an operand is not an integer")
 
@@ -274,7 +315,7 @@ def _is_i64(value: object) -> bool:
     return isinstance(value, int) and I64.lowest <= value <= I64.highest
 
 
-def _kind_of(value: Any) -> str:
+def kind_of(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"tensor {value}"
     if isinstance(value, Scalar):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,25 @@ def primitive(name: str) -> Formula:
         return apply(name, *operands)
 
     return formula
+
+
+@lru_cache(maxsize=256)
+def _arity(formula: Formula) -> int | None:
+    parameters = inspect.signature(formula).parameters.values()
+    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+        return None
+    return sum(each.default is each.empty for each in parameters)
+
+
+def with_arity(formula: Formula) -> Formula:
+    """The formula, which now refuses a wrong number of operands."""
+
+    def checked(*operands: Scalar) -> Scalar:
+        if _arity(formula) not in (None, len(operands)):
+            fail(f"it has {len(operands)} operands, not {_arity(formula)}")
+        return formula(*operands)
+
+    return checked
 
 
 def each(op: Op, formula: Formula, dtype: DType) -> Tensor | Scalar:
@@ -138,13 +158,15 @@ def narrowed(x: Scalar, type_: Type) -> Scalar:
 
 
 def on_any(formula: Formula) -> Callable[[Type], Formula]:
-    return lambda _: formula
+    return lambda _: with_arity(formula)
 
 
 def on_integers(
     read: Callable[[Scalar, Type], Scalar], formula: Formula
 ) -> Callable[[Type], Formula]:
-    return lambda type_: lambda *xs: narrowed(formula(*(read(x, type_) for x in xs)), type_)
+    return lambda type_: (
+        lambda *xs: narrowed(with_arity(formula)(*(read(x, type_) for x in xs)), type_)
+    )
 
 
 def _shift(op: str, x: Scalar, count: Scalar) -> Scalar:
@@ -187,7 +209,7 @@ for _dialect, _suffix in (("arith", "i"), ("index", "")):
         )
 
 
-@lowers("arith.constant", "util.unfoldable_constant", "flow.tensor.constant")
+@lowers("arith.constant", "util.unfoldable_constant", "flow.tensor.constant", takes="")
 def constant(op: Op) -> Tensor | Scalar:
     return literal(op, op.attribute("value"), op.type if op.syntax.types else parse_type("i1"))
 
@@ -214,9 +236,9 @@ def _predicate(op: Op, names: list[str]) -> str:
     return predicate if isinstance(predicate, str) else names[predicate]
 
 
-@lowers("arith.cmpf")
+@lowers("arith.cmpf", takes="value value")
 def compare_floats(op: Op) -> Tensor | Scalar:
-    _check_operands(op, op.types[0], is_float=True)
+    _check_operands(op, op.operand_type(0), is_float=True)
     test = _predicate(op, _FLOAT_TESTS)
     if test in ("false", "true"):
         return each(op, lambda *_: const(test == "true", BOOL), BOOL)
@@ -227,9 +249,9 @@ def compare_floats(op: Op) -> Tensor | Scalar:
     return each(op, lambda x, y: ~_ORDERED[_OPPOSITE[test[1:]]](x, y), BOOL)
 
 
-@lowers("arith.cmpi")
+@lowers("arith.cmpi", takes="value value")
 def compare_integers(op: Op) -> Tensor | Scalar:
-    test, type_ = _predicate(op, _INTEGER_TESTS), op.types[0]
+    test, type_ = _predicate(op, _INTEGER_TESTS), op.operand_type(0)
     _check_operands(op, type_, is_float=False)
     if test in ("eq", "ne"):
         return each(op, primitive(test), BOOL)
@@ -237,7 +259,7 @@ def compare_integers(op: Op) -> Tensor | Scalar:
     return each(op, lambda x, y: _ORDERED[test[1:]](read(x, type_), read(y, type_)), BOOL)
 
 
-@lowers("arith.select")
+@lowers("arith.select", takes="value value value")
 def select_(op: Op) -> Tensor | Scalar:
     _check_operands(op, op.type, is_float=None, first=1)
     if op[0].dtype is not BOOL:
@@ -268,14 +290,14 @@ def convert(x: Scalar, source: Type, target: Type, *, is_signed: bool = True) ->
 
 
 def _conversion(op: Op, *, is_signed: bool) -> Tensor | Scalar:
-    _check_operands(op, op.types[0], is_float=None)
-    formula = partial(convert, source=op.types[0], target=op.type, is_signed=is_signed)
+    _check_operands(op, op.operand_type(0), is_float=None)
+    formula = partial(convert, source=op.operand_type(0), target=op.type, is_signed=is_signed)
     return each(op, formula, op.type.dtype)
 
 
-@lowers("arith.truncf")
+@lowers("arith.truncf", takes="value")
 def truncate_float(op: Op) -> Tensor | Scalar:
-    given, source, target = op.get("roundingmode", 0), op.types[0], op.type.dtype
+    given, source, target = op.get("roundingmode", 0), op.operand_type(0), op.type.dtype
     if given not in (*_ROUNDING_MODES, *range(len(_ROUNDING_MODES))):
         fail(f"the rounding mode {quote(given)} is not one of {', '.join(_ROUNDING_MODES)}")
     mode = Rounding[(given if isinstance(given, str) else _ROUNDING_MODES[int(given)]).upper()]
@@ -290,20 +312,20 @@ def truncate_float(op: Op) -> Tensor | Scalar:
 
 
 for _name in ("extf", "extsi", "trunci", "sitofp", "fptosi", "index_cast"):
-    lowers(f"arith.{_name}")(partial(_conversion, is_signed=True))
+    lowers(f"arith.{_name}", takes="value")(partial(_conversion, is_signed=True))
 for _name in ("extui", "uitofp", "fptoui", "index_castui"):
-    lowers(f"arith.{_name}")(partial(_conversion, is_signed=False))
-lowers("index.casts")(partial(_conversion, is_signed=True))
-lowers("index.castu")(partial(_conversion, is_signed=False))
+    lowers(f"arith.{_name}", takes="value")(partial(_conversion, is_signed=False))
+lowers("index.casts", takes="value")(partial(_conversion, is_signed=True))
+lowers("index.castu", takes="value")(partial(_conversion, is_signed=False))
 
 
-@lowers("arith.bitcast", "tensor.bitcast", "builtin.unrealized_conversion_cast")
+@lowers("arith.bitcast", "tensor.bitcast", "builtin.unrealized_conversion_cast", takes="value")
 def bitcast_(op: Op) -> Tensor | Scalar:
-    source, target = op.types[0].dtype, op.type.dtype
-    if op.types[0].bits != op.type.bits:
-        fail(f"{op.types[0].element} and {op.type.element} differ in width")
+    source, target = op.operand_type(0).dtype, op.type.dtype
+    if op.operand_type(0).bits != op.type.bits:
+        fail(f"{op.operand_type(0).element} and {op.type.element} differ in width")
 
-    _check_operands(op, op.types[0], is_float=None)
+    _check_operands(op, op.operand_type(0), is_float=None)
     if source.is_integer and target.is_integer and not source.is_narrow:
         return each(op, partial(_retyped, dtype=target), target)
 
@@ -334,6 +356,8 @@ def _affine(combine: str, op: Op) -> Scalar:
     operations = {name: lifted(formula) for name, formula in _ON_SCALARS.items()}
     indices = [scalar_of(I64, operand) for operand in op.operands]
     function, known = affine_map(op.attribute("map")), list(map(as_index, indices))
+    if not function.results:
+        fail("its map has no results")
     if None not in known:
         pick = ix.minimum if combine == "min" else ix.maximum
         return index_value(pick(*function(known, ON_INDICES)))
@@ -341,5 +365,5 @@ def _affine(combine: str, op: Op) -> Scalar:
     return reduce(partial(apply, combine), map(scalar, results))
 
 
-lowers("affine.apply", "affine.min")(partial(_affine, "min"))
-lowers("affine.max")(partial(_affine, "max"))
+lowers("affine.apply", "affine.min", takes="scalar*")(partial(_affine, "min"))
+lowers("affine.max", takes="scalar*")(partial(_affine, "max"))

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilefit.frontends.mlir.affine import affine_map
-from tilefit.frontends.mlir.dialects.linalg import ins_and_outs
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
 from tilefit.ir.dtypes import BOOL
@@ -24,12 +23,16 @@ from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.reductions import reduce
 
+_INPUTS = "tensor tensor tensor scalar? tensor?"  # the query, key, value, scale and mask
+
 
 def _arranged(
     x: Tensor, own: Sequence[Any], groups: Sequence[Sequence[Any]], extents: dict[Any, Index]
 ) -> Tensor:
     """`x`, whose axes are the loops `own`, with one axis for each group of loops."""
     loops = [loop for group in groups for loop in group]
+    if not set(own) <= set(loops):
+        fail("its indexing maps are not those of an attention")
     shape, axes = [extents[loop] for loop in loops], [loops.index(loop) for loop in own]
     spread = compute(shape, lambda *at: x[[at[axis] for axis in axes]], x.dtype)
     return movement.reshape(spread, [product(extents[loop] for loop in group) for group in groups])
@@ -39,9 +42,13 @@ class _Layout:
     """An op's tensors as (batch, row, column) matrices. The operands that index a loop place it."""
 
     def __init__(self, op: Op) -> None:
-        maps = [affine_map(text).results for text in op.attribute("indexing_maps")]
+        maps = [affine_map(text).results for text in op.items("indexing_maps")]
+        if len(maps) != len(op.operands):
+            fail(f"it has {len(op.operands)} operands and {len(maps)} indexing maps")
         pairs = zip(op.operands, maps, strict=True)
         self.tensors = [(x, loops) for x, loops in pairs if isinstance(x, Tensor)]
+        if any(not x.rank == len(loops) == len(set(loops)) for x, loops in self.tensors):
+            fail("a map must give each axis of its operand a loop of its own")
         self.extents = {
             loop: n for x, loops in self.tensors for loop, n in zip(loops, x.shape, strict=True)
         }
@@ -61,34 +68,44 @@ class _Layout:
 
     def written(self, number: int, x: Tensor, columns: list[Any]) -> Tensor:
         (output, own), loops = self.tensors[number], [*self.batch, *self.rows, *columns]
+        if set(own) != set(loops):
+            fail("its indexing maps are not those of an attention")
         apart = movement.reshape(x, [self.extents[loop] for loop in loops])
         return convert(movement.transpose(apart, [loops.index(loop) for loop in own]), output.dtype)
 
 
 def _scale(op: Op) -> Scalar | None:
     """Also checks the body, which is the other thing that could change the scores."""
+    if not all(x.dtype.is_float for x in op.operands[:3]):
+        fail("its query, key and value must be floats")
     if op.syntax.regions:
+        if not op.syntax.regions[0].arguments:
+            fail("its body must take the score")
         score = Argument(0, parse_type(op.syntax.regions[0].arguments[0][1]).dtype.compute)
         if op.run(0, [score], loop=()) != [score]:
             fail("a body that changes the scores is not supported")
     return next((cast(x, op[0].dtype.compute) for x in op.operands if isinstance(x, Scalar)), None)
 
 
-@lowers("tm_tensor.attention", "iree_linalg_ext.attention")
+@lowers("tm_tensor.attention", "iree_linalg_ext.attention", takes=f"{_INPUTS} tensor")
 def attention_(op: Op) -> Tensor:
-    (query, key, value, *rest), (_,) = ins_and_outs(op)
+    query, key, value, *rest, _ = op.operands
+    if op.result_count != 1 or min(query.rank, key.rank, value.rank) < 1:
+        op.refuse_operands("it takes matrices, and has one result")
     if not op.get("indexing_maps"):
         mask = next((x for x in rest if isinstance(x, Tensor)), None)
-        value = transpose_matrices(value) if op.get("transpose_v") else value
-        return attention(query, key, value, mask, _scale(op), is_causal=bool(op.get("is_causal")))
+        value = transpose_matrices(value) if op.switch("transpose_v") else value
+        return attention(query, key, value, mask, _scale(op), is_causal=op.switch("is_causal"))
     layout = _Layout(op)
     result = attention(layout.query, layout.key, layout.value, layout.mask, _scale(op))
     return layout.written(-1, result, layout.columns)
 
 
-@lowers("iree_linalg_ext.online_attention")
+@lowers("iree_linalg_ext.online_attention", takes=f"{_INPUTS} tensor tensor tensor")
 def online_attention(op: Op) -> tuple[Tensor, ...]:
     """Adds keys to a running result that is not yet divided, and to its rows' maxima and sums."""
+    if op.result_count != 3:
+        fail("it must have three results")
     layout, scale, real = _Layout(op), _scale(op), op[0].dtype.compute
     if re.search(r"use_exp2\W+false", str(op.get("decomposition_config", "")).lower()):
         fail("`use_exp2 = false` is not supported")

@@ -18,10 +18,17 @@ from tilefit.ops.elementwise import full
 _SUBSPAN = "hal.interface.binding.subspan"
 
 
+def _place(subspan: Operation) -> list[int]:
+    place = [subspan.attributes.get(name, 0) for name in ("set", "binding")]
+    if not subspan.types or not all(isinstance(number, int) for number in place):
+        fail("a binding lacks its number or its type")
+    return place
+
+
 def _subspans(function: Operation) -> dict[Operation, str]:
     """In binding order, each with its name. Several parts of one binding keep their own order."""
     found = [operation for operation in function.walk() if operation.name == _SUBSPAN]
-    found.sort(key=lambda op: (op.attributes.get("set", 0), op.attributes.get("binding", 0)))
+    found.sort(key=_place)
     return {operation: f"binding{number}" for number, operation in enumerate(found)}
 
 
@@ -59,26 +66,32 @@ class Bindings:
 
 
 def _state(op: Op) -> Bindings:
+    if Bindings.KEY not in op.scope.module.globals:
+        fail("it cannot stand in an initializer")
     state: Bindings = op.scope.module.globals[Bindings.KEY]
     return state
 
 
-@lowers("hal.interface.constant.load")
+@lowers("hal.interface.constant.load", takes="")
 def push_constant(op: Op) -> Scalar:
-    ordinal = op.attribute("ordinal", "index")
+    ordinal = op.integer("ordinal", "index")
     return _state(op).constants.setdefault(ordinal, Tensor(op.type.dtype, ()))[()]
 
 
-@lowers("flow.dispatch.workload.ordinal", "iree_tensor_ext.dispatch.workload.ordinal")
+@lowers(
+    "flow.dispatch.workload.ordinal", "iree_tensor_ext.dispatch.workload.ordinal", takes="scalar"
+)
 def workload_ordinal(op: Op) -> Any:
     return op[0]
 
 
-@lowers(_SUBSPAN)
+@lowers(_SUBSPAN, takes="scalar*")
 def subspan(op: Op) -> Binding:
     if not op.type.access:
         fail("the dispatch is already bufferised; dump its source instead")
-    name, dynamic = _subspans(op.scope.calls[0])[op.syntax], op.type.shape.count(None)
+    name, dynamic = _subspans(op.scope.calls[0]).get(op.syntax), op.type.shape.count(None)
+    if name is None or len(op.operands) < dynamic:
+        fail("it must stand in a public function, with a size for each dynamic extent")
     sizes = op.syntax.operands[len(op.operands) - dynamic :]
     if name in _state(op).contents:  # from here on, the input's own extents are those sizes
         extents = zip(_state(op).contents[name].shape, op.type.shape, strict=True)
@@ -87,7 +100,9 @@ def subspan(op: Op) -> Binding:
     return Binding(name, op.type, list(sizes))
 
 
-def _contents(op: Op, binding: Binding) -> Tensor:
+def _contents(op: Op, binding: object) -> Tensor:
+    if not isinstance(binding, Binding):
+        op.refuse_operands("it takes a binding")
     contents = _state(op).contents
     if binding.name not in contents:
         shape: list[Index] = op.shape(binding.type, [op.scope.values[n] for n in binding.sizes])
@@ -106,14 +121,18 @@ def _slice(op: Op, whole: Tensor, part: Type) -> Slice:
     )
 
 
-@lowers("flow.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.load")
+@lowers("flow.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.load", takes="any scalar*")
 def load(op: Op) -> Tensor:
     whole = _contents(op, op[0])
     return _slice(op, whole, op.type).read(whole)
 
 
-@lowers("flow.dispatch.tensor.store", "iree_tensor_ext.dispatch.tensor.store")
+@lowers(
+    "flow.dispatch.tensor.store",
+    "iree_tensor_ext.dispatch.tensor.store",
+    takes="tensor any scalar*",
+)
 def store(op: Op) -> None:
     whole, state = _contents(op, op[1]), _state(op)
-    state.contents[op[1].name] = _slice(op, whole, op.types[0]).write(whole, op[0])
+    state.contents[op[1].name] = _slice(op, whole, op.operand_type(0)).write(whole, op[0])
     state.written.add(op[1].name)

@@ -7,13 +7,14 @@ from typing import Any
 
 from tilefit.frontends.mlir.dialects.arith import literal
 from tilefit.frontends.mlir.dialects.guards import only_if
+from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.syntax import Operation
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
 from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Requirement, Tensor
-from tilefit.ir.index import Index
+from tilefit.ir.index import Expr, Index
 from tilefit.ir.limits import MOST_NESTING
 from tilefit.ir.reduction import MAX, reduce
 from tilefit.ir.scalar import Scalar, cast, checked, const, within
@@ -31,23 +32,29 @@ def _symbol(op: Op, *attributes: str) -> tuple[str, Operation]:
     return name, op.scope.module.symbols[name]
 
 
-@lowers("func.call")
+@lowers("func.call", takes="any*")
 def call(op: Op) -> tuple[Any, ...]:
     name, function = _symbol(op, "callee")
-    if not any(region.operations for region in function.regions):
+    if not function.has_body:
         fail(f"{quote('@' + name)} has no body")
     if function in op.scope.calls or len(op.scope.calls) > MOST_NESTING:
         fail(f"recursion is not supported, nor are calls more than {MOST_NESTING} deep")
+    with op.scope.at(function):
+        refuse_unread(function.name, function)
     scope = replace(op.scope, calls=(*op.scope.calls, function), values={})
     return tuple(scope.run(function.regions[0], op.operands))
 
 
-@lowers("util.global.load", "ml_program.global_load", "ml_program.global_load_const")
+@lowers("util.global.load", "ml_program.global_load", "ml_program.global_load_const", takes="")
 def load_global(op: Op) -> Any:
     name, definition = _symbol(op, "global")
     if name in op.scope.module.globals:
         return op.scope.module.globals[name]
     attributes = definition.attributes
+    if not isinstance(attributes.get("type"), str):
+        fail(f"{quote('@' + name)} is not a global with a type")
+    with op.scope.at(definition):
+        refuse_unread(definition.name, definition)
     type_ = parse_type(attributes["type"])
     value = attributes.get("initial_value", attributes.get("value"))
     if value is not None:
@@ -56,22 +63,24 @@ def load_global(op: Op) -> Any:
     return full(op.shape(type_, []), 0, type_.dtype) if type_.is_tensor else const(0, type_.dtype)
 
 
-@lowers("util.global.store", "ml_program.global_store")
+@lowers("util.global.store", "ml_program.global_store", takes="any")
 def store_global(op: Op) -> None:
     if op.scope.calls[0].name != "util.initializer":
         fail("a global can be set only in an initializer, since a call keeps no state")
     op.scope.module.globals[_symbol(op, "global")[0]] = op[0]
 
 
-@lowers("util.optimization_barrier", "util.do_not_optimize", "util.assume.int")
+@lowers("util.optimization_barrier", "util.do_not_optimize", "util.assume.int", takes="any*")
 def pass_all(op: Op) -> tuple[Any, ...]:
     return tuple(op.operands)
 
 
-@lowers("cf.assert", "torch.runtime.assert")
+@lowers("cf.assert", "torch.runtime.assert", takes="any")
 def assert_(op: Op) -> None:
     message = f"an assertion fails: {quote(op.attribute('msg', 'message'), 200)}"
     fault = f"{builder().location.label}: {message}"
+    if not (op[0].dtype is BOOL if isinstance(op[0], Scalar) else isinstance(op[0], int | Expr)):
+        op.refuse_operands("it takes a truth value")
     violation = _violation(op, op[0]) if isinstance(op[0], Scalar) else 1 - op[0]
     if isinstance(violation, Tensor):
         check = compute((), lambda: checked(cast(violation[()], I64), 1, fault))

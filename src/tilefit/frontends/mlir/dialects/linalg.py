@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,19 +16,26 @@ from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, index_value
 from tilefit.ops.builder import compute, fail, normalize_axes
 from tilefit.ops.reductions import softmax
+from tilefit.ops.shapes import only_value
 from tilefit.ops.structured import Body, IndexMap, structured
+from tilefit.wording import bare, quote
 
 
 def indexing_maps(op: Op) -> tuple[int, list[IndexMap]]:
     """The number of loops, and each operand's map."""
-    maps = [affine_map(text) for text in op.attribute("indexing_maps")]
-    if len(maps) != len(op.operands):
+    maps = [affine_map(text) for text in op.items("indexing_maps")]
+    if len(maps) != len(op.operands) or not maps:
         fail(f"it has {len(op.operands)} operands and {len(maps)} indexing maps")
     return maps[0].arguments, [partial(each, operations=ON_INDICES) for each in maps]
 
 
 def picking(loops: Sequence[int]) -> IndexMap:
-    return lambda indices: [indices[loop] for loop in loops]
+    def index_map(indices: Sequence[Index]) -> list[Index]:
+        if max(loops, default=-1) >= len(indices):
+            fail("an input has more axes than the op has loops")
+        return [indices[loop] for loop in loops]
+
+    return index_map
 
 
 def ins_and_outs(op: Op) -> tuple[list[Any], list[Tensor]]:
@@ -43,20 +51,22 @@ def ins_and_outs(op: Op) -> tuple[list[Any], list[Tensor]]:
 
 def converted(op: Op, values: Sequence[Scalar]) -> list[Scalar]:
     """The first inputs, as values of the output's type."""
-    is_signed = "unsigned" not in op.syntax.name + str(op.get("cast", ""))
-    pairs = zip(values, op.types[: len(op.operands) - 1], strict=False)
+    how = str(op.get("cast", "#linalg.type_fn<cast_signed>"))
+    if not re.search(r"\bcast_(un)?signed\b", how):
+        fail(f"the cast {quote(how)} is not supported")
+    is_signed = "unsigned" not in op.syntax.name + how
+    pairs = zip(values, map(op.operand_type, range(len(op.operands) - 1)), strict=False)
     return [convert(value, own, output_type(op), is_signed=is_signed) for value, own in pairs]
 
 
 def output_type(op: Op) -> Type:
-    """As it is written, since a tensor does not know if its integers are of an odd width."""
-    return op.types[len(op.operands) - 1]
+    return op.operand_type(len(op.operands) - 1)
 
 
 def _body(op: Op) -> Body:
     def body(loops: Sequence[Index], values: list[Scalar]) -> Sequence[Scalar]:
         count = len(op.syntax.regions[0].arguments) if op.syntax.regions else 0
-        return op.run(0, values[:count], loop=loops)
+        return op.body(values[:count], op.result_count, loops)
 
     return body
 
@@ -65,9 +75,10 @@ def _payload(op: Op, arrange: Any) -> Body:
     """The body, or the one op that stands for it."""
     if "payload" not in op.syntax.attributes:
         return _body(op)
-    if op.get("payload") not in FORMULAS:
-        fail(f"{op.get('payload')[:60]} is not supported as a short form; write the body out")
-    formula = FORMULAS[op.get("payload")](output_type(op))
+    name = str(op.get("payload"))
+    if name not in FORMULAS:
+        fail(f"{bare(name)} is not supported as a short form; write the body out")
+    formula = FORMULAS[name](output_type(op))
     return lambda _, values: [formula(*arrange(values))]
 
 
@@ -76,18 +87,19 @@ def generic(op: Op) -> tuple[Tensor, ...]:
     return structured(*indexing_maps(op), *ins_and_outs(op), _body(op))
 
 
-@lowers("linalg.index")
+@lowers("linalg.index", takes="")
 def index(op: Op) -> Scalar:
-    return index_value((op.scope.loop or ())[op.attribute("dim")])
+    loops, number = op.scope.loop or (), op.integer("dim")
+    return index_value(loops[number]) if 0 <= number < len(loops) else fail("there is no such loop")
 
 
-@lowers("linalg.map")
+@lowers("linalg.map", takes="tensor+")
 def map_(op: Op) -> tuple[Tensor, ...]:
     rank, body = op[-1].rank, _payload(op, lambda values: values[:-1])
     return structured(rank, [picking(range(rank))] * len(op.operands), *ins_and_outs(op), body)
 
 
-@lowers("linalg.reduce")
+@lowers("linalg.reduce", takes="tensor+")
 def reduce(op: Op) -> tuple[Tensor, ...]:
     (inputs, outputs), rank = ins_and_outs(op), op[0].rank
     reduced = normalize_axes(op.integers("dimensions"), rank)
@@ -102,27 +114,33 @@ def _moved(op: Op, source: Sequence[int]) -> tuple[Tensor, ...]:
     return structured(op[1].rank, maps, *ins_and_outs(op), lambda _, x: converted(op, x))
 
 
-@lowers("linalg.fill")
+@lowers("linalg.fill", takes="value tensor")
 def fill(op: Op) -> Tensor:
-    value = op[0][()] if isinstance(op[0], Tensor) else op[0]
+    value = only_value(op[0], "value") if isinstance(op[0], Tensor) else op[0]
     return compute(op[1].shape, lambda *_: converted(op, [value])[0], op[1].dtype)
 
 
-@lowers("linalg.copy")
+@lowers("linalg.copy", takes="tensor tensor")
 def copy(op: Op) -> tuple[Tensor, ...]:
     return _moved(op, range(op[1].rank))
 
 
-@lowers("linalg.transpose")
+@lowers("linalg.transpose", takes="tensor tensor")
 def transpose(op: Op) -> tuple[Tensor, ...]:
-    return _moved(op, [op.integers("permutation").index(axis) for axis in range(op[1].rank)])
+    order = op.integers("permutation")
+    if sorted(order) != list(range(op[1].rank)):
+        fail(f"`permutation` is not an order of the axes of {op[1]}")
+    return _moved(op, [order.index(axis) for axis in range(op[1].rank)])
 
 
-@lowers("linalg.broadcast")
+@lowers("linalg.broadcast", takes="tensor tensor")
 def broadcast(op: Op) -> tuple[Tensor, ...]:
-    return _moved(op, [axis for axis in range(op[1].rank) if axis not in op.integers("dimensions")])
+    added = op.integers("dimensions")
+    return _moved(op, [axis for axis in range(op[1].rank) if axis not in added])
 
 
-@lowers("linalg.softmax", "iree_linalg_ext.softmax")
+@lowers("linalg.softmax", "iree_linalg_ext.softmax", takes="tensor tensor")
 def softmax_(op: Op) -> Tensor:
-    return softmax(op[0], [op.attribute("dimension")])
+    if not op[0].dtype.is_float:
+        fail(f"it does not work on {op[0].dtype}")
+    return softmax(op[0], [op.integer("dimension")])

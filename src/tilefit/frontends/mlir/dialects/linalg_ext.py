@@ -15,10 +15,12 @@ from tilefit.ops.builder import (
     compute,
     fail,
     normalize_axis,
+    replaced,
     require,
     require_at_most,
     require_equal,
 )
+from tilefit.ops.shapes import require_shape
 
 
 def _in_both(name: str) -> tuple[str, str]:
@@ -26,16 +28,17 @@ def _in_both(name: str) -> tuple[str, str]:
 
 
 def _combine(op: Op, first: Scalar, second: Scalar) -> Scalar:
-    (result,) = op.run(0, [first, second], loop=())
-    if not isinstance(result, Scalar) or result.dtype is not first.dtype or find(Load, result):
+    (result,) = op.body([first, second], 1, ())
+    if result.dtype is not first.dtype or find(Load, result):
         fail("its body must give a value of its arguments' type, from them and constants alone")
     return result
 
 
-@lowers(*_in_both("scan"))
+@lowers(*_in_both("scan"), takes="tensor tensor tensor")
 def scan(op: Op) -> tuple[Tensor, Tensor]:
     x, start = op[0], op[2]
-    axis = normalize_axis(op.attribute("dimension"), x.rank)
+    axis = normalize_axis(op.integer("dimension"), x.rank)
+    require_shape(start, replaced(x.shape, axis), "accumulator")
     source = x if op.attribute("inclusive") else serial.shift(x, axis, lambda *at: start[at])
     result = serial.scan(source, axis, lambda old, new: _combine(op, old, new))
     last = x.shape[axis] - 1
@@ -46,16 +49,20 @@ def scan(op: Op) -> tuple[Tensor, Tensor]:
     return result, compute(start.shape, final, x.dtype)
 
 
-@lowers(*_in_both("scatter"))
+@lowers(*_in_both("scatter"), takes="tensor tensor tensor tensor?")
 def scatter(op: Op) -> Tensor:
     """The first axes of the updates match those of the indices. The rest are a window."""
     if len(op.operands) != 3:
         fail("a mask is not supported")
     updates, indices, x = op.operands
-    depth = len(op.get("dimension_map") or [0] * indices.shape[-1])
-    targets = op.integers("dimension_map") if op.get("dimension_map") else list(range(depth))
+    last = indices.shape[-1] if indices.rank else None
+    whole_depth = range(last if isinstance(last, int) and last <= x.rank else 0)
+    targets = op.integers("dimension_map") if op.get("dimension_map") else list(whole_depth)
+    depth = len(targets)
     has_depth_axis = indices.rank > 1 and indices.shape[-1] == depth  # for one, it may be left out
     batch = indices.rank - has_depth_axis
+    if not (targets and set(targets) <= set(range(x.rank)) and 0 <= updates.rank - batch <= x.rank):
+        fail(f"{indices} and `dimension_map` do not place {updates} in {x}")
     for own, given in zip(updates.shape[:batch], indices.shape, strict=False):
         require_at_most(own, given, "there are more updates than indices")
     window = (*(1,) * (x.rank + batch - updates.rank), *updates.shape[batch:])
@@ -74,7 +81,7 @@ def scatter(op: Op) -> Tensor:
     )
 
 
-@lowers("iree_linalg_ext.gather")
+@lowers("iree_linalg_ext.gather", takes="tensor tensor tensor tensor?")
 def gather(op: Op) -> Tensor:
     """The indices pick along the first axes of the source. The result has the rest whole."""
     if len(op.operands) != 3:
@@ -82,7 +89,8 @@ def gather(op: Op) -> Tensor:
     operands: list[Tensor] = op.operands
     (x, indices, output), targets = operands, op.integers("dimension_map")
     batch = output.rank - x.rank + len(targets)
-    if sorted(targets) != list(range(len(targets))) or indices.rank - batch not in (0, 1):
+    is_order = sorted(targets) == list(range(min(len(targets), x.rank)))
+    if not is_order or batch < 0 or indices.rank - batch not in (0, 1):
         fail(f"{indices} and `dimension_map` do not pick {output} from {x}")
     has_depth_axis = indices.rank > batch
     require_equal(indices.shape[-1] if has_depth_axis else 1, len(targets), "index depths differ")

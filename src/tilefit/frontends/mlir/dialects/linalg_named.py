@@ -21,6 +21,7 @@ from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, select
 from tilefit.ops.builder import fail
 from tilefit.ops.structured import IndexMap, structured
+from tilefit.wording import quote
 
 _PRODUCTS = {
     "dot": "k k ",
@@ -59,6 +60,8 @@ def _arithmetic(op: Op, kind: str) -> Formula:
     if type_.bits == 1 and name in ("add", "mul"):
         return FORMULAS["arith.ori" if name == "add" else "arith.andi"](type_)
     suffix = "f" if type_.dtype.is_float else "i" if name in ("add", "sub", "mul") else sign + "i"
+    if f"arith.{name}{suffix}" not in FORMULAS:
+        fail(f"it does not work on {type_.element}")
     return FORMULAS[f"arith.{name}{suffix}"](type_)
 
 
@@ -88,10 +91,14 @@ def _window_maps(op: Op, image: str, window: str, result: str) -> tuple[int, lis
     spatial = [letter for letter in image if letter in _SPATIAL]
     window = "".join(letter.upper() if letter in spatial else letter for letter in window)
     loops = list(dict.fromkeys(result + window + image))
-    strides, dilations = (
-        dict(zip(spatial, op.integers(name) if op.get(name) else [1] * len(spatial), strict=True))
-        for name in ("strides", "dilations")
-    )
+
+    def steps(name: str) -> dict[str, int]:
+        numbers = op.integers(name) if op.get(name) else [1] * len(spatial)
+        if len(numbers) != len(spatial):
+            fail(f"`{name}` must have {len(spatial)} numbers")
+        return dict(zip(spatial, numbers, strict=True))
+
+    strides, dilations = steps("strides"), steps("dilations")
 
     def image_map(indices: Sequence[Index]) -> list[Index]:
         at = dict(zip(loops, indices, strict=True))
@@ -130,9 +137,12 @@ _BINARY = (
 
 
 def _elementwise(op: Op) -> tuple[Tensor, ...]:
-    kind = re.findall(r"\w+", str(op.get("kind") or op.get("fun") or op.syntax.name))[-1]
+    *_, kind = "", *re.findall(r"\w+", str(op.get("kind") or op.get("fun") or op.syntax.name))
     if kind not in (*_UNARY, *_BINARY, "select"):
-        fail(f"the function {kind} is not supported")
+        fail(f"the function {quote(kind)} is not supported")
+    count = 3 if kind == "select" else 2 if kind in (*_BINARY, "powf") else 1
+    if len(op.operands) != count + 1:
+        op.refuse_operands(f"it takes {count} in `ins` and 1 in `outs`")
 
     def body(_: Sequence[Index], values: list[Scalar]) -> list[Scalar]:
         if kind == "select":
@@ -149,17 +159,23 @@ def _elementwise(op: Op) -> tuple[Tensor, ...]:
     return structured(*maps, *ins_and_outs(op), body)
 
 
+_FACTORS, _WITH_ZEROS = "tensor tensor tensor", "tensor tensor value value tensor"
 for _name, _layout in _PRODUCTS.items():
-    lowers(f"linalg.{_name}")(partial(_product, _layout))
+    lowers(f"linalg.{_name}", takes=_WITH_ZEROS if "quantized" in _name else _FACTORS)(
+        partial(_product, _layout)
+    )
 for _name in _CONVOLUTIONS.split():
     *_, _image, _window = _name.split("_")
-    lowers(f"linalg.{_name}", f"linalg.{_name}_q")(partial(_convolution, _image, _window))
+    lowers(f"linalg.{_name}", takes=_FACTORS)(partial(_convolution, _image, _window))
+    lowers(f"linalg.{_name}_q", takes=_WITH_ZEROS)(partial(_convolution, _image, _window))
 for _rank in (1, 2, 3):
-    lowers(f"linalg.conv_{_rank}d")(partial(_convolution, _SPATIAL[-_rank:], _SPATIAL[-_rank:]))
+    lowers(f"linalg.conv_{_rank}d", takes=_FACTORS)(
+        partial(_convolution, _SPATIAL[-_rank:], _SPATIAL[-_rank:])
+    )
 for _image in ("nwc", "ncw", "nhwc", "nchw", "ndhwc"):
     for _kind in ("sum", "max", "min", "max_unsigned", "min_unsigned"):
         _combine = "add" if _kind == "sum" else _kind
-        lowers(f"linalg.pooling_{_image}_{_kind}")(partial(_pool, _image, _combine))
+        lowers(f"linalg.pooling_{_image}_{_kind}", takes=_FACTORS)(partial(_pool, _image, _combine))
 lowers(
     *(f"linalg.{name}" for name in (*_UNARY, *_BINARY, "select")),
     *("linalg.elementwise", "linalg.elemwise_unary", "linalg.elemwise_binary"),

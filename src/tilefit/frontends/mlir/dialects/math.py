@@ -19,6 +19,7 @@ from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Scalar, apply, is_nan
 from tilefit.ops import formulas as ops
+from tilefit.ops.builder import fail
 
 _SAME_NAME = ("exp", "log", "sqrt", "erf", "tanh", "sin", "cos", "floor", "ceil", "trunc", "fma")
 FLOAT_FUNCTIONS: dict[str, Formula] = {
@@ -55,14 +56,21 @@ _TESTS: dict[str, Formula] = {
     "isfinite": lambda x: abs(x) < math.inf,
 }
 
+
+def _test(formula: Formula, op: Op) -> Tensor | Scalar:
+    if not op[0].dtype.is_float:
+        fail(f"it does not work on {op[0].dtype}")
+    return each(op, formula, BOOL)
+
+
 for _name, _formula in FLOAT_FUNCTIONS.items():
     register(f"math.{_name}", on_any(_formula), is_float=True)
 for _name, _formula in _TESTS.items():
-    lowers(f"math.{_name}")(partial(each, formula=_formula, dtype=BOOL))
+    lowers(f"math.{_name}", takes="value")(partial(_test, _formula))
 register("math.absi", on_integers(as_signed, abs), is_float=False)
 register("math.ipowi", on_integers(as_signed, ops.power), is_float=False)
 
 
-@lowers("math.fpowi")
+@lowers("math.fpowi", takes="value value")
 def power_by_integer(op: Op) -> Tensor | Scalar:
-    return each(op, ops.power, op.types[0].dtype)
+    return each(op, ops.power, op.operand_type(0).dtype)

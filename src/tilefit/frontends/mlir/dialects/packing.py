@@ -17,7 +17,9 @@ from tilefit.ops.builder import compute, fail, require_at_most
 def _tiling(op: Op, plain: Tensor, packed: Tensor) -> tuple[list[int], dict[int, Index]]:
     """The order of the outer axes, and the tile size of each axis that has one."""
     order = op.integers("outer_dims_perm") if op.get("outer_dims_perm") else list(range(plain.rank))
-    tiles = dict(zip(op.integers("inner_dims_pos"), packed.shape[plain.rank :], strict=True))
+    tiles = dict(zip(op.integers("inner_dims_pos"), packed.shape[plain.rank :], strict=False))
+    if not len(tiles) == len(op.integers("inner_dims_pos")) == packed.rank - plain.rank:
+        fail(f"`inner_dims_pos` does not suit {plain} and {packed}")
     if sorted(order) != list(range(plain.rank)) or not set(tiles) <= set(order):
         fail(f"the axes do not suit {plain}")
     for axis, count in zip(order, packed.shape, strict=False):
@@ -27,7 +29,7 @@ def _tiling(op: Op, plain: Tensor, packed: Tensor) -> tuple[list[int], dict[int,
     return order, tiles
 
 
-@lowers("linalg.pack")
+@lowers("linalg.pack", takes="tensor tensor scalar*")
 def pack(op: Op) -> Tensor:
     x, packed = op[0], op[1]
     order, tiles = _tiling(op, x, packed)
@@ -42,7 +44,7 @@ def pack(op: Op) -> Tensor:
     return compute(packed.shape, element, x.dtype)
 
 
-@lowers("linalg.unpack")
+@lowers("linalg.unpack", takes="tensor tensor scalar*")
 def unpack(op: Op) -> Tensor:
     packed: Tensor = op[0]
     plain = op[1]

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tilefit.frontends.mlir.dialects.arith import as_unsigned, narrowed
 from tilefit.frontends.mlir.dialects.guards import bounds_of, only_if
-from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_in
-from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.dtypes import BOOL, I64, U64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.limits import MOST_UNROLLED
@@ -41,11 +42,13 @@ def _stored(values: Sequence[Any], types: Sequence[Type]) -> list[Tensor]:
     """Only tensors cross the host's steps, so a scalar goes as one of rank 0."""
 
     def stored(value: Any, type_: Type) -> Tensor:
-        is_alike = value.dtype.compute is type_.dtype.compute
+        is_alike = isinstance(value, Tensor | Scalar) and value.dtype.compute is type_.dtype.compute
         if not is_alike or isinstance(value, Tensor) != type_.is_tensor:
             fail("a value that is passed on changes its type")
         return value if isinstance(value, Tensor) else compute((), lambda: value, type_.dtype)
 
+    if len(values) != len(types):
+        fail(f"it passes on {len(values)} values, where it needs {len(types)}")
     return [stored(*pair) for pair in zip(values, types, strict=True)]
 
 
@@ -58,7 +61,10 @@ def _choice(op: Op, condition: Scalar) -> tuple[Scalar, ...]:
 
     def side(number: int, holds: Scalar, bounds: Sequence[Bound]) -> list[Scalar]:
         holds = holds if op.scope.condition is None else op.scope.condition & holds
-        return op.run(number, [], condition=holds, bounds=(*op.scope.bounds, *bounds))
+        values = op.run(number, [], condition=holds, bounds=(*op.scope.bounds, *bounds))
+        if len(values) != op.result_count:
+            fail(f"a branch gives {len(values)} values, not {op.result_count}")
+        return [scalar_of(t.dtype, x) for t, x in zip(op.result_types, values, strict=True)]
 
     used = (op.scope.values.get(name) for inner in op.syntax.walk() for name in inner.operands)
     accumulators = find(Argument, *(value for value in used if isinstance(value, Scalar)))
@@ -70,7 +76,7 @@ def _choice(op: Op, condition: Scalar) -> tuple[Scalar, ...]:
     return tuple(select(condition, only_if(condition, value), other) for value, other in pairs)
 
 
-@lowers("scf.if")
+@lowers("scf.if", takes="scalar")
 def if_(op: Op) -> tuple[Any, ...]:
     condition, types = op[0], op.result_types
     if condition.dtype is not BOOL:
@@ -88,6 +94,8 @@ def _result_types(op: Op) -> list[Type]:
     """Those of the yield, since a loop's own list may end with the type of its counter."""
     if op.result_count == 0:
         return []
+    if not op.syntax.has_body:
+        fail("it has no body")
     return [parse_type(text) for text in op.syntax.regions[0].operations[-1].types]
 
 
@@ -99,16 +107,33 @@ def _positive(op: Op, step: Scalar) -> Scalar:
     return step
 
 
-@lowers("scf.for")
+def _count(op: Op, type_: Type) -> Scalar:
+    """How many rounds a `for` has."""
+    is_unsigned = op.switch("unsigned", "unsignedCmp")
+    bounds = [scalar_of(type_.dtype, value) for value in op.operands[:3]]
+    is_plain = all(n is not None and ix.at_most(0, n) for n in map(op.known_index, bounds))
+    if is_unsigned and not is_plain:
+        bounds = [as_unsigned(value, type_) for value in bounds]
+    start, stop, step = bounds
+    if step.dtype is U64:  # which an i64 cannot hold
+        step = apply("max", step, cast(_positive(op, cast(apply("min", step, 1), I64)), U64))
+        return cast(select(start < stop, (stop - start - 1) / step + 1, 0), I64)
+    start, stop, step = cast(start, I64), cast(stop, I64), _positive(op, cast(step, I64))
+    return apply("max", (stop - start + step - 1) / step, 0)
+
+
+@lowers("scf.for", takes="scalar scalar scalar value*")
 def for_(op: Op) -> tuple[Any, ...]:
-    start, stop, step = (cast(value, I64) for value in op.operands[:3])
-    if op.get("unsignedCmp"):
-        fail("unsigned bounds are not supported")
-    step = _positive(op, step)
-    count, types = apply("max", (stop - start + step - 1) / step, 0), _result_types(op)
+    if not op.syntax.regions or not op.syntax.regions[0].arguments:
+        fail("it has no counter")
+    type_ = parse_type(op.syntax.regions[0].arguments[0][1])
+    if not type_.dtype.is_integer:
+        fail(f"its counter cannot be of type {type_.element}")
+    count, types = _count(op, type_), _result_types(op)
+    start, step = cast(op[0], I64), cast(op[2], I64)
 
     def body(round_: Index, carried: Sequence[Any], **changes: Any) -> list[Any]:
-        counter = cast(start + index_value(round_) * step, op[0].dtype)
+        counter = narrowed(start + index_value(round_) * step, type_)
         return op.run(0, [counter, *carried], **changes)
 
     known, values = op.known_index(count), op.operands[3:]

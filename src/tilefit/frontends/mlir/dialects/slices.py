@@ -55,6 +55,8 @@ class Slice:
         starts, lengths, steps = (
             op.mixed(f"static_{n}", dynamic) for n in ("offsets", "sizes", "strides")
         )
+        if {len(starts), len(lengths), len(steps)} != {whole.rank}:
+            fail(f"it needs an offset, a size and a stride for each axis of {whole}")
         sizes, strides = list(map(op.extent, lengths)), list(map(op.extent, steps))
         axes = zip(starts, sizes, strides, whole.shape, strict=True)
         nonempty = ix.clamp(ix.minimum(1, *sizes), 0, 1)
@@ -72,6 +74,8 @@ class Slice:
     def write(self, whole: Tensor, part: Tensor) -> Tensor:
         if part.dtype is not whole.dtype or not all(ix.at_most(0, n) for n in self.strides):
             fail(f"{part} cannot be inserted into {whole} with these strides")
+        if part.rank != len(self.kept):
+            fail(f"{part} and the slice differ in rank")
         for axis, extent in zip(self.kept, part.shape, strict=True):
             require_equal(
                 self.sizes[axis], extent, "the slice and the inserted tensor differ in an extent"
@@ -87,11 +91,11 @@ class Slice:
         return compute(whole.shape, element, whole.dtype)
 
 
-@lowers("tensor.extract_slice")
+@lowers("tensor.extract_slice", takes="tensor scalar*")
 def extract_slice(op: Op) -> Tensor:
     return Slice.of(op, op[0], op.type.shape, iter(op.operands[1:])).read(op[0])
 
 
-@lowers("tensor.insert_slice")
+@lowers("tensor.insert_slice", takes="tensor tensor scalar*")
 def insert_slice(op: Op) -> Tensor:
-    return Slice.of(op, op[1], op.types[0].shape, iter(op.operands[2:])).write(op[1], op[0])
+    return Slice.of(op, op[1], op.operand_type(0).shape, iter(op.operands[2:])).write(op[1], op[0])

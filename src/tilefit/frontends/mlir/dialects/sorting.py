@@ -37,7 +37,7 @@ class _Comparator:
         self.arguments = [
             Argument(n, operands[n // 2].dtype.compute) for n in range(2 * len(operands))
         ]
-        (self.test,) = op.run(0, self.arguments, loop=())
+        (self.test,) = op.body(self.arguments, 1, ())
         swapped = {argument: self.arguments[n ^ 1] for n, argument in enumerate(self.arguments)}
         # For each comparison of the sides: the left side's key, and -1 if that comes second.
         self.comparisons: dict[Apply, tuple[Scalar, int]] = {}
@@ -97,20 +97,23 @@ def _positions(op: Op, operands: Sequence[Tensor], axis: int, count: Index) -> T
     return order
 
 
-@lowers("tm_tensor.sort", "iree_linalg_ext.sort")
+@lowers("tm_tensor.sort", "iree_linalg_ext.sort", takes="tensor+")
 def sort(op: Op) -> tuple[Tensor, ...]:
     """The older form has no inputs, and sorts its outputs."""
-    (inputs, outputs), axis = ins_and_outs(op), op.get("dimension", 0)
+    inputs, outputs = ins_and_outs(op)
     operands = inputs or outputs
+    axis = normalize_axis(op.integer("dimension") if op.get("dimension") else 0, operands[0].rank)
     order = _positions(op, operands, axis, operands[0].shape[axis])
     return tuple(movement.take_along_axis(x, order, axis) for x in operands)
 
 
-@lowers("tm_tensor.topk", "iree_linalg_ext.topk")
+@lowers("tm_tensor.topk", "iree_linalg_ext.topk", takes="tensor tensor tensor tensor?")
 def top_k(op: Op) -> tuple[Tensor, Tensor]:
     """The outputs start as candidates, as they do when a top-k is split into several."""
-    (inputs, (best, places)), x = ins_and_outs(op), op[0]
-    axis = normalize_axis(op.attribute("dimension"), x.rank)
+    *inputs, best, places = op.operands
+    x, axis = op[0], normalize_axis(op.integer("dimension"), op[0].rank)
+    if any(each.rank != x.rank for each in op.operands):
+        op.refuse_operands("its tensors must be of one rank")
     numbers = compute(x.shape, lambda *at: cast(index_value(at[axis]), places.dtype))
     labels = convert(inputs[1], places.dtype) if len(inputs) > 1 else numbers
     if best not in op.scope.module.uninitialized:
@@ -123,7 +126,7 @@ def top_k(op: Op) -> tuple[Tensor, Tensor]:
 def _only_contenders(op: Op, x: Tensor, labels: Tensor, axis: int) -> list[Tensor]:
     """A plain maximum or minimum is found in parallel, which leaves one candidate for each row."""
     new, old = (Argument(n, x.dtype.compute) for n in (0, 1))
-    (test,) = op.run(0, [new, old], loop=())
+    (test,) = op.body([new, old], 1, ())
     if test not in (new > old, new < old) or not at_most(1, x.shape[axis]):
         return [x, labels]
     reducer, worst = (ARGMAX, x.dtype.lowest) if test is (new > old) else (ARGMIN, x.dtype.highest)
@@ -131,17 +134,17 @@ def _only_contenders(op: Op, x: Tensor, labels: Tensor, axis: int) -> list[Tenso
     return [movement.take_along_axis(each, best, axis) for each in (x, labels)]
 
 
-@lowers("iree_linalg_ext.arg_compare")
+@lowers("iree_linalg_ext.arg_compare", takes="tensor tensor tensor tensor? scalar?")
 def arg_compare(op: Op) -> tuple[Tensor, ...]:
     """The body says if an element replaces the best so far, which starts as the output."""
     *inputs, best, places = (operand for operand in op.operands if isinstance(operand, Tensor))
-    x, axis = op[0], normalize_axis(op.attribute("dimension"), op[0].rank)
+    x, axis = op[0], normalize_axis(op.integer("dimension"), op[0].rank)
     base = cast(op[-1], places.dtype) if isinstance(op[-1], Scalar) else 0
     numbers = compute(x.shape, lambda *at: cast(index_value(at[axis]), places.dtype) + base)
     candidates = _only_contenders(op, x, inputs[1] if len(inputs) > 1 else numbers, axis)
 
     def body(_: Sequence[Index], values: list[Scalar]) -> list[Scalar]:
-        (wins,) = op.run(0, values[::2], loop=())
+        (wins,) = op.body(values[::2], 1, ())
         return [select(wins, *values[::2]), select(wins, *values[1::2])]
 
     whole, kept = picking(range(x.rank)), picking([n for n in range(x.rank) if n != axis])

@@ -27,6 +27,7 @@ from tilefit.ir.term import find
 from tilefit.ops import movement
 from tilefit.ops.builder import compute, fail, require, require_equal
 from tilefit.ops.movement import checked_index
+from tilefit.ops.shapes import require_shape
 
 
 def _is_required(op: Op, index: Index, extent: Index) -> bool:
@@ -57,12 +58,12 @@ def position(op: Op, value: Scalar, extent: Index) -> Index:
     return checked_index(value, extent)
 
 
-@lowers("tensor.empty", "bufferization.alloc_tensor")
+@lowers("tensor.empty", "bufferization.alloc_tensor", takes="scalar*")
 def empty(op: Op) -> Tensor:
     return op.uninitialized(op.shape(op.type, op.operands), op.type.dtype)
 
 
-@lowers("tensor.dim")
+@lowers("tensor.dim", takes="tensor scalar")
 def dim(op: Op) -> Scalar:
     axis = op.known_index(op[1])
     if not isinstance(axis, int) or not 0 <= axis < op[0].rank:
@@ -70,12 +71,12 @@ def dim(op: Op) -> Scalar:
     return index_value(op.scope.module.known.shape(op[0])[axis])
 
 
-@lowers("tensor.rank")
+@lowers("tensor.rank", takes="tensor")
 def rank(op: Op) -> Scalar:
     return index_value(op[0].rank)
 
 
-@lowers("tensor.cast")
+@lowers("tensor.cast", takes="tensor")
 def cast_(op: Op) -> Tensor:
     x: Tensor = op[0]
     check_type(x, op.type)
@@ -85,10 +86,12 @@ def cast_(op: Op) -> Tensor:
 
 
 def _positions(op: Op, x: Tensor, values: Sequence[Scalar]) -> list[Index]:
+    if len(values) != x.rank:
+        fail(f"it has {len(values)} indices for {x}")
     return [position(op, value, extent) for value, extent in zip(values, x.shape, strict=True)]
 
 
-@lowers("tensor.extract")
+@lowers("tensor.extract", takes="tensor scalar*")
 def extract(op: Op) -> Scalar:
     x: Tensor = op[0]
     # Where a dynamic axis is empty, even the index 0 of a failed check must not be read.
@@ -98,7 +101,7 @@ def extract(op: Op) -> Scalar:
     return within(nonempty if is_checked else [], x[at], 0)
 
 
-@lowers("tensor.insert")
+@lowers("tensor.insert", takes="scalar tensor scalar*")
 def insert(op: Op) -> Tensor:
     value, x = scalar_of(op[1].dtype, op[0]), op[1]
     place = _positions(op, x, op.operands[2:])
@@ -110,13 +113,13 @@ def insert(op: Op) -> Tensor:
     return compute(x.shape, element, x.dtype)
 
 
-@lowers("tensor.splat", "flow.tensor.splat")
+@lowers("tensor.splat", "flow.tensor.splat", takes="scalar+")
 def splat(op: Op) -> Tensor:
     value = scalar_of(op.type.dtype, op[0])
     return compute(op.shape(op.type, op.operands[1:]), lambda *_: value, op.type.dtype)
 
 
-@lowers("tensor.from_elements")
+@lowers("tensor.from_elements", takes="scalar*")
 def from_elements(op: Op) -> Tensor:
     shape = op.shape(op.type, [])
     require_equal(ix.product(shape), len(op.operands), "the element counts differ")
@@ -134,20 +137,22 @@ def from_elements(op: Op) -> Tensor:
 
 
 def _generated(op: Op, at: Sequence[Index]) -> Scalar:
-    (value,) = op.run(0, list(map(index_value, at)), loop=at)
+    (value,) = op.body(list(map(index_value, at)), 1, at)
     return scalar_of(op.type.dtype, value)
 
 
-@lowers("tensor.generate")
+@lowers("tensor.generate", takes="scalar*")
 def generate(op: Op) -> Tensor:
     return compute(op.shape(op.type, op.operands), lambda *at: _generated(op, at), op.type.dtype)
 
 
-@lowers("tensor.pad")
+@lowers("tensor.pad", takes="tensor scalar*")
 def pad(op: Op) -> Tensor:
     x, dynamic = op[0], iter(op.operands[1:])
     low = list(map(op.extent, op.mixed("static_low", dynamic)))
     high = list(map(op.extent, op.mixed("static_high", dynamic)))
+    if len(low) != x.rank or len(high) != x.rank or op.type.dtype is not x.dtype:
+        fail(f"its padding and its type do not suit {x}")
     shape = [a + extent + b for a, extent, b in zip(low, x.shape, high, strict=True)]
 
     def element(*at: Index) -> Scalar:
@@ -157,26 +162,38 @@ def pad(op: Op) -> Tensor:
     return compute(shape, element, x.dtype)
 
 
-@lowers("tensor.concat")
+@lowers("tensor.concat", takes="tensor+")
 def concat(op: Op) -> Tensor:
     if len({part.dtype for part in op.operands}) != 1:
         fail("the element types differ")
-    return movement.concatenate(op.operands, op.attribute("dim"))
+    return movement.concatenate(op.operands, op.integer("dim"))
 
 
-@lowers("tensor.collapse_shape")
+def _groups(op: Op, count: int, rank: int) -> list[list[int]]:
+    """`count` runs of axes, which together are all of `rank`."""
+    groups = op.items("reassociation")
+    is_nested = len(groups) == count and all(isinstance(group, list) for group in groups)
+    axes = [axis for group in groups for axis in group] if is_nested else [None]
+    if not all(type(axis) is int for axis in axes) or (count and axes != list(range(rank))):
+        fail(f"`reassociation` must split {rank} axes, in order, into {count} groups")
+    return groups
+
+
+@lowers("tensor.collapse_shape", takes="tensor")
 def collapse_shape(op: Op) -> Tensor:
-    x, groups = op[0], op.attribute("reassociation")
+    x, groups = op[0], _groups(op, len(op.items("reassociation")), op[0].rank)
     return movement.reshape(x, [ix.product(x.shape[axis] for axis in group) for group in groups])
 
 
-@lowers("tensor.expand_shape")
+@lowers("tensor.expand_shape", takes="tensor scalar*")
 def expand_shape(op: Op) -> Tensor:
     x, declared = op[0], op.type.shape
     shape: list[Any] = list(declared)
     if op.get("static_output_shape") is not None:
         shape = op.mixed("static_output_shape", iter(op.operands[1:]))
-    for extent, group in zip(x.shape, op.attribute("reassociation"), strict=True):
+    if len(shape) != len(declared):
+        fail("`output_shape` and its type differ in rank")
+    for extent, group in zip(x.shape, _groups(op, x.rank, len(shape)), strict=True):
         # One open extent follows from the others, which keeps its relation to the source plain.
         open_axes = [axis for axis in group if declared[axis] is None]
         if len(open_axes) == 1:
@@ -187,8 +204,9 @@ def expand_shape(op: Op) -> Tensor:
     return movement.reshape(x, list(map(op.extent, shape)))
 
 
-@lowers("tensor.reshape")
+@lowers("tensor.reshape", takes="tensor tensor")
 def reshape(op: Op) -> Tensor:
     x, sizes = op.operands
+    require_shape(sizes, [len(op.type.shape)], "shape")
     dynamic = [cast(sizes[axis], I64) for axis, n in enumerate(op.type.shape) if n is None]
     return movement.reshape(x, op.shape(op.type, dynamic))

@@ -6,6 +6,7 @@ from tilefit.frontends.mlir.torch import (
     indexing,
     matrix,
     movement,
+    normalization,
     numbers,
     reductions,
     resize,
@@ -14,6 +15,6 @@ from tilefit.frontends.mlir.torch import (
 )
 
 __all__ = [
-    "elementwise", "fourier", "indexing", "matrix", "movement", "numbers", "reductions", "resize",
-    "values", "windows",
+    "elementwise", "fourier", "indexing", "matrix", "movement", "normalization", "numbers",
+    "reductions", "resize", "values", "windows",
 ]  # fmt: skip

@@ -1,20 +1,20 @@
-"""What the lowerings of aten ops share: registering them, and PyTorch's rules for types."""
+"""What the lowerings of aten ops share: PyTorch's rules for types, numbers and rank 0."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import wraps
 from typing import Any, TypeVar
 
-from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.table import Op
 from tilefit.ir import dtypes as t
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Expr
 from tilefit.ir.scalar import Scalar, cast, const, index_value
 from tilefit.ops.builder import fail
-from tilefit.ops.elementwise import elementwise
+from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.movement import reshape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,27 +23,19 @@ _SCALAR_TYPES |= {11: t.BOOL, 15: t.BF16}
 _SCALAR_TYPES |= {23: t.F8E5M2, 24: t.F8E4M3FN, 25: t.F8E5M2FNUZ, 26: t.F8E4M3FNUZ}
 
 
-def aten(*names: str) -> Callable[[F], F]:
-    """The function takes the op, then its operands in the order of PyTorch's schema."""
+def on_rank_zero_too(lowering: F) -> F:
+    """For an op along an axis of its first operand. Rank 0 then counts as one element."""
 
-    def register(function: F) -> F:
-        full = (name if name.startswith("torch.") else f"torch.aten.{name}" for name in names)
-        lowers(*full)(partial(_call, function))
-        return function
+    @wraps(lowering)
+    def lifted(op: Op, x: Tensor, *others: Any) -> Any:
+        if x.rank:
+            return lowering(op, x, *others)
+        results = lowering(op, reshape(x, [1]), *others)
+        if isinstance(results, tuple):
+            return tuple(reshape(result, ()) for result in results)
+        return reshape(results, ())
 
-    return register
-
-
-def _call(function: Callable[..., Any], op: Op) -> Any:
-    try:
-        return function(op, *op.operands)
-    except TypeError:
-        try:
-            inspect.signature(function).bind(op, *op.operands)
-        except TypeError as error:
-            amount = "many" if "too many" in str(error) else "few"
-            fail(f"it has too {amount} operands: {len(op.operands)}")
-        raise
+    return lifted  # type: ignore[return-value]
 
 
 def scalar_type(code: int | None, default: DType) -> DType:
@@ -53,11 +45,12 @@ def scalar_type(code: int | None, default: DType) -> DType:
 
 
 def scalar_type_code(dtype: DType) -> int:
-    return next(code for code, known in _SCALAR_TYPES.items() if known is dtype)
+    codes = {known: code for code, known in _SCALAR_TYPES.items()}
+    return codes[dtype] if dtype in codes else fail(f"torch has no scalar type for {dtype}")
 
 
 def result_type(op: Op, default: DType) -> DType:
-    declared = op.result_types[0]
+    declared = op.result_types[0] if op.result_count else fail("it has no result")
     return declared.dtype if declared.is_tensor and declared.element != "unk" else default
 
 
@@ -65,21 +58,22 @@ def _category(dtype: DType) -> int:
     return 2 if dtype.is_float else int(dtype.is_integer)
 
 
-def _own_type(value: Any) -> DType:
+def own_type(value: Any) -> DType:
     if isinstance(value, Tensor):
         return value.dtype
     is_float = isinstance(value, float) or (isinstance(value, Scalar) and value.dtype.is_float)
-    return t.F32 if is_float else t.BOOL if isinstance(value, bool) else t.I64
+    is_truth = isinstance(value, bool) or (isinstance(value, Scalar) and value.dtype is t.BOOL)
+    return t.F32 if is_float else t.BOOL if is_truth else t.I64
 
 
 def promoted(*values: Any) -> DType:
     """Within the highest category, tensors with axes outrank those without, and those numbers."""
 
     def standing(value: Any) -> tuple[int, int]:
-        return _category(_own_type(value)), 1 + bool(value.rank) if isinstance(value, Tensor) else 0
+        return _category(own_type(value)), 1 + bool(value.rank) if isinstance(value, Tensor) else 0
 
     highest = max(map(standing, values))
-    types = {_own_type(value) for value in values if standing(value) == highest}
+    types = {own_type(value) for value in values if standing(value) == highest}
     widest = max(types, key=lambda dtype: (dtype.size, dtype.kind == "signed"))
     if len({dtype for dtype in types if dtype.size == widest.size}) > 1:
         return t.F32 if widest.is_float else t.I16
@@ -101,19 +95,39 @@ def number(value: Any, dtype: DType) -> Scalar:
     return const(bool(value) if dtype is t.BOOL else value, dtype)
 
 
+def as_type(x: Tensor, dtype: DType) -> Tensor:
+    """A float reaches a short integer by way of a longer one, so -1.0 is the byte 255."""
+    wraps_around = x.dtype.is_float and dtype.is_integer and dtype.size < 4
+    return convert(convert(x, t.I32) if wraps_around else x, dtype)
+
+
 def mapped(
     formula: Callable[..., Scalar], dtype: DType, *values: Any, result: DType | None = None
 ) -> Tensor:
     """`formula` on tensors and numbers, broadcast, with each as a `dtype`."""
     tensors = [value for value in values if isinstance(value, Tensor)]
+    if not tensors:
+        fail("it is malformed: none of its operands is a tensor")
+
+    def operand(x: Tensor, value: Scalar) -> Scalar:
+        """A tensor with axes is rounded to the type. One without keeps its bits, as numbers do."""
+        return cast(value, dtype if x.rank and x.dtype is not dtype else dtype.compute)
 
     def element(*loaded: Scalar) -> Scalar:
         taken = iter(loaded)
         return formula(
-            *(number(next(taken) if isinstance(v, Tensor) else v, dtype) for v in values)
+            *(
+                operand(v, next(taken)) if isinstance(v, Tensor) else number(v, dtype)
+                for v in values
+            )
         )
 
     return elementwise(element, *tensors, dtype=result or dtype)
+
+
+def require_floats(x: Tensor) -> None:
+    if not x.dtype.is_float:
+        fail(f"it does not work on {x.dtype}")
 
 
 def require_same_type(*tensors: Tensor) -> None:

@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
+import numpy as np
+
+from tilefit.frontends.mlir.dialects.arith import primitive, with_arity
 from tilefit.frontends.mlir.dialects.math import FLOAT_FUNCTIONS
 from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import aten, floating, mapped, number, promoted, result_type
-from tilefit.ir.dtypes import BOOL
+from tilefit.frontends.mlir.torch.aten import (
+    floating,
+    mapped,
+    number,
+    promoted,
+    result_type,
+)
+from tilefit.frontends.mlir.torch.schema import Number, Operand, aten
+from tilefit.ir.dtypes import BOOL, DType
 from tilefit.ir.graph import Tensor
-from tilefit.ir.scalar import Const, Scalar, apply, cast, is_nan, select
+from tilefit.ir.scalar import Const, Scalar, apply, cast, const, is_nan, select
 from tilefit.ops import formulas as ops
-from tilefit.ops.builder import compute
-from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.builder import compute, fail
+from tilefit.ops.elementwise import elementwise
 from tilefit.ops.remainder import floor_divide, floor_mod, remainder
+from tilefit.wording import quote
 
 Formula = Callable[..., Scalar]
 
@@ -51,119 +61,168 @@ def _plus(x: Scalar, y: Scalar, alpha: Scalar) -> Scalar:
     return x | _times(y, alpha) if x.dtype is BOOL else x + _times(y, alpha)
 
 
+def _power(x: Scalar, exponent: Scalar) -> Scalar:
+    """A constant half is a square root, which differs from a power at minus infinity."""
+    if isinstance(exponent, Const) and abs(exponent.value) == 0.5:
+        return apply("sqrt", x) if exponent.value > 0 else 1 / apply("sqrt", x)
+    return x | ~exponent if x.dtype is BOOL else ops.power(x, exponent)
+
+
+def _larger(x: Scalar, y: Scalar) -> Scalar:
+    return x | y if x.dtype is BOOL else apply("max", x, y)
+
+
+def _smaller(x: Scalar, y: Scalar) -> Scalar:
+    return x & y if x.dtype is BOOL else apply("min", x, y)
+
+
 def _rounding(op: str) -> Formula:
     return lambda x: apply(op, x) if x.dtype.is_float else x
 
 
-_WITH_TENSOR_OR_NUMBER: dict[str, Formula] = {
-    "add": _plus,
-    "sub": lambda x, y, alpha: x - _times(y, alpha),
-    "rsub": lambda x, y, alpha: y - _times(x, alpha),
-    "mul": _times,
-    "remainder": floor_mod,
-    "fmod": remainder,
-    **{f"bitwise_{op}": partial(apply, op) for op in ("and", "or", "xor")},
-    **{f"__{op}__": partial(apply, op) for op in ("and", "or", "xor")},
+def _with_tensor_or_number(formulas: dict[str, Formula]) -> dict[str, Formula]:
+    return {f"{name}.{kind}": f for name, f in formulas.items() for kind in ("Tensor", "Scalar")}
+
+
+_ON_ROUNDED: dict[str, Formula] = {
+    **_with_tensor_or_number(
+        {
+            "add": _plus,
+            "sub": lambda x, y, alpha: x - _times(y, alpha),
+            "rsub": lambda x, y, alpha: y - _times(x, alpha),
+            "remainder": floor_mod,
+            "fmod": remainder,
+        }
+    ),
+    **dict.fromkeys(["pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar"], _power),
 }
 _ON_ANY: dict[str, Formula] = {
-    **{
-        f"{name}.{kind}": f
-        for name, f in _WITH_TENSOR_OR_NUMBER.items()
-        for kind in ("Tensor", "Scalar")
-    },
+    **_with_tensor_or_number(
+        {
+            "mul": _times,
+            **{f"bitwise_{op}": primitive(op) for op in ("and", "or", "xor")},
+            **{f"__{op}__": primitive(op) for op in ("and", "or", "xor")},
+        }
+    ),
     **{op: _rounding(op) for op in ("floor", "ceil", "round", "trunc")},
-    **dict.fromkeys(["pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar"], ops.power),
-    **dict.fromkeys(
-        ["maximum", "max.other", "clamp_min", "clamp_min.Tensor"], partial(apply, "max")
-    ),
-    **dict.fromkeys(
-        ["minimum", "min.other", "clamp_max", "clamp_max.Tensor"], partial(apply, "min")
-    ),
+    **dict.fromkeys(["maximum", "max.other", "clamp_min", "clamp_min.Tensor"], _larger),
+    **dict.fromkeys(["minimum", "min.other", "clamp_max", "clamp_max.Tensor"], _smaller),
     "abs": abs,
     "bitwise_not": operator.invert,
-    "floor_divide": floor_divide,
+    **dict.fromkeys(["floor_divide", "floor_divide.Scalar"], floor_divide),
     "hardtanh": ops.clip,
     "neg": operator.neg,
     "relu": lambda x: apply("max", x, 0),
     "relu6": lambda x: ops.clip(x, 0, 6),
-    "sign": lambda x: select(is_nan(x), 0, ops.sign(x)),
+    "sign": lambda x: x if x.dtype is BOOL else select(is_nan(x), 0, ops.sign(x)),
     "square": lambda x: x * x,
-    "addcmul": lambda x, a, b, factor: x + _times(a * b, factor),
 }
 _COMPARISONS: dict[str, Formula] = {
-    **{op: partial(apply, op) for op in ("eq", "ne", "lt", "le")},
+    **{op: primitive(op) for op in ("eq", "ne", "lt", "le")},
     "gt": operator.gt,
     "ge": operator.ge,
 }
 _TESTS: dict[str, Formula] = {
-    **{f"{name}.{kind}": f for name, f in _COMPARISONS.items() for kind in ("Tensor", "Scalar")},
+    **_with_tensor_or_number(_COMPARISONS),
     **{
-        f"logical_{op}": partial(lambda op, *xs: apply(op, *(cast(x, BOOL) for x in xs)), op)
-        for op in ("and", "or", "xor", "not")
+        f"logical_{op}": partial(lambda op, x, y: apply(op, cast(x, BOOL), cast(y, BOOL)), op)
+        for op in ("and", "or", "xor")
     },
+    "logical_not": lambda x: ~cast(x, BOOL),
     "isnan": is_nan,
     "isfinite": lambda x: abs(x) < math.inf if x.dtype.is_float else ~is_nan(x),
     "isinf": lambda x: apply("eq", abs(x), math.inf) if x.dtype.is_float else is_nan(x),
 }
 
 
-def _on_floats(formula: Formula, op: Op, *values: Any) -> Tensor:
-    return mapped(formula, result_type(op, floating(promoted(*values[:2]))), *values)
+def _on_floats(formula: Formula, op: Op, *values: Operand) -> Tensor:
+    dtype = result_type(op, floating(promoted(op[0], *values[1:2])))
+    if not dtype.is_float:
+        fail(f"it cannot give {dtype}")
+    return mapped(with_arity(formula), dtype, *values)
 
 
-def _on_any(formula: Formula, op: Op, *values: Any) -> Tensor:
-    return mapped(formula, result_type(op, promoted(*values[:2])), *values)
+def _on_any(formula: Formula, op: Op, *values: Operand) -> Tensor:
+    return mapped(with_arity(formula), result_type(op, promoted(op[0], *values[1:2])), *values)
 
 
-def _test(formula: Formula, op: Op, *values: Any) -> Tensor:
-    dtype = promoted(*values)
-
-    def rounded(x: Scalar) -> Scalar:
-        """A number, or a tensor of another type, is rounded to the common type and compared."""
-        return cast(x, dtype) if isinstance(x, Const) or dtype.encoding else x
-
-    return mapped(lambda *xs: formula(*map(rounded, xs)), dtype, *values, result=BOOL)
+def _rounded(x: Scalar, dtype: DType) -> Scalar:
+    if isinstance(x, Const) and dtype.is_float:  # which stays one, for the formulas that ask
+        with np.errstate(over="ignore"):
+            return const(float(np.array(x.value, dtype.numpy)), dtype)
+    return cast(x, dtype)
 
 
-for _table, _lowering in ((_ON_FLOATS, _on_floats), (_ON_ANY, _on_any), (_TESTS, _test)):
+def _on_rounded(formula: Formula, result: DType | None, op: Op, *values: Operand) -> Tensor:
+    """For the ops whose numbers PyTorch rounds to the tensors' type first."""
+    dtype = promoted(op[0], *values[1:2])
+    dtype = dtype if result else result_type(op, dtype)
+    is_ready = [isinstance(x, Tensor) and (x.rank or x.dtype is dtype) for x in values]
+
+    def element(*xs: Scalar) -> Scalar:
+        pairs = zip(xs, is_ready, strict=True)
+        return with_arity(formula)(*(x if ready else _rounded(x, dtype) for x, ready in pairs))
+
+    return mapped(element, dtype, *values, result=result)
+
+
+for _table, _lowering in ((_ON_FLOATS, _on_floats), (_ON_ANY, _on_any)):
     for _name, _formula in _table.items():
         aten(_name)(partial(_lowering, _formula))
+for _table, _result in ((_TESTS, BOOL), (_ON_ROUNDED, None)):
+    for _name, _formula in _table.items():
+        aten(_name)(partial(_on_rounded, _formula, _result))
+
+
+@aten("addcmul")
+def add_product(op: Op, x: Tensor, a: Tensor, b: Tensor, factor: Number) -> Tensor:
+    dtype = result_type(op, promoted(x, a, b))
+    return mapped(lambda x, a, b, factor: x + _times(a, factor) * b, dtype, x, a, b, factor)
 
 
 @aten("gelu")
 def gelu(op: Op, x: Tensor, approximate: str = "none") -> Tensor:
-    return _on_floats(partial(ops.gelu, with_tanh=approximate == "tanh"), op, x)
+    if approximate not in ("none", "tanh"):
+        fail(f"the approximation {quote(approximate)} is not supported")
+    return _on_floats(lambda x: ops.gelu(x, with_tanh=approximate == "tanh"), op, x)
 
 
 @aten("div.Tensor_mode", "div.Scalar_mode")
-def divide(op: Op, x: Any, y: Any, mode: str | None) -> Tensor:
+def divide(op: Op, x: Tensor, y: Operand, mode: str | None) -> Tensor:
     if mode is None:
         return _on_floats(operator.truediv, op, x, y)
-    return _on_any(
-        floor_divide if mode == "floor" else lambda a, b: _rounding("trunc")(a / b), op, x, y
-    )
+    if mode == "floor":
+        return _on_any(floor_divide, op, x, y)
+    if mode != "trunc":
+        fail(f"the rounding mode {quote(mode)} is not supported")
+    dtype = result_type(op, promoted(x, y))
+    # A narrow quotient is rounded before it is truncated, unless the divisor is one number.
+    rounded = dtype if isinstance(y, Tensor) and y.size != 1 else dtype.compute
+    return mapped(lambda a, b: _rounding("trunc")(cast(a / b, rounded)), dtype, x, y)
 
 
 @aten("clamp", "clamp.Tensor")
-def clamp(op: Op, x: Tensor, low: Any, high: Any) -> Tensor:
+def clamp(op: Op, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
     dtype = result_type(op, promoted(*(value for value in (x, low, high) if value is not None)))
     low, high = dtype.lowest if low is None else low, dtype.highest if high is None else high
-    return mapped(ops.clip, dtype, x, low, high)
+    return mapped(lambda x, low, high: _smaller(_larger(x, low), high), dtype, x, low, high)
 
 
-@aten("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
-def where(op: Op, condition: Tensor, *choices: Any) -> Tensor:
-    dtype = result_type(op, promoted(*choices))
-
+def _choose(condition: Tensor, choices: Sequence[Operand], dtype: DType) -> Tensor:
     def choose(test: Scalar, first: Scalar, second: Scalar) -> Scalar:
         return select(cast(test, BOOL), number(first, dtype), number(second, dtype))
 
-    def as_tensor(x: Any) -> Tensor:
+    def as_tensor(x: Operand) -> Tensor:
         return x if isinstance(x, Tensor) else compute((), lambda: number(x, dtype))
 
     return elementwise(choose, condition, *map(as_tensor, choices), dtype=dtype)
 
 
+@aten("where.self", "where.Scalar", "where.ScalarSelf", "where.ScalarOther")
+def where(op: Op, condition: Tensor, x: Operand, y: Operand) -> Tensor:
+    return _choose(condition, (x, y), result_type(op, promoted(x, y)))
+
+
 @aten("masked_fill.Scalar", "masked_fill.Tensor")
-def masked_fill(op: Op, x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return convert(where(op, mask, value, x), x.dtype)
+def masked_fill(op: Op, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return _choose(mask, (value, x), x.dtype)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import aten, floating
+from tilefit.frontends.mlir.torch.aten import (
+    floating,
+    require_floats,
+)
+from tilefit.frontends.mlir.torch.schema import Size, aten
 from tilefit.ir.graph import Tensor
-from tilefit.ops.builder import compute, fail, normalize_axes, require_equal
+from tilefit.ops.builder import compute, fail, normalize_axes, require_at_most, require_equal
 from tilefit.ops.elementwise import convert
 from tilefit.ops.fourier import dft
 from tilefit.ops.movement import squeeze, unsqueeze
@@ -26,7 +29,8 @@ class Complex:
 
 @aten("view_as_complex")
 def view_as_complex(op: Op, x: Tensor) -> Complex:
-    require_equal(x.shape[-1], 2, "the last axis must hold pairs")
+    require_floats(x)
+    require_equal(x.shape[-1] if x.rank else 1, 2, "the last axis must hold pairs")
     return Complex(compute((*x.shape[:-1], 2), lambda *at: x[at], x.dtype))
 
 
@@ -34,13 +38,26 @@ def _part(which: int, op: Op, x: Complex) -> Tensor:
     return compute(x.pairs.shape[:-1], lambda *at: x.pairs[*at, which], x.pairs.dtype)
 
 
-aten("view_as_real")(lambda op, x: x.pairs)
-aten("real")(lambda op, x: x if isinstance(x, Tensor) else _part(0, op, x))
+@aten("view_as_real")
+def view_as_real(op: Op, x: Complex) -> Tensor:
+    return x.pairs
+
+
+@aten("real")
+def real(op: Op, x: Tensor | Complex) -> Tensor:
+    return x if isinstance(x, Tensor) else _part(0, op, x)
+
+
 aten("imag")(partial(_part, 1))
 
 
 def _transform(
-    kind: str, op: Op, x: Tensor | Complex, lengths: Any, axes: Any, norm: str | None
+    kind: str,
+    op: Op,
+    x: Tensor | Complex,
+    lengths: list[Size | None] | None,
+    axes: list[int] | None,
+    norm: str | None,
 ) -> Tensor | Complex:
     inverse, is_real = kind.startswith("i"), "r" in kind
     if norm not in _FORWARD_SHRINK:
@@ -49,16 +66,21 @@ def _transform(
     y = x.pairs if isinstance(x, Complex) else unsqueeze(convert(x, floating(x.dtype)), [-1])
     rank = y.rank - 1
     axes = normalize_axes(range(-len(lengths or range(rank)), 0) if axes is None else axes, rank)
-    counts = [None if n in (None, -1) else op.extent(n) for n in lengths or [None] * len(axes)]
+    if not axes or len(lengths or axes) != len(axes):
+        fail("it needs at least one axis, and as many lengths as axes")
+    counts = [None if n is None or n == -1 else op.extent(n) for n in lengths or [None] * len(axes)]
     # Only the last axis is one-sided. It goes first, and comes back last.
     steps = list(zip(axes, counts, strict=True))
     for axis, count in steps if inverse else reversed(steps):
+        require_at_most(1, y.shape[axis] if count is None else count, "a length is not positive")
         onesided = is_real and axis == axes[-1]
         y = dft(y, axis, count, inverse=inverse, onesided=onesided, shrink=shrink)
     return squeeze(y, [-1]) if inverse and is_real else Complex(y)
 
 
-def _along_one(kind: str, op: Op, x: Any, length: Any, axis: int, norm: Any) -> Tensor | Complex:
+def _along_one(
+    kind: str, op: Op, x: Tensor | Complex, length: Size | None, axis: int, norm: str | None
+) -> Tensor | Complex:
     return _transform(kind, op, x, [length], [axis], norm)
 
 

@@ -4,25 +4,59 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from tilefit.frontends.mlir.dialects.slices import Slice
 from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import aten, number
-from tilefit.frontends.mlir.torch.movement import slice_, wrapped_index
+from tilefit.frontends.mlir.torch.aten import (
+    mapped,
+    number,
+    on_rank_zero_too,
+)
+from tilefit.frontends.mlir.torch.movement import select_, slice_, wrapped_index
+from tilefit.frontends.mlir.torch.schema import Hint, Operand, Size, aten
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.dtypes import BOOL, I64, U8
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
+from tilefit.ir.reduction import MAX, MIN, PRODUCT, SUM
 from tilefit.ir.scalar import Scalar, apply, cast, index_value
 from tilefit.ops import movement as ops
 from tilefit.ops import serial
 from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require_at_most
-from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, convert
+from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, convert, full
+from tilefit.ops.remainder import floor_divide
+from tilefit.wording import quote
 
-aten("index_select")(lambda op, x, axis, at: ops.take(x, ops.reshape(at, [at.size]), axis))
-aten("gather")(lambda op, x, axis, at, *_: ops.take_along_axis(x, at, axis))
-aten("embedding")(lambda op, table, at, *_: ops.take(table, at, 0))
+
+def _require_indices(at: Tensor) -> None:
+    if at.dtype in (BOOL, U8):
+        fail("indexing with a mask is not supported")
+    if not at.dtype.is_integer:
+        fail(f"its indices cannot be {at.dtype}")
+
+
+def _with_an_axis(x: Tensor) -> Tensor:
+    return x if x.rank else ops.reshape(x, [1])
+
+
+@aten("index_select")
+@on_rank_zero_too
+def index_select(op: Op, x: Tensor, axis: int, at: Tensor) -> Tensor:
+    _require_indices(at)
+    return ops.take(x, ops.reshape(at, [at.size]), axis)
+
+
+@aten("gather")
+def gather(op: Op, x: Tensor, axis: int, at: Tensor, _sparse_gradient: Hint = None) -> Tensor:
+    _require_indices(at)
+    result = ops.take_along_axis(_with_an_axis(x), _with_an_axis(at), axis)
+    return result if at.rank else ops.reshape(result, ())
+
+
+@aten("embedding")
+def embedding(op: Op, table: Tensor, at: Tensor, *_for_gradients: Hint) -> Tensor:
+    _require_indices(at)
+    return ops.take(table, at, 0)
 
 
 class _Picks:
@@ -30,8 +64,10 @@ class _Picks:
 
     def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
         given = {axis: at for axis, at in enumerate(indices) if at is not None}
-        if any(at.dtype is BOOL for at in given.values()):
-            fail("indexing with a mask is not supported")
+        if not given or len(indices) > x.rank:
+            fail(f"{len(given)} tensors of indices do not suit {x}")
+        for at in given.values():
+            _require_indices(at)
         picks = broadcast_shapes(*(at.shape for at in given.values()))
         self.x, self.indices = x, {axis: broadcast_to(at, picks) for axis, at in given.items()}
         # The picks take the place of adjacent axes, and otherwise come first.
@@ -63,8 +99,11 @@ def _add(old: Scalar, new: Scalar) -> Scalar:
 
 
 @aten("index_put", "index_put.hacked_twin", "_unsafe_index_put.hacked_twin")
-def index_put(op: Op, x: Tensor, indices: list[Any], values: Tensor, adds: bool) -> Tensor:
+def index_put(
+    op: Op, x: Tensor, indices: list[Tensor | None], values: Tensor, adds: bool
+) -> Tensor:
     picks = _Picks(x, indices)
+    values = ops.squeeze(values, range(values.rank - len(picks.shape)))
     updates = broadcast_to(convert(values, x.dtype), picks.shape)
 
     def coordinates(*at: Index) -> list[Scalar]:
@@ -74,14 +113,23 @@ def index_put(op: Op, x: Tensor, indices: list[Any], values: Tensor, adds: bool)
 
 
 def _scatter(
-    combine: serial.Combine, op: Op, x: Tensor, axis: int, indices: Tensor, source: Any
+    combine: serial.Combine, op: Op, x: Tensor, axis: int, indices: Tensor, source: Operand
 ) -> Tensor:
-    axis, is_tensor = normalize_axis(axis, x.rank), isinstance(source, Tensor)
-    for own, given in zip(indices.shape, source.shape, strict=True) if is_tensor else ():
+    if x.rank == 0:
+        return ops.reshape(_scatter(combine, op, _with_an_axis(x), axis, indices, source), ())
+    _require_indices(indices)
+    axis, indices = normalize_axis(axis, x.rank), _with_an_axis(indices)
+    source = _with_an_axis(source) if isinstance(source, Tensor) else source
+    if indices.size == 0:
+        return x
+    limits = source.shape if isinstance(source, Tensor) else indices.shape
+    if not x.rank == indices.rank == len(limits):
+        op.refuse_operands("its tensors must be of one rank")
+    for own, given in zip(indices.shape, limits, strict=True):
         require_at_most(own, given, "there are more indices than updates")
 
     def update(*at: Index) -> Scalar:
-        return number(source[at] if is_tensor else source, x.dtype)
+        return number(source[at] if isinstance(source, Tensor) else source, x.dtype)
 
     def coordinates(*at: Index) -> list[Scalar]:
         return [indices[at] if n == axis else index_value(step) for n, step in enumerate(at)]
@@ -94,28 +142,37 @@ aten("scatter.src", "scatter.value")(partial(_scatter, _replace))
 aten("scatter_add")(partial(_scatter, _add))
 
 
-_REDUCTIONS: dict[str, serial.Combine] = {
-    "sum": _add,
-    "prod": Scalar.__mul__,
-    "amax": partial(apply, "max"),
-    "amin": partial(apply, "min"),
+_REDUCTIONS = {
+    "sum": SUM,
+    "mean": SUM,
+    "prod": PRODUCT,
+    "amax": MAX,
+    "amin": MIN,
 }
 
 
 @aten("scatter_reduce.two")
-def scatter_reduce(op: Op, x: Tensor, *operands: Any) -> Tensor:
-    axis, indices, source, reduction, includes_self = operands
+def scatter_reduce(
+    op: Op, x: Tensor, axis: int, at: Tensor, source: Tensor, reduction: str, includes_self: bool
+) -> Tensor:
     if reduction not in _REDUCTIONS:
-        fail(f"the reduction {reduction[:40]!r} is not supported")
-    if not includes_self:
-        neutral = {"sum": 0, "prod": 1, "amax": x.dtype.lowest, "amin": x.dtype.highest}
-        x = _scatter(_replace, op, x, axis, indices, neutral[reduction])
-    return _scatter(_REDUCTIONS[reduction], op, x, axis, indices, source)
+        fail(f"the reduction {quote(reduction)} is not supported")
+    reducer = _REDUCTIONS[reduction]
+
+    def reduced(start: Tensor, updates: Operand) -> Tensor:
+        if not includes_self:
+            start = _scatter(_replace, op, start, axis, at, reducer.identity(start.dtype)[0])
+        return _scatter(lambda a, b: reducer.combine((a,), (b,))[0], op, start, axis, at, updates)
+
+    if reduction != "mean":
+        return reduced(x, source)
+    divide = Scalar.__truediv__ if x.dtype.is_float else floor_divide
+    return mapped(divide, x.dtype, reduced(x, source), reduced(full(x.shape, 1, I64), 1))
 
 
 @aten("slice_scatter")
 def slice_scatter(
-    op: Op, x: Tensor, part: Tensor, axis: int, start: Any, stop: Any, step: int
+    op: Op, x: Tensor, part: Tensor, axis: int, start: Size | None, stop: Size | None, step: int
 ) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     shape = slice_(op, x, axis, start, stop, step).shape
@@ -127,13 +184,15 @@ def slice_scatter(
 
 
 @aten("select_scatter")
-def select_scatter(op: Op, x: Tensor, part: Tensor, axis: int, at: Any) -> Tensor:
+def select_scatter(op: Op, x: Tensor, part: Tensor, axis: int, at: Size) -> Tensor:
+    select_(op, x, axis, at)  # which checks the place
     first = wrapped_index(op.extent(at), x.shape[axis])
     return slice_scatter(op, x, ops.unsqueeze(part, [axis]), axis, first, first + 1, 1)
 
 
 @aten("one_hot")
-def one_hot(op: Op, x: Tensor, classes: Any) -> Tensor:
+def one_hot(op: Op, x: Tensor, classes: Size) -> Tensor:
+    _require_indices(x)
     if classes == -1:
         fail("the number of classes must be given")
     count = op.extent(classes)

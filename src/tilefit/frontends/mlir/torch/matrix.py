@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import aten, mapped, number, require_same_type
+from tilefit.frontends.mlir.torch.aten import (
+    mapped,
+    number,
+    require_floats,
+    require_same_type,
+)
+from tilefit.frontends.mlir.torch.schema import Number, aten
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Scalar
 from tilefit.ops.attention import attention, share_heads
 from tilefit.ops.builder import fail
-from tilefit.ops.elementwise import broadcast_to
+from tilefit.ops.elementwise import broadcast_to, full
 from tilefit.ops.matrix import matmul, transpose_matrices
 
 
@@ -21,10 +25,14 @@ def product(op: Op, lhs: Tensor, rhs: Tensor) -> Tensor:
 
 
 @aten("addmm", "baddbmm")
-def add_product(op: Op, addend: Tensor, lhs: Tensor, rhs: Tensor, beta: Any, alpha: Any) -> Tensor:
-    """With `beta` at zero the addend is not read, so a NaN in it does not spread."""
+def add_product(
+    op: Op, addend: Tensor, lhs: Tensor, rhs: Tensor, beta: Number, alpha: Number
+) -> Tensor:
+    """A term whose factor is zero is not read, so a NaN in it does not spread."""
     result = product(op, lhs, rhs)
-    if alpha != 1:
+    if alpha == 0:
+        result = full(result.shape, 0, result.dtype)
+    elif alpha != 1:
         result = mapped(Scalar.__mul__, lhs.dtype, result, alpha)
     if beta == 0:
         return result
@@ -46,13 +54,15 @@ def scaled_attention(
     mask: Tensor | None,
     dropout: float,
     is_causal: bool,
-    scale: Any,
+    scale: Number | None,
     shares_heads: bool = False,
 ) -> Tensor:
     require_same_type(query, key, value)
+    require_floats(query)
     if dropout:
         fail("dropout is not supported")
-
+    if min(query.rank, key.rank, value.rank) < 2 + shares_heads:
+        op.refuse_operands("the query, the key and the value have too few axes")
     if shares_heads:
         key, value = (share_heads(x, query.shape[-3], x.rank - 3) for x in (key, value))
     factor = None if scale is None else number(scale, query.dtype)

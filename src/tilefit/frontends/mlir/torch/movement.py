@@ -2,80 +2,118 @@
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
 
 from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import aten, number, promoted, result_type
+from tilefit.frontends.mlir.torch.aten import (
+    number,
+    on_rank_zero_too,
+    promoted,
+    result_type,
+)
+from tilefit.frontends.mlir.torch.schema import Hint, Number, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
+from tilefit.ir.limits import MOST_RESULTS
 from tilefit.ir.scalar import Scalar
 from tilefit.ops import movement as ops
-from tilefit.ops.builder import compute, fail, normalize_axes, normalize_axis, replaced, require
+from tilefit.ops.builder import (
+    compute,
+    fail,
+    normalize_axes,
+    normalize_axis,
+    replaced,
+    require,
+)
 from tilefit.ops.elementwise import broadcast_to, convert
 from tilefit.ops.windows import Window
+from tilefit.wording import quote
 
 
 @aten("view", "reshape", "_unsafe_view", "_reshape_alias", "view_copy")
-def view(op: Op, x: Tensor, sizes: list[Any], *_: Any) -> Tensor:
+def view(op: Op, x: Tensor, sizes: list[Size], _strides: list[Size] | None = None) -> Tensor:
     return ops.reshape(x, ops.complete_shape(list(map(op.extent, sizes)), x.size))
 
 
 @aten("flatten.using_ints", "torch.prims.collapse")
 def flatten(op: Op, x: Tensor, first: int, last: int) -> Tensor:
     first, last = (normalize_axis(axis, max(x.rank, 1)) for axis in (first, last))
+    if first > last:
+        fail("the first axis comes after the last")
     joined = ix.product(x.shape[first : last + 1])
     return ops.reshape(x, (*x.shape[:first], joined, *x.shape[last + 1 :]))
 
 
 @aten("unflatten.int")
-def unflatten(op: Op, x: Tensor, axis: int, sizes: list[Any]) -> Tensor:
+def unflatten(op: Op, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     parts = ops.complete_shape(list(map(op.extent, sizes)), x.shape[axis])
     return ops.reshape(x, replaced(x.shape, axis, *parts))
 
 
 @aten("torch.prims.split_dim")
-def split_dim(op: Op, x: Tensor, axis: int, outer: Any) -> Tensor:
+def split_dim(op: Op, x: Tensor, axis: int, outer: Size) -> Tensor:
     return unflatten(op, x, axis, [outer, -1])
 
 
 @aten("squeeze.dim", "squeeze.dims", "squeeze", "torch.prims.squeeze")
-def squeeze(op: Op, x: Tensor, axes: Any = None) -> Tensor:
-    axes = range(x.rank) if axes is None else axes if isinstance(axes, list) else [axes]
+def squeeze(op: Op, x: Tensor, axes: list[int] | int | None = None) -> Tensor:
+    listed = range(x.rank) if axes is None else axes if isinstance(axes, list) else [axes]
+    axes = normalize_axes(listed, max(x.rank, 1))[: x.rank]
     declared = op.type.extents
     may_be_one = declared is not None and len(declared) == x.rank - len(axes)
-    return ops.squeeze(x, [axis for axis in axes if x.rank and (may_be_one or x.shape[axis] == 1)])
+    return ops.squeeze(x, [axis for axis in axes if may_be_one or x.shape[axis] == 1])
 
 
-aten("unsqueeze")(lambda op, x, axis: ops.unsqueeze(x, [axis]))
-aten("permute")(lambda op, x, order: ops.transpose(x, [normalize_axis(a, x.rank) for a in order]))
-aten("t", "numpy_T")(lambda op, x: ops.transpose(x, range(x.rank)[::-1]))
-aten("expand_as")(lambda op, x, other: broadcast_to(x, other.shape))
+@aten("unsqueeze")
+def unsqueeze(op: Op, x: Tensor, axis: int) -> Tensor:
+    return ops.unsqueeze(x, [axis])
+
+
+@aten("permute")
+def permute(op: Op, x: Tensor, order: list[int]) -> Tensor:
+    return ops.transpose(x, normalize_axes(order, x.rank))
+
+
+@aten("t", "numpy_T")
+def reverse_axes(op: Op, x: Tensor) -> Tensor:
+    return ops.transpose(x, range(x.rank)[::-1])
+
+
+@aten("expand_as")
+def expand_as(op: Op, x: Tensor, other: Tensor) -> Tensor:
+    return broadcast_to(x, other.shape)
 
 
 @aten("transpose.int")
+@on_rank_zero_too
 def transpose(op: Op, x: Tensor, first: int, second: int) -> Tensor:
+    first, second = normalize_axis(first, x.rank), normalize_axis(second, x.rank)
     order = list(range(x.rank))
     order[first], order[second] = order[second], order[first]
     return ops.transpose(x, order)
 
 
 @aten("expand", "broadcast_to")
-def expand(op: Op, x: Tensor, sizes: list[Any], *_: Any) -> Tensor:
+def expand(op: Op, x: Tensor, sizes: list[Size], _is_implicit: Hint = None) -> Tensor:
+    if len(sizes) < x.rank:
+        fail(f"{x} does not broadcast to rank {len(sizes)}")
     own = (*(1,) * (len(sizes) - x.rank), *x.shape)
     shape = [n if size == -1 else op.extent(size) for size, n in zip(sizes, own, strict=True)]
     return broadcast_to(x, shape)
 
 
 @aten("repeat")
-def repeat(op: Op, x: Tensor, counts: list[Any]) -> Tensor:
+def repeat(op: Op, x: Tensor, counts: list[Size]) -> Tensor:
     return ops.tile(ops.unsqueeze(x, range(len(counts) - x.rank)), list(map(op.extent, counts)))
 
 
 @aten("slice.Tensor")
-def slice_(op: Op, x: Tensor, axis: int, start: Any, stop: Any, step: int) -> Tensor:
+def slice_(
+    op: Op, x: Tensor, axis: int, start: Size | None, stop: Size | None, step: int
+) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     if step < 1:
         fail("the step must be positive")
@@ -89,7 +127,7 @@ def wrapped_index(at: Index, extent: Index) -> Index:
 
 
 @aten("select.int")
-def select_(op: Op, x: Tensor, axis: int, at: Any) -> Tensor:
+def select_(op: Op, x: Tensor, axis: int, at: Size) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     extent = x.shape[axis]
     at = wrapped_index(op.extent(at), extent)
@@ -98,35 +136,61 @@ def select_(op: Op, x: Tensor, axis: int, at: Any) -> Tensor:
 
 
 @aten("split_with_sizes", "split.sizes")
-def split_with_sizes(op: Op, x: Tensor, sizes: list[Any], axis: int) -> list[Tensor]:
+def split_with_sizes(op: Op, x: Tensor, sizes: list[Size], axis: int) -> list[Tensor]:
     return ops.split(x, normalize_axis(axis, x.rank), list(map(op.extent, sizes)))
+
+
+def _fixed_extent(x: Tensor, axis: int) -> int:
+    extent = x.shape[normalize_axis(axis, x.rank)]
+    if not isinstance(extent, int):
+        fail("the number of parts depends on a dynamic extent; fix that with --shape")
+    return extent
+
+
+def _parts(count: int) -> range:
+    if count > MOST_RESULTS:
+        fail(f"it has more than {MOST_RESULTS:,} parts")
+    return range(count)
 
 
 @aten("split.Tensor")
 def split(op: Op, x: Tensor, size: int, axis: int) -> list[Tensor]:
-    extent = x.shape[axis]
-    if not isinstance(extent, int):
-        fail("the number of parts depends on a dynamic extent; fix that with --shape")
-    return split_with_sizes(op, x, [min(size, extent - at) for at in range(0, extent, size)], axis)
+    extent = _fixed_extent(x, axis)
+    if size < min(extent, 1):
+        fail("the size of a part must be positive")
+    count = -(-extent // size) if extent else 1
+    return split_with_sizes(op, x, [min(size, extent - n * size) for n in _parts(count)], axis)
 
 
-aten("chunk")(lambda op, x, count, axis: split(op, x, -(-x.shape[axis] // count), axis))
-aten("unbind.int")(lambda op, x, axis: [select_(op, x, axis, at) for at in range(x.shape[axis])])
+@aten("chunk")
+def chunk(op: Op, x: Tensor, count: int, axis: int) -> list[Tensor]:
+    if count < 1:
+        fail("the number of parts must be positive")
+    extent = _fixed_extent(x, axis)
+    return split(op, x, -(-extent // count), axis) if extent else [x for _ in _parts(count)]
+
+
+@aten("unbind.int")
+def unbind(op: Op, x: Tensor, axis: int) -> list[Tensor]:
+    return [select_(op, x, axis, at) for at in _parts(_fixed_extent(x, axis))]
 
 
 @aten("cat")
 def cat(op: Op, parts: list[Tensor], axis: int) -> Tensor:
-    dtype = result_type(op, promoted(*parts))
-    parts = [part for part in parts if part.shape != (0,)] or parts  # PyTorch skips these
-    return ops.concatenate([convert(part, dtype) for part in parts], axis)
+    dtype = result_type(op, promoted(*parts or fail("it has nothing to join")))
+    filled = [part for part in parts if part.shape != (0,)]  # PyTorch skips the others
+    return ops.concatenate([convert(part, dtype) for part in filled or parts], axis * bool(filled))
 
 
-aten("stack")(lambda op, parts, axis: cat(op, [ops.unsqueeze(x, [axis]) for x in parts], axis))
+@aten("stack")
+def stack(op: Op, parts: list[Tensor], axis: int) -> Tensor:
+    return cat(op, [ops.unsqueeze(x, [axis]) for x in parts], axis)
 
 
 @aten("flip")
+@on_rank_zero_too
 def flip(op: Op, x: Tensor, axes: list[int]) -> Tensor:
-    for axis in (normalize_axis(axis, x.rank) for axis in axes):
+    for axis in normalize_axes(axes, x.rank):
         x = ops.flip(x, axis)
     return x
 
@@ -149,6 +213,8 @@ def diagonal(op: Op, x: Tensor, shift: int, first: int, second: int) -> Tensor:
 def unfold(op: Op, x: Tensor, axis: int, size: int, step: int) -> Tensor:
     if step < 1:
         fail("the step must be positive")
+    if x.rank == 0:
+        return ops.reshape(unfold(op, ops.reshape(x, [1]), axis, size, 2), [size])
     axis, window = normalize_axis(axis, x.rank), Window(size, step)
 
     def element(*at: Index) -> Scalar:
@@ -158,9 +224,12 @@ def unfold(op: Op, x: Tensor, axis: int, size: int, step: int) -> Tensor:
 
 
 @aten("roll")
-def roll(op: Op, x: Tensor, shifts: list[Any], axes: list[int]) -> Tensor:
+def roll(op: Op, x: Tensor, shifts: list[Size], axes: list[int]) -> Tensor:
     if not axes:
         return ops.reshape(roll(op, ops.reshape(x, [x.size]), shifts, [0]), x.shape)
+    if len(shifts) != len(axes):
+        fail("it needs one shift for each axis")
+    axes = [normalize_axis(axis, x.rank) for axis in axes]
 
     def element(*at: Index) -> Scalar:
         source = list(at)
@@ -171,16 +240,42 @@ def roll(op: Op, x: Tensor, shifts: list[Any], axes: list[int]) -> Tensor:
     return compute(x.shape, element, x.dtype)
 
 
+_PADDINGS = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+
+
 @aten("pad")
-def pad(op: Op, x: Tensor, amounts: list[Any], mode: str, value: Any = None) -> Tensor:
+def pad(op: Op, x: Tensor, amounts: list[Size], mode: str, value: Number | None = None) -> Tensor:
+    if mode not in _PADDINGS:
+        fail(f"the padding mode {quote(mode)} is not supported")
+    if len(amounts) % 2 or len(amounts) > 2 * x.rank:
+        fail(f"{len(amounts)} amounts of padding do not suit {x}")
+    if mode != "constant" and value not in (None, 0):
+        fail(f"the padding mode {quote(mode)} takes no value")
     sides = [op.extent(amount) for amount in amounts] + [0] * (2 * x.rank - len(amounts))
-    ours = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
     before, after = sides[-2::-2], sides[::-2]  # PyTorch lists pairs, from the last axis back
-    return ops.pad(x, before, after, ours, number(0 if value is None else value, x.dtype))
+    fill = number(0 if value is None else value, x.dtype)
+    if mode in ("reflect", "replicate") and not ix.at_most(0, ix.minimum(0, *sides)):
+        # These two pad before they crop, so one side may show what the other cuts off.
+        grown = ([ix.maximum(n, 0) for n in side] for side in (before, after))
+        x, mode = ops.pad(x, next(grown), next(grown), _PADDINGS[mode], fill), "constant"
+        before, after = ([ix.minimum(n, 0) for n in side] for side in (before, after))
+    return ops.pad(x, before, after, _PADDINGS[mode], fill)
 
 
-aten("constant_pad_nd")(lambda op, x, amounts, value: pad(op, x, amounts, "constant", value))
-aten(*(f"reflection_pad{n}d" for n in (1, 2, 3)))(lambda op, x, n: pad(op, x, n, "reflect"))
-aten(*(f"replication_pad{n}d" for n in (1, 2, 3)))(lambda op, x, n: pad(op, x, n, "replicate"))
-aten("triu")(lambda op, x, shift: ops.triangle(x, number(shift, I64), upper=True))
-aten("tril")(lambda op, x, shift: ops.triangle(x, number(shift, I64), upper=False))
+@aten("constant_pad_nd")
+def constant_pad(op: Op, x: Tensor, amounts: list[Size], value: Number) -> Tensor:
+    return pad(op, x, amounts, "constant", value)
+
+
+def _pad_by(mode: str, op: Op, x: Tensor, amounts: list[Size]) -> Tensor:
+    return pad(op, x, amounts, mode)
+
+
+def _triangle(upper: bool, op: Op, x: Tensor, shift: Size) -> Tensor:
+    return ops.triangle(x, number(shift, I64), upper=upper)
+
+
+aten(*(f"reflection_pad{n}d" for n in (1, 2, 3)))(partial(_pad_by, "reflect"))
+aten(*(f"replication_pad{n}d" for n in (1, 2, 3)))(partial(_pad_by, "replicate"))
+aten("triu")(partial(_triangle, True))
+aten("tril")(partial(_triangle, False))

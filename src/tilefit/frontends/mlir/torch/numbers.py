@@ -7,34 +7,43 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tilefit.frontends.mlir.dialects.arith import with_arity
 from tilefit.frontends.mlir.table import Op
 from tilefit.frontends.mlir.torch.aten import (
-    aten,
     number,
     promoted,
 )
+from tilefit.frontends.mlir.torch.schema import Number, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import F64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, apply, cast
-from tilefit.ops.builder import require_equal
+from tilefit.ops.builder import compute, require, require_equal
+
+
+def _divide(x: Index, y: Index) -> tuple[Index, Index]:
+    """As `divmod`. An index can be divided only by a positive one."""
+    require(ix.COMPARISONS["eq"](y, 0), "it divides by zero")
+    sign = 1 if ix.at_most(0, y) else 1 - 2 * ix.COMPARISONS["lt"](y, 0)
+    return ix.floordiv(x * sign, y * sign), ix.mod(x * sign, y * sign) * sign
+
 
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add.int": operator.add,
     "sub.int": operator.sub,
     "mul.int": operator.mul,
     "neg.int": operator.neg,
-    "floordiv.int": lambda x, y: ix.floordiv(x, y) if ix.at_most(0, y) else x // y,
-    "remainder.int": lambda x, y: ix.mod(x, y) if ix.at_most(0, y) else x % y,
+    "floordiv.int": lambda x, y: _divide(x, y)[0],
+    "remainder.int": lambda x, y: _divide(x, y)[1],
     **{f"{name}.int": test for name, test in ix.COMPARISONS.items()},
-    "__and__.bool": ix.minimum,
-    "__or__.bool": ix.maximum,
+    "__and__.bool": lambda x, y: ix.minimum(x, y),
+    "__or__.bool": lambda x, y: ix.maximum(x, y),
     "__not__": lambda x: 1 - x,
     "Bool.int": lambda x: ix.COMPARISONS["ne"](x, 0),
     "Int.bool": lambda x: x + 0,
-    "torch.prim.min.int": ix.minimum,
-    "torch.prim.max.int": ix.maximum,
+    "torch.prim.min.int": lambda x, y: ix.minimum(x, y),
+    "torch.prim.max.int": lambda x, y: ix.maximum(x, y),
 }
 _ON_FLOATS: dict[str, Callable[..., Scalar]] = {
     **{
@@ -43,7 +52,7 @@ _ON_FLOATS: dict[str, Callable[..., Scalar]] = {
         for operands in ("float", "float_int", "int_float")
     },
     **dict.fromkeys(["div", "div.int", "div.float"], operator.truediv),
-    **dict.fromkeys(["Float.Scalar", "Int.float", "Int.Scalar"], lambda x: x),
+    **dict.fromkeys(["Float.Scalar", "Int.float"], lambda x: x),
     "eq.float": lambda x, y: apply("eq", x, y),
     "neg.float": operator.neg,
     "sqrt.int": lambda x: apply("sqrt", x),
@@ -51,27 +60,30 @@ _ON_FLOATS: dict[str, Callable[..., Scalar]] = {
 }
 
 
-def _on_sizes(function: Callable[..., Any], op: Op, *values: Any) -> Any:
-    return function(*map(op.extent, values))
+def _on_sizes(function: Callable[..., Any], op: Op, *values: Size) -> Any:
+    return with_arity(function)(*map(op.extent, values))
 
 
-def _on_floats(formula: Callable[..., Scalar], op: Op, *values: Any) -> Any:
-    return _as_declared(op, formula(*(number(value, F64) for value in values)))
+def _on_floats(formula: Callable[..., Scalar], op: Op, *values: Number) -> Any:
+    return _as_declared(op, with_arity(formula)(*(number(value, F64) for value in values)))
 
 
-def _on_either(name: str, op: Op, *values: Any) -> Any:
-    if promoted(*values).is_float:
-        return _on_floats(getattr(operator, name), op, *values)
-    return _on_sizes(getattr(operator, name), op, *values)
+def _on_either(function: Callable[..., Any], op: Op, *values: Number) -> Any:
+    lowering: Any = _on_floats if promoted(op[0], *values).is_float else _on_sizes
+    return lowering(function, op, *values)
 
 
-def _as_declared(op: Op, value: Scalar) -> Scalar | Index:
-    """The value in the op's result type, and an integer as an index if it is known."""
+def _as_declared(op: Op, value: Scalar) -> Number:
+    """The value in the op's result type. One that is known is an index or a Python float."""
     if op.type.element in ("i1", "i64"):
         value = cast(value, op.type.dtype)
         known = op.known_index(value)
         return value if known is None else known
-    return cast(value, F64) if op.type.element == "f64" else value
+    if op.type.element != "f64":
+        return value
+    value = cast(value, F64)
+    array = op.scope.module.known.array(compute((), lambda: value))
+    return value if array is None else float(array)
 
 
 for _name, _function in _ON_SIZES.items():
@@ -79,7 +91,8 @@ for _name, _function in _ON_SIZES.items():
 for _name, _function in _ON_FLOATS.items():
     aten(_name)(partial(_on_floats, _function))
 for _name in ("add", "sub", "mul"):
-    aten(_name)(partial(_on_either, _name))
+    aten(_name)(partial(_on_either, getattr(operator, _name)))
+aten("Int.Scalar")(partial(_on_either, lambda x: x))
 
 
 @aten(
@@ -91,10 +104,16 @@ for _name in ("add", "sub", "mul"):
     "ScalarImplicit",
     "_local_scalar_dense",
 )
-def item(op: Op, x: Tensor) -> Scalar | Index:
+def item(op: Op, x: Tensor) -> Number:
     require_equal(x.size, 1, "the tensor must have one element")
     return _as_declared(op, x[(0,) * x.rank])
 
 
-aten("all.bool")(lambda op, tests: ix.minimum(1, *tests))
-aten("any.bool")(lambda op, tests: ix.maximum(0, *tests))
+@aten("all.bool")
+def all_hold(op: Op, tests: list[Size]) -> Index:
+    return ix.minimum(1, *map(op.extent, tests))
+
+
+@aten("any.bool")
+def any_holds(op: Op, tests: list[Size]) -> Index:
+    return ix.maximum(0, *map(op.extent, tests))

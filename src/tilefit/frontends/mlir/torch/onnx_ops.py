@@ -111,7 +111,7 @@ def _checked(op: Op, names: list[str], node: Node) -> tuple[str, Node, onnx.Node
     raise errors[0]
 
 
-@lowers(*(f"onnx.{name.rpartition('.')[2]}" for name in _NAMES))
+@lowers(*(f"onnx.{name.rpartition('.')[2]}" for name in _NAMES), takes="any*")
 def operator(op: Op) -> tuple[Value, ...]:
     op_type = op.attribute("name").removeprefix("onnx.")
     given = {}

@@ -1,34 +1,43 @@
-"""aten's reductions, scans, sorts and normalisations."""
+"""aten's reductions, scans and sorts."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import aten, number, result_type, scalar_type
+from tilefit.frontends.mlir.torch.aten import (
+    as_type,
+    floating,
+    number,
+    on_rank_zero_too,
+    require_floats,
+    result_type,
+    scalar_type,
+)
+from tilefit.frontends.mlir.torch.schema import Hint, Number, Size, aten
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.dtypes import BOOL, F32, I64, U8
 from tilefit.ir.graph import Tensor
 from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
 from tilefit.ir.scalar import Scalar, apply, const
 from tilefit.ops import reductions as ops
 from tilefit.ops import serial
 from tilefit.ops.attention import masked_softmax
-from tilefit.ops.builder import fail
-from tilefit.ops.elementwise import convert, elementwise, full
+from tilefit.ops.builder import normalize_axes, normalize_axis, require
+from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.formulas import power
 from tilefit.ops.movement import reshape, squeeze, take_along_axis
 
+Axes = list[int] | int | None
 
-def _axes(x: Tensor, axes: Any) -> Sequence[int]:
-    if axes is None or axes == [] or x.rank == 0:
+
+def _axes(x: Tensor, axes: Axes) -> Sequence[int]:
+    """None of them means all. A tensor of rank 0 takes the axis 0 or -1."""
+    if axes is None or axes == []:
         return range(x.rank)
-    return axes if isinstance(axes, list) else [axes]
+    return normalize_axes(axes if isinstance(axes, list) else [axes], max(x.rank, 1))[: x.rank]
 
 
 def _finish(result: Tensor, x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
@@ -37,74 +46,133 @@ def _finish(result: Tensor, x: Tensor, axes: Sequence[int], keep: bool) -> Tenso
 
 
 def _accumulator(op: Op, x: Tensor, code: int | None) -> Tensor:
-    return convert(x, result_type(op, scalar_type(code, x.dtype if x.dtype.is_float else I64)))
+    return as_type(x, result_type(op, scalar_type(code, x.dtype if x.dtype.is_float else I64)))
 
 
-def _reduce(reducer: Reducer, op: Op, x: Tensor, axes: Any = None, keep: bool = False) -> Tensor:
+def _real(op: Op, x: Tensor, code: int | None) -> Tensor:
+    x = _accumulator(op, x, code)
+    require_floats(x)
+    return x
+
+
+def _reduce(reducer: Reducer, x: Tensor, axes: Axes, keep: bool) -> Tensor:
     return _finish(ops.reduce(reducer, x, _axes(x, axes)), x, _axes(x, axes), keep)
 
 
 def _total(
-    reducer: Reducer, op: Op, x: Tensor, axes: Any, keep: bool, code: int | None = None
+    reducer: Reducer, op: Op, x: Tensor, axes: Axes, keep: bool, code: int | None = None
 ) -> Tensor:
-    return _reduce(reducer, op, _accumulator(op, x, code), axes, keep)
+    return _reduce(reducer, _accumulator(op, x, code), axes, keep)
+
+
+def _total_of_all(reducer: Reducer, op: Op, x: Tensor, code: int | None) -> Tensor:
+    return _total(reducer, op, x, None, False, code)
+
+
+@aten("torch.prims.sum")
+def primitive_sum(op: Op, x: Tensor, axes: Axes, code: int | None) -> Tensor:
+    return _total(SUM, op, x, axes, False, code)
 
 
 @aten("mean.dim")
-def mean(op: Op, x: Tensor, axes: Any, keep: bool, code: int | None) -> Tensor:
-    x = _accumulator(op, x, code)
+def mean(op: Op, x: Tensor, axes: Axes, keep: bool, code: int | None) -> Tensor:
+    x = _real(op, x, code)
     return _finish(ops.mean(x, _axes(x, axes)), x, _axes(x, axes), keep)
 
 
+@aten("mean")
+def mean_of_all(op: Op, x: Tensor, code: int | None) -> Tensor:
+    return mean(op, x, None, False, code)
+
+
+def _require_candidates(x: Tensor, axes: Axes) -> None:
+    for axis in _axes(x, axes):
+        require(ix.is_empty(x.shape[axis]), "an empty axis has no greatest or least element")
+
+
+def _extreme(reducer: Reducer, op: Op, x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
+    _require_candidates(x, axes)
+    return _reduce(reducer, x, axes, keep)
+
+
+def _truth(reducer: Reducer, op: Op, x: Tensor, axes: Axes = None, keep: bool = False) -> Tensor:
+    """Only here does an empty list mean no axes. Bytes stay bytes."""
+    truths = convert(x, BOOL)
+    result = truths if axes == [] else _reduce(reducer, truths, axes, keep)
+    return convert(result, U8) if x.dtype is U8 else result
+
+
 def _position(reducer: Reducer, op: Op, x: Tensor, axis: int | None, keep: bool) -> Tensor:
-    if axis is None:
+    _require_candidates(x, axis)
+    if axis is None or x.rank == 0:
         return reshape(ops.position_of(reducer, reshape(x, [x.size]), 0), (1,) * x.rank * keep)
     position = ops.position_of(reducer, x, axis)
     return position if keep else squeeze(position, [axis])
 
 
-def _extreme(
+def _extreme_and_position(
     value: Reducer, position: Reducer, op: Op, x: Tensor, axis: int, keep: bool
 ) -> tuple[Tensor, Tensor]:
-    return _reduce(value, op, x, axis, keep), _position(position, op, x, axis, keep)
+    return _extreme(value, op, x, axis, keep), _position(position, op, x, axis, keep)
 
 
 aten("sum.dim_IntList")(partial(_total, SUM))
 aten("prod.dim_int")(partial(_total, PRODUCT))
-aten("sum")(lambda op, x, code: _total(SUM, op, x, None, False, code))
-aten("torch.prims.sum")(lambda op, x, axes, code: _total(SUM, op, x, axes, False, code))
-aten("mean")(lambda op, x, code: mean(op, x, None, False, code))
-aten("amax", "max")(partial(_reduce, MAX))
-aten("amin", "min")(partial(_reduce, MIN))
-aten("any", "any.dim", "any.dims")(lambda op, x, *rest: _reduce(MAX, op, convert(x, BOOL), *rest))
-aten("all", "all.dim", "all.dims")(lambda op, x, *rest: _reduce(MIN, op, convert(x, BOOL), *rest))
+aten("sum")(partial(_total_of_all, SUM))
+aten("prod")(partial(_total_of_all, PRODUCT))
+aten("amax", "max")(partial(_extreme, MAX))
+aten("amin", "min")(partial(_extreme, MIN))
+aten("any", "any.dim", "any.dims")(partial(_truth, MAX))
+aten("all", "all.dim", "all.dims")(partial(_truth, MIN))
 aten("argmax")(partial(_position, ARGMAX))
 aten("argmin")(partial(_position, ARGMIN))
-aten("max.dim")(partial(_extreme, MAX, ARGMAX))
-aten("min.dim")(partial(_extreme, MIN, ARGMIN))
-aten("softmax.int", "_softmax")(
-    lambda op, x, axis, _: ops.softmax(_accumulator(op, x, None), [axis])
-)
-aten("log_softmax.int", "_log_softmax")(
-    lambda op, x, axis, _: ops.log_softmax(_accumulator(op, x, None), [axis])
-)
-aten("_safe_softmax")(lambda op, x, axis, code: masked_softmax(_accumulator(op, x, code), axis))
-aten("cumsum")(
-    lambda op, x, axis, code: serial.scan(_accumulator(op, x, code), axis, Scalar.__add__)
-)
-aten("cumprod")(
-    lambda op, x, axis, code: serial.scan(_accumulator(op, x, code), axis, Scalar.__mul__)
-)
+aten("max.dim")(partial(_extreme_and_position, MAX, ARGMAX))
+aten("min.dim")(partial(_extreme_and_position, MIN, ARGMIN))
+
+Softmax = Callable[[Tensor, Sequence[int]], Tensor]
+
+
+def _softmax(form: Softmax, op: Op, x: Tensor, axis: int, code: int | None) -> Tensor:
+    return form(_real(op, x, code), _axes(x, axis))
+
+
+def _widening_softmax(form: Softmax, op: Op, x: Tensor, axis: int, to_float: bool) -> Tensor:
+    return _softmax(form, op, convert(x, F32) if to_float else x, axis, None)
+
+
+for _name, _form in (("softmax", ops.softmax), ("log_softmax", ops.log_softmax)):
+    aten(f"{_name}.int")(partial(_softmax, _form))
+    aten(f"_{_name}")(partial(_widening_softmax, _form))
+
+
+@aten("_safe_softmax")
+@on_rank_zero_too
+def safe_softmax(op: Op, x: Tensor, axis: int, code: int | None) -> Tensor:
+    return masked_softmax(_real(op, x, code), axis)
+
+
+def _scan(reducer: Reducer, op: Op, x: Tensor, axis: int, code: int | None) -> Tensor:
+    x = _accumulator(op, x, code)
+    if not _axes(x, axis):
+        return x
+    return serial.scan(x, axis, lambda old, new: reducer.combine((old,), (new,))[0])
+
+
+aten("cumsum")(partial(_scan, SUM))
+aten("cumprod")(partial(_scan, PRODUCT))
 
 
 @aten("logsumexp")
-def log_sum_exp(op: Op, x: Tensor, given: Any, keep: bool) -> Tensor:
-    axes = _axes(x, given)
+def log_sum_exp(op: Op, x: Tensor, given: Axes, keep: bool) -> Tensor:
+    x, axes = convert(x, floating(x.dtype)), _axes(x, given)
     return _finish(ops.log_sum_exp(x, axes), x, axes, keep)
 
 
 @aten("var_mean.correction", "var_mean.dim")
-def var_mean(op: Op, x: Tensor, given: Any, correction: Any, keep: bool) -> tuple[Tensor, Tensor]:
+def var_mean(
+    op: Op, x: Tensor, given: Axes, correction: Number | None, keep: bool
+) -> tuple[Tensor, Tensor]:
+    require_floats(x)
     axes, dtype = _axes(x, given), x.dtype.compute
     centre, count = ops.mean(x, axes), number(ix.product(x.shape[axis] for axis in axes), dtype)
     squares = elementwise(lambda value: value * value, elementwise(Scalar.__sub__, x, centre))
@@ -113,20 +181,22 @@ def var_mean(op: Op, x: Tensor, given: Any, correction: Any, keep: bool) -> tupl
     return _finish(variance, x, axes, keep), _finish(centre, x, axes, keep)
 
 
-aten("var.correction", "var.dim")(lambda *operands: var_mean(*operands)[0])
+@aten("var.correction", "var.dim")
+def var(op: Op, x: Tensor, axes: Axes, correction: Number | None, keep: bool) -> Tensor:
+    return var_mean(op, x, axes, correction, keep)[0]
 
 
 @aten("std.correction", "std.dim")
-def std(op: Op, x: Tensor, *options: Any) -> Tensor:
-    variance, _ = var_mean(op, convert(x, x.dtype.compute), *options)
+def std(op: Op, x: Tensor, axes: Axes, correction: Number | None, keep: bool) -> Tensor:
+    variance = var(op, convert(x, x.dtype.compute), axes, correction, keep)
     return elementwise(partial(apply, "sqrt"), variance, dtype=x.dtype)
 
 
 @aten("linalg_vector_norm", "norm.ScalarOpt_dim")
 def vector_norm(
-    op: Op, x: Tensor, order: float | None, given: Any, keep: bool, code: int | None = None
+    op: Op, x: Tensor, order: float | None, given: Axes, keep: bool, code: int | None = None
 ) -> Tensor:
-    x, axes = _accumulator(op, x, code), _axes(x, given)
+    x, axes = _real(op, x, code), _axes(x, given)
     degree, sizes = 2 if order is None else order, elementwise(abs, x)
     if math.isinf(degree):
         norm = ops.reduce(MAX if degree > 0 else MIN, sizes, axes)
@@ -141,82 +211,20 @@ def vector_norm(
 
 
 @aten("topk")
+@on_rank_zero_too
 def top_k(
-    op: Op, x: Tensor, count: Any, axis: int, largest: bool, *_: Any
+    op: Op, x: Tensor, count: Size, axis: int, largest: bool, _must_sort: Hint = None
 ) -> tuple[Tensor, Tensor]:
     order = serial.sorted_positions(x, axis, op.extent(count), descending=largest)
     return take_along_axis(x, order, axis), order
 
 
-aten("sort")(lambda op, x, axis, descending: top_k(op, x, x.shape[axis], axis, descending))
-aten("argsort")(lambda op, x, axis, down: top_k(op, x, x.shape[axis], axis, down)[1])
+@aten("sort")
+@on_rank_zero_too
+def sort(op: Op, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+    return top_k(op, x, x.shape[normalize_axis(axis, x.rank)], axis, descending)
 
 
-@aten("native_layer_norm", "layer_norm")
-def layer_norm(
-    op: Op,
-    x: Tensor,
-    shape: list[Any],
-    scale: Tensor | None,
-    shift: Tensor | None,
-    epsilon: float,
-    *_: Any,
-) -> tuple[Tensor, ...]:
-    normal, *statistics = ops.standardize(x, range(x.rank - len(shape), x.rank), epsilon)
-    return ops.scale_and_shift(normal, scale, shift, x.dtype), *statistics
-
-
-@aten("rms_norm")
-def rms_norm(
-    op: Op, x: Tensor, shape: list[Any], scale: Tensor | None, epsilon: float | None
-) -> Tensor:
-    epsilon = float(np.finfo(x.dtype.compute.numpy).eps) if epsilon is None else epsilon
-    normal, _ = ops.rms_normalize(x, range(x.rank - len(shape), x.rank), epsilon)
-    return ops.scale_and_shift(normal, scale, None, x.dtype)
-
-
-@aten("group_norm")
-def group_norm(
-    op: Op,
-    x: Tensor,
-    groups: int,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    epsilon: float,
-    *_: Any,
-) -> tuple[Tensor, ...]:
-    normal, *statistics = ops.standardize_groups(x, groups, epsilon)
-    terms = (term and ops.per_channel(term, x) for term in (scale, shift))
-    result = ops.scale_and_shift(reshape(normal, x.shape), next(terms), next(terms), x.dtype)
-    return result, *(reshape(statistic, statistic.shape[:2]) for statistic in statistics)
-
-
-aten("native_group_norm")(
-    lambda op, x, scale, shift, n, c, size, groups, epsilon: group_norm(
-        op, x, groups, scale, shift, epsilon
-    )
-)
-
-
-@aten("batch_norm", "native_batch_norm")
-def batch_norm(
-    op: Op,
-    x: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    is_training: bool,
-    momentum: float,
-    epsilon: float,
-    *_: Any,
-) -> tuple[Tensor, ...]:
-    if is_training:
-        fail("training mode is not supported")
-    nothing = full((0,), 0, x.dtype.compute)
-    return ops.batch_normalize(x, scale, shift, mean, variance, epsilon), nothing, nothing
-
-
-aten("_native_batch_norm_legit_no_training")(
-    lambda op, *rest: batch_norm(op, *rest[:5], False, *rest[5:])
-)
+@aten("argsort")
+def argsort(op: Op, x: Tensor, axis: int, descending: bool) -> Tensor:
+    return sort(op, x, axis, descending)[1]

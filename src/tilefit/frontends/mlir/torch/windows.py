@@ -5,35 +5,63 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import aten, mapped, number, require_same_type
+from tilefit.frontends.mlir.torch.aten import (
+    mapped,
+    number,
+    require_floats,
+    require_same_type,
+)
+from tilefit.frontends.mlir.torch.schema import Hint, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.address import linearize
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
+from tilefit.ir.limits import MOST_STEP
 from tilefit.ir.reduction import ARGMAX, MAX, SUM
 from tilefit.ir.scalar import Scalar, index_value, within
 from tilefit.ops import windows as ops
-from tilefit.ops.builder import compute, fail, over
-from tilefit.ops.elementwise import convert
+from tilefit.ops.builder import compute, fail, over, require_at_most
+from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.movement import reshape, squeeze, unsqueeze
 from tilefit.ops.reductions import mean, per_channel
 from tilefit.ops.windows import Window
+from tilefit.wording import quote
+
+Steps = list[int] | int  # one for each axis, or one for all
 
 
-def _each(values: Any, count: int) -> list[Any]:
+def _each(values: Steps, count: int, least: int = 1) -> list[int]:
     listed = values if isinstance(values, list) else [values]
+    if len(listed) not in (1, count):
+        fail(f"{len(listed)} numbers are given for a window of {count} axes")
+    if not all(least <= n <= MOST_STEP for n in listed):
+        fail("windows, strides and dilations must be positive, padding not negative, and all small")
     return listed * count if len(listed) == 1 else listed
 
 
-def _windows(sizes: Sequence[Index], strides: Any, pads: Any, dilations: Any) -> list[Window]:
-    strides, pads, dilations = (_each(values, len(sizes)) for values in (strides, pads, dilations))
-    if min(*strides, *dilations) < 1 or min(pads) < 0:
-        fail("strides and dilations must be positive, and padding not negative")
-    return [Window(*each) for each in zip(sizes, strides, dilations, pads, pads, strict=True)]
+def _windows(
+    sizes: Sequence[Index], strides: Steps, pads: Steps | str, dilations: Steps
+) -> list[Window]:
+    rank = len(sizes)
+    plain = list(map(Window, sizes, _each(strides, rank), _each(dilations, rank)))
+    if not isinstance(pads, str):
+        amounts = zip(plain, _each(pads, rank, least=0), strict=True)
+        return [replace(window, before=n, after=n) for window, n in amounts]
+    if pads == "valid":
+        return plain
+    if pads != "same" or any(window.stride != 1 for window in plain):
+        fail(f"the padding {quote(pads)} is not 'valid', or 'same' with a stride of 1")
+    return [replace(w, before=(w.span - 1) // 2, after=w.span // 2) for w in plain]
+
+
+def _batched(x: Tensor, rank: int, apply: Callable[[Tensor], Tensor]) -> Tensor:
+    """For an op on images of `rank` axes, whose batch axis is optional."""
+    if rank < 1 or x.rank not in (rank + 1, rank + 2):
+        fail(f"a window of {max(rank, 0)} axes does not suit {x}")
+    return apply(x) if x.rank == rank + 2 else squeeze(apply(unsqueeze(x, [0])), [0])
 
 
 @aten("convolution", "_convolution")
@@ -42,60 +70,117 @@ def convolution(
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None,
-    strides: Any,
-    pads: Any,
-    dilations: Any,
+    strides: Steps,
+    pads: Steps | str,
+    dilations: Steps,
     is_transposed: bool,
-    extras: Any,
+    extras: Steps,
     groups: int,
-    *_: Any,
+    *_for_cudnn: Hint,
 ) -> Tensor:
     require_same_type(x, weights)
-    windows = _windows(weights.shape[2:], strides, pads, dilations)
-    if is_transposed:
-        grown = zip(windows, _each(extras, len(windows)), strict=True)
-        result = ops.convolve_transposed(
-            x, weights, [replace(w, after=w.after - n) for w, n in grown], groups
+    if groups < 1:
+        fail("the number of groups must be positive")
+
+    def convolve(x: Tensor) -> Tensor:
+        windows = _windows(weights.shape[2:], strides, pads, dilations)
+        if is_transposed:
+            grown = zip(windows, _each(extras, len(windows), least=0), strict=True)
+            windows = [replace(window, after=window.after - n) for window, n in grown]
+        result = (ops.convolve_transposed if is_transposed else ops.convolve)(
+            x, weights, windows, groups
         )
-    else:
-        result = ops.convolve(x, weights, windows, groups)
-    return mapped(Scalar.__add__, x.dtype, result, per_channel(bias, result)) if bias else result
+        return (
+            mapped(Scalar.__add__, x.dtype, result, per_channel(bias, result)) if bias else result
+        )
+
+    return _batched(x, weights.rank - 2, convolve)
 
 
-aten("conv1d", "conv2d", "conv3d")(
-    lambda op, *rest: convolution(op, *rest[:6], False, [0], rest[6])
-)
-
-
-def _pooled(
-    pool: Callable[[Tensor, list[Window]], Tensor], rank: int, x: Tensor, *window: Any
+@aten(*(f"conv{n}d{form}" for n in (1, 2, 3) for form in ("", ".padding")), "_convolution_mode")
+def direct_convolution(
+    op: Op,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    strides: Steps,
+    pads: Steps | str,
+    dilations: Steps,
+    groups: int,
 ) -> Tensor:
-    sizes, strides, pads, dilations, round_up = window
-    windows = _windows(_each(sizes, rank), strides or sizes, pads, dilations)
-    windows = [replace(each, round_up=bool(round_up)) for each in windows]
-    missing = range(rank + 2 - x.rank)  # the batch axis is optional
-    return squeeze(pool(unsqueeze(x, missing), windows), missing)
+    return convolution(op, x, weights, bias, strides, pads, dilations, False, 0, groups)
 
 
-def _max_pool(rank: int, op: Op, x: Tensor, *window: Any) -> tuple[Tensor, Tensor]:
-    values = _pooled(partial(ops.pool, MAX, dtype=x.dtype), rank, x, *window)
-    return values, _pooled(ops.max_pool_positions, rank, x, *window)
+@aten("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input")
+def transposed_convolution(
+    op: Op,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    strides: Steps,
+    pads: Steps,
+    extras: Steps,
+    groups: int,
+    dilations: Steps,
+) -> Tensor:
+    return convolution(op, x, weights, bias, strides, pads, dilations, True, extras, groups)
 
 
-def _average_pool(rank: int, op: Op, x: Tensor, *options: Any) -> Tensor:
-    sizes, strides, pads, round_up, count_padding, *divisor = options
-    if any(divisor):
-        fail("`divisor_override` is not supported")
-    pool = partial(ops.average_pool, count_padding=count_padding)
-    return _pooled(pool, rank, x, sizes, strides, pads, 1, round_up)
+def _pool_windows(
+    rank: int, sizes: Steps, strides: Steps, pads: Steps, dilations: Steps, round_up: bool
+) -> list[Window]:
+    windows = _windows(_each(sizes, rank), sizes if strides == [] else strides, pads, dilations)
+    return [replace(each, round_up=bool(round_up)) for each in windows]
+
+
+def _max_pool(
+    rank: int,
+    op: Op,
+    x: Tensor,
+    sizes: Steps,
+    strides: Steps,
+    pads: Steps,
+    dilations: Steps,
+    round_up: bool,
+) -> tuple[Tensor, Tensor]:
+    windows = _pool_windows(rank, sizes, strides, pads, dilations, round_up)
+    values = _batched(x, rank, lambda x: ops.pool(MAX, x, windows, x.dtype))
+    return values, _batched(x, rank, lambda x: ops.max_pool_positions(x, windows))
+
+
+def _average_pool(
+    rank: int,
+    op: Op,
+    x: Tensor,
+    sizes: Steps,
+    strides: Steps,
+    pads: Steps,
+    round_up: bool,
+    count_padding: bool,
+    divisor: int | None = None,
+) -> Tensor:
+    windows = _pool_windows(rank, sizes, strides, pads, 1, round_up)
+    if divisor is None:
+        return _batched(
+            x, rank, lambda x: ops.average_pool(x, windows, count_padding=count_padding)
+        )
+    if divisor == 0:
+        fail("the divisor is zero")
+    totals = _batched(x, rank, lambda x: ops.pool(SUM, x, windows))
+    return elementwise(lambda total: total / number(divisor, x.dtype), totals, dtype=x.dtype)
 
 
 class _AdaptiveWindows:
     """`counts` windows that cover the last axes of `x`. They may overlap and differ in length."""
 
     def __init__(self, x: Tensor, counts: Sequence[Index]) -> None:
+        if not 1 <= len(counts) < x.rank:
+            fail(f"{len(counts)} sizes do not suit {x}")
         self.x, self.leading = x, x.rank - len(counts)
         self.axes = list(zip(x.shape[self.leading :], counts, strict=True))
+        for extent, count in self.axes:
+            require_at_most(0, count, "a size is negative")
+            require_at_most(1, extent, "an empty axis cannot be pooled")
         self.shape = (*x.shape[: self.leading], *counts)
         self.longest = [ix.ceildiv(extent, count) + 1 for extent, count in self.axes]
 
@@ -118,9 +203,10 @@ class _AdaptiveWindows:
         return within(inside, value, fill), within(inside, position, I64.highest)
 
 
-def _adaptive_average_pool(op: Op, x: Tensor, counts: list[Any]) -> Tensor:
+def adaptive_average_pool(op: Op, x: Tensor, counts: list[Size]) -> Tensor:
+    require_floats(x)
     windows = _AdaptiveWindows(x, list(map(op.extent, counts)))
-    if all(ix.mod(extent, count) == 0 for extent, count in windows.axes):
+    if all(count != 0 and ix.mod(extent, count) == 0 for extent, count in windows.axes):
         parts = [n for extent, count in windows.axes for n in (count, ix.floordiv(extent, count))]
         split = reshape(x, (*x.shape[: windows.leading], *parts))
         axes = range(1 - len(parts), 0, 2)
@@ -133,7 +219,7 @@ def _adaptive_average_pool(op: Op, x: Tensor, counts: list[Any]) -> Tensor:
     return compute(windows.shape, element, x.dtype)
 
 
-def _adaptive_max_pool(op: Op, x: Tensor, counts: list[Any]) -> tuple[Tensor, Tensor]:
+def _adaptive_max_pool(op: Op, x: Tensor, counts: list[Size]) -> tuple[Tensor, Tensor]:
     windows = _AdaptiveWindows(x, list(map(op.extent, counts)))
 
     def best(pick: int, *at: Index) -> Scalar:
@@ -147,5 +233,5 @@ def _adaptive_max_pool(op: Op, x: Tensor, counts: list[Any]) -> tuple[Tensor, Te
 for _rank in (1, 2, 3):
     aten(f"max_pool{_rank}d", f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     aten(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
-    aten(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(_adaptive_average_pool)
+    aten(f"adaptive_avg_pool{_rank}d", f"_adaptive_avg_pool{_rank}d")(adaptive_average_pool)
     aten(f"adaptive_max_pool{_rank}d")(_adaptive_max_pool)
