@@ -17,7 +17,7 @@ from tilefit.ops.reductions import reduce
 from tilefit.ops.shapes import require_shape
 
 # A sum with this is rounded to a whole number, ties to even, which its low bits then hold.
-_MAGIC = 1.5 * 2.0**23
+MAGIC = 1.5 * 2.0**23
 
 
 def along(values: Tensor, x: Tensor, axis: int, block: int, name: str) -> Tensor:
@@ -52,7 +52,7 @@ def _to_level(steps: Scalar, zero: Scalar, dtype: DType, *, saturate: bool) -> S
         most = dtype.largest if saturate else dtype.highest
         return cast(clip(steps + offset, -most, most), dtype)
     inside = clip(steps, dtype.lowest - offset, dtype.highest - offset)
-    whole = bitcast(inside + _MAGIC, I32) - bitcast(const(_MAGIC, F32), I32)
+    whole = bitcast(inside + MAGIC, I32) - bitcast(const(MAGIC, F32), I32)
     return cast(whole + cast(zero, I32), dtype.compute)
 
 

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from tilefit.ir.address import linearize
 from tilefit.ir.dtypes import I64, DType
-from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, at_most, ceildiv, floordiv, maximum, minimum, mod
+from tilefit.ir.graph import Compute, Tensor
+from tilefit.ir.index import Index, Shape, at_most, ceildiv, floordiv, maximum, minimum, mod
 from tilefit.ir.reduction import ARGMAX, MAX, SUM, Reducer
-from tilefit.ir.scalar import Bound, Scalar, apply, const, index_value, within
-from tilefit.ops.builder import compute, fail, over, require, require_at_most, require_equal
+from tilefit.ir.scalar import Apply, Bound, Const, Scalar, apply, const, index_value, within
+from tilefit.ir.term import find
+from tilefit.ops.builder import (
+    builder,
+    compute,
+    fail,
+    over,
+    require,
+    require_at_most,
+    require_equal,
+)
 from tilefit.ops.elementwise import elementwise
 
 
@@ -102,6 +115,19 @@ def convolve_patches(patches: Tensor, weights: Tensor, groups: int) -> Tensor:
     return compute(shape, element, weights.dtype)
 
 
+def _is_surely_finite(x: Tensor) -> bool:
+    """Whether it is made of finite constants, by no more than moving, widening and scaling them."""
+    if x.data is not None:
+        return not x.dtype.is_float or bool(np.isfinite(x.data).all())
+    node = builder().producers.get(x)
+    return (
+        isinstance(node, Compute)
+        and all(term.op in ("cast", "sub", "mul") for term in find(Apply, node.body))
+        and all(math.isfinite(term.value) for term in find(Const, node.body))
+        and all(map(_is_surely_finite, node.operands))
+    )
+
+
 def convolve_transposed(
     x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
 ) -> Tensor:
@@ -111,28 +137,53 @@ def convolve_transposed(
     inputs, outputs = floordiv(x.shape[1], groups), weights.shape[1]
     rank, strides = len(windows), [window.stride for window in windows]
     extents = list(map(Window.covered, windows, x.shape[2:]))
+    rounds = [ceildiv(window.span, window.stride) for window in windows]
     for window in windows:
         require_at_most(0, window.before, "the padding is negative")
 
+    def factors(batch: Index, output: Index, channel: Index, *at: Index) -> tuple[Scalar, Scalar]:
+        """`at` is a pixel and a tap."""
+        channel += floordiv(output, outputs) * inputs
+        return x[batch, channel, *at[:rank]], weights[channel, mod(output, outputs), *at[rank:]]
+
     # A position is a step and a phase within the stride. Each phase has taps of its own, which
     # makes it an ordinary convolution, and no zeros between the inputs are ever multiplied.
-    def phased(batch: Index, output: Index, *at: Index) -> Scalar:
-        def term(channel: Index, *rounds: Index) -> Scalar:
-            channel += floordiv(output, outputs) * inputs
-            steps = [step - back for step, back in zip(at[:rank], rounds, strict=True)]
-            bounds: list[Bound] = []
-            for window, phase, back in zip(windows, at[rank:], rounds, strict=True):
-                offset = phase + back * window.stride
-                bounds += [(offset // window.dilation, window.size), (offset % window.dilation, 1)]
-            weight = weights[channel, mod(output, outputs), *(tap for tap, _ in bounds[::2])]
-            inside = [*zip(steps, x.shape[2:], strict=True), *bounds]
-            value = within(inside, x[batch, channel, *steps], 0)
-            return value * within(bounds, weight, 0)
+    def source(at: Sequence[Index], backs: Sequence[Index]) -> tuple[Shape, list[Bound]]:
+        """The pixel and the tap that a position takes in one round, and the bounds of both."""
+        steps = [step - back for step, back in zip(at[:rank], backs, strict=True)]
+        bounds: list[Bound] = []
+        for window, phase, back in zip(windows, at[rank:], backs, strict=True):
+            offset = phase + back * window.stride
+            bounds += [(offset // window.dilation, window.size), (offset % window.dilation, 1)]
+        taps = (tap for tap, _ in bounds[::2])
+        return (*steps, *taps), [*zip(steps, x.shape[2:], strict=True), *bounds]
 
-        return over(SUM, (inputs, *(ceildiv(w.span, w.stride) for w in windows)), term)
+    def convolved(batch: Index, output: Index, *at: Index) -> Scalar:
+        def term(channel: Index, *backs: Index) -> Scalar:
+            place, bounds = source(at, backs)
+            value, weight = factors(batch, output, channel, *place)
+            return within(bounds, value, 0) * within(bounds[rank:], weight, 0)
 
+        return over(SUM, (inputs, *rounds), term)
+
+    def product(batch: Index, output: Index, *at: Index) -> Scalar:
+        return over(SUM, (inputs,), lambda n: Scalar.__mul__(*factors(batch, output, n, *at)))
+
+    def overlapped(products: Tensor, batch: Index, output: Index, *at: Index) -> Scalar:
+        def term(*backs: Index) -> Scalar:
+            place, bounds = source(at, backs)
+            return within(bounds, products[batch, output, *place], 0)
+
+        return over(SUM, rounds, term)
+
+    # That convolution multiplies zeros beyond the border, which only finite weights leave zero.
+    # Others multiply just the pixels, and the products are added up afterwards.
+    leading = x.shape[0], outputs * groups
+    phased: Callable[..., Scalar] = convolved
+    if not _is_surely_finite(weights):
+        phased = partial(overlapped, compute((*leading, *x.shape[2:], *weights.shape[2:]), product))
     counts = [ceildiv(n + w.before, w.stride) for w, n in zip(windows, extents, strict=True)]
-    phases = compute((x.shape[0], outputs * groups, *counts, *strides), phased, x.dtype)
+    phases = compute((*leading, *counts, *strides), phased, x.dtype)
 
     def element(batch: Index, output: Index, *at: Index) -> Scalar:
         padded = [position + window.before for position, window in zip(at, windows, strict=True)]

@@ -34,11 +34,11 @@ def _shift(dtype: DType) -> int:
 
 @dataclass(frozen=True)
 class Levels:
-    """`(level - zero) * scale` inside the bounds. `zero` is an i32."""
+    """`level - zero`, scaled, inside the bounds. `zero` is an i32."""
 
     level: Scalar
     zero: Scalar = NO_ZERO
-    scale: Scalar | None = None
+    scales: tuple[tuple[str, Scalar], ...] = ()  # each a "mul" or a "div", in order
     bounds: tuple[Bound, ...] = ()
 
     @property
@@ -93,9 +93,9 @@ class LevelFinder:
                 return _less(self.find(x, steps - 1), offset, negate=op == "add")
             case Apply("mul", (x, y)) if value.dtype.is_float:
                 x, y = (y, x) if self._is_fixed(x) else (x, y)
-                return _times(self.find(x, steps - 1), y) if self._is_fixed(y) else None
+                return _scaled(self.find(x, steps - 1), "mul", y) if self._is_fixed(y) else None
             case Apply("div", (x, y)) if value.dtype.is_float and self._is_fixed(y):
-                return _times(self.find(x, steps - 1), 1 / y)
+                return _scaled(self.find(x, steps - 1), "div", y)
             case Within(bounds, inner, Const(self.fill)):
                 return _guarded(self.find(inner, steps - 1), bounds)
         return None
@@ -116,8 +116,8 @@ def _less(found: Levels | None, offset: Scalar, *, negate: bool) -> Levels | Non
     return replace(found, zero=zero) if zero.dtype is I32 else None
 
 
-def _times(found: Levels | None, factor: Scalar) -> Levels | None:
-    return found and replace(found, scale=factor if found.scale is None else found.scale * factor)
+def _scaled(found: Levels | None, op: str, scale: Scalar) -> Levels | None:
+    return found and replace(found, scales=(*found.scales, (op, scale)))
 
 
 def _guarded(found: Levels | None, bounds: tuple[Bound, ...]) -> Levels | None:
@@ -125,7 +125,7 @@ def _guarded(found: Levels | None, bounds: tuple[Bound, ...]) -> Levels | None:
         return None
     # The zero point and the scale leave the guard, so it must not be what keeps them in range.
     guarded = frozenset().union(*(free(index) for index, _ in bounds))
-    outside = [found.zero] if found.scale is None else [found.zero, found.scale]
+    outside = [found.zero, *(scale for _, scale in found.scales)]
     if not all(guarded.isdisjoint(x.free) for x in outside):
         return None
     return replace(found, bounds=(*bounds, *found.bounds))

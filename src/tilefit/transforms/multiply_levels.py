@@ -7,6 +7,7 @@ What is left is what dot and matrix instructions compute.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -18,7 +19,7 @@ from tilefit.ir.index import at_most
 from tilefit.ir.patterns.accesses import is_constant
 from tilefit.ir.patterns.contraction import contraction
 from tilefit.ir.reduction import MAX, SUM, Reduce, reduce
-from tilefit.ir.scalar import Apply, Const, Scalar, cast, within
+from tilefit.ir.scalar import Apply, Const, Scalar, apply, cast, within
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.transforms.levels import NO_ZERO, LevelFinder, Levels, flipped, other_byte
 from tilefit.transforms.outline import Outliner, rewrite_nodes
@@ -78,20 +79,25 @@ def _product(total: Reduce, lhs: Levels, rhs: Levels, node: Compute, outliner: O
     if lhs.zero is not NO_ZERO:
         value -= lhs.zero * summed(right - rhs.zero)
     value = cast(value, total.dtype)
-    scales = [x.scale for x in (lhs, rhs) if x.scale is not None]
-    return value * (scales[0] * scales[1] if scales[1:] else scales[0]) if scales else value
+    for op in ("mul", "div"):  # a reciprocal would make 41 / 41 less than 1
+        if scales := [scale for how, scale in (*lhs.scales, *rhs.scales) if how == op]:
+            value = apply(op, value, math.prod(scales[1:], start=scales[0]))
+    return value
 
 
 def _largest(total: Reduce, producers: Mapping[Tensor, Compute]) -> Scalar:
     """Dequantising keeps the order, so a pool can compare the bytes."""
     found = LevelFinder(producers, total.axes, total.dtype.lowest).find(total.values[0])
-    if found is None or found.scale is None or found.reach is None:
+    if found is None or not found.scales or found.reach is None:
         return total
-    scale = simplified(found.scale)
-    if not isinstance(scale, Const) or not scale.value > 0:
+    scales = [(op, simplified(scale)) for op, scale in found.scales]
+    if not all(isinstance(scale, Const) and 0 < scale.value < math.inf for _, scale in scales):
         return total
     level = within(found.bounds, found.level, found.level.dtype.lowest)
-    return cast(cast(reduce(MAX, total.axes, (level,)), I32) - found.zero, total.dtype) * scale
+    value = cast(cast(reduce(MAX, total.axes, (level,)), I32) - found.zero, total.dtype)
+    for op, scale in scales:
+        value = apply(op, value, scale)
+    return value
 
 
 def _with_flipped(graph: Graph, wanted: set[Tensor]) -> Graph:

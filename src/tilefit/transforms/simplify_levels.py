@@ -14,24 +14,27 @@ from tilefit.ir.patterns.accesses import is_constant
 from tilefit.ir.reduction import SUM, Reduce
 from tilefit.ir.scalar import Apply, Const, Scalar, apply, cast, const
 from tilefit.ir.term import Term, find, rewrite
+from tilefit.ops.formulas import clip
+from tilefit.ops.quantization import MAGIC
 from tilefit.reference import semantics
 
 BYTES = (I8, U8)
 # From 2**23 to 2**24, an f32 is a whole number, and its bits count along with it.
 _WHOLE, _WHOLE_BITS = 2**23, 0x4B000000
+_TIE_BITS = 12
 
 Range = tuple[float, float]
 
 
 def simplify_levels(graph: Graph, *, reorder: bool) -> Graph:
-    """With `reorder`, the scales after a sum of products merge, which may change their rounding."""
+    """With `reorder`, the scales between a sum of products and its quantisation merge."""
 
     def visit(node: Compute) -> Compute:
         if not any(term.op == "cast" and _meets_bytes(term) for term in find(Apply, node.body)):
             return node
         body = simplified(node.body)
         if reorder and any(map(_sums_products, find(Reduce, body))):
-            body = _with_multiply_adds(_with_merged_scales(body))
+            body = _with_short_quantizations(body)
         return replace(node, body=body)
 
     return graph.map(visit)
@@ -158,16 +161,29 @@ def _scaled(value: Scalar, divisor: Const) -> Scalar | None:
     return None
 
 
-def _with_merged_scales(body: Scalar) -> Scalar:
+def _invites_ties(divisor: float) -> bool:
+    """Whether quotients are often exact halves, as 123 / 82 is, and merging would round them."""
+    fraction, _ = math.frexp(divisor)
+    return fraction != 0.5 and (fraction * 2**_TIE_BITS).is_integer()
+
+
+def _with_short_quantizations(body: Scalar) -> Scalar:
+    """Rounding to the nearest level hides a change of last bits, but for a value near a tie."""
+
     @cache
     def step(term: Term) -> Scalar | None:
         match term:
             case Reduce():
                 return term
-            case Apply("div", (x, Const(c) as divisor)) if term.dtype is F32 and 1e-20 < c < 1e20:
+            case Apply("add", (Apply("min", (Apply("max", (x, low)), high)), Const(c))) if (
+                c == MAGIC and term.dtype is F32
+            ):
                 x = rewrite(x, step)
-                merged = _scaled(x, divisor)
-                return x * (1 / c) if merged is None else merged
+                match x:
+                    case Apply("div", (y, Const(d) as divisor)) if 1e-20 < d < 1e20:
+                        merged = None if _invites_ties(d) else _scaled(y, divisor)
+                        x = x if merged is None else merged
+                return clip(_with_multiply_adds(x), low, high) + MAGIC
         return None
 
     return rewrite(body, step)
