@@ -16,8 +16,8 @@ FUNCTIONS = {  # the oracle, the range that is tried, and the most error in unit
     "Log": (np.log, 1e38, 3),
     "Tanh": (np.tanh, 25, 6),
     "Erf": (np.vectorize(math.erf), 7, 7),
-    "Sin": (np.sin, 1e5, 3),
-    "Cos": (np.cos, 1e5, 3),
+    "Sin": (np.sin, 1e38, 3),
+    "Cos": (np.cos, 1e38, 3),
     "Sqrt": (np.sqrt, 1e38, 1),
 }
 
@@ -46,8 +46,7 @@ def test_elementary_functions(op, dtype, target):
     sizes = np.concatenate(
         [np.geomspace(1e-30, limit, 20_000), np.linspace(0, min(limit, 110), 40_000)]
     )
-    edges = [x for x in SPECIAL if op not in ("Sin", "Cos") or abs(x) != 3e38]
-    x = np.concatenate([sizes, -sizes, edges]).astype(dtype)
+    x = np.concatenate([sizes, -sizes, SPECIAL]).astype(dtype)
     with np.errstate(all="ignore"):
         assert_ulps(run(op, x, target=target), oracle(x.astype(np.float64)), ulps)
 

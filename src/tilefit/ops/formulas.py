@@ -78,7 +78,7 @@ def erfc(x: Scalar) -> Scalar:
     head = apply("round", size * 64) / 64  # its square is exact
     tail = series / (1 + 2 * size) * apply("exp", (head - size) * (head + size))
     tail *= apply("exp", -head * head)
-    return select(x < 0, 2 - tail, tail)
+    return select(size < 0.5, 1 - apply("erf", x), select(x < 0, 2 - tail, tail))
 
 
 def swish(x: Scalar, alpha: float = 1) -> Scalar:
@@ -115,11 +115,17 @@ def hyperbolic_sine(x: Scalar) -> Scalar:
 
 
 def hyperbolic_cosine(x: Scalar) -> Scalar:
-    return _half_exp(x) + _half_exp(-x)
+    return apply("max", _half_exp(x) + _half_exp(-x), 1)
 
 
 def copy_sign(size: Scalar, sign: Scalar) -> Scalar:
     return select(bitcast(sign, I64 if sign.dtype is F64 else I32) < 0, -abs(size), abs(size))
+
+
+def binade(x: Scalar) -> Scalar:
+    """The power of two at or below a normal number's size."""
+    integer = I64 if x.dtype is F64 else I32
+    return bitcast(bitcast(x, integer) & bitcast(const(math.inf, x.dtype), integer), x.dtype)
 
 
 def arctangent(x: Scalar) -> Scalar:
@@ -174,9 +180,7 @@ def power(x: Scalar, exponent: Scalar) -> Scalar:
         return apply("pow", x, cast(exponent, x.dtype))
     if exponent.dtype.is_integer:
         return _integer_power(x, exponent)
-    real = apply("pow", cast(x, F64), cast(exponent, F64))
-    near = apply("round", real)  # a whole result must not be truncated from just below
-    return cast(select(abs(real - near) <= abs(near) * 1e-13, near, real), x.dtype)
+    return cast(apply("pow", cast(x, F64), cast(exponent, F64)), x.dtype)
 
 
 def _integer_power(x: Scalar, exponent: Scalar) -> Scalar:
@@ -196,7 +200,14 @@ def whole_power(x: Scalar, exponent: int) -> Scalar:
     return half * half * x if exponent % 2 else half * half
 
 
+def cube_root(x: Scalar) -> Scalar:
+    """No float is a third, so a power is only near. The roots of cubes must be exact."""
+    near = apply("pow", abs(x), 1 / 3)
+    better = near + (abs(x) / (near * near) - near) / 3
+    return copy_sign(select((near > 0) & (near < math.inf), better, near), x)
+
+
 def root(x: Scalar, order: int) -> Scalar:
     if order <= 2:
         return apply("sqrt", x) if order == 2 else x
-    return apply("pow", x, 1 / order)
+    return cube_root(x) if order == 3 else apply("pow", x, 1 / order)

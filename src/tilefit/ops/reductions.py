@@ -19,9 +19,11 @@ from tilefit.ops.builder import (
     require_equal,
 )
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise
-from tilefit.ops.formulas import log1p, root, whole_power
+from tilefit.ops.formulas import binade, log1p, root, whole_power
 from tilefit.ops.movement import reshape
 from tilefit.ops.remainder import HALVES, divide_halves
+
+_HIGHEST_EXACT_ORDER = 64  # a higher power of a number below 2 could overflow a sum
 
 
 def reduce(reducer: Reducer, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -107,7 +109,13 @@ def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 def scaled_norm(x: Tensor, axes: Sequence[int], order: int) -> tuple[Tensor, Tensor]:
     """Two factors of the Lp norm: a scale, and the norm of `x / scale`. No power overflows."""
     largest = reduce(MAX, elementwise(abs, x), axes)
-    scale = elementwise(lambda m: select((m > 0) & (m < m.dtype.highest), m, 1), largest)
+
+    def unit(size: Scalar) -> Scalar:
+        """A power of two changes no digit, so the length of (5, 12) is 13."""
+        exact = binade(size) if order <= _HIGHEST_EXACT_ORDER else size
+        return select((size > 0) & (size < size.dtype.highest), select(exact > 0, exact, size), 1)
+
+    scale = elementwise(unit, largest)
     powers = elementwise(lambda value, unit: whole_power(abs(value / unit), order), x, scale)
     return scale, elementwise(lambda total: root(total, order), reduce(SUM, powers, axes))
 

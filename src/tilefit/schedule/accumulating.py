@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from tilefit.ir.kernel import Register, Shuffle
 from tilefit.ir.reduction import SUM, Reduce, State
-from tilefit.ir.scalar import Apply, Scalar, apply
-from tilefit.ir.serial import Argument
-from tilefit.ir.term import Term, rewrite
+from tilefit.ir.scalar import Apply, apply
 from tilefit.schedule.builder import KernelBuilder
 from tilefit.schedule.vectorize import Lanes
 
@@ -34,11 +32,8 @@ def accumulate(lanes: Lanes, total: Reduce, state: Sequence[Register], values: S
 
 def _folded(lanes: Lanes, total: Reduce, state: Sequence[Register], values: State) -> State:
     """A fold's step is the model's own code, which may have ops that need lowering."""
-    given = (*state, *values)
-    arguments = tuple(Argument(n, value.dtype) for n, value in enumerate(given))
-    steps = total.reducer.combine(arguments[: len(state)], arguments[len(state) :])
-    known: dict[Term, Scalar] = dict(zip(arguments, given, strict=True))
-    return tuple(rewrite(lanes.value(step), known.get) for step in steps)
+    given = tuple(lanes.builder.let("term", value) for value in values)
+    return tuple(map(lanes.value, total.reducer.combine(tuple(state), given)))
 
 
 def across_lanes(builder: KernelBuilder, total: Reduce, state: Sequence[Register]) -> State:
@@ -49,8 +44,3 @@ def across_lanes(builder: KernelBuilder, total: Reduce, state: Sequence[Register
         )
         state = [builder.let("acc", value) for value in total.reducer.combine(low, high)]
     return tuple(state)
-
-
-def with_state(body: Scalar, state: Sequence[Scalar]) -> Scalar:
-    """A body whose outermost reductions are all parts of one, in terms of that one's state."""
-    return rewrite(body, lambda term: state[term.pick] if isinstance(term, Reduce) else None)

@@ -1,17 +1,14 @@
 """Elementary functions in ops that every target has. They have no branches, so they vectorise.
 
-The f32 coefficients are minimax fits. f64 uses longer series, and f32 borrows those where its own
-precision would not do.
+The f32 coefficients are minimax fits. f64 uses longer series.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
-from tilefit.ir.dtypes import F32, F64, I32, I64, NARROW, DType
-from tilefit.ir.narrow_floats import from_bits, to_bits
+from tilefit.ir.dtypes import F32, F64, I32, I64
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
 from tilefit.ops.formulas import clip
 
@@ -23,7 +20,6 @@ _LN2 = {
     F32: (0.693359375, -2.1219444005469057e-4),
     F64: (0.6931471803691238, 1.9082149292705877e-10),
 }
-_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
 
 _EXP_TAIL = {  # (exp(r) - 1 - r) / r², for |r| <= ln(2) / 2
     F32: [0.5, 0.16666577, 0.0416665542, 0.00836317853, 0.00139262326],
@@ -57,7 +53,7 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     return result
 
 
-def _with_sign(magnitude: Scalar, sign: Scalar) -> Scalar:
+def with_sign(magnitude: Scalar, sign: Scalar) -> Scalar:
     integer = _INTEGER[sign.dtype]
     sign_bit = bitcast(sign, integer) & integer.lowest
     return bitcast(bitcast(magnitude, integer) | sign_bit, sign.dtype)
@@ -94,11 +90,12 @@ def exp(x: Scalar) -> Scalar:
     )
 
 
-def exp_of_negative(x: Scalar) -> Scalar:
-    """For an f32 up to 0, as in a softmax. What would be subnormal is 0."""
+def exp_of_negative(x: Scalar, halvings: Scalar) -> Scalar:
+    """`exp(x) / 2**halvings` for an f32 up to 0, as in a softmax. What would be subnormal is 0."""
     fraction, exponent = _exp_parts(x)
-    scale = power_of_two(exponent)
-    return select(x < -87.3, 0, _fma(fraction, scale, scale))
+    scale = bitcast(exponent + (_BIAS[F32] - halvings) << _FRACTION_BITS[F32], F32)
+    least = cast(halvings, F32) * math.log(2) - 87.3
+    return select(x < least, 0, _fma(fraction, scale, scale))
 
 
 def log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
@@ -125,7 +122,7 @@ def log(x: Scalar) -> Scalar:
 def _saturating_ratio(x: Scalar, limit: float, fit: tuple[list[float], list[float]]) -> Scalar:
     x = clip(x, -limit, limit)
     ratio = x * polynomial(x * x, fit[0]) / polynomial(x * x, fit[1])
-    return select(abs(x) >= limit, _with_sign(const(1, F32), x), clip(ratio, -1, 1))
+    return select(abs(x) >= limit, with_sign(const(1, F32), x), clip(ratio, -1, 1))
 
 
 def tanh(x: Scalar) -> Scalar:
@@ -134,7 +131,7 @@ def tanh(x: Scalar) -> Scalar:
     fraction, exponent = _exp_parts(2 * apply("min", abs(x), 20))
     scale = power_of_two(exponent)
     grown = _fma(fraction, scale, scale - 1)
-    return _with_sign(grown / (grown + 2), x)
+    return with_sign(grown / (grown + 2), x)
 
 
 def erf(x: Scalar) -> Scalar:
@@ -144,53 +141,4 @@ def erf(x: Scalar) -> Scalar:
     series = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]
     near = size * (2 / math.sqrt(math.pi)) * polynomial(size * size, series)
     far = 1 - exp(-size * size) * polynomial((size - 3) / (size + 3), _SCALED_ERFC)
-    return _with_sign(select(size < 0.5, near, far), x)
-
-
-def _sine(x: Scalar, quarter_turns: int) -> Scalar:
-    terms = 5 if x.dtype is F32 else 9
-    rest = cast(x, F64)
-    count, quadrant = nearest_multiple(rest, math.pi / 2)
-    for part in _HALF_PI:
-        rest = _fma(count, -part, rest)
-    # Far beyond the exact range, keep the result a number from -1 to 1. Infinity gives NaN.
-    rest = cast(clip(rest, -1, 1), x.dtype)
-    quadrant = cast(quadrant, _INTEGER[x.dtype]) + quarter_turns
-    odd, even = ([(-1) ** n / math.factorial(2 * n + k) for n in range(terms)] for k in (1, 0))
-    sine, cosine = rest * polynomial(rest * rest, odd), polynomial(rest * rest, even)
-    result = select(apply("eq", quadrant & 1, 0), sine, cosine)
-    return select(apply("eq", quadrant & 2, 0), result, -result)
-
-
-def power(x: Scalar, y: Scalar) -> Scalar:
-    return signed_power(x, y, cast(exp(cast(y, F64) * log(cast(abs(x), F64))), x.dtype))
-
-
-def signed_power(x: Scalar, y: Scalar, size: Scalar) -> Scalar:
-    """`x ** y`, given `abs(x) ** y` as the size."""
-    is_whole = apply("eq", apply("floor", y), y)
-    is_odd = is_whole & apply("ne", apply("floor", y * 0.5), y * 0.5)
-    result = select(is_odd, _with_sign(size, x), size)
-    result = select((x < 0) & (x > -math.inf) & ~is_whole, math.nan, result)
-    is_one = (
-        apply("eq", y, 0) | apply("eq", x, 1) | apply("eq", x, -1) & apply("eq", abs(y), math.inf)
-    )
-    return select(is_one, 1, result)
-
-
-def _rounded(x: Scalar, dtype: DType) -> Scalar:
-    return from_bits(to_bits(x, dtype), dtype)
-
-
-EXPANSIONS: dict[str, Callable[..., Scalar]] = {
-    "exp": exp,
-    "log": log,
-    "tanh": tanh,
-    "erf": erf,
-    "sin": lambda x: _sine(x, 0),
-    "cos": lambda x: _sine(x, 1),
-    "pow": power,
-    **{f"widen_{dtype}": partial(from_bits, dtype=dtype) for dtype in NARROW},
-    **{f"narrow_{dtype}": partial(to_bits, dtype=dtype) for dtype in NARROW},
-    **{f"round_{dtype}": partial(_rounded, dtype=dtype) for dtype in NARROW if dtype.is_float},
-}
+    return with_sign(select(size < 0.5, near, far), x)

@@ -27,7 +27,8 @@ from tilefit.ir.scalar import (
 )
 from tilefit.ir.term import Term, free, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds
-from tilefit.schedule.elementary import EXPANSIONS
+from tilefit.schedule.expansions import EXPANSIONS
+from tilefit.schedule.sine import QUARTER_TURNS, sine
 
 Bounds = tuple[Bound, ...]
 _TRUE, _FALSE = const(True, BOOL), const(False, BOOL)
@@ -140,6 +141,8 @@ class Lowering:
 
     def lower(self, scalar: Scalar) -> Scalar:
         match scalar:
+            case Apply(op, (angle,)) if op in QUARTER_TURNS:
+                return sine(self.builder, self.value(angle), QUARTER_TURNS[op])
             case Apply(op, operands):
                 values = [self.value(operand) for operand in operands]
                 return _EXPANSIONS[op](*values) if op in _EXPANSIONS else scalar.rebuild(values)

@@ -73,7 +73,7 @@ class SimulatorDevice(Device):
         return self.load_kernels(contents.kernel_ir)
 
     def load_kernels(self, kernels: Mapping[str, Kernel]) -> Kernels:
-        self._loaded.append(SimulatedKernels(kernels, self.target.subgroup, self._lock))
+        self._loaded.append(SimulatedKernels(kernels, self.target, self._lock))
         return self._loaded[-1]
 
     def bank_conflicts(self) -> list[BankUse]:
@@ -88,11 +88,13 @@ def _bytes(array: Array) -> Array:
 
 
 class SimulatedKernels(Kernels):
-    def __init__(self, kernels: Mapping[str, Kernel], subgroup: int, lock: threading.Lock) -> None:
+    def __init__(
+        self, kernels: Mapping[str, Kernel], target: GpuTarget, lock: threading.Lock
+    ) -> None:
         for kernel in kernels.values():
             check_kernel(kernel)
-        self._analyses = {name: Analysis(kernel) for name, kernel in kernels.items()}
-        self._subgroup, self._lock = subgroup, lock
+        self._analyses = {name: Analysis(kernel, target) for name, kernel in kernels.items()}
+        self._subgroup, self._lock = target.subgroup, lock
         self.bank_uses: dict[tuple[int, int], BankUse] = {}
 
     def record(self, runs: Sequence[Run], fault: Span) -> Recording:

@@ -16,8 +16,9 @@ from tilefit.ir.dtypes import Array
 from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue
 from tilefit.ir.term import Term, walk
 from tilefit.reference import semantics
-from tilefit.reference.simulator import collectives
+from tilefit.reference.simulator import collectives, vulkan_floats
 from tilefit.reference.simulator.threads import KernelError, Threads
+from tilefit.targets.gpu import GpuTarget
 
 _WORD_RANGE = -(2**31), 2**31 - 1
 
@@ -29,8 +30,9 @@ def as_array(index: Array | int) -> Array:
 class Analysis:
     """What is worked out once for a kernel, to evaluate it faster."""
 
-    def __init__(self, kernel: k.Kernel) -> None:
+    def __init__(self, kernel: k.Kernel, target: GpuTarget) -> None:
         self.kernel = kernel
+        self.apply = vulkan_floats.apply if target.backend == "vulkan" else semantics.apply
         # These depend on axes alone, so they keep their value from statement to statement.
         self.steady: set[Term] = set()
         # A sum's terms that vary between threads, and the others. Many addresses share the first.
@@ -103,7 +105,7 @@ class Values:
     def _evaluate(self, term: Term) -> Any:
         match term:
             case Apply(op, operands, dtype):
-                return semantics.apply(op, [self[operand] for operand in operands], dtype)
+                return self._analysis.apply(op, [self[operand] for operand in operands], dtype)
             case k.Shuffle(value, picks):
                 lanes = self[value]
                 return lanes[picks[0], None] if len(picks) == 1 else lanes.take(picks, axis=0)

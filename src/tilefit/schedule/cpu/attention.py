@@ -22,7 +22,6 @@ from tilefit.ir.reduction import softmax_shift
 from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, apply, const, select
 from tilefit.ir.term import rewrite, substitute
-from tilefit.schedule.accumulating import with_state
 from tilefit.schedule.builder import KernelBuilder, less
 from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu import cost
@@ -32,6 +31,7 @@ from tilefit.schedule.cpu.register_tile import add_products
 from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.softmax import halvings, with_state
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -204,7 +204,8 @@ class _Queries:
         total = builder.let("total", self._vector(self.totals, 0, vector) * factor)
         for key in builder.loop("key", size, stop=count):
             place = self._vector(self.scores, key, vector)
-            weight = builder.let("weight", exp_of_negative(builder.let("score", place) - shift))
+            score = builder.let("score", place) - shift
+            weight = builder.let("weight", exp_of_negative(score, halvings(found)))
             builder.add(Write(place, weight))
             builder.assign(total, total + weight)
         for buffer, value in (
@@ -257,7 +258,7 @@ class _Queries:
                 | spread(self.first + query, found.rows)
                 | spread(vector.position, found.columns)
             )
-            body = substitute(with_state(nest.body, state), at)
+            body = substitute(with_state(nest.body, state, halvings(found)), at)
             self.lanes.write(substitute(nest.store, at), body, vector.bounds)
 
 

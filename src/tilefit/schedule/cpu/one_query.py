@@ -14,10 +14,10 @@ from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.reduction import softmax_shift
 from tilefit.ir.scalar import Scalar, apply, const, select, within
 from tilefit.ir.term import rewrite, substitute
-from tilefit.schedule.accumulating import with_state
 from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.softmax import halvings, with_state
 from tilefit.schedule.vectorize import Lanes
 
 _UNROLL = 4
@@ -124,7 +124,7 @@ class OneQuery:
             for vector in vectors:
                 place = self.scores.at(vector.position)
                 value = builder.let("score", lanes.value(within(vector.bounds, place, -math.inf)))
-                weight = builder.let("weight", exp_of_negative(value - shift))
+                weight = builder.let("weight", exp_of_negative(value - shift, halvings(found)))
                 lanes.write(place, weight, vector.bounds)
                 builder.assign(weights, weights + weight)
 
@@ -160,5 +160,5 @@ class OneQuery:
             sums = self.lanes.value(self.sums.at(vector.position), vector.bounds)
             state = largest, total, self.builder.let("sums", sums)
             at = self.at | spread(vector.position, self.found.columns)
-            body = substitute(with_state(self.nest.body, state), at)
+            body = substitute(with_state(self.nest.body, state, halvings(self.found)), at)
             self.lanes.write(substitute(self.nest.store, at), body, vector.bounds)

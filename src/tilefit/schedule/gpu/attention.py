@@ -13,17 +13,32 @@ from tilefit.ir.reduction import softmax_shift
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Scalar, apply, within
 from tilefit.ir.term import rewrite, substitute
-from tilefit.schedule.accumulating import with_state
+from tilefit.schedule.elementary import power_of_two
 from tilefit.schedule.gpu.plan import (
     GpuPlan,
     Workgroup,
 )
 from tilefit.schedule.gpu.vectors import ThreadLanes
+from tilefit.schedule.softmax import halvings, with_state
+
+
+def _exp(x: Scalar) -> Scalar:
+    """The chip's own, with no care for exact results."""
+    return apply("exp2", x * math.log2(math.e))
 
 
 @dataclass(frozen=True)
 class AttentionPlan(GpuPlan):
     found: Attention
+
+    @property
+    def halved(self) -> Scalar | None:
+        """How often the weights are."""
+        return halvings(self.found)
+
+    def weight(self, shifted: Scalar) -> Scalar:
+        weight = _exp(shifted)
+        return weight if self.halved is None else weight * power_of_two(-self.halved)
 
     def score(self, dot: Scalar, at: dict[Axis, Index], row: Index, key: Index) -> Scalar:
         """Minus infinity beyond the last key. Rows beyond the last repeat it."""
@@ -44,7 +59,7 @@ class AttentionPlan(GpuPlan):
         found = self.found
         place = at | spread(row, found.rows) | spread(column, found.columns)
         bounds = (row, volume(found.rows)), (column, volume(found.columns))
-        body = substitute(with_state(self.nest.body, state), place)
+        body = substitute(with_state(self.nest.body, state, self.halved), place)
         lanes.write(substitute(self.nest.store, place), body, bounds)
 
     def begin(
@@ -65,6 +80,6 @@ def rebase(group: Workgroup, largest: Register, new: Scalar) -> tuple[Scalar, Sc
     """Raises the running maximum. Gives the new shift, and the factor for what is summed so far."""
     new = group.let("largest", apply("max", largest, new))
     shift = group.let("shift", softmax_shift(new))
-    factor = group.let("factor", apply("exp", largest - shift))
+    factor = group.let("factor", _exp(largest - shift))
     group.assign(largest, new)
     return shift, factor

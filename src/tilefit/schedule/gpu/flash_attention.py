@@ -10,7 +10,7 @@ from itertools import product
 
 from tilefit.ir.address import volume
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import F32
+from tilefit.ir.dtypes import F16, F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Register, Write
 from tilefit.ir.patterns.attention import Attention
@@ -72,6 +72,12 @@ class FlashPlan(AttentionPlan):
     @property
     def subgroup(self) -> int:
         return self.target.subgroup if self.arithmetic.instruction else self._teams.least_subgroup
+
+    @property
+    def halved(self) -> Scalar | None:
+        """Values in f16 cannot overflow a sum, and weights in f16 have no range to spare."""
+        instruction = self.arithmetic.instruction
+        return None if instruction and instruction.operand is F16 else super().halved
 
     @cached_property
     def _teams(self) -> Teams:
@@ -226,7 +232,7 @@ class FlashPlan(AttentionPlan):
         shift, factor = rebase(
             group, largest, *self._teams.combine(group, "parts", MAX, (own_largest,))
         )
-        values = [group.let("weight", apply("exp", value - shift)) for value in values]
+        values = [group.let("weight", self.weight(value - shift)) for value in values]
         group.assign(total, apply("fma", total, factor, folded(Scalar.__add__, values)))
         for column, value in zip(columns, values, strict=True):
             lanes.write(weights.at(row, column), self.arithmetic.staged(value))

@@ -3,28 +3,53 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
-from tilefit.ir.dtypes import BF16, F16, F32
-from tilefit.ir.kernel import Kernel
+from tilefit.ir.dtypes import BF16, F16, F32, F64, DType
+from tilefit.ir.kernel import For, If, Kernel, Statement, map_expressions
 from tilefit.ir.narrow_floats import narrow, widen
-from tilefit.ir.scalar import Apply, Scalar, apply
-from tilefit.ir.term import Term
-from tilefit.schedule.elementary import EXPANSIONS, exp
+from tilefit.ir.scalar import Apply, Scalar, apply, select
+from tilefit.ir.term import Term, find, rewrite
+from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.elementary import exp
+from tilefit.schedule.expansions import EXPANSIONS
+from tilefit.schedule.gpu.emulation.division import quotient, root
 from tilefit.schedule.gpu.emulation.floats import F32_ONLY, demote_f64
 from tilefit.schedule.gpu.emulation.integers import emulate_i64
 from tilefit.schedule.gpu.narrow_indices import narrow_indices
+from tilefit.schedule.sine import QUARTER_TURNS, sine
 from tilefit.targets.gpu import GpuTarget
 
 
 def _exp(x: Scalar) -> Scalar:
-    return apply("exp2", x * math.log2(math.e)) if x.dtype is F32 else exp(x)
+    """The chip's `exp2` gives no subnormal number, but its square does."""
+    if x.dtype is not F32:
+        return exp(x)
+    half = apply("exp2", x * (math.log2(math.e) / 2))
+    return half * half
+
+
+def _vulkan_exp(x: Scalar) -> Scalar:
+    """Its `exp2` may stray across 1."""
+    if x.dtype is not F32:
+        return exp(x)
+    return select(abs(x) < 2.0**-13, 1 + x, apply("exp2", x * math.log2(math.e)))
+
+
+def _mending(dtype: DType) -> dict[str, Callable[..., Scalar]]:
+    return {
+        "div": lambda x, y: quotient(x, y) if x.dtype is dtype else x / y,
+        "sqrt": lambda x: root(x) if x.dtype is dtype else apply("sqrt", x),
+    }
 
 
 def _expansions(target: GpuTarget) -> dict[str, Callable[..., Scalar]]:
     table = EXPANSIONS | {"exp": _exp} | ({} if {"f64", "i64"} <= target.features else F32_ONLY)
     del table["widen_f16"]
+    if target.backend == "vulkan":  # the divisions within f32 functions need no mending
+        table |= {"exp": _vulkan_exp, **_mending(F32)}
     if target.backend != "vulkan":  # whose conversions may round either way
         del table["narrow_f16"], table["narrow_bf16"]
         table["round_bf16"] = lambda x: table["widen_bf16"](narrow(x, BF16))
@@ -39,10 +64,37 @@ def _expand(kernel: Kernel, table: dict[str, Callable[..., Scalar]]) -> Kernel:
     return kernel.rewritten(step)
 
 
+def _with_sines(block: Sequence[Statement], builder: KernelBuilder) -> list[Statement]:
+    """Each takes statements of its own, before the one that needs it."""
+
+    def step(term: Term) -> Scalar | None:
+        if not isinstance(term, Apply) or term.op not in QUARTER_TURNS:
+            return None
+        if term not in done:
+            done[term] = sine(builder, rewrite(term.operands[0], step), QUARTER_TURNS[term.op])
+        return done[term]
+
+    first = len(builder.body)
+    for statement in block:
+        done: dict[Term, Scalar] = {}
+        if isinstance(statement, For | If):
+            statement = replace(statement, body=_with_sines(statement.body, builder))
+        if isinstance(statement, If):
+            statement = replace(statement, otherwise=_with_sines(statement.otherwise, builder))
+        builder.add(*map_expressions([statement], partial(rewrite, replace=step)))
+    new, builder.body[first:] = builder.body[first:], []
+    return new
+
+
 def legalize(kernel: Kernel, target: GpuTarget, index_bits: int) -> Kernel:
     if "f64" not in target.features:
         kernel = demote_f64(kernel)
     kernel = _expand(kernel, _expansions(target))
+    terms = find(Apply, *kernel.roots)
+    if target.backend == "vulkan" and any(term.dtype is F64 for term in terms):
+        kernel = _expand(kernel, _mending(F64))
+    if any(term.op in QUARTER_TURNS for term in terms):
+        kernel = replace(kernel, body=_with_sines(kernel.body, KernelBuilder()))
     if index_bits == 32:
         kernel = narrow_indices(replace(kernel, index_bits=32))
     return kernel if "i64" in target.features else emulate_i64(kernel)

@@ -72,7 +72,7 @@ class StreamedPlan(InTeams, AttentionPlan):
             (dot,) = self.teams.combine(group, "", SUM, across_lanes(group, found.dot, state))
             score = group.let("score", group.lanes().value(self.score(dot, at, row, key)))
             shift, factor = rebase(group, largest, score)
-            weight = group.let("weight", apply("exp", score - shift))
+            weight = group.let("weight", self.weight(score - shift))
             group.assign(total, apply("fma", total, factor, weight))
             for column, partial in zip(columns, sums, strict=True):
                 value = substitute(found.value, place | spread(column, found.columns))

@@ -33,7 +33,7 @@ FLOAT_FUNCTIONS: dict[str, Formula] = {
     "atanh": ops.area_tangent,
     "atan": ops.arctangent,
     "atan2": ops.arctangent2,
-    "cbrt": lambda x: ops.copy_sign(apply("pow", abs(x), 1 / 3), x),
+    "cbrt": ops.cube_root,
     "clampf": ops.clip,
     "copysign": ops.copy_sign,
     "cosh": ops.hyperbolic_cosine,

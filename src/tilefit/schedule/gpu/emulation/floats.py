@@ -10,15 +10,15 @@ from tilefit.ir.kernel import Buffer, Kernel, Read, Register, Write
 from tilefit.ir.scalar import Apply, Const, Scalar, apply, bitcast, cast, const, select
 from tilefit.ir.term import Term
 from tilefit.schedule.gpu.emulation.pairs import Pair
-from tilefit.schedule.gpu.emulation.power import power
 from tilefit.schedule.gpu.emulation.retyping import Retyping
 from tilefit.schedule.gpu.emulation.sine import sine
+from tilefit.schedule.power import compensated_power
 
 # The expansions that otherwise borrow f64.
 F32_ONLY: dict[str, Callable[..., Scalar]] = {
     "sin": lambda x: sine(x, 0),
     "cos": lambda x: sine(x, 1),
-    "pow": power,
+    "pow": compensated_power,
 }
 
 _SIGN, _INFINITY = 0x80000000, 0x7F800000

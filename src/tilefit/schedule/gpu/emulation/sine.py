@@ -7,13 +7,13 @@ from itertools import pairwise
 
 from tilefit.ir.dtypes import F32, I32, U32
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
+from tilefit.schedule.compensated import Sum, exact_sum, multiply, split
 from tilefit.schedule.elementary import polynomial
 from tilefit.schedule.gpu.emulation import pairs
-from tilefit.schedule.gpu.emulation.compensated import Sum, exact_sum, multiply, split
 from tilefit.schedule.gpu.emulation.pairs import ZERO, Pair
+from tilefit.schedule.sine import two_over_pi
 
-# 2/π times 2**198. The exponent of the largest f32 needs the lowest 96 of these bits.
-_TWO_OVER_PI = 0xA2F9836E_4E441529_FC2757D1_F534DDC0_DB629599_3C439041_FE5163AB >> 26
+_TWO_OVER_PI = two_over_pi(198)  # the exponent of the largest f32 needs the lowest 96 bits
 
 
 def _reduce(size: Scalar) -> tuple[Scalar, Sum]:
@@ -38,7 +38,7 @@ def _reduce(size: Scalar) -> tuple[Scalar, Sum]:
     second = cast((high & 0xFF) << 16 | low >> 16, F32) * 2.0**-46
     head, tail = exact_sum(first, second)
     fraction = exact_sum(head, tail + cast(low & 0xFFFF, F32) * 2.0**-62)
-    return quadrant, multiply(fraction, split(math.pi / 2))
+    return quadrant, multiply(fraction, split(math.pi / 2, F32))
 
 
 def sine(x: Scalar, quarter_turns: int) -> Scalar:
