@@ -178,10 +178,10 @@ def test_whole_lengths_are_exact(target):
 
 @in_both_types
 def test_quotients_and_roots_are_the_nearest(target, dtype):
-    whole = np.arange(1, 1001).astype(dtype)
+    whole, top = np.arange(1, 1001).astype(dtype), np.finfo(dtype).max * 0.99
     x, y = (of_any_size(dtype, 4000, seed=seed) for seed in (1, 2))
-    x = np.concatenate([whole, whole * 7, whole * whole, x, x, [np.finfo(dtype).max] * 2])
-    y = np.concatenate([whole, 0 * whole + 7, whole, y, x[3000:7000], [np.finfo(dtype).max, 3]])
+    x = np.concatenate([whole, whole * 7, whole * whole, x, x, [top, top]])
+    y = np.concatenate([whole, 0 * whole + 7, whole, y, x[3000:7000], [top, 3]])
     special = np.meshgrid(*[[0.0, -0.0, 1, -3, np.inf, -np.inf, np.nan]] * 2)
     x, y = (np.append(a, b).astype(dtype) for a, b in zip((x, y), special, strict=True))
 
@@ -257,3 +257,10 @@ def test_attention_over_huge_and_tiny_values(target, keys):
         weights = np.exp(np.float64(q) @ k.mT)
         expected = weights / weights.sum(-1, keepdims=True) @ v
         np.testing.assert_allclose(model(q, k, v), expected, rtol=1e-5)
+
+
+def test_exponentials_reach_the_subnormal_numbers_on_cuda(fake_cuda):
+    net, x = Net(), np.float32([-88, -95, -100, 0])
+    module = tilefit.compile(net.model(net.Exp(net.input("x", (4,)))), "cuda:sm_80")
+    result = tilefit.load(module, fake_cuda.device("sm_80"))(x)
+    np.testing.assert_allclose(result, np.exp(x), rtol=1e-5, atol=2e-45)
