@@ -264,3 +264,23 @@ def test_exponentials_reach_the_subnormal_numbers_on_cuda(fake_cuda):
     module = tilefit.compile(net.model(net.Exp(net.input("x", (4,)))), "cuda:sm_80")
     result = tilefit.load(module, fake_cuda.device("sm_80"))(x)
     np.testing.assert_allclose(result, np.exp(x), rtol=1e-5, atol=2e-45)
+
+
+@everywhere
+def test_a_sine_in_the_step_of_a_fold(target, tmp_path):
+    (path := tmp_path / "fold.mlir").write_text("""
+    func.func @main(%x: tensor<19x5xf32>) -> tensor<19xf32> {
+      %zeros = arith.constant dense<0.0> : tensor<19xf32>
+      %y = linalg.reduce ins(%x : tensor<19x5xf32>) outs(%zeros : tensor<19xf32>) dimensions = [1]
+        (%new: f32, %old: f32) {
+          %a = math.sin %new : f32
+          %b = math.cos %old : f32
+          %c = arith.addf %a, %b : f32
+          linalg.yield %c : f32
+        }
+      return %y : tensor<19xf32>
+    }""")
+    x, expected = of_any_size("f4", 95, 0.5).reshape(19, 5), 0
+    for column in np.float64(x).T:
+        expected = np.sin(column) + np.cos(expected)
+    np.testing.assert_allclose(loaded(path, target)(x), expected, atol=2e-6)
