@@ -85,9 +85,10 @@ def test_exact_sums_stay_exact(weights):
 def test_weights_that_are_an_input_may_be_anything():
     net = Net()
     y = net.Conv(net.input("x", SHAPE), net.input("w", (64, 64, 3, 3)), pads=[1] * 4)
+    y = net.Transpose(y, perm=[0, 2, 3, 1])
     x, weights = np.round(normal(*SHAPE) * 9), np.round(normal(64, 64, 3, 3) * 9)
     result = tilefit.load(tilefit.compile(net.model(y)))(x, weights)
-    np.testing.assert_array_equal(result, convolved(x, weights))
+    np.testing.assert_array_equal(result, convolved(x, weights).transpose(0, 2, 3, 1))
 
 
 @pytest.mark.parametrize("value", [np.inf, 1e9])
@@ -133,6 +134,7 @@ def normalized(net, y):
         (lambda net, y: net.Mul(y, net.Sigmoid(y)), True),
         (lambda net, y: net.Softmax(y, axis=1), True),
         (normalized, True),
+        (lambda net, y: net.ReduceL2(y, axes=[1]), True),
         (lambda net, y: net.ArgMax(net.Conv(y, net.weights(8, 64, 1, 1)), axis=1), True),
     ],
 )

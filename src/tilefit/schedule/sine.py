@@ -12,9 +12,12 @@ from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
 from tilefit.schedule.builder import KernelBuilder
 from tilefit.schedule.elementary import nearest_multiple, polynomial
 
-QUARTER_TURNS = {"sin": 0, "cos": 1}  # by which the angle of each leads the sine's
-# π/2 in three parts. The first two have 33 bits, so their multiples are exact up to `_LARGE`.
-_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)
+SINES = ("sin", "cos")
+# π/2 in parts. All but the last have 33 bits, so their multiples are exact up to `_LARGE`.
+_HALF_PI = {
+    F32: (1.5707963267341256, 6.077100506506192e-11),
+    F64: (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21),
+}
 _LARGE = 2.0**20
 _LIMB = 0xFFFFFFFF
 
@@ -83,7 +86,7 @@ def _reduce(builder: KernelBuilder, x: Scalar) -> tuple[Scalar, Scalar]:
     x = builder.let("angle", x)
     near = cast(x, F64)
     count, turns = nearest_multiple(near, math.pi / 2)
-    for part in _HALF_PI:
+    for part in _HALF_PI[x.dtype]:
         near = apply("fma", count, -part, near)
     quadrant = builder.let("quadrant", cast(turns, I32 if x.dtype is F32 else I64))
     rest = builder.let("reduced", cast(near, x.dtype))
@@ -99,12 +102,15 @@ def _reduce(builder: KernelBuilder, x: Scalar) -> tuple[Scalar, Scalar]:
     return quadrant, rest
 
 
-def sine(builder: KernelBuilder, x: Scalar, quarter_turns: int) -> Scalar:
-    """The sine of an angle that many quarter turns larger."""
+def sines(builder: KernelBuilder, x: Scalar) -> dict[str, Scalar]:
+    """Both of `SINES`, which share their work."""
     terms = 5 if x.dtype is F32 else 9
     quadrant, rest = _reduce(builder, x)
-    quadrant += quarter_turns
     odd, even = ([(-1) ** n / math.factorial(2 * n + k) for n in range(terms)] for k in (1, 0))
     sin, cos = rest * polynomial(rest * rest, odd), polynomial(rest * rest, even)
-    result = select(apply("eq", quadrant & 1, 0), sin, cos)
-    return select(apply("eq", quadrant & 2, 0), result, -result)
+
+    def sine(quadrant: Scalar) -> Scalar:
+        result = select(apply("eq", quadrant & 1, 0), sin, cos)
+        return select(apply("eq", quadrant & 2, 0), result, -result)
+
+    return {"sin": sine(quadrant), "cos": sine(quadrant + 1)}

@@ -19,6 +19,7 @@ from tilefit.ir.scalar import (
     IndexValue,
     Scalar,
     Within,
+    apply,
     cast,
     const,
     index_value,
@@ -28,7 +29,7 @@ from tilefit.ir.scalar import (
 from tilefit.ir.term import Term, free, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds
 from tilefit.schedule.expansions import EXPANSIONS
-from tilefit.schedule.sine import QUARTER_TURNS, sine
+from tilefit.schedule.sine import SINES, sines
 
 Bounds = tuple[Bound, ...]
 _TRUE, _FALSE = const(True, BOOL), const(False, BOOL)
@@ -141,8 +142,10 @@ class Lowering:
 
     def lower(self, scalar: Scalar) -> Scalar:
         match scalar:
-            case Apply(op, (angle,)) if op in QUARTER_TURNS:
-                return sine(self.builder, self.value(angle), QUARTER_TURNS[op])
+            case Apply(op, (angle,)) if op in SINES:
+                for name, value in sines(self.builder, self.value(angle)).items():
+                    self._done[apply(name, angle)] = value
+                return self._done[scalar]
             case Apply(op, operands):
                 values = [self.value(operand) for operand in operands]
                 return _EXPANSIONS[op](*values) if op in _EXPANSIONS else scalar.rebuild(values)

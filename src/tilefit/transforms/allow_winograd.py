@@ -90,6 +90,8 @@ def _passed_on(term: Term, need: _Need) -> Iterable[tuple[Term | int, _Need]]:
             c > 0 and need is _Need.SIGN
         ):
             need = _Need.NOTHING
+        case Apply("mul", (x, y)) if x is y and need is _Need.SIGN:
+            need = _Need.NOTHING
         case Apply("exp") if need is _Need.SIGN:
             need = _Need.NOTHING
         case Apply("floor" | "ceil" | "trunc" | "round" | "bitcast"):

@@ -19,7 +19,7 @@ from tilefit.schedule.gpu.emulation.division import quotient, root
 from tilefit.schedule.gpu.emulation.floats import F32_ONLY, demote_f64
 from tilefit.schedule.gpu.emulation.integers import emulate_i64
 from tilefit.schedule.gpu.narrow_indices import narrow_indices
-from tilefit.schedule.sine import QUARTER_TURNS, sine
+from tilefit.schedule.sine import SINES, sines
 from tilefit.targets.gpu import GpuTarget
 
 
@@ -68,15 +68,15 @@ def _with_sines(block: Sequence[Statement], builder: KernelBuilder) -> list[Stat
     """Each takes statements of its own, before the one that needs it."""
 
     def step(term: Term) -> Scalar | None:
-        if not isinstance(term, Apply) or term.op not in QUARTER_TURNS:
+        if not isinstance(term, Apply) or term.op not in SINES:
             return None
-        if term not in done:
-            done[term] = sine(builder, rewrite(term.operands[0], step), QUARTER_TURNS[term.op])
-        return done[term]
+        if (angle := term.operands[0]) not in done:
+            done[angle] = sines(builder, rewrite(angle, step))
+        return done[angle][term.op]
 
     first = len(builder.body)
     for statement in block:
-        done: dict[Term, Scalar] = {}
+        done: dict[Scalar, dict[str, Scalar]] = {}
         if isinstance(statement, For | If):
             statement = replace(statement, body=_with_sines(statement.body, builder))
         if isinstance(statement, If):
@@ -93,7 +93,7 @@ def legalize(kernel: Kernel, target: GpuTarget, index_bits: int) -> Kernel:
     terms = find(Apply, *kernel.roots)
     if target.backend == "vulkan" and any(term.dtype is F64 for term in terms):
         kernel = _expand(kernel, _mending(F64))
-    if any(term.op in QUARTER_TURNS for term in terms):
+    if any(term.op in SINES for term in terms):
         kernel = replace(kernel, body=_with_sines(kernel.body, KernelBuilder()))
     if index_bits == 32:
         kernel = narrow_indices(replace(kernel, index_bits=32))
