@@ -14,10 +14,12 @@ from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
 from tilefit.artifact.ledger import Entry, new_ledger, will_read
 from tilefit.errors import Error, check_argument, naming
+from tilefit.ir.cached import cached_property
 from tilefit.ir.program import default_function, function_number
 from tilefit.loading import open_module
 from tilefit.runtime.arguments import in_order
 from tilefit.runtime.cpu import CpuModule
+from tilefit.runtime.initializers import DEFAULTS, OVERRIDING, Initializers
 from tilefit.wording import bare
 
 if TYPE_CHECKING:
@@ -73,6 +75,7 @@ class Function:
     def __init__(self, module: CpuModule | GpuModule, number: int) -> None:
         self._module, self._signature = module, module.header.signatures[number]
         self._run = module.function(number)
+        self._initializers = Initializers.of(module.header.signatures, number)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run on arrays, given by position or by name. One result is an array, several a tuple."""
@@ -80,9 +83,26 @@ class Function:
 
     def _call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
         if named or len(inputs) != len(self._signature.inputs):
+            if self._initializers and self._initializers.are_given(len(inputs), named):
+                overriding, inputs = self._overriding(inputs, named)
+                return overriding._call(inputs, {})
             inputs = in_order(self._signature, inputs, named)
         outputs = self._run(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _overriding(
+        self, inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[Function, Sequence[Any]]:
+        """The function for a call that gives a value for an initializer, and all of its inputs."""
+        assert self._initializers
+        function, defaults = self._for_initializers
+        return function, self._initializers.complete(inputs, named, defaults)
+
+    @cached_property
+    def _for_initializers(self) -> tuple[Function, Sequence[Any]]:
+        assert self._initializers
+        defaults = self._module.function(self._initializers.defaults)(())
+        return Function(self._module, self._initializers.overriding), defaults
 
 
 class Model:
@@ -93,12 +113,17 @@ class Model:
             raise Error("a Model is made by tilefit.load")
         self._module = module
         signatures = self._signatures = module.header.signatures
-        self._functions = [Function(module, number) for number in range(len(signatures))]
+        self._functions = {
+            number: Function(module, number)
+            for number, signature in enumerate(signatures)
+            if signature.names[0] not in (OVERRIDING, DEFAULTS)  # most programs never call these
+        }
         self._default = default_function(signatures)
 
     def __getitem__(self, name: str) -> Function:
         check_argument("name", name, str, "the name of a function")
-        return self._functions[function_number(self._signatures, name)]
+        number = function_number(self._signatures, name)
+        return self._functions.get(number) or Function(self._module, number)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Call the only function, or else `main`."""

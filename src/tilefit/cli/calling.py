@@ -23,7 +23,13 @@ from tilefit.loading import open_module
 from tilefit.runtime.arguments import describe_ports
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
-from tilefit.tools.array_files import is_archive, save_arrays, will_read_values
+from tilefit.tools.array_files import (
+    is_archive,
+    open_members,
+    read_array,
+    save_arrays,
+    will_read_values,
+)
 from tilefit.tools.comparing import difference
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.values import parse_for
@@ -112,6 +118,27 @@ def parse_values(flag: str, values: Sequence[str], ports: Sequence[Port]) -> lis
     return arrays
 
 
+def _with_inputs(function: api.Function, texts: Sequence[str]) -> tuple[api.Function, list[Array]]:
+    """A value for an initializer comes after the others' count, or by its name in an archive."""
+    initializers, ports, named = function._initializers, function._signature.inputs, {}
+    if initializers is None:
+        return function, parse_values("--input", texts, ports)
+    every = initializers.signatures[initializers.overriding].inputs
+    for name in (text[1:] for text in texts if text[:1] == "@" and is_archive(Path(text))):
+        members = open_members(name)
+        initializers.check(0, members)
+        for port in (port for port in every if port.name in members and port not in ports):
+            named[port.name] = read_array(members[port.name], name, port.dtype)
+    if not initializers.are_given(len(texts), named):
+        return function, parse_values("--input", texts, ports)
+    initializers.check(len(texts), named)
+    given = parse_values(
+        "--input", texts, every if len(texts) > len(ports) and not named else ports
+    )
+    function, inputs = function._overriding(given, named)
+    return function, list(inputs)
+
+
 def prepare(options: Namespace) -> Call:
     for output in options.output:
         if not output.startswith("@"):
@@ -127,13 +154,12 @@ def prepare(options: Namespace) -> Call:
     number = function_number(signatures, options.function)
     with naming(options.model):
         module = open_module(contents, options.device, options.threads)
-    signature = signatures[number]
-    inputs = parse_values("--input", options.input, signature.inputs)
+    function, inputs = _with_inputs(api.Function(module, number), options.input)
+    signature = function._signature
     _check_count("--output", outputs, signature.outputs)
     if outputs and is_archive(outputs[-1]):
         outputs += outputs[-1:] * (len(signature.outputs) - len(outputs))
     expected = parse_values("--expect", options.expect, signature.outputs)
-    function = api.Function(module, number)
     return Call(contents, module, function, signature, inputs, expected, outputs)
 
 

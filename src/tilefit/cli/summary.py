@@ -11,6 +11,7 @@ from tilefit.cli.tables import print_table
 from tilefit.ir.index import Index, maximum
 from tilefit.ir.program import Port
 from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.runtime.initializers import DEFAULTS
 from tilefit.wording import quote
 
 _FOR_THE_RUNTIME = ("parameters", "paged", "faults")
@@ -77,7 +78,7 @@ def sources_text(kernel: KernelReport) -> str:
 def print_summary(contents: Contents) -> None:
     header = contents.header
     print(f"target   {header.target}, compiled by {header.producer}")
-    for signature in header.signatures:
+    for signature in (each for each in header.signatures if each.names[0] != DEFAULTS):
         print(f"function {' or '.join(map(quote, signature.names))}")
         for kind, ports in (("input ", signature.inputs), ("result", signature.outputs)):
             for port in ports:

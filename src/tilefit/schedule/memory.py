@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from tilefit.ir import index as ix
@@ -25,8 +26,14 @@ class Weights:
         self.alignment = alignment
         self.offsets: dict[Tensor, int] = {}
         self.size = 0
+        self._by_view: dict[Hashable, Tensor] = {}
 
     def place(self, tensor: Tensor) -> Place:
+        """Graphs that fold one constant alike have equal views of it, which share a place."""
+        data = tensor.data
+        assert data is not None
+        view = data.ctypes.data, data.shape, data.strides, tensor.dtype, tensor.shape
+        tensor = self._by_view.setdefault(view, tensor)
         if tensor not in self.offsets:
             self.offsets[tensor] = self.size
             self.size += estimate(_aligned_bytes(tensor, self.alignment))

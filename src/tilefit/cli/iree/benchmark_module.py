@@ -23,6 +23,7 @@ from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.runtime.gpu.array import DeviceArray
+from tilefit.runtime.initializers import DEFAULTS, OVERRIDING
 from tilefit.wording import quote, reason
 
 _SECONDS = 0.5
@@ -103,6 +104,8 @@ def _benchmarks(given: Given, loaded: Loaded) -> list[_Benchmark]:
     # A dumped dispatch is timed without inputs in IREE, and its bindings are inputs here.
     benchmarks = []
     for signature in loaded.signatures:
+        if signature.names[0] in (OVERRIDING, DEFAULTS):
+            continue
         if not all(isinstance(extent, int) for port in signature.inputs for extent in port.shape):
             continue
         name = signature.names[0]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 import onnx
 
@@ -23,17 +26,21 @@ from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, element_type, table_name
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
+from tilefit.ir.dtypes import F32
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Symbol
 from tilefit.ir.limits import MOST_NESTED_GRAPHS, check_shape
 from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder, fail
-from tilefit.ops.elementwise import convert
+from tilefit.ops.elementwise import convert, full
 from tilefit.ops.facts import Precedence
+from tilefit.runtime.initializers import DEFAULTS, OVERRIDING
 from tilefit.wording import quote
 
 _ONLY_TENSORS = "only tensors can be a model's inputs and outputs"
 _MOST_READINGS = 3
+_MOST_OVERRIDABLE_BYTES = 1 << 20  # more are weights, and not worth compiling a second time
 
 
 def import_model(source: Source, options: ImportOptions) -> Unit:
@@ -53,8 +60,61 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
     for name, tensor in constants.items():
         with working_on([Location(source.name, "tensor", name)]):
             check_shape(tensor.shape)
-    declared = [declare(value, source) for value in graph.input if value.name not in constants]
-    inputs = make_inputs(declared, options, source.name)
+    # Before version 4 every initializer had to be listed as an input, so that says nothing.
+    listed = [x.name for x in graph.input if x.name in constants]
+    optional = [name for name in listed if model.ir_version >= 4 or name in options.shapes]
+    unit, names = Unit([], []), list(dict.fromkeys(["main", graph.name or "main"]))
+    add = partial(_add_function, unit, source, functions, constants, options)
+    add(names, ())
+    if optional:
+        overridable = _add_overriding(partial(add, [OVERRIDING]), optional, constants, options)
+        with GraphBuilder(Location(source.name, "graph")) as builder:
+            nothing = full([0], 0, F32)
+            defaults = {
+                name: constants[name] if name in overridable else nothing for name in optional
+            }
+            builder.finish([DEFAULTS], {}, demoted(defaults, options), unit)
+    return unit
+
+
+def _add_overriding(
+    add: Callable[[Collection[str]], None],
+    optional: list[str],
+    constants: Mapping[str, Tensor],
+    options: ImportOptions,
+) -> Collection[str]:
+    """Adds a function with those that the user names, or else all if they are small."""
+    if named := [name for name in optional if name in options.shapes]:
+        add(named)
+        return named
+    if sum(estimate(constants[name].bytes) for name in optional) > _MOST_OVERRIDABLE_BYTES:
+        return ()
+    floats = [name for name in optional if constants[name].dtype.is_float]
+    for names in filter(None, (optional, floats)):
+        with suppress(Error):  # some operators need constants, which are mostly integers
+            add(names)
+            return names
+    return ()
+
+
+def _add_function(
+    unit: Unit,
+    source: Source,
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto],
+    constants: Mapping[str, Tensor],
+    options: ImportOptions,
+    names: list[str],
+    overridden: Collection[str],
+) -> None:
+    model, graph = source.model, source.model.graph
+    fixed = {x.name for x in graph.input if x.name in constants and x.name not in overridden}
+    declared = [
+        _declare_like(value, constants.get(value.name), source)
+        for value in graph.input
+        if value.name not in fixed
+    ]
+    shapes = {name: shape for name, shape in options.shapes.items() if name not in fixed}
+    inputs = make_inputs(declared, replace(options, shapes=shapes), source.name)
 
     def read(builder: GraphBuilder) -> dict[str, Tensor]:
         scope = Scope(source, KnownValues(builder.producers), opsets(model.opset_import), functions)
@@ -82,9 +142,18 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
             break
         assumed |= found
     with builder:
-        unit, names = Unit([], []), list(dict.fromkeys(["main", graph.name or "main"]))
         builder.finish(names, inputs, outputs, unit)
-        return unit
+
+
+def _declare_like(
+    value: onnx.ValueInfoProto, default: Tensor | None, source: Source
+) -> DeclaredInput:
+    """What an input does not declare is as in its initializer."""
+    if default is None:
+        return declare(value, source)
+    extents = declare(value, source).extents if value.type.tensor_type.elem_type else None
+    own = list(map(estimate, default.shape))
+    return DeclaredInput(value.name, default.dtype, own if extents is None else extents)
 
 
 def _output(name: str, scope: Scope) -> Tensor:

@@ -26,6 +26,7 @@ from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import find
 from tilefit.runtime import devices
 from tilefit.runtime.arguments import as_array, in_order
+from tilefit.runtime.initializers import OVERRIDING
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.suite import timing
 from tilefit.tools.suite.discovery import Case
@@ -126,6 +127,9 @@ class Attempt:
         name = description.function or default_function(signatures)
         if not description.function and not any(name in each.names for each in signatures):
             name = signatures[0].names[0]
+        counts = {len(call.inputs) for call in description.calls}
+        if any(each.names[0] == OVERRIDING and {len(each.inputs)} == counts for each in signatures):
+            name = OVERRIDING
 
         def load() -> api.Function:
             return api.load(api.Module(contents), device, threads=self._job.settings.threads)[name]
