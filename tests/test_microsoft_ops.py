@@ -85,6 +85,7 @@ def test_the_qlinear_family(net, dtype):
         *(net.ms("QLinearAveragePool", *x, *out, channels_last=n, **window) for n in (0, 1)),
         *(net.ms("QLinearGlobalAveragePool", *x, *out, channels_last=n) for n in (0, 1)),
         *(net.ms("QLinearSoftmax", *x, *chance, axis=2, opset=n) for n in (11, 13)),
+        net.ms("QLinearSoftmax", *x, 0.00347, chance[1], opset=13),
         net.ms("QuantizeLinear", net.ms("DequantizeLinear", *x), *out),
     )
     inputs = net.feed()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -26,11 +26,12 @@ from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, element_type, table_name
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
-from tilefit.ir.dtypes import F32
+from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Symbol
 from tilefit.ir.limits import MOST_NESTED_GRAPHS, check_shape
+from tilefit.ir.program import Signature
 from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder, fail
 from tilefit.ops.elementwise import convert, full
@@ -40,6 +41,7 @@ from tilefit.wording import quote
 
 _ONLY_TENSORS = "only tensors can be a model's inputs and outputs"
 _MOST_READINGS = 3
+_MOST_NODES_FOR_INTEGERS = 32  # they are mostly shapes, and a chain of unknown ones compiles slowly
 _MOST_OVERRIDABLE_BYTES = 1 << 20  # more are weights, and not worth compiling a second time
 
 
@@ -67,7 +69,17 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
     add = partial(_add_function, unit, source, functions, constants, options)
     add(names, ())
     if optional:
-        overridable = _add_overriding(partial(add, [OVERRIDING]), optional, constants, options)
+        overridable: Collection[str] = [name for name in optional if name in options.shapes]
+        if overridable:
+            add([OVERRIDING], overridable)
+        else:
+            for names in _overridable(
+                {name: constants[name] for name in optional}, unit, len(nodes)
+            ):
+                with suppress(Error):  # some operators need constants
+                    add([OVERRIDING], names)
+                    overridable = names
+                    break
         with GraphBuilder(Location(source.name, "graph")) as builder:
             nothing = full([0], 0, F32)
             defaults = {
@@ -77,24 +89,16 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
     return unit
 
 
-def _add_overriding(
-    add: Callable[[Collection[str]], None],
-    optional: list[str],
-    constants: Mapping[str, Tensor],
-    options: ImportOptions,
-) -> Collection[str]:
-    """Adds a function with those that the user names, or else all if they are small."""
-    if named := [name for name in optional if name in options.shapes]:
-        add(named)
-        return named
-    if sum(estimate(constants[name].bytes) for name in optional) > _MOST_OVERRIDABLE_BYTES:
-        return ()
-    floats = [name for name in optional if constants[name].dtype.is_float]
-    for names in filter(None, (optional, floats)):
-        with suppress(Error):  # some operators need constants, which are mostly integers
-            add(names)
-            return names
-    return ()
+def _overridable(optional: Mapping[str, Tensor], unit: Unit, node_count: int) -> list[list[str]]:
+    """Which initializers a call may give if the user names none, the best choice first."""
+    if sum(estimate(x.bytes) for x in optional.values()) > _MOST_OVERRIDABLE_BYTES:
+        return []
+    main = Signature.of(unit.functions[0])
+    has_f64 = any(port.dtype is F64 for port in (*main.inputs, *main.outputs))  # not all GPUs do
+    every = [name for name, x in optional.items() if has_f64 or x.dtype is not F64]
+    floats = [name for name in every if optional[name].dtype.is_float]
+    choices = [every, floats] if node_count <= _MOST_NODES_FOR_INTEGERS else [floats]
+    return list(filter(None, choices))
 
 
 def _add_function(

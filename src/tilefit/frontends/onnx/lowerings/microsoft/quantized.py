@@ -21,7 +21,7 @@ from tilefit.frontends.onnx.lowerings.quantization import matrix_product, produc
 from tilefit.frontends.onnx.lowerings.recurrent import lstm
 from tilefit.frontends.onnx.table import Node
 from tilefit.ir.graph import Tensor
-from tilefit.ir.scalar import select
+from tilefit.ir.scalar import apply, select
 from tilefit.ops import quantization as ops
 from tilefit.ops.builder import (
     fail,
@@ -78,14 +78,13 @@ operator(
 )(partial(in_either_layout, partial(as_standard, "QLinearConv")))
 
 
-def _softmax(node: Node, x: Tensor) -> Tensor:
-    axis, is_flat = node.get("axis", -1), positive(node, "opset", None) < 13
-    return softmax(x, range(normalize_axis(axis, x.rank), x.rank) if is_flat else [axis])
-
-
-operator("QLinearSoftmax", f"{_OPERAND} {_RESULT}", {"axis": int, "opset": int})(
-    partial(_in_reals, _softmax, 1)
-)
+@operator("QLinearSoftmax", f"{_OPERAND} {_RESULT}", {"axis": int, "opset": int})
+def quantized_softmax(node: Node) -> Tensor:
+    x, axis, is_flat = _real(node, 0), node.get("axis", -1), positive(node, "opset", None) < 13
+    chances = softmax(x, range(normalize_axis(axis, x.rank), x.rank) if is_flat else [axis])
+    scale, zero = _scale_and_zero(node, 3)
+    steps = elementwise(lambda scale: apply("floor", 1 / scale), scale)  # as ONNX Runtime has it
+    return ops.requantize(chances, steps, zero, node[0].dtype)
 
 
 @operator("QLinearWhere", f"bool {_OPERAND} {_OPERAND} {_RESULT}")
