@@ -125,7 +125,7 @@ REFUSED = {
     "few operands": (lambda: mlir(f"%r = torch.aten.view %x : {T}"), "too few operands: 1"),
     "wrong operands": (
         lambda: mlir(f"%r = torch.aten.cat %x, %x : {T}"),
-        "it has the operands (tensor 2xf32, tensor 2xf32) and no attributes",
+        "its operands are (tensor 2xf32, tensor 2xf32)",
     ),
     "integer exp": (
         lambda: mlir(f"%x = linalg.exp ins(%x : {T}) outs(%x : {T}) -> {T}").replace("f32", "i32"),

@@ -142,6 +142,22 @@ def test_arithmetic_on_dynamic_sizes():
     assert "too tall" in refusal(text, sample(3, 2))
 
 
+def test_a_window_as_wide_as_a_dynamic_extent():
+    x, r = "!torch.vtensor<[2,4,?],f32>", "!torch.vtensor<[2,4,1],f32>"
+    text = f"""func.func @main(%x: {x}) -> {r} {{
+      %0 = torch.constant.int 0
+      %2 = torch.constant.int 2
+      %no = torch.constant.bool false
+      %n = torch.aten.size.int %x, %2 : {x}, !torch.int -> !torch.int
+      %sizes = torch.prim.ListConstruct %n : (!torch.int) -> !torch.list<int>
+      %strides = torch.prim.ListConstruct %2 : (!torch.int) -> !torch.list<int>
+      %pads = torch.prim.ListConstruct %0 : (!torch.int) -> !torch.list<int>
+      %r = torch.aten.avg_pool1d %x, %sizes, %strides, %pads, %no, %no : {x} -> {r}
+      return %r : {r}
+    }}"""
+    check(text, ([X], [X.mean(2, keepdims=True)]))
+
+
 def test_float_arithmetic_on_a_dynamic_size():
     x = "!torch.vtensor<[?],f32>"
     text = f"""func.func @main(%x: {x}) -> {x} {{

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from mlir_support import check, f32, i32, refusal
+from mlir_support import check, check_body, f32, i32, refusal, sample, softmax
 
 import tilefit
 from tilefit.errors import InternalError
@@ -41,6 +41,12 @@ def test_what_nothing_reads_is_an_error(text, name):
 )  # fmt: skip
 def test_what_is_harmless_is_passed_over(text):
     check(text, ([f32([1, 2])], [f32([2, 4])]))
+
+
+def test_the_scale_of_an_attention_is_read():
+    q, k = sample(1, 3, 4), sample(1, 3, 4, seed=1)
+    body = "%r = tm_tensor.attention {scale = 2.0} ins(%q, %k, %k : $q, $k, $k) outs(%q : $q) -> $r"
+    check_body(body, {"q": q, "k": k}, {"r": softmax(2 * q @ k.transpose(0, 2, 1)) @ k})
 
 
 def loop(element, keyword, bounds=""):

@@ -30,6 +30,7 @@ _BY_OP = {
     ),
     "util.assume.int": "assumptions umin umax udiv",
     "*.scatter": "unique_indices",
+    "*.sort": "is_stable",
     "torch.symbolic_int torch.bind_symbolic_shape": (
         "symbol_name min_val max_val shape_expressions affine_map"
     ),
@@ -47,7 +48,7 @@ _BY_OP = {
     ),
     "func.func util.initializer": (
         f"{_SYMBOL} attributes function_type arg_attrs res_attrs tied_operands iree.abi.stub "
-        "iree.abi.model iree.module.export "
+        "iree.abi.model iree.abi.declaration iree.module.export iree.nonretained llvm.bareptr "
         "iree.reflection torch.assume_strict_symbolic_shapes "
         "torch.onnx_meta.* torch.args_schema torch.return_schema "
         "ml_program.identifier llvm.emit_c_interface tf.* tf_saved_model.* jax.* mhlo.* "

@@ -14,7 +14,7 @@ from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, product
 from tilefit.ir.reduction import MAX, SUM
-from tilefit.ir.scalar import Scalar, apply, cast, select
+from tilefit.ir.scalar import Scalar, apply, cast, const, select
 from tilefit.ir.serial import Argument
 from tilefit.ops import movement
 from tilefit.ops.attention import attention
@@ -84,7 +84,12 @@ def _scale(op: Op) -> Scalar | None:
         score = Argument(0, parse_type(op.syntax.regions[0].arguments[0][1]).dtype.compute)
         if op.run(0, [score], loop=()) != [score]:
             fail("a body that changes the scores is not supported")
-    return next((cast(x, op[0].dtype.compute) for x in op.operands if isinstance(x, Scalar)), None)
+    scales = [x for x in op.operands if isinstance(x, Scalar)]
+    if not scales and (fixed := op.get("scale")) is not None:
+        if not isinstance(fixed, float):
+            fail("`scale` must be a float")
+        scales = [const(fixed, op[0].dtype)]
+    return cast(scales[0], op[0].dtype.compute) if scales else None
 
 
 @lowers("tm_tensor.attention", "iree_linalg_ext.attention", takes=f"{_INPUTS} tensor")

@@ -210,7 +210,8 @@ def diagonal(op: Op, x: Tensor, shift: int, first: int, second: int) -> Tensor:
 
 
 @aten("unfold")
-def unfold(op: Op, x: Tensor, axis: int, size: int, step: int) -> Tensor:
+def unfold(op: Op, x: Tensor, axis: int, length: Size, step: int) -> Tensor:
+    size = op.extent(length)
     if step < 1:
         fail("the step must be positive")
     if x.rank == 0:

@@ -26,7 +26,7 @@ from tilefit.ops import reductions
 from tilefit.ops.builder import compute, fail, over, replaced, require_at_most
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.formulas import clip
-from tilefit.ops.resample import Grid, sample_floor
+from tilefit.ops.resample import Grid, sample_floor, sample_linear
 from tilefit.ops.taps import LINEAR, Filter, Taps, blend, cubic, is_inside, nearest_inside
 from tilefit.wording import quote
 
@@ -58,7 +58,8 @@ class _Axis:
     def has(self, count: Index) -> Scalar:
         return apply("eq", index_value(self.count), index_value(count))
 
-    def exact_ratio(self) -> tuple[int, int] | None:
+    @property
+    def ratio(self) -> tuple[int, int] | None:
         """The step as a fraction, if it is a power of two. Then floats round nothing."""
         for shift in range(7):
             for step, unit in ((1, 1 << shift), (1 << shift, 1)):
@@ -69,8 +70,8 @@ class _Axis:
 
 
 def _nearest(x: Tensor, axis: _Axis, is_centred: bool, is_small: Scalar) -> Tensor:
-    if ratio := axis.exact_ratio():
-        step, unit = ratio
+    if axis.ratio:
+        step, unit = axis.ratio
         grid = Grid(axis.count, 2 * step, step, 2 * unit)
         return sample_floor(x, axis.number, grid if is_centred else Grid(axis.count, step, 0, unit))
 
@@ -183,6 +184,9 @@ def _filtered(x: Tensor, axis: _Axis, is_cubic: bool, antialias: bool) -> Tensor
     may_copy = antialias or x.dtype is U8 or not is_cubic
     if may_copy and axis.count == axis.extent:
         return x
+    if not (is_cubic or antialias or axis.aligns_corners or x.dtype is U8) and axis.ratio:
+        step, unit = axis.ratio
+        return sample_linear(x, axis.number, Grid(axis.count, 2 * step, step - unit, 2 * unit))
     count, filtered = (_widened_taps if antialias else _plain_taps)(axis, kernel, real)
 
     def tap(sample: Index, step: Index) -> tuple[Scalar, Scalar]:

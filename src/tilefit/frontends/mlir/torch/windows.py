@@ -31,6 +31,7 @@ from tilefit.ops.windows import Window
 from tilefit.wording import quote
 
 Steps = list[int] | int  # one for each axis, or one for all
+Sizes = list[Size] | Size
 
 
 def _each(values: Steps, count: int, least: int = 1) -> list[int]:
@@ -127,9 +128,16 @@ def transposed_convolution(
 
 
 def _pool_windows(
-    rank: int, sizes: Steps, strides: Steps, pads: Steps, dilations: Steps, round_up: bool
+    op: Op, rank: int, sizes: Sizes, strides: Steps, pads: Steps, dilations: Steps, round_up: bool
 ) -> list[Window]:
-    windows = _windows(_each(sizes, rank), sizes if strides == [] else strides, pads, dilations)
+    """A window may be as large as a dynamic extent. Without strides, the sizes serve as those."""
+    extents = [op.extent(size) for size in (sizes if isinstance(sizes, list) else [sizes])]
+    fixed = [size if isinstance(size, int) else 1 for size in extents]
+    _each(fixed, rank)
+    if strides == [] and fixed != extents:
+        fail("its strides must be known when compiling")
+    extents *= rank // len(extents)
+    windows = _windows(extents, fixed if strides == [] else strides, pads, dilations)
     return [replace(each, round_up=bool(round_up)) for each in windows]
 
 
@@ -137,13 +145,13 @@ def _max_pool(
     rank: int,
     op: Op,
     x: Tensor,
-    sizes: Steps,
+    sizes: Sizes,
     strides: Steps,
     pads: Steps,
     dilations: Steps,
     round_up: bool,
 ) -> tuple[Tensor, Tensor]:
-    windows = _pool_windows(rank, sizes, strides, pads, dilations, round_up)
+    windows = _pool_windows(op, rank, sizes, strides, pads, dilations, round_up)
     values = _batched(x, rank, lambda x: ops.pool(MAX, x, windows, x.dtype))
     return values, _batched(x, rank, lambda x: ops.max_pool_positions(x, windows))
 
@@ -152,14 +160,14 @@ def _average_pool(
     rank: int,
     op: Op,
     x: Tensor,
-    sizes: Steps,
+    sizes: Sizes,
     strides: Steps,
     pads: Steps,
     round_up: bool,
     count_padding: bool,
     divisor: int | None = None,
 ) -> Tensor:
-    windows = _pool_windows(rank, sizes, strides, pads, 1, round_up)
+    windows = _pool_windows(op, rank, sizes, strides, pads, 1, round_up)
     if divisor is None:
         return _batched(
             x, rank, lambda x: ops.average_pool(x, windows, count_padding=count_padding)
