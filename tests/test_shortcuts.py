@@ -66,11 +66,11 @@ def test_a_product_of_bytes_is_divided_and_not_multiplied(target, divides):
 def test_exact_ties_round_to_even_in_a_quantisation():
     def quantized(net, x):
         y = net.MatMul(net.DequantizeLinear(x, 1.0), net.DequantizeLinear(weights, 1.0))
-        return net.QuantizeLinear(y, 110.0)
+        return net.QuantizeLinear(y, 52.0)
 
     weights = np.arange(32, dtype=np.int8).reshape(2, 16)
     x = np.arange(256, dtype=np.uint8).repeat(2).reshape(256, 2)
-    expected = np.rint(np.float64(x) @ weights / 110).astype(np.uint8)
+    expected = np.rint(np.float64(x) @ weights / 52).clip(max=255).astype(np.uint8)
     np.testing.assert_array_equal(run(quantized, "cpu", x), expected)
 
 
