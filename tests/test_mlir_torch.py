@@ -142,6 +142,21 @@ def test_arithmetic_on_dynamic_sizes():
     assert "too tall" in refusal(text, sample(3, 2))
 
 
+@pytest.mark.parametrize(("name", "pick"), [("floordiv", 0), ("remainder", 1)])
+def test_a_size_is_divided_as_in_python(name, pick):
+    x = "!torch.vtensor<[?],f32>"
+    text = f"""func.func @main(%x: {x}) -> !torch.int {{
+      %0 = torch.constant.int 0
+      %7 = torch.constant.int 7
+      %n = torch.aten.size.int %x, %0 : {x}, !torch.int -> !torch.int
+      %d = torch.aten.sub.int %n, %7 : !torch.int, !torch.int -> !torch.int
+      %r = torch.aten.{name}.int %7, %d : !torch.int, !torch.int -> !torch.int
+      return %r : !torch.int
+    }}"""
+    check(text, *(([sample(n)], [np.int64(divmod(7, n - 7)[pick])]) for n in (2, 4, 6, 9)))
+    assert "zero" in refusal(text, sample(7))
+
+
 def test_a_window_as_wide_as_a_dynamic_extent():
     x, r = "!torch.vtensor<[2,4,?],f32>", "!torch.vtensor<[2,4,1],f32>"
     text = f"""func.func @main(%x: {x}) -> {r} {{

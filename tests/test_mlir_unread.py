@@ -108,6 +108,7 @@ def test_a_fault_in_a_lowering_is_not_blamed_on_the_model(monkeypatch):
         f"%r = math.atan2 %x : {T}",
         "%r = scf.for %i = %x to %x step %x {}",
         "%r = arith.cmpf",
+        pytest.param(f"%r = arith.constant {'9' * 390} : f32", id="a huge float"),
     ],
 )
 def test_a_malformed_op_is_the_users_error(line):

@@ -224,6 +224,8 @@ def literal(op: Op, value: Any, type_: Type) -> Tensor | Scalar:
     if isinstance(value, Pattern) and value.element.dtype == type_.dtype.numpy:
         return narrow_floats.literal(value.element)
     if type_.dtype.is_float:
+        if isinstance(value, int) and value.bit_length() > 1023:
+            fail(f"its value does not fit in {type_.element}")
         with np.errstate(all="ignore"):
             return const(float(np.array(value, type_.dtype.numpy)), type_.dtype)
     return const(wrapped(value, type_), type_.dtype)
@@ -233,7 +235,7 @@ def _predicate(op: Op, names: list[str]) -> str:
     predicate = op.attribute("predicate")
     if predicate not in (*names, *range(len(names))):
         fail(f"the predicate {quote(predicate)} is not one of {', '.join(names)}")
-    return predicate if isinstance(predicate, str) else names[predicate]
+    return predicate if isinstance(predicate, str) else names[int(predicate)]
 
 
 @lowers("arith.cmpf", takes="value value")
