@@ -3,6 +3,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+import tilefit
+
 pytest_plugins = ["fake_drivers.fixtures"]
 pytest.register_assert_rewrite("support", "gpu_support", "iree_tools")
 
@@ -18,3 +20,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", "vulkan", "cuda", "rocm"])
+def load_anywhere(request):
+    """Compiles and loads a model on each back end. The simulator stands in for AMD's chips."""
+    from gpu_support import lavapipe  # only once its assertions are to be rewritten
+
+    target, device = "cpu", None
+    if request.param == "vulkan":
+        target, device = "vulkan:lavapipe", lavapipe()
+    elif request.param == "cuda":
+        target, device = "cuda:sm_80", request.getfixturevalue("fake_cuda").device("sm_80")
+    elif request.param == "rocm":
+        target, device = "rocm:gfx942", "simulator"
+    return lambda model, **options: tilefit.load(tilefit.compile(model, target, **options), device)

@@ -102,7 +102,9 @@ def node_cases():
 def _folder_values(found, about):
     unit = read_model(Path(found.folder, found.model), ImportOptions())
     name = about.function or unit.functions[0].names[0]
-    signature = next(Signature.of(each) for each in unit.functions if name in each.names)
+    signature = next(
+        Signature.of(each, unit.state) for each in unit.functions if name in each.names
+    )
     (call,) = about.calls
     with chdir(found.folder):
         inputs = read_arrays(call.inputs, signature.inputs)

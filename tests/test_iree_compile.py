@@ -119,7 +119,7 @@ def test_the_module_goes_to_standard_output_and_the_remarks_do_not():
         "--iree-opt-level, --iree-opt-const-eval",
     ]
     Path("m.vmfb").write_bytes(outcome.binary)
-    assert read_module(Path("m.vmfb"), verify_weights=True).header.target == HOST.name
+    assert read_module(Path("m.vmfb")).header.target == HOST.name
 
 
 @pytest.mark.parametrize(

@@ -253,10 +253,10 @@ def corpus():
     ("change", "cause"),
     [
         (lambda h: h["code"].update(objects={"../up.o": sum(h["code"]["objects"].values())}), "up"),
-        (lambda h: h["module"]["entries"][1].__setitem__(5, "print(1)"), "arena_bytes"),
-        (lambda h: h["module"]["entries"][1].__setitem__(2, 2**60), "does not match its graph"),
+        (lambda h: h["module"]["graphs"][0].update(arena_bytes="print(1)"), "arena_bytes"),
+        (lambda h: h["module"]["graphs"][0].update(input_count=2**30), "does not match its graph"),
         (lambda h: h["module"]["limits"].clear(), "lacks the stack limit"),
-        (lambda h: h["module"].update(functions=["mul", "a", 2**60]), "'mul'"),
+        (lambda h: h["module"].update(formulas=[{"op": "mul"}]), "a formula lacks parts"),
     ],
 )
 def test_a_senseless_header_is_refused(supervisor, corpus, change, cause):
@@ -272,7 +272,7 @@ def test_a_senseless_note_is_refused(supervisor, corpus):
     note = zlib.compress(json.dumps({"kernels": [], "less_fused": None}).encode())
     data = sealed(header, with_note(header, code, "choices", lambda _: note), weights)
     command = ["inspect", "m.tfit", "--kernel", header["module"]["kernels"][0]["name"]]
-    assert "choices.kernels is" in supervisor.judge(Case({"m.tfit": data}, [command])).text
+    assert "$.kernels" in supervisor.judge(Case({"m.tfit": data}, [command])).text
 
 
 @pytest.mark.parametrize(("kind", "count"), SAMPLE.items())

@@ -55,12 +55,12 @@ def test_every_damaged_byte_is_noticed(content, tmp_path):
             content[:position] + bytes([content[position] ^ 4]) + content[position + 1 :]
         )
         with pytest.raises(tilefit.Error, match=r"damaged|not a tilefit module|format version"):
-            read_module(path, verify_weights=position >= first_weight)
+            tilefit.load(path)
 
 
 def test_a_newer_format_asks_for_an_upgrade(content, tmp_path):
-    (tmp_path / "m.tfit").write_bytes(content[:8] + b"\2" + content[9:])
-    with pytest.raises(tilefit.Error, match=r"format version 2.*upgrade"):
+    (tmp_path / "m.tfit").write_bytes(content[:8] + b"\3" + content[9:])
+    with pytest.raises(tilefit.Error, match=r"format version 3.*upgrade"):
         tilefit.load(tmp_path / "m.tfit")
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 from support import HOST, Net
 
 from tilefit import api
@@ -31,8 +32,11 @@ def test_the_command_lists_kernels_and_refuses_a_gpu(tmp_path, capsys):
     onnx.save(product(), tmp_path / "m.onnx")
     command = ["benchmark", str(tmp_path / "m.onnx"), "--profile", "--precise"]
     assert main(command) == 0
-    name, _, share, launches, *rest = capsys.readouterr().out.splitlines()[-1].split()
-    assert (name, share, launches) == ("contraction_0", "100.0%", "1") and "MatMul" in rest
+    kernel, *others = rows = [x.split() for x in capsys.readouterr().out.splitlines()[-3:]]
+    assert (kernel[0], kernel[3]) == ("contraction_0", "1") and "MatMul" in kernel
+    assert [row[0] for row in others] == ["(control)", "(python)"]
+    shares = [float(row[2].rstrip("%")) for row in rows]
+    assert min(shares) > 0 and sum(shares) == pytest.approx(100, abs=0.2)
     assert main([*command, "--target", "vulkan:rdna3", "--device", "simulator"]) == 2
     assert "--profile is for CPU modules" in capsys.readouterr().err
 

@@ -1,4 +1,4 @@
-"""What programs may rely on. A line of released/surface.txt is never changed or removed."""
+"""What programs may rely on. A line of released/surface.txt goes only with an upgrade step."""
 
 import inspect
 import json

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 from support import Net, as_list, interpret
@@ -48,8 +49,8 @@ def test_uniform_and_normal(dtype):
     net = Net()
     x = net.input("x", ("n", 4), dtype)
     outputs = (
-        net.RandomUniformLike(x, low=-1.0, high=3.0),
-        net.RandomNormalLike(x, mean=1.0, scale=2.0),
+        net.RandomUniformLike(x, low=-1.0, high=3.0, seed=1.0),
+        net.RandomNormalLike(x, mean=1.0, scale=2.0, seed=2.0),
     )
     inputs = [np.zeros((COUNT // 4, 4), dtype)]
     uniform, normal = run(net, *outputs, inputs=inputs)
@@ -65,7 +66,9 @@ def test_only_equal_seeds_give_equal_draws():
     draws = run(net, *(net.RandomNormal(shape=[COUNT], seed=seed) for seed in seeds))
     np.testing.assert_array_equal(draws[0], draws[1])
     correlations = np.corrcoef([*draws[1:], np.roll(draws[0], 1)]) - np.eye(5)
-    assert abs(correlations).max() < 4 / math.sqrt(COUNT)
+    assert abs(correlations).max() < 6.5 / math.sqrt(
+        COUNT
+    )  # unseeded, so it must all but never fail by chance
 
 
 def test_each_round_of_a_loop_draws_anew():
@@ -83,7 +86,7 @@ def test_each_round_of_a_loop_draws_anew():
 
 def test_multinomial():
     net, chances = Net(), np.array([[0.5, 0, 0.2, 0.3], [0, 0.9, 0.1, 0]], np.float32)
-    y = net.Multinomial(net.input("x", (2, 4)), sample_size=COUNT)
+    y = net.Multinomial(net.input("x", (2, 4)), sample_size=COUNT, seed=1.0)
     with np.errstate(divide="ignore"):
         (draws,) = run(net, y, inputs=[np.log(chances) + 200])
     assert draws.dtype == np.int32
@@ -93,9 +96,55 @@ def test_multinomial():
 
 def test_dropout_takes_its_mode_at_run_time():
     net, x = Net(), np.ones(COUNT, np.float32)
-    y = net.Dropout(net.input("x", ("n",)), 0.25, net.input("training", (), bool))
+    y = net.Dropout(net.input("x", ("n",)), 0.25, net.input("training", (), bool), seed=1)
     model = tilefit.load(tilefit.compile(net.model(y)))
     np.testing.assert_array_equal(model(x, np.array(False)), x)
     dropped = model(x, np.array(True))
     np.testing.assert_allclose(np.unique(dropped), [0, 4 / 3], 1e-6)
     assert abs((dropped == 0).mean() - 0.25) < 0.01
+
+
+def coin(**seed):
+    net = Net()
+    return net.model(net.Bernoulli(net.input("p", (1,)), **seed))
+
+
+def tosses(model, count=64):
+    return [int(model([0.5])[0]) for _ in range(count)]
+
+
+def test_each_call_draws_anew(load_anywhere):
+    """A fair coin fails this once in 10^9 runs."""
+    model = load_anywhere(coin())
+    first = tosses(model)
+    assert 8 <= sum(first) <= 56
+    assert first != tosses(model.session()) != tosses(load_anywhere(coin()))
+
+
+def test_a_seed_repeats_its_series(load_anywhere):
+    series = tosses(tilefit.load(tilefit.compile(coin(seed=5.0))))
+    model = load_anywhere(coin(seed=5.0))
+    assert 20 <= sum(series) <= 44 and tosses(model) == series != tosses(model)
+    assert tosses(model.session()) == series
+    model.reset()
+    assert tosses(model) == series
+
+
+@pytest.mark.parametrize("loop", ["counted", "conditional", "unrolled"])
+def test_no_round_of_any_call_repeats_another(loop):
+    going = "again = Identity (on)" if loop != "conditional" else "again = Less (zero, one)"
+    rounds = "three" if loop == "unrolled" else "n"
+    carried = ("list, ", ", list", ", seq(float) a", "seq(float) b, ", "b = Identity (a)")
+    result, given, taken, passed, kept = carried if loop == "unrolled" else [""] * 5
+    text = f"""<ir_version: 10, opset_import: ["" : 18]>
+        g (int64 n, float zero, float one) => (float[] y) {{
+            three = Constant <value = int64 {{3}}> ()
+            list = SequenceEmpty ()
+            {result.replace("list", "last")} y = Loop ({rounds}, ""{given}) <
+                body = round (int64 i, bool on{taken}) => (bool again, {passed} float[2] r) {{
+                    {going} {kept}
+                    r = RandomUniform <shape = [2], seed = 1.0> ()
+                }}>
+        }}"""
+    model = tilefit.load(tilefit.compile(onnx.parser.parse_model(text)))
+    assert len(np.unique([model(3, 0, 1) for _ in range(10)])) == 60

@@ -48,32 +48,37 @@ def test_each_format_version_has_its_files():
         assert kept == set(range(1, newest + 1)), pattern
 
 
+@pytest.fixture(params=["1", "2"])
+def modules(request):
+    return RELEASED / request.param
+
+
 @pytest.mark.parametrize("is_first", [True, False])
-def test_a_cpu_module_runs(is_first, tmp_path):
+def test_a_cpu_module_runs(modules, is_first, tmp_path):
     """The thread pool's code comes with whichever module is loaded first."""
     if host.architecture() != "x86_64":
         missing("the module is for x86-64")
     new = tmp_path / "new.tfit"
     tilefit.compile(MODEL).save(new)
-    paths = [FIRST / "cpu.tfit", new][:: 1 if is_first else -1]
+    paths = [modules / "cpu.tfit", new][:: 1 if is_first else -1]
     script = "import sys, tilefit, test_released_files as t\n"
     script += "for path in sys.argv[1:]: t.check(tilefit.load(path, threads=3))"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", script, *paths], env=environment, check=True)
 
 
-def test_a_vulkan_module_runs():
-    check(tilefit.load(FIRST / "vulkan.tfit", lavapipe()))
+def test_a_vulkan_module_runs(modules):
+    check(tilefit.load(modules / "vulkan.tfit", lavapipe()))
 
 
-def test_a_cuda_module_runs(fake_cuda):
-    check(tilefit.load(FIRST / "cuda.tfit", fake_cuda.device("sm_80")))
+def test_a_cuda_module_runs(modules, fake_cuda):
+    check(tilefit.load(modules / "cuda.tfit", fake_cuda.device("sm_80")))
 
 
 @pytest.mark.parametrize("name", ["cpu", "vulkan", "cuda", "rocm"])
-def test_a_module_is_inspected_whole(name, tmp_path, capsys):
+def test_a_module_is_inspected_whole(modules, name, tmp_path, capsys):
     def inspect(*flags):
-        assert main(["inspect", str(FIRST / f"{name}.tfit"), *map(str, flags)]) == 0
+        assert main(["inspect", str(modules / f"{name}.tfit"), *map(str, flags)]) == 0
         return capsys.readouterr().out
 
     report = json.loads(inspect("--json", "--verify", "--html", tmp_path / "page.html"))

@@ -13,9 +13,7 @@ import pytest
 from support import Net, assert_close
 
 import tilefit
-from tilefit.ir.index import Symbol, broadcast, maximum, minimum
 from tilefit.runtime.allowance import cpu_allowance
-from tilefit.runtime.formulas import Formulas, tuple_of
 
 WEIGHTS = np.random.default_rng(0).standard_normal((96, 80)).astype(np.float32) / 10
 
@@ -190,17 +188,3 @@ def test_large_results_reuse_only_memory_that_nothing_sees():
     del view
     third = model(3 * ones)
     assert third.ctypes.data == place and (third == -3).all() and (second == -2).all()
-
-
-def test_formulas_agree_with_python():
-    a, b = Symbol("a); exit("), Symbol("b")
-    cases = {
-        (3 * a * a - b) // b: lambda x, y: (3 * x * x - y) // (y or 1),
-        (a - 9) % 4: lambda x, y: (x - 9) % 4,
-        minimum(a, 5) - maximum(b, a - 2): lambda x, y: min(x, 5) - max(y, x - 2),
-        broadcast(a, b): lambda x, y: y if x == 1 else x,
-    }
-    formulas = Formulas([a, b])
-    function = formulas.function(["s0", "s1"], tuple_of(map(formulas.value, cases)))
-    for x, y in np.ndindex(8, 8):
-        assert function(x, y) == tuple(expected(x, y) for expected in cases.values())

@@ -17,9 +17,9 @@ from tilefit.errors import Error, check_argument, naming
 from tilefit.ir.cached import cached_property
 from tilefit.ir.program import default_function, function_number
 from tilefit.loading import open_module
-from tilefit.runtime.arguments import in_order
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING, Initializers
+from tilefit.runtime.session import Session
 from tilefit.wording import bare
 
 if TYPE_CHECKING:
@@ -72,22 +72,22 @@ class Module:
 class Function:
     """One function of a loaded model. Several threads may call it at once."""
 
-    def __init__(self, module: CpuModule | GpuModule, number: int) -> None:
-        self._module, self._signature = module, module.header.signatures[number]
-        self._run = module.function(number)
-        self._initializers = Initializers.of(module.header.signatures, number)
+    def __init__(self, session: Session, number: int) -> None:
+        self._session, self._module, self._run = session, session.module, session.function(number)
+        self._signature = self._module.header.signatures[number]
+        self._initializers = Initializers.of(self._module.header.signatures, number)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Run on arrays, given by position or by name. One result is an array, several a tuple."""
         return self._call(inputs, named)
 
     def _call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
-        if named or len(inputs) != len(self._signature.inputs):
-            if self._initializers and self._initializers.are_given(len(inputs), named):
-                overriding, inputs = self._overriding(inputs, named)
-                return overriding._call(inputs, {})
-            inputs = in_order(self._signature, inputs, named)
-        outputs = self._run(inputs)
+        if self._initializers and self._initializers.are_given(len(inputs), named):
+            state = {x.name: named[x.name] for x in self._signature.state if x.name in named}
+            others = {name: value for name, value in named.items() if name not in state}
+            overriding, inputs = self._overriding(inputs, others)
+            return overriding._call(inputs, state)
+        outputs = self._run(inputs, named)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _overriding(
@@ -101,24 +101,26 @@ class Function:
     @cached_property
     def _for_initializers(self) -> tuple[Function, Sequence[Any]]:
         assert self._initializers
-        defaults = self._module.function(self._initializers.defaults)(())
-        return Function(self._module, self._initializers.overriding), defaults
+        defaults = self._session.function(self._initializers.defaults)((), {})
+        return Function(self._session, self._initializers.overriding), defaults
 
 
 class Model:
-    """A module on a device, as `load` returns it."""
+    """A module on a device, as `load` returns it, with its state."""
 
     def __init__(self, module: CpuModule | GpuModule) -> None:
         if not hasattr(module, "header"):
             raise Error("a Model is made by tilefit.load")
-        self._module = module
+        self._module, self._session = module, Session(module)
         signatures = self._signatures = module.header.signatures
         self._functions = {
-            number: Function(module, number)
+            number: Function(self._session, number)
             for number, signature in enumerate(signatures)
             if signature.names[0] not in (OVERRIDING, DEFAULTS)  # most programs never call these
         }
         self._default = default_function(signatures)
+        has_default = any(self._default in signature.names for signature in signatures)
+        self._main = self[self._default] if has_default else None
 
     def __getitem__(self, name: str) -> Function:
         check_argument("name", name, str, "the name of a function")
@@ -127,7 +129,15 @@ class Model:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Call the only function, or else `main`."""
-        return self[self._default]._call(inputs, named)
+        return (self._main or self[self._default])._call(inputs, named)
+
+    def session(self) -> Model:
+        """The same model with new state of its own. The two share their code and weights."""
+        return Model(self._module)
+
+    def reset(self) -> None:
+        """Put the state, and the series of seeded random ops, back to their start."""
+        self._session.reset()
 
 
 def compile(
@@ -138,13 +148,15 @@ def compile(
     shapes: Mapping[str, Sequence[int]] | None = None,
     precise: bool = False,
     tuning: str | os.PathLike[str] | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Module:
     """Compile a model.
 
     `limits` changes the target's budgets, in bytes: `{"shared": 16384}`. `shapes` fixes the
     shapes of inputs by name. Extents that stay dynamic may differ from call to call. With
     `precise`, convolutions are computed directly, which is slower and rounds less. `tuning` is a
-    file that `tilefit tune` wrote.
+    file that `tilefit tune` wrote. `state` names inputs, each with the result that replaces it at
+    the next call: `{"past.*": "present.*"}`.
     """
     from tilefit.compiler.driver import compile_request
     from tilefit.compiler.observer import Observer
@@ -153,7 +165,10 @@ def compile(
 
     check_argument("target", target, str, "a name such as 'cpu'")
     limits = _mapping(limits, "limits", "{'stack': 4096}")
-    options = ImportOptions(_mapping(shapes, "shapes", "{'x': (1, 64)}"))
+    state = _mapping(state, "state", "{'past': 'present'}")
+    for result in state.values():
+        check_argument("state", result, str, "a mapping from inputs' names to results' names")
+    options = ImportOptions(_mapping(shapes, "shapes", "{'x': (1, 64)}"), state=state)
     tuned = None if tuning is None else _path(tuning, "tuning")
     request = Request(source, target, limits, options, _switch(precise, "precise"), tuned)
     with new_ledger() as ledger:

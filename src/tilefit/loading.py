@@ -36,7 +36,7 @@ def open_module(
 ) -> CpuModule | GpuModule:
     system.check_supported()
     header = contents.header
-    if header.abi != abi.VERSION:
+    if not 1 <= header.abi <= abi.VERSION:
         raise Error(f"the module is from {header.producer}, which is too new; upgrade tilefit")
     name = devices.choose(header, device)
     if name == "cpu":

@@ -88,7 +88,8 @@ class Corpus:
         models = list(map(onnx.parser.parse_model, own_texts("models.onnxtxt")[:2]))
         targets = ["cpu", "vulkan:baseline", *["cuda:sm_80", "rocm:gfx942"] * self.wide]
         modules = (tilefit.compile(model, target) for model in models for target in targets)
-        return [b"".join(encode_module(module._contents)) for module in modules], []
+        first = [(_RELEASED / name).read_bytes() for name in ("cpu.tfit", "vulkan.tfit")]
+        return [*(b"".join(encode_module(module._contents)) for module in modules), *first], []
 
     def case(self, kind, number):
         random = randomness.Random(f"{kind} {number}")
@@ -152,8 +153,9 @@ def module_parts(data):
 def sealed(header, code, weights):
     """A module file whose lengths and checksums are right."""
     header = header if isinstance(header, bytes) else json.dumps(header).encode()
+    version = 1 if b'"entries"' in header else 2
     parts = header, code + bytes(-(_PREAMBLE.size + 4 + len(header) + len(code)) % 4096), weights
-    start = _PREAMBLE.pack(b"\x89TFIT\r\n\x1a", 1, *map(len, parts), *map(zlib.crc32, parts))
+    start = _PREAMBLE.pack(b"\x89TFIT\r\n\x1a", version, *map(len, parts), *map(zlib.crc32, parts))
     return b"".join([start, struct.pack("<I", zlib.crc32(start)), *parts])
 
 
@@ -188,7 +190,8 @@ def _module_case(random, data, donor):
         data = sealed(header, code, weights)
     else:
         module = header["module"]
-        parts = [header, module, *[module[key] for key in ("functions", "entries", "kernels")] * 2]
+        tables = ("functions", "entries", "graphs", "formulas", "tensors", "kernels")
+        parts = [header, module, *[module[key] for key in tables if module.get(key)] * 2]
         for _ in _rounds(random):
             mutations.of_json(random, random.choice(parts))
         data = sealed(header, code, weights)

@@ -11,10 +11,24 @@ from collections.abc import Iterable
 
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.artifact.typed import expect
-from tilefit.ir.control import Block, Branch, Call, Measure, Repeat, Step, Tensors, While
+from tilefit.ir.control import (
+    KEY_WORDS,
+    Block,
+    Branch,
+    Call,
+    Function,
+    Measure,
+    Number,
+    Repeat,
+    Step,
+    Tensors,
+    While,
+)
+from tilefit.ir.dtypes import U32
+from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.limits import MOST_NESTING
-from tilefit.ir.program import Entry
+from tilefit.ir.program import Entry, Layout
 from tilefit.ir.term import find
 from tilefit.wording import quote
 
@@ -34,13 +48,13 @@ def check_contents(contents: Contents) -> None:
     for entry in header.entries:
         _check_entry(entry, kernels, len(contents.weights))
     for function in header.functions:
-        body, sides = function.body, (function.input_names, function.output_names)
-        counts = [len(body.parameters), len(body.results)]
-        expect(function.names and list(map(len, sides)) == counts, "a function lacks a name")
-        extents = (extent for tensor in body.parameters for extent in tensor.shape)
-        are_plain = all(isinstance(n, Symbol) or (type(n) is int and n >= 0) for n in extents)
-        expect(are_plain, "an input's extent is neither a size nor a name")
-        _check_block(body, header, set(), 0)
+        _check_function(function, header)
+        _check_block(function.body, header, set(), 0)
+    is_native = not is_gpu and header.abi > 1
+    expect(len(header.layouts) == len(header.functions) * is_native, "a function lacks its layout")
+    for function, layout in zip(header.functions, header.layouts, strict=False):
+        _check_layout(function, layout, len(contents.image))
+    expect(header.abi > 1 or not header.state, "it has state, which its ABI lacks")
     if is_gpu:
         _check_gpu_code(contents)
     else:
@@ -48,8 +62,40 @@ def check_contents(contents: Contents) -> None:
         expect(all(0 <= x < len(contents.image) for x in starts), "a symbol is outside the code")
 
 
+def _check_function(function: Function, header: Header) -> None:
+    body, state = function.body, function.state_names
+    names = len(function.input_names) + function.draws, len(function.output_names)
+    counts = len(body.parameters) - len(state), len(body.results) - len(state)
+    expect(function.names and names == counts, "a function lacks a name")
+    extents = (extent for tensor in body.parameters for extent in tensor.shape)
+    are_plain = all(isinstance(n, Symbol) or (type(n) is int and n >= 0) for n in extents)
+    expect(are_plain, "an input's extent is neither a size nor a name")
+    for key in function.borrowed[len(function.input_names) :]:
+        expect((key.dtype, key.shape) == (U32, (KEY_WORDS,)), "a key has the wrong type")
+    for name, *both in zip(
+        state, body.parameters[names[0] :], body.results[names[1] :], strict=True
+    ):
+        expect(name in header.state, f"the state {quote(name)} is unknown")
+        dtype, order = header.state[name]
+        fits = all(x.dtype is dtype and sorted(order) == list(range(x.rank)) for x in both)
+        expect(fits, f"the state {quote(name)} has the wrong type")
+
+
+def _check_layout(function: Function, layout: Layout, code_bytes: int) -> None:
+    parameters = function.body.parameters
+    given = {n for tensor in parameters for n in tensor.shape if isinstance(n, Symbol)}
+    has_room = (
+        len(given) <= layout.symbols and max(len(parameters), *layout.results, 0) < layout.slots
+    )
+    # Each word is an input's, or some instruction uses it.
+    is_modest = layout.symbols + layout.slots <= code_bytes + len(parameters) + 2 * len(given)
+    is_whole = len(layout.results) == len(function.output_names)
+    expect(has_room and is_modest and is_whole, "a function's layout does not suit it")
+
+
 def _check_entry(entry: Entry, kernels: dict[str, KernelReport], weight_bytes: int) -> None:
-    formulas: list[Index] = [entry.arena_bytes, *(n for x in entry.outputs for n in x.shape)]
+    formulas: list[Index] = [entry.arena_bytes, entry.cycles]
+    formulas += [n for x in entry.outputs for n in x.shape]
     formulas += [n for need in entry.requirements for n in (need.violation, *need.extents)]
     for work in entry.work:
         expect(work.kernel in kernels, f"there is no kernel {quote(work.kernel)}")
@@ -59,6 +105,7 @@ def _check_entry(entry: Entry, kernels: dict[str, KernelReport], weight_bytes: i
         expect(dispatch.kernel in kernels, f"there is no kernel {quote(dispatch.kernel)}")
         matches = len(dispatch.arguments) == kernels[dispatch.kernel].parameters
         expect(matches, f"{quote(dispatch.kernel)} is launched with other arguments than it takes")
+        expect(not dispatch.is_donation or len(dispatch.arguments) == 2, "a donation is no copy")
         formulas += [dispatch.groups, *dispatch.symbols]
         for place in dispatch.arguments:
             formulas += [place.position, place.size]
@@ -66,6 +113,8 @@ def _check_entry(entry: Entry, kernels: dict[str, KernelReport], weight_bytes: i
             if place.region in counts:
                 is_inside = all(type(n) is int and 0 <= n < counts[place.region] for n in ends)
                 expect(is_inside, f"an argument lies outside its region, {place.region}")
+    for given, taken, _ in entry.donations:
+        expect(given < entry.input_count and taken < len(entry.outputs), "a donation is stray")
     expect(len(set(entry.symbols)) == len(entry.symbols), "a graph lists an extent twice")
     expect(set(find(Symbol, *formulas)) <= set(entry.symbols), "a graph uses an unknown extent")
 
@@ -76,13 +125,20 @@ def _check_block(block: Block, header: Header, defined: set[object], depth: int)
     def define(tensors: Tensors) -> None:
         defined.update(tensors, (n for tensor in tensors for n in tensor.shape))
 
-    def use(values: Iterable[object]) -> None:
-        expect(defined.issuperset(values), "a step uses a value that nothing defines")
+    def use(values: Iterable[Number]) -> None:
+        for value in values:
+            needed = [value] if isinstance(value, Tensor) else find(Symbol, value)
+            expect(defined.issuperset(needed), "a step uses a value that nothing defines")
 
     def inner(body: Block, given: int, taken: int) -> None:
         counts = len(body.parameters), len(body.results)
         expect(counts == (given, taken), "a branch or a loop passes on too few or too many values")
         _check_block(body, header, defined, depth + 1)
+
+    def start_loop(loop: Repeat | While) -> None:
+        defined.add(loop.counter)
+        for call in loop.prologue:
+            define(visit(call))
 
     def visit(step: Step) -> Tensors:
         match step:
@@ -100,12 +156,13 @@ def _check_block(block: Block, header: Header, defined: set[object], depth: int)
                 use([condition])
                 inner(then, 0, len(results))
                 inner(otherwise, 0, len(results))
-            case Repeat(count, counter, initial, body, results):
+            case Repeat(count, _, initial, body, results):
                 use([count, *initial])
-                defined.add(counter)
+                start_loop(step)
                 inner(body, len(initial), len(results))
-            case While(initial, test, body, results):
+            case While(_, initial, test, body, results):
                 use(initial)
+                start_loop(step)
                 inner(test, len(initial), len(results) + 1)
                 inner(body, len(results), len(initial))
         return results

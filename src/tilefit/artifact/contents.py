@@ -1,17 +1,14 @@
-"""What a module holds, and how its header is written as JSON."""
+"""What a module holds. `records` says how that is stored."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from tilefit.artifact.expressions import Decoder, Encoder
-from tilefit.artifact.typed import check_type, expect, shown
 from tilefit.ir.cached import cached_property
-from tilefit.ir.control import Function
-from tilefit.ir.program import Entry, Signature
-from tilefit.wording import quote
+from tilefit.ir.control import Function, State
+from tilefit.ir.program import Entry, Layout, Signature
 
 if TYPE_CHECKING:
     from tilefit.ir.kernel import Kernel
@@ -56,10 +53,12 @@ class Header:
     kernels: tuple[KernelReport, ...]
     precise: bool = False
     scratch_limit: int | None = None  # on a CPU: a thread's share of the caches
+    layouts: tuple[Layout, ...] = ()  # on a CPU: one for each function, if they are native code
+    state: Mapping[str, State] = field(default_factory=dict)
 
     @cached_property
     def signatures(self) -> tuple[Signature, ...]:
-        return tuple(map(Signature.of, self.functions))
+        return tuple(Signature.of(function, self.state) for function in self.functions)
 
     @cached_property
     def scratch_bytes(self) -> int:
@@ -75,34 +74,3 @@ class Contents:
     weights: memoryview
     kernel_ir: Mapping[str, Kernel] = field(default_factory=dict)  # never stored; for the simulator
     notes: Mapping[str, bytes] = field(default_factory=dict)  # see `artifact.notes`
-
-
-def encode_header(header: Header) -> dict[str, Any]:
-    encode = Encoder()
-    return {part.name: getattr(header, part.name) for part in fields(header)} | {
-        "functions": encode(header.functions),
-        "entries": encode(header.entries),
-        "kernels": [asdict(kernel) for kernel in header.kernels],
-    }
-
-
-def _record(kind: type[Any], data: dict[str, Any]) -> Any:
-    """The check of types reports a field that is missing."""
-    names = {part.name: part.default for part in fields(kind)}
-    for name in data:
-        expect(name in names, f"the key {quote(name)} is unknown; a newer tilefit may know it")
-    given = {name: tuple(x) if type(x) is list else x for name, x in data.items()}
-    return kind(**{name: given.get(name, default) for name, default in names.items()})
-
-
-def decode_header(data: dict[str, Any]) -> Header:
-    """Text that `inspect` prints is made safe here. A fault's must stay, as its code is a hash."""
-    decode = Decoder()
-    check_type(data.get("kernels"), list[dict[str, object]], "kernels")
-    kernels = (shown(x) | {"faults": x.get("faults", ())} for x in data["kernels"])
-    plain = {name: x for name, x in data.items() if name not in ("functions", "entries", "kernels")}
-    decoded = {name: decode(data.get(name)) for name in ("functions", "entries")}
-    decoded["kernels"] = [_record(KernelReport, kernel) for kernel in kernels]
-    header: Header = _record(Header, shown(plain) | decoded)
-    check_type(header, Header, "header")
-    return header

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import struct
-import zlib
 from pathlib import Path
-from typing import Any, TypedDict
 
+import msgspec
+from zlib_ng.zlib_ng import crc32
+
+from tilefit.artifact import records
 from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.consistency import check_contents
-from tilefit.artifact.contents import Contents, decode_header, encode_header
+from tilefit.artifact.contents import Contents
+from tilefit.artifact.decoding import decode_header
 from tilefit.artifact.reading import read_file, starts_with
-from tilefit.artifact.typed import NonsenseError, check_type, expect
+from tilefit.artifact.typed import NonsenseError, expect
 from tilefit.errors import Error, LimitError
+from tilefit.wording import reason
 
 MAGIC = b"\x89TFIT\r\n\x1a"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # Magic and version; the lengths of header, code and weights; their CRCs; the CRC of all before it.
 _PREAMBLE = struct.Struct("<8sI3Q3I")
@@ -25,50 +28,39 @@ _HEADER_START = _PREAMBLE.size + _CHECKSUM.size
 _WEIGHT_ALIGNMENT = 4096
 
 
-class _Sizes(TypedDict):
-    image: int
-    objects: dict[str, int]
-    notes: dict[str, int]
-
-
-class _Described(TypedDict):
-    code: _Sizes
-    module: dict[str, object]
-
-
 def write_module(contents: Contents, path: Path) -> None:
     write_atomically(path, encode_module(contents))
 
 
 def encode_module(contents: Contents) -> list[bytes | memoryview]:
     """The file's bytes, in parts so that the weights are not copied."""
-    sizes = {
-        "image": len(contents.image),
-        "objects": {n: len(o) for n, o in contents.objects.items()},
-        "notes": {n: len(note) for n, note in contents.notes.items()},
-    }
-    described = {"module": encode_header(contents.header), "code": sizes}
-    header = json.dumps(described, separators=(",", ":")).encode()
+    from tilefit.artifact.encoding import encode_header  # loading does not wait for it
+
+    objects, notes = (
+        {n: len(x) for n, x in kind.items()} for kind in (contents.objects, contents.notes)
+    )
+    sizes = records.Code(len(contents.image), objects, notes)
+    header = msgspec.json.encode(records.File(encode_header(contents.header), sizes))
     code = b"".join([contents.image, *contents.objects.values(), *contents.notes.values()])
     # The padding counts as code, so that every byte is under a checksum.
     code += bytes(-(_HEADER_START + len(header) + len(code)) % _WEIGHT_ALIGNMENT)
     parts: list[bytes | memoryview] = [header, code, contents.weights]
-    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, *map(len, parts), *map(zlib.crc32, parts))
-    return [preamble, _CHECKSUM.pack(zlib.crc32(preamble)), *parts]
+    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, *map(len, parts), *map(crc32, parts))
+    return [preamble, _CHECKSUM.pack(crc32(preamble)), *parts]
 
 
 def is_module(path: Path) -> bool:
     return starts_with(path, MAGIC, "the model")
 
 
-def read_module(path: Path, *, verify_weights: bool = False) -> Contents:
-    return decode_module(read_file(path, "the module"), path, verify_weights=verify_weights)
+def read_module(path: Path) -> Contents:
+    return decode_module(read_file(path, "the module"), path)
 
 
-def decode_module(data: memoryview, path: Path | str, *, verify_weights: bool = False) -> Contents:
+def decode_module(data: memoryview, path: Path | str) -> Contents:
     """`data` must start at a page, since the weights are used in place. `path` is for messages."""
     try:
-        return _decode(data, path, verify_weights)
+        return _decode(data, path)
     except Error:
         from tilefit.artifact import foreign  # a good module does not wait for its tables
 
@@ -76,7 +68,7 @@ def decode_module(data: memoryview, path: Path | str, *, verify_weights: bool = 
         raise
 
 
-def _decode(data: memoryview, path: Path | str, verify_weights: bool) -> Contents:
+def _decode(data: memoryview, path: Path | str) -> Contents:
     if not data:
         raise Error(f"{path}: the file is empty")
     if not MAGIC.startswith(data[: len(MAGIC)]):
@@ -87,7 +79,7 @@ def _decode(data: memoryview, path: Path | str, verify_weights: bool) -> Content
     lengths, checksums = numbers[:3], numbers[3:]
 
     def check(name: str, part: memoryview, checksum: int) -> None:
-        if zlib.crc32(part) != checksum:
+        if crc32(part) != checksum:
             problem = f"the module is damaged: wrong checksum for its {name}"
             raise Error(f"{path}: {problem}; copy or compile it again")
 
@@ -105,33 +97,34 @@ def _decode(data: memoryview, path: Path | str, verify_weights: bool) -> Content
     _, header, code, weights = _cut(data, [_HEADER_START, *lengths])
     check("header", header, checksums[0])
     check("code", code, checksums[1])
-    if verify_weights:
-        check("weights", weights, checksums[2])
+    check("weights", weights, checksums[2])
     try:
-        return _contents(_parse(header), code, weights)
+        return _contents(_parse(header, version), code, weights)
     except (NonsenseError, LimitError, RecursionError) as error:
         problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         raise Error(f"{path}: the module's header makes no sense: {problem}") from None
 
 
-def _parse(header: memoryview) -> Any:
+def _parse(header: memoryview, version: int) -> records.File:
     try:
-        return json.loads(bytes(header))
-    except ValueError:
-        raise NonsenseError("it is not JSON") from None
+        if version == FORMAT_VERSION:
+            return msgspec.json.decode(header, type=records.File)
+        from tilefit.artifact import format1
+
+        return format1.read_header(header)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise NonsenseError(reason(error)) from None
 
 
-def _contents(described: Any, code: memoryview, weights: memoryview) -> Contents:
-    check_type(described, _Described, "header")
-    sizes = described["code"]
-    kinds = sizes["objects"], sizes["notes"]
-    lengths = [sizes["image"], *(n for kind in kinds for n in kind.values())]
-    fills = min(lengths) >= 0 and sum(lengths) <= len(code) and not any(code[sum(lengths) :])
+def _contents(file: records.File, code: memoryview, weights: memoryview) -> Contents:
+    kinds = file.code.objects, file.code.notes
+    lengths = [file.code.image, *(n for kind in kinds for n in kind.values())]
+    fills = sum(lengths) <= len(code) and not any(code[sum(lengths) :])
     expect(fills, "the sizes of its objects and notes are not those of the code")
     parts = map(bytes, _cut(code, lengths))
     image = next(parts)
     objects, notes = ({name: next(parts) for name in kind} for kind in kinds)
-    contents = Contents(decode_header(described["module"]), image, objects, weights, notes=notes)
+    contents = Contents(decode_header(file.module), image, objects, weights, notes=notes)
     check_contents(contents)
     return contents
 

@@ -6,11 +6,13 @@ import json
 import zlib
 from typing import Any, Literal, TypeAlias, TypedDict
 
+import msgspec
+
 from tilefit.artifact.choices import Choices
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.typed import NonsenseError, check_type, expect, shown
+from tilefit.artifact.typed import NonsenseError, expect, shown
 from tilefit.errors import Error
-from tilefit.wording import printable
+from tilefit.wording import printable, reason
 
 # Why each kernel has its plan; what flows between the launches; each kernel as a model.
 Topic: TypeAlias = Literal["choices", "dataflow", "models"]
@@ -35,8 +37,7 @@ def encode_note(note: object) -> bytes:
 
 def read_note(contents: Contents, topic: Topic) -> Any:
     try:
-        note = _parse(contents.notes.get(topic, b""))
-        check_type(note, _TYPES[topic], topic)
+        note = _parse(contents.notes.get(topic, b""), _TYPES[topic])
         if topic == "dataflow":
             _check_dataflow(note, contents)
             return note  # a page sets it as text
@@ -51,10 +52,14 @@ def read_note(contents: Contents, topic: Topic) -> Any:
         raise Error(f"the module's note on {topic} makes no sense: {problem}") from None
 
 
-def _parse(packed: bytes) -> Any:
+def _parse(packed: bytes, type_: Any) -> Any:
     expect(packed, "it is missing")
     try:
-        return json.loads(zlib.decompressobj().decompress(packed, _LONGEST_NOTE))
+        return msgspec.convert(
+            json.loads(zlib.decompressobj().decompress(packed, _LONGEST_NOTE)), type_
+        )
+    except msgspec.ValidationError as error:
+        raise NonsenseError(reason(error)) from None
     except (ValueError, zlib.error):
         raise NonsenseError("it is too long, or is not compressed JSON") from None
 

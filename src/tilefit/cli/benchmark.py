@@ -46,9 +46,7 @@ def execute(options: Namespace) -> int:
     clock = [call.module.device_seconds]
     deadline = time.perf_counter() + _SECONDS
     while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        call.run(inputs)
-        times.append((time.perf_counter() - start) * 1e3)
+        times.append(call.timed(inputs) * 1e3)
         clock.append(call.module.device_seconds)
     lines = [_summary(times)]
     if readings := [seconds for seconds in clock if seconds is not None]:
@@ -57,9 +55,8 @@ def execute(options: Namespace) -> int:
     figures = Figures((), {})
     if module and (options.profile or options.html):
         profile, calls = module.start_profile(), min(len(times), _MOST_PROFILED_RUNS)
-        for _ in range(calls):
-            call.run(inputs)
-        figures = figures_of(module.header, profile, calls, module.threads)
+        seconds = sum(call.timed(inputs) for _ in range(calls)) - profile.own_seconds
+        figures = figures_of(module.header, profile, calls, seconds, module.threads)
         if options.profile:
             print_profile(module.header, figures)
     if options.html:

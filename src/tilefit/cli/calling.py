@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -23,6 +24,7 @@ from tilefit.loading import open_module
 from tilefit.runtime.arguments import describe_ports
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.runtime.session import Session
 from tilefit.tools.array_files import (
     is_archive,
     open_members,
@@ -85,6 +87,7 @@ def add_call_flags(parser: ArgumentParser) -> None:
 class Call:
     contents: Contents
     module: CpuModule | GpuModule
+    session: Session
     function: api.Function
     signature: Signature
     inputs: list[Array]
@@ -94,6 +97,13 @@ class Call:
     def run(self, inputs: list[Array]) -> tuple[Array, ...]:
         results = self.function(*inputs)
         return results if isinstance(results, tuple) else (results,)
+
+    def timed(self, inputs: list[Array]) -> float:
+        """The seconds of a call. Each starts from the first state, or caches would grow."""
+        self.session.reset()
+        start = time.perf_counter()
+        self.function(*inputs)
+        return time.perf_counter() - start
 
 
 def settle_target(options: Namespace) -> None:
@@ -154,13 +164,14 @@ def prepare(options: Namespace) -> Call:
     number = function_number(signatures, options.function)
     with naming(options.model):
         module = open_module(contents, options.device, options.threads)
-    function, inputs = _with_inputs(api.Function(module, number), options.input)
+    session = Session(module)
+    function, inputs = _with_inputs(api.Function(session, number), options.input)
     signature = function._signature
     _check_count("--output", outputs, signature.outputs)
     if outputs and is_archive(outputs[-1]):
         outputs += outputs[-1:] * (len(signature.outputs) - len(outputs))
     expected = parse_values("--expect", options.expect, signature.outputs)
-    return Call(contents, module, function, signature, inputs, expected, outputs)
+    return Call(contents, module, session, function, signature, inputs, expected, outputs)
 
 
 def with_random_inputs(signature: Signature, given: list[Array]) -> list[Array]:

@@ -32,6 +32,8 @@ def add_compiler_flags(parser: ArgumentParser) -> None:
         "threads, subgroup, registers or waves",
     )
     add("--shape", action="append", metavar="NAME=1x3x224x224", help="fix the shape of an input")
+    about = "keep an input from call to call, and replace it by this result; * matches any text"
+    add("--state", action="append", metavar="INPUT=RESULT", help=about)
     add("--precise", action="store_true", help="compute convolutions directly, with less rounding")
     add("--tuning", type=Path, metavar="FILE", help="use the plans that `tilefit tune` measured")
     add("--dump-ir", type=Path, metavar="DIR", help="write the IR after each pass there")
@@ -84,7 +86,7 @@ def request_of(options: Namespace) -> Request:
         options.model,
         options.target or "cpu",
         limits_of(options),
-        ImportOptions(extents),
+        ImportOptions(extents, state=_settings("--state", options.state, ".+", "past=present")),
         options.precise,
         options.tuning,
     )
@@ -98,16 +100,16 @@ def names_a_module(path: Path) -> bool:
     return is_module(path) or path.suffix.lower() == ".tfit"
 
 
-def module_of(options: Namespace, *, verify_weights: bool = False) -> Contents:
+def module_of(options: Namespace) -> Contents:
     """For the commands that take either a module or a source model."""
     path = options.model
     if not names_a_module(path):
         return compile_model(options)
-    contents = read_module(path, verify_weights=verify_weights)
+    contents = read_module(path)
     own = contents.header.target
     target = options.target not in (None, own, own.partition(":")[0])
     others = options.limit, options.shape, options.precise, options.tuning, options.dump_ir
-    if target or any(others):
-        flags = "--target, --limit, --shape, --precise, --tuning and --dump-ir"
+    if target or options.state or any(others):
+        flags = "--target, --limit, --shape, --state, --precise, --tuning and --dump-ir"
         raise Error(f"{path}: the module is compiled for {own}; {flags} need the source model")
     return contents

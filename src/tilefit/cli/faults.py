@@ -25,6 +25,8 @@ def compiler_flags(request: Request) -> list[str]:
     words = ["--target", request.target]
     for name, value in request.limits.items():
         words += ["--limit", f"{name}={value}"]
+    for name, result in request.options.state.items():
+        words += ["--state", f"{name}={result}"]
     for name, shape in request.options.shapes.items():
         words += ["--shape", f"{name}={'x'.join(map(str, shape))}"]
     words += ["--precise"] * request.precise

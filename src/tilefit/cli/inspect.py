@@ -20,7 +20,7 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODULE", help="a .tfit module, or an ONNX or MLIR file")
     add("--json", action="store_true", help="print the report as JSON")
-    add("--verify", action="store_true", help="also check the weights' checksum")
+    add("--verify", action="store_true", help="say that the checksums are right")
     add("--kernel", metavar="NAME", help="say why this kernel has its plan")
     add("--reproducer", type=Path, metavar="FILE", help="write that kernel as a model of its own")
     add("--html", type=Path, metavar="FILE", help="write a page with the graph and the budgets")
@@ -70,7 +70,7 @@ def execute(options: Namespace) -> int:
             page = source_page(request, options.model.name)
         write_atomically(options.html, [page.encode()])
         return 0
-    contents = module_of(options, verify_weights=options.verify)
+    contents = module_of(options)
     with naming(options.model):
         return _report(contents, options)
 

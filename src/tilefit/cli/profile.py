@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilefit.artifact.contents import Header
@@ -20,14 +21,16 @@ class Figures(NamedTuple):
 
     totals: tuple[str, ...]
     kernels: dict[str, tuple[float, dict[str, str]]]  # a share of the time, and the columns
+    others: Sequence[tuple[str, ...]] = ()  # rows for the time outside kernels
 
 
-def figures_of(header: Header, profile: Profile, calls: int, threads: int) -> Figures:
+def figures_of(header: Header, profile: Profile, calls: int, whole: float, threads: int) -> Figures:
+    """`whole` is the seconds of all the calls."""
     from tilefit.tools.peak import peak_flops
 
     peak = peak_flops(TARGETS.get(header.target) or host.best_target(), threads)
     uses = sorted(profile.kernels().items(), key=lambda item: -item[1].seconds)
-    whole = sum(use.seconds for _, use in uses)
+    in_kernels = sum(use.seconds for _, use in uses)
     kernels = {}
     for name, use in uses:
         seconds = max(use.seconds, 1e-9)
@@ -44,10 +47,18 @@ def figures_of(header: Header, profile: Profile, calls: int, threads: int) -> Fi
         kernels[name] = share, dict(zip(_NUMBERS, numbers, strict=True))
     work = sum(use.operations for _, use in uses) / calls / 1e9
     totals = (
-        f"kernels: {whole / calls * 1e3:.4g} ms and {work:.4g} GFLOP in a mean call",
+        f"a mean call: {whole / calls * 1e3:.4g} ms and {work:.4g} GFLOP",
         f"peak: {peak / 1e9:.0f} GFLOP/s on {counted(threads, 'thread')}",
     )
-    return Figures(totals, kernels)
+    rest = {
+        ("(control)", "checks, branches and loops"): profile.native_seconds - in_kernels,
+        ("(python)", "arguments, results and new memory"): whole - profile.native_seconds,
+    }
+    others = [
+        (name, f"{seconds / calls * 1e3:.3f}", f"{seconds / whole:.1%}", *[""] * 5, about, "")
+        for (name, about), seconds in rest.items()
+    ]
+    return Figures(totals, kernels, others)
 
 
 def print_profile(header: Header, figures: Figures) -> None:
@@ -57,4 +68,4 @@ def print_profile(header: Header, figures: Figures) -> None:
         for name, (_, numbers) in figures.kernels.items()
     ]
     print(*figures.totals, "", sep="\n")
-    print_table(("kernel", *_NUMBERS, "plan", "first used for"), rows, _NUMBERS)
+    print_table(("kernel", *_NUMBERS, "plan", "first used for"), [*rows, *figures.others], _NUMBERS)

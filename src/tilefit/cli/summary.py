@@ -52,7 +52,12 @@ def as_json(contents: Contents) -> dict[str, Any]:
         "target": header.target,
         "limits": header.limits,
         "functions": [
-            {"names": each.names, "inputs": ports(each.inputs), "outputs": ports(each.outputs)}
+            {
+                "names": each.names,
+                "inputs": ports(each.inputs),
+                "outputs": ports(each.outputs),
+                "state": ports(each.state),
+            }
             for each in header.signatures
         ],
         "weight_bytes": len(contents.weights),
@@ -80,7 +85,8 @@ def print_summary(contents: Contents) -> None:
     print(f"target   {header.target}, compiled by {header.producer}")
     for signature in (each for each in header.signatures if each.names[0] != DEFAULTS):
         print(f"function {' or '.join(map(quote, signature.names))}")
-        for kind, ports in (("input ", signature.inputs), ("result", signature.outputs)):
+        kinds = {"input ": signature.inputs, "state ": signature.state, "result": signature.outputs}
+        for kind, ports in kinds.items():
             for port in ports:
                 print(f"  {kind} {quote(port.name)}: {port.type_text}")
     arena = _arena_bytes(contents)

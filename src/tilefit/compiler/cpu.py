@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from tilefit.artifact.choices import Choice
 from tilefit.artifact.contents import Contents, Header, KernelReport
-from tilefit.backends.cpu.codegen import assemble, entry_module, kernel_module, pool_module
+from tilefit.backends.cpu.codegen import (
+    assemble,
+    entry_module,
+    kernel_module,
+    llvm_module,
+    pool_module,
+)
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import read_object
+from tilefit.backends.cpu.program import native_function
 from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
 from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.steering import Steering
-from tilefit.compiler.work import bytes_touched, operations
+from tilefit.compiler.work import bytes_touched, operations, with_work
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, Symbol
+from tilefit.ir.index import Index, total
 from tilefit.ir.printer import format_kernel
-from tilefit.ir.program import Launch, Program, Work
-from tilefit.ir.term import find
+from tilefit.ir.program import Launch, Program
 from tilefit.ir.verifier import verify_kernel
 from tilefit.runtime import abi
 from tilefit.schedule.candidates import over
@@ -69,7 +74,9 @@ class _Job:
 
 def _report(name: str, frame: int, launches: list[Launch] | None, is_tuned: bool) -> KernelReport:
     if launches is None:
-        role = "entry" if name.startswith(abi.ENTRY_PREFIX) else "thread pool"
+        role = (
+            "entry" if name.startswith((abi.ENTRY_PREFIX, abi.FUNCTION_PREFIX)) else "thread pool"
+        )
         return KernelReport(name, role, frame)
     kernel = launches[0].kernel
     use = kernel.fallback, kernel.scratch_bytes, len(launches), sources(launches[0])
@@ -93,18 +100,28 @@ class CpuBuild(Build):
         return self._jobs[nest]
 
     def _with_work(self, program: Program) -> Program:
-        counts = Counter(launch.kernel.name for launch in program.launches)
-        work = tuple(Work(name, count, *self._work[name]) for name, count in counts.items())
-        figures = [figure for each in work for figure in (each.operations, each.bytes)]
-        symbols = dict.fromkeys([*program.entry.symbols, *find(Symbol, *figures)])
-        return replace(program, entry=replace(program.entry, work=work, symbols=tuple(symbols)))
+        """A copy that donation may skip counts as no work."""
+        busy = [launch.kernel for launch in program.launches if not launch.is_donation]
+        idle = dict.fromkeys((kernel.name for kernel in program.kernels), (0, 0))
+        program = with_work(
+            program, idle | {kernel.name: self._work[kernel.name] for kernel in busy}
+        )
+        cycles = total(kernel.cycles + self._work[kernel.name][1] for kernel in busy)
+        return replace(program, entry=replace(program.entry, cycles=cycles))
 
     def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:
         target, code = self._target, {"pool": self._pool}
         programs = list(map(self._with_work, programs))
-        entries = list(map(abi.entry_name, range(len(programs))))
-        for name, program in zip(entries, programs, strict=True):
+        entries, layouts = tuple(program.entry for program in programs), []
+        for number, program in enumerate(programs):
+            name = abi.entry_name(number)
             code[name] = assemble(entry_module(program, name, target), target)
+        for number, function in enumerate(unit.functions):
+            name = abi.function_name(number)
+            text, layout = native_function(function, entries, name)
+            self._observer.dump(f"{name}.ll", partial(str, text))
+            code[name] = assemble(llvm_module(text, target), target)
+            layouts.append(layout)
         objects = {job.kernel.name: job.binary for job in self._jobs.values()}
         objects |= {name: read_object(future.result()) for name, future in code.items()}
         frames = {name: size for file in objects.values() for name, size in file.frames.items()}
@@ -122,9 +139,13 @@ class CpuBuild(Build):
             features=target.features,
             limits={"shared": None, "stack": target.stack_limit},
             abi=abi.VERSION,
-            symbols={name: starts[name] for name in (abi.WORKER, *entries, *self._work)},
+            symbols={
+                name: starts[name] for name in (abi.WORKER, *code, *self._work) if name != "pool"
+            },
             functions=tuple(unit.functions),
-            entries=tuple(program.entry for program in programs),
+            entries=entries,
+            layouts=tuple(layouts),
+            state=unit.state,
             kernels=tuple(reports),
             scratch_limit=target.scratch_limit,
             precise=target.precise,

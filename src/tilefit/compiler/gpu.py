@@ -158,8 +158,8 @@ class GpuBuild(Build):
     def check(self, unit: Unit) -> None:
         """Steps within a model may lose f64's precision, but not its inputs and results."""
         name = self._target.name
-        for signature in map(Signature.of, unit.functions):
-            for port in (*signature.inputs, *signature.outputs):
+        for signature in (Signature.of(function, unit.state) for function in unit.functions):
+            for port in (*signature.inputs, *signature.outputs, *signature.state):
                 if port.dtype is F64 and "f64" not in self._target.features:
                     problem = f"{quote(port.name)} is {port.type_text}, and {name} has no f64"
                     raise Error(f"{problem}; export the model in f32, or choose a target that has")
@@ -189,6 +189,7 @@ class GpuBuild(Build):
                 for program in programs
             ),
             kernels=tuple(reports),
+            state=unit.state,
         )
         files = {f"{j.kernel.name}.{j.binary.suffix}": j.binary.content for j in jobs}
         return Contents(header, b"", files, weights, {j.kernel.name: j.kernel for j in jobs})
@@ -196,4 +197,5 @@ class GpuBuild(Build):
 
 def _dispatch(launch: Launch) -> Dispatch:
     kernel = launch.kernel
-    return Dispatch(kernel.name, kernel.task.extent, launch.arguments, tuple(kernel.symbols))
+    symbols = tuple(kernel.symbols)
+    return Dispatch(kernel.name, kernel.task.extent, launch.arguments, symbols, launch.is_donation)

@@ -30,6 +30,8 @@ from tilefit.runtime.allowance import cpu_allowance
 from tilefit.schedule.memory import Weights
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
+from tilefit.transforms.donate import donate
+from tilefit.transforms.hoist import hoist_all, hoist_costly
 
 
 def optimize(
@@ -38,15 +40,29 @@ def optimize(
     passes = {"import": lambda graph: graph, **graph_passes(target, most_fused)}
     valid: set[Hashable] = set()
     for number, (name, run) in enumerate(passes.items()):
-        observer.progress("Optimising the graph", 0.4 * number / len(passes))
+        observer.progress("Optimising the graph", number / len(passes))
         graph = run(graph)
         observer.dump(f"{number:02}-{name}.txt", partial(format_graph, graph))
         verify_graph(graph, valid)
     return graph
 
 
+def optimize_unit(unit: Unit, target: Target, observer: Observer, most_fused: int) -> Unit:
+    unit = hoist_costly(unit)
+    parts = (_part(observer, n, len(unit.graphs), 0.2, 0.2) for n in range(len(unit.graphs)))
+    graphs = [
+        optimize(x, target, part, most_fused) for x, part in zip(unit.graphs, parts, strict=True)
+    ]
+    return donate(hoist_all(replace(unit, graphs=graphs)))
+
+
+def _part(observer: Observer, graph: int, graphs: int, start: float, share: float) -> Observer:
+    return observer.within(f"graph{graph}", start + share * graph / graphs, share / graphs)
+
+
 class Compiled(NamedTuple):
     contents: Contents
+    unit: Unit  # as it was optimised
     graphs: list[Scheduled]
     most_fused: int | None  # None if the graphs were optimised already
 
@@ -108,16 +124,16 @@ def _compile(
     most_fused: int | None = None,
     less_fused: str | None = None,
 ) -> Compiled:
-    observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
     build = _new_build(target, observer, steering)
     build.check(unit)
-    weights, scheduled = Weights(build.alignment), []
-    for number, graph in enumerate(unit.graphs):
-        share = 0.5 / len(unit.graphs)
-        part = observer.within(f"graph{number}", 0.2 + number * share, share)
-        if most_fused is not None:
-            graph = optimize(graph, target, part, most_fused)
-        scheduled.append(Scheduled(graph, build, weights, part))
+    if most_fused is not None:
+        unit = optimize_unit(unit, target, observer, most_fused)
+    observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
+    weights = Weights(build.alignment)
+    scheduled = [
+        Scheduled(graph, build, weights, _part(observer, number, len(unit.graphs), 0.4, 0.3))
+        for number, graph in enumerate(unit.graphs)
+    ]
     observer.progress("Packing weights", 0.7)
     packed = _gather(weights)
     first_steps = _first_steps(scheduled)
@@ -135,7 +151,7 @@ def _compile(
     steering.review(first_steps)
     notes = {"choices": choices, "dataflow": dataflow(scheduled), "models": models}
     encoded = {topic: encode_note(note) for topic, note in notes.items()}
-    return Compiled(replace(contents, notes=encoded), scheduled, most_fused)
+    return Compiled(replace(contents, notes=encoded), unit, scheduled, most_fused)
 
 
 def _gather(weights: Weights) -> memoryview:

@@ -34,7 +34,7 @@ class Scheduled:
         self.requirements = (*graph.requirements, *build.requirements(graph))
         self.steps: list[Step] = []
         for number, node in enumerate(graph.nodes):
-            observer.progress("Scheduling kernels", 0.4 + 0.6 * number / len(graph.nodes))
+            observer.progress("Scheduling kernels", number / len(graph.nodes))
             with working_on(node.origins):
                 nest, tensors = flatten(node) if isinstance(node, Compute) else flatten_serial(node)
                 if volume(nest.axes) != 0:
@@ -45,7 +45,9 @@ class Scheduled:
         """Call this once the kernels are final."""
         graph, places, arena_bytes = self.graph, self.memory.places, self.memory.arena_bytes
         launches = [
-            Launch(job.kernel, tuple(places[tensor] for tensor in tensors), node.origins)
+            Launch(
+                job.kernel, tuple(places[x] for x in tensors), node.origins, node in graph.donations
+            )
             for node, job, tensors in self.steps
         ]
         extents = [extent for tensor in graph.outputs for extent in tensor.shape]
@@ -61,6 +63,7 @@ class Scheduled:
             self.requirements,
             arena_bytes,
             max(counts, default=0),
+            donations=tuple(graph.donations.values()),
         )
         program = Program(entry, launches)
         self.observer.dump("program.txt", partial(format_program, program))

@@ -13,9 +13,9 @@ from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
-from tilefit.ir.limits import check_op_count, check_shape
+from tilefit.ir.limits import MOST_STARS, check_op_count, check_shape
 from tilefit.ops.elementwise import convert
-from tilefit.wording import counted, quote
+from tilefit.wording import counted, quote, some_of
 
 F = TypeVar("F", bound=Hashable)
 
@@ -41,6 +41,40 @@ def check_shape_names(inputs: Collection[str], options: ImportOptions, file: str
         if name not in inputs:
             known = ", ".join(map(quote, inputs)) or "none"
             raise Error(f"{file}: a shape is given for {quote(name)}, but the inputs are {known}")
+
+
+def _matches(pattern: str, names: Iterable[str]) -> dict[str, tuple[str, ...]]:
+    form = re.compile("(.*)".join(map(re.escape, pattern.split("*"))), re.DOTALL)
+    return {name: match.groups() for name in names if (match := form.fullmatch(name))}
+
+
+def check_state_names(inputs: Collection[str], options: ImportOptions, file: str) -> None:
+    for pattern, result in options.state.items():
+        if pattern.count("*") != result.count("*") or pattern.count("*") > MOST_STARS:
+            rule = f"need the same number of stars, and at most {MOST_STARS}"
+            raise Error(f"state {quote(pattern)} and its result {quote(result)} {rule}")
+        if not _matches(pattern, inputs):
+            known = some_of(list(map(quote, inputs)), 8) if inputs else "none"
+            raise Error(f"{file}: state {quote(pattern)} matches no input; the inputs are {known}")
+
+
+def state_pairs(
+    inputs: Collection[str], outputs: Collection[str], options: ImportOptions, file: str
+) -> dict[str, str]:
+    """The inputs that are state, in their order, each with the result that replaces it."""
+    pairs: dict[str, str] = {}
+    for pattern, template in options.state.items():
+        for name, texts in _matches(pattern, inputs).items():
+            parts = zip(template.split("*"), (*texts, ""), strict=True)
+            result = "".join(fixed + text for fixed, text in parts)
+            if result not in outputs:
+                known = some_of(list(map(quote, outputs)), 8) if outputs else "none"
+                problem = f"state {quote(name)} has no result {quote(result)}"
+                raise Error(f"{file}: {problem}; the results are {known}")
+            if pairs.setdefault(name, result) != result:
+                both = f"{quote(pairs[name])} and {quote(result)}"
+                raise Error(f"{file}: state {quote(name)} has two results, {both}")
+    return {name: pairs[name] for name in inputs if name in pairs}
 
 
 def _demotion(dtype: DType, options: ImportOptions) -> DType:

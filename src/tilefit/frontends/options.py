@@ -17,3 +17,5 @@ class ImportOptions:
     ordered_sums: bool = False  # sums and products of floats take their terms in order
     zero_fill_elided: bool = False  # weights that the file leaves out are zeros, not an error
     name: str | None = None  # for messages, if the source is not a path
+    # Inputs, each with the result that replaces it. A star stands for the same text in both.
+    state: Mapping[str, str] = field(default_factory=dict)

@@ -100,7 +100,7 @@ def _passed_on(block: Block) -> Iterator[Tensor]:
                 yield from (*_passed_on(then), *_passed_on(otherwise))
             case Repeat(_, _, initial, body):
                 yield from (*initial, *_passed_on(body))
-            case While(initial, test, body):
+            case While(_, initial, test, body):
                 yield from (*initial, *_passed_on(test), *_passed_on(body))
 
 
@@ -166,7 +166,7 @@ class _Trace:
             case Repeat(_, counter, initial, body, results):
                 self.counters.add(counter)
                 self._bind(results, self._settled(initial, partial(self.block, body)))
-            case While(initial, test, body, results):
+            case While(_, initial, test, body, results):
                 last = self._settled(initial, lambda x: self.block(body, self.block(test, x)[1:]))
                 self._bind(results, self.block(test, last)[1:])
 

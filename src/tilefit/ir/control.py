@@ -1,4 +1,4 @@
-"""Functions: straight-line graphs, joined by the steps for which the host must read a value.
+"""Functions: straight-line graphs, joined by branches, loops and extents that come from data.
 
 A function without control flow is one `Call`. Binding a tensor also binds the symbols that are its
 extents, which is how a loop carries a tensor that grows.
@@ -6,80 +6,192 @@ extents, which is how a loop carries a tensor that grows.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
+from tilefit.ir.cached import cached_property
+from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Graph, Tensor
-from tilefit.ir.index import Symbol
+from tilefit.ir.index import Index, Symbol
+
+# What a call draws random numbers from: two words of its number, and two from the system.
+KEY_WORDS = 4
 
 Tensors: TypeAlias = tuple[Tensor, ...]
+# An extent, or a tensor of one integer. On a GPU, reading the latter waits for the device.
+Number: TypeAlias = "Tensor | Index"
 
 
-@dataclass(frozen=True)
+def _stored(*numbers: Number) -> Tensors:
+    return tuple(number for number in numbers if isinstance(number, Tensor))
+
+
+@dataclass(frozen=True, eq=False)
 class Block:
     parameters: Tensors
     steps: Sequence[Step]
     results: Tensors
 
+    @cached_property
+    def last_use(self) -> dict[Tensor, int]:
+        """The number of the last step that reads each tensor. Results come after all steps."""
+        readers = (*(step.reads for step in self.steps), self.results)
+        return {tensor: number for number, tensors in enumerate(readers) for tensor in tensors}
 
-@dataclass(frozen=True)
+    @cached_property
+    def defined(self) -> dict[Tensor, int]:
+        """The number of the step that gives each tensor. Parameters come before all steps."""
+        givers = (self.parameters, *(step.results for step in self.steps))
+        return {tensor: number for number, tensors in enumerate(givers, -1) for tensor in tensors}
+
+    @cached_property
+    def captured(self) -> Tensors:
+        return tuple(tensor for tensor in self.last_use if tensor not in self.defined)
+
+    def deaths(self, inherited: Sequence[Tensor] = ()) -> dict[int, list[Tensor]]:
+        """The tensors that are needed no more after each step, of its own and the `inherited`."""
+        deaths: dict[int, list[Tensor]] = {n: [] for n in range(-1, len(self.steps) + 1)}
+        for tensor, birth in (dict.fromkeys(inherited, -1) | self.defined).items():
+            deaths[self.last_use.get(tensor, birth)].append(tensor)
+        return deaths
+
+
+@dataclass(frozen=True, eq=False)
 class Call:
-    """Runs one of the module's graphs."""
+    """Runs one of the module's graphs. No other step runs the same one."""
 
     graph: int
     operands: Tensors
     results: Tensors
 
+    @property
+    def reads(self) -> Tensors:
+        return self.operands
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Measure:
-    """Makes the value of a one-element integer tensor an extent."""
+    """Makes a number an extent with a name of its own."""
 
-    source: Tensor
+    source: Number
     symbol: Symbol
     place: str  # for the message, if the value is no extent
 
+    results = ()
 
-@dataclass(frozen=True)
+    @property
+    def reads(self) -> Tensors:
+        return _stored(self.source)
+
+
+@dataclass(frozen=True, eq=False)
 class Branch:
-    condition: Tensor
+    condition: Number
     then: Block
     otherwise: Block
     results: Tensors
 
+    @property
+    def reads(self) -> Tensors:
+        return *_stored(self.condition), *self.then.captured, *self.otherwise.captured
 
-@dataclass(frozen=True)
+
+def _captured(prologue: Sequence[Call], *blocks: Block) -> Tensors:
+    own = {tensor for call in prologue for tensor in call.results}
+    read = (*(call.operands for call in prologue), *(block.captured for block in blocks))
+    return tuple(tensor for tensors in read for tensor in tensors if tensor not in own)
+
+
+@dataclass(frozen=True, eq=False)
 class Repeat:
-    """Runs `body` on its own results, with `counter` from 0 to below `count`."""
+    """Runs `body` on its own results, with `counter` from 0 to below `count`.
 
-    count: Tensor
+    `prologue` computes what all rounds share. It runs before the first round, if there is one.
+    """
+
+    count: Number
     counter: Symbol
     initial: Tensors
     body: Block
     results: Tensors
+    prologue: Sequence[Call] = ()
+
+    @cached_property
+    def captured(self) -> Tensors:
+        return _captured(self.prologue, self.body)
+
+    @property
+    def reads(self) -> Tensors:
+        return *_stored(self.count), *self.initial, *self.captured
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class While:
-    """`test` gives a condition, then values. They go to `body`, or out once it is false."""
+    """`test` gives a condition, then values. They go to `body`, or out once it is false.
 
+    `counter` wraps around past the largest extent. `prologue` is the body's, as in `Repeat`.
+    """
+
+    counter: Symbol
     initial: Tensors
     test: Block
     body: Block
     results: Tensors
+    prologue: Sequence[Call] = ()
+
+    @cached_property
+    def captured(self) -> Tensors:
+        return _captured(self.prologue, self.test, self.body)
+
+    @property
+    def reads(self) -> Tensors:
+        return *self.initial, *self.captured
 
 
 Step: TypeAlias = Call | Measure | Branch | Repeat | While
 
 
+def blocks_of(step: Step) -> dict[str, Block]:
+    """By the names of their fields."""
+    return {name: part for name, part in vars(step).items() if isinstance(part, Block)}
+
+
+def all_steps(block: Block) -> Iterator[Step]:
+    """Nested ones too."""
+    for step in block.steps:
+        yield step
+        yield from step.prologue if isinstance(step, Repeat | While) else ()
+        for inner in blocks_of(step).values():
+            yield from all_steps(inner)
+
+
+class State(NamedTuple):
+    """A tensor that lasts from one call to the next."""
+
+    dtype: DType
+    order: tuple[int, ...]  # of its axes as they are stored. One that grows comes first
+
+
 @dataclass(frozen=True)
 class Function:
+    """Its parameters are the inputs, the key if it draws random numbers, and then its state.
+
+    Its results are the outputs, and then the new state. It may write over the old one.
+    """
+
     names: tuple[str, ...]
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
     body: Block
     scalar_outputs: tuple[str, ...] = ()  # those that the source declares as plain numbers
+    state_names: tuple[str, ...] = ()
+    draws: bool = False
+
+    @property
+    def borrowed(self) -> Tensors:
+        """The parameters whose memory stays the caller's."""
+        return self.body.parameters[: len(self.input_names) + self.draws]
 
 
 @dataclass(frozen=True)
@@ -88,3 +200,4 @@ class Unit:
 
     functions: list[Function]
     graphs: list[Graph]
+    state: dict[str, State] = field(default_factory=dict)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over, linearize, only_axes, recombine
@@ -179,6 +179,17 @@ class Requirement:
         return f"{self.message}: {values}" if values else self.message
 
 
+class Donation(NamedTuple):
+    """An output that starts as a copy of an input, which nothing reads afterwards.
+
+    Given the input's memory for it, the graph skips that copy.
+    """
+
+    input: int
+    output: int
+    overwrites: bool  # or else it only appends
+
+
 @dataclass(frozen=True)
 class Graph:
     """Straight-line code. Nodes come in order of use, and each output is its own node's result."""
@@ -187,6 +198,7 @@ class Graph:
     outputs: tuple[Tensor, ...]
     nodes: list[Node]
     requirements: list[Requirement] = field(default_factory=list)
+    donations: Mapping[Node, Donation] = field(default_factory=dict)  # by the node that copies
 
     @cached_property
     def pinned(self) -> set[Tensor]:
@@ -211,3 +223,24 @@ def needed_by(tensors: Iterable[Tensor], nodes: Sequence[Node]) -> list[Node]:
             kept.append(node)
             wanted.update(node.operands)
     return kept[::-1]
+
+
+def graph_of(
+    outputs: Iterable[Tensor], nodes: Sequence[Node], requirements: Iterable[Requirement] = ()
+) -> Graph:
+    """Its inputs are whatever the nodes that it needs do not define."""
+    outputs = tuple(outputs)
+    needed = needed_by(outputs, nodes)
+    defined = {node.result for node in needed}
+    operands = (x for node in needed for x in node.operands)
+    inputs = tuple(dict.fromkeys(x for x in operands if x.data is None and x not in defined))
+    return Graph(inputs, outputs, needed, list(requirements))
+
+
+def symbols_of(node: Node) -> set[Symbol]:
+    """Those that have a say in the result."""
+    shapes = [n for tensor in (node.result, *node.operands) for n in tensor.shape]
+    if not isinstance(node, Compute):
+        return set(find(Symbol, *shapes))
+    terms = list(walk(node.body, *node.indices, *node.axes, *shapes))
+    return set(find(Symbol, *terms, *(extent for term in terms for extent in term.extents)))

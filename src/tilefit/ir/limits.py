@@ -18,6 +18,7 @@ MOST_NESTED_GRAPHS = 30  # protobuf itself reads few more
 MOST_NESTED_LOOPS = 8  # each of ONNX's builds its body a few times, to learn its types
 MOST_UNROLLED = 4096  # rounds, of all the loops around an op
 MOST_OPS = 1_000_000  # once every call is inlined
+MOST_STARS = 3  # in a name for --state; matching tries every way to place them
 MOST_RESULTS = 4096  # of one op
 MOST_ALIASED = 1_000_000  # items that MLIR's aliases may add, beyond one for each byte of text
 

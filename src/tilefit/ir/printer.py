@@ -137,6 +137,14 @@ def format_function(function: control.Function) -> str:
             names.get(t) or f"{names.setdefault(t, f'%{len(names)}')}: {t}" for t in tensors
         )
 
+    def number(value: control.Number) -> str:
+        return listed(value) if isinstance(value, Tensor) else str(value)
+
+    def once(prologue: Sequence[control.Call], indent: str) -> Iterator[str]:
+        yield from [f"{indent}once"] * bool(prologue)
+        for call in prologue:
+            yield from lines(call, indent + "  ")
+
     def block(title: str, block: control.Block, indent: str) -> Iterator[str]:
         yield f"{indent}{title}({listed(*block.parameters)})"
         for step in block.steps:
@@ -148,17 +156,18 @@ def format_function(function: control.Function) -> str:
             case control.Call(graph, operands, results):
                 yield f"{indent}{listed(*results)} = graph {graph}({listed(*operands)})"
             case control.Measure(source, symbol):
-                yield f"{indent}{symbol} = measure {listed(source)}"
+                yield f"{indent}{symbol} = measure {number(source)}"
             case control.Branch(condition, then, otherwise, results):
-                yield f"{indent}{listed(*results)} = if {listed(condition)}"
+                yield f"{indent}{listed(*results)} = if {number(condition)}"
                 yield from (*block("then", then, indent), *block("else", otherwise, indent))
             case control.Repeat(count, counter, initial, body, results):
-                rounds = f"{counter} < {listed(count)}"
+                rounds = f"{counter} < {number(count)}"
                 yield f"{indent}{listed(*results)} = repeat {rounds} from {listed(*initial)}"
-                yield from block("body", body, indent)
-            case control.While(initial, test, body, results):
-                yield f"{indent}{listed(*results)} = while from {listed(*initial)}"
-                yield from (*block("test", test, indent), *block("body", body, indent))
+                yield from (*once(step.prologue, indent), *block("body", body, indent))
+            case control.While(counter, initial, test, body, results):
+                yield f"{indent}{listed(*results)} = while {counter} from {listed(*initial)}"
+                yield from block("test", test, indent)
+                yield from (*once(step.prologue, indent), *block("body", body, indent))
 
     return "\n".join(block(f"function {quote(function.names[0])}", function.body, "")) + "\n"
 

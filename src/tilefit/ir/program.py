@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tilefit.errors import Error, Location
 from tilefit.ir.cached import cached_property
-from tilefit.ir.control import Function, Tensors
+from tilefit.ir.control import Function, State, Tensors
 from tilefit.ir.dtypes import DType, type_text
-from tilefit.ir.graph import Requirement
+from tilefit.ir.graph import Donation, Requirement, Tensor
 from tilefit.ir.index import Index, Shape, Symbol
 from tilefit.wording import quote
 
@@ -39,18 +39,26 @@ class Signature:
     names: tuple[str, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    state: tuple[Port, ...] = ()  # inputs that need not be given
 
     @staticmethod
-    def of(function: Function) -> Signature:
+    def of(function: Function, state: Mapping[str, State]) -> Signature:
         def ports(names: tuple[str, ...], tensors: Tensors) -> tuple[Port, ...]:
             return tuple(
                 Port(n, t.dtype, t.shape, n in function.scalar_outputs)
-                for n, t in zip(names, tensors, strict=True)
+                for n, t in zip(names, tensors, strict=False)
             )
 
-        inputs = ports(function.input_names, function.body.parameters)
+        def as_given(name: str, stored: Tensor) -> Port:
+            extents = dict(zip(state[name].order, stored.shape, strict=True))
+            return Port(name, stored.dtype, tuple(extents[axis] for axis in range(stored.rank)))
+
+        body = function.body
         return Signature(
-            function.names, inputs, ports(function.output_names, function.body.results)
+            function.names,
+            ports(function.input_names, body.parameters),
+            ports(function.output_names, body.results),
+            tuple(map(as_given, function.state_names, body.parameters[len(function.borrowed) :])),
         )
 
 
@@ -85,6 +93,7 @@ class Dispatch:
     groups: Index
     arguments: tuple[Place, ...]
     symbols: tuple[Symbol, ...]
+    is_donation: bool = False  # a copy that is skipped if its two arguments are one
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,16 @@ class Entry:
     argument_count: int = 0  # the most buffers and symbols that one launch passes
     dispatches: tuple[Dispatch, ...] = ()  # on a CPU they are native code instead
     work: tuple[Work, ...] = ()
+    cycles: Index = 0  # on a CPU: roughly how long one thread would take
+    donations: tuple[Donation, ...] = ()
+
+
+class Layout(NamedTuple):
+    """How a function's native code uses its context, which `runtime.abi` describes."""
+
+    symbols: int
+    slots: int
+    results: tuple[int, ...]  # the slot of each output
 
 
 @dataclass(frozen=True)
@@ -116,6 +135,7 @@ class Launch:
     kernel: Kernel
     arguments: tuple[Place, ...]
     origins: tuple[Location, ...]
+    is_donation: bool = False
 
 
 @dataclass(frozen=True)

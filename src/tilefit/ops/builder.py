@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-from tilefit.errors import Location
+from tilefit.errors import Error, Location
 from tilefit.ir import limits
 from tilefit.ir.address import axes_in, axes_over, only_axes
-from tilefit.ir.control import Block, Function, Step, Tensors, Unit
-from tilefit.ir.dtypes import I64, DType
+from tilefit.ir.control import KEY_WORDS, Function, Step, Tensors, Unit
+from tilefit.ir.dtypes import I64, U32, DType
 from tilefit.ir.graph import Node, Requirement, Tensor, copy_of, plain_compute
 from tilefit.ir.index import Index, Symbol, at_most, maximum
 from tilefit.ir.reduction import IN_ORDER, SUM, Reducer, reduce
@@ -19,6 +20,8 @@ from tilefit.ir.scalar import Apply, Const, Scalar, cast, checked, const, select
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
 from tilefit.ops.facts import Facts, Precedence
 from tilefit.ops.precision import place_roundings
+from tilefit.ops.state import Carried
+from tilefit.wording import quote
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
 
@@ -30,16 +33,18 @@ class GraphBuilder:
         self.location = location
         self.assumed = assumed  # each call checks them
         self.facts = Facts()
-        self.lowered: dict[Hashable, Sequence[Any]] = {}  # results of ops, in the open blocks
+        self.lowered = ChainMap[Hashable, Sequence[Any]]()  # results of ops, in the open blocks
         self.producers: dict[Tensor, Node] = {}
         self.steps: list[Step] = []
         self.runs = [Straight()]
-        self.measured: dict[Scalar, Symbol] = {}  # in the blocks that are open
+        self.measured = ChainMap[Scalar, Symbol]()  # in the blocks that are open
         self.symbols: list[Symbol] = []  # those that are no input's
-        self.rounds: list[Scalar] = []  # of the model's own loops around the current op
+        self.counters: list[Symbol] = []  # of the loops around the current op
+        self.key = Tensor(U32, (KEY_WORDS,))  # from which a call draws random numbers
+        self.draws = Counter[str]()  # by op
         self.copies = 1  # of the current op, that unrolled loops make
         self.ordered_sums = False  # as in `ImportOptions`
-        self._op_count = self._depth = 0
+        self._op_count = self._depth = self._loops = 0
 
     def __enter__(self) -> GraphBuilder:
         self._token = _current.set(self)
@@ -59,14 +64,15 @@ class GraphBuilder:
         self.runs.append(Straight())
 
     @contextmanager
-    def in_round(self, number: Scalar) -> Iterator[None]:
-        if len(self.rounds) >= limits.MOST_NESTED_LOOPS:
+    def in_loop(self) -> Iterator[None]:
+        """Around a body that is built several times, to learn its types."""
+        if self._loops >= limits.MOST_NESTED_LOOPS:
             fail(f"loops are nested more than {limits.MOST_NESTED_LOOPS} deep")
-        self.rounds.append(number)
+        self._loops += 1
         try:
             yield
         finally:
-            self.rounds.pop()
+            self._loops -= 1
 
     @contextmanager
     def unrolling(self, count: int) -> Iterator[None]:
@@ -92,14 +98,14 @@ class GraphBuilder:
         """The tensor as the host can hold it. Constants lie only among a graph's weights."""
         return tensor if tensor.data is None else self.add(copy_of(tensor, ()))
 
-    def block(self, parameters: Tensors, body: Callable[[], Sequence[Tensor]]) -> Block:
+    def block(self, parameters: Tensors, body: Callable[[], Sequence[Tensor]]) -> OpenBlock:
         """Collect what `body` adds as a block of its own."""
         if self._depth >= limits.MOST_NESTING:
             fail(f"branches and loops are nested more than {limits.MOST_NESTING} deep")
         self._depth += 1
         outer = self.steps, self.runs, self.measured, self.lowered, self.facts
-        self.steps, self.runs, self.measured = [], [Straight()], {**self.measured}
-        self.lowered = {**self.lowered}
+        self.steps, self.runs, self.measured = [], [Straight()], self.measured.new_child()
+        self.lowered = self.lowered.new_child()
         try:
             results = tuple(body())
             return OpenBlock(parameters, self.steps, results, self.runs)
@@ -114,16 +120,53 @@ class GraphBuilder:
         outputs: Mapping[str, Tensor],
         unit: Unit,
         scalars: Sequence[str] = (),
+        state: Mapping[str, str] | None = None,
     ) -> None:
-        """Add the function that has been built to `unit`."""
-        results = tuple(map(self.computed, outputs.values()))
-        block = OpenBlock(tuple(inputs.values()), self.steps, results, self.runs)
+        """Add the function that has been built to `unit`.
+
+        `state` names inputs, each with the output that replaces it at the next call.
+        """
+        state = state or {}
+        replacing = set(state.values())
+        given = {name: x for name, x in inputs.items() if name not in state}
+        returned = {name: self.computed(x) for name, x in outputs.items() if name not in replacing}
+        body = OpenBlock((), self.steps, (), self.runs)
+        parameters = [*given.values(), *[self.key] * bool(self.draws)]
+        results, fixed = list(returned.values()), {n for x in given.values() for n in x.shape}
+        for name, output in state.items():
+            old, new = inputs[name], self.computed(outputs[output])
+            if not _may_replace(old, new):
+                problem = f"state {quote(name)} is {old}, and its result {quote(output)} is {new}"
+                raise Error(f"{self.location.file}: {problem}")
+            carried = Carried(old, fixed, self.producers, self.new_symbol)
+            dtype, order = unit.state.setdefault(name, carried.best_layout(body, new))
+            if (dtype, len(order)) != (old.dtype, old.rank):
+                raise Error(f"{self.location.file}: functions differ on state {quote(name)}")
+            parameter, result = carried.store(body, new, order)
+            parameters.append(parameter)
+            results.append(result)
+        body = OpenBlock(tuple(parameters), self.steps, tuple(results), self.runs)
         first = len(unit.graphs)
-        body = Cutter(list(self.producers.values()), unit.graphs).block(block)
+        cut = Cutter(unit.graphs).function(body)
         unit.graphs[first:] = place_roundings(unit.graphs[first:])
         unit.functions.append(
-            Function(tuple(names), tuple(inputs), tuple(outputs), body, tuple(scalars))
+            Function(
+                tuple(names),
+                tuple(given),
+                tuple(returned),
+                cut,
+                tuple(scalars),
+                tuple(state),
+                bool(self.draws),
+            )
         )
+
+
+def _may_replace(old: Tensor, new: Tensor) -> bool:
+    """Dynamic extents are left to the call that takes the state."""
+    pairs = zip(old.shape, new.shape, strict=False)
+    differ = any(isinstance(n, int) and isinstance(m, int) and n != m for n, m in pairs)
+    return (old.dtype, old.rank) == (new.dtype, new.rank) and not differ
 
 
 def builder() -> GraphBuilder:

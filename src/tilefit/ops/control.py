@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from tilefit.errors import Error
-from tilefit.ir.control import Block, Branch, Measure, Repeat, Tensors, While
+from tilefit.ir.address import axes_over
+from tilefit.ir.control import Block, Branch, Measure, Number, Repeat, Tensors, While
 from tilefit.ir.dtypes import BOOL, I64, DType
-from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, cast
+from tilefit.ir.graph import Compute, Tensor, plain_compute
+from tilefit.ir.index import Index, Symbol
+from tilefit.ir.scalar import Const, IndexValue, Scalar, cast
+from tilefit.ir.term import find
 from tilefit.ops.builder import builder, compute, fail, require_equal
+from tilefit.ops.cut import OpenBlock
 
 Body = Callable[..., Sequence[Tensor]]
 Kind = tuple[DType, Sequence["Index | None"]]  # None is an extent that may change
@@ -25,10 +30,19 @@ def _stored(value: Scalar) -> Tensor:
     return compute((), lambda: value)
 
 
+def _number(value: Scalar | Index, dtype: DType) -> Number:
+    """Only what depends on data needs a kernel, and a wait for it."""
+    if isinstance(value, IndexValue) and not find(Scalar, value.index):
+        return value.index
+    if isinstance(value, Const):
+        return int(value.value)
+    return _stored(cast(value, dtype)) if isinstance(value, Scalar) else value
+
+
 def measure_all(values: Sequence[Scalar]) -> list[Index]:
-    """The values as extents. One graph computes them all, and then the host reads them."""
+    """The values as extents. One graph computes them all."""
     measured = builder().measured
-    new = {v: _stored(cast(v, I64)) for v in dict.fromkeys(values) if v not in measured}
+    new = {v: _number(v, I64) for v in dict.fromkeys(values) if v not in measured}
     for value, source in new.items():
         measured[value] = builder().new_symbol()
         builder().add_step(Measure(source, measured[value], builder().location.label))
@@ -57,8 +71,18 @@ def _passed(tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> Tensors:
     return tuple(map(builder().computed, tensors))
 
 
-def _block(parameters: Tensors, body: Body, kinds: Sequence[Kind]) -> Block:
+def _block(parameters: Tensors, body: Body, kinds: Sequence[Kind]) -> OpenBlock:
     return builder().block(parameters, lambda: _passed(body(*parameters), kinds))
+
+
+@contextmanager
+def _counting() -> Iterator[Symbol]:
+    counters = builder().counters
+    counters.append(builder().new_symbol())
+    try:
+        yield counters[-1]
+    finally:
+        counters.pop()
 
 
 def common_kind(first: Tensor, second: Tensor) -> Kind:
@@ -71,7 +95,7 @@ def common_kind(first: Tensor, second: Tensor) -> Kind:
 
 
 def branch(
-    condition: Scalar, then: Body, otherwise: Body, kinds: Sequence[Kind] | None = None
+    condition: Scalar | Index, then: Body, otherwise: Body, kinds: Sequence[Kind] | None = None
 ) -> Tensors:
     """Without `kinds`, the results keep the extents on which both sides agree."""
 
@@ -80,12 +104,13 @@ def branch(
             return builder().block((), lambda: tuple(map(builder().computed, body())))
         return _block((), body, kinds)
 
-    test, first, second = _stored(condition), side(then), side(otherwise)
+    test, first, second = _number(condition, BOOL), side(then), side(otherwise)
     if len(first.results) != len(second.results):
         fail(f"one branch gives {len(first.results)} values, and one {len(second.results)}")
     results = fresh(kinds or list(map(common_kind, first.results, second.results)))
     builder().add_step(Branch(test, first, second, results))
-    return results
+    sides = zip(first.results, second.results, results, strict=True)
+    return tuple(x if x is y and x.shape == own.shape else own for x, y, own in sides)
 
 
 def switch(
@@ -99,13 +124,57 @@ def switch(
     return branch(choice < middle, next(halves), next(halves))
 
 
-def repeat(count: Scalar, initial: Sequence[Tensor], body: Body, kinds: Sequence[Kind]) -> Tensors:
-    """`body` takes the number of the round, then the carried tensors."""
-    counter, results = builder().new_symbol(), fresh(kinds)
-    rounds, first = compute((), lambda: cast(count, I64)), _passed(initial, kinds)
-    block = _block(fresh(kinds), lambda *carried: body(counter, *carried), kinds)
-    builder().add_step(Repeat(rounds, counter, first, block, results))
-    return results
+def _without(tensors: Tensors, positions: Collection[int]) -> Tensors:
+    return tuple(tensor for n, tensor in enumerate(tensors) if n not in positions)
+
+
+def _view(result: Tensor, source: Tensor) -> Compute:
+    return plain_compute(result, source[axes_over("i", result.shape)], (builder().location,))
+
+
+def _uncarried(
+    block: OpenBlock, kinds: Sequence[Kind], invariants: Mapping[int, Tensor], results: Tensors
+) -> Block:
+    """The block with views of tensors from outside, in place of some of its parameters."""
+    for position, source in invariants.items():
+        parameter = block.parameters[position]
+        for own, extent, fixed in zip(
+            parameter.shape, source.shape, kinds[position][1], strict=True
+        ):
+            if fixed is None and isinstance(own, Symbol):
+                builder().add_step(Measure(extent, own, builder().location.label))
+        block.runs[0].nodes.insert(0, _view(parameter, source))
+    return replace(block, parameters=_without(block.parameters, invariants), results=results)
+
+
+def _with_invariants(
+    results: Tensors, invariants: Mapping[int, Tensor], kinds: Sequence[Kind]
+) -> Tensors:
+    def unchanged(x: Tensor, kind: Kind) -> Tensor:
+        shape = tuple(own if n is None else n for own, n in zip(x.shape, kind[1], strict=True))
+        return x if shape == x.shape else builder().add(_view(Tensor(x.dtype, shape), x))
+
+    return tuple(
+        unchanged(invariants[n], kinds[n]) if n in invariants else result
+        for n, result in enumerate(results)
+    )
+
+
+def repeat(
+    count: Scalar | Index, initial: Sequence[Tensor], body: Body, kinds: Sequence[Kind]
+) -> Tensors:
+    """`body` takes the number of the round, then the carried tensors.
+
+    One that it passes on unchanged is not carried, so weights stay constants.
+    """
+    results, rounds, first = fresh(kinds), _number(count, I64), _passed(initial, kinds)
+    with _counting() as counter:
+        block = _block(fresh(kinds), partial(body, counter), kinds)
+    same = {n: first[n] for n, x in enumerate(block.parameters) if block.results[n] is x}
+    rest = _uncarried(block, kinds, same, _without(block.results, same))
+    step = Repeat(rounds, counter, _without(first, same), rest, _without(results, same))
+    builder().add_step(step)
+    return _with_invariants(results, same, kinds)
 
 
 def repeat_while(
@@ -117,6 +186,15 @@ def repeat_while(
 ) -> Tensors:
     """`test` takes values of the kinds `carried`, and gives a condition and values of `kinds`."""
     first, results = _passed(initial, carried), fresh(kinds)
-    before = _block(fresh(carried), test, [(BOOL, ()), *kinds])
-    builder().add_step(While(first, before, _block(fresh(kinds), body, carried), results))
-    return results
+    with _counting() as counter:
+        before = _block(fresh(carried), test, [(BOOL, ()), *kinds])
+        after = _block(fresh(kinds), body, carried)
+    condition, passed = before.results[0], before.results[1:]
+    rows = zip(before.parameters, passed, after.parameters, after.results, strict=False)
+    same = {n: first[n] for n, (a, b, c, d) in enumerate(rows) if a is b and c is d}
+    blocks = (
+        _uncarried(before, carried, same, (condition, *_without(passed, same))),
+        _uncarried(after, kinds, same, _without(after.results, same)),
+    )
+    builder().add_step(While(counter, _without(first, same), *blocks, _without(results, same)))
+    return _with_invariants(results, same, kinds)

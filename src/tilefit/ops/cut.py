@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tilefit.ir.control import Block, Branch, Call, Measure, Repeat, Step, Tensors, While
-from tilefit.ir.graph import Graph, Node, Requirement, Tensor, needed_by
-from tilefit.ir.index import Index
+from tilefit.ir.control import Block, Branch, Call, Measure, Number, Repeat, Step, While, blocks_of
+from tilefit.ir.evaluation import estimate
+from tilefit.ir.graph import (
+    Compute,
+    Graph,
+    Load,
+    Node,
+    Requirement,
+    Tensor,
+    graph_of,
+    needed_by,
+    symbols_of,
+)
+from tilefit.ir.index import Index, Symbol
+from tilefit.ir.scalar import Dynamic
+from tilefit.ir.term import find
 
 
 @dataclass
@@ -19,31 +32,65 @@ class Straight:
     checks: list[Tensor] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OpenBlock(Block):
     """A block whose nodes are not yet graphs. `runs[n]` comes before `steps[n]`."""
 
+    steps: list[Step]
     runs: Sequence[Straight] = ()
 
 
+def _is_whole_view(node: Node) -> bool:
+    if not (isinstance(node, Compute) and node.is_plain and isinstance(node.body, Load)):
+        return False
+    source, result = node.body.tensor, node.result
+    is_whole = source.dtype is result.dtype and estimate(result.size) >= estimate(source.size)
+    return is_whole and not find(Dynamic, node.body)
+
+
 class Cutter:
-    """Goes from the results back, so it knows what later steps need of each run of nodes."""
+    """Goes from the results back, so it knows what later steps need of each run of nodes.
 
-    def __init__(self, nodes: Sequence[Node], graphs: list[Graph]) -> None:
+    Each graph gets its own copy of the views that it reads, and of what follows from constants, so
+    that its passes see through them.
+    """
+
+    def __init__(self, graphs: list[Graph]) -> None:
         self.graphs = graphs
-        self.wanted: dict[Tensor, None] = {}
-        # Each graph gets its own copy of what follows from constants, so that it can fold that.
-        self.standalone: dict[Tensor, Node] = {}
-        for node in nodes:
-            if all(x.data is not None or x in self.standalone for x in node.operands):
-                self.standalone[node.result] = node
+        self.wanted: set[Tensor | Symbol] = set()
+        self.constant: set[Tensor] = set()
+        self.copied: dict[Tensor, tuple[int, Node]] = {}
+        self.has_branches = False
 
-    def _want(self, tensors: Sequence[Tensor]) -> None:
-        self.wanted |= dict.fromkeys(tensors)
+    def function(self, body: OpenBlock) -> Block:
+        if body.steps:
+            self._survey(body)
+        return self._block(body)
 
-    def block(self, block: Block) -> Block:
+    def _survey(self, block: Block) -> None:
+        assert isinstance(block, OpenBlock)
+        for run, step in zip(block.runs, [*block.steps, None], strict=True):
+            for node in run.nodes:
+                if all(x.data is not None or x in self.constant for x in node.operands):
+                    self.constant.add(node.result)
+                if node.result in self.constant or _is_whole_view(node):
+                    self.copied[node.result] = len(self.copied), node
+            self.has_branches |= isinstance(step, Branch)
+            for inner in blocks_of(step).values() if step else ():
+                self._survey(inner)
+
+    def _want(self, values: Iterable[Number]) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                self.wanted.add(value)
+            self.wanted.update(
+                find(Symbol, *(value.shape if isinstance(value, Tensor) else [value]))
+            )
+
+    def _block(self, block: Block) -> Block:
         assert isinstance(block, OpenBlock)
         self._want(block.results)
+        self._want(extent for tensor in block.parameters for extent in tensor.shape)
         steps = self._call(block.runs[-1])
         for run, step in reversed(list(zip(block.runs, block.steps, strict=False))):
             steps.append(self._step(step))
@@ -54,27 +101,50 @@ class Cutter:
         match step:
             case Measure(source):
                 self._want([source])
-            case Branch(condition, then, otherwise):
+            case Branch(condition):
                 self._want([condition])
-                return replace(step, then=self.block(then), otherwise=self.block(otherwise))
-            case Repeat(count, _, initial, body):
+                step = self._without_unused_results(step)
+            case Repeat(count, _, initial):
                 self._want([count, *initial])
-                return replace(step, body=self.block(body))
-            case While(initial, test, body):
+            case While(_, initial):
                 self._want(initial)
-                return replace(step, body=self.block(body), test=self.block(test))
-        return step
+        blocks = {name: self._block(inner) for name, inner in reversed(blocks_of(step).items())}
+        return replace(step, **blocks)  # type: ignore[arg-type]
+
+    def _without_unused_results(self, branch: Branch) -> Branch:
+        def is_used(result: Tensor, first: Tensor, second: Tensor) -> bool:
+            extents = zip(result.shape, first.shape, second.shape, strict=True)
+            bound = (own for own, one, other in extents if own not in (one, other))
+            return not self.wanted.isdisjoint([result, *bound])
+
+        sides = branch.then, branch.otherwise
+        used = list(map(is_used, branch.results, *(side.results for side in sides)))
+
+        def kept(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+            return tuple(result for result, stays in zip(results, used, strict=True) if stays)
+
+        then, otherwise = (replace(side, results=kept(side.results)) for side in sides)
+        return Branch(branch.condition, then, otherwise, kept(branch.results))
 
     def _call(self, run: Straight) -> list[Step]:
-        own = dict.fromkeys(node.result for node in run.nodes)
-        outputs: Tensors = (*(tensor for tensor in self.wanted if tensor in own), *run.checks)
+        outputs = (*(x.result for x in run.nodes if x.result in self.wanted), *run.checks)
         if not outputs and not run.requirements:
             return []
-        borrowed = [node for tensor, node in self.standalone.items() if tensor not in own]
-        nodes = needed_by(outputs, [*borrowed, *run.nodes])
-        defined = {node.result for node in nodes}
-        operands = (x for node in nodes for x in node.operands)
-        inputs = tuple(dict.fromkeys(x for x in operands if x.data is None and x not in defined))
-        self._want(inputs)
-        self.graphs.append(Graph(inputs, outputs, nodes, list(run.requirements.values())))
-        return [Call(len(self.graphs) - 1, inputs, outputs)]
+        nodes = needed_by(outputs, run.nodes)
+        graph = graph_of(outputs, [*self._copies(nodes), *nodes], run.requirements.values())
+        self.wanted.update(graph.inputs)
+        if self.has_branches:
+            self.wanted.update(*map(symbols_of, graph.nodes))
+            self._want(n for need in graph.requirements for n in (need.violation, *need.extents))
+        self.graphs.append(graph)
+        return [Call(len(self.graphs) - 1, graph.inputs, outputs)]
+
+    def _copies(self, nodes: list[Node]) -> list[Node]:
+        seen, pending, copies = {node.result for node in nodes}, list(nodes), []
+        while pending:
+            for operand in pending.pop().operands:
+                if operand not in seen and operand in self.copied:
+                    seen.add(operand)
+                    copies.append(self.copied[operand])
+                    pending.append(self.copied[operand][1])
+        return [node for _, node in sorted(copies)]

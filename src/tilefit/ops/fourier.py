@@ -99,7 +99,7 @@ def _in_stages(x: Tensor, radices: Sequence[Index], sign: int) -> Tensor:
 
 
 def _in_rounds(x: Tensor, rounds: Scalar, sign: int) -> Tensor:
-    """For a length of `4 ** rounds`. The host runs a stage for each."""
+    """For a length of `4 ** rounds`. A loop runs a stage for each."""
     _, rows, length = x.shape
     (y,) = control.repeat(
         rounds,

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilefit.ir import index as ix
+from tilefit.ir.address import delinearize, linearize
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
-from tilefit.ir.scalar import index_value
 from tilefit.ir.term import find
 from tilefit.ops import control
 from tilefit.ops.builder import builder, compute, require
 from tilefit.ops.control import Body, Kind
 from tilefit.ops.elementwise import full
 from tilefit.ops.movement import concatenate, unsqueeze
-
-# A stack is copied whenever it grows, so rows go on a short one first.
-_ROWS_IN_A_BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -37,24 +33,24 @@ class LoopTypes:
     def split(self, values: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         return values[: len(self.carried)], values[len(self.carried) :]
 
-    def advance(self, step: Body, *state: Tensor) -> list[Tensor]:
-        """`step` takes the carried tensors, and gives them anew and then a piece for each stack."""
+    def advance(self, body: Body, *state: Tensor) -> list[Tensor]:
+        """`body` takes the carried tensors, and gives them anew and then a row for each stack."""
         carried, stacks = self.split(state)
-        carried, pieces = self.split(step(*carried))
-        return [*carried, *map(_appended, stacks, pieces)]
-
-    def one_row(self, body: Body, *carried: Tensor) -> list[Tensor]:
-        new, rows = self.split(body(*carried))
-        return [*new, *(unsqueeze(row, [0]) for row in rows)]
+        carried, rows = self.split(body(*carried))
+        return [*carried, *map(_appended, stacks, rows)]
 
 
-def _appended(stack: Tensor, piece: Tensor) -> Tensor:
-    for old, new in zip(stack.shape[1:], piece.shape[1:], strict=True):
+def _appended(stack: Tensor, row: Tensor) -> Tensor:
+    """The earlier rows keep their addresses, so they are not copied."""
+    for old, new in zip(stack.shape[1:], row.shape, strict=True):
         require(
             (old - new) * stack.shape[0], "the rounds give outputs of different shapes", old, new
         )
-    resized = compute((stack.shape[0], *piece.shape[1:]), lambda *at: stack[at], stack.dtype)
-    return concatenate([resized, piece], 0)
+    shape = (stack.shape[0], *row.shape)
+    if shape != stack.shape:
+        flat = compute([stack.size], lambda n: stack[delinearize(n, stack.shape)], stack.dtype)
+        stack = compute(shape, lambda *at: flat[linearize(at, shape)], stack.dtype)
+    return concatenate([stack, unsqueeze(row, [0])], 0)
 
 
 def _widened(kind: Kind, before: Tensor, after: Tensor) -> Kind:
@@ -95,24 +91,11 @@ def for_each(
         initial, lambda *carried: body(builder().new_symbol(), *carried)
     )
 
-    def loop(rounds: Index, step: Callable[[Index], Body], *carried: Tensor) -> Sequence[Tensor]:
-        def each(round_: Index, *state: Tensor) -> list[Tensor]:
-            return types.advance(step(round_), *state)
+    def each(round_: Index, *state: Tensor) -> list[Tensor]:
+        return types.advance(partial(body, round_), *state)
 
-        first = [*carried, *types.empty_stacks()]
-        return control.repeat(index_value(rounds), first, each, types.all)
-
-    def rows(start: Index, rounds: Index) -> Body:
-        return partial(loop, rounds, lambda n: partial(types.one_row, partial(body, start + n)))
-
-    def batch(number: Index) -> Body:
-        start = number * _ROWS_IN_A_BATCH
-        return rows(start, ix.minimum(count - start, _ROWS_IN_A_BATCH))
-
-    if not types.stacks or ix.at_most(count, _ROWS_IN_A_BATCH):
-        carried, stacks = types.split(rows(0, count)(*initial))
-    else:
-        carried, stacks = types.split(loop(ix.ceildiv(count, _ROWS_IN_A_BATCH), batch, *initial))
+    first = [*initial, *types.empty_stacks()]
+    carried, stacks = types.split(control.repeat(count, first, each, types.all))
     return [*carried, *(_with_length(stack, count) for stack in stacks)]
 
 
@@ -124,17 +107,5 @@ def while_true(initial: Sequence[Tensor], body: Body) -> Sequence[Tensor]:
     """As `for_each` without the round, while the first carried tensor, a scalar, is true."""
     assert initial[0].dtype is BOOL
     types = infer_types(initial, body)
-
-    def loop(test: Body, step: Body, *carried: Tensor) -> Sequence[Tensor]:
-        first = [*carried, *types.empty_stacks()]
-        return control.repeat_while(first, test, partial(types.advance, step), types.all, types.all)
-
-    def goes_on(*state: Tensor) -> list[Tensor]:
-        return [state[0], *state]
-
-    def has_room(*state: Tensor) -> list[Tensor]:
-        rows = index_value(state[-1].shape[0])
-        return [compute((), lambda: state[0][()] & (rows < _ROWS_IN_A_BATCH)), *state]
-
-    step: Body = partial(types.one_row, body)
-    return loop(goes_on, partial(loop, has_room, step) if types.stacks else step, *initial)
+    first, step = [*initial, *types.empty_stacks()], partial(types.advance, body)
+    return control.repeat_while(first, lambda *xs: [xs[0], *xs], step, types.all, types.all)

@@ -7,14 +7,16 @@ sums, shifts and exclusive ors.
 from __future__ import annotations
 
 import math
+import struct
+import zlib
 from collections.abc import Callable, Sequence
 
 from tilefit.ir.address import linearize
 from tilefit.ir.dtypes import F32, F64, I32, U32, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, apply, cast
-from tilefit.ops.builder import compute
+from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select
+from tilefit.ops.builder import builder, compute
 from tilefit.ops.elementwise import number
 
 Words = tuple[Scalar, Scalar]
@@ -32,6 +34,24 @@ def threefry(key: Words, counter: Words) -> Words:
             y = (y << rotation | y >> 32 - rotation) ^ x
         x, y = x + keys[group % 3], y + keys[(group + 1) % 3] + group
     return x, y
+
+
+def new_key(seed: float | None) -> Words:
+    """It differs for each call, and for each round of the loops around the op.
+
+    A seed gives the same series in every session. Without one, the system's randomness enters.
+    """
+    given, draws, op = builder().key, builder().draws, builder().location.label
+    if seed is None:
+        key = given[2], given[3] + draws.total()
+    else:  # an unrolled loop comes to one op several times
+        key = const(zlib.crc32(struct.pack("<d", seed)), U32), const(draws[op], U32)
+    draws[op] += 1
+    key = threefry(key, (given[0], given[1]))
+    for counter in builder().counters:
+        key = threefry(key, (number(counter, U32), const(0, U32)))
+    words = compute([2], lambda n: select(index_value(n) < 1, *key))
+    return words[0], words[1]
 
 
 def draw(key: Words, shape: Sequence[Index], value: Callable[[Words], Scalar]) -> Tensor:

@@ -15,7 +15,7 @@ _MOST_UNROLLED = 4
 def recur(
     count: Index, initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
 ) -> list[Tensor]:
-    """As `for_each`, but a few steps are unrolled, which spares the host from running them."""
+    """As `for_each`, but a few steps are unrolled, so that they fuse with their neighbours."""
     if not isinstance(count, int) or not 0 < count <= _MOST_UNROLLED:
         return for_each(count, initial, step)
     carried, rounds = len(initial), [step(0, *initial)]

@@ -27,6 +27,7 @@ from tilefit.ir.serial import Argument, Scan, Scatter
 from tilefit.ir.term import Term
 from tilefit.reference import semantics
 from tilefit.runtime.control import run_function
+from tilefit.runtime.session import first_arguments
 
 Arrays: TypeAlias = Mapping[Tensor, Array]
 Symbols: TypeAlias = Mapping[Symbol, int]
@@ -79,10 +80,13 @@ def run_graph(
 def run_unit(
     unit: Unit, inputs: Sequence[Array], function: int = 0, run: RunNode = run_node
 ) -> list[Array]:
+    """Gives the outputs, and then the new state. The old one may follow the inputs."""
+
     def graph(number: int, arrays: Sequence[Array], symbols: Symbols) -> list[Array]:
         return run_graph(unit.graphs[number], arrays, symbols, run)
 
-    return run_function(unit.functions[function].body, inputs, graph)
+    called = unit.functions[function]
+    return run_function(called.body, first_arguments(called, inputs), graph)
 
 
 def _run_serial(node: Serial, operands: list[Array], symbols: Symbols, noise: Noise) -> Array:

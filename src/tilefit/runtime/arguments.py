@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array, DType, type_text
-from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Symbol
 from tilefit.ir.program import Port, Signature
 from tilefit.runtime.allowance import memory_allowance
-from tilefit.runtime.formulas import Formulas, tuple_of
 from tilefit.wording import quote, reason
 
 _SURELY_FITS = 64 << 20
@@ -95,46 +92,3 @@ def check_fits(size: int, subject: str) -> None:
     """Before memory is asked for: Linux grants too much, and kills whoever then uses it."""
     if size > _SURELY_FITS and size > (memory := memory_allowance() or sys.maxsize):
         raise Error(f"{subject} takes {size:,} bytes, and there are {memory:,} of memory")
-
-
-def shape_reader(
-    signature: Signature, order: Iterable[int]
-) -> Callable[..., tuple[Sequence[Any], dict[Symbol, int]]]:
-    """Checks the inputs' shapes. Gives those in `order`, and the values of the symbols."""
-    formulas = Formulas()
-    arrays = [f"x{n}" for n in range(len(signature.inputs))]
-    refusal = f"{formulas.name_for(partial(_refuse_shapes, signature))}({tuple_of(arrays)})"
-    for array, port in zip(arrays, signature.inputs, strict=True):
-        for position, extent in enumerate(port.shape):
-            if isinstance(extent, Symbol) and extent not in formulas.names:
-                name = formulas.names[extent] = f"s{len(formulas.names)}"
-                size = f"{array}.shape[{position}] if len({array}.shape) > {position} else 0"
-                formulas.lines.append(f"if ({name} := {size}) > {MAX_DYNAMIC_EXTENT}: {refusal}")
-        shape = tuple_of(map(formulas.value, port.shape))
-        formulas.lines.append(f"if {array}.shape != {shape}: {refusal}")
-    known = ", ".join(f"{formulas.name_for(x)}: {name}" for x, name in formulas.names.items())
-    result = f"{tuple_of(arrays[n] for n in order)}, {{{known}}}"
-    return formulas.function(arrays, result)
-
-
-def _refuse_shapes(signature: Signature, arrays: Sequence[Array]) -> None:
-    values: dict[Symbol, int] = {}
-    source: dict[Symbol, Port] = {}
-    for port, shape in zip(signature.inputs, (array.shape for array in arrays), strict=True):
-        problem = (
-            f"input {quote(port.name)} must be {port.type_text}, not {type_text(shape, port.dtype)}"
-        )
-        if len(shape) != len(port.shape):
-            raise Error(problem)
-        for extent, size in zip(port.shape, shape, strict=True):
-            if not isinstance(extent, Symbol):
-                if extent != size:
-                    raise Error(problem)
-            elif size > MAX_DYNAMIC_EXTENT:
-                raise Error(f"{problem}: {extent} can be at most {MAX_DYNAMIC_EXTENT:,}")
-            elif values.setdefault(extent, size) != size:
-                raise Error(
-                    f"{problem}: {extent} is {values[extent]} in {quote(source[extent].name)}"
-                )
-            else:
-                source.setdefault(extent, port)

@@ -1,116 +1,97 @@
-"""Runs a function's steps. What runs a graph is the device's business."""
+"""Interprets a function, for GPUs and the reference. What runs a graph is the device's business."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from operator import itemgetter
+from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilefit.errors import Error
-from tilefit.ir.control import Block, Branch, Call, Measure, Repeat, Step, Tensors, While
+from tilefit.ir.control import Block, Branch, Call, Measure, Number, Repeat, Step, Tensors, While
+from tilefit.ir.evaluation import evaluate
+from tilefit.ir.graph import Tensor
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Symbol
 
 Value: TypeAlias = Any  # a NumPy array or one on a device, which is read only to take a step
-Known: TypeAlias = dict[Any, Any]  # the value of each tensor and symbol so far
-RunGraph = Callable[[int, Sequence[Value], Mapping[Symbol, int]], Sequence[Value]]
-Run = Callable[[Sequence[Value], Known], Sequence[Value]]
+Run: TypeAlias = Callable[[Sequence[Value], Mapping[Symbol, int]], Sequence[Value]]
+RunGraph: TypeAlias = Callable[[int, Sequence[Value], Mapping[Symbol, int]], Sequence[Value]]
 
 
 def run_function(body: Block, inputs: Sequence[Value], run_graph: RunGraph) -> list[Value]:
-    return prepare_function(body, lambda number: partial(run_graph, number))(inputs)
+    results = _Interpreter(run_graph).block(body, inputs)
+    # Before `transforms.donate`, a branch or a loop may hand an array through.
+    seen = set(map(id, inputs))
+    for position, result in enumerate(results):
+        if id(result) in seen and isinstance(result, np.ndarray):
+            results[position] = np.array(result)
+        seen.add(id(result))
+    return results
 
 
-def prepare_function(
-    body: Block, graph: Callable[[int], Run]
-) -> Callable[[Sequence[Value]], list[Value]]:
-    """The steps are looked at once, since a round of a loop may take only microseconds."""
-    block = _block(body, graph)
+def extent_error(place: str, value: int) -> Error:
+    return Error(f"{place}: {value} is out of range for a size")
 
-    def run(inputs: Sequence[Value]) -> list[Value]:
-        results = list(block(inputs, {}))
-        # A branch or a loop may hand an array through, and the caller must get its own.
-        seen = set(map(id, inputs))
-        for position, result in enumerate(results):
-            if id(result) in seen:
-                results[position] = np.array(result)
-            seen.add(id(result))
+
+class _Interpreter:
+    def __init__(self, run_graph: RunGraph) -> None:
+        self._run_graph = run_graph
+        self._values: dict[Tensor, Value] = {}
+        self._symbols: dict[Symbol, int] = {}
+        self._deaths: dict[Block, dict[int, list[Tensor]]] = {}
+
+    def _read(self, tensors: Tensors) -> list[Value]:
+        return [self._values[tensor] for tensor in tensors]
+
+    def _number(self, number: Number) -> int:
+        if isinstance(number, Tensor):
+            return int(np.asarray(self._values[number]).item())
+        return evaluate(number, self._symbols)
+
+    def _bind(self, tensors: Tensors, values: Sequence[Value]) -> None:
+        for tensor, value in zip(tensors, values, strict=True):
+            self._values[tensor] = value
+            for extent, size in zip(tensor.shape, value.shape, strict=True):
+                if isinstance(extent, Symbol):
+                    self._symbols[extent] = size
+
+    def block(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+        if block not in self._deaths:
+            self._deaths[block] = block.deaths()
+        deaths = self._deaths[block]
+        self._bind(block.parameters, arguments)
+        for number, step in enumerate(block.steps):
+            self._bind(step.results, self._step(step))
+            for tensor in deaths[number]:
+                del self._values[tensor]
+        results = self._read(block.results)
+        for tensor in deaths[len(block.steps)]:
+            del self._values[tensor]
         return results
 
-    return run
+    def _step(self, step: Step) -> Sequence[Value]:
+        match step:
+            case Call(graph, operands):
+                return self._run_graph(graph, self._read(operands), self._symbols)
+            case Measure(source, symbol, place):
+                value = self._symbols[symbol] = self._number(source)
+                if not 0 <= value <= MAX_DYNAMIC_EXTENT:
+                    raise extent_error(place, value)
+                return ()
+            case Branch(condition, then, otherwise):
+                return self.block(then if self._number(condition) else otherwise, ())
+        return self._loop(step)
 
-
-def _number(value: Value) -> int:
-    return int(np.asarray(value).item())
-
-
-def _reader(tensors: Tensors) -> Callable[[Known], Sequence[Value]]:
-    return itemgetter(*tensors) if len(tensors) > 1 else lambda known: [known[x] for x in tensors]
-
-
-def _binder(tensors: Tensors) -> Callable[[Sequence[Value], Known], None]:
-    places = {
-        extent: (extent, position, dimension)
-        for position, tensor in enumerate(tensors)
-        for dimension, extent in enumerate(tensor.shape)
-        if type(extent) is Symbol
-    }.values()
-
-    def bind(arrays: Sequence[Value], known: Known) -> None:
-        known.update(zip(tensors, arrays))  # noqa: B905  (checking costs as much again)
-        for symbol, position, dimension in places:
-            known[symbol] = arrays[position].shape[dimension]
-
-    return bind
-
-
-def _block(block: Block, graph: Callable[[int], Run]) -> Run:
-    bind, results = _binder(block.parameters), _reader(block.results)
-    steps = [_step(step, graph) for step in block.steps]
-
-    def run(arguments: Sequence[Value], known: Known) -> Sequence[Value]:
-        bind(arguments, known)
-        for step in steps:
-            step(known)
-        return results(known)
-
-    return run
-
-
-def _step(step: Step, graph: Callable[[int], Run]) -> Callable[[Known], None]:
-    match step:
-        case Call(number, operands, results):
-            run, read = graph(number), _reader(operands)
-            return lambda known: known.update(zip(results, run(read(known), known)))  # noqa: B905
-        case Measure():
-            return partial(_measure, step)
-        case Branch(condition, then, otherwise, results):
-            sides, bind = (_block(otherwise, graph), _block(then, graph)), _binder(results)
-            return lambda known: bind(sides[bool(_number(known[condition]))]((), known), known)
-        case Repeat():
-            return partial(_repeat, step, _block(step.body, graph), _binder(step.results))
-        case While():
-            blocks = _block(step.test, graph), _block(step.body, graph)
-            return partial(_while, step, *blocks, _binder(step.results))
-
-
-def _measure(step: Measure, known: Known) -> None:
-    value = known[step.symbol] = _number(known[step.source])
-    if not 0 <= value <= MAX_DYNAMIC_EXTENT:
-        raise Error(f"{step.place}: {value} is out of range for a size")
-
-
-def _repeat(step: Repeat, body: Run, bind: Callable[..., None], known: Known) -> None:
-    values: Sequence[Value] = [known[tensor] for tensor in step.initial]
-    for known[step.counter] in range(_number(known[step.count])):  # noqa: B020
-        values = body(values, known)
-    bind(values, known)
-
-
-def _while(step: While, test: Run, body: Run, bind: Callable[..., None], known: Known) -> None:
-    goes_on, *values = test([known[tensor] for tensor in step.initial], known)
-    while _number(goes_on):
-        goes_on, *values = test(body(values, known), known)
-    bind(values, known)
+    def _loop(self, loop: Repeat | While) -> Sequence[Value]:
+        values = self._read(loop.initial)
+        for number in range(self._number(loop.count)) if isinstance(loop, Repeat) else count():
+            self._symbols[loop.counter] = number & MAX_DYNAMIC_EXTENT
+            if isinstance(loop, While):
+                goes_on, *values = self.block(loop.test, values)
+                if not np.asarray(goes_on).item():
+                    break
+            for call in () if number else loop.prologue:
+                self._bind(call.results, self._step(call))
+            values = self.block(loop.body, values)
+        return values

@@ -7,22 +7,20 @@ import ctypes
 import threading
 from collections.abc import Callable
 
-from tilefit.runtime.abi import Frame
-
-LONG_WORK = 10**10  # operations and bytes; they take a tenth of a second or more
+LONG_CYCLES = 1 << 29  # a fifth of a second; handing a call to another thread takes 0.1 ms
 _INTERRUPTED = ctypes.create_string_buffer(b"the call was interrupted")
 
 
 def call_interruptibly(
-    native: Callable[..., None], frame: ctypes.Array[ctypes.c_uint64], owner: object
-) -> None:
-    """Another thread calls, while the main one waits for signals. `owner` holds the code."""
+    native: Callable[..., int], words: ctypes.Array[ctypes.c_int64], fault: int, owner: object
+) -> int:
+    """Another thread calls, while the main one waits for signals. `owner` holds the memory."""
     if threading.current_thread() is not threading.main_thread():
-        return native(frame)
-    finished = threading.Event()
+        return native(words)
+    finished, status = threading.Event(), []
 
     def call(owner: object) -> None:
-        native(frame)
+        status.append(native(words))
         finished.set()
 
     thread = threading.Thread(target=call, args=(owner,), name="tilefit-call")
@@ -31,9 +29,10 @@ def call_interruptibly(
         finished.wait()
     except BaseException as interruption:
         if isinstance(interruption, RuntimeError) and thread.ident is None:  # no more threads
-            return native(frame)
-        frame[Frame.FAULT] = ctypes.addressof(_INTERRUPTED)  # no piece of work starts after a fault
+            return native(words)
+        words[fault] = ctypes.addressof(_INTERRUPTED)  # no piece of work starts after a fault
         while thread.ident is not None and not finished.is_set():
             with contextlib.suppress(KeyboardInterrupt):
                 finished.wait()  # pieces that have started still use the caller's arrays
         raise
+    return status[0]

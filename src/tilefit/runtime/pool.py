@@ -1,4 +1,4 @@
-"""The process's one pool of native threads. Its code comes with the first module that needs it."""
+"""The process's pool of native threads. Its code comes with the first module that needs it."""
 
 from __future__ import annotations
 
@@ -44,5 +44,6 @@ class ThreadPool:
 
 
 @cache
-def thread_pool() -> ThreadPool:
+def thread_pool(abi_version: int) -> ThreadPool:
+    """Modules of another version may have other code for the same words."""
     return ThreadPool()

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from tilefit.ir import index as ix
+from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Graph, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.program import Place
+
+_SAMPLES = 61
+_MOST_COMPARED = 8  # masks that differ in a few places would otherwise take quadratic time
 
 
 @dataclass(frozen=True)
@@ -26,18 +34,40 @@ class Weights:
         self.alignment = alignment
         self.offsets: dict[Tensor, int] = {}
         self.size = 0
-        self._by_view: dict[Hashable, Tensor] = {}
+        self._alike: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
+        self._originals: dict[Tensor, Tensor] = {}
 
     def place(self, tensor: Tensor) -> Place:
-        """Graphs that fold one constant alike have equal views of it, which share a place."""
-        data = tensor.data
-        assert data is not None
-        view = data.ctypes.data, data.shape, data.strides, tensor.dtype, tensor.shape
-        tensor = self._by_view.setdefault(view, tensor)
-        if tensor not in self.offsets:
-            self.offsets[tensor] = self.size
-            self.size += estimate(_aligned_bytes(tensor, self.alignment))
-        return Place("weights", self.offsets[tensor], tensor.bytes)
+        if tensor not in self._originals:
+            self._originals[tensor] = self._original(tensor)
+        return Place("weights", self.offsets[self._originals[tensor]], tensor.bytes)
+
+    def _original(self, tensor: Tensor) -> Tensor:
+        """The first with the same bits. Each graph folds and packs a shared weight for itself."""
+        bits = _bits(tensor)
+        sample = bits.flat[:: bits.size // _SAMPLES + 1].tobytes()
+        alike = self._alike[bits.dtype, bits.shape, sample]
+        for other in alike:
+            if _are_equal(_bits(other), bits):
+                return other
+        del alike[: 1 - _MOST_COMPARED]
+        alike.append(tensor)
+        self.offsets[tensor] = self.size
+        self.size += estimate(_aligned_bytes(tensor, self.alignment))
+        return tensor
+
+
+def _bits(tensor: Tensor) -> Array:
+    assert tensor.data is not None
+    return tensor.data.view(f"u{tensor.data.itemsize}").squeeze()
+
+
+def _are_equal(one: Array, other: Array) -> bool:
+    if (one.ctypes.data, one.strides) == (other.ctypes.data, other.strides):
+        return True
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    pieces = np.nditer((one, other), flags, buffersize=1 << 16)
+    return all(np.array_equal(left, right) for left, right in pieces)
 
 
 @dataclass(eq=False)

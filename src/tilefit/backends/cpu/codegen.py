@@ -11,7 +11,7 @@ from tilefit.backends.cpu.kernel import kernel_function
 from tilefit.backends.llvm import workers
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.program import Program
-from tilefit.runtime.abi import Frame, Pool, Record, Slot
+from tilefit.runtime.abi import Context, Frame, Pool, Record, Slot
 from tilefit.targets.cpu import CpuTarget
 
 _PAUSE = {
@@ -40,7 +40,7 @@ def pool_module(target: CpuTarget) -> str:
     declaration, pause = _PAUSE[target.architecture]
     words = {
         f"{table.__name__.upper()}_{name}": int(word)
-        for table in (Frame, Pool, Record, Slot)
+        for table in (Context, Frame, Pool, Record, Slot)
         for name, word in table.__members__.items()
     }
     source = Template(files(__package__).joinpath("pool.ll").read_text(encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""A program as LLVM functions: `void entry(frame)` makes every launch in turn."""
+"""A graph as LLVM functions: `void entry(frame)` makes every launch in turn."""
 
 from __future__ import annotations
 
@@ -75,5 +75,9 @@ class _Part(Values):
                 f"store {word}, {function.offset(self.arguments, 'i64', integer(position))}"
             )
         tasks, cycles = self.index(kernel.task.extent), self.index(kernel.cycles)
+        if launch.is_donation:
+            result, source = map(self._address, launch.arguments)
+            same = function.binary("icmp eq", result, source, "i1")
+            tasks = function.select(same, integer(0), tasks)
         call = f"{_FRAME}, ptr @{kernel.name}, {self.arguments}, {tasks}, {cycles}"
         function.line(f"call void @tilefit_launch({call})")

@@ -165,6 +165,45 @@ logged:
   ret void
 }
 
+; Starts a graph's part of the log, if there is one. True if the part would not fit.
+define hidden i1 @tilefit_note(ptr %context, ptr %frame, i64 %symbols, i64 %launches) #0 {
+entry:
+  %log.at = getelementptr i64, ptr %frame, i64 $FRAME_LOG
+  %log = load ptr, ptr %log.at
+  %is.logged = icmp ne ptr %log, null
+  br i1 %is.logged, label %measure, label %return
+measure:
+  %whole = udiv i64 %symbols, $RECORD_WORDS
+  %records = add i64 %whole, 1
+  %first = getelementptr [$RECORD_WORDS x i64], ptr %log, i64 %records
+  %last = getelementptr [$RECORD_WORDS x i64], ptr %first, i64 %launches
+  %end.at = getelementptr i64, ptr %context, i64 $CONTEXT_LOG_END
+  %end = load ptr, ptr %end.at
+  %fits = icmp ule ptr %last, %end
+  br i1 %fits, label %start, label %return
+start:
+  store ptr %first, ptr %log.at
+  %graph.at = getelementptr i64, ptr %context, i64 $CONTEXT_GRAPH
+  %graph = load i64, ptr %graph.at
+  %mark = xor i64 %graph, -1
+  br label %write
+write:
+  %position = phi i64 [0, %start], [%position.next, %fetch]
+  %word = phi i64 [%mark, %start], [%symbol, %fetch]
+  %word.at = getelementptr i64, ptr %log, i64 %position
+  store i64 %word, ptr %word.at
+  %has.more = icmp ult i64 %position, %symbols
+  br i1 %has.more, label %fetch, label %return
+fetch:
+  %symbol.at = getelementptr [$FRAME_WORDS x i64], ptr %frame, i64 1, i64 %position
+  %symbol = load i64, ptr %symbol.at
+  %position.next = add i64 %position, 1
+  br label %write
+return:
+  %is.full = phi i1 [false, %entry], [true, %measure], [false, %write]
+  ret i1 %is.full
+}
+
 define hidden void @tilefit_share(ptr %frame, ptr %kernel, ptr %arguments, i64 %tasks, i64 %cycles) #0 {
 entry:
   %pool.at = getelementptr i64, ptr %frame, i64 $FRAME_POOL

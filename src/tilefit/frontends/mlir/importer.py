@@ -12,8 +12,10 @@ from tilefit.frontends.boundary import (
     DeclaredInput,
     check_inlined_size,
     check_shape_names,
+    check_state_names,
     demoted,
     make_inputs,
+    state_pairs,
     unsupported_error,
 )
 from tilefit.frontends.known_values import KnownValues
@@ -83,6 +85,7 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
     _refuse_unsupported(document, [*functions, *initializers])
     arguments = dict.fromkeys(name for f in public for name, _ in f.regions[0].arguments)
     check_shape_names(arguments, options, text.name)
+    check_state_names(arguments, options, text.name)
 
     def callees(function: Operation) -> Iterator[Operation | None]:
         for operation in function.walk():
@@ -117,7 +120,8 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
             returned = zip(outputs, function.regions[0].operations[-1].types, strict=False)
             scalars = [name for name, text in returned if not parse_type(text).is_tensor]
             name = str(function.attributes["sym_name"])
-            builder.finish([name], inputs, demoted(outputs, options), unit, scalars)
+            state = state_pairs(inputs, outputs, options, text.name)
+            builder.finish([name], inputs, demoted(outputs, options), unit, scalars, state)
     return unit
 
 

@@ -14,8 +14,10 @@ from tilefit.errors import Error, Location, working_on
 from tilefit.frontends.boundary import (
     DeclaredInput,
     check_inlined_size,
+    check_state_names,
     demoted,
     make_inputs,
+    state_pairs,
     unsupported_error,
 )
 from tilefit.frontends.known_values import KnownValues
@@ -119,6 +121,7 @@ def _add_function(
     ]
     shapes = {name: shape for name, shape in options.shapes.items() if name not in fixed}
     inputs = make_inputs(declared, replace(options, shapes=shapes), source.name)
+    check_state_names(inputs, options, source.name)
 
     def read(builder: GraphBuilder) -> dict[str, Tensor]:
         scope = Scope(source, KnownValues(builder.producers), opsets(model.opset_import), functions)
@@ -146,7 +149,8 @@ def _add_function(
             break
         assumed |= found
     with builder:
-        builder.finish(names, inputs, outputs, unit)
+        state = state_pairs(inputs, outputs, options, source.name)
+        builder.finish(names, inputs, outputs, unit, state=state)
 
 
 def _declare_like(

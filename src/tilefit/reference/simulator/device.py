@@ -64,6 +64,10 @@ class SimulatorDevice(Device):
         with self._lock:
             span.memory.handle.discard(span)
 
+    def resize(self, span: Span) -> None:
+        with self._lock:
+            span.memory.handle.resize(span)
+
     def load(self, contents: Contents) -> Kernels:
         if any(report.name not in contents.kernel_ir for report in contents.header.kernels):
             raise Error(

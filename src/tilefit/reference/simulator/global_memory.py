@@ -32,16 +32,23 @@ class Allocation:
         self.data = np.full(size, POISON, np.uint8)
         self.is_set = np.zeros(size, bool)
         self._results: dict[tuple[int, int], str] = {}  # the last kernel to write each range
+        self.resized: set[int] = set()  # where a tensor starts that is changed in place
 
     def _overlapping(self, span: Span) -> list[tuple[int, int]]:
         end = span.offset + span.size
         return [(a, b) for a, b in self._results if max(a, span.offset) < min(b, end)]
 
     def discard(self, span: Span) -> None:
+        self.resized.discard(span.offset)
         for result in self._overlapping(span):
             del self._results[result]
         self.data[span.offset : span.offset + span.size] = POISON
         self.is_set[span.offset : span.offset + span.size] = False
+
+    def resize(self, span: Span) -> None:
+        self.resized.add(span.offset)
+        for old in self._overlapping(span):
+            self._results[span.offset, span.offset + span.size] = self._results.pop(old)
 
     def upload(self, span: Span, data: Array) -> None:
         self.discard(span)
@@ -127,7 +134,7 @@ class Parameter:
         addresses = access.addresses
         self._check_alone(threads, access, "reads", touches.writers[addresses], "wrote")
         if touches.readers is None:
-            touches.readers = np.full((2, self._size), _NOBODY)
+            touches.readers = np.full((2, touches.writers.size), _NOBODY)
         first, second = touches.readers
         numbers = np.broadcast_to(_numbers(threads, access), addresses.shape)
         is_new = first[addresses] == _NOBODY
@@ -159,13 +166,14 @@ def _numbers(threads: Threads, access: Access) -> Array:
 
 
 def bind(kernel: str, buffers: tuple[Buffer, ...], spans: tuple[Span, ...]) -> dict[str, Parameter]:
-    """The parameters of one launch. An operand may be the result itself, but no part of it."""
+    """The parameters of one launch. An operand may be the result, or what that grew from."""
     result = spans[0]
     result.memory.handle.begin_result(result, kernel)
     touches = Touches(result.size // buffers[0].dtype.size)
     parameters = {}
     for buffer, span in zip(buffers, spans, strict=True):
-        is_result = span == result and buffer.dtype.size == buffers[0].dtype.size
+        is_prefix = span[:2] == result[:2] and span.offset in span.memory.handle.resized
+        is_result = (span == result or is_prefix) and buffer.dtype.size == buffers[0].dtype.size
         end = min(span.offset + span.size, result.offset + result.size)
         if span.memory is result.memory and max(span.offset, result.offset) < end and not is_result:
             raise KernelError(f"{buffer.name} overlaps the result")

@@ -114,6 +114,9 @@ class Device(ABC):
     def discard(self, span: Span) -> None:  # noqa: B027
         """A hint: the span is about to be used anew, so nothing should read what it holds."""
 
+    def resize(self, span: Span) -> None:  # noqa: B027
+        """A hint: the tensor that starts there now has this size, and keeps what it holds."""
+
     def offers(self, feature: str) -> bool:
         """`feature` is from `KernelReport.features`."""
         return feature in self.target.features

@@ -35,6 +35,7 @@ class Launch(NamedTuple):
     arguments: tuple[Argument, ...]
     symbols: tuple[int, ...]
     work: int
+    is_donation: bool
 
 
 class Pieces:
@@ -86,6 +87,7 @@ def size_graph(entry: Entry, extents: Sequence[int], largest_allocation: int) ->
             tuple(Argument.at(place, values) for place in dispatch.arguments),
             tuple(values[symbol] for symbol in dispatch.symbols),
             work.get(dispatch.kernel, 0),
+            dispatch.is_donation,
         )
         for dispatch in entry.dispatches
         if (groups := evaluate(dispatch.groups, values)) > 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,13 +11,13 @@ import numpy as np
 
 from tilefit.artifact.contents import Contents, Header
 from tilefit.errors import Error, InternalError
-from tilefit.ir.control import Block
+from tilefit.ir.control import Function
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import Symbol
 from tilefit.ir.kernel import Fault
 from tilefit.ir.program import Port
 from tilefit.runtime import control
-from tilefit.runtime.arguments import as_array, shape_reader
+from tilefit.runtime.arguments import as_array
 from tilefit.runtime.gpu import allocator
 from tilefit.runtime.gpu.array import DeviceArray, stored_on
 from tilefit.runtime.gpu.device import Device, Kernels, Recording, Run, Span, Stored
@@ -25,6 +25,7 @@ from tilefit.runtime.gpu.fit import check_bindings
 from tilefit.runtime.gpu.launches import Argument, Pieces, SizedGraph, size_graph
 from tilefit.runtime.gpu.lifetime import check_process, when_dropped
 from tilefit.runtime.gpu.recordings import Recordings
+from tilefit.runtime.session import Program
 from tilefit.wording import quote
 
 _SIZES_KEPT = 64  # for each graph
@@ -62,6 +63,13 @@ class _Weights:
         return self._pieces.span(tensor, self._spans)
 
 
+class _Call:
+    def __init__(self, inputs: Sequence[_Value]) -> None:
+        self.borrowed = set(map(id, inputs))
+        self.uploaded: dict[int, Stored] = {}  # by `id`, so that a loop sends each array only once
+        self.has_overwritten = False
+
+
 class GpuModule:
     """Nothing here is in a reference cycle, so dropping a model frees its memory at once."""
 
@@ -82,18 +90,14 @@ class GpuModule:
         self._may_fault = {kernel.name for kernel in header.kernels if kernel.faults}
         self._clear_words: list[allocator.Block] = []
 
-    def function(self, number: int) -> Callable[[Sequence[Any]], Sequence[_Value]]:
-        """It takes the inputs in order, as the user gave them."""
-        body, signature = self.header.functions[number].body, self.header.signatures[number]
-        ports = signature.inputs
-        read = shape_reader(signature, range(len(ports)))
-        return lambda values: self._call(body, read(*map(self._accept, ports, values))[0])
+    def program(self, number: int) -> Program:
+        return partial(self._call, self.header.functions[number])
 
     def graph(self, number: int) -> control.Run:
         """It takes contiguous arrays of the right types, and the value of each symbol."""
-        return lambda operands, symbols: self._run({}, number, operands, symbols)
+        return lambda operands, symbols: self._run(_Call(operands), number, operands, symbols)
 
-    def _accept(self, port: Port, value: Any) -> _Value:
+    def accept(self, port: Port, value: Any) -> _Value:
         stored = stored_on(self.device, value)
         if stored is None:
             return as_array(port, value)
@@ -102,12 +106,26 @@ class GpuModule:
             raise Error(f"input {quote(port.name)} must be {port.type_text}, not {given}")
         return DeviceArray(self.device, stored)
 
-    def _call(self, body: Block, inputs: Sequence[_Value]) -> list[_Value]:
+    def _call(
+        self, function: Function, inputs: Sequence[_Value], _: object, state: list[_Value]
+    ) -> list[_Value]:
         check_process(self.device)
-        results = control.run_function(body, inputs, partial(self._run, {}))
+        call, outputs = _Call(inputs), len(function.output_names)
+        try:
+            results = control.run_function(
+                function.body, [*inputs, *state], partial(self._run, call)
+            )
+            state[:] = results[outputs:]
+        except BaseException:
+            if call.has_overwritten:
+                state.clear()
+            raise
         if self._keep_on_device:
-            return list(map(self.keep, results))
-        return [np.asarray(result) for result in results]
+            return list(map(self.keep, results[:outputs]))
+        return [np.asarray(result) for result in results[:outputs]]
+
+    def hold(self, array: Array) -> DeviceArray:
+        return self.keep(np.require(array, requirements="C"))
 
     def keep(self, value: _Value) -> DeviceArray:
         return DeviceArray(self.device, self._place(value))
@@ -115,6 +133,17 @@ class GpuModule:
     def _new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
         block = self._allocator.take(math.prod(shape) * dtype.itemsize)
         return Stored(block.span, shape, dtype, block)
+
+    def _in_place(self, old: Stored, shape: tuple[int, ...]) -> Stored:
+        """In the old tensor's memory if that has room, and otherwise with room to grow."""
+        size, block = math.prod(shape) * old.dtype.itemsize, old.owner
+        assert isinstance(block, allocator.Block)
+        if size > block.span.size:
+            roomy = min(2 * block.span.size, self.device.largest_allocation)
+            block = self._allocator.take(max(size, roomy))
+        span = block.span._replace(size=size)
+        self.device.resize(span)
+        return Stored(span, shape, old.dtype, block)
 
     def _place(self, value: _Value) -> Stored:
         if stored := stored_on(self.device, value):
@@ -126,13 +155,12 @@ class GpuModule:
 
     def _run(
         self,
-        uploaded: dict[int, Stored],
+        call: _Call,
         number: int,
         operands: Sequence[_Value],
         symbols: Mapping[Symbol, int],
     ) -> list[DeviceArray]:
-        """`uploaded` holds the call's host arrays by `id`, so that a loop sends each only once."""
-        entry = self.header.entries[number]
+        entry, uploaded = self.header.entries[number], call.uploaded
         graph = self._sized(number, tuple([symbols[symbol] for symbol in entry.symbols]))
         inputs = {}
         for position in graph.inputs:
@@ -140,10 +168,17 @@ class GpuModule:
             if isinstance(value, np.ndarray) and id(value) not in uploaded:
                 uploaded[id(value)] = self._place(value)
             inputs[position] = (uploaded.get(id(value)) or self._place(value)).span
+        donations = [x for x in entry.donations if id(operands[x.input]) not in call.borrowed]
+        donors = {x.output: self._place(operands[x.input]) for x in donations}
         outputs = [
-            self._new(shape, tensor.dtype.numpy)
-            for shape, tensor in zip(graph.output_shapes, entry.outputs, strict=True)
+            self._in_place(donors[n], shape)
+            if n in donors
+            else self._new(shape, tensor.dtype.numpy)
+            for n, (shape, tensor) in enumerate(
+                zip(graph.output_shapes, entry.outputs, strict=True)
+            )
         ]
+        call.has_overwritten |= any(donation.overwrites for donation in donations)
         if graph.launches:
             self._launch(graph, inputs, tuple([stored.span for stored in outputs]))
         return [DeviceArray(self.device, stored) for stored in outputs]
@@ -164,7 +199,8 @@ class GpuModule:
         def record(kernels: Kernels) -> Recording:
             runs = [
                 Run(kernel, groups, tuple(map(span, arguments)), symbols, work)
-                for kernel, groups, arguments, symbols, work in graph.launches
+                for kernel, groups, arguments, symbols, work, is_donation in graph.launches
+                if not is_donation or span(arguments[0])[:2] != span(arguments[1])[:2]
             ]
             return kernels.record(runs, word.span)
 

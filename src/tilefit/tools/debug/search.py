@@ -9,13 +9,12 @@ from functools import partial
 import numpy as np
 
 from tilefit.errors import Location
-from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import BOOL, Array
 from tilefit.ir.graph import Compute, Node, Tensor
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.scalar import const
 from tilefit.reference.interpreter import Arrays, Noise, Symbols, run_node, run_unit
-from tilefit.runtime.arguments import as_array
+from tilefit.runtime.session import checked_arguments, run_once
 from tilefit.tools.debug.agreement import Tolerance, disagreement
 from tilefit.tools.debug.subject import Subject
 from tilefit.tools.debug.tracing import Cause, trace
@@ -59,9 +58,8 @@ class Search:
     def run(self) -> None:
         """Raises a `FindingError` unless all is well."""
         subject = self._subject
-        whole = list(map(np.asarray, subject.module.function(self._function)(self._given)))
-        ports = subject.module.header.signatures[self._function].inputs
-        self._inputs = list(map(as_array, ports, self._given))
+        self._inputs = checked_arguments(subject.module.header, self._function, self._given)
+        whole = run_once(subject.module, self._function, self._inputs)
         stepped, nan = trace(subject.optimized, self._inputs, self._function, self._checked_launch)
         if problem := disagreement(whole, stepped, lambda noise: stepped, self._tolerance):
             remark = "each kernel is right alone, so the fault is in their order or their memory"
@@ -125,7 +123,7 @@ class Search:
         unit, passes = self._subject.imported, self._subject.passes
         for number, (name, change) in enumerate(passes.items()):
             self._progress("Checking passes", number / len(passes))
-            unit = Unit(unit.functions, list(map(change, unit.graphs)))
+            unit = replace(unit, graphs=list(map(change, unit.graphs)))
             if own := self._against_source(run_unit(unit, self._inputs, self._function), expected):
                 remark = "each kernel is right; --dump-ir DIR shows the graph around the pass"
                 return FindingError(f"pass {name} changes the results", [own, remark])

@@ -26,7 +26,7 @@ class Subject:
         whole = compile_steered(unit, target, observer, steering)
         assert whole.most_fused is not None
         self.imported, self.passes = unit, graph_passes(target, whole.most_fused)
-        self.optimized = Unit(unit.functions, [each.graph for each in whole.graphs])
+        self.optimized = whole.unit
         # A node that has no elements has no kernel.
         self.kernels = {x.node: x.job.kernel for each in whole.graphs for x in each.steps}
         self._alone = {node: (n, isolated(node)) for n, node in enumerate(self.kernels)}

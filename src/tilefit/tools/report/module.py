@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilefit.artifact.contents import Header, KernelReport
-from tilefit.ir.control import Block, Branch, Call, Measure, Repeat, Step, Tensors, While
+from tilefit.ir.control import Block, Branch, Call, Measure, Number, Repeat, Step, Tensors, While
+from tilefit.ir.graph import Tensor
 from tilefit.tools.report.drawing import Box, Pen, Sheet, Value
 
 _REGIONS = {"arena": "in the arena", "output": "in a result"}
@@ -22,7 +23,9 @@ class Launches:
     def draw(self, header: Header) -> list[Sheet]:
         for function in header.functions:
             pen = Pen(self.sheets, function.names[0])
-            self._block(pen, function.body, function.input_names, function.output_names)
+            state = [f"state {name}" for name in function.state_names]
+            inputs = [*function.input_names, *["random key"] * function.draws, *state]
+            self._block(pen, function.body, inputs, [*function.output_names, *state])
         return self.sheets
 
     def _block(
@@ -36,8 +39,12 @@ class Launches:
             pen.result(tensor, results[n] if results else f"yield {n}")
 
     def _step(self, pen: Pen, step: Step) -> None:
-        def control(title: str, operands: Tensors, results: Tensors, **bodies: Block) -> None:
-            box = pen.add(Box("control", title, "run by the host"), operands)
+        def control(
+            title: str, operands: Sequence[Number], results: Tensors, **bodies: Block
+        ) -> None:
+            for call in step.prologue if isinstance(step, Repeat | While) else ():
+                self._call(pen, call)
+            box = pen.add(Box("control", title, ""), [x for x in operands if isinstance(x, Tensor)])
             for name, body in bodies.items():
                 inner = pen.inside(box, f"{title}: {name}")
                 self._block(inner, body)
@@ -47,13 +54,13 @@ class Launches:
         match step:
             case Call():
                 self._call(pen, step)
-            case Measure(source, symbol, place):
-                pen.add(Box("control", f"read the extent {symbol}", place), [source])
+            case Measure(_, symbol, place):
+                pen.add(Box("control", f"read the extent {symbol}", place), step.reads)
             case Branch(condition, then, otherwise, results):
                 control("branch", (condition,), results, then=then, otherwise=otherwise)
             case Repeat(count, _, initial, body, results):
                 control("repeat", (count, *initial), results, body=body)
-            case While(initial, test, body, results):
+            case While(_, initial, test, body, results):
                 control("while", initial, results, test=test, body=body)
 
     def _call(self, pen: Pen, call: Call) -> None:

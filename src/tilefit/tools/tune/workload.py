@@ -21,8 +21,8 @@ from tilefit.ir.index import Symbol
 from tilefit.ir.scalar import Checked, Dynamic
 from tilefit.ir.term import find
 from tilefit.loading import open_module
-from tilefit.runtime.arguments import as_array, shape_reader
 from tilefit.runtime.control import run_function
+from tilefit.runtime.session import checked_arguments
 from tilefit.schedule.digest import digest
 from tilefit.tools.tune.lab import Lab, Symbols
 
@@ -81,13 +81,11 @@ def _run_once(
 
     def run_graph(number: int, operands: Sequence[Any], known: Mapping[Symbol, int]) -> Any:
         lab.deadline.check()
-        calls[number] = _Call(operands, {x: n for x, n in known.items() if isinstance(x, Symbol)})
+        calls[number] = _Call(operands, dict(known))
         counts[number] += 1
         return module.graph(number)(operands, calls[number].symbols)
 
-    signature = header.signatures[function]
-    read = shape_reader(signature, range(len(inputs)))
-    arrays = read(*map(as_array, signature.inputs, inputs))[0]
+    arrays = checked_arguments(header, function, inputs)
     run_function(header.functions[function].body, arrays, run_graph)
     return calls, counts
 

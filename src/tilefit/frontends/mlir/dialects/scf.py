@@ -87,7 +87,9 @@ def if_(op: Op) -> tuple[Any, ...]:
     if op.scope.loop is not None:
         return _choice(op, condition)
     then, otherwise = (lambda n=n: _stored(op.run(n, [], is_certain=False), types) for n in (0, 1))
-    return _loaded(control.branch(condition, then, otherwise, _kinds(types)), types)
+    return _loaded(
+        control.branch(condition if known is None else known, then, otherwise, _kinds(types)), types
+    )
 
 
 def _result_types(op: Op) -> list[Type]:

@@ -86,7 +86,7 @@ def if_(node: Node) -> list[Value]:
         return list((then if known else otherwise)())
     sides = (lambda: packing.pack(then()), lambda: packing.pack(otherwise()))
     try:
-        return packing.unpack(control.branch(condition, *sides))
+        return packing.unpack(control.branch(condition if known is None else known, *sides))
     except control.KindError:
         if known is None:
             raise
@@ -103,7 +103,7 @@ def _round(
     body = node.get("body")
     shapes = [(1,) * rank for rank in (*body.ranks, 0, 0)[:2]]
     counter, condition = compute(shapes[0], lambda *_: number), full(shapes[1], 1, BOOL)
-    with builder().in_round(number):
+    with builder().in_loop():
         results = body(counter, condition, *carried)
     if len(results) <= len(carried):
         fail(f"its body gives {len(results)} values for a condition and {len(carried)} carried")
@@ -182,7 +182,7 @@ def _scan(
 
     def step(number: Index, *carried: Tensor) -> list[Tensor]:
         places = (count - 1 - number if flag else number for flag in backwards)
-        with builder().in_round(index_value(number)):
+        with builder().in_loop():
             results = node.get("body")(*carried, *map(_slice, inputs, places))
         if len(results) < len(carried):
             fail(f"its body gives {len(results)} values for a state of {len(carried)}")

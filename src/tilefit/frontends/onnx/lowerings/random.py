@@ -2,38 +2,25 @@
 
 from __future__ import annotations
 
-import struct
-import zlib
 from collections.abc import Sequence
 
 from tilefit.frontends.onnx.attributes import positive, result_type
 from tilefit.frontends.onnx.table import Node, lowers
-from tilefit.ir.dtypes import BOOL, F32, I32, U32, DType
+from tilefit.ir.dtypes import BOOL, F32, I32, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import MAX, SUM
-from tilefit.ir.scalar import Scalar, apply, cast, const, select
+from tilefit.ir.scalar import Scalar, apply, cast, select
 from tilefit.ops import random as ops
-from tilefit.ops.builder import builder, compute, fail, over, require_at_most
+from tilefit.ops.builder import compute, fail, over, require_at_most
 from tilefit.ops.elementwise import elementwise, full
 from tilefit.ops.reductions import reduce
 from tilefit.ops.serial import scan
 from tilefit.ops.shapes import extents_of, only_value
 
-_LIMIT = "Each call draws the same numbers"
-_SPREAD = 0x9E3779B1  # keeps the rounds of nested loops apart
-
 
 def _key(node: Node) -> ops.Words:
-    """Without a seed, the node's place in the model tells it from the others."""
-    if node.get("seed") is None:
-        words = zlib.crc32(builder().location.label.encode()), len(builder().producers) + 1
-    else:
-        words = zlib.crc32(struct.pack("<d", node.get("seed"))), 0
-    stream: Scalar = const(words[1], U32)
-    for number in builder().rounds:
-        stream = stream * _SPREAD + cast(number, U32) + 1
-    return const(words[0], U32), stream
+    return ops.new_key(node.get("seed"))
 
 
 def _wanted(node: Node) -> tuple[Sequence[Index], DType]:
@@ -44,14 +31,14 @@ def _wanted(node: Node) -> tuple[Sequence[Index], DType]:
     return like.shape if like else node.get("shape"), dtype
 
 
-@lowers("RandomUniform", "RandomUniformLike", limit=_LIMIT)
+@lowers("RandomUniform", "RandomUniformLike")
 def random_uniform(node: Node) -> Tensor:
     (shape, dtype), low, high = _wanted(node), node.get("low", 0.0), node.get("high", 1.0)
     drawn = ops.uniform(_key(node), shape, dtype)
     return elementwise(lambda x: x * (high - low) + low, drawn, dtype=dtype)
 
 
-@lowers("RandomNormal", "RandomNormalLike", limit=_LIMIT)
+@lowers("RandomNormal", "RandomNormalLike")
 def random_normal(node: Node) -> Tensor:
     (shape, dtype), mean, scale = _wanted(node), node.get("mean", 0.0), node.get("scale", 1.0)
     return elementwise(
@@ -59,14 +46,14 @@ def random_normal(node: Node) -> Tensor:
     )
 
 
-@lowers("Bernoulli", limit=_LIMIT)
+@lowers("Bernoulli")
 def bernoulli(node: Node) -> Tensor:
     chances, dtype = node[0], result_type(node, "dtype", node[0].dtype)
     drawn = ops.uniform(_key(node), chances.shape, chances.dtype)
     return elementwise(lambda x, chance: cast(x < chance, dtype), drawn, chances, dtype=dtype)
 
 
-@lowers("Multinomial", limit=_LIMIT)
+@lowers("Multinomial")
 def multinomial(node: Node) -> Tensor:
     logits, dtype = node[0], result_type(node, "dtype", I32)
     rows, classes = extents_of(logits, 2, "input")
@@ -82,7 +69,7 @@ def multinomial(node: Node) -> Tensor:
     return compute(drawn.shape, element, dtype)
 
 
-@lowers("Dropout", limit=f"{_LIMIT} in training mode")
+@lowers("Dropout")
 def dropout(node: Node) -> tuple[Tensor, Tensor]:
     x = node[0]
     is_training = only_value(node.optional(2) or full((), 0, BOOL), "training_mode")

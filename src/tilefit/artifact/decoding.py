@@ -1,0 +1,161 @@
+"""Turns stored records into a module's header. `consistency` then checks it as a whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec.structs import asdict
+
+from tilefit.artifact import records as r
+from tilefit.artifact.contents import Header, KernelReport
+from tilefit.artifact.typed import expect, shown
+from tilefit.ir import control
+from tilefit.ir import index as ix
+from tilefit.ir.dtypes import BY_NAME, DType
+from tilefit.ir.graph import Donation, Requirement, Tensor
+from tilefit.ir.program import Dispatch, Entry, Layout, Place, Work
+from tilefit.wording import quote
+
+_LARGEST_NUMBER = 1 << 256  # a count of operations may pass 64 bits
+_OPS: dict[str, Callable[..., ix.Index]] = {
+    "add": lambda *parts: ix.total(parts),
+    "mul": lambda *parts: ix.product(parts),
+    "floordiv": ix.floordiv,
+    "mod": ix.mod,
+    "min": ix.minimum,
+    "max": ix.maximum,
+    "broadcast": ix.broadcast,
+}
+
+
+def decode_header(module: r.Module) -> Header:
+    """Text that `inspect` prints is made safe here. A fault's must stay, as its code is a hash."""
+    tables = _Tables(module)
+    kernels: Iterable[dict[str, Any]] = (
+        shown(asdict(kernel)) | {"faults": kernel.faults} for kernel in module.kernels
+    )
+    return Header(
+        producer=shown(module.producer),
+        target=shown(module.target),
+        architecture=shown(module.architecture),
+        features=shown(module.features),
+        limits=shown(module.limits),
+        abi=module.abi,
+        symbols=shown(module.symbols),
+        functions=tuple(map(tables.function, module.functions)),
+        entries=tuple(map(tables.graph, module.graphs)),
+        kernels=tuple(KernelReport(**fields) for fields in kernels),
+        precise=module.precise,
+        scratch_limit=module.scratch_limit,
+        layouts=tuple(Layout(x.symbols, x.slots, x.results) for x in module.layouts),
+        state={name: control.State(_dtype(x.type), x.order) for name, x in module.state.items()},
+    )
+
+
+def _dtype(name: str) -> DType:
+    expect(name in BY_NAME, f"the type {quote(name)} is unknown")
+    return BY_NAME[name]
+
+
+def _symbols(names: Iterable[str]) -> tuple[ix.Symbol, ...]:
+    return tuple(map(ix.Symbol, names))
+
+
+class _Tables:
+    def __init__(self, module: r.Module) -> None:
+        self._formulas: list[ix.Index] = []
+        for formula in module.formulas:
+            self._formulas.append(self._formula(formula))
+        self._tensors = [Tensor(_dtype(x.type), self.extents(x.shape)) for x in module.tensors]
+
+    def _formula(self, formula: r.Formula) -> ix.Index:
+        if formula.op == "symbol":
+            return ix.Symbol(formula.name)
+        count = len(formula.operands)
+        expect(count == 2 if formula.op in ("floordiv", "mod") else count, "a formula lacks parts")
+        index = _OPS[formula.op](*self.extents(formula.operands))
+        is_small = all(abs(k) < _LARGEST_NUMBER for k in ix.terms(index).values())
+        expect(is_small, "a number is too large")
+        return index
+
+    def extent(self, extent: r.Extent) -> ix.Index:
+        if isinstance(extent, int):
+            expect(abs(extent) < _LARGEST_NUMBER, "a number is too large")
+            return extent
+        expect(extent[0] < len(self._formulas), "a formula is unknown")
+        return self._formulas[extent[0]]
+
+    def extents(self, extents: Iterable[r.Extent]) -> ix.Shape:
+        return tuple(map(self.extent, extents))
+
+    def listed(self, numbers: tuple[int, ...]) -> control.Tensors:
+        expect(max(numbers, default=-1) < len(self._tensors), "a tensor is unknown")
+        return tuple(self._tensors[number] for number in numbers)
+
+    def number(self, number: r.Number) -> control.Number:
+        if isinstance(number, r.Stored):
+            return self.listed((number.tensor,))[0]
+        return self.extent(number)
+
+    def function(self, function: r.Function) -> control.Function:
+        return control.Function(
+            function.names,
+            function.inputs,
+            function.outputs,
+            self.block(function.body),
+            function.scalar_outputs,
+            function.state,
+            function.draws,
+        )
+
+    def block(self, block: r.Block) -> control.Block:
+        steps = tuple(map(self.step, block.steps))
+        return control.Block(self.listed(block.parameters), steps, self.listed(block.results))
+
+    def call(self, call: r.Call) -> control.Call:
+        return control.Call(call.graph, self.listed(call.operands), self.listed(call.results))
+
+    def step(self, step: r.Call | r.Measure | r.Branch | r.Repeat | r.While) -> control.Step:
+        listed, block = self.listed, self.block
+        match step:
+            case r.Call():
+                return self.call(step)
+            case r.Measure(source, symbol, place):
+                return control.Measure(self.number(source), ix.Symbol(symbol), place)
+            case r.Branch(condition, then, otherwise, results):
+                sides = block(then), block(otherwise)
+                return control.Branch(self.number(condition), *sides, listed(results))
+        counter, initial = ix.Symbol(step.counter), listed(step.initial)
+        rest = block(step.body), listed(step.results), tuple(map(self.call, step.prologue))
+        if isinstance(step, r.Repeat):
+            return control.Repeat(self.number(step.count), counter, initial, *rest)
+        return control.While(counter, initial, block(step.test), *rest)
+
+    def graph(self, graph: r.Graph) -> Entry:
+        extent = self.extent
+        return Entry(
+            _symbols(graph.symbols),
+            graph.input_count,
+            self.listed(graph.outputs),
+            tuple(
+                Requirement(extent(x.violation), x.message, self.extents(x.extents))
+                for x in graph.requirements
+            ),
+            extent(graph.arena_bytes),
+            graph.argument_count,
+            tuple(map(self.dispatch, graph.dispatches)),
+            tuple(
+                Work(x.kernel, x.launches, extent(x.operations), extent(x.bytes))
+                for x in graph.work
+            ),
+            extent(graph.cycles),
+            tuple(Donation(x.input, x.output, x.overwrites) for x in graph.donations),
+        )
+
+    def dispatch(self, launch: r.Dispatch) -> Dispatch:
+        extent, symbols = self.extent, _symbols(launch.symbols)
+        places = (Place(x.region, extent(x.position), extent(x.size)) for x in launch.arguments)
+        return Dispatch(
+            launch.kernel, extent(launch.groups), tuple(places), symbols, launch.is_donation
+        )

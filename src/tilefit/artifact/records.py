@@ -1,0 +1,199 @@
+"""A module's header as it is stored, in format 2. These names are the format, and no code's own.
+
+Tensors and formulas stand in two tables, and everything else refers to them by their numbers.
+"""
+
+# No postponed annotations: evaluating them would slow every start.
+from typing import Annotated, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Extent: TypeAlias = int | tuple[Count]  # a number, or a formula's place in the table
+
+
+class Record(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Formula(Record):
+    """Its operands come earlier in the table."""
+
+    op: Literal["symbol", "add", "mul", "floordiv", "mod", "min", "max", "broadcast"]
+    operands: tuple[Extent, ...] = ()
+    name: str = ""
+
+
+class Tensor(Record):
+    type: str
+    shape: tuple[Extent, ...]
+
+
+class Stored(Record):
+    tensor: Count
+
+
+Number: TypeAlias = Extent | Stored
+
+
+class Call(Record, tag="call"):
+    graph: Count
+    operands: tuple[Count, ...]
+    results: tuple[Count, ...]
+
+
+class Measure(Record, tag="measure"):
+    source: Number
+    symbol: str
+    place: str
+
+
+class Block(Record):
+    parameters: tuple[Count, ...]
+    steps: "tuple[Call | Measure | Branch | Repeat | While, ...]"
+    results: tuple[Count, ...]
+
+
+class Branch(Record, tag="branch"):
+    condition: Number
+    then: Block
+    otherwise: Block
+    results: tuple[Count, ...]
+
+
+class Repeat(Record, tag="repeat"):
+    count: Number
+    counter: str
+    initial: tuple[Count, ...]
+    body: Block
+    results: tuple[Count, ...]
+    prologue: tuple[Call, ...] = ()
+
+
+class While(Record, tag="while"):
+    counter: str
+    initial: tuple[Count, ...]
+    test: Block
+    body: Block
+    results: tuple[Count, ...]
+    prologue: tuple[Call, ...] = ()
+
+
+class Function(Record):
+    names: tuple[str, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    body: Block
+    scalar_outputs: tuple[str, ...] = ()
+    state: tuple[str, ...] = ()
+    draws: bool = False
+
+
+class Layout(Record):
+    symbols: Count
+    slots: Count
+    results: tuple[Count, ...]
+
+
+class State(Record):
+    type: str
+    order: tuple[Count, ...]
+
+
+class Requirement(Record):
+    violation: Extent
+    message: str
+    extents: tuple[Extent, ...]
+
+
+class Place(Record, array_like=True):
+    region: Literal["input", "output", "weights", "arena"]
+    position: Extent
+    size: Extent
+
+
+class Dispatch(Record):
+    kernel: str
+    groups: Extent
+    arguments: tuple[Place, ...]
+    symbols: tuple[str, ...]
+    is_donation: bool = False
+
+
+class Work(Record):
+    kernel: str
+    launches: Count
+    operations: Extent
+    bytes: Extent
+
+
+class Donation(Record):
+    input: Count
+    output: Count
+    overwrites: bool
+
+
+class Graph(Record):
+    symbols: tuple[str, ...]
+    input_count: Count
+    outputs: tuple[Count, ...]
+    requirements: tuple[Requirement, ...]
+    arena_bytes: Extent
+    argument_count: Count = 0
+    dispatches: tuple[Dispatch, ...] = ()
+    work: tuple[Work, ...] = ()
+    cycles: Extent = 0
+    donations: tuple[Donation, ...] = ()
+
+
+class Kernel(Record):
+    name: str
+    plan: str
+    stack_bytes: Count | None
+    fallback: bool = False
+    scratch_bytes: Count = 0
+    launches: Count = 0
+    sources: tuple[str, ...] = ()
+    shared_bytes: Count | None = None
+    registers: Count | None = None
+    spill_bytes: Count | None = None
+    workgroup: tuple[Count, Count, Count] | None = None
+    tuned: bool = False
+    subgroup: Count = 1
+    matrix: str | None = None
+    features: tuple[str, ...] = ()
+    parameters: Count = 0
+    paged: tuple[Count, ...] = ()
+    faults: tuple[str, ...] = ()
+
+
+class Module(Record):
+    producer: str
+    target: str
+    architecture: str
+    features: tuple[str, ...]
+    limits: dict[str, Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] | None]
+    abi: Count
+    symbols: dict[str, Count]
+    formulas: tuple[Formula, ...]
+    tensors: tuple[Tensor, ...]
+    functions: tuple[Function, ...]
+    graphs: tuple[Graph, ...]
+    kernels: tuple[Kernel, ...]
+    precise: bool = False
+    scratch_limit: Count | None = None
+    layouts: tuple[Layout, ...] = ()
+    state: dict[str, State] = {}
+
+
+class Code(Record):
+    """The sizes of what follows the header, in order."""
+
+    image: Count
+    objects: dict[str, Count]
+    notes: dict[str, Count]
+
+
+class File(Record):
+    module: Module
+    code: Code

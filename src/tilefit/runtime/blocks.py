@@ -1,0 +1,60 @@
+"""Memory for the tensors of calls on a CPU.
+
+The system's allocator gives large blocks back at once, and each page of the next one then faults.
+That can cost more than filling it, so a model keeps the memory of its last results.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+
+import numpy as np
+
+from tilefit.errors import Error
+from tilefit.ir.dtypes import Array
+from tilefit.runtime import system
+
+LARGE_BYTES = 64 << 10
+_ALIGNMENT = 64
+
+
+class _Lease:
+    """The base of a result and of all its views. When they are gone, the memory is spare."""
+
+    def __init__(self, block: Array, size: int, spare: deque[Array]) -> None:
+        self._block, self._spare = block, spare
+        data = system.address_of(block), False
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
+
+    def __del__(self) -> None:
+        self._spare.append(self._block)
+
+
+class Blocks:
+    def __init__(self, most_kept: int) -> None:
+        self._spare: deque[Array] = deque(maxlen=most_kept)
+
+    def __del__(self) -> None:
+        self._spare.clear()
+
+    def lend(self, block: Array, size: int) -> Array:
+        """Its first bytes, as an array that may outlive the model."""
+        return np.asarray(_Lease(block, size, self._spare))
+
+    def take(self, size: int, roomy: int) -> Array:
+        """At least `size` bytes, and `roomy` if they are new. Room is free until it is used."""
+        if roomy < LARGE_BYTES:
+            block = np.empty(roomy + 2 * _ALIGNMENT, np.uint8)
+            return block[-system.address_of(block) % _ALIGNMENT :][: max(roomy, _ALIGNMENT)]
+        for _ in range(len(self._spare)):
+            try:  # other threads take and give too, so a block is looked at only once it is out
+                block = self._spare.popleft()
+            except IndexError:
+                break
+            if size <= len(block) <= 2 * roomy:
+                return block
+            self._spare.append(block)
+        with contextlib.suppress(Error):
+            return system.allocate(roomy)
+        return system.allocate(size)

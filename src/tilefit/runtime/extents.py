@@ -1,0 +1,75 @@
+"""Checks the shapes of a call's arguments, and finds the values of their dynamic extents."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import NoReturn
+
+from tilefit.errors import Error
+from tilefit.ir.control import Function
+from tilefit.ir.dtypes import type_text
+from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index, Symbol
+from tilefit.ir.program import Port
+from tilefit.runtime.abi import given_symbols
+from tilefit.wording import quote
+
+Shapes = Sequence[tuple[int, ...]]
+
+
+class Extents:
+    """It loops only in C, since a decoder has dozens of inputs and new shapes at every call."""
+
+    def __init__(self, function: Function) -> None:
+        parameters = function.body.parameters
+        self._ranks = [tensor.rank for tensor in parameters]
+        extents = [extent for tensor in parameters for extent in tensor.shape]
+        # Each extent must equal the first of its name, or a number that follows the given ones.
+        self._numbers = [extent for extent in extents if isinstance(extent, int)]
+        first: dict[Index, int] = {n: len(extents) + at for at, n in enumerate(self._numbers)}
+        self._sources = [first.setdefault(extent, at) for at, extent in enumerate(extents)]
+        self._symbols = [first[symbol] for symbol in given_symbols(function)]
+        self._last: tuple[Shapes | None, list[int]] = None, []
+
+    def find(self, shapes: Shapes) -> list[int] | None:
+        """The values of the `given_symbols`, if the shapes are right."""
+        last, values = self._last
+        if shapes == last:
+            return values
+        if list(map(len, shapes)) != self._ranks:
+            return None
+        given = list(chain.from_iterable(shapes))
+        pick = (given + self._numbers).__getitem__
+        values = list(map(pick, self._symbols))
+        if list(map(pick, self._sources)) != given or max(values, default=0) > MAX_DYNAMIC_EXTENT:
+            return None
+        self._last = shapes, values
+        return values
+
+
+def refuse_shapes(ports: Sequence[Port], shapes: Shapes, kept: Sequence[Port] = ()) -> NoReturn:
+    """`kept` is the state that earlier calls left."""
+    values: dict[Symbol, int] = {}
+    source: dict[Symbol, Port] = {}
+
+    def refuse(port: Port, shape: tuple[int, ...], detail: str = "") -> NoReturn:
+        wanted, given = port.type_text, type_text(shape, port.dtype)
+        kind, advice = ("state", "\n  reset() clears the state") if port in kept else ("input", "")
+        raise Error(f"{kind} {quote(port.name)} must be {wanted}, not {given}{detail}{advice}")
+
+    for port, shape in zip(ports, shapes, strict=True):
+        if len(shape) != len(port.shape):
+            refuse(port, shape)
+        for extent, size in zip(port.shape, shape, strict=True):
+            if not isinstance(extent, Symbol):
+                if extent != size:
+                    refuse(port, shape)
+            elif size > MAX_DYNAMIC_EXTENT:
+                refuse(port, shape, f": {extent} can be at most {MAX_DYNAMIC_EXTENT:,}")
+            elif values.setdefault(extent, size) != size:
+                refuse(
+                    port, shape, f": {extent} is {values[extent]} in {quote(source[extent].name)}"
+                )
+            else:
+                source.setdefault(extent, port)
+    raise AssertionError("the shapes are right")

@@ -1,0 +1,200 @@
+"""Calls a function's native code, and serves its pauses: for memory, Ctrl-C and the profile.
+
+Once its slots are large enough, a short call does not pause at all.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import struct
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tilefit.errors import Error
+from tilefit.ir.dtypes import Array, type_text
+from tilefit.ir.graph import Tensor
+from tilefit.runtime import abi
+from tilefit.runtime.abi import Context, Frame, Status
+from tilefit.runtime.blocks import LARGE_BYTES
+from tilefit.runtime.control import extent_error
+from tilefit.runtime.interrupts import LONG_CYCLES, call_interruptibly
+from tilefit.runtime.machine import Machine
+from tilefit.runtime.sizes import Sizes, resolve_sizes
+from tilefit.runtime.system import address_of
+
+
+class Held(NamedTuple):
+    """State between calls. It lies at the start of its block, which may have room for more."""
+
+    block: Array
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(np.ndarray(self.shape, self.dtype, self.block), dtype)
+
+
+class _Result(NamedTuple):
+    slot: int
+    dtype: np.dtype[Any]
+    extents: slice  # of the context
+
+
+class _Workspace:
+    """The memory of one call at a time: its context, its slots and each thread's scratch."""
+
+    def __init__(self, machine: Machine, at: abi.ContextLayout, results: Sequence[Tensor]) -> None:
+        self._at = at
+        words = self.words = (ctypes.c_int64 * (at.frame + machine.frame_words))()
+        self._scratch = machine.fill_frame(words, at.frame)
+        for word in at.capacity:
+            words[word] = -1
+        for word, extent in zip(at.extents, (n for x in results for n in x.shape), strict=True):
+            words[word] = extent if isinstance(extent, int) else 0
+        self.blocks: dict[int, Array] = {}  # by address, since native code moves them among slots
+        self.outgrown: dict[int, Array | None] = {}  # by slot; a graph may still copy from one
+        self.emptied: list[tuple[int, int]] = []  # slots that the last results took, with sizes
+
+    def take(self, slot: int) -> Array | None:
+        words, at = self.words, self._at
+        block = self.blocks.pop(words[at.memory[slot]], None)
+        words[at.memory[slot]], words[at.capacity[slot]] = 0, -1
+        return block
+
+    def put(self, slot: int, block: Array) -> int:
+        words, at, address = self.words, self._at, address_of(block)
+        words[at.memory[slot]], words[at.capacity[slot]] = address, len(block)
+        self.blocks[address] = block
+        return address
+
+
+class NativeFunction:
+    """A `session.Program`."""
+
+    def __init__(self, machine: Machine, number: int) -> None:
+        function, layout = machine.header.functions[number], machine.header.layouts[number]
+        self._machine, self._native = machine, machine.entry_point(abi.function_name(number))
+        at = self._at = abi.context_layout(function, layout.symbols, layout.slots)
+        self._tensors, borrowed = function.body.results, len(function.borrowed)
+        given = len(abi.given_symbols(function))
+        # A new call's words: the context's own, the given symbols, the others, and the inputs.
+        start = f"8xq{8 * (Context.LOG_END - 2)}xq{given}q{8 * (layout.symbols - given)}x"
+        self._fill = struct.Struct(f"{start}{borrowed}q").pack_into
+        slots = (*layout.results, *range(borrowed, len(function.body.parameters)))
+        results, word = [], at.extents.start
+        for slot, tensor in zip(slots, self._tensors, strict=True):
+            results.append(_Result(slot, tensor.dtype.numpy, slice(word, word + tensor.rank)))
+            word += tensor.rank
+        self._outputs, self._state = results[: len(layout.results)], results[len(layout.results) :]
+        self._idle: list[_Workspace] = []
+
+    def __call__(
+        self, inputs: Sequence[Array], extents: Sequence[int], state: list[Held]
+    ) -> list[Array]:
+        machine = self._machine
+        if machine.pool.threads < machine.threads:
+            machine.start_threads()
+        try:
+            space = self._idle.pop()
+        except IndexError:
+            space = _Workspace(machine, self._at, self._tensors)
+        words = space.words
+        while space.emptied:
+            slot, size = space.emptied.pop()
+            space.put(slot, machine.blocks.take(size, size + size // 4))
+        self._fill(words, 0, LONG_CYCLES, 0, *extents, *map(address_of, inputs))
+        if state or machine.profile:
+            self._run_with_state(space, state)
+        elif status := self._native(words):
+            self._serve(space, status)
+        results = []
+        for slot, dtype, place in self._outputs:
+            block = space.blocks[words[self._at.memory[slot]]]
+            result: Array = np.ndarray(words[place], dtype, block)
+            if (size := result.nbytes) < LARGE_BYTES:
+                results.append(result.copy())
+            else:
+                space.take(slot)
+                space.emptied.append((slot, size))
+                results.append(machine.blocks.lend(block, size).view(dtype).reshape(result.shape))
+        self._idle.append(space)  # not after an error, which leaves it in any state
+        return results
+
+    def _run_with_state(self, space: _Workspace, state: list[Held]) -> None:
+        words = space.words
+        for (slot, _, _), held in zip(self._state, state, strict=True):
+            words[self._at.data[slot]] = space.put(slot, held.block)
+        try:
+            self._serve(space, self._resume(space))
+            words[Context.HAS_WRITTEN] = 1
+            blocks = [(space.take(x.slot), tuple(words[x.extents]), x.dtype) for x in self._state]
+            state[:] = map(Held._make, blocks)
+        except BaseException:
+            if words[Context.HAS_WRITTEN]:
+                state.clear()
+            raise
+
+    def _resume(self, space: _Workspace) -> int:
+        words, frame, profile = space.words, self._at.frame, self._machine.profile
+        if profile:
+            words[frame + Frame.LOG], words[Context.LOG_END] = profile.position, profile.end
+            start = time.perf_counter()
+        if words[Context.BUDGET] < 0:
+            status = call_interruptibly(self._native, words, frame + Frame.FAULT, (self, space))
+        else:
+            status = self._native(words)
+        if profile:
+            profile.native_seconds += time.perf_counter() - start
+            profile.position, words[frame + Frame.LOG] = words[frame + Frame.LOG], 0
+        return status
+
+    def _serve(self, space: _Workspace, status: int) -> None:
+        while status:
+            if status in (Status.ALLOCATE, Status.GROW):
+                self._allocate(space, keeps=status == Status.GROW)
+            elif status == Status.LONG:
+                space.words[Context.BUDGET] = -1
+            elif status == Status.LOG_FULL and self._machine.profile:
+                self._machine.profile.add_up()
+            else:
+                self._fail(space.words, status)
+            status = self._resume(space)
+        space.outgrown.clear()
+
+    def _allocate(self, space: _Workspace, *, keeps: bool) -> None:
+        """Sizes that creep up, as a decoder's do, should not need new memory each time."""
+        slot, size = space.words[Context.SUBJECT], space.words[Context.AMOUNT]
+        before = space.words[self._at.capacity[slot]]
+        space.outgrown[slot] = space.take(slot)
+        if not keeps:
+            del space.outgrown[slot]
+        roomy = max(size + size // 4, 2 * before if keeps else before * 3 // 2)
+        try:
+            space.put(slot, self._machine.blocks.take(size, roomy))
+        except Error:
+            entry = self._machine.header.entries[space.words[Context.GRAPH]]
+            for tensor, shape in zip(entry.outputs, self._sizes(space.words).outputs, strict=True):
+                if math.prod(shape) * tensor.dtype.size == size:
+                    problem = f"there is not enough memory for {type_text(shape, tensor.dtype)}"
+                    raise Error(problem) from None
+            raise
+
+    def _sizes(self, words: ctypes.Array[ctypes.c_int64]) -> Sizes:
+        """Of the graph that is next. It raises the error for a requirement that is not met."""
+        entry = self._machine.header.entries[words[Context.GRAPH]]
+        start = self._at.frame + Frame.WORDS
+        return resolve_sizes(entry, words[start : start + len(entry.symbols)])
+
+    def _fail(self, words: ctypes.Array[ctypes.c_int64], status: int) -> NoReturn:
+        if status == Status.FAULT:
+            raise Error(ctypes.string_at(words[self._at.frame + Frame.FAULT]).decode())
+        if status == Status.NO_EXTENT:
+            place = ctypes.string_at(words[Context.SUBJECT]).decode()
+            raise extent_error(place, words[Context.AMOUNT])
+        if self._machine.header.entries:
+            self._sizes(words)
+        raise Error("there is not enough memory for these extents: a size does not fit 62 bits")

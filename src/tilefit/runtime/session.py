@@ -1,0 +1,176 @@
+"""Calls of a module's functions on any device, and the state that lasts from one to the next."""
+
+from __future__ import annotations
+
+import os
+import struct
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, NoReturn, Protocol, TypeAlias
+
+import numpy as np
+
+from tilefit.artifact.contents import Header
+from tilefit.errors import Error
+from tilefit.ir.control import Function
+from tilefit.ir.dtypes import Array
+from tilefit.ir.index import Index
+from tilefit.ir.program import Port
+from tilefit.runtime.arguments import as_array, in_order
+from tilefit.runtime.control import Value
+from tilefit.runtime.extents import Extents, refuse_shapes
+from tilefit.runtime.sizes import new_result
+
+# Takes the borrowed parameters, the values of the given symbols, and the state, and gives the
+# outputs. It leaves the new state in the list, or nothing if it fails after writing over the old.
+Program: TypeAlias = Callable[[Sequence[Value], Sequence[int], list[Value]], Sequence[Value]]
+
+
+class Loaded(Protocol):
+    """A module on a device."""
+
+    header: Header
+
+    def accept(self, port: Port, value: Any) -> Value:
+        """An input as programs read it."""
+
+    def hold(self, array: Array) -> Value:
+        """A copy, as state."""
+
+    def program(self, number: int) -> Program: ...
+
+
+def new_key(call: int) -> Array:
+    return np.frombuffer(struct.pack("=II", call % 2**32, call >> 32) + os.urandom(8), np.uint32)
+
+
+def _zeros(shape: Sequence[Index], dtype: np.dtype[Any], known: Mapping[Index, int]) -> Array:
+    array = new_result(tuple(n if isinstance(n, int) else known.get(n, 0) for n in shape), dtype)
+    array[...] = 0
+    return array
+
+
+def _known(shapes: Sequence[Sequence[Index]], values: Sequence[Value]) -> dict[Index, int]:
+    pairs = zip(shapes, values, strict=False)
+    return {n: size for shape, x in pairs for n, size in zip(shape, x.shape, strict=False)}
+
+
+def first_arguments(function: Function, inputs: Sequence[Array]) -> list[Array]:
+    """All of a function's parameters at a session's first call, for tools that interpret it."""
+    parameters = function.body.parameters
+    given = [*inputs, *[new_key(0)] * function.draws] if len(inputs) < len(parameters) else inputs
+    known = _known([tensor.shape for tensor in parameters], given)
+    return [*given, *(_zeros(x.shape, x.dtype.numpy, known) for x in parameters[len(given) :])]
+
+
+def checked_arguments(header: Header, number: int, inputs: Sequence[Any]) -> list[Array]:
+    """As `first_arguments`, from the inputs as the user gave them."""
+    function, ports = header.functions[number], header.signatures[number].inputs
+    arrays = list(map(as_array, ports, inputs))
+    arguments = first_arguments(function, arrays)
+    if Extents(function).find([array.shape for array in arguments]) is None:
+        refuse_shapes(ports, [array.shape for array in arrays])
+    return arguments
+
+
+def run_once(module: Loaded, number: int, arguments: Sequence[Array]) -> list[Array]:
+    """On `checked_arguments`. Gives the outputs, and then the new state as it is stored."""
+    function = module.header.functions[number]
+    extents, borrowed = Extents(function).find([x.shape for x in arguments]), len(function.borrowed)
+    assert extents is not None
+    state = list(map(module.hold, arguments[borrowed:]))
+    outputs = module.program(number)(arguments[:borrowed], extents, state)
+    return [np.asarray(value) for value in (*outputs, *state)]
+
+
+class Session:
+    def __init__(self, module: Loaded) -> None:
+        self.module = module
+        self._lock = threading.Lock()
+        self._state: dict[str, Value] = {}
+        self._lost: set[str] = set()
+        self._calls = count()
+
+    def reset(self) -> None:
+        with self._lock:
+            self._state, self._lost, self._calls = {}, set(), count()
+
+    def function(
+        self, number: int
+    ) -> Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Value]]:
+        """It takes the inputs as the user gave them, by position and by name."""
+        header, accept = self.module.header, self.module.accept
+        function, signature = header.functions[number], header.signatures[number]
+        ports, program, find = signature.inputs, self.module.program(number), Extents(function).find
+
+        def call(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
+            if named or len(inputs) != len(ports):
+                inputs = in_order(signature, inputs, named)
+            values = list(map(accept, ports, inputs))
+            if function.draws:
+                values.append(new_key(next(self._calls)))
+            shapes = [value.shape for value in values]
+            if (extents := find(shapes)) is None:
+                refuse_shapes(ports, shapes[: len(ports)])
+            return program(values, extents, [])
+
+        def call_with_state(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
+            given = {x.name: named[x.name] for x in signature.state if x.name in named}
+            others = {name: value for name, value in named.items() if name not in given}
+            values = list(map(accept, ports, in_order(signature, inputs, others)))
+            with self._lock:
+                state = self._starting_state(number, values, given)
+                values += [new_key(next(self._calls))] if function.draws else []
+                if (extents := find([value.shape for value in (*values, *state)])) is None:
+                    self._refuse(number, values, state, given)
+                try:
+                    return program(values, extents, state)
+                finally:
+                    self._keep(function.state_names, state, given)
+
+        return call_with_state if signature.state else call
+
+    def _starting_state(
+        self, number: int, inputs: list[Value], given: Mapping[str, Any]
+    ) -> list[Value]:
+        header = self.module.header
+        function, signature = header.functions[number], header.signatures[number]
+        if not self._lost.intersection(function.state_names) <= given.keys():
+            raise Error("an earlier call failed while it wrote the state; call reset() first")
+        state = [self._state.get(name) for name in function.state_names]
+        for position, port in enumerate(signature.state if given else ()):
+            if port.name in given:
+                array = as_array(port, given[port.name])
+                if array.ndim != len(port.shape):
+                    refuse_shapes([port], [array.shape])
+                state[position] = self.module.hold(array.transpose(header.state[port.name].order))
+        if all(value is not None for value in state):
+            return state
+        stored = list(zip(function.body.parameters[len(function.borrowed) :], state, strict=True))
+        present = [(x.shape, value) for x, value in stored if value is not None]
+        known = _known([shape for shape, _ in present], [value for _, value in present])
+        known |= _known([port.shape for port in signature.inputs], inputs)
+        return [
+            self.module.hold(_zeros(x.shape, x.dtype.numpy, known)) if value is None else value
+            for x, value in stored
+        ]
+
+    def _keep(self, names: Sequence[str], state: list[Value], given: Mapping[str, Any]) -> None:
+        if state:
+            self._state.update(zip(names, state, strict=True))
+            self._lost.difference_update(given)
+        else:
+            self._lost.update(names)
+
+    def _refuse(
+        self, number: int, inputs: list[Value], state: list[Value], given: Mapping[str, Any]
+    ) -> NoReturn:
+        header = self.module.header
+        signature = header.signatures[number]
+        shapes = [value.shape for value in inputs[: len(signature.inputs)]]
+        for port, value in zip(signature.state, state, strict=True):
+            order = header.state[port.name].order
+            shapes.append(tuple(value.shape[order.index(axis)] for axis in sorted(order)))
+        kept = [port for port in signature.state if port.name not in given]
+        refuse_shapes([*signature.inputs, *signature.state], shapes, kept)
