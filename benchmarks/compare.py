@@ -14,6 +14,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import programs
 from measure import TOOLS, run
 from models import MODELS
 from parts import EXTRA_PARTS, OTHER_MODELS, PARTS, Bench, Figures
@@ -33,7 +34,12 @@ def _options() -> argparse.Namespace:
         default=list(PARTS),
         help=f"the default is all but {extra}",
     )
-    add("--models", nargs="+", choices=[*MODELS, *OTHER_MODELS], help="measure only these")
+    add(
+        "--models",
+        nargs="+",
+        choices=[*MODELS, *OTHER_MODELS, *programs.MODELS],
+        help="measure only these",
+    )
     add("--rounds", type=int, default=5, help="turns that each engine gets")
     add("--seconds", type=float, default=0.4, help="length of a turn")
     add("--target", default="cpu", help="what tilefit compiles for; the peers use the whole CPU")

@@ -26,6 +26,7 @@ class Cost(NamedTuple):
 class Speed(NamedTuple):
     seconds: float
     error: float  # from ONNX Runtime's answer
+    peak_bytes: float  # up to the end of the first call
 
 
 def run(*command: object) -> str:
@@ -107,7 +108,9 @@ def race(
                     times[name].append(engine.turn(seconds))
     expected = engines["onnxruntime"].answer
     return {
-        name: Speed(min(times[name]), distance(engine.answer, expected))
+        name: Speed(
+            min(times[name]), distance(engine.answer, expected), engine.first_run.peak_bytes
+        )
         for name, engine in engines.items()
     }
 

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import programs
 import zoo
 from engine import THREADS
 from measure import (
@@ -60,14 +61,17 @@ class Bench:
         return [name for name in names if name in (self.options.models or [name])]
 
     def source(self, name: str, form: str = "onnx") -> Path:
-        cache: Path = self.options.cache / "zoo" if name in zoo.MODELS else self.options.cache
+        script = next((x for x in (zoo, programs) if name in x.MODELS), None)
+        cache: Path = self.options.cache / script.__name__ if script else self.options.cache
         path = cache / (f"{name}.onnx" if form == "onnx" else f"{name}.{form}.mlir")
         if not path.exists():
             print(f"exporting {path.name}", file=sys.stderr)
             how = (
-                ("zoo.py", cache, name) if name in zoo.MODELS else ("models.py", name, cache, form)
+                (script.__file__, cache, name)
+                if script
+                else (HERE / "models.py", name, cache, form)
             )
-            run(sys.executable, HERE / how[0], *how[1:])
+            run(sys.executable, *how)
         return path
 
     def inputs(self, name: str) -> Path:
@@ -127,6 +131,24 @@ def _models(names: Iterable[str], heading: str, bench: Bench) -> Figures:
         for name in bench.chosen(names)
     }
     return _speeds(bench, heading, results) if results else {}
+
+
+def _programs(names: Iterable[str], heading: str, bench: Bench) -> Figures:
+    """Against ONNX Runtime alone."""
+    rows: list[list[object]] = []
+    ratios, options = {}, bench.options
+    for name in bench.chosen(names):
+        models = {"tilefit": bench.module(bench.source(name)), "onnxruntime": bench.source(name)}
+        speeds = race(models, bench.inputs(name), bench.folder, options.rounds, options.seconds)
+        ours, theirs = speeds.values()
+        ratios[name] = theirs.seconds / ours.seconds
+        times = [f"{each.seconds * 1e3:.4g}" for each in (ours, theirs)]
+        peaks = [f"{each.peak_bytes / 1e6:.0f}" for each in (ours, theirs)]
+        rows.append([name, *times, f"{ratios[name]:.2f}x", *peaks, bench.check(name, ours.error)])
+    if rows:
+        memory = "Peak memory, MB | ONNX Runtime"
+        print_table(f"{heading} | tilefit, ms | ONNX Runtime | Speed-up | {memory} | Error", rows)
+    return ratios
 
 
 def _load(bench: Bench) -> Figures:
@@ -255,6 +277,8 @@ PARTS: dict[str, Callable[[Bench], Figures]] = {
     "int8": partial(_models, ["resnet50_int8"], "Quantised"),
     "decoder": partial(_models, ["distilgpt2"], "For each token"),
     "call": partial(_models, ["one_op"], "For each call"),
+    "recurrent": partial(_programs, programs.RECURRENT, "Recurrent model"),
+    "programs": partial(_programs, programs.OTHERS, "Program"),
     "compile": _compile,
     "load": _load,
     "depth": _depth,

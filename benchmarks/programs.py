@@ -1,0 +1,168 @@
+"""Models that loop, branch or sort. Run as `python programs.py FOLDER NAME`, as `zoo.py` is."""
+
+from __future__ import annotations
+
+import io
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+Feed = dict[str, Any]
+Built = tuple[onnx.ModelProto, Feed]
+
+_STEPS, _FEATURES, _UNITS = 100, 128, 256
+_RANDOM = np.random.default_rng(0)
+
+
+def _normal(*shape: int, scale: float = 1) -> Any:
+    return _RANDOM.standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def _parsed(text: str, **constants: Any) -> onnx.ModelProto:
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> g {text}')
+    arrays = (onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
+    model.graph.initializer.extend(arrays)
+    return model
+
+
+_CELLS = {
+    "lstm": """xw = MatMul (row, w) hr = MatMul (h, r) sum = Add (xw, hr) z = Add (sum, b)
+        z0, z1, z2, z3 = Split <axis = 1, num_outputs = 4> (z)
+        i = Sigmoid (z0) f = Sigmoid (z1) g = Tanh (z2) o = Sigmoid (z3)
+        kept = Mul (f, c) new = Mul (i, g) c2 = Add (kept, new) t = Tanh (c2) h2 = Mul (o, t)""",
+    "gru": """xw = MatMul (row, w) xb = Add (xw, b) hr = MatMul (h, r)
+        x0, x1, x2 = Split <axis = 1, num_outputs = 3> (xb)
+        r0, r1, r2 = Split <axis = 1, num_outputs = 3> (hr)
+        s0 = Add (x0, r0) s1 = Add (x1, r1) u = Sigmoid (s0) reset = Sigmoid (s1)
+        m = Mul (reset, r2) s2 = Add (x2, m) g = Tanh (s2)
+        d = Sub (h, g) e = Mul (u, d) h2 = Add (g, e)""",
+}
+
+
+def _recurrent(cell: str, form: str, batch: int) -> Built:
+    """The length is dynamic. As a `Loop` or a `Scan`, the cell is spelt as Keras exports it."""
+    width, feed = (4 if cell == "lstm" else 3) * _UNITS, {"x": _normal(_STEPS, batch, _FEATURES)}
+    w, r = _normal(_FEATURES, width, scale=0.08), _normal(_UNITS, width, scale=0.06)
+    given, state = f"(float[steps, {batch}, {_FEATURES}] x)", f"float[{batch}, {_UNITS}]"
+    if form == "op":
+        options = f"hidden_size = {_UNITS}" + ", linear_before_reset = 1" * (cell == "gru")
+        text = f"{given} => (float[steps, 1, {batch}, {_UNITS}] y)"
+        text += f"{{ y = {cell.upper()} <{options}> (x, w, r, b) }}"
+        return _parsed(text, w=w.T[None], r=r.T[None], b=_normal(1, 2 * width)), feed
+    names = ["h", "c"] if cell == "lstm" else ["h"]
+    old, new = (", ".join(f"{state} {name}{end}" for name in names) for end in ("", "2"))
+    last, zeros = ", ".join(f"{name}3" for name in names), ", ".join(["zeros"] * len(names))
+    step = f"{_CELLS[cell]} out = Identity (h2)"
+    if form == "scan":
+        body = f"({old}, float[{batch}, {_FEATURES}] row) => ({new}, {state} out) {{ {step} }}"
+        nodes = f"{last}, y = Scan ({zeros}, x) <num_scan_inputs = 1, body = step {body}>"
+    else:
+        step = f"again = Identity (on) row = Gather (x, at) {step}"
+        body = f"(int64 at, bool on, {old}) => (bool again, {new}, {state} out) {{ {step} }}"
+        nodes = "shape = Shape <end = 1> (x) n = Squeeze (shape)"
+        nodes += f' {last}, y = Loop (n, "", {zeros}) <body = step {body}>'
+    text = f"{given} => (float[steps, {batch}, {_UNITS}] y) {{ {nodes} }}"
+    start = np.zeros((batch, _UNITS), np.float32)
+    return _parsed(text, w=w, r=r, b=_normal(width), zeros=start), feed
+
+
+def silero_vad() -> Built:
+    """One chunk of 32 ms. The model is in its authors' wheel, under the MIT licence."""
+    with tempfile.TemporaryDirectory() as folder:
+        download = ["download", "--quiet", "--no-deps", "--dest", folder, "silero-vad"]
+        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        (wheel,) = Path(folder).glob("*.whl")
+        content = zipfile.ZipFile(wheel).read("silero_vad/data/silero_vad.onnx")
+    feed = {"input": _normal(1, 576, scale=0.1), "state": _normal(2, 1, 128, scale=0.1)}
+    return onnx.load(io.BytesIO(content)), feed | {"sr": np.array(16000)}
+
+
+def tiny_rounds() -> Built:
+    text = """(int64 n, float[4] x) => (float[n, 4] y) {
+        last, y = Loop (n, "", x) <body = step (int64 i, bool on, float[4] a)
+            => (bool again, float[4] b, float[4] row) {
+            again = Identity (on) scaled = Mul (a, factor) b = Add (scaled, x) row = Identity (b)
+        }>
+    }"""
+    return _parsed(text, factor=np.float32(0.5)), {"n": np.array(100_000), "x": _normal(4)}
+
+
+def branches() -> Built:
+    """Sixty in a row, on 16 MB."""
+    step = """x{m} = If (c) <
+        then_branch = a () => (float[4000000] t{n}) {{ t{n} = Add (x{n}, one) }},
+        else_branch = b () => (float[4000000] e{n}) {{ e{n} = Neg (x{n}) }}>"""
+    steps = "".join(step.format(n=n, m=n + 1) for n in range(60))
+    text = f"(bool c, float[4000000] x0) => (float[4000000] x60) {{ {steps} }}"
+    return _parsed(text, one=np.float32(1)), {"c": np.array(True), "x0": _normal(4_000_000)}
+
+
+def suppression(threshold: float) -> Built:
+    """A detector's 8,400 boxes and 80 classes, in which most scores are small."""
+    text = """(float[1, 8400, 4] boxes, float[1, 80, 8400] scores) => (int64[n, 3] y) {
+        y = NonMaxSuppression <center_point_box = 1> (boxes, scores, most, overlap, least)
+    }"""
+    boxes = np.concatenate(
+        [_RANDOM.uniform(*ends, (1, 8400, 2)) for ends in ((0, 640), (20, 200))], 2
+    )
+    scores = 1 / (1 + np.exp(6 - _normal(1, 80, 8400, scale=2)))
+    limits = {"most": [100], "overlap": np.float32([0.5]), "least": np.float32([threshold])}
+    return _parsed(text, **limits), {"boxes": boxes.astype(np.float32), "scores": scores}
+
+
+def top_k(rows: int, length: int, count: int) -> Built:
+    kept = f"[{rows}, {count}]"
+    text = (
+        f"(float[{rows}, {length}] x) => (float{kept} y, int64{kept} at) {{ y, at = TopK (x, k) }}"
+    )
+    return _parsed(text, k=[count]), {"x": _normal(rows, length)}
+
+
+def routing() -> Built:
+    """Each of eight experts takes the tokens that `NonZero` finds for it."""
+    step = """is{n} = Equal (choice, n{n}) found{n} = NonZero (is{n}) at{n} = Transpose (found{n})
+        rows{n} = GatherND (x, at{n}) out{n} = MatMul (rows{n}, w{n})
+        y{m} = ScatterND (y{n}, at{n}, out{n}) """
+    steps = "".join(step.format(n=n, m=n + 1) for n in range(8))
+    text = f"""(float[t, 256] x) => (float[t, 256] y8) {{
+        scores = MatMul (x, gate) choice = ArgMax <axis = 1, keepdims = 0> (scores)
+        y0 = Neg (x) {steps}
+    }}"""
+    experts = {f"w{n}": _normal(256, 256, scale=0.06) for n in range(8)}
+    numbers = {f"n{n}": n for n in range(8)}
+    return _parsed(text, gate=_normal(256, 8), **experts, **numbers), {"x": _normal(512, 256)}
+
+
+RECURRENT: dict[str, Callable[[], Built]] = {
+    f"{cell}_{form}_{batch}": partial(_recurrent, cell, form, batch)
+    for cell in _CELLS
+    for form in ("op", "loop", "scan")
+    for batch in (1, 16)
+} | {"silero_vad": silero_vad}
+OTHERS: dict[str, Callable[[], Built]] = {
+    "tiny_rounds": tiny_rounds,
+    "branches": branches,
+    "suppression": partial(suppression, 0.25),
+    "suppression_of_many": partial(suppression, 0.001),
+    "top_50": partial(top_k, 16, 50_000, 50),
+    "top_8_of_rows": partial(top_k, 4096, 64, 8),
+    "sort": partial(top_k, 1, 1_000_000, 1_000_000),
+    "sort_rows": partial(top_k, 1000, 1000, 1000),
+    "routing": routing,
+}
+MODELS = RECURRENT | OTHERS
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1], f"{sys.argv[2]}.onnx")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    model, inputs = MODELS[sys.argv[2]]()
+    np.savez(path.with_suffix(".npz"), **inputs)
+    onnx.save(model, path)
