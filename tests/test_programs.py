@@ -217,3 +217,24 @@ def test_loading_grows_with_the_inputs_and_no_faster():
             tracemalloc.stop()
 
     assert peak(2000) < 15 * peak(200)
+
+
+@pytest.mark.parametrize("form", ["Loop", "Scan"])
+def test_a_cells_product_with_its_input_is_made_for_all_rounds_at_once(form):
+    cell = "u = MatMul (row, w) v = MatMul (h, w) s = Add (u, v) h2 = Tanh (s)"
+    given, state = (
+        "g (float[t, 1, 200] x, float[1, 200] start) => (float[1, 200] y)",
+        "float[1, 200]",
+    )
+    if form == "Scan":
+        body = f"cell ({state} h, {state} row) => ({state} h2) {{ {cell} }}"
+        nodes = f"y = Scan (start, x) <num_scan_inputs = 1, body = {body}>"
+    else:
+        cell = f"again = Identity (on) row = Gather (x, i) {cell}"
+        body = f"cell (int64 i, bool on, {state} h) => (bool again, {state} h2) {{ {cell} }}"
+        nodes = f'n = Shape <end = 1> (x) y = Loop (n, "", start) <body = {body}>'
+    source = parsed(f"{given} {{ {nodes} }}", w=WEIGHTS)
+    model = tilefit.load(tilefit.compile(source))
+    inputs = [RNG.standard_normal((12, 1, 200), np.float32), WEIGHTS[:1]]
+    assert_close([model(*inputs)], onnx_runtime(source, inputs))
+    assert launches(model, *inputs) - launches(model, inputs[0][:2], inputs[1]) == 10

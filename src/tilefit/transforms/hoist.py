@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Set
 from dataclasses import replace
+from functools import partial
 
 from tilefit.ir.control import Block, Call, Measure, Repeat, Step, Unit, While, blocks_of
 from tilefit.ir.graph import Compute, Graph, Node, Tensor, graph_of, symbols_of
@@ -11,6 +12,7 @@ from tilefit.ir.index import Symbol
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import is_costly
 from tilefit.ir.term import find, walk
+from tilefit.transforms.batch_rounds import batch_rounds
 
 
 def hoist_costly(unit: Unit) -> Unit:
@@ -20,12 +22,12 @@ def hoist_costly(unit: Unit) -> Unit:
         terms = walk(node.body) if isinstance(node, Compute) else None
         return terms is None or any(isinstance(x, Reduce) or is_costly(x) for x in terms)
 
-    return _Hoister(unit, is_worth_storing).unit()
+    return _Hoister(unit, is_worth_storing, batches=True).unit()
 
 
 def hoist_all(unit: Unit) -> Unit:
     """Once each node is a kernel. That takes the packing of operands out of loops."""
-    return _Hoister(unit, lambda node: True).unit()
+    return _Hoister(unit, lambda node: True, batches=False).unit()
 
 
 def _extents(tensors: Iterable[Tensor]) -> list[Symbol]:
@@ -33,8 +35,8 @@ def _extents(tensors: Iterable[Tensor]) -> list[Symbol]:
 
 
 class _Hoister:
-    def __init__(self, unit: Unit, is_worth: Callable[[Node], bool]) -> None:
-        self._old, self._is_worth = unit, is_worth
+    def __init__(self, unit: Unit, is_worth: Callable[[Node], bool], *, batches: bool) -> None:
+        self._old, self._is_worth, self._batches = unit, is_worth, batches
         self._graphs = list(unit.graphs)
         self._depths: dict[Symbol, int] = {}  # how many loops are around each one's definition
 
@@ -66,7 +68,15 @@ class _Hoister:
         changing, prologue, steps = set(loop.body.defined), list(loop.prologue), []
         for step in loop.body.steps:
             if isinstance(step, Call):
-                once, each = self._split(self._graphs[step.graph], changing, depth)
+                graph = self._graphs[step.graph]
+                if (
+                    self._batches
+                    and isinstance(loop, Repeat)
+                    and not isinstance(loop.count, Tensor)
+                ):
+                    is_outer = partial(self._is_outer, loop.counter, depth)
+                    graph = batch_rounds(graph, loop.counter, loop.count, changing, is_outer)
+                once, each = self._split(graph, changing, depth)
                 if once.nodes or once.requirements:
                     prologue.append(Call(len(self._graphs), once.inputs, once.outputs))
                     self._graphs.append(once)
@@ -75,6 +85,9 @@ class _Hoister:
                     changing.difference_update(once.outputs)
             steps.append(step)
         return replace(loop, body=replace(loop.body, steps=steps), prologue=prologue)
+
+    def _is_outer(self, counter: Symbol, depth: int, node: Node) -> bool:
+        return all(x is counter or self._depths[x] <= depth for x in symbols_of(node))
 
     def _split(self, graph: Graph, changing: Set[Tensor], depth: int) -> tuple[Graph, Graph]:
         def are_outer(symbols: Iterable[Symbol]) -> bool:
