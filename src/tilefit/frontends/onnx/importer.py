@@ -95,7 +95,7 @@ def _overridable(optional: Mapping[str, Tensor], unit: Unit, node_count: int) ->
     """Which initializers a call may give if the user names none, the best choice first."""
     if sum(estimate(x.bytes) for x in optional.values()) > _MOST_OVERRIDABLE_BYTES:
         return []
-    main = Signature.of(unit.functions[0])
+    main = Signature.of(unit.functions[0], unit.state)
     has_f64 = any(port.dtype is F64 for port in (*main.inputs, *main.outputs))  # not all GPUs do
     every = [name for name, x in optional.items() if has_f64 or x.dtype is not F64]
     floats = [name for name in every if optional[name].dtype.is_float]
