@@ -33,6 +33,7 @@ def test_a_saved_module_takes_values_by_name_and_by_position(tmp_path):
     results = [model(X), model(X, b=B2), model(w=W2, x=X), model(W2, X, B2), model(W2, X), model(X)]
     expected = [X @ W + B, X @ W + B2, X @ W2 + B, X @ W2 + B2, X @ W2 + B, X @ W + B]
     assert_close(results, expected)
+    assert_close([model["main with initializers"](W2, X, B2)], [X @ W2 + B2])
 
 
 def test_the_onnx_backend():

@@ -125,7 +125,7 @@ class Model:
     def __getitem__(self, name: str) -> Function:
         check_argument("name", name, str, "the name of a function")
         number = function_number(self._signatures, name)
-        return self._functions.get(number) or Function(self._module, number)
+        return self._functions.get(number) or Function(self._session, number)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """Call the only function, or else `main`."""
