@@ -88,11 +88,11 @@ def test_inspect(command):
     assert "MatMul 'n0'" in command("inspect m.tfit")
 
 
-def test_verify_checks_the_weights(command):
+def test_damaged_weights_are_refused(command):
     command("compile m.onnx -o m.tfit")
     Path("m.tfit").write_bytes(Path("m.tfit").read_bytes()[:-1] + b"\1")
-    command("inspect m.tfit")
-    assert "wrong checksum for its weights" in command("inspect m.tfit --verify", 2)
+    for line in ("inspect m.tfit --verify", "benchmark m.tfit"):
+        assert "wrong checksum for its weights" in command(line, 2)
 
 
 def test_targets(command):

@@ -76,3 +76,11 @@ def test_a_failed_save_leaves_the_old_file(content, tmp_path, monkeypatch):
         module.save(path)
     assert list(tmp_path.iterdir()) == [path]
     assert path.read_bytes() == content
+
+
+def test_a_name_that_is_not_unicode_is_kept(tmp_path):
+    text = 'func.func @"caf\\E9"(%x: f32) -> f32 { return %x : f32 }'
+    module = tilefit.compile(text)
+    module.save(tmp_path / "m.tfit")
+    (name,) = module._contents.header.signatures[0].names
+    assert tilefit.load(tmp_path / "m.tfit")[name](2) == 2

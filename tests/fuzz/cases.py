@@ -179,7 +179,7 @@ def _module_case(random, data, donor):
         return zlib.compress(json.dumps(value).encode())
 
     header, code, weights = module_parts(data)
-    kernel = random.choice([k["name"] for k in header["module"]["kernels"] if k["launches"]])
+    kernel = random.choice([k["name"] for k in header["module"]["kernels"] if k.get("launches")])
     choice = random.random()
     if choice < 0.05:
         data = mutations.of_bytes(random, data, donor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import struct
 from pathlib import Path
 
@@ -40,7 +41,8 @@ def encode_module(contents: Contents) -> list[bytes | memoryview]:
         {n: len(x) for n, x in kind.items()} for kind in (contents.objects, contents.notes)
     )
     sizes = records.Code(len(contents.image), objects, notes)
-    header = msgspec.json.encode(records.File(encode_header(contents.header), sizes))
+    described = msgspec.to_builtins(records.File(encode_header(contents.header), sizes))
+    header = json.dumps(described, separators=(",", ":")).encode()
     code = b"".join([contents.image, *contents.objects.values(), *contents.notes.values()])
     # The padding counts as code, so that every byte is under a checksum.
     code += bytes(-(_HEADER_START + len(header) + len(code)) % _WEIGHT_ALIGNMENT)
@@ -106,13 +108,18 @@ def _decode(data: memoryview, path: Path | str) -> Contents:
 
 
 def _parse(header: memoryview, version: int) -> records.File:
+    """Python's own JSON keeps names that are not Unicode, which msgspec's refuses."""
     try:
-        if version == FORMAT_VERSION:
-            return msgspec.json.decode(header, type=records.File)
+        data = json.loads(bytes(header))
+    except ValueError:
+        raise NonsenseError("it is not JSON") from None
+    if version < FORMAT_VERSION:
         from tilefit.artifact import format1
 
-        return format1.read_header(header)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        data = format1.upgraded(data)
+    try:
+        return msgspec.convert(data, records.File)
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise NonsenseError(reason(error)) from None
 
 

@@ -1,4 +1,4 @@
-"""Reads the header of a module in format 1, and gives today's records.
+"""Reads the header of a module in format 1, and gives the JSON of today's records.
 
 That format wrote tensors, formulas and steps in full wherever they occur, each as a list of its
 kind and its parts. What is not understood here is left for the check of the records to report.
@@ -8,9 +8,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import msgspec
-
-from tilefit.artifact import records
 from tilefit.artifact.typed import NonsenseError, expect
 from tilefit.wording import quote
 
@@ -33,18 +30,15 @@ _STEPS = ("Call", "Measure", "Branch", "Repeat", "While")
 _OPERATIONS_PER_CYCLE = 16
 
 
-class _File(msgspec.Struct):
-    module: dict[str, Any]
-    code: Any
-
-
-def read_header(text: memoryview) -> records.File:
-    file, tables = msgspec.json.decode(text, type=_File), _Tables()
-    module = file.module
-    module["functions"] = tables.read(module.get("functions"))
-    module["graphs"] = tables.read(module.pop("entries", None))
-    module |= {"formulas": tables.formulas, "tensors": tables.tensors}
-    return msgspec.convert({"module": module, "code": file.code}, records.File)
+def upgraded(file: Any) -> Any:
+    match file:
+        case {"module": {"functions": functions, "entries": entries, **rest}}:
+            tables = _Tables()
+            module = {"functions": tables.read(functions), "graphs": tables.read(entries), **rest}
+            return file | {
+                "module": module | {"formulas": tables.formulas, "tensors": tables.tensors}
+            }
+    raise NonsenseError("it lacks its functions or its graphs")
 
 
 class _Tables:
