@@ -11,7 +11,7 @@ from tilefit.ir.address import axes_over, delinearize, linearize
 from tilefit.ir.index import Axis, Symbol
 from tilefit.ir.term import rewrite
 
-N, M = Symbol("n"), Symbol("m")
+N, M = Symbol("n"), Symbol("m", 1, 3)
 AXES = [Axis("a", 4), Axis("b", 6), Axis("c", N), Axis("d", N * 2 + 1)]
 DIVISORS = [1, 2, 3, 4, 6, 12, N, M, N * 2, N * M, N + 1]
 OPERATIONS = {

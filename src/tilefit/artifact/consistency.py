@@ -26,7 +26,7 @@ from tilefit.ir.control import (
 )
 from tilefit.ir.dtypes import U32
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, Symbol
+from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Expr, Index, Symbol, at_most
 from tilefit.ir.limits import MOST_NESTING
 from tilefit.ir.program import Entry, Layout
 from tilefit.ir.term import find
@@ -136,7 +136,11 @@ def _check_block(block: Block, header: Header, defined: set[object], depth: int)
         _check_block(body, header, defined, depth + 1)
 
     def start_loop(loop: Repeat | While) -> None:
-        defined.add(loop.counter)
+        counter, count = loop.counter, loop.count if isinstance(loop, Repeat) else None
+        is_bounded = isinstance(count, int | Expr) and at_most(count, counter.most + 1)
+        has_room = counter.admits(0) and (is_bounded or counter.admits(MAX_DYNAMIC_EXTENT))
+        expect(has_room, "a loop counts beyond the range of its counter")
+        defined.add(counter)
         for call in loop.prologue:
             define(visit(call))
 

@@ -58,8 +58,15 @@ def _dtype(name: str) -> DType:
     return BY_NAME[name]
 
 
-def _symbols(names: Iterable[str]) -> tuple[ix.Symbol, ...]:
-    return tuple(map(ix.Symbol, names))
+def _symbol(symbol: r.Symbol) -> ix.Symbol:
+    if isinstance(symbol, str):
+        return ix.Symbol(symbol)
+    expect(symbol.least <= symbol.most, f"the extent {quote(symbol.name)} has an empty range")
+    return ix.Symbol(symbol.name, symbol.least, symbol.most)
+
+
+def _symbols(symbols: Iterable[r.Symbol]) -> tuple[ix.Symbol, ...]:
+    return tuple(map(_symbol, symbols))
 
 
 class _Tables:
@@ -71,7 +78,7 @@ class _Tables:
 
     def _formula(self, formula: r.Formula) -> ix.Index:
         if formula.op == "symbol":
-            return ix.Symbol(formula.name)
+            return _symbol(formula.name)
         count = len(formula.operands)
         expect(count == 2 if formula.op in ("floordiv", "mod") else count, "a formula lacks parts")
         index = _OPS[formula.op](*self.extents(formula.operands))
@@ -122,11 +129,11 @@ class _Tables:
             case r.Call():
                 return self.call(step)
             case r.Measure(source, symbol, place):
-                return control.Measure(self.number(source), ix.Symbol(symbol), place)
+                return control.Measure(self.number(source), _symbol(symbol), place)
             case r.Branch(condition, then, otherwise, results):
                 sides = block(then), block(otherwise)
                 return control.Branch(self.number(condition), *sides, listed(results))
-        counter, initial = ix.Symbol(step.counter), listed(step.initial)
+        counter, initial = _symbol(step.counter), listed(step.initial)
         rest = block(step.body), listed(step.results), tuple(map(self.call, step.prologue))
         if isinstance(step, r.Repeat):
             return control.Repeat(self.number(step.count), counter, initial, *rest)

@@ -45,8 +45,13 @@ def encode_header(header: Header) -> r.Module:
     )
 
 
-def _names(symbols: Iterable[ix.Symbol]) -> tuple[str, ...]:
-    return tuple(symbol.name for symbol in symbols)
+def _symbol(symbol: ix.Symbol) -> r.Symbol:
+    name = symbol.name
+    return name if symbol is ix.Symbol(name) else r.Bounded(name, symbol.least, symbol.most)
+
+
+def _symbols(symbols: Iterable[ix.Symbol]) -> tuple[r.Symbol, ...]:
+    return tuple(map(_symbol, symbols))
 
 
 class _Tables:
@@ -68,8 +73,8 @@ class _Tables:
 
     def _formula(self, index: ix.Expr) -> r.Formula:
         match index:
-            case ix.Symbol(name):
-                return r.Formula("symbol", name=name)
+            case ix.Symbol():
+                return r.Formula("symbol", name=_symbol(index))
             case ix.Sum(((atoms, k),)):
                 return r.Formula("mul", self.extents((k, *atoms)))
             case ix.Sum(items):
@@ -111,19 +116,20 @@ class _Tables:
             case control.Call():
                 return self.call(step)
             case control.Measure(source, symbol, place):
-                return r.Measure(self.number(source), symbol.name, place)
+                return r.Measure(self.number(source), _symbol(symbol), place)
             case control.Branch(condition, then, otherwise, results):
                 sides = block(then), block(otherwise)
                 return r.Branch(self.number(condition), *sides, listed(results))
         rest = block(step.body), listed(step.results), tuple(map(self.call, step.prologue))
         if isinstance(step, control.Repeat):
-            return r.Repeat(self.number(step.count), step.counter.name, listed(step.initial), *rest)
+            counter = _symbol(step.counter)
+            return r.Repeat(self.number(step.count), counter, listed(step.initial), *rest)
         return r.While(step.counter.name, listed(step.initial), block(step.test), *rest)
 
     def graph(self, entry: Entry) -> r.Graph:
         extent = self.extent
         return r.Graph(
-            _names(entry.symbols),
+            _symbols(entry.symbols),
             entry.input_count,
             self.listed(entry.outputs),
             tuple(
@@ -142,7 +148,7 @@ class _Tables:
         )
 
     def dispatch(self, launch: Dispatch) -> r.Dispatch:
-        extent, symbols = self.extent, _names(launch.symbols)
+        extent, symbols = self.extent, _symbols(launch.symbols)
         places = (r.Place(x.region, extent(x.position), extent(x.size)) for x in launch.arguments)
         return r.Dispatch(
             launch.kernel, extent(launch.groups), tuple(places), symbols, launch.is_donation

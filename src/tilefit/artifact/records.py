@@ -16,12 +16,21 @@ class Record(Struct, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
 
+class Bounded(Record):
+    name: str
+    least: Count
+    most: Count
+
+
+Symbol: TypeAlias = str | Bounded  # a name alone may have any value that a `Count` may
+
+
 class Formula(Record):
     """Its operands come earlier in the table."""
 
     op: Literal["symbol", "add", "mul", "floordiv", "mod", "min", "max", "broadcast"]
     operands: tuple[Extent, ...] = ()
-    name: str = ""
+    name: Symbol = ""
 
 
 class Tensor(Record):
@@ -44,7 +53,7 @@ class Call(Record, tag="call"):
 
 class Measure(Record, tag="measure"):
     source: Number
-    symbol: str
+    symbol: Symbol
     place: str
 
 
@@ -63,7 +72,7 @@ class Branch(Record, tag="branch"):
 
 class Repeat(Record, tag="repeat"):
     count: Number
-    counter: str
+    counter: Symbol
     initial: tuple[Count, ...]
     body: Block
     results: tuple[Count, ...]
@@ -116,7 +125,7 @@ class Dispatch(Record):
     kernel: str
     groups: Extent
     arguments: tuple[Place, ...]
-    symbols: tuple[str, ...]
+    symbols: tuple[Symbol, ...]
     is_donation: bool = False
 
 
@@ -134,7 +143,7 @@ class Donation(Record):
 
 
 class Graph(Record):
-    symbols: tuple[str, ...]
+    symbols: tuple[Symbol, ...]
     input_count: Count
     outputs: tuple[Count, ...]
     requirements: tuple[Requirement, ...]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from tilefit.ir.index import Choice, Division, FloorDiv, Index, Max, Min, Sum, Symbol
 
+_TYPICAL = 96
 _LEAST_QUOTIENT = 24
 
 
@@ -29,7 +30,7 @@ def evaluate(index: Index, values: Mapping[Symbol, int]) -> int:
 
 class _Typical(dict[Symbol, int]):
     def __missing__(self, symbol: Symbol) -> int:
-        return 96
+        return min(max(_TYPICAL, symbol.least), symbol.most)
 
 
 TYPICAL_EXTENTS: Mapping[Symbol, int] = _Typical()
@@ -48,6 +49,9 @@ def estimate(extent: Index) -> int:
         value = extent.rebuild([estimate(child) for child in extent.children])
         assert isinstance(value, int)
         if isinstance(extent, Min) and not any(isinstance(x, int) for x in extent.options):
-            return value - value // 3  # so that a slice from there on is not taken to be empty
-        return max(value, _LEAST_QUOTIENT) if isinstance(extent, FloorDiv) else value
+            value -= value // 3  # so that a slice from there on is not taken to be empty
+        elif isinstance(extent, FloorDiv):
+            value = max(value, _LEAST_QUOTIENT)
+        least, most = extent.interval
+        return min(max(value, least), most)
     return evaluate(extent, TYPICAL_EXTENTS)

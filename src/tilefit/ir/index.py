@@ -7,7 +7,7 @@ own range, so expressions simplify as they are built, with no context.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -115,16 +115,28 @@ class Atom(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Symbol(Atom):
-    """An extent that is known only when the model is called."""
+    """An extent that is known only when the model is called.
+
+    Expressions rely on its range, so whatever gives it a value checks that.
+    """
 
     name: str
+    least: int = 0
+    most: int = MAX_DYNAMIC_EXTENT
+
+    @staticmethod
+    def identity(fields: tuple[Any, ...]) -> Hashable:
+        return fields + (0, MAX_DYNAMIC_EXTENT)[len(fields) - 1 :]
+
+    def admits(self, value: int) -> bool:
+        return self.least <= value <= self.most
 
     def format(self, children: list[str]) -> str:
         return self.name if self.name.isidentifier() else repr(self.name)
 
     @cached_property
     def interval(self) -> tuple[int, int]:
-        return 0, MAX_DYNAMIC_EXTENT
+        return self.least, self.most
 
 
 class Ranged(Atom):

@@ -50,7 +50,7 @@ class _Interning(type):
         if entry is not None and (found := entry()) is not None:
             return found
         made = object.__new__(cls)
-        made.__dict__.update(zip(cls.__match_args__, fields, strict=True))
+        made.__dict__.update(zip(cls.__match_args__, fields, strict=False))  # or defaults
         new = _Entry(made, _forget)
         new.key = key
         with _lock:

@@ -14,7 +14,7 @@ from tilefit.ir.address import axes_in, axes_over, only_axes
 from tilefit.ir.control import KEY_WORDS, Function, Step, Tensors, Unit
 from tilefit.ir.dtypes import I64, U32, DType
 from tilefit.ir.graph import Node, Requirement, Tensor, copy_of, plain_compute
-from tilefit.ir.index import Index, Symbol, at_most, maximum
+from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index, Symbol, at_most, maximum
 from tilefit.ir.reduction import IN_ORDER, SUM, Reducer, reduce
 from tilefit.ir.scalar import Apply, Const, Scalar, cast, checked, const, select
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
@@ -90,8 +90,9 @@ class GraphBuilder:
         self._op_count += 1
         limits.check_op_count(self._op_count)
 
-    def new_symbol(self) -> Symbol:
-        self.symbols.append(Symbol(f"?{len(self.symbols) + 1}"))
+    def new_symbol(self, least: int = 0, most: int = MAX_DYNAMIC_EXTENT) -> Symbol:
+        least, most = (min(max(end, 0), MAX_DYNAMIC_EXTENT) for end in (least, most))
+        self.symbols.append(Symbol(f"?{len(self.symbols) + 1}", least, most))
         return self.symbols[-1]
 
     def computed(self, tensor: Tensor) -> Tensor:

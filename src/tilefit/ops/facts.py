@@ -30,7 +30,7 @@ class Facts:
         symbols = find(Symbol, violation)
         if len(symbols) != 1:
             return self
-        first = self.least.get(symbols[0], 0)
+        first = self.least.get(symbols[0], symbols[0].least)
         for value in range(first, first + _MOST_STEPS):
             if evaluate(violation, {symbols[0]: value}) == 0:
                 return replace(self, least={**self.least, symbols[0]: value})
@@ -50,10 +50,10 @@ class Facts:
 
     def simplified(self, index: Index) -> Index:
         """Without the minima and maxima that only guard against extents too small to be allowed."""
-        least = {s: n for s in find(Symbol, index) if (n := self.least.get(s))}
-        if not least or not find(ix.Choice, index):
+        least = {s: self.least[s] - s.least for s in find(Symbol, index) if s in self.least}
+        if not any(least.values()) or not find(ix.Choice, index):
             return index
-        # A symbol's own range starts at 0, so it stands in for its excess over the least value.
+        # Shifted by so much, a symbol's own range starts at the least value.
         excess = rewrite(index, {s: s + n for s, n in least.items()}.get)
         return rewrite(excess, {s: s - n for s, n in least.items()}.get)
 

@@ -18,6 +18,8 @@ Value: TypeAlias = Any  # a NumPy array or one on a device, which is read only t
 Run: TypeAlias = Callable[[Sequence[Value], Mapping[Symbol, int]], Sequence[Value]]
 RunGraph: TypeAlias = Callable[[int, Sequence[Value], Mapping[Symbol, int]], Sequence[Value]]
 
+CARRIED = "a carried value"  # the place of an extent that no op measures
+
 
 def run_function(body: Block, inputs: Sequence[Value], run_graph: RunGraph) -> list[Value]:
     results = _Interpreter(run_graph).block(body, inputs)
@@ -54,7 +56,12 @@ class _Interpreter:
             self._values[tensor] = value
             for extent, size in zip(tensor.shape, value.shape, strict=True):
                 if isinstance(extent, Symbol):
-                    self._symbols[extent] = size
+                    self._assign(extent, size, CARRIED)
+
+    def _assign(self, symbol: Symbol, value: int, place: str) -> None:
+        if not symbol.admits(value):
+            raise extent_error(place, value)
+        self._symbols[symbol] = value
 
     def block(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
         if block not in self._deaths:
@@ -75,9 +82,7 @@ class _Interpreter:
             case Call(graph, operands):
                 return self._run_graph(graph, self._read(operands), self._symbols)
             case Measure(source, symbol, place):
-                value = self._symbols[symbol] = self._number(source)
-                if not 0 <= value <= MAX_DYNAMIC_EXTENT:
-                    raise extent_error(place, value)
+                self._assign(symbol, self._number(source), place)
                 return ()
             case Branch(condition, then, otherwise):
                 return self.block(then if self._number(condition) else otherwise, ())

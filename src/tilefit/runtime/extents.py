@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
+from operator import gt, lt
 from typing import NoReturn
 
 from tilefit.errors import Error
 from tilefit.ir.control import Function
 from tilefit.ir.dtypes import type_text
-from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index, Symbol
+from tilefit.ir.index import Index, Symbol
 from tilefit.ir.program import Port
 from tilefit.runtime.abi import given_symbols
 from tilefit.wording import quote
@@ -29,6 +30,8 @@ class Extents:
         first: dict[Index, int] = {n: len(extents) + at for at, n in enumerate(self._numbers)}
         self._sources = [first.setdefault(extent, at) for at, extent in enumerate(extents)]
         self._symbols = [first[symbol] for symbol in given_symbols(function)]
+        self._least = [symbol.least for symbol in given_symbols(function)]
+        self._most = [symbol.most for symbol in given_symbols(function)]
         self._last: tuple[Shapes | None, list[int]] = None, []
 
     def find(self, shapes: Shapes) -> list[int] | None:
@@ -41,7 +44,9 @@ class Extents:
         given = list(chain.from_iterable(shapes))
         pick = (given + self._numbers).__getitem__
         values = list(map(pick, self._symbols))
-        if list(map(pick, self._sources)) != given or max(values, default=0) > MAX_DYNAMIC_EXTENT:
+        if list(map(pick, self._sources)) != given:
+            return None
+        if any(map(lt, values, self._least)) or any(map(gt, values, self._most)):
             return None
         self._last = shapes, values
         return values
@@ -64,8 +69,10 @@ def refuse_shapes(ports: Sequence[Port], shapes: Shapes, kept: Sequence[Port] = 
             if not isinstance(extent, Symbol):
                 if extent != size:
                     refuse(port, shape)
-            elif size > MAX_DYNAMIC_EXTENT:
-                refuse(port, shape, f": {extent} can be at most {MAX_DYNAMIC_EXTENT:,}")
+            elif size > extent.most:
+                refuse(port, shape, f": {extent} can be at most {extent.most:,}")
+            elif size < extent.least:
+                refuse(port, shape, f": {extent} must be at least {extent.least:,}")
             elif values.setdefault(extent, size) != size:
                 refuse(
                     port, shape, f": {extent} is {values[extent]} in {quote(source[extent].name)}"

@@ -25,6 +25,7 @@ from tilefit.ir.kernel import Read
 from tilefit.ir.program import Entry, Layout
 from tilefit.runtime import abi
 from tilefit.runtime.abi import Context, Frame, Status
+from tilefit.runtime.control import CARRIED
 from tilefit.schedule.slots import Slots
 
 _CONTEXT = Value("ptr", "%context")
@@ -199,7 +200,7 @@ class _Emitter(_Parts):
                 self._call(step)
             case Measure(source, symbol, place):
                 self.action()
-                self.store(self.symbols[symbol], self._extent(source, place))
+                self.store(self.symbols[symbol], self._extent(symbol, source, place))
             case Branch(condition, then, otherwise, results):
                 second, after = self.label(), self.label()
                 self.action()
@@ -218,11 +219,12 @@ class _Emitter(_Parts):
         pointer = self.load(self._words.data[self._slots.of[number]], "ptr")
         return self.function.emit(type_, f"load {type_}, {pointer}, align 1")
 
-    def _extent(self, number: Number, place: str) -> Value:
-        value = self._number(number)
-        if isinstance(number, Tensor) or not ix.in_range(number, MAX_DYNAMIC_EXTENT + 1):
+    def _extent(self, symbol: Symbol, number: Number, place: str) -> Value:
+        value, span = self._number(number), symbol.most - symbol.least
+        if isinstance(number, Tensor) or not ix.in_range(number - symbol.least, span + 1):
             details = {Context.AMOUNT: value, Context.SUBJECT: self.function.text_constant(place)}
-            self.leave_if(self.test("ugt", value, MAX_DYNAMIC_EXTENT), Status.NO_EXTENT, details)
+            excess = self.function.binary("sub", value, integer(symbol.least))
+            self.leave_if(self.test("ugt", excess, span), Status.NO_EXTENT, details)
         return value
 
     def _loop(self, loop: Repeat | While) -> None:
@@ -287,7 +289,7 @@ class _Emitter(_Parts):
         """All at once, since one may be in terms of another."""
         for symbol, value in values.items():
             self.action()
-            self.store(self.symbols[symbol] + self._spare, self._extent(value, "a carried value"))
+            self.store(self.symbols[symbol] + self._spare, self._extent(symbol, value, CARRIED))
         for symbol in values:
             self.action(is_repeatable=False)
             self.store(self.symbols[symbol], self.load(self.symbols[symbol] + self._spare))
