@@ -7,6 +7,7 @@ prints its peak memory. Then for each line of input, a number of seconds, it pri
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 THREADS = 2
 _TOKENS_IN_A_TURN = 40
 _LONGEST_CONTEXT = 1000
+_WHISPER_START, _WHISPER_END = (50258, 50259, 50359, 50363), 50257  # English, with no times
 
 Inputs = dict[str, Any]
 Run = Callable[[Inputs], Sequence[Any]]
@@ -78,6 +80,28 @@ def _tokens(run: Run, prompt: Inputs) -> Iterator[tuple[float, Any]]:
             yield time.perf_counter() - start, outputs[0]
 
 
+def _transcriber(engine: str, encoder_file: str, decoder_file: str) -> Run:
+    """Gives Whisper's tokens. tilefit keeps the caches as state; the peer is handed them."""
+    encode, decode = ENGINES[engine](encoder_file), ENGINES[engine](decoder_file)
+    layers = itertools.product(range(4), ("decoder", "encoder"), ("key", "value"))
+    names = ["past_key_values.{}.{}.{}".format(*parts) for parts in layers]
+
+    def transcribe(inputs: Inputs) -> Sequence[Any]:
+        states, tokens = encode(inputs)[0], list(_WHISPER_START)
+        caches = dict.fromkeys(names, np.zeros((1, 6, 0, 64), np.float32))
+        while tokens[-1] != _WHISPER_END and len(tokens) < 200:
+            is_later = len(tokens) > len(_WHISPER_START)
+            step = {"input_ids": np.array([tokens[-1:] if is_later else tokens])}
+            step |= {"encoder_hidden_states": states, "use_cache_branch": np.array([is_later])}
+            logits, *new = decode(step | caches)
+            pairs = zip(names, new, strict=False)
+            caches = {name: x if x.size else caches[name] for name, x in pairs}
+            tokens.append(int(logits[0, -1].argmax()))
+        return [np.array(tokens)]
+
+    return transcribe
+
+
 def _calls(run: Run, inputs: Inputs, seconds: float) -> list[float]:
     times, deadline = [], time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or not times:
@@ -94,7 +118,8 @@ def _peak_bytes() -> int:
 
 def main(engine: str, model: str, inputs_file: str, output_file: str) -> None:
     inputs = dict(np.load(inputs_file))
-    run = ENGINES[engine](model)
+    files = model.split(os.pathsep)
+    run = _transcriber(engine, *files) if len(files) > 1 else ENGINES[engine](model)
     tokens = _tokens(run, inputs) if "past0" in inputs else None
     np.save(output_file, next(tokens)[1] if tokens else run(inputs)[0])
     print(_peak_bytes(), flush=True)

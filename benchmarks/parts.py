@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import sys
 import timeit
@@ -133,13 +134,32 @@ def _models(names: Iterable[str], heading: str, bench: Bench) -> Figures:
     return _speeds(bench, heading, results) if results else {}
 
 
+def _program(bench: Bench, name: str) -> tuple[dict[str, Path], Path]:
+    source = bench.source(name)
+    return {"tilefit": bench.module(source), "onnxruntime": source}, bench.inputs(name)
+
+
+def _whisper(bench: Bench) -> tuple[dict[str, Path], Path]:
+    """The encoder and the decoder, as one argument for an engine."""
+    folder = bench.options.cache / "speech"
+    sources = encoder, decoder = folder / "encoder_model.onnx", folder / "decoder_model_merged.onnx"
+    if not decoder.exists():
+        run(sys.executable, HERE / "speech.py", folder)
+    run(*bench.compiling(decoder), "--state", "past_key_values.*=present.*")
+    files = {"tilefit": (bench.module(encoder), bench.module(decoder)), "onnxruntime": sources}
+    sizes = (f"{both[1].stat().st_size / 1e6:.0f} MB" for both in files.values())
+    print("\nWhisper's decoder takes {} as a module, and {} as ONNX.".format(*sizes))
+    joined = {engine: Path(os.pathsep.join(map(str, both))) for engine, both in files.items()}
+    return joined, folder / "speech.npz"
+
+
 def _programs(names: Iterable[str], heading: str, bench: Bench) -> Figures:
     """Against ONNX Runtime alone."""
     rows: list[list[object]] = []
     ratios, options = {}, bench.options
     for name in bench.chosen(names):
-        models = {"tilefit": bench.module(bench.source(name)), "onnxruntime": bench.source(name)}
-        speeds = race(models, bench.inputs(name), bench.folder, options.rounds, options.seconds)
+        models, inputs = _whisper(bench) if name == "whisper" else _program(bench, name)
+        speeds = race(models, inputs, bench.folder, options.rounds, options.seconds)
         ours, theirs = speeds.values()
         ratios[name] = theirs.seconds / ours.seconds
         times = [f"{each.seconds * 1e3:.4g}" for each in (ours, theirs)]
@@ -286,6 +306,7 @@ PARTS: dict[str, Callable[[Bench], Figures]] = {
 }
 EXTRA_PARTS: dict[str, Callable[[Bench], Figures]] = {
     "gpu-compile": _gpu_compile,
+    "whisper": partial(_programs, ["whisper"], "Transcription"),
     "sizes": _sizes,
     "mlir": _mlir,
 }

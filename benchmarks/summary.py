@@ -31,7 +31,11 @@ def print_summary(results: dict[str, Figures]) -> None:
         for part, title in _SPEEDS.items()
         if part in results
     ]
-    for part, title in (("recurrent", "Recurrent models"), ("programs", "Other programs")):
+    for part, title in (
+        ("recurrent", "Recurrent models"),
+        ("programs", "Other programs"),
+        ("whisper", "Whisper"),
+    ):
         if part in results:
             rows.append([f"{title}, over ONNX Runtime", _spread(results[part])])
     for part, title in (("compile", "Compile time"), ("gpu-compile", "Compile time for GPUs")):
