@@ -100,7 +100,7 @@ class _Graphs:
 
 def _program(machine: Machine, graphs: _Graphs, number: int) -> Program:
     if machine.header.layouts:
-        return NativeFunction(machine, number)
+        return NativeFunction(machine, number).call
     return partial(graphs.interpret, machine.header.functions[number].body)
 
 

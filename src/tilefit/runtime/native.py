@@ -58,6 +58,10 @@ class _Workspace:
         self.blocks: dict[int, Array] = {}  # by address, since native code moves them among slots
         self.outgrown: dict[int, Array | None] = {}  # by slot; a graph may still copy from one
         self.emptied: list[tuple[int, int]] = []  # slots that the last results took, with sizes
+        # Where a call left its results, and their extents. Most calls repeat the last one's.
+        self.outcome = memoryview(words)[at.memory.start : at.extents.stop]
+        self.last_outcome: bytes | None = None
+        self.last_views: list[Array] = []
 
     def take(self, slot: int) -> Array | None:
         words, at = self.words, self._at
@@ -73,7 +77,7 @@ class _Workspace:
 
 
 class NativeFunction:
-    """A `session.Program`."""
+    """`call` is a `session.Program`."""
 
     def __init__(self, machine: Machine, number: int) -> None:
         function, layout = machine.header.functions[number], machine.header.layouts[number]
@@ -92,7 +96,7 @@ class NativeFunction:
         self._outputs, self._state = results[: len(layout.results)], results[len(layout.results) :]
         self._idle: list[_Workspace] = []
 
-    def __call__(
+    def call(
         self, inputs: Sequence[Array], extents: Sequence[int], state: list[Held]
     ) -> list[Array]:
         machine = self._machine
@@ -111,17 +115,29 @@ class NativeFunction:
             self._run_with_state(space, state)
         elif status := self._native(words):
             self._serve(space, status)
-        results = []
+        if space.outcome.tobytes() == space.last_outcome:
+            results = list(map(np.ndarray.copy, space.last_views))
+        else:
+            results = self._results(space)
+        self._idle.append(space)  # not after an error, which leaves it in any state
+        return results
+
+    def _results(self, space: _Workspace) -> list[Array]:
+        """Small ones are copied, and large ones take their slot's memory."""
+        words, results, views = space.words, [], []
         for slot, dtype, place in self._outputs:
             block = space.blocks[words[self._at.memory[slot]]]
-            result: Array = np.ndarray(words[place], dtype, block)
-            if (size := result.nbytes) < LARGE_BYTES:
-                results.append(result.copy())
+            view: Array = np.ndarray(words[place], dtype, block)
+            if (size := view.nbytes) < LARGE_BYTES:
+                views.append(view)
+                results.append(view.copy())
             else:
                 space.take(slot)
                 space.emptied.append((slot, size))
-                results.append(machine.blocks.lend(block, size).view(dtype).reshape(result.shape))
-        self._idle.append(space)  # not after an error, which leaves it in any state
+                lent = self._machine.blocks.lend(block, size)
+                results.append(lent.view(dtype).reshape(view.shape))
+        space.last_outcome = None if space.emptied else space.outcome.tobytes()
+        space.last_views = views
         return results
 
     def _run_with_state(self, space: _Workspace, state: list[Held]) -> None:
