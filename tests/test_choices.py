@@ -15,9 +15,8 @@ from tilefit.cli.choice import choice_as_json
 from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.options import resolve_target
 from tilefit.schedule.candidates import Candidate
-from tilefit.schedule.cpu import planner as cpu_planner
-from tilefit.schedule.gpu import planner as gpu_planner
 from tilefit.schedule.nest import flatten
+from tilefit.schedule.planner import planner_for
 from tilefit.targets.cpu import TARGETS
 
 
@@ -149,12 +148,12 @@ def test_a_model_that_had_to_be_fused_less_says_so(monkeypatch):
 
 @pytest.mark.parametrize("make", [product, attention, transpose, softmax, convolution])
 @pytest.mark.parametrize("name", ["cpu:x86-64-v4", "cuda:sm_80"])
-def test_a_label_names_one_plan(make, name):
-    target, planner = resolve_target(name, {}), cpu_planner if "cpu" in name else gpu_planner
+def test_a_key_names_one_plan(make, name):
+    target = resolve_target(name, {})
     for node in optimized(make(), target).nodes:
         plans = {}
-        for each in planner.ranked(flatten(node)[0], target):
-            first = plans.setdefault(each.plan.label, each.plan)
+        for each in planner_for(target).ranked(flatten(node)[0]):
+            first = plans.setdefault(each.plan.key, each.plan)
             assert first == each.plan or each.tier == "plain"
 
 

@@ -14,16 +14,15 @@ from gpu_support import assert_fits, lavapipe
 from support import as_list, assert_close
 
 import tilefit
-from tilefit.compiler import gpu
-from tilefit.schedule.gpu.planner import ranked
+from tilefit.schedule.gpu.planner import GpuPlanner
 from tilefit.targets.gpu import WITH_RELATIVES
 
 SEEDS = range(*map(int, os.environ.get("TILEFIT_SEEDS", "0:120").split(":")))
 
 
 def by_chance(chooser):
-    def shuffled(nest, target):
-        rest = (each for each in ranked(nest, target) if not each.excess)
+    def shuffled(planner, nest, ranked=GpuPlanner.ranked):
+        rest = (each for each in ranked(planner, nest) if not each.excess)
         best = list(islice(rest, 200))
         yield chooser.choice(best)
         yield from (*best, *rest)
@@ -37,7 +36,7 @@ def test_draw(seed, monkeypatch):
     print(draw)
     monkeypatch.setitem(WITH_RELATIVES, draw.target, draw.row)
     if draw.shuffle:
-        monkeypatch.setattr(gpu, "ranked", by_chance(draw.shuffle))
+        monkeypatch.setattr(GpuPlanner, "ranked", by_chance(draw.shuffle))
     module = tilefit.compile(draw.case.model, draw.target, limits=draw.limits)
     print(*(kernel.plan for kernel in module._contents.header.kernels), sep="\n")
     assert_fits(module, draw.target, draw.limits)
@@ -56,7 +55,7 @@ def test_every_cooperative_matrix(shape, subgroup, op, monkeypatch):
     if shape[1] > 16:  # or few plans would have the registers for it
         target = replace(target, register_limit=512)
     monkeypatch.setitem(WITH_RELATIVES, target.name, target)
-    monkeypatch.setattr(gpu, "ranked", by_chance(chooser))
+    monkeypatch.setattr(GpuPlanner, "ranked", by_chance(chooser))
     wanted = "cooperative.{}x{}x{}.f16".format(*shape) if min(shape) > 4 else None
     for _ in range(40):
         layer = Layer(chooser.randrange(10**6), op=op, dtype="float16")

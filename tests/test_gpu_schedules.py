@@ -19,9 +19,9 @@ from tilefit.compiler.pipeline import optimize
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
 from tilefit.reference.interpreter import run_unit
-from tilefit.schedule.gpu import planner
 from tilefit.schedule.gpu.contraction import tiers
 from tilefit.schedule.nest import flatten
+from tilefit.schedule.planner import planner_for
 from tilefit.targets.gpu import TARGETS
 
 KIB = 1024
@@ -344,7 +344,7 @@ def test_bounds_on_cycles_do_not_change_the_order_of_plans(name):
         nest = next(flatten(node)[0] for node in graph.nodes if node.panel)
         every = [plan for group in next(tiers(nest, target)).plans for plan in group.plans]
         every.sort(key=lambda plan: (plan.cycles(), plan.footprint))
-        ranked = [each.plan for each in planner.ranked(nest, target)]
+        ranked = [each.plan for each in planner_for(target).ranked(nest)]
         assert len(every) > 20 and ranked[: len(every)] == every
 
 

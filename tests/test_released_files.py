@@ -90,13 +90,14 @@ def test_a_module_is_inspected_whole(modules, name, tmp_path, capsys):
     assert kernels(tilefit.compile(tmp_path / "kernel.mlir"))
 
 
-def test_a_tuning_file_is_followed():
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_tuning_file_is_followed(version):
     """Its digests and plans must keep their meaning. The contraction's plan is no default."""
     entries = json.loads((FIRST / "tuning.json").read_text())["kernels"]
     plans = {entry["plan"] for entry in entries}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*by tilefit")
-        module = tilefit.compile(MODEL, "cpu:x86-64-v2", tuning=FIRST / "tuning.json")
+        module = tilefit.compile(MODEL, "cpu:x86-64-v2", tuning=RELEASED / version / "tuning.json")
     assert {kernel.plan for kernel in kernels(module) if kernel.tuned} == plans
     assert plans - {kernel.plan for kernel in kernels(tilefit.compile(MODEL, "cpu:x86-64-v2"))}
 

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import SCHEDULE_TARGETS, Net, check, interpret, kernels
 
-from tilefit.compiler import cpu
-from tilefit.schedule.cpu.planner import ranked
+from tilefit.schedule.cpu.planner import CpuPlanner
 
 extents = st.sampled_from([0, 1, 2, 3, 7, 8, 13, 16, 31, 64, 257])
 small = st.sampled_from([1, 2, 3, 5, 8, 13])
@@ -124,11 +123,11 @@ def mixed_model():
 
 @pytest.mark.parametrize("skipped", [1, 2, 100])
 def test_lesser_plans_are_right_too(skipped, monkeypatch):
-    def later_plans(nest, target):
-        listed = [each for each in ranked(nest, target) if not each.excess]
+    def later_plans(planner, nest, ranked=CpuPlanner.ranked):
+        listed = [each for each in ranked(planner, nest) if not each.excess]
         return iter(listed[min(skipped, len(listed) - 1) :])
 
-    monkeypatch.setattr(cpu, "ranked", later_plans)
+    monkeypatch.setattr(CpuPlanner, "ranked", later_plans)
     module = check(*mixed_model(), sizes=[{"n": 2}])
     assert all(kernel.fallback for kernel in kernels(module)) == (skipped == 100)
 

@@ -14,15 +14,14 @@ from gpu_support import assert_fits, lavapipe
 from support import HOST, Net, as_list, assert_close, kernels, onnx_runtime, optimized
 
 import tilefit
-from tilefit.artifact.tuning import Entry, Tuning, write_tuning
+from tilefit.artifact.tuning import Entry, PlanKey, Tuning, read_tuning, write_tuning
 from tilefit.cli import main as cli
 from tilefit.cli.choice import choice_as_json
 from tilefit.compiler.options import resolve_target
 from tilefit.ir.dtypes import F32, I32
-from tilefit.schedule.cpu import planner as cpu_planner
 from tilefit.schedule.digest import digest
-from tilefit.schedule.gpu import planner as gpu_planner
 from tilefit.schedule.nest import flatten
+from tilefit.schedule.planner import planner_for
 from tilefit.tools.tune import deadline, judging, search
 
 PRODUCER = f"tilefit {tilefit.__version__}"
@@ -57,10 +56,9 @@ def nests(model, target):
     return [flatten(node)[0] for node in optimized(model, resolve_target(target, {})).nodes]
 
 
-def labels(nest, name):
-    planner = cpu_planner if name.startswith("cpu") else gpu_planner
-    listed = planner.rivals(nest, resolve_target(name, {}))
-    return list(dict.fromkeys(each.plan.label for each in listed if not each.excess))
+def plans_of(nest, name):
+    listed = planner_for(resolve_target(name, {})).rivals(nest)
+    return list({each.plan.key: each.plan for each in listed if not each.excess}.values())
 
 
 @pytest.fixture
@@ -68,8 +66,9 @@ def file(tmp_path):
     """Writes a tuning file that gives each nest a plan."""
 
     def write(plans, target, producer=PRODUCER, l2_bytes=None):
-        entries = tuple(Entry(digest(nest), "old_7", plan) for nest, plan in plans.items())
-        write_tuning(Tuning(producer, target, l2_bytes, {}, entries), tmp_path / "t.json")
+        keys = {nest: getattr(plan, "key", plan) for nest, plan in plans.items()}
+        entries = tuple(Entry(digest(nest), "old_7", key) for nest, key in keys.items())
+        write_tuning(Tuning(producer, target, entries, l2_bytes), tmp_path / "t.json")
         return tmp_path / "t.json"
 
     return write
@@ -93,13 +92,13 @@ def assert_right(module, net, model, device=None):
 )
 def test_a_cpus_rivals_are_many_and_a_file_gets_them_and_they_are_right(make, least, file):
     net, model = make()
-    rivals = {nest: labels(nest, HOST.name) for nest in nests(model, HOST.name)}
+    rivals = {nest: plans_of(nest, HOST.name) for nest in nests(model, HOST.name)}
     assert max(map(len, rivals.values())) >= least
     for share in (0.1, 0.5, 0.99):
         plans = {nest: listed[int(share * len(listed))] for nest, listed in rivals.items()}
         module, problems = compiled(model, HOST.name, tuning=file(plans, HOST.name))
         assert not problems and all(kernel.tuned for kernel in kernels(module))
-        assert [kernel.plan for kernel in kernels(module)] == list(plans.values())
+        assert [kernel.plan for kernel in kernels(module)] == [x.describe() for x in plans.values()]
         assert_right(module, net, model)
     report = choice_as_json(module._contents, kernels(module)[-1])
     assert report["choice"]["reason"] == "tuned"
@@ -128,17 +127,29 @@ def test_a_file_of_the_first_release_still_applies(tmp_path):
     assert [(kernel.plan, kernel.tuned) for kernel in kernels(module)] == [(plan, True)]
 
 
+@pytest.mark.parametrize("name", ["cpu:x86-64-v3", "cuda:sm_80"])
+@pytest.mark.parametrize("make", [product, convolution, attention, pool_and_softmax])
+def test_the_first_versions_sentences_name_the_same_plans(make, name, tmp_path):
+    planner = planner_for(resolve_target(name, {}))
+    for nest in nests(make()[1], name):
+        plans = [each.plan for each in planner.offered(nest)]
+        plans = [*plans[:: len(plans) // 40 + 1], plans[-1]]
+        listed = [{"digest": str(n), "name": "", "plan": x.label} for n, x in enumerate(plans)]
+        (tmp_path / "t").write_text(f'{HEAD} "version": 1, "kernels": {json.dumps(listed)}}}')
+        assert [x.plan for x in read_tuning(tmp_path / "t").kernels] == [x.key for x in plans]
+
+
 def test_a_plan_from_a_machine_with_other_caches_is_found(file):
     _, model = product(64, 6000, 64)
     (nest,), target = nests(model, "cpu:x86-64-v3"), resolve_target("cpu:x86-64-v3", {})
-    own = {each.plan.label for each in cpu_planner.offered(nest, target, None)}
+    own = {each.plan.key for each in planner_for(target).offered(nest)}
     plan = next(
-        x.plan.label
-        for x in cpu_planner.offered(nest, target, 1280 * 1024)
-        if x.plan.label not in own and not x.excess
+        x.plan
+        for x in planner_for(target, l2_bytes=1280 * 1024).offered(nest)
+        if x.plan.key not in own and not x.excess
     )
     tuning = file({nest: plan}, target.name, l2_bytes=1280 * 1024)
-    assert kernels(tilefit.compile(model, target.name, tuning=tuning))[0].plan == plan
+    assert kernels(tilefit.compile(model, target.name, tuning=tuning))[0].plan == plan.describe()
 
 
 @pytest.mark.parametrize(
@@ -147,7 +158,7 @@ def test_a_plan_from_a_machine_with_other_caches_is_found(file):
 def test_a_plan_for_larger_limits_is_replanned(limits, words, file):
     _, model = product()
     (nest,) = nests(model, "vulkan:rdna3")
-    tuning = file({nest: labels(nest, "vulkan:rdna3")[0]}, "vulkan:rdna3")
+    tuning = file({nest: plans_of(nest, "vulkan:rdna3")[0]}, "vulkan:rdna3")
     module, (problem,) = compiled(model, "vulkan:rdna3", limits=limits, tuning=tuning)
     assert "replanned contraction_0" in problem and words in problem
     assert_fits(module, "vulkan:rdna3", limits)
@@ -158,20 +169,22 @@ def test_a_plan_for_larger_limits_is_replanned(limits, words, file):
 def test_each_kind_of_problem_is_one_warning(file):
     net = Net()
     model = net.model(*(net.Exp(net.input(f"x{n}", (n,))) for n in range(1, 7)))
-    plans = dict.fromkeys(nests(model, "vulkan:baseline"), "map: 65536 threads, 4096 elements each")
-    plans[nests(product()[1], "vulkan:baseline")[0]] = "contraction"
+    plans = dict.fromkeys(nests(model, "vulkan:baseline"), PlanKey("map", {"threads": 65536}))
+    plans[nests(product()[1], "vulkan:baseline")[0]] = PlanKey("contraction")
     module, problems = compiled(model, "vulkan:baseline", tuning=file(plans, "cuda:\x1b[0m"))
     other_target, other_model, huge = problems
     assert "tuned for 'cuda:\\x1b[0m', not vulkan:baseline" in other_target
     assert "'old_7'" in other_model and "another model" in other_model
-    assert "replanned map_0, map_1, map_2, map_3 and 2 more" in huge and "65536 threads" in huge
+    assert "replanned map_0, map_1, map_2, map_3 and 2 more" in huge and "threads=65536" in huge
     assert_fits(module, "vulkan:baseline", {})
 
 
 def test_a_tuned_plan_whose_binary_is_over_is_replanned(file):
     net, model = attention()
-    (roomy,) = kernels(tilefit.compile(model, HOST.name))
-    tuning, limit = file({nests(model, HOST.name)[0]: roomy.plan}, HOST.name), roomy.stack_bytes - 8
+    (roomy,), (nest,) = kernels(tilefit.compile(model, HOST.name)), nests(model, HOST.name)
+    best = next(x.plan for x in planner_for(HOST).ranked(nest) if not x.excess)
+    tuning, limit = file({nest: best}, HOST.name), roomy.stack_bytes - 8
+    assert best.describe() == roomy.plan
     module, (problem,) = compiled(model, HOST.name, limits={"stack": limit}, tuning=tuning)
     assert "binary does not fit" in problem and f"8 over {limit:,}" in problem
     assert all(kernel.stack_bytes <= limit and not kernel.tuned for kernel in kernels(module))
@@ -181,14 +194,15 @@ def test_a_tuned_plan_whose_binary_is_over_is_replanned(file):
 def test_precise_still_excludes_winograd(file):
     _, model = convolution()
     nest = next(nest for nest in nests(model, HOST.name) if nest.family == "contraction")
-    plan = next(label for label in labels(nest, HOST.name) if "Winograd" in label)
-    tuning = file({nest: plan}, HOST.name)
+    tuning = file({nest: PlanKey("winograd")}, HOST.name)
+    assert "Winograd" in kernels(tilefit.compile(model, HOST.name, tuning=tuning))[1].plan
     module, (problem,) = compiled(model, HOST.name, precise=True, tuning=tuning)
     assert "--precise" in problem
     assert not any("Winograd" in kernel.plan for kernel in kernels(module))
 
 
 HEAD = '{"format": "tilefit tuning", "producer": "p", "target": "t", '
+SECOND = HEAD + '"version": 2, "kernels": [{"digest": "d", "name": "n", "plan": '
 
 
 @pytest.mark.parametrize(
@@ -198,10 +212,14 @@ HEAD = '{"format": "tilefit tuning", "producer": "p", "target": "t", '
         (HEAD, "damaged: it is not JSON"),
         ("[" * 10**5, "damaged: it is not JSON"),
         ("[1]", "not a tuning file"),
-        (HEAD + '"version": 2}', "upgrade tilefit"),
-        (HEAD + '"version": true}', "'version' is missing or is not a whole number"),
-        (HEAD + '"version": 1, "kernels": [{"digest": "d", "name": "n"}]}', "'plan' of entry 1"),
-        (HEAD + '"version": 1, "kernels": [], "l2_bytes": 0}', "not the size of a cache"),
+        (HEAD + '"version": 3}', "upgrade tilefit"),
+        (HEAD + '"version": true}', "got `bool`.*version"),
+        (HEAD + '"version": 1, "kernels": [{"digest": "d", "name": "n"}]}', "missing.*`plan`"),
+        (HEAD + '"version": 1, "kernels": [], "l2_bytes": 0}', "l2_bytes"),
+        (HEAD + '"version": 2, "kernels": [], "cache": 1}', "unknown field `cache`"),
+        (SECOND + '"map"}]}', "got `str`.*plan"),
+        (SECOND + '{"family": "map", "parameters": {"lanes": 1.5}}}]}', "got `float`"),
+        (SECOND + '{"family": ""}}, {"digest": "d", "name": "", "plan": {"family": ""}}]}', "two"),
     ],
     ids=count(),
 )
@@ -276,8 +294,9 @@ def test_tune_then_compile(device, command, monkeypatch):
     )
     assert "warning" not in text and "saves" in text
     module, problems = compiled(model, device, tuning="t.json")
-    tuned = {k.name: k.plan + " (fallback)" * k.fallback for k in kernels(module) if k.tuned}
-    assert not problems and tuned == {entry["name"]: entry["plan"] for entry in entries()}
+    tuned = {k.name: k.plan for k in kernels(module) if k.tuned}
+    assert not problems and set(tuned) == {entry["name"] for entry in entries()}
+    assert all(plan in text for plan in tuned.values())
     untuned = {k.name: k.plan for k in kernels(tilefit.compile(model, device))}
     assert len(tuned) >= 3 and tuned["contraction_0"] != untuned["contraction_0"]
     inputs = [net.feed(n=6)[0], np.arange(1000, 1009)]

@@ -4,7 +4,7 @@ import random
 import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from itertools import islice
 from unittest.mock import patch
 
@@ -20,13 +20,13 @@ from random_graphs.graph import RandomGraph
 from random_graphs.guards import guarded
 from random_graphs.judge import Judge
 from tilefit.backends.ptx import ptxas
-from tilefit.compiler import cpu, gpu
 from tilefit.compiler.driver import compiling
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import compile_unit
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
-from tilefit.schedule.cpu.planner import offered
+from tilefit.schedule.cpu.planner import CpuPlanner
+from tilefit.schedule.gpu.planner import GpuPlanner
 from tilefit.targets.gpu import TARGETS
 
 BACKENDS = ["cpu", "vulkan", "cpu", "cuda", "rocm"]
@@ -45,12 +45,12 @@ _lavapipe = cache(lavapipe)
 def _by_chance(ranked, offered, chooser):
     """Small shapes favour small tiles, so this puts any plan that fits first."""
 
-    def shuffled(nest, target):
-        fitting = (each for each in offered(nest, target) if not each.excess)
+    def shuffled(planner, nest):
+        fitting = (each for each in offered(planner, nest) if not each.excess)
         plans = list(islice(fitting, 200))
         kind = chooser.choice(list(dict.fromkeys(type(each.plan) for each in plans)))
         yield chooser.choice([each for each in plans if type(each.plan) is kind])
-        yield from ranked(nest, target)
+        yield from ranked(planner, nest)
 
     return shuffled
 
@@ -76,9 +76,12 @@ class Trial:
         with ExitStack() as stack:
             if self.random.random() < 0.4:
                 self.facts["plans"] = "by chance"
-                for build, plans in (cpu, partial(offered, l2_bytes=None)), (gpu, gpu.ranked):
-                    shuffled = _by_chance(build.ranked, plans, self.random)
-                    stack.enter_context(patch.object(build, "ranked", shuffled))
+                for kind, plans in (
+                    (CpuPlanner, CpuPlanner.offered),
+                    (GpuPlanner, GpuPlanner.ranked),
+                ):
+                    shuffled = _by_chance(kind.ranked, plans, self.random)
+                    stack.enter_context(patch.object(kind, "ranked", shuffled))
             module = self._compile_for_cpu() if self.backend == "cpu" else self._compile_for_gpu()
         self.facts["kernels"] = [kernel.plan for kernel in kernels(module)]
         share = _WINOGRAD_ERROR * any("inograd" in kernel.plan for kernel in kernels(module))

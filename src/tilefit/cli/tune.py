@@ -84,7 +84,7 @@ def _print_outcome(standings: list[Standing]) -> None:
     for each in standings:
         if win := each.win:
             times = map(milliseconds, (win.seconds_before, win.seconds))
-            rows.append((each.name, each.subject.launches, each.tried, *times, win.plan))
+            rows.append((each.name, each.subject.launches, each.tried, *times, win.plan.label))
             saved += each.weight * (1 - win.seconds / win.seconds_before)
     if rows:
         columns = "kernel", "launches", "rivals", "ms before", "ms now", "faster plan"

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from tilefit.artifact.choices import Choice
 from tilefit.artifact.contents import Contents
 from tilefit.compiler.choosing import Chooser
 from tilefit.errors import Error
@@ -40,9 +39,6 @@ class Job(Protocol):
 
     def finish(self) -> None:
         """Reads the binary back, and takes later plans until one fits. `kernel` is then final."""
-
-    def choice(self) -> Choice:
-        """Why it ended with that plan."""
 
 
 class Build(ABC):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Generic
 
 from tilefit.artifact.choices import Choice, Option, Over, Reason
 from tilefit.schedule.candidates import AnyPlan, Candidate, Excess, distinct
+from tilefit.schedule.nest import Nest
+from tilefit.schedule.planner import Planner
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 
@@ -16,12 +18,11 @@ _RUNNERS_UP = 2
 
 
 class Chooser(Generic[AnyPlan]):
-    """`ranked` is best first, and ends in a plan that fits. A `tuned` one goes before them all."""
+    """A `tuned` plan goes before all that the planner ranks."""
 
-    def __init__(
-        self, ranked: Iterator[Candidate[AnyPlan]], tuned: Candidate[AnyPlan] | None = None
-    ) -> None:
-        self._ranked, self._tuned = ranked, tuned
+    def __init__(self, planner: Planner, nest: Nest, tuned: Candidate[AnyPlan] | None) -> None:
+        self._planner, self._nest, self._tuned = planner, nest, tuned
+        self._ranked: Iterator[Candidate[AnyPlan]] = planner.ranked(nest)
         self._too_large: list[Candidate[AnyPlan]] = []
         self._passed_over = 0
         self.dropped: list[Candidate[AnyPlan]] = []
@@ -29,7 +30,7 @@ class Chooser(Generic[AnyPlan]):
 
     @property
     def is_tuned(self) -> bool:
-        return self._tuned is not None and self._tuned.plan.label == self.current.plan.label
+        return self._tuned is not None and self._tuned.plan.key == self.current.plan.key
 
     def _fitting(self) -> Iterator[Candidate[AnyPlan]]:
         for candidate in self._ranked:
@@ -52,9 +53,10 @@ class Chooser(Generic[AnyPlan]):
         self.current, self._passed_over = following, self._passed_over + seen
         return True
 
-    def choice(self, chip: Target, withheld: Iterable[Candidate[Any]] = ()) -> Choice:
-        """Call this once. `withheld` are better plans, which the limits kept out of `ranked`."""
-        chosen = self.current
+    def choice(self) -> Choice:
+        """Call this once."""
+        chosen, chip = self.current, self._planner.chip
+        withheld = self._planner.withheld(self._nest)
         # What a tuned plan displaced is the planner's own choice, with what was better than that.
         own = [next(self._fitting())] if chosen is self._tuned else []
         rest = chain([chosen], own, (each for each in self._ranked if not each.excess))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilefit.artifact.choices import Choice
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.backends.cpu.codegen import (
     assemble,
@@ -31,7 +30,8 @@ from tilefit.ir.program import Launch, Program
 from tilefit.ir.verifier import verify_kernel
 from tilefit.runtime import abi
 from tilefit.schedule.candidates import over
-from tilefit.schedule.cpu.planner import ranked
+from tilefit.schedule.cpu.plan import CpuPlan
+from tilefit.schedule.cpu.planner import CpuPlanner
 from tilefit.schedule.nest import Nest
 from tilefit.targets.cpu import CpuTarget
 from tilefit.version import __version__
@@ -47,7 +47,7 @@ class _Job:
         self, name: str, nest: Nest, target: CpuTarget, observer: Observer, steering: Steering
     ) -> None:
         self.nest, self._name, self._target, self._observer = nest, name, target, observer
-        self.chooser = Chooser(ranked(nest, target), steering.tuned(nest))
+        self.chooser = Chooser[CpuPlan](CpuPlanner(target), nest, steering.tuned(nest))
         self._start()
 
     def _start(self) -> None:
@@ -67,9 +67,6 @@ class _Job:
             if not self.chooser.drop(excess):
                 raise _over_limit(f"kernel {self._name}", frame, self._target)
             self._start()
-
-    def choice(self) -> Choice:
-        return self.chooser.choice(self._target)
 
 
 def _report(name: str, frame: int, launches: list[Launch] | None, is_tuned: bool) -> KernelReport:

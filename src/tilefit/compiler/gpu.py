@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilefit.artifact.choices import Choice
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.backends.binary import Binary
 from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
@@ -31,8 +30,8 @@ from tilefit.runtime import abi
 from tilefit.schedule.candidates import over
 from tilefit.schedule.gpu.legalize import legalize
 from tilefit.schedule.gpu.plan import GpuPlan
-from tilefit.schedule.gpu.planner import ranked, withheld
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.planner import planner_for
 from tilefit.targets.gpu import BUFFER_ALIGNMENT, GpuTarget
 from tilefit.version import __version__
 from tilefit.wording import quote
@@ -54,9 +53,8 @@ class _Job:
     ) -> None:
         self.nest, self._name, self._index_bits, self._target = nest, name, index_bits, target
         self._observer = observer
-        assert isinstance(steering.chip, GpuTarget)
-        self._chip = steering.chip
-        self.chooser = Chooser(ranked(nest, target), steering.tuned(nest))
+        planner = planner_for(target, steering.chip)
+        self.chooser = Chooser[GpuPlan](planner, nest, steering.tuned(nest))
         self._start()
 
     def _dump(self, suffix: str, text: Callable[[], str]) -> None:
@@ -91,9 +89,6 @@ class _Job:
 
     def _is_smaller(self, plan: GpuPlan) -> bool:
         return plan.registers <= self.chooser.current.plan.registers * _SMALLER
-
-    def choice(self) -> Choice:
-        return self.chooser.choice(self._chip, withheld(self.nest, self._target, self._chip))
 
 
 def _report(job: _Job, launches: list[Launch], target: GpuTarget) -> KernelReport:

@@ -146,7 +146,7 @@ def _compile(
         with working_on(step.node.origins):
             job.finish()
             if job in explained:
-                choices["kernels"][job.kernel.name] = job.choice()
+                choices["kernels"][job.kernel.name] = job.chooser.choice()
     contents = build.package(unit, [each.program() for each in scheduled], packed)
     steering.review(first_steps)
     notes = {"choices": choices, "dataflow": dataflow(scheduled), "models": models}

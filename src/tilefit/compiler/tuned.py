@@ -14,6 +14,7 @@ from tilefit.compiler.build import Job
 from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.digest import digest
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.planner import planner_for
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.version import __version__
@@ -22,25 +23,15 @@ from tilefit.wording import quote, some_of
 
 class Tuned:
     def __init__(self, path: Path, target: Target, chip: Target) -> None:
-        self._path, self._tuning, self._target, self._chip = path, read_tuning(path), target, chip
+        self._path, self._tuning, self._target = path, read_tuning(path), target
+        self._planner = planner_for(target, chip, self._tuning.l2_bytes)
         self._plans = {entry.digest: entry.plan for entry in self._tuning.kernels}
         self._found: dict[Nest, Candidate[Any] | None] = {}
 
-    def _offered(self, nest: Nest) -> Iterator[Candidate[Any]]:
-        if isinstance(self._target, CpuTarget):
-            from tilefit.schedule.cpu.planner import offered
-
-            yield from offered(nest, self._target, self._tuning.l2_bytes)
-        else:
-            from tilefit.schedule.gpu import planner
-
-            assert not isinstance(self._chip, CpuTarget)
-            yield from planner.offered(nest, self._target, self._chip)
-
     def plan_for(self, nest: Nest) -> Candidate[Any] | None:
-        if (label := self._plans.get(digest(nest))) is None:
+        if (key := self._plans.get(digest(nest))) is None:
             return None
-        named = (each for each in self._offered(nest) if each.plan.label == label)
+        named = (each for each in self._planner.offered(nest) if key.admits(each.plan.key))
         found = self._found[nest] = next(named, None)
         return None if found is None or found.excess else found
 
@@ -76,7 +67,7 @@ class Tuned:
             is_precise = isinstance(self._target, CpuTarget) and self._target.precise
             problem = f"the tuned plan does not fit {self._target.name}"
             problem += " with --precise" * is_precise + ", or is none of its candidates"
-            return problem, f"names {quote(self._plans[digest(job.nest)], 100)}"
+            return problem, f"names {quote(str(self._plans[digest(job.nest)]), 160)}"
         subject = "the tuned plan" if found.excess else "the tuned plan's binary"
         excess = (found.excess or job.chooser.dropped[0].excess)[0]
         return f"{subject} does not fit the limits", f"needs {excess_text(*excess)}"

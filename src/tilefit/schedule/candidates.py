@@ -39,9 +39,9 @@ def in_turn(*streams: Iterable[Candidate[AnyPlan]]) -> Iterator[Candidate[AnyPla
 
 
 def distinct(candidates: Iterable[Candidate[AnyPlan]]) -> Iterator[Candidate[AnyPlan]]:
-    """A label means the first plan that has it."""
-    labels = set()
+    """A key means the first plan that has it."""
+    keys = set()
     for each in candidates:
-        if (label := each.plan.label) not in labels:
-            labels.add(label)
+        if (key := each.plan.key) not in keys:
+            keys.add(key)
             yield each

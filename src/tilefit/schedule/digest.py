@@ -1,22 +1,31 @@
-"""A name for what a nest computes, which is the same in every model and every run."""
+"""A name for what a nest computes, which is the same in every model, run and release."""
 
 from __future__ import annotations
 
 import hashlib
 from functools import cache
 
-from tilefit.ir.index import Axis, Choice, Sum, Symbol
-from tilefit.ir.kernel import Buffer
-from tilefit.ir.reduction import Reducer
-from tilefit.ir.scalar import Checked, Const
+from tilefit.errors import InternalError
+from tilefit.ir import index as ix
+from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.reduction import Reduce
+from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Within
 from tilefit.ir.term import Term
 from tilefit.schedule.nest import Nest
+
+_OPERATORS: dict[type, str] = {
+    ix.FloorDiv: "FloorDiv",
+    ix.Mod: "Mod",
+    ix.Min: "Min",
+    ix.Max: "Max",
+    ix.Broadcast: "Broadcast",
+}
 
 
 def digest(nest: Nest) -> str:
     """Names and floating-point constants have no part in it, since no plan depends on them.
 
-    Tuning files hold it, so a change here costs every user their tuning.
+    Tuning files hold it, so each word and each order here is part of their format.
     """
     axes = dict.fromkeys([*nest.axes, *(axis for total in nest.reductions for axis in total.axes)])
     numbers = {axis: number for number, axis in enumerate(axes)}
@@ -28,30 +37,44 @@ def digest(nest: Nest) -> str:
             case tuple() | list():
                 return f"({','.join(map(text, part))})"
             case Buffer():
-                return f"{nest.buffers.index(part)}:{part.dtype}"
-            case Reducer():
-                return part.name
+                return f"{nest.buffers.index(part)}:{part.dtype.name}"
         return str(part)
 
-    def parts(term: Term) -> object:
+    def spelled(term: Term) -> tuple[str, object]:
         match term:
-            case Symbol():
-                return ()
-            case Axis():
-                return numbers.get(term), term.extent
-            case Sum(items):  # whose order follows the names
-                return sorted(text((sorted(map(text, atoms)), k)) for atoms, k in items)
-            case Choice(options):
-                return sorted(map(text, options))
-            case Checked(value, extent):  # whose message names an op
-                return value, extent
-            case Const() if term.dtype.is_float:
-                return term.dtype
-        return [getattr(term, name) for name in term.__match_args__]  # type: ignore[attr-defined]
+            case ix.Symbol(name):
+                return "Symbol", () if term is ix.Symbol(name) else term.interval
+            case ix.Axis():
+                return "Axis", (numbers.get(term), term.extent)
+            case ix.Sum(items):  # whose order follows the names
+                return "Sum", sorted(text((sorted(map(text, atoms)), k)) for atoms, k in items)
+            case ix.Choice():
+                return _OPERATORS[type(term)], sorted(map(text, term.options))
+            case ix.Division():
+                return _OPERATORS[type(term)], (term.dividend, term.divisor)
+            case Const():
+                type_ = term.dtype.name
+                return "Const", type_ if term.dtype.is_float else (term.value, type_)
+            case Apply():
+                return "Apply", (term.op, term.operands, term.dtype.name)
+            case Read():
+                return "Read", (term.buffer, term.address, term.width, term.mask)
+            case Reduce():
+                return "Reduce", (term.reducer.name, term.axes, term.values, term.pick)
+            case IndexValue():
+                return "IndexValue", (term.index,)
+            case Dynamic():
+                return "Dynamic", (term.value, term.extent)
+            case Checked():  # whose message names an op
+                return "Checked", (term.value, term.extent)
+            case Within():
+                return "Within", (term.bounds, term.value, term.fill)
+        raise InternalError(f"a digest cannot spell {type(term).__name__}")
 
     @cache
     def hashed(term: Term) -> str:
-        return _hash(type(term).__name__ + text(parts(term)))
+        word, parts = spelled(term)
+        return _hash(word + text(parts))
 
     return _hash(text((nest.family, nest.panel, nest.axes, nest.store, nest.body)))
 

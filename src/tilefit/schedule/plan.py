@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeAlias, TypeVar
 
+from tilefit.artifact.tuning import PlanKey
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.kernel import Buffer, Kernel
 from tilefit.schedule.builder import KernelBuilder
 from tilefit.schedule.nest import Nest
 
+Parameters: TypeAlias = dict[str, int | str]
 Builder = TypeVar("Builder", bound=KernelBuilder)
 
 
@@ -18,6 +20,7 @@ Builder = TypeVar("Builder", bound=KernelBuilder)
 class Plan(ABC, Generic[Builder]):
     """One way to run a nest: a schedule family with its tile sizes."""
 
+    family: ClassVar[str]  # in tuning files
     nest: Nest
 
     @property
@@ -37,11 +40,18 @@ class Plan(ABC, Generic[Builder]):
         return sum(buffer.bytes for buffer in self.scratch())
 
     @abstractmethod
+    def parameters(self) -> Parameters:
+        """What tells it from its family's other plans for the nest. Tuning files hold the names."""
+
+    @property
+    def key(self) -> PlanKey:
+        return PlanKey(self.family, self.parameters(), self.is_fallback)
+
+    @abstractmethod
     def describe(self) -> str: ...
 
     @property
     def label(self) -> str:
-        """What tells it from the other plans of its nest, for people and in tuning files."""
         return self.describe() + " (fallback)" * self.is_fallback
 
     @abstractmethod

@@ -31,6 +31,7 @@ from tilefit.schedule.cpu.register_tile import add_products
 from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.schedule.softmax import halvings, with_state
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
@@ -43,6 +44,8 @@ _NARROW_HEIGHT = 8  # of a tile that is one vector wide
 
 @dataclass(frozen=True)
 class AttentionPlan(CpuPlan):
+    family = "attention"
+
     found: Attention
     lanes: int
     vectors: int  # of queries, in a task
@@ -56,6 +59,14 @@ class AttentionPlan(CpuPlan):
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    def parameters(self) -> Parameters:
+        return {
+            "tile_keys": self.heights[0],
+            "tile_columns": self.heights[1],
+            "queries": self.width,
+            "keys": self.block,
+        }
 
     def describe(self) -> str:
         tile = f"tiles of {self.heights[0]} and {self.heights[1]} by {self.width}"

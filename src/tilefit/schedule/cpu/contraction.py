@@ -29,11 +29,14 @@ from tilefit.schedule.cpu.factors import Factors
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products, depth_steps
 from tilefit.schedule.cpu.sweep import Vector, op_cycles, sweep
+from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 
 
 @dataclass(frozen=True)
 class ContractionPlan(CpuPlan):
+    family = "contraction"
+
     factors: Factors
     lanes: int
     height: int  # rows in a tile
@@ -43,6 +46,15 @@ class ContractionPlan(CpuPlan):
     tiles: int  # in a task
     panels: int  # in a task
     prefetch: bool
+
+    def parameters(self) -> Parameters:
+        return {
+            "tile_rows": self.height,
+            "tile_columns": self.width,
+            "task_rows": self.tiles * self.height,
+            "task_columns": self.panels * self.width,
+            "depth": self.segment * self.segments,
+        }
 
     def describe(self) -> str:
         block = (self.tiles * self.height, self.panels * self.width, self.segment * self.segments)

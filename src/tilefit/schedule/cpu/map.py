@@ -31,6 +31,7 @@ from tilefit.schedule.cpu.sweep import (
     sweep,
 )
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -45,6 +46,8 @@ _NO_AXIS = Axis("none", 1)
 class MapPlan(CpuPlan):
     """A task is `rows` tiles along `second` by `chunk` elements along `vector`."""
 
+    family = "map"
+
     vector: Axis
     second: Axis
     lanes: int
@@ -57,6 +60,15 @@ class MapPlan(CpuPlan):
     @property
     def is_fallback(self) -> bool:
         return self.lanes == 1 and self.taps == 1 and self.vector.extent != 1
+
+    def parameters(self) -> Parameters:
+        return {
+            "tile_rows": self.height,
+            "tile_columns": self.unroll * self.lanes,
+            "task_rows": self.rows * self.height,
+            "task_columns": self.chunk,
+            "unrolled": int(self.taps > 1 and bool(self.nest.reductions)),
+        }
 
     def describe(self) -> str:
         tile = f"{self.height}x{self.unroll * self.lanes}"

@@ -12,6 +12,7 @@ from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.sweep import Vector, lane_count, nest_cycles, sweep
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -20,11 +21,16 @@ _CHUNK = 256
 
 @dataclass(frozen=True)
 class OrderedPlan(CpuPlan):
+    family = "ordered"
+
     lanes: int
 
     @property
     def is_fallback(self) -> bool:
         return self.lanes == 1 and self.nest.axes[-1].extent != 1
+
+    def parameters(self) -> Parameters:
+        return {"lanes": self.lanes}
 
     def describe(self) -> str:
         return f"ordered: {self.lanes} lanes across the order"

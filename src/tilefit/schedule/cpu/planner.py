@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tilefit.schedule.candidates import PLAIN, in_turn, over
 from tilefit.schedule.cpu import attention, contraction_tiles, map, ordered, row, sort
@@ -28,35 +28,41 @@ _VARIANTS = {
 _FAR_BEHIND = 1.6  # times the cycles of the best
 
 
-def _budgeted(candidates: Iterable[CpuCandidate], target: CpuTarget) -> Iterator[CpuCandidate]:
-    for each in candidates:
-        excess = over("scratch", each.plan.scratch_bytes, target.scratch_limit)
-        yield replace(each, excess=each.excess + excess) if excess else each
-
-
-def ranked(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
-    """Best first, fitting or not. The last is a plain one, with next to no scratch or stack.
-
-    Only the binary can tell a plan's stack frame, so the caller takes the next if that is over.
-    """
-    return _budgeted(_FAMILIES[nest.family](nest, target), target)
-
-
 def _all(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     """Variants differ in what the cost model cannot tell apart, so only measuring picks one."""
     variants = _VARIANTS[nest.family](nest, target) if nest.family in _VARIANTS else ()
     return in_turn(_FAMILIES[nest.family](nest, target), variants)
 
 
-def offered(nest: Nest, target: CpuTarget, l2_bytes: int | None) -> Iterator[CpuCandidate]:
-    """Every plan that a file may name which was tuned with such a cache, fitting or not."""
-    for size in dict.fromkeys([target.l2_bytes, l2_bytes or target.l2_bytes]):
-        yield from _budgeted(_all(nest, replace(target, l2_bytes=size)), target)
+@dataclass(frozen=True)
+class CpuPlanner:
+    """A `Planner`."""
 
+    target: CpuTarget
+    other_l2_bytes: int | None = None
 
-def rivals(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
-    """The plans that are worth measuring."""
-    best = next(each for each in ranked(nest, target) if not each.excess)
-    for each in offered(nest, target, None):
-        if each.tier != PLAIN and (each.cycles or 0) <= _FAR_BEHIND * (best.cycles or 0):
-            yield each
+    @property
+    def chip(self) -> CpuTarget:
+        return self.target  # the stack is its only limit, and no plan is ranked by that
+
+    def _budgeted(self, candidates: Iterable[CpuCandidate]) -> Iterator[CpuCandidate]:
+        for each in candidates:
+            excess = over("scratch", each.plan.scratch_bytes, self.target.scratch_limit)
+            yield replace(each, excess=each.excess + excess) if excess else each
+
+    def ranked(self, nest: Nest) -> Iterator[CpuCandidate]:
+        return self._budgeted(_FAMILIES[nest.family](nest, self.target))
+
+    def withheld(self, nest: Nest) -> Iterator[CpuCandidate]:
+        return iter(())
+
+    def offered(self, nest: Nest) -> Iterator[CpuCandidate]:
+        own = self.target.l2_bytes
+        for size in dict.fromkeys([own, self.other_l2_bytes or own]):
+            yield from self._budgeted(_all(nest, replace(self.target, l2_bytes=size)))
+
+    def rivals(self, nest: Nest) -> Iterator[CpuCandidate]:
+        best = next(each for each in self.ranked(nest) if not each.excess)
+        for each in self.offered(nest):
+            if each.tier != PLAIN and (each.cycles or 0) <= _FAR_BEHIND * (best.cycles or 0):
+                yield each

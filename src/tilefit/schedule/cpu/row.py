@@ -24,18 +24,24 @@ from tilefit.schedule.cpu.sweep import (
     sweep,
 )
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
 
 @dataclass(frozen=True)
 class RowPlan(CpuPlan):
+    family = "row"
+
     lanes: int
     unroll: int
 
     @property
     def is_fallback(self) -> bool:
         return self.lanes == 1
+
+    def parameters(self) -> Parameters:
+        return {"unroll": self.unroll, "lanes": self.lanes}
 
     def describe(self) -> str:
         return f"row: {len(self.nest.reductions)} reductions, {self.unroll}x{self.lanes} lanes"

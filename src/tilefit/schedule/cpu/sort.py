@@ -11,11 +11,17 @@ from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.heap import heap_sort
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.targets.cpu import CpuTarget
 
 
 @dataclass(frozen=True)
 class SortPlan(CpuPlan):
+    family = "sort"
+
+    def parameters(self) -> Parameters:
+        return {}
+
     def describe(self) -> str:
         return "sort: a heap in each result row"
 

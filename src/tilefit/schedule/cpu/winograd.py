@@ -28,6 +28,7 @@ from tilefit.schedule.builder import KernelBuilder, holds, less
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products
 from tilefit.schedule.cpu.winograd_transforms import Filtering
+from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 
 _LARGE_TILE = 16  # sums; it needs little unrolling, which saves compile time
@@ -38,6 +39,8 @@ _MOST_ENERGY = 256
 
 @dataclass(frozen=True)
 class WinogradPlan(CpuPlan):
+    family = "winograd"
+
     window: Sliding
     filters: tuple[Filtering, Filtering]  # down, and across
     lanes: int
@@ -47,6 +50,16 @@ class WinogradPlan(CpuPlan):
     blocks: int
     tiles: int  # in a task
     panels: int  # in a task
+
+    def parameters(self) -> Parameters:
+        return {
+            "patch": self.filters[0].size,
+            "tile_rows": self.height,
+            "tile_columns": self.width,
+            "task_rows": self.patches,
+            "task_columns": self.panels * self.width,
+            "depth": self.block,
+        }
 
     def describe(self) -> str:
         size, task = self.filters[0].size, f"{self.patches}x{self.panels * self.width}x{self.block}"

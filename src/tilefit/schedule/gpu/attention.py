@@ -29,6 +29,8 @@ def _exp(x: Scalar) -> Scalar:
 
 @dataclass(frozen=True)
 class AttentionPlan(GpuPlan):
+    family = "attention"
+
     found: Attention
 
     @property

@@ -34,6 +34,7 @@ from tilefit.schedule.gpu.staging import Pipeline, Staging
 from tilefit.schedule.gpu.tiles import Factor
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
 _DIRECT_DEPTH = 4
@@ -63,6 +64,8 @@ def _groups_and_stores(nest: Nest, problem: _Problem, tiling: Tiling) -> tuple[i
 
 @dataclass(frozen=True)
 class _TiledPlan(GpuPlan):
+    family = "contraction"
+
     problem: _Problem
     tiling: Tiling
 
@@ -73,6 +76,13 @@ class _TiledPlan(GpuPlan):
     @property
     def subgroup(self) -> int:
         return self.target.subgroup if self.problem.arithmetic.instruction else 1
+
+    def parameters(self) -> Parameters:
+        return {
+            "rows": self.tiling.rows,
+            "columns": self.tiling.columns,
+            **self.tiling.parameters(),
+        }
 
     def _launch_cycles(self, steps: Rounds) -> int:
         groups, stores = _groups_and_stores(self.nest, self.problem, self.tiling)
@@ -119,6 +129,9 @@ class StagedPlan(_TiledPlan):
     @property
     def registers(self) -> int:
         return BASE_REGISTERS + self.tiling.registers + self._staging.registers(self.threads)
+
+    def parameters(self) -> Parameters:
+        return super().parameters() | {"depth": self.depth, "stages": self.stages}
 
     def describe(self) -> str:
         tile = f"{self.tiling.rows}x{self.tiling.columns}x{self.depth}"

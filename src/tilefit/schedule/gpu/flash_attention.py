@@ -40,6 +40,7 @@ from tilefit.schedule.gpu.staging import Feed, Pipeline, Staging
 from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Factor, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
 _SOFTMAX_OPS = 12  # for each score
@@ -133,6 +134,18 @@ class FlashPlan(AttentionPlan):
         held = sum(staging.registers(self.threads) for staging in self._stagings)
         busiest = max(self.scoring.registers + self.weighing.accumulators, self.weighing.registers)
         return 2 * BASE_REGISTERS + held + busiest
+
+    def parameters(self) -> Parameters:
+        return {
+            "queries": self.scoring.rows,
+            "keys": self.scoring.columns,
+            "columns": self.weighing.columns,
+            "head_step": self.depths[0],
+            "key_step": self.depths[1],
+            "stages": self.stages,
+            "keeps_queries": int(self.keeps_queries),
+            **self.weighing.parameters(),
+        }
 
     def describe(self) -> str:
         tile = f"{self.scoring.rows} queries x {self.scoring.columns} keys"

@@ -24,11 +24,14 @@ from tilefit.schedule.gpu.vectors import (
     powers_of_two,
 )
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
 
 @dataclass(frozen=True)
 class MapPlan(GpuPlan):
+    family = "map"
+
     group_size: int
     width: int
     stands_in: bool = False  # for a plan of another family, or a wider one
@@ -44,6 +47,9 @@ class MapPlan(GpuPlan):
     @property
     def is_fallback(self) -> bool:
         return self.stands_in
+
+    def parameters(self) -> Parameters:
+        return {"threads": self.threads, "lanes": self.width}
 
     def describe(self) -> str:
         return f"map: {self.threads} threads, {self.width} elements each"

@@ -17,6 +17,7 @@ from tilefit.schedule.gpu.plan import Workgroup
 from tilefit.schedule.gpu.product import Piece, Step, Tiling, Totals
 from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two, stack
+from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
 _MOST_ACCUMULATORS = 128
@@ -93,6 +94,14 @@ class MatrixTiling(Tiling):
         rate = target.machine.matrix_multiplies * {1: 2, 2: 1, 4: 1 / 8}[self._size]
         loads = self.threads // self.subgroup * sum(self.block) * depth * self._size
         return Rounds(1, self.rows * self.columns * depth / rate, loads)
+
+    def parameters(self) -> Parameters:
+        return {
+            "subgroups": self.threads // self.subgroup,
+            "subgroup_rows": self.block[0],
+            "subgroup_columns": self.block[1],
+            "instruction": self.instruction.name,
+        }
 
     def describe(self) -> str:
         blocks = f"{self.threads // self.subgroup} subgroups of {self.block[0]}x{self.block[1]}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tilefit.schedule.candidates import PLAIN, Candidate, in_turn, over
 from tilefit.schedule.gpu import (
@@ -74,21 +74,11 @@ def _best_first(tier: Tier, target: GpuTarget) -> Iterator[GpuCandidate]:
     yield from below(math.inf)
 
 
-def ranked(nest: Nest, target: GpuTarget) -> Iterator[GpuCandidate]:
-    """Best first, fitting or not. The last is a plain one, with no shared memory and few registers.
-
-    Registers are only guessed here, so the caller takes a later plan if the binary is over.
-    """
+def _ranked(nest: Nest, target: GpuTarget) -> Iterator[GpuCandidate]:
     for tier in _tiers(nest, target):
         yield from _best_first(tier, target)
     plain = _plain(nest, target)
     yield Candidate(plain, PLAIN, plain.cycles())
-
-
-def _of_the_chip(nest: Nest, target: GpuTarget, chip: GpuTarget) -> Iterator[GpuCandidate]:
-    """The chip's own ranking, if the limits on threads or subgroups make it another."""
-    if target.thread_limit < chip.thread_limit or target.subgroup < chip.subgroup:
-        yield from ranked(nest, chip)
 
 
 def _left_out(candidate: GpuCandidate, target: GpuTarget) -> Iterator[GpuCandidate]:
@@ -96,21 +86,6 @@ def _left_out(candidate: GpuCandidate, target: GpuTarget) -> Iterator[GpuCandida
     if plan.threads > target.thread_limit or plan.subgroup > target.subgroup:
         excess = plan.footprint.excess(target) + over("subgroup", plan.subgroup, target.subgroup)
         yield replace(candidate, excess=excess)
-
-
-def withheld(nest: Nest, target: GpuTarget, chip: GpuTarget) -> Iterator[GpuCandidate]:
-    """The chip's best plans, if `ranked` leaves them out for their threads or subgroups."""
-    for each in _of_the_chip(nest, target, chip):
-        yield from _left_out(each, target)
-        if not each.excess:
-            return  # the chip's own choice
-
-
-def offered(nest: Nest, target: GpuTarget, chip: GpuTarget) -> Iterator[GpuCandidate]:
-    """Every plan that a tuning file may name, fitting or not."""
-    yield from ranked(nest, target)
-    for each in _of_the_chip(nest, target, chip):
-        yield from _left_out(each, target)
 
 
 def _spread(tier: Tier, target: GpuTarget) -> list[GpuCandidate]:
@@ -124,6 +99,32 @@ def _spread(tier: Tier, target: GpuTarget) -> list[GpuCandidate]:
     return picked[::3] + picked[1::3] + picked[2::3]
 
 
-def rivals(nest: Nest, target: GpuTarget) -> Iterator[GpuCandidate]:
-    """The plans that are worth measuring."""
-    return in_turn(*(_spread(tier, target) for tier in _tiers(nest, target)))
+@dataclass(frozen=True)
+class GpuPlanner:
+    """A `Planner`."""
+
+    target: GpuTarget
+    chip: GpuTarget
+
+    def ranked(self, nest: Nest) -> Iterator[GpuCandidate]:
+        return _ranked(nest, self.target)
+
+    def _of_the_chip(self, nest: Nest) -> Iterator[GpuCandidate]:
+        """The chip's own ranking, if the limits on threads or subgroups make it another."""
+        target, chip = self.target, self.chip
+        if target.thread_limit < chip.thread_limit or target.subgroup < chip.subgroup:
+            yield from _ranked(nest, chip)
+
+    def withheld(self, nest: Nest) -> Iterator[GpuCandidate]:
+        for each in self._of_the_chip(nest):
+            yield from _left_out(each, self.target)
+            if not each.excess:
+                return  # the chip's own choice
+
+    def offered(self, nest: Nest) -> Iterator[GpuCandidate]:
+        yield from self.ranked(nest)
+        for each in self._of_the_chip(nest):
+            yield from _left_out(each, self.target)
+
+    def rivals(self, nest: Nest) -> Iterator[GpuCandidate]:
+        return in_turn(*(_spread(tier, self.target) for tier in _tiers(nest, self.target)))

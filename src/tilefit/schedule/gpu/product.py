@@ -15,6 +15,7 @@ from tilefit.schedule.gpu.cost import Rounds
 from tilefit.schedule.gpu.plan import Workgroup
 from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Element, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of
+from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
 _BROADCAST = 2  # threads of a subgroup that read one address share the access
@@ -95,6 +96,9 @@ class Tiling(ABC):
         """Of one step."""
 
     @abstractmethod
+    def parameters(self) -> Parameters: ...
+
+    @abstractmethod
     def describe(self) -> str: ...
 
     @abstractmethod
@@ -127,6 +131,13 @@ class RegisterTiling(Tiling):
         # A load of four takes the place of one multiply-add in the instruction stream.
         issued = (self.rows * self.columns * depth + loads / 4) * (self.dtype.size / 4) ** 2
         return Rounds(1, issued / target.machine.multiplies, loads * self.dtype.size / _BROADCAST)
+
+    def parameters(self) -> Parameters:
+        return {
+            "threads": self.threads,
+            "thread_rows": self.each[0],
+            "thread_columns": self.each[1],
+        }
 
     def describe(self) -> str:
         return f"{self.threads} threads of {self.each[0]}x{self.each[1]} accumulators"

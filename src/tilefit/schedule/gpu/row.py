@@ -31,6 +31,7 @@ from tilefit.schedule.gpu.vectors import (
     widest_vector,
 )
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Bounds
 from tilefit.targets.gpu import GpuTarget
 
@@ -41,6 +42,8 @@ _WRITTEN_OUT = LOADS_IN_FLIGHT
 
 @dataclass(frozen=True)
 class RowPlan(InTeams, GpuPlan):
+    family = "row"
+
     teams: Teams
     width: int
     stands_in: bool = False
@@ -59,6 +62,9 @@ class RowPlan(InTeams, GpuPlan):
             for number, total in enumerate(self.nest.reductions)
             for buffer in self.teams.scratch(f"parts{number}", [x.dtype for x in total.identities])
         )
+
+    def parameters(self) -> Parameters:
+        return {"rows": self.teams.count, "row_threads": self.teams.span, "lanes": self.width}
 
     def describe(self) -> str:
         teams = f"{self.teams.count} rows of {self.teams.span} threads"

@@ -12,6 +12,7 @@ from tilefit.schedule.builder import holds
 from tilefit.schedule.gpu.cost import MEMORY_LATENCY
 from tilefit.schedule.gpu.plan import GpuPlan, Workgroup, most_threads
 from tilefit.schedule.heap import heap_sort
+from tilefit.schedule.plan import Parameters
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class _LinePlan(GpuPlan):
 
 
 class OrderedPlan(_LinePlan):
+    family = "ordered"
+
+    def parameters(self) -> Parameters:
+        return {}
+
     def describe(self) -> str:
         return "ordered: a thread for each line"
 
@@ -44,6 +50,11 @@ class OrderedPlan(_LinePlan):
 
 
 class SortPlan(_LinePlan):
+    family = "sort"
+
+    def parameters(self) -> Parameters:
+        return {}
+
     def describe(self) -> str:
         return "sort: a thread and a heap for each row"
 

@@ -22,6 +22,7 @@ from tilefit.schedule.gpu.plan import BASE_REGISTERS, Workgroup, most_threads, u
 from tilefit.schedule.gpu.reducing import InTeams, Teams
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
 _VECTOR = 4
@@ -39,6 +40,9 @@ class StreamedPlan(InTeams, AttentionPlan):
     @property
     def is_fallback(self) -> bool:
         return True
+
+    def parameters(self) -> Parameters:
+        return {"query_threads": self.teams.span, "thread_columns": self.own}
 
     def describe(self) -> str:
         return f"attention: not staged, {self.teams.span} threads of {self.own} columns for a query"

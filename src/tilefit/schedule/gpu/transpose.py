@@ -16,6 +16,7 @@ from tilefit.schedule.gpu.plan import GpuPlan, Tier, Workgroup, most_threads
 from tilefit.schedule.gpu.reducing import word_type
 from tilefit.schedule.gpu.vectors import main_read
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
 _SHORTEST_RUN = 8
@@ -26,6 +27,8 @@ _SIDES = (32, 16, 8)
 
 @dataclass(frozen=True)
 class TransposePlan(GpuPlan):
+    family = "transpose"
+
     crosswise: tuple[Scalar, ...]  # the operands that lie in memory along `read_axes`
     read_axes: tuple[Axis, ...]
     write_axes: tuple[Axis, ...]
@@ -41,6 +44,9 @@ class TransposePlan(GpuPlan):
         return tuple(
             Buffer(f"tile{n}", t, self.side * (self.side + 1)) for n, t in enumerate(types)
         )
+
+    def parameters(self) -> Parameters:
+        return {"side": self.side, "threads": self.threads}
 
     def describe(self) -> str:
         return f"transpose: {self.side}x{self.side} tiles, {self.threads} threads"

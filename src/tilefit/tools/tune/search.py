@@ -12,8 +12,8 @@ from tilefit.artifact.tuning import Entry
 from tilefit.errors import Error, InternalError
 from tilefit.ir.cached import cached_property
 from tilefit.schedule.candidates import Candidate, distinct
-from tilefit.targets import Target
-from tilefit.targets.cpu import CpuTarget
+from tilefit.schedule.plan import Plan
+from tilefit.schedule.planner import Planner, planner_for
 from tilefit.tools.tune.judging import FEWEST_SAMPLES, contest, same_results
 from tilefit.tools.tune.lab import Lab, Runner
 from tilefit.tools.tune.workload import Subject
@@ -28,7 +28,7 @@ _SURVEY_SAMPLES = 3
 
 
 class Win(NamedTuple):
-    plan: str
+    plan: Plan[Any]
     module: CpuModule | GpuModule
     seconds: float
     seconds_before: float
@@ -39,7 +39,7 @@ class Standing:
     """How one kernel's search stands."""
 
     subject: Subject
-    target: Target
+    planner: Planner
     number: int  # of its graph in the module of first plans
     seconds: float  # of a launch, with the plan that it came with
     call_seconds: float  # the same by the wall clock, with all that a call takes
@@ -56,29 +56,21 @@ class Standing:
         return self.seconds * self.subject.launches
 
     @property
-    def first_plan(self) -> str:
-        return str(self.subject.job.chooser.current.plan.label)
+    def first_plan(self) -> Plan[Any]:
+        return self.subject.job.chooser.current.plan
 
     @cached_property
     def rivals(self) -> deque[Candidate[Any]]:
         """Those that are still to be tried."""
-        nest, listed = self.subject.job.nest, list[Candidate[Any]]()
-        if isinstance(self.target, CpuTarget):
-            from tilefit.schedule.cpu.planner import rivals
-
-            listed += rivals(nest, self.target)
-        else:
-            from tilefit.schedule.gpu import planner
-
-            listed += planner.rivals(nest, self.target)
-        others = [x for x in distinct(listed) if x.plan.label != self.first_plan and not x.excess]
+        listed = distinct(self.planner.rivals(self.subject.job.nest))
+        others = [x for x in listed if x.plan.key != self.first_plan.key and not x.excess]
         return deque(others[:_MOST_RIVALS])
 
     def entry(self) -> Entry:
         plan, _, after, before = self.win or (self.first_plan, None, self.seconds, self.seconds)
         figures = {"seconds": float(f"{after:.4g}"), "seconds_before": float(f"{before:.4g}")}
         figures |= {"launches": self.subject.launches, "rivals": self.tried}
-        return Entry(self.subject.digest, self.name, plan, figures)
+        return Entry(self.subject.digest, self.name, plan.key, figures)
 
 
 class Search:
@@ -86,6 +78,7 @@ class Search:
         self._lab, self._progress = lab, progress
         self.standings: list[Standing] = []  # the longest first
         self.is_complete = False
+        self._planner = planner_for(lab.target, lab.chip)
 
     def run(self, subjects: list[Subject]) -> None:
         if subjects:
@@ -111,7 +104,7 @@ class Search:
             runner = self._runner(self._first_plans, number, subject, subject.operands())
             runner.result()
             seconds = min(runner.sample() for _ in range(_SURVEY_SAMPLES))
-            standing = Standing(subject, self._lab.target, number, seconds, runner.call_seconds)
+            standing = Standing(subject, self._planner, number, seconds, runner.call_seconds)
             self.standings = sorted([*self.standings, standing], key=lambda each: -each.weight)
 
     def _runner(
@@ -132,14 +125,11 @@ class Search:
             self._progress(f"Tuning {standing.name}")
             candidate, standing.is_done = standing.rivals.popleft(), not standing.rivals
             if module := self._load(standing, candidate):
-                rival, label = (
-                    self._runner(module, 0, subject, first.operands),
-                    candidate.plan.label,
-                )
+                rival = self._runner(module, 0, subject, first.operands)
                 dtype = subject.node.result.dtype
                 if same_results(rival.result(), expected, dtype):
                     if times := contest(rival.sample, [each.sample for each in holders]):
-                        standing.win, holders = Win(label, module, *times), [first, rival]
+                        standing.win, holders = Win(candidate.plan, module, *times), [first, rival]
                     standing.tried += 1
                     standing.seconds = min(standing.seconds, first.least_seconds)
                 elif dtype.is_float:  # integers may be rounded floats, and so differ by one

@@ -64,7 +64,7 @@ class Tuner:
         if self._earlier and (self._earlier.target, self._earlier.l2_bytes) == (target.name, cache):
             timed = {standing.subject.digest for standing in standings}
             entries += tuple(x for x in self._earlier.kernels if x.digest not in timed)
-        return Tuning(f"tilefit {__version__}", target.name, cache, self._conditions, entries)
+        return Tuning(f"tilefit {__version__}", target.name, entries, cache, self._conditions)
 
 
 def check_sizes_are_known(signature: Signature, given: int) -> None:
