@@ -101,11 +101,12 @@ def test_a_forked_child_keeps_its_weights_once_its_parent_is_gone(large, tmp_pat
     assert finish(start(script, tmp_path)) == ["1536"]
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_ctrl_c_ends_a_long_call_and_the_model_goes_on(threads, tmp_path):
+@pytest.mark.parametrize(("threads", "axes"), [(1, [1]), (2, [1]), (2, [0, 1])])  # then one task
+def test_ctrl_c_ends_a_long_call_and_the_model_goes_on(threads, axes, tmp_path):
     net = Net()
     x = net.input("x", ("n", 1))
-    sums = net.ReduceMax(net.Sin(net.Mul(x, net.Transpose(x))), axes=[1])
+    square = net.Mul(x, net.Transpose(x))
+    sums = net.ReduceMax(net.Sin(square), axes=axes)
     tilefit.compile(net.model(sums)).save(tmp_path / "m.tfit")
     script = f"""
         model = tilefit.load("m.tfit", threads={threads})
@@ -121,6 +122,42 @@ def test_ctrl_c_ends_a_long_call_and_the_model_goes_on(threads, tmp_path):
     time.sleep(0.5)
     process.send_signal(signal.SIGINT)
     assert finish(process) == ["True"]
+
+
+def test_ctrl_c_ends_one_long_loop_of_small_rounds(tmp_path):
+    (tmp_path / "m.mlir").write_text("""
+        func.func @main(%x: tensor<f32>) -> tensor<f32> {
+          %days = tensor.empty() : tensor<100000000000000xf32>
+          %y = linalg.generic {
+              indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> ()>],
+              iterator_types = ["reduction"]}
+              ins(%days : tensor<100000000000000xf32>) outs(%x : tensor<f32>) {
+            ^bb0(%unused: f32, %last: f32):
+              %next = arith.divf %last, %last : f32
+              linalg.yield %next : f32
+          } -> tensor<f32>
+          return %y : tensor<f32>
+        }""")
+    script = """
+        model = tilefit.load(tilefit.compile("m.mlir"))
+        try:
+            print("calling", flush=True)
+            model(np.float32(2))
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    process = start(script, tmp_path)
+    assert process.stdout.readline() == "calling\n"
+    time.sleep(0.5)
+    process.send_signal(signal.SIGINT)
+    assert finish(process) == ["stopped"]
+
+
+def test_a_loop_that_looks_out_for_ctrl_c_misses_no_round():
+    net, count = Net(), 100_000_003
+    numbers = net.Range(np.int64(0), net.input("n", (), np.int64), np.int64(1))
+    model = tilefit.load(tilefit.compile(net.model(net.ReduceSum(numbers))))
+    assert model(np.int64(count)).item() == count * (count - 1) // 2
 
 
 def group_members(group):

@@ -21,7 +21,7 @@ from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, so
 from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.steering import Steering
-from tilefit.compiler.work import bytes_touched, operations, with_work
+from tilefit.compiler.work import bytes_touched, operations, stall_cycles, with_work
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, total
@@ -87,6 +87,7 @@ class CpuBuild(Build):
         self._target, self._observer, self._steering = target, observer, steering
         self._jobs: dict[Nest, _Job] = {}
         self._work: dict[str, tuple[Index, Index]] = {}
+        self._delays: dict[str, Index] = {}  # in cycles, beyond those of the plan
         self._pool = assemble(pool_module(target), target)
 
     def job(self, nest: Nest, tensors: Sequence[Tensor]) -> _Job:
@@ -94,6 +95,7 @@ class CpuBuild(Build):
             name = f"{nest.family}_{len(self._jobs)}"
             self._jobs[nest] = _Job(name, nest, self._target, self._observer, self._steering)
             self._work[name] = operations(nest), bytes_touched(nest, tensors)
+            self._delays[name] = self._work[name][1] + stall_cycles(nest)
         return self._jobs[nest]
 
     def _with_work(self, program: Program) -> Program:
@@ -103,7 +105,7 @@ class CpuBuild(Build):
         program = with_work(
             program, idle | {kernel.name: self._work[kernel.name] for kernel in busy}
         )
-        cycles = total(kernel.cycles + self._work[kernel.name][1] for kernel in busy)
+        cycles = total(kernel.cycles + self._delays[kernel.name] for kernel in busy)
         return replace(program, entry=replace(program.entry, cycles=cycles))
 
     def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:

@@ -12,8 +12,8 @@ from tilefit.ir.index import Index, Symbol, minimum, total
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.program import Program, Work
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Apply
-from tilefit.ir.term import find, walk
+from tilefit.ir.scalar import Apply, Dynamic
+from tilefit.ir.term import Term, find, walk
 from tilefit.schedule.nest import Nest
 
 
@@ -26,6 +26,24 @@ def operations(nest: Nest) -> Index:
         elif isinstance(term, Apply):
             counts.append(volume(axes_in(term)))
     return total(counts)
+
+
+def stall_cycles(nest: Nest) -> Index:
+    """What vectors may not speed up, and a plan's `cycles` therefore miss: loads that go lane by
+    lane or miss the caches, divisions of integers, and sines of large angles. Tiles have none.
+    """
+
+    def cycles(term: Term) -> int:
+        if isinstance(term, Read):
+            return 32 if find(Dynamic, term.address) else 1
+        if isinstance(term, Apply) and term.op in ("div", "rem", "sin", "cos"):
+            return 0 if term.op == "div" and term.dtype.is_float else 16
+        return 0
+
+    if nest.family not in ("map", "row", "ordered"):
+        return 0
+    terms = walk(nest.store, nest.body)
+    return total(volume(axes_in(term)) * each for term in terms if (each := cycles(term)))
 
 
 def bytes_touched(nest: Nest, tensors: Sequence[Tensor]) -> Index:

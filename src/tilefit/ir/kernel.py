@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any, TypeAlias
 
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import BOOL, DType
+from tilefit.ir.dtypes import BOOL, I64, DType
 from tilefit.ir.index import Axis, Index, Symbol
 from tilefit.ir.matrix import MatrixInstruction
 from tilefit.ir.rounding import round_up
@@ -162,6 +162,47 @@ class LanesBelow(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Compress(Scalar):
+    """The lanes of `value` in which `mask` holds, moved to the front. Only CPUs have it."""
+
+    value: Scalar
+    mask: Scalar
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.mask.lanes
+
+    @property
+    def children(self) -> Sequence[Scalar]:
+        return self.value, self.mask
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        return Compress(*children)
+
+
+@dataclass(frozen=True, eq=False)
+class CountTrue(Scalar):
+    """In how many lanes a mask holds. Only CPUs have it."""
+
+    mask: Scalar
+
+    @property
+    def dtype(self) -> DType:
+        return I64
+
+    @property
+    def children(self) -> Sequence[Scalar]:
+        return (self.mask,)
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        return CountTrue(*children)
+
+
+@dataclass(frozen=True, eq=False)
 class Dot(Scalar):
     """Each i32 of `total`, plus the products of its own 4 bytes of `groups` with `group`."""
 
@@ -220,7 +261,7 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Fault:
-    """Makes the call end in this error. The kernel itself goes on."""
+    """Makes the call end in this error. The kernel itself may go on."""
 
     message: str
 
@@ -237,6 +278,7 @@ class For:
     stop: Index
     body: list[Statement]
     unroll: bool = False  # a hint, on a short loop with constant ends
+    condition: Scalar | None = None  # on a CPU, a round starts only while this holds
 
 
 @dataclass(frozen=True)
@@ -332,8 +374,8 @@ def expressions(statement: Statement) -> Sequence[Term | int]:
             return (offset,) if condition is None else (offset, condition)
         case Prefetch(_, address):
             return (address,)
-        case For(_, start, stop):
-            return start, stop
+        case For(_, start, stop, condition=condition):
+            return (start, stop) if condition is None else (start, stop, condition)
     return ()
 
 

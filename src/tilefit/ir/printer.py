@@ -84,6 +84,10 @@ class _Expressions:
                 return f"{listed}.lanes{list(picks)}"
             case k.Dot():
                 return f"dot({listed})"
+            case k.Compress():
+                return f"compress({listed})"
+            case k.CountTrue():
+                return f"count({listed})"
             case k.LanesBelow():
                 return f"(lane < {listed})"
             case w.IndexWord():
@@ -228,8 +232,9 @@ def _statement(statement: k.Statement, texts: _Expressions) -> str:
             return f"prefetch {buffer.name}[{texts[address]}]"
         case k.Fault(message):
             return f"fault {message!r}"
-        case k.For(axis, start, stop):
-            return f"for {axis} in {texts[start]} .. {texts[stop]}:"
+        case k.For(axis, start, stop, condition=condition):
+            provided = "" if condition is None else f" while {texts[condition]}"
+            return f"for {axis} in {texts[start]} .. {texts[stop]}{provided}:"
         case k.If(condition):
             return f"if {texts[condition]}:"
 

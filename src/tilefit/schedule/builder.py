@@ -61,15 +61,16 @@ class KernelBuilder:
         stop: Index | None = None,
         *,
         unroll: bool = False,
+        condition: Scalar | None = None,
     ) -> Iterator[Index]:
         """`for i in loop(...)` emits its body once, inside a loop over part of `range(extent)`."""
         stop = extent if stop is None else minimum(stop, extent)
         if at_most(stop, start):
             return
-        if stop - start == 1:
+        if stop - start == 1 and condition is None:
             yield start
             return
-        statement = For(Axis(self.name(stem), extent), start, stop, [], unroll)
+        statement = For(Axis(self.name(stem), extent), start, stop, [], unroll, condition)
         self.add(statement)
         with self._inside(statement.body):
             yield statement.axis

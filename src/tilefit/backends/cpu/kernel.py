@@ -5,7 +5,7 @@ The arguments are 64-bit words: the call's frame, each buffer's address, then ea
 
 from __future__ import annotations
 
-from tilefit.backends.cpu.values import CpuValues
+from tilefit.backends.cpu.polling import Polling
 from tilefit.backends.llvm.text import Value, in_memory, integer, literal, mangled, type_of
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import BOOL, I32
@@ -21,13 +21,14 @@ _HIDDEN_ZERO = 'call i32 asm "", "=r,0"(i32 0)'
 def kernel_function(kernel: k.Kernel, target: CpuTarget) -> str:
     emitter = _Emitter(kernel, target)
     function = emitter.function
-    emitter.loop(kernel.task, Value("i64", "%first"), Value("i64", "%end"), kernel.body)
+    tasks = k.For(kernel.task, 0, kernel.task.extent, kernel.body)
+    emitter.loop(tasks, Value("i64", "%first"), Value("i64", "%end"))
     function.line("ret void")
     header = f"void @{kernel.name}(ptr %arguments, i64 %first, i64 %end, ptr %scratch)"
     return "\n".join([*function.globals, function.definition(header)])
 
 
-class _Emitter(CpuValues):
+class _Emitter(Polling):
     def __init__(self, kernel: k.Kernel, target: CpuTarget) -> None:
         super().__init__(kernel, target)
         self.words = {x: n for n, x in enumerate((*kernel.parameters, *kernel.symbols), 1)}
@@ -128,7 +129,7 @@ class _Emitter(CpuValues):
                 function.line(
                     f"store atomic {function.text_constant(message)}, {slot} monotonic, align 8"
                 )
-            case k.For(axis, start, stop, body):
-                self.loop(axis, self.index(start), self.index(stop), body)
+            case k.For(_, start, stop):
+                self.loop(statement, self.index(start), self.index(stop))
             case k.If():
                 self.branch(statement)

@@ -6,7 +6,7 @@ from abc import ABC
 from functools import reduce
 
 from tilefit.backends.llvm.control import Control
-from tilefit.backends.llvm.text import Value, type_of
+from tilefit.backends.llvm.text import Value, mangled, type_of
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import F16, I8, I16, I32, U8, DType
 from tilefit.ir.index import Division
@@ -35,6 +35,15 @@ class CpuValues(Control, ABC):
         match scalar:
             case k.Dot():
                 return self._dot(scalar)
+            case k.Compress(value, mask):
+                vector, lanes = self.scalar(value, mask.lanes), mask.lanes
+                name = f"experimental.vector.compress.{mangled(value.dtype, lanes)}"
+                rest = Value(vector.type, "undef")
+                return self.function.intrinsic(vector.type, name, vector, self.scalar(mask), rest)
+            case k.CountTrue(mask):
+                bits = self.function.convert("bitcast", self.scalar(mask), f"i{mask.lanes}")
+                word = self.function.convert("zext", bits, "i64")
+                return self.function.intrinsic("i64", "ctpop.i64", word)
             case Apply("widen_f16", (bits,)):
                 if self.has_f16:
                     return self._through_f16(scalar, "bitcast", "fpext")

@@ -8,8 +8,11 @@ from collections.abc import Sequence
 from tilefit.backends.llvm.text import Function, Scope, Value
 from tilefit.backends.llvm.values import Values
 from tilefit.ir import kernel as k
-from tilefit.ir.index import Axis
+from tilefit.ir.dtypes import BOOL
 from tilefit.ir.term import Term
+
+RARE = '!prof !{!"branch_weights", i32 1, i32 2000}'  # of a branch's first target
+_GOES_ON = k.Register("goes_on", BOOL, 1)
 
 
 class Control(Values):
@@ -53,29 +56,67 @@ class Control(Values):
             sources = ", ".join(f"[{bound[register].ref}, %{source}]" for source, bound in arrivals)
             self.bound[register] = self.function.emit(type_, f"phi {type_} {sources}")
 
-    def loop(self, axis: Axis, start: Value, stop: Value, body: Sequence[k.Statement]) -> None:
-        function, changed = self.function, self._changed_by(body)
-        head, after, following = (
-            function.fresh("loop"),
-            function.fresh("after"),
-            function.fresh("%next"),
-        )
+    def strip(self, loop: k.For, body: Scope) -> int | None:
+        """After how many rounds the loop must `poll`, if it must. Its body has been emitted."""
+        return None
+
+    def poll(self, resume: str, scope: Scope) -> None:
+        """Ends the scope's block: the kernel either stops here, or goes on at that label."""
+        raise NotImplementedError
+
+    def loop(self, loop: k.For, start: Value, stop: Value) -> None:
+        function, axis, changed = self.function, loop.axis, self._changed_by(loop.body)
+        head, after, following = map(function.fresh, ("loop", "after", "%next"))
         before, first = function.scope.label, self.bound | {axis: start}
-        depth = function.depth + 1
-        carried = {x: Value(first[x].type, function.fresh("%v"), depth) for x in (axis, *changed)}
+        depth, body = function.depth + 1, loop.body
+        if loop.condition is not None:
+            first[_GOES_ON] = self.scalar(loop.condition)
+            body = [*body, k.Assign(_GOES_ON, loop.condition)]
+
+        def fresh() -> dict[Term, Value]:
+            return {x: Value(first[x].type, function.fresh("%v"), depth) for x in (axis, *changed)}
+
+        def test(relation: str, bound: dict[Term, Value], end: Value) -> Value:
+            holds = function.emit("i1", f"icmp {relation} {bound[axis]}, {end.ref}")
+            if loop.condition is None:
+                return holds
+            return function.emit("i1", f"and {holds}, {bound[_GOES_ON].ref}")
+
+        def enter(
+            label: str, values: dict[Term, Value], *arrivals: tuple[str, dict[Term, Value]]
+        ) -> None:
+            function.line(f"{label}:")
+            for x, value in values.items():
+                sources = ", ".join(f"[{bound[x].ref}, %{source}]" for source, bound in arrivals)
+                function.line(f"{value.ref} = phi {value.type} {sources}")
+
         # What is hoisted out of a loop may need a stack slot, so a fallback hoists nothing.
-        scope = Scope(head, depth if self.kernel.fallback else function.scope.floor)
+        scope, carried = (
+            Scope(head, depth if self.kernel.fallback else function.scope.floor),
+            fresh(),
+        )
         last = self._nested(body, scope, carried) | {axis: Value(start.type, following)}
-        enters = function.emit("i1", f"icmp slt {start}, {stop.ref}")
-        function.line(f"br {enters}, label %{head}, label %{after}\n{head}:")
-        for variable, value in carried.items():
-            sources = f"[{first[variable].ref}, %{before}], [{last[variable].ref}, %{scope.label}]"
-            function.line(f"{value.ref} = phi {value.type} {sources}")
+        rounds, entry, end = self.strip(loop, scope), (before, first), stop
+        outer, check = (f"{head}.strip", f"{head}.check") if rounds else (head, after)
+        function.line(f"br {test('slt', first, stop)}, label %{outer}, label %{after}")
+        if rounds:  # a loop around it polls, so the rounds themselves cost no more
+            entry = outer, fresh()
+            enter(*entry, (before, first), (f"{head}.poll", last))
+            far = function.emit(stop.type, f"add {entry[1][axis]}, {rounds}")
+            end = function.emit(stop.type, function.call_text("i64", "llvm.smin.i64", far, stop))
+            function.line(f"br label %{head}")
+        enter(head, carried, entry, (scope.label, last))
         function.scope.lines += scope.lines
         function.line(f"{following} = add nsw {carried[axis]}, 1")
-        ends = function.emit("i1", f"icmp eq {start.type} {following}, {stop.ref}")
-        function.line(f"br {ends}, label %{after}, label %{head}")
-        self._join(after, changed, (before, first), (scope.label, last))
+        function.line(f"br {test('ne', last, end)}, label %{head}, label %{check}")
+        if rounds:
+            function.line(f"{check}:")
+            function.line(
+                f"br {test('ne', last, stop)}, label %{head}.poll, label %{after}, {RARE}"
+            )
+            function.line(f"{head}.poll:")
+            self.poll(outer, function.scope)
+        self._join(after, changed, (before, first), (check if rounds else scope.label, last))
 
     def branch(self, branch: k.If) -> None:
         function, after = self.function, self.function.fresh("after")

@@ -159,8 +159,8 @@ class GpuEmitter(GpuValues):
             case k.For(axis, int(start), int(stop), body, True):
                 for step in range(start, stop):
                     self.block(k.map_expressions(body, partial(substitute, values={axis: step})))
-            case k.For(axis, start, stop, body):
-                self.loop(axis, self.index(start), self.index(stop), body)
+            case k.For(_, start, stop):
+                self.loop(statement, self.index(start), self.index(stop))
             case k.If():
                 self.branch(statement)
             case Barrier():
