@@ -341,7 +341,7 @@ def test_bounds_on_cycles_do_not_change_the_order_of_plans(name):
     target = resolve_target(name, {})
     for net, y in (linear(300, 70, 520), linear(512, 256, 96, np.float16)):
         graph = optimize(read_model(net.model(y), ImportOptions()).graphs[0], target, Observer())
-        nest = next(flatten(node)[0] for node in graph.nodes if node.panel)
+        nest = next(flatten(node)[0] for node in graph.nodes if node.kind == "contraction")
         every = [plan for group in next(tiers(nest, target)).plans for plan in group.plans]
         every.sort(key=lambda plan: (plan.cycles(), plan.footprint))
         ranked = [each.plan for each in planner_for(target).ranked(nest)]

@@ -124,7 +124,7 @@ def test_the_printed_graph():
         "graph\n"
         "  %0: (rows)x40xf32 = input\n"
         "  %1: 2x40x16xf32 = constant\n"
-        "  %2: (rows)x32xf32 = compute($i0 < rows, $n < 32) in panels of 16"
+        "  %2: (rows)x32xf32 = compute($i0 < rows, $n < 32) as contraction in panels of 16"
         "  # MatMul 'n0', Relu 'n1'\n"
         "    [$i0, $n] = max(add[$r0_0 < 40]"
         "((%0[$i0, $r0_0] * %1[floordiv($n, 16), $r0_0, mod($n, 16)])), 0)\n"

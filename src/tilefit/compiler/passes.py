@@ -16,6 +16,7 @@ from tilefit.transforms.allow_winograd import allow_winograd
 from tilefit.transforms.arrange_attention import arrange_attention
 from tilefit.transforms.arrange_factors import arrange_factors
 from tilefit.transforms.choose_layouts import choose_layouts
+from tilefit.transforms.classify import classify
 from tilefit.transforms.fold import fold
 from tilefit.transforms.fuse import Fusion, fuse
 from tilefit.transforms.fuse_attention import fuse_attention
@@ -56,6 +57,7 @@ def _for_cpu(target: CpuTarget, most_fused: int) -> Passes:
         "simplify-levels": partial(simplify_levels, reorder=not target.precise),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
+        "classify": classify,
         "arrange-attention": arrange_attention,
         "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
         **({} if target.precise else {"allow-winograd": allow_winograd}),
@@ -79,6 +81,7 @@ def _for_gpu(target: GpuTarget, most_fused: int) -> Passes:
         "simplify-levels": partial(simplify_levels, reorder=False),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
+        "classify": classify,
         "arrange-factors": partial(arrange_factors, matrix_types=matrix_types),
         "split-serial": partial(split_serial, many_lines=units * 128),
         "split-depth": partial(split_depth, units=units),

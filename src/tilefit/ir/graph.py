@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over, linearize, only_axes, recombine
@@ -14,6 +14,9 @@ from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, DType, type_text
 from tilefit.ir.index import Axis, Index, Shape, Symbol, product
 from tilefit.ir.scalar import Scalar, const, keeping_checks
 from tilefit.ir.term import find, walk
+
+Kind: TypeAlias = Literal["map", "row", "contraction", "attention"]
+TILED: tuple[Kind, ...] = ("contraction", "attention")
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,8 +96,9 @@ class Compute:
     No two points write one element. Elements that no point writes come from `base`; without one
     they are undefined, and a later node fills them in. That is all there is to concatenation.
 
-    `panel` is set on a contraction once its right operand is packed, that many columns wide.
-    It is 1 on any other node that runs in tiles: attention, and a GPU's contractions.
+    `kind` picks the family of schedules. Any node can run as a map, and `classify` finds better.
+
+    `panel` is set on a CPU's contraction once its right operand is packed, that many columns wide.
 
     `allows_winograd` is set on a convolution whose weights and readers can bear that method.
     """
@@ -105,6 +109,7 @@ class Compute:
     body: Scalar
     origins: tuple[Location, ...]
     base: Tensor | None = None
+    kind: Kind = "map"
     panel: int | None = None
     allows_winograd: bool = False
 

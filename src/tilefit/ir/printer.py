@@ -116,8 +116,9 @@ def format_graph(graph: Graph) -> str:
             lines.append(f"{define(node.result)} = {_serial(node, names)}{_origins(node.origins)}")
             continue
         base = f" over {names[node.base]}" if node.base else ""
-        panel = {None: "", 1: " in tiles"}.get(node.panel, f" in panels of {node.panel}")
-        head = f"{define(node.result)} = compute({_space(node.axes)}){base}{panel}"
+        kind = f" as {node.kind}" * (node.kind != "map")
+        panel = f" in panels of {node.panel}" if node.panel else ""
+        head = f"{define(node.result)} = compute({_space(node.axes)}){base}{kind}{panel}"
         lines += [head + _origins(node.origins), *_compute_body(node, names)]
     lines += [f"  output {names[tensor]}" for tensor in graph.outputs]
     return "\n".join(lines) + "\n"

@@ -7,6 +7,7 @@ from functools import cache
 
 from tilefit.errors import InternalError
 from tilefit.ir import index as ix
+from tilefit.ir.graph import TILED
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Within
@@ -76,7 +77,8 @@ def digest(nest: Nest) -> str:
         word, parts = spelled(term)
         return _hash(word + text(parts))
 
-    return _hash(text((nest.family, nest.panel, nest.axes, nest.store, nest.body)))
+    panel = nest.panel or (1 if nest.family in TILED else None)
+    return _hash(text((nest.family, panel, nest.axes, nest.store, nest.body)))
 
 
 def _hash(text: str) -> str:

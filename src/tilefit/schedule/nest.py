@@ -10,14 +10,12 @@ from typing import Literal
 
 from tilefit.ir.address import outermost_first, stride_along
 from tilefit.ir.cached import cached_property
-from tilefit.ir.graph import Compute, Load, Tensor
+from tilefit.ir.graph import TILED, Compute, Kind, Load, Tensor
 from tilefit.ir.index import Axis, Expr, Index
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.narrow_floats import narrow, narrowed_type, widen
 from tilefit.ir.patterns.accesses import main_address
-from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import packed_contraction
-from tilefit.ir.patterns.rows import is_row
 from tilefit.ir.patterns.sliding import sliding
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.respace import respace_body, swap_axes
@@ -29,7 +27,7 @@ from tilefit.ir.term import Term, find, rewrite, substitute
 class Nest:
     """`store = body` at each point of `axes`, which are in the order of the stored addresses."""
 
-    family: Literal["map", "row", "contraction", "attention", "ordered", "sort"]
+    family: Kind | Literal["ordered", "sort"]
     buffers: tuple[Buffer, ...]
     axes: tuple[Axis, ...]
     store: Read
@@ -82,7 +80,7 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
             return read if _is_native(term.tensor) else widen(read, term.tensor.dtype)
         if isinstance(term, Apply) and (dtype := narrowed_type(term)):
             return narrow(rewrite(term.operands[0], step), dtype)
-        if isinstance(term, Reduce) and not node.panel and not term.reducer.in_order:
+        if isinstance(term, Reduce) and node.kind not in TILED and not term.reducer.in_order:
             values = tuple(rewrite(value, step) for value in term.values)
             return Reduce(
                 term.reducer, outermost_first(term.axes, main_address(term)), values, term.pick
@@ -92,11 +90,8 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
     body = rewrite(node.body, step)
     if not _is_native(node.result):
         body = narrow(body, node.result.dtype)
-    tiled: Literal["attention", "contraction"] = (
-        "attention" if is_attention(body) else "contraction"
-    )
     nest = Nest(
-        tiled if node.panel else "row" if is_row(node) else "map",
+        node.kind,
         tuple(buffers.values()),
         outermost_first(node.axes, node.address),
         Read(buffers[node.result], node.address, 1, None),

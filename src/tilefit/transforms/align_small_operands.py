@@ -14,9 +14,7 @@ from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
 from tilefit.ir.narrow_floats import is_stored, moved, narrowed_type
 from tilefit.ir.patterns.accesses import is_constant, main_address
-from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import packed_contraction
-from tilefit.ir.patterns.rows import is_row
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
@@ -32,7 +30,7 @@ def align_small_operands(graph: Graph) -> Graph:
 
 def _vector_axes(node: Compute) -> tuple[Axis, ...]:
     """The axes that a kernel would like to treat as one, across its lanes."""
-    if node.panel:
+    if node.kind == "contraction":
         return packed_contraction(node.body, node.axes).columns
     run = contiguous_run(node.address, node.axes)
     while points(run[1:]) >= _GOOD_RUN:
@@ -67,15 +65,16 @@ def _type_of_bits(value: Scalar, node: Compute) -> DType | None:
 
 
 def _align(node: Compute, outliner: Outliner) -> Compute:
-    reductions = [] if node.panel else find(Reduce, node.body)
-    if (reductions and is_row(node)) or is_attention(node.body):
+    if node.kind in ("row", "attention"):
         return node
+    is_tiled = node.kind == "contraction"
+    reductions = [] if is_tiled else find(Reduce, node.body)
     vector = _vector_axes(node)
     scope = list(dict.fromkeys([*node.axes, *(a for total in reductions for a in total.axes)]))
     uses = points(node.axes) * max((points(total.axes) for total in reductions), default=1)
 
     def step(term: Term) -> Term | None:
-        if isinstance(term, Within | Dynamic) or (node.panel and isinstance(term, Reduce)):
+        if isinstance(term, Within | Dynamic) or (is_tiled and isinstance(term, Reduce)):
             return term
         if not isinstance(term, Scalar) or find(Reduce, term):
             return None

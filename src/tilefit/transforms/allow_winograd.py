@@ -44,7 +44,8 @@ class _Need(IntEnum):
 
 def allow_winograd(graph: Graph) -> Graph:
     computes = (node for node in graph.nodes if isinstance(node, Compute))
-    products = {node: found for node in computes if (found := contraction(node))}
+    tiled = (node for node in computes if node.kind == "contraction")
+    products = {node: found for node in tiled if (found := contraction(node))}
     if not any(map(has_window, products.values())):
         return graph
     needs: dict[Term | Tensor, _Need] = defaultdict(lambda: _Need.NOTHING)

@@ -8,7 +8,7 @@ from tilefit.ir.address import axes_in, contiguous_run
 from tilefit.ir.dtypes import F32
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
-from tilefit.ir.patterns.attention import Attention, is_attention
+from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic, Scalar
 from tilefit.ir.term import Term, find, rewrite
@@ -20,7 +20,7 @@ def arrange_attention(graph: Graph) -> Graph:
 
 
 def _arrange(node: Compute, outliner: Outliner) -> Compute:
-    if not is_attention(node.body):
+    if node.kind != "attention":
         return node
     found = Attention.of(node.body, node.axes)
 
@@ -48,4 +48,4 @@ def _arrange(node: Compute, outliner: Outliner) -> Compute:
     def step(term: Term) -> Scalar | None:
         return term.rebuild([score, term.values[1], value]) if isinstance(term, Reduce) else None
 
-    return replace(node, body=rewrite(node.body, step), panel=1)
+    return replace(node, body=rewrite(node.body, step))

@@ -11,8 +11,8 @@ from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
 from tilefit.ir.patterns.accesses import is_constant, main_address
-from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import Contraction, contraction
+from tilefit.ir.patterns.rows import as_row_or_map
 from tilefit.ir.reduction import SUM, reduce
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast
 from tilefit.ir.term import find, rewrite
@@ -27,9 +27,7 @@ def arrange_factors(graph: Graph, matrix_types: Collection[DType]) -> Graph:
     """`matrix_types` are those that matrix instructions take, which like the depth innermost."""
 
     def arrange(node: Compute, outliner: Outliner) -> Compute:
-        if is_attention(node.body):
-            return replace(node, panel=1)
-        found = contraction(node)
+        found = contraction(node) if node.kind == "contraction" else None
         if found is None:
             return node
         if found.rows and _window(found.rhs, found.columns, found.total.axes):
@@ -38,8 +36,9 @@ def arrange_factors(graph: Graph, matrix_types: Collection[DType]) -> Graph:
         depth = outermost_first(found.total.axes, main_address(lhs))
         rhs = _right(found, depth, matrix_types, outliner)
         body = rewrite(node.body, {found.total: reduce(SUM, depth, (lhs * rhs,))}.get)
-        # A matrix times a vector reuses nothing, so it stays a reduction along rows.
-        return replace(node, body=body, panel=1 if found.rows else None)
+        node = replace(node, body=body)
+        # A matrix times a vector reuses nothing, so it runs as any other reduction does.
+        return node if found.rows else as_row_or_map(node)
 
     return rewrite_nodes(graph, arrange)
 

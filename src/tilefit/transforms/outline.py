@@ -9,6 +9,7 @@ from tilefit.ir.address import axes_over
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Compute, Graph, Node, Tensor, plain_compute
 from tilefit.ir.index import Axis, FloorDiv, Index, Shape, ceildiv
+from tilefit.ir.patterns.rows import as_row_or_map
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.transforms.fold import evaluate
@@ -36,7 +37,7 @@ class Outliner:
             node = plain_compute(Tensor(dtype or value.dtype, shape), body, self.origins)
             folded = evaluate(node)
             if folded is None:
-                self.nodes.append(then(node))
+                self.nodes.append(then(as_row_or_map(node)))
             self._stored[body, shape] = folded or node.result
         return self._stored[body, shape]
 

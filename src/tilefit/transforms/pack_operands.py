@@ -39,7 +39,7 @@ def pack_operands(
     """`panel_width` is also told how many elements of the depth one instruction takes."""
 
     def pack(node: Compute, outliner: Outliner) -> Compute:
-        found = contraction(node)
+        found = contraction(node) if node.kind == "contraction" else None
         if found is None:
             return node
         found = _facing_the_store(found, node)

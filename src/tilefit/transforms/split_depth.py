@@ -7,8 +7,8 @@ from dataclasses import replace
 from tilefit.ir.address import outermost_first, points, spread, volume
 from tilefit.ir.graph import Compute, Graph
 from tilefit.ir.index import Axis
-from tilefit.ir.patterns.attention import is_attention
 from tilefit.ir.patterns.contraction import packed_contraction
+from tilefit.ir.patterns.rows import as_row_or_map
 from tilefit.ir.reduction import SUM, reduce
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import within
@@ -24,7 +24,7 @@ def split_depth(graph: Graph, units: int) -> Graph:
     """The parts' sums are stored. A map adds them up, and applies the epilogue."""
 
     def split(node: Compute, outliner: Outliner) -> Compute:
-        if not node.panel or is_attention(node.body):
+        if node.kind != "contraction":
             return node
         found = packed_contraction(node.body, node.axes)
         depth, down, across = volume(found.total.axes), points(found.rows), points(found.columns)
@@ -44,9 +44,9 @@ def split_depth(graph: Graph, units: int) -> Graph:
         )
         axes = (part, *outermost_first(node.axes, node.address))
         sums = outliner.store(
-            reduce(SUM, [step], (lhs * rhs,)), axes, lambda n: replace(n, panel=1)
+            reduce(SUM, [step], (lhs * rhs,)), axes, lambda n: replace(n, kind="contraction")
         )
         total = reduce(SUM, [part], (sums[axes],))
-        return replace(node, body=rewrite(node.body, {found.total: total}.get), panel=None)
+        return as_row_or_map(replace(node, body=rewrite(node.body, {found.total: total}.get)))
 
     return rewrite_nodes(graph, split)

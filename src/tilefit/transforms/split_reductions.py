@@ -7,11 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 from tilefit.ir.address import axes_in, axis, contiguous_run, only_axes, outermost_first, points
-from tilefit.ir.graph import Compute, Graph
+from tilefit.ir.graph import TILED, Compute, Graph
 from tilefit.ir.index import at_most, ceildiv
 from tilefit.ir.patterns.accesses import main_address
-from tilefit.ir.patterns.contraction import contraction
-from tilefit.ir.patterns.rows import reduces_along_memory, row_axes
+from tilefit.ir.patterns.rows import as_row_or_map, reduces_along_memory, row_axes
 from tilefit.ir.reduction import Reduce, reduce
 from tilefit.ir.scalar import Scalar, within
 from tilefit.ir.term import Term, find, rewrite, substitute
@@ -30,15 +29,14 @@ class Sizes(NamedTuple):
     strided_chunk: int
     many_columns: int | None  # so many reductions side by side are never split
     small: int  # terms in all, for which another launch would cost more than it saves
-    skips_contractions: bool  # all of them, since they are packed later
 
 
 # A CPU reads eight rows side by side; prefetchers follow few more.
-FOR_CPUS = Sizes(1024, 1 << 16, 8, 4096, 8, None, 0, skips_contractions=True)
+FOR_CPUS = Sizes(1024, 1 << 16, 8, 4096, 8, None, 0)
 
 
 def for_gpu(units: int) -> Sizes:
-    return Sizes(256, 1 << 15, units, 4096, 32, units * 512, 1 << 19, skips_contractions=False)
+    return Sizes(256, 1 << 15, units, 4096, 32, units * 512, 1 << 19)
 
 
 def split_reductions(graph: Graph, sizes: Sizes) -> Graph:
@@ -60,15 +58,13 @@ def _suits_one_kernel(node: Compute, total: Reduce, sizes: Sizes) -> bool:
 
 def _split(node: Compute, outliner: Outliner, sizes: Sizes) -> Compute:
     reductions = find(Reduce, node.body)
-    if node.panel or all(_suits_one_kernel(node, total, sizes) for total in reductions):
-        return node
-    if sizes.skips_contractions and contraction(node):
+    if node.kind in TILED or all(_suits_one_kernel(node, total, sizes) for total in reductions):
         return node
     if len(reductions) == 1 and row_axes(node) == node.axes:
         (total,) = reductions
         staged = _in_two_stages(total, node, outliner, sizes)
-        return replace(node, body=rewrite(node.body, {total: staged}.get))
-    return replace(node, body=_store_statistics(node, outliner, sizes))
+        return as_row_or_map(replace(node, body=rewrite(node.body, {total: staged}.get)))
+    return as_row_or_map(replace(node, body=_store_statistics(node, outliner, sizes)))
 
 
 def _store_statistics(node: Compute, outliner: Outliner, sizes: Sizes) -> Scalar:

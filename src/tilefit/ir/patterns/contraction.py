@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from tilefit.ir.address import axes_in, outermost_first, points
@@ -61,17 +60,26 @@ def lies_in_panels(factor: Scalar, other: Scalar, depth: Sequence[Axis]) -> bool
     access = main_load(factor)
     if access is None or access.tensor.data is not None:
         return False
-    columns = axes_in(access).difference(axes_in(other), depth)
+    columns, steps = axes_in(access).difference(axes_in(other), depth), frozenset(depth)
     has_groups = access.dtype.size == 1 and access.tensor.shape[-1:] in _GROUPS
     rank = access.tensor.rank - has_groups
     moving = [axes_in(index) for index in access.indices[:rank]]
-    # For each dimension: whether columns move it, the depth, both or neither.
-    roles = "".join("-cd?"[bool(x & columns) + 2 * bool(x.intersection(depth))] for x in moving)
-    if not (match := re.fullmatch("-*(c?)d+c", roles)):
+
+    def run_before(end: int, own: Set[Axis], foreign: Set[Axis]) -> int:
+        """Where the dimensions start that `own` axes move, and no `foreign` ones."""
+        while end and moving[end - 1] & own and not moving[end - 1] & foreign:
+            end -= 1
+        return end
+
+    lanes = run_before(rank, columns, steps)
+    rows = run_before(lanes, steps, columns)
+    panels = run_before(rows, columns, steps)
+    is_ordered = lanes == rank - 1 and rows < lanes and panels >= rows - 1
+    if not is_ordered or any(axes & (columns | steps) for axes in moving[:panels]):
         return False
-    lane, width = access.indices[rank - 1], access.tensor.shape[rank - 1]
+    lane, width = access.indices[lanes], access.tensor.shape[lanes]
     overhangs = isinstance(lane, Axis) and lane.extent != width
-    return width in _PANEL_WIDTHS and (bool(match[1]) or has_groups or overhangs)
+    return width in _PANEL_WIDTHS and (panels < rows or has_groups or overhangs)
 
 
 def contraction(node: Compute) -> Contraction | None:

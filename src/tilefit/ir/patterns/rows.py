@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilefit.ir.address import contiguous_run, points
-from tilefit.ir.graph import Compute
+from tilefit.ir.graph import Compute, Kind
 from tilefit.ir.index import Axis
 from tilefit.ir.patterns.accesses import main_address
 from tilefit.ir.reduction import Reduce
@@ -30,7 +32,9 @@ def reduces_along_memory(node: Compute) -> bool:
     return points(run) >= _SHORTEST_ROW or (bool(run) and (rows != node.axes or not rows))
 
 
-def is_row(node: Compute) -> bool:
-    """Whether it reduces along memory, or spreads what it has reduced over a row again."""
+def as_row_or_map(node: Compute) -> Compute:
+    """A row reduces along memory, or spreads what it has reduced over a row again."""
     reduces = bool(find(Reduce, node.body))
-    return reduces and (reduces_along_memory(node) or row_axes(node) != node.axes)
+    is_row = reduces and (reduces_along_memory(node) or row_axes(node) != node.axes)
+    kind: Kind = "row" if is_row else "map"
+    return node if node.kind == kind else replace(node, kind=kind)
