@@ -11,6 +11,7 @@ import pytest
 from random_graphs.trial import BACKENDS, Trial, check
 
 from tilefit.ir.scalar import Apply, select
+from tilefit.ops import builder
 from tilefit.reference import semantics
 from tilefit.schedule import vectorize
 
@@ -48,6 +49,18 @@ def test_a_fault_that_the_interpreter_shares_is_found(monkeypatch):
     monkeypatch.setitem(semantics.FUNCTIONS, "abs", np.positive)
     with pytest.raises(AssertionError, match="the oracle against the interpreter"):
         _check_those_with("Abs")
+
+
+def test_a_narrow_float_that_is_compared_unrounded_is_found(monkeypatch):
+    monkeypatch.setattr(builder, "place_roundings", list)
+    with pytest.raises(AssertionError, match="cpu against the interpreter"):
+        _check_those_with("GreaterOrEqual")
+
+
+def test_some_convolutions_use_winograd():
+    trials = (Trial(seed) for seed in range(0, 2000, len(BACKENDS)))
+    large = (trial for trial in trials if trial.graph.most_elements > 40_000)
+    assert any(trial.run() or "Winograd" in str(trial.facts["kernels"]) for trial in large)
 
 
 _ONE_LANE_TOO_MANY = """

@@ -1,6 +1,6 @@
 """Checks many seeds, and survives those that crash or hang.
 
-PYTHONPATH=tests python -m random_graphs 0:20000 --log seeds.jsonl
+PYTHONPATH=tests python -m random_graphs 0:1000 --log seeds.jsonl
 """
 
 import argparse

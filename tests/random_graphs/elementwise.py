@@ -4,7 +4,6 @@ import numpy as np
 
 from random_graphs import arrays
 from random_graphs.arrays import BOOL, F32, FLOAT8S, FLOATS, I8, I32, NIBBLES, U8, code_of
-from random_graphs.builder import need
 
 _SMOOTH = ["Relu", "Tanh", "Sigmoid", "Erf", "Neg", "Abs", "HardSwish"]
 _OF_FLOATS = [
@@ -44,8 +43,6 @@ def as_float(g, x):
 def unary(g, x):
     if x.dtype in FLOATS:
         op = g.pick(*_SMOOTH if g.is_tame else _OF_FLOATS)
-        if op in ("Sin", "Cos"):  # the range that docs/usage.md vouches for
-            need(all(arrays.sizes_of(each).max(initial=0) < 1e5 for each in x.arrays))
         x = g.Abs(x) if op in ("Log", "Sqrt") and g.chance(0.7) else x
     else:
         op = "Not" if x.dtype == BOOL else g.pick("Abs", "Neg", "Sign", "BitwiseNot", "Relu")

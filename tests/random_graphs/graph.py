@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from random_graphs import control, elementwise, layers, movement
+from random_graphs import control, elementwise, hazards, layers, movement
 from random_graphs.arrays import BF16, COMMON, F16, F32, FLOAT8S, I8, NIBBLES, U8, is_float
 from random_graphs.builder import Builder, need
 from random_graphs.oracle import InvalidError
@@ -21,6 +21,7 @@ _ALL = _SMOOTH | {
     elementwise.cast: 7, elementwise.quantize: 2, movement.rearrange: 2, movement.scatter: 3,
     movement.select: 1, movement.from_shape: 4, layers.position: 4, layers.cumsum: 3,
     layers.einsum: 2, layers.attention: 4, layers.one_hot: 2, control.branch: 1, control.loop: 1,
+    hazards.narrow_readers: 7, hazards.float_extent: 5, hazards.near_limits: 4,
 }  # fmt: skip
 _MOST_ELEMENTS = [60, 60, 300, 300, 300, 300, 1500, 1500, 1500, 6000, 20_000]
 _LONG = [1, 2, 3], [600, 1030, 4099, 9000]
@@ -37,9 +38,9 @@ _LARGE = {  # the extents to choose from
 class RandomGraph(Builder):
     """A tame graph is finite, smooth, not all zeros and in f32, on any values from `net.feed`."""
 
-    def __init__(self, seed, tame=True):
+    def __init__(self, seed, tame=True, winograd_chance=0.0):
         super().__init__(seed, 18 if tame else 22)
-        self.is_tame, self.dropped = tame, Counter()
+        self.is_tame, self.winograd_chance, self.dropped = tame, winograd_chance, Counter()
         self.call_count = 3 if self.chance(0.4) else 1
         self.most_elements = 40_000 if tame else self.pick(*_MOST_ELEMENTS)
         if not tame:
@@ -54,6 +55,10 @@ class RandomGraph(Builder):
 
     def _start(self):
         """The first input. Some suit a step whose best kernels chance would seldom reach."""
+        if not self.is_tame and self.chance(self.winograd_chance):
+            self.most_elements, self.empty_chance = 45_000, 0
+            shape = [1, self.pick(64, 64, 77), self.extent([20, 23, 24]), self.pick(20, 24, 26)]
+            return self.input(shape, F32), hazards.outlier_conv
         if self.is_tame or self.chance(0.88):
             rank = self.pick(1, 2, 2, 2, 3, 3, 3, 4, 4, 4, *[0, 5] * (not self.is_tame))
             return self.input(self.shape(rank), self.dtype()), None
@@ -73,7 +78,9 @@ class RandomGraph(Builder):
         wanted = self.pick(2, 2, 3) if favoured else self.pick(2, 2, 3, 3, 3, 4, 4, 4, 5, 6, 9)
         while wanted:
             [step] = self.random.choices(list(steps), list(steps.values()))
-            if favoured and self.chance(0.7):
+            if favoured is hazards.outlier_conv:
+                step, favoured = favoured, None
+            elif favoured and self.chance(0.7):
                 step, favoured = favoured, self.pick(favoured, None, None)
             source = self.pick(*self.pool) if self.chance(0.2) else x
             try:

@@ -11,7 +11,7 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from support import interpret
 
-from random_graphs.arrays import BF16, F32, F64, FLOAT8S, HALVES, NIBBLES, code_of
+from random_graphs.arrays import BF16, F32, F64, FLOAT8S, HALVES, I32, I64, NIBBLES, U32, code_of
 from random_graphs.rules import is_left_open, onnx_runtime_strays, reference_strays
 
 # ONNX Runtime's f32 kernels for these bound the absolute error only.
@@ -101,6 +101,8 @@ def evaluate(node, known, opset):
     arrays = {name: known[name] for name in node.input if name}
     operands = [known[name] for name in node.input if name]
     types, results = _types_of(node, arrays, opset), None
+    if node.op_type == "ReduceMean" and operands[0].dtype in (I32, U32):  # or the sum would wrap
+        operands[0] = arrays[node.input[0]] = operands[0].astype(I64)
     if node.op_type in ("Div", "Mod", "Pow"):  # their rules pair the elements
         try:
             np.broadcast_shapes(*(x.shape for x in operands))

@@ -17,8 +17,24 @@ from random_graphs.arrays import (
 _EXTREMES = {"Max", "Min", "ReduceMax", "ReduceMin", "Clip", "Relu", "ArgMax", "ArgMin"}
 _IN_F32 = {"Erf", "Gelu", "HardSwish"}  # both oracles, or their constants
 _SCATTERS = {"ScatterElements", "ScatterND"}
-_PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "Mul", "ReduceL2", "Attention"}
+_PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "ReduceL2", "Attention"}
 _PRODUCTS |= {"ReduceSumSquare", "LayerNormalization", "InstanceNormalization", "RMSNormalization"}
+# These have one right result at any size.
+_ROUNDED_ONCE = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Cast",
+    "Sin",
+    "Cos",
+    "IsInf",
+    "Where",
+    "Sign",
+    "Floor",
+}
+_ROUNDED_ONCE |= {"Equal", "Less", "GreaterOrEqual", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin"}
+_ROUNDED_ONCE |= {"Transpose", "Reshape", "Slice", "Shape", "Gather", "Ceil", "Round"}
 
 
 def attribute(node, name, default=None):
@@ -51,8 +67,6 @@ def is_left_open(node, operands, types):
         return True
     if op in ("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp") and is_integer(x.dtype):
         return op != "ReduceMean" or not _fits(np.abs(x.astype(F64)).sum(), x.dtype)
-    if op == "ConvTranspose":
-        return not is_finite(operands[1])  # whether its border is padded with zeros
     if op == "Resize" and attribute(node, "mode") != b"nearest":
         return not is_finite(x)  # whether an element of no weight counts
     if op == "LogSoftmax":
@@ -116,14 +130,25 @@ def reference_strays(node, operands):
     return op in (*_IN_F32, "LayerNormalization") and operands[0].dtype == F64
 
 
+def _is_weighted_mean(node, operands):
+    """Whether it is a product by rows of shares, in which no partial sum is beyond the values."""
+    shares = operands[0].astype(F64)
+    is_mean = node.op_type == "MatMul" and shares.ndim and (shares >= 0).all()
+    return is_mean and bool((shares.sum(-1) < 1.1).all() and (sizes_of(shares) > 1e-12).all())
+
+
 def is_too_extreme(node, operands, results):
     """Overflow and underflow depend on the order of a sum, and on whether a GPU flushes to 0."""
-    floats = [x for x in operands if is_float(x.dtype)]
-    if node.op_type in _PRODUCTS:
-        if any((np.abs(np.log10(sizes_of(x))) > 12).any() for x in floats):
-            return True
-    elif node.op_type == "ReduceProd" or attribute(node, "reduction") == b"mul":
-        digits = np.log10(np.concatenate([[1], *map(sizes_of, floats)]))
-        if max(digits[digits > 0].sum(), -digits[digits < 0].sum()) > 30:
-            return True
-    return any((np.abs(np.log10(sizes_of(x))) > 30).any() for x in results if is_float(x.dtype))
+
+    def digits(arrays):
+        return np.log10(np.concatenate([[1], *(sizes_of(x) for x in arrays if is_float(x.dtype))]))
+
+    given, made = digits(operands), digits(results)
+    if node.op_type in _ROUNDED_ONCE or (operands and _is_weighted_mean(node, operands)):
+        return made.min() < -30
+    if node.op_type in _PRODUCTS and np.abs(given).max() > 12:
+        return True
+    is_product = node.op_type == "ReduceProd" or attribute(node, "reduction") == b"mul"
+    if is_product and max(given[given > 0].sum(), -given[given < 0].sum()) > 30:
+        return True
+    return max(given.max(), np.abs(made).max()) > 30

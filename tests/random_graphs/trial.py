@@ -15,7 +15,7 @@ from gpu_support import assert_fits, lavapipe
 from support import ALL_SCHEDULE_TARGETS, as_list, fenced, kernels
 
 import tilefit
-from random_graphs.arrays import F64, is_finite, sizes_of
+from random_graphs.arrays import F64
 from random_graphs.graph import RandomGraph
 from random_graphs.guards import guarded
 from random_graphs.judge import Judge
@@ -37,7 +37,6 @@ _BUDGETS = {  # the chance of a limit, and its values
     "subgroup": (0.15, [1, 4, 8]),
     "binding": (0.15, [1 << 16, 1 << 18]),
 }
-_WINOGRAD_ERROR = 2e-5  # of the largest result, as docs/usage.md says
 _MOST_FOR_PTX = 8000  # elements in a tensor; beyond that the simulator stands in
 _lavapipe = cache(lavapipe)
 
@@ -58,7 +57,7 @@ def _by_chance(ranked, offered, chooser):
 class Trial:
     def __init__(self, seed):
         self.random, self.backend = random.Random(f"trial {seed}"), BACKENDS[seed % len(BACKENDS)]
-        self.graph = RandomGraph(seed, tame=False)
+        self.graph = RandomGraph(seed, tame=False, winograd_chance=0.08 * (self.backend == "cpu"))
         self.model = self.graph.net.model(*self.graph.outputs)
         self.facts = {"backend": self.backend, "oracle": self.graph.oracle.name.lower()}
 
@@ -84,9 +83,10 @@ class Trial:
                     stack.enter_context(patch.object(kind, "ranked", shuffled))
             module = self._compile_for_cpu() if self.backend == "cpu" else self._compile_for_gpu()
         self.facts["kernels"] = [kernel.plan for kernel in kernels(module)]
-        share = _WINOGRAD_ERROR * any("inograd" in kernel.plan for kernel in kernels(module))
+        if any("Winograd" in plan for plan in self.facts["kernels"]):
+            judges = [Judge(unit, graph.inputs_at(n), winograd=True) for n in range(len(judges))]
         for call, results in self._results(module):
-            problem = judges[call].objection(as_list(results), share)
+            problem = judges[call].objection(as_list(results))
             assert not problem, f"{self.backend} against the interpreter, call {call}: {problem}"
         repeats = 2 if self.backend == "cpu" else 1
         self.facts["elements"] = repeats * sum(x.size for j in judges for x in j.expected)
@@ -94,12 +94,7 @@ class Trial:
 
     def _compile_for_cpu(self):
         stack = self.random.choice([2048, 4096, 8192, 32768])
-        # Winograd's method spreads a NaN, and the error of a huge value, to its neighbours.
-        convolutions = [node for node in self.graph.net.nodes if "Conv" in node.op_type]
-        operands = [self.graph.values[name] for node in convolutions for name in node.input]
-        arrays = [x for operand in operands for x in operand.arrays]
-        is_plain = all(is_finite(x) and sizes_of(x).max(initial=0) < 100 for x in arrays)
-        precise = not is_plain or self.random.random() < 0.2
+        precise = self.random.random() < 0.2
         target = self.random.choice(ALL_SCHEDULE_TARGETS)
         self.facts |= {"target": target.name, "limits": {"stack": stack}, "precise": precise}
         target = replace(target, stack_limit=stack, precise=precise)
