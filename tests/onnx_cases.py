@@ -1,4 +1,4 @@
-"""The cases of three suites in one form, and a judge that looks further than `tilefit suite` can.
+"""The cases of four suites in one form, and a judge that looks further than `tilefit suite` can.
 
 It checks the distribution of random operators, and asks ONNX Runtime about disputed cases.
 """
@@ -58,6 +58,8 @@ class Case:
     values: object  # gives the inputs and the expected outputs; None to only compile
     tolerance: Tolerance
     function: str | None = None
+    target: str = TARGET
+    device: str | None = DEVICE
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,11 @@ def report_cases():
     return _folder_cases("reports", SHARED / "cases/reports")
 
 
+@cache
+def value_cases():
+    return _folder_cases("values", SHARED / "cases/values")
+
+
 def read_value(folder, text):
     """A value of a case.json, where no signature is at hand."""
     if text.endswith(".npy"):
@@ -141,6 +148,7 @@ def read_value(folder, text):
 
 
 SUITES = {"node": node_cases, "onnx_ops": onnx_ops_cases, "reports": report_cases}
+SUITES |= {"values": value_cases}
 
 
 def _assert_types(results, expected):
@@ -199,10 +207,10 @@ def _run(case):
     case = _enlarged(case) if distribution else case
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        module = tilefit.compile(case.source, TARGET)
+        module = tilefit.compile(case.source, case.target)
     if case.values is None:
         return
-    model, (inputs, expected) = tilefit.load(module, DEVICE), case.values()
+    model, (inputs, expected) = tilefit.load(module, case.device), case.values()
     try:
         results = (model[case.function] if case.function else model)(*inputs)
     except InternalError:

@@ -1,6 +1,6 @@
 """Runs public suites of models and judges their outputs.
 
-    python tests/onnx_suites.py [--suite node|onnx_ops|reports] [--record] [REGEX ...]
+    python tests/onnx_suites.py [--suite node|onnx_ops|reports|values] [--record] [REGEX ...]
 
 TILEFIT_TARGET and TILEFIT_DEVICE choose where they run. The exit status is 1 if a case is wrong or
 crashes, or if its verdict is not the one in onnx_failures.txt, where right cases are left out.
