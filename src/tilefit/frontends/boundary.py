@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.limits import MOST_STARS, check_op_count, check_shape
+from tilefit.ir.names import is_placeholder, namesake
 from tilefit.ops.elementwise import convert
 from tilefit.wording import counted, quote, some_of
 
@@ -86,21 +87,33 @@ def _demotion(dtype: DType, options: ImportOptions) -> DType:
 def make_inputs(
     declared: Sequence[DeclaredInput], options: ImportOptions, file: str
 ) -> dict[str, Tensor]:
+    """Each dynamic extent has its own symbol. A given shape fixes the others of its names too."""
     shapes = options.shapes
-    check_shape_names([item.name for item in declared], options, file)
-    fixed: dict[str, int] = {}
-    for item in declared:
-        if item.name in shapes:
-            _fix_named_extents(item, shapes[item.name], fixed, file)
-    inputs = {}
+    check_shape_names({item.name: None for item in declared}, options, file)
+    given: defaultdict[str, set[int]] = defaultdict(set)
+    for item in (item for item in declared if item.name in shapes):
+        for name, size in _named_sizes(item, shapes[item.name], file):
+            given[name].add(size)
+    fixed = {
+        name: min(sizes)
+        for name, sizes in given.items()
+        if len(sizes) == 1 and not is_placeholder(Symbol(name))
+    }
+    inputs, seen = {}, set[str]()
     for item in declared:
         extents = shapes.get(item.name, item.extents)
         if extents is None:
             raise Error(f"{file}: input {quote(item.name)} has no rank; give it one with --shape")
         shape: list[Index] = []
         for position, extent in enumerate(extents):
-            extent = f"{item.name}.{position}" if extent is None else extent
-            shape.append(fixed.get(extent, Symbol(extent)) if isinstance(extent, str) else extent)
+            place = f"{item.name}.{position}"
+            if isinstance(extent, str) and extent not in fixed:
+                shape.append(namesake(extent, place) if extent in seen else Symbol(extent))
+                seen.add(extent)
+            elif extent is None:
+                shape.append(Symbol(place))
+            else:
+                shape.append(fixed[extent] if isinstance(extent, str) else extent)
         with working_on([Location(file, "input", item.name)]):
             check_shape(shape)
         if item.name in inputs:
@@ -113,9 +126,7 @@ def demoted(outputs: Mapping[str, Tensor], options: ImportOptions) -> dict[str, 
     return {name: convert(x, _demotion(x.dtype, options)) for name, x in outputs.items()}
 
 
-def _fix_named_extents(
-    item: DeclaredInput, shape: Sequence[int], fixed: dict[str, int], file: str
-) -> None:
+def _named_sizes(item: DeclaredInput, shape: Sequence[int], file: str) -> Iterator[tuple[str, int]]:
     if item.extents is None:
         return
     own = type_text(tuple("?" if n is None else n for n in item.extents), item.dtype)
@@ -126,8 +137,8 @@ def _fix_named_extents(
     for extent, size in zip(item.extents, shape, strict=True):
         if isinstance(extent, int) and extent != size:
             raise Error(problem)
-        if isinstance(extent, str) and fixed.setdefault(extent, size) != size:
-            raise Error(f"{problem}: {quote(extent)} is already fixed at {fixed[extent]}")
+        if isinstance(extent, str):
+            yield extent, size
 
 
 def check_inlined_size(root: F, callees: Callable[[F], Iterable[F | None]]) -> None:

@@ -36,7 +36,7 @@ from tilefit.ir.scalar import (
 )
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import find, rewrite, substitute
-from tilefit.ops.builder import builder, require
+from tilefit.ops.builder import builder, canonical, require
 from tilefit.ops.control import measure_all
 from tilefit.ops.formulas import clip
 from tilefit.reference import semantics
@@ -75,8 +75,9 @@ class KnownValues:
 
     def shape(self, tensor: Tensor) -> ix.Shape:
         """For a model to compute with. The tensor may be an input that no node has read yet."""
-        self._shapes.add(tensor.shape)
-        return tensor.shape
+        shape = tuple(map(canonical, tensor.shape))
+        self._shapes.add(shape)
+        return shape
 
     def array(self, tensor: Tensor) -> Array | None:
         """The tensor's value, if it depends on neither inputs nor symbols, and is not huge."""
@@ -301,7 +302,7 @@ def _simplest(value: Scalar) -> Index:
         least, most = ix.bounds(proviso.value)
         message = f"an extent is too large for the model's {proviso.dtype}; fix it with --shape"
         require(ix.maximum(0, most - proviso.high, proviso.low - least), message)
-    return builder().facts.simplified(exact.truncate(ratio.numerator, ratio.denominator))
+    return builder().facts.simplified(canonical(exact.truncate(ratio.numerator, ratio.denominator)))
 
 
 def _is_natural(formula: Scalar) -> bool:

@@ -12,6 +12,7 @@ from tilefit.ir.control import Function, State, Tensors
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Donation, Requirement, Tensor
 from tilefit.ir.index import Index, Shape, Symbol
+from tilefit.ir.names import as_declared
 from tilefit.wording import quote
 
 if TYPE_CHECKING:  # loading a module needs no kernel's IR
@@ -29,7 +30,7 @@ class Port:
 
     @property
     def type_text(self) -> str:
-        return type_text(self.shape, self.dtype)
+        return type_text(tuple(map(as_declared, self.shape)), self.dtype)
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,13 @@ from tilefit.ir.address import axes_in, axes_over, only_axes
 from tilefit.ir.control import KEY_WORDS, Function, Step, Tensors, Unit
 from tilefit.ir.dtypes import I64, U32, DType
 from tilefit.ir.graph import Node, Requirement, Tensor, copy_of, plain_compute
-from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index, Symbol, at_most, maximum
+from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Broadcast, Index, Symbol, at_most, maximum
+from tilefit.ir.names import as_declared, is_placeholder
 from tilefit.ir.reduction import IN_ORDER, SUM, Reducer, reduce
 from tilefit.ir.scalar import Apply, Const, Scalar, cast, checked, const, select
+from tilefit.ir.term import find
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
-from tilefit.ops.facts import Facts, Precedence
+from tilefit.ops.facts import Facts, Precedence, Ties, equal_when, options_of
 from tilefit.ops.precision import place_roundings
 from tilefit.ops.state import Carried
 from tilefit.wording import quote
@@ -32,7 +34,9 @@ class GraphBuilder:
     def __init__(self, location: Location, assumed: frozenset[Precedence] = frozenset()) -> None:
         self.location = location
         self.assumed = assumed  # each call checks them
-        self.facts = Facts()
+        self.facts, self.ties = Facts(), Ties()
+        self.trusts_names = True  # see `trust_names`
+        self.has_guessed = False  # whether it refuses some calls that the model could serve
         self.lowered = ChainMap[Hashable, Sequence[Any]]()  # results of ops, in the open blocks
         self.producers: dict[Tensor, Node] = {}
         self.steps: list[Step] = []
@@ -104,14 +108,14 @@ class GraphBuilder:
         if self._depth >= limits.MOST_NESTING:
             fail(f"branches and loops are nested more than {limits.MOST_NESTING} deep")
         self._depth += 1
-        outer = self.steps, self.runs, self.measured, self.lowered, self.facts
+        outer = self.steps, self.runs, self.measured, self.lowered, self.facts, self.ties
         self.steps, self.runs, self.measured = [], [Straight()], self.measured.new_child()
-        self.lowered = self.lowered.new_child()
+        self.lowered, self.ties = self.lowered.new_child(), self.ties.inner()
         try:
             results = tuple(body())
             return OpenBlock(parameters, self.steps, results, self.runs)
         finally:
-            self.steps, self.runs, self.measured, self.lowered, self.facts = outer
+            self.steps, self.runs, self.measured, self.lowered, self.facts, self.ties = outer
             self._depth -= 1
 
     def finish(
@@ -133,7 +137,8 @@ class GraphBuilder:
         returned = {name: self.computed(x) for name, x in outputs.items() if name not in replacing}
         body = OpenBlock((), self.steps, (), self.runs)
         parameters = [*given.values(), *[self.key] * bool(self.draws)]
-        results, fixed = list(returned.values()), {n for x in given.values() for n in x.shape}
+        results = list(returned.values())
+        fixed = {as_declared(n) for x in given.values() for n in x.shape}
         for name, output in state.items():
             old, new = inputs[name], self.computed(outputs[output])
             if not _may_replace(old, new):
@@ -180,6 +185,7 @@ def fail(message: str) -> NoReturn:
 
 def require(violation: Index, message: str, *extents: Index) -> None:
     """Insist that `violation` is zero: now if that can be told, and otherwise at each call."""
+    violation = canonical(violation)
     if violation == 0:
         return
     if at_most(1, violation) or at_most(violation, -1):
@@ -190,8 +196,33 @@ def require(violation: Index, message: str, *extents: Index) -> None:
 
 
 def require_equal(left: Index, right: Index, message: str) -> None:
-    require(left - right, message, left, right)
-    builder().facts = builder().facts.given_equal(left, right)
+    gap = canonical(left - right)
+    if find(Broadcast, gap) and equal_when(as_declared(gap), 0):
+        _tie_namesakes(gap)
+    require(gap, message, left, right)
+    builder().facts = builder().facts.given_equal(canonical(left), canonical(right))
+    builder().ties.given_equal(left, right)
+
+
+def canonical(index: Index) -> Index:
+    """With one symbol for all those of a name that are required to be equal by now."""
+    return builder().ties.canonical(index)
+
+
+def trust_names(left: Index, right: Index) -> None:
+    """Where their names say that two sides of a broadcast are equal, it counts on that."""
+    first: dict[Index, Index] = {}
+    for option in (*options_of(canonical(left)), *options_of(canonical(right))):
+        _tie_namesakes(first.setdefault(as_declared(option), option) - option)
+
+
+def _tie_namesakes(index: Index) -> None:
+    first: dict[Index, Symbol] = {}
+    for symbol in find(Symbol, index) if builder().trusts_names else ():
+        other = first.setdefault(as_declared(symbol), symbol)
+        if other is not symbol and not is_placeholder(symbol):
+            builder().has_guessed = True
+            require_equal(other, symbol, "extents of one name differ")
 
 
 def require_at_most(small: Index, large: Index, message: str) -> None:

@@ -14,11 +14,20 @@ from tilefit.ir.index import Index, Shape
 from tilefit.ir.narrow_floats import literal, reinterpret
 from tilefit.ir.scalar import Scalar, cast, const, index_value
 from tilefit.ops import facts
-from tilefit.ops.builder import builder, compute, fail, require, require_equal
+from tilefit.ops.builder import (
+    builder,
+    canonical,
+    compute,
+    fail,
+    require,
+    require_equal,
+    trust_names,
+)
 
 
 def _one_when(extent: Index) -> Index:
     """An extent that is 1 exactly when this one is."""
+    extent = canonical(extent)
     if isinstance(extent, ix.Min | ix.Max):
         is_min = isinstance(extent, ix.Min)
         open_options = [
@@ -30,6 +39,10 @@ def _one_when(extent: Index) -> Index:
 
 
 def _broadcast_extents(left: Index, right: Index) -> Index:
+    if left == right or 1 in (left, right):
+        return right if left == 1 else left
+    trust_names(left, right)
+    left, right = canonical(left), canonical(right)
     if _one_when(left) == _one_when(right):
         require_equal(left, right, "extents differ")
         return left if left == _one_when(left) else right
@@ -70,6 +83,8 @@ def broadcast_to(x: Tensor, shape: Sequence[Index]) -> Tensor:
         fail(f"{x} does not broadcast to rank {len(shape)}")
     wide = tuple(shape)
     for extent, target in zip(reversed(x.shape), reversed(wide), strict=False):
+        if extent not in (1, target):
+            trust_names(extent, target)
         may_be_one = _one_when(extent) != _one_when(target)
         violation = (extent - target) * (extent - 1 if may_be_one else 1)
         require(violation, "extents do not broadcast", extent, target)

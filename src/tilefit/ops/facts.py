@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilefit.ir import index as ix
 from tilefit.ir.evaluation import evaluate
 from tilefit.ir.index import Index, Symbol
+from tilefit.ir.names import as_declared
 from tilefit.ir.term import find, rewrite
 
 _MOST_STEPS = 64  # by which one requirement raises a symbol's least value
@@ -17,6 +19,35 @@ _MOST_GUESSES = 64
 
 # The first extent is never stretched to the second: that one is equal to it, or is 1.
 Precedence = tuple[Index, Index]
+
+
+@dataclass(frozen=True)
+class Ties:
+    """Which extents of one name the open blocks require to be equal, as a union-find forest."""
+
+    parents: ChainMap[Symbol, Symbol] = field(default_factory=ChainMap)
+
+    def inner(self) -> Ties:
+        return Ties(self.parents.new_child())
+
+    def root(self, symbol: Symbol) -> Symbol:
+        while symbol in self.parents:
+            parent = self.parents[symbol]
+            self.parents[symbol] = above = self.parents.get(parent, parent)
+            symbol = above
+        return symbol
+
+    def canonical(self, index: Index) -> Index:
+        if not any(self.parents.maps):
+            return index
+        return rewrite(index, lambda x: self.root(x) if isinstance(x, Symbol) else None)
+
+    def given_equal(self, left: Index, right: Index) -> None:
+        gap = self.canonical(left - right)
+        symbols = sorted(find(Symbol, gap), key=lambda symbol: symbol.name)
+        are_namesakes = len(symbols) == 2 and as_declared(symbols[0]) == as_declared(symbols[1])
+        if are_namesakes and isinstance(ix.exact_quotient(gap, symbols[0] - symbols[1]), int):
+            self.parents[symbols[1]] = symbols[0]
 
 
 @dataclass(frozen=True)
@@ -56,6 +87,11 @@ class Facts:
         # Shifted by so much, a symbol's own range starts at the least value.
         excess = rewrite(index, {s: s + n for s, n in least.items()}.get)
         return rewrite(excess, {s: s - n for s, n in least.items()}.get)
+
+
+def options_of(extent: Index) -> tuple[Index, ...]:
+    """The extents that it takes the value of."""
+    return extent.options if isinstance(extent, ix.Choice) else (extent,)
 
 
 def equal_when(left: Index, right: Index) -> list[dict[ix.Broadcast, Index]]:

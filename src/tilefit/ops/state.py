@@ -14,6 +14,7 @@ from tilefit.ir.address import axes_over
 from tilefit.ir.control import Block, Branch, State
 from tilefit.ir.graph import Compute, Node, Tensor, plain_compute
 from tilefit.ir.index import Index, Symbol
+from tilefit.ir.names import as_declared
 from tilefit.ir.term import find
 from tilefit.ops.cut import OpenBlock
 
@@ -76,7 +77,9 @@ class Carried:
     def _is_placeholder(self, tensor: Tensor) -> bool:
         """No call could take it as state. Exporters give one where a branch changes nothing."""
         pairs = zip(self.old.shape, tensor.shape, strict=True)
-        return any(m == 0 != n and (isinstance(n, int) or n in self.fixed) for n, m in pairs)
+        return any(
+            m == 0 != n and (isinstance(n, int) or as_declared(n) in self.fixed) for n, m in pairs
+        )
 
     def _stored(self, block: Block, tensor: Tensor, parameter: Tensor, order: Order) -> Tensor:
         assert isinstance(block, OpenBlock)

@@ -11,6 +11,7 @@ from tilefit.errors import Error
 from tilefit.ir.control import Function
 from tilefit.ir.dtypes import type_text
 from tilefit.ir.index import Index, Symbol
+from tilefit.ir.names import as_declared
 from tilefit.ir.program import Port
 from tilefit.runtime.abi import given_symbols
 from tilefit.wording import quote
@@ -74,9 +75,8 @@ def refuse_shapes(ports: Sequence[Port], shapes: Shapes, kept: Sequence[Port] = 
             elif size < extent.least:
                 refuse(port, shape, f": {extent} must be at least {extent.least:,}")
             elif values.setdefault(extent, size) != size:
-                refuse(
-                    port, shape, f": {extent} is {values[extent]} in {quote(source[extent].name)}"
-                )
+                other = quote(source[extent].name)
+                refuse(port, shape, f": {as_declared(extent)} is {values[extent]} in {other}")
             else:
                 source.setdefault(extent, port)
     raise AssertionError("the shapes are right")

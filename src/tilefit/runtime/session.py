@@ -15,7 +15,9 @@ from tilefit.artifact.contents import Header
 from tilefit.errors import Error
 from tilefit.ir.control import Function
 from tilefit.ir.dtypes import Array
+from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
+from tilefit.ir.names import as_declared, is_placeholder
 from tilefit.ir.program import Port
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.runtime.control import Value
@@ -45,8 +47,17 @@ def new_key(call: int) -> Array:
     return np.frombuffer(struct.pack("=II", call % 2**32, call >> 32) + os.urandom(8), np.uint32)
 
 
-def _zeros(shape: Sequence[Index], dtype: np.dtype[Any], known: Mapping[Index, int]) -> Array:
-    array = new_result(tuple(n if isinstance(n, int) else known.get(n, 0) for n in shape), dtype)
+def _zeros(tensor: Tensor, known: Mapping[Index, int], by_name: Mapping[Index, int]) -> Array:
+    """An extent that no input has is that of an input with its name, or else 0."""
+    names = list(map(as_declared, tensor.shape))
+
+    def size(extent: Index, name: Index) -> int:
+        if isinstance(extent, int):
+            return extent
+        says_nothing = is_placeholder(name) and names.count(name) > 1
+        return known.get(extent, 0 if says_nothing else by_name.get(name, 0))
+
+    array = new_result(tuple(map(size, tensor.shape, names)), tensor.dtype.numpy)
     array[...] = 0
     return array
 
@@ -56,12 +67,17 @@ def _known(shapes: Sequence[Sequence[Index]], values: Sequence[Value]) -> dict[I
     return {n: size for shape, x in pairs for n, size in zip(shape, x.shape, strict=False)}
 
 
+def _by_name(known: Mapping[Index, int]) -> dict[Index, int]:
+    return {as_declared(extent): size for extent, size in reversed(list(known.items()))}
+
+
 def first_arguments(function: Function, inputs: Sequence[Array]) -> list[Array]:
     """All of a function's parameters at a session's first call, for tools that interpret it."""
     parameters = function.body.parameters
     given = [*inputs, *[new_key(0)] * function.draws] if len(inputs) < len(parameters) else inputs
     known = _known([tensor.shape for tensor in parameters], given)
-    return [*given, *(_zeros(x.shape, x.dtype.numpy, known) for x in parameters[len(given) :])]
+    by_name = _by_name(known)
+    return [*given, *(_zeros(x, known, by_name) for x in parameters[len(given) :])]
 
 
 def checked_arguments(header: Header, number: int, inputs: Sequence[Any]) -> list[Array]:
@@ -150,9 +166,10 @@ class Session:
         stored = list(zip(function.body.parameters[len(function.borrowed) :], state, strict=True))
         present = [(x.shape, value) for x, value in stored if value is not None]
         known = _known([shape for shape, _ in present], [value for _, value in present])
-        known |= _known([port.shape for port in signature.inputs], inputs)
+        given_now = _known([port.shape for port in signature.inputs], inputs)
+        known, by_name = known | given_now, _by_name(known) | _by_name(given_now)
         return [
-            self.module.hold(_zeros(x.shape, x.dtype.numpy, known)) if value is None else value
+            self.module.hold(_zeros(x, known, by_name)) if value is None else value
             for x, value in stored
         ]
 

@@ -25,24 +25,21 @@ from tilefit.frontends.onnx.channel_blocks import with_block_sizes
 from tilefit.frontends.onnx.functions import all_nodes, expanded_operators, function_key
 from tilefit.frontends.onnx.graphs import Scope, label, opsets
 from tilefit.frontends.onnx.reader import Source
+from tilefit.frontends.onnx.readings import settled_reading
 from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, element_type, table_name
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor, constant
-from tilefit.ir.index import Symbol
 from tilefit.ir.limits import MOST_NESTED_GRAPHS, check_shape
 from tilefit.ir.program import Signature
-from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder, fail
 from tilefit.ops.elementwise import convert, full
-from tilefit.ops.facts import Precedence
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING
 from tilefit.wording import quote
 
 _ONLY_TENSORS = "only tensors can be a model's inputs and outputs"
-_MOST_READINGS = 3
 _MOST_NODES_FOR_INTEGERS = 32  # they are mostly shapes, and a chain of unknown ones compiles slowly
 _MOST_OVERRIDABLE_BYTES = 1 << 20  # more are weights, and not worth compiling a second time
 
@@ -123,7 +120,8 @@ def _add_function(
     inputs = make_inputs(declared, replace(options, shapes=shapes), source.name)
     check_state_names(inputs, options, source.name)
 
-    def read(builder: GraphBuilder) -> dict[str, Tensor]:
+    def read(builder: GraphBuilder, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        builder.ordered_sums = options.ordered_sums
         scope = Scope(source, KnownValues(builder.producers), opsets(model.opset_import), functions)
         scope.values.update(constants)
         scope.values.update({x.name: convert(inputs[x.name], x.dtype) for x in declared})
@@ -136,18 +134,7 @@ def _add_function(
             outputs[name] = _output(value.name, scope)
         return demoted(outputs, options)
 
-    # Later ops may show which side of a broadcast has the result's extent. A reading that knows
-    # this from the start has plain extents throughout.
-    assumed: frozenset[Precedence] = frozenset()
-    for _ in range(_MOST_READINGS):
-        with GraphBuilder(Location(source.name, "graph"), assumed) as builder:
-            builder.ordered_sums = options.ordered_sums
-            outputs = read(builder)
-        own = set(builder.symbols)  # another reading may number them differently
-        found = {pair for pair in builder.facts.precedences if own.isdisjoint(find(Symbol, *pair))}
-        if found <= assumed:
-            break
-        assumed |= found
+    builder, inputs, outputs = settled_reading(Location(source.name, "graph"), inputs, read)
     with builder:
         state = state_pairs(inputs, outputs, options, source.name)
         builder.finish(names, inputs, outputs, unit, state=state)

@@ -1,0 +1,60 @@
+"""Reads a model again with what its later ops have shown about extents, so that all are plain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from tilefit.errors import Error, Location
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index, Symbol
+from tilefit.ir.names import as_declared
+from tilefit.ir.term import find
+from tilefit.ops.builder import GraphBuilder
+from tilefit.ops.facts import Precedence
+
+_MOST_READINGS = 4
+
+Tensors = Mapping[str, Tensor]
+Read = Callable[[GraphBuilder, Tensors], Tensors]
+
+
+class Reading(NamedTuple):
+    builder: GraphBuilder
+    inputs: Tensors
+    outputs: Tensors
+
+
+def _renamed(inputs: Tensors, rename: Callable[[Index], Index]) -> Tensors:
+    return {name: Tensor(x.dtype, tuple(map(rename, x.shape))) for name, x in inputs.items()}
+
+
+def settled_reading(location: Location, inputs: Tensors, read: Read) -> Reading:
+    """Extents of one name become one symbol where an op outside all branches ties them.
+
+    Likewise a broadcast gets the extent of the side that a later op counts on.
+    """
+    assumed: frozenset[Precedence] = frozenset()
+    has_guessed = False
+    for left in reversed(range(_MOST_READINGS)):
+        with GraphBuilder(location, assumed) as builder:
+            builder.has_guessed = has_guessed
+            try:
+                outputs = read(builder, inputs)
+            except Error:  # the model may make sense only if its names are true
+                extents = (extent for x in inputs.values() for extent in x.shape)
+                if not left or all(as_declared(extent) == extent for extent in extents):
+                    raise
+                inputs = _renamed(inputs, as_declared)
+                continue
+        own, united = set(builder.symbols), builder.ties.canonical
+        found = {
+            (united(winner), united(other))
+            for winner, other in assumed | builder.facts.precedences
+            if own.isdisjoint(find(Symbol, winner, other))  # another reading numbers them anew
+        }
+        if not left or (found <= assumed and not builder.ties.parents):
+            break
+        assumed = frozenset(pair for pair in found if pair[0] != pair[1])
+        inputs, has_guessed = _renamed(inputs, united), builder.has_guessed
+    return Reading(builder, inputs, outputs)

@@ -1,0 +1,93 @@
+"""Extents of one name must be equal only where an op needs it."""
+
+import numpy as np
+import pytest
+from support import Net, as_list, assert_close, kernels, onnx_runtime
+from test_onnx_control import graph
+
+import tilefit
+
+
+def agree(model, *calls):
+    module = tilefit.compile(model)
+    function, rng = tilefit.load(module), np.random.default_rng(0)
+    for call in calls:
+        inputs = [rng.standard_normal(x, np.float32) if type(x) is tuple else x for x in call]
+        assert_close(as_list(function(*inputs)), onnx_runtime(model, inputs))
+    return module
+
+
+@pytest.mark.parametrize("name", ["n", "None"])
+def test_extents_that_no_op_ties_may_differ(name):
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", (name, name)), net.input("y", (name, name))))
+    module = agree(model, [(2, 3), (3, 5)], [(4, 4), (4, 4)])
+    (signature,) = module._contents.header.signatures
+    assert {x.type_text for x in (*signature.inputs, *signature.outputs)} == {
+        f"({name})x({name})xf32"
+    }
+    with pytest.raises(tilefit.Error, match=rf"input 'y' .* {name} is 3 in 'x'"):
+        tilefit.load(module)(np.ones((2, 3), np.float32), np.ones((4, 5), np.float32))
+    fixed = tilefit.load(tilefit.compile(model, shapes={"x": (2, 3)}))
+    assert fixed(np.ones((2, 3), np.float32), np.ones((3, 1), np.float32)).tolist() == [[3], [3]]
+
+
+def test_a_placeholder_promises_nothing_to_a_broadcast():
+    net = Net()
+    x, y = (net.input(name, ("None", "None")) for name in "xy")
+    agree(net.model(net.Add(x, y)), [(2, 3), (2, 3)], [(2, 1), (1, 3)])
+
+
+def merged_decoder(batch="b"):
+    net = Net()
+    x, flag = net.input("x", (batch, 2, "s", 4)), net.input("flag", (), bool)
+    past = net.input("past", (batch, 2, "p", 4))
+
+    def step(keys):
+        return [net.MatMul(x, net.Transpose(keys, perm=[0, 1, 3, 2])), keys]
+
+    later = graph(net, lambda: step(net.Concat(past, x, axis=2)))
+    results = net.If(flag, then_branch=later, else_branch=graph(net, lambda: step(x)), outputs=2)
+    return net.model(*results), results[1]
+
+
+def test_a_branch_that_is_not_taken_requires_nothing():
+    yes, no = np.array(True), np.array(False)
+    calls = [(3, 2, 2, 4), no, (0, 2, 1, 4)], [(3, 2, 1, 4), yes, (3, 2, 5, 4)]
+    function = tilefit.load(agree(merged_decoder()[0], *calls))
+    with pytest.raises(tilefit.Error, match=r"Concat .* extents of axis 0 differ: 2 and 3"):
+        function(np.ones((3, 2, 1, 4), np.float32), True, np.ones((2, 2, 5, 4), np.float32))
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_state_starts_with_the_extents_of_its_names(first):
+    model, present = merged_decoder()
+    talk = tilefit.load(tilefit.compile(model, state={"past": present}))
+    past = np.zeros((3, 2, 0, 4), np.float32)
+    for flag in (first, True, True):
+        x = np.random.default_rng(past.size).standard_normal((3, 2, 2, 4), np.float32)
+        wanted, past = onnx_runtime(model, [x, np.array(flag), past])
+        assert_close([talk(x, flag)], [wanted])
+
+
+def test_a_cache_whose_extents_are_all_placeholders_starts_empty():
+    net = Net()
+    x, past = net.input("x", ("None", "None", 2)), net.input("past", ("None", "None", 2))
+    keys = net.Concat(past, x, axis=1)
+    talk = tilefit.load(tilefit.compile(net.model(net.Neg(keys), keys), state={"past": keys}))
+    x = np.ones((3, 2, 2), np.float32)
+    assert [talk(x).shape, talk(x).shape] == [(3, 2, 2), (3, 4, 2)]
+
+
+def test_layers_share_kernels_though_their_caches_may_differ_in_length():
+    def decoder(layers):
+        net = Net()
+        x = net.input("x", ("b", "s", 8))
+        for layer in range(layers):
+            keys = net.Concat(net.input(f"past{layer}", ("b", "p", 8)), x, axis=1)
+            scores = net.Softmax(net.MatMul(x, net.Transpose(keys, perm=[0, 2, 1])))
+            x = net.MatMul(net.MatMul(scores, keys), net.weights(8, 8))
+        return net.model(x)
+
+    module = agree(decoder(6), [(2, 3, 8), *((2, n, 8) for n in range(6))])
+    assert len(kernels(module)) == len(kernels(tilefit.compile(decoder(3))))
