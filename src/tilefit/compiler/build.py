@@ -9,7 +9,9 @@ from typing import Any, Protocol
 
 from tilefit.artifact.contents import Contents
 from tilefit.compiler.choosing import Chooser
+from tilefit.compiler.sharing import Originals
 from tilefit.errors import Error
+from tilefit.ir.cached import cached_property
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Graph, Requirement, Tensor
 from tilefit.ir.kernel import Kernel
@@ -43,6 +45,10 @@ class Job(Protocol):
 
 class Build(ABC):
     alignment: int  # of tensors in the arena and among the weights
+
+    @cached_property
+    def originals(self) -> Originals:
+        return Originals()
 
     def check(self, unit: Unit) -> None:  # noqa: B027  (most targets take any)
         """Refuses a model whose signature the target cannot take, before any work is done."""

@@ -100,12 +100,12 @@ class CpuBuild(Build):
 
     def _with_work(self, program: Program) -> Program:
         """A copy that donation may skip counts as no work."""
-        busy = [launch.kernel for launch in program.launches if not launch.is_donation]
+        busy = [launch for launch in program.launches if not launch.is_donation]
         idle = dict.fromkeys((kernel.name for kernel in program.kernels), (0, 0))
         program = with_work(
-            program, idle | {kernel.name: self._work[kernel.name] for kernel in busy}
+            program, idle | {x.kernel.name: self._work[x.kernel.name] for x in busy}
         )
-        cycles = total(kernel.cycles + self._delays[kernel.name] for kernel in busy)
+        cycles = total(x.renamed(x.kernel.cycles + self._delays[x.kernel.name]) for x in busy)
         return replace(program, entry=replace(program.entry, cycles=cycles))
 
     def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:

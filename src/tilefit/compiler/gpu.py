@@ -192,5 +192,5 @@ class GpuBuild(Build):
 
 def _dispatch(launch: Launch) -> Dispatch:
     kernel = launch.kernel
-    symbols = tuple(kernel.symbols)
-    return Dispatch(kernel.name, kernel.task.extent, launch.arguments, symbols, launch.is_donation)
+    groups = launch.renamed(kernel.task.extent)
+    return Dispatch(kernel.name, groups, launch.arguments, launch.symbols, launch.is_donation)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilefit.compiler.build import Build, Job
 from tilefit.compiler.observer import Observer
+from tilefit.compiler.sharing import Renaming
 from tilefit.errors import working_on
 from tilefit.ir.address import volume
 from tilefit.ir.graph import Compute, Graph, Node, Tensor
@@ -16,7 +17,7 @@ from tilefit.ir.program import Entry, Launch, Program
 from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_program
 from tilefit.schedule.memory import Weights, plan_memory
-from tilefit.schedule.nest import flatten
+from tilefit.schedule.nest import Nest, flatten
 from tilefit.schedule.serial_nests import flatten_serial
 
 
@@ -26,6 +27,8 @@ class Step(NamedTuple):
     node: Node
     job: Job
     tensors: list[Tensor]  # behind the kernel's parameters; the result comes first
+    nest: Nest
+    renaming: Renaming  # of the symbols of the job's nest, to give this one
 
 
 class Scheduled:
@@ -38,7 +41,10 @@ class Scheduled:
             with working_on(node.origins):
                 nest, tensors = flatten(node) if isinstance(node, Compute) else flatten_serial(node)
                 if volume(nest.axes) != 0:
-                    self.steps.append(Step(node, build.job(nest, tensors), tensors))
+                    first, renaming = build.originals.of(nest)
+                    self.steps.append(
+                        Step(node, build.job(first, tensors), tensors, nest, renaming)
+                    )
         self.memory = plan_memory(graph, weights)
 
     def program(self) -> Program:
@@ -46,14 +52,19 @@ class Scheduled:
         graph, places, arena_bytes = self.graph, self.memory.places, self.memory.arena_bytes
         launches = [
             Launch(
-                job.kernel, tuple(places[x] for x in tensors), node.origins, node in graph.donations
+                job.kernel,
+                tuple(places[x] for x in tensors),
+                node.origins,
+                node in graph.donations,
+                renaming,
             )
-            for node, job, tensors in self.steps
+            for node, job, tensors, _, renaming in self.steps
         ]
         extents = [extent for tensor in graph.outputs for extent in tensor.shape]
         extents += [e for need in self.requirements for e in (need.violation, *need.extents)]
-        for kernel in dict.fromkeys(launch.kernel for launch in launches):
-            extents += [*kernel.symbols, kernel.task.extent, kernel.cycles]
+        for launch in launches:
+            formulas = launch.kernel.task.extent, launch.kernel.cycles
+            extents += [*launch.symbols, *map(launch.renamed, formulas)]
         symbols = sorted(find(Symbol, *extents, arena_bytes), key=str)
         counts = (len(launch.arguments) + len(launch.kernel.symbols) for launch in launches)
         entry = Entry(

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tilefit.compiler.build import launches_by_kernel
 from tilefit.ir.address import axes_in, volume
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol, minimum, total
@@ -61,8 +61,10 @@ def bytes_touched(nest: Nest, tensors: Sequence[Tensor]) -> Index:
 
 def with_work(program: Program, by_kernel: Mapping[str, tuple[Index, Index]]) -> Program:
     """`by_kernel` has the operations and bytes of one launch."""
-    counts = Counter(launch.kernel.name for launch in program.launches)
-    work = tuple(Work(name, count, *by_kernel[name]) for name, count in counts.items())
+    work = []
+    for name, launches in launches_by_kernel([program]).items():
+        sums = (total(each.renamed(figure) for each in launches) for figure in by_kernel[name])
+        work.append(Work(name, len(launches), *(figure // len(launches) for figure in sums)))
     figures = [figure for each in work for figure in (each.operations, each.bytes)]
     symbols = dict.fromkeys([*program.entry.symbols, *find(Symbol, *figures)])
-    return replace(program, entry=replace(program.entry, work=work, symbols=tuple(symbols)))
+    return replace(program, entry=replace(program.entry, work=tuple(work), symbols=tuple(symbols)))

@@ -13,6 +13,7 @@ from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Donation, Requirement, Tensor
 from tilefit.ir.index import Index, Shape, Symbol
 from tilefit.ir.names import as_declared
+from tilefit.ir.term import rewrite
 from tilefit.wording import quote
 
 if TYPE_CHECKING:  # loading a module needs no kernel's IR
@@ -137,6 +138,16 @@ class Launch:
     arguments: tuple[Place, ...]
     origins: tuple[Location, ...]
     is_donation: bool = False
+    renaming: Mapping[Symbol, Symbol] = field(default_factory=dict)  # of the kernel's symbols
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """What it passes for the kernel's."""
+        return tuple(self.renaming.get(symbol, symbol) for symbol in self.kernel.symbols)
+
+    def renamed(self, index: Index) -> Index:
+        """A formula in the kernel's symbols, in those of this launch."""
+        return rewrite(index, self.renaming.get) if self.renaming else index
 
 
 @dataclass(frozen=True)

@@ -167,11 +167,11 @@ def _verify_kernel_term(term: Term, scope: set[Any]) -> None:
 def verify_program(program: Program) -> None:
     entry = program.entry
     counts = {"input": entry.input_count, "output": len(entry.outputs)}
-    written = set()
+    written, symbols = set(), set(entry.symbols)
     for launch in program.launches:
         kernel, result = launch.kernel, launch.arguments[0]
         _check(len(launch.arguments) == len(kernel.parameters), f"arguments of {kernel.name}")
-        _check(set(kernel.symbols) <= set(entry.symbols), f"unknown symbol in {kernel.name}")
+        _check(symbols.issuperset(launch.symbols), f"unknown symbol in {kernel.name}")
         _check(result.region in ("arena", "output"), f"{kernel.name} writes read-only memory")
         for place in launch.arguments[1:]:
             _check(place.region in ("input", "weights") or place in written, "read before write")

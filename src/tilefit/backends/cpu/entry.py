@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from tilefit.backends.llvm.text import Function, Value, integer
@@ -10,8 +10,8 @@ from tilefit.backends.llvm.values import Values
 from tilefit.errors import InternalError
 from tilefit.ir.index import Symbol
 from tilefit.ir.kernel import Read
-from tilefit.ir.program import Entry, Launch, Place, Program
-from tilefit.runtime.abi import Frame, frame_layout
+from tilefit.ir.program import Launch, Place, Program
+from tilefit.runtime.abi import Frame, FrameLayout, frame_layout
 
 # Short functions keep stack frames small, and compile time linear in the number of launches.
 _LAUNCHES_PER_PART = 12
@@ -24,9 +24,10 @@ def entry_functions(program: Program, name: str) -> str:
         f"declare hidden void @{k.name}(ptr, i64, i64, ptr)" for k in program.kernels
     )
     declared["declare hidden void @tilefit_launch(ptr, ptr, ptr, i64, i64)"] = None
-    definitions = []
+    definitions, layout = [], frame_layout(program.entry)
+    slots = dict(zip(program.entry.symbols, layout.symbols, strict=True))
     for number, first in enumerate(range(0, len(program.launches), _LAUNCHES_PER_PART)):
-        part = _Part(program.entry, program.launches[first : first + _LAUNCHES_PER_PART])
+        part = _Part(layout, slots, program.launches[first : first + _LAUNCHES_PER_PART])
         header = f"void @{name}_{number}({_FRAME})"
         definitions.append(part.function.definition(header))
         declared |= part.function.globals
@@ -36,9 +37,11 @@ def entry_functions(program: Program, name: str) -> str:
 
 
 class _Part(Values):
-    def __init__(self, entry: Entry, launches: Sequence[Launch]) -> None:
+    def __init__(
+        self, layout: FrameLayout, slots: Mapping[Symbol, int], launches: Sequence[Launch]
+    ) -> None:
         super().__init__(Function())
-        self.symbols, self.layout = entry.symbols, frame_layout(entry)
+        self.slots, self.layout = slots, layout
         self.arguments = self.function.offset(_FRAME, "i64", integer(self.layout.arguments.start))
         self.function.line(f"store {_FRAME}, {self.arguments}")
         for launch in launches:
@@ -50,7 +53,7 @@ class _Part(Values):
 
     def symbol(self, symbol: Symbol) -> Value:
         # Volatile, or LLVM would keep every symbol in a stack slot between its uses.
-        slot = integer(self.layout.symbols[self.symbols.index(symbol)])
+        slot = integer(self.slots[symbol])
         return self.function.emit(
             "i64", f"load volatile i64, {self.function.offset(_FRAME, 'i64', slot)}"
         )
@@ -69,12 +72,12 @@ class _Part(Values):
     def _launch(self, launch: Launch) -> None:
         function, kernel = self.function, launch.kernel
         function.scope.known.clear()  # a value kept across a call would need a stack slot
-        words = chain(map(self._address, launch.arguments), map(self.symbol, kernel.symbols))
+        words = chain(map(self._address, launch.arguments), map(self.symbol, launch.symbols))
         for position, word in enumerate(words, 1):
             function.line(
                 f"store {word}, {function.offset(self.arguments, 'i64', integer(position))}"
             )
-        tasks, cycles = self.index(kernel.task.extent), self.index(kernel.cycles)
+        tasks, cycles = (self.index(launch.renamed(x)) for x in (kernel.task.extent, kernel.cycles))
         if launch.is_donation:
             result, source = map(self._address, launch.arguments)
             same = function.binary("icmp eq", result, source, "i1")

@@ -62,7 +62,7 @@ class Standing:
     @cached_property
     def rivals(self) -> deque[Candidate[Any]]:
         """Those that are still to be tried."""
-        listed = distinct(self.planner.rivals(self.subject.job.nest))
+        listed = distinct(self.planner.rivals(self.subject.nest))
         others = [x for x in listed if x.plan.key != self.first_plan.key and not x.excess]
         return deque(others[:_MOST_RIVALS])
 
@@ -97,7 +97,7 @@ class Search:
         return has_time and standing.weight > 0 and not standing.is_done
 
     def _survey(self, subjects: list[Subject]) -> None:
-        plans = {each.job.nest: each.job.chooser.current for each in subjects}
+        plans = {x.nest: x.job.chooser.current for x in subjects if x.nest == x.job.nest}
         self._first_plans = self._lab.load([each.graph for each in subjects], plans)
         for number, subject in enumerate(subjects):
             self._progress("Timing kernels")
@@ -140,7 +140,7 @@ class Search:
     def _load(self, standing: Standing, rival: Candidate[Any]) -> CpuModule | GpuModule | None:
         subject = standing.subject
         try:
-            module = self._lab.load([subject.graph], {subject.job.nest: rival})
+            module = self._lab.load([subject.graph], {subject.nest: rival})
         except InternalError as fault:
             _warn(standing, rival, f"of a fault in tilefit: {reason(fault)}")
             return None

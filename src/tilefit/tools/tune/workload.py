@@ -24,6 +24,7 @@ from tilefit.loading import open_module
 from tilefit.runtime.control import run_function
 from tilefit.runtime.session import checked_arguments
 from tilefit.schedule.digest import digest
+from tilefit.schedule.nest import Nest
 from tilefit.tools.tune.lab import Lab, Symbols
 
 _PATTERN = 65_521  # random values repeat after so many, which no extent is likely to divide
@@ -40,6 +41,7 @@ class Subject:
 
     digest: str
     job: Job
+    nest: Nest  # the job's may have other names for the extents
     node: Node
     graph: Graph
     symbols: Symbols
@@ -121,10 +123,12 @@ def subjects_of(
     for number, call in calls.items():
         scheduled, gathers = compiled.graphs[number], []
         for step in scheduled.steps:
-            if evaluate(volume(step.job.nest.axes), call.symbols) == 0:
+            if evaluate(volume(step.nest.axes), call.symbols) == 0:
                 continue
             if (key := digests[step.job]) not in subjects:
-                subjects[key] = Subject(key, step.job, step.node, _alone(step.node), call.symbols)
+                subjects[key] = Subject(
+                    key, step.job, step.nest, step.node, _alone(step.node), call.symbols
+                )
                 gathers += [subjects[key]] * _takes_indices(step)
             subjects[key].launches += counts[number]
         _fetch_operands(scheduled.graph, call, gathers, lab)
