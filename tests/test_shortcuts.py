@@ -284,3 +284,11 @@ def test_a_sine_in_the_step_of_a_fold(target, tmp_path):
     for column in np.float64(x).T:
         expected = np.sin(column) + np.cos(expected)
     np.testing.assert_allclose(loaded(path, target)(x), expected, atol=2e-6)
+
+
+def test_a_large_odd_power_keeps_its_sign():
+    net = Net()
+    y = net.Pow(net.input("x", (6,)), net.input("n", (6,), np.int64))
+    model = tilefit.load(tilefit.compile(net.model(y)))
+    y = model([-1, -1, -2, -0.0, -np.inf, 2], [2**24 + 1, 2**24 + 2, -3, -1, 3, 20])
+    assert y.tolist() == [-1, 1, -0.125, -np.inf, -np.inf, 2**20]

@@ -5,6 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import TensorProto
 from support import SCHEDULE_TARGETS, Net, compile_for, fenced, kernels
+from test_onnx_control import graph
 
 import tilefit
 
@@ -112,6 +113,11 @@ def pooled(net, y):
     return net.AveragePool(y, kernel_shape=[2, 2])
 
 
+def in_a_branch(net, y):
+    then, otherwise = graph(net, lambda: [net.Floor(y)]), graph(net, lambda: [net.Neg(y)])
+    return net.If(net.input("flag", (), bool), then_branch=then, else_branch=otherwise)
+
+
 def normalized(net, y):
     return net.InstanceNormalization(y, net.weights(64), net.weights(64))
 
@@ -128,6 +134,7 @@ def normalized(net, y):
         (lambda net, y: net.Sqrt(pooled(net, y)), False),
         (lambda net, y: net.Log(y), False),
         (lambda net, y: net.Div(1.0, y), False),
+        (in_a_branch, False),
         (lambda net, y: net.LeakyRelu(y), True),
         (lambda net, y: net.Elu(y), True),
         (lambda net, y: net.Softplus(y), True),

@@ -204,6 +204,7 @@ class Graph:
     nodes: list[Node]
     requirements: list[Requirement] = field(default_factory=list)
     donations: Mapping[Node, Donation] = field(default_factory=dict)  # by the node that copies
+    is_last: bool = False  # of its function, so that no other graph reads its outputs
 
     @cached_property
     def pinned(self) -> set[Tensor]:

@@ -65,7 +65,10 @@ class Cutter:
     def function(self, body: OpenBlock) -> Block:
         if body.steps:
             self._survey(body)
-        return self._block(body)
+        block = self._block(body)
+        if block.steps and isinstance(last := block.steps[-1], Call):
+            self.graphs[last.graph] = replace(self.graphs[last.graph], is_last=True)
+        return block
 
     def _survey(self, block: Block) -> None:
         assert isinstance(block, OpenBlock)

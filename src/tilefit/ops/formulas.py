@@ -176,6 +176,10 @@ def power(x: Scalar, exponent: Scalar) -> Scalar:
     """Small whole exponents that are constants become products."""
     if isinstance(exponent, Const) and exponent.value in range(17):
         return whole_power(x, int(exponent.value))
+    if x.dtype.is_float and exponent.dtype.is_integer:  # as a float, a large one is always even
+        size = apply("pow", abs(x), cast(exponent, x.dtype))
+        is_negative = (x < 0) | (1 / x < 0)
+        return select(cast(exponent & 1, BOOL) & is_negative, -size, size)
     if x.dtype.is_float:
         return apply("pow", x, cast(exponent, x.dtype))
     if exponent.dtype.is_integer:

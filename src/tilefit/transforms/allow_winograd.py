@@ -49,6 +49,8 @@ def allow_winograd(graph: Graph) -> Graph:
     if not any(map(has_window, products.values())):
         return graph
     needs: dict[Term | Tensor, _Need] = defaultdict(lambda: _Need.NOTHING)
+    if not graph.is_last:  # its readers are out of sight
+        needs |= dict.fromkeys(graph.outputs, _Need.EXACTNESS)
     allowed = set()
     for node in reversed(graph.nodes):
         need = needs[node.result] if node.result.dtype.is_float else _Need.EXACTNESS
