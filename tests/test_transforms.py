@@ -15,6 +15,7 @@ from tilefit.ir.term import find
 from tilefit.reference.interpreter import run_graph
 from tilefit.schedule.memory import Weights, plan_memory
 from tilefit.targets.cpu import TARGETS
+from tilefit.transforms.originals import Originals
 
 
 def families(module):
@@ -62,7 +63,10 @@ def test_equal_layers_share_a_kernel_and_dead_buffers_are_reused():
         x = net.Tanh(net.MatMul(x, net.weights(64, 64)))
     (kernel,) = kernels(check(net, x))
     assert kernel.launches == 20
-    assert plan_memory(optimized(net.model(x)), Weights(64)).arena_bytes == 2 * 16 * 64 * 4
+    assert (
+        plan_memory(optimized(net.model(x)), Weights(64, Originals())).arena_bytes
+        == 2 * 16 * 64 * 4
+    )
 
 
 def test_images_become_channels_last():

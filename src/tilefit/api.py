@@ -19,6 +19,7 @@ from tilefit.ir.program import default_function, function_number
 from tilefit.loading import open_module
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING, Initializers
+from tilefit.runtime.parameters import Parameters
 from tilefit.runtime.session import Session
 from tilefit.wording import bare
 
@@ -45,6 +46,23 @@ def _mapping(value: Any, name: str, example: str) -> Mapping[str, Any]:
     for key in value or ():
         check_argument(name, key, str, "keyed by str")
     return value or {}
+
+
+def _parameters(given: Any) -> Parameters:
+    """A file or an array that stands alone is in no scope."""
+    scopes = {"": given} if isinstance(given, str | os.PathLike) else given
+    sources = Parameters()
+    for key, value in _mapping(scopes, "parameters", "{'model': 'weights.gguf'}").items():
+        if hasattr(value, "shape"):
+            sources.add_arrays("", {key: value})
+            continue
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(each, Mapping):
+                sources.add_arrays(key, each)
+            else:
+                wanted = "a mapping from scopes to files, or to mappings of arrays"
+                sources.add_file(key, _path(each, "parameters", wanted))
+    return sources
 
 
 class Module:
@@ -181,11 +199,14 @@ def load(
     *,
     threads: int | None = None,
     keep_on_device: bool = False,
+    parameters: Mapping[str, Any] | str | os.PathLike[str] | None = None,
 ) -> Model:
     """Make a module ready to run, on its target's device unless another is named.
 
     `threads` is for a CPU, and defaults to as many as this process may use. With `keep_on_device`,
-    a GPU's results are `DeviceArray`s, which later calls take without a copy.
+    a GPU's results are `DeviceArray`s, which later calls take without a copy. `parameters` gives
+    each scope of named parameters a file, a list of files or a mapping of arrays:
+    `{"model": "weights.safetensors"}`. The scope of those that have none is `""`.
     """
     is_count = isinstance(threads, Integral) and not isinstance(threads, bool) and threads >= 1
     if threads is not None and not is_count:
@@ -196,5 +217,6 @@ def load(
     else:
         path = _path(module, "module", "a path or a tilefit.Module")
         contents = read_module(path)
+    threads, sources = threads and int(threads), _parameters(parameters)
     with naming(path):
-        return Model(open_module(contents, device, threads and int(threads), keep_on_device))
+        return Model(open_module(contents, device, threads, keep_on_device, sources))

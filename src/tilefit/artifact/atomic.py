@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tilefit.artifact.ledger import enter_write
@@ -12,17 +12,29 @@ from tilefit.errors import Error
 from tilefit.wording import reason
 
 
+def is_special(path: Path) -> bool:
+    """A device or a pipe must not be replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
 def write_atomically(
-    path: Path, parts: Iterable[bytes | memoryview], *, again: bool = False
+    path: Path,
+    parts: Iterable[bytes | memoryview],
+    *,
+    again: bool = False,
+    start: Callable[[], bytes] = bytes,
 ) -> None:
-    """A command writes a file once, unless it says `again`: this is a later state of one result."""
+    """A command writes a file once, unless it says `again`: this is a later state of one result.
+
+    Once the parts are written, `start` gives the first bytes anew. A special file cannot take that.
+    """
     enter_write(path, again=again)
     try:
-        if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        if is_special(path):
             with path.open("wb") as file:
                 file.writelines(parts)
         else:
-            _replace(path.resolve(), parts)
+            _replace(path.resolve(), parts, start)
     except OSError as error:
         raise Error(f"{path}: cannot write the file: {reason(error)}") from None
 
@@ -42,7 +54,7 @@ def _nameless_file(folder: Path) -> int | None:
     return None
 
 
-def _replace(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+def _replace(path: Path, parts: Iterable[bytes | memoryview], start: Callable[[], bytes]) -> None:
     unfinished = path.with_name(f".{os.urandom(6).hex()}.partial")
     nameless = _nameless_file(path.parent)
     try:
@@ -50,6 +62,8 @@ def _replace(path: Path, parts: Iterable[bytes | memoryview]) -> None:
             with contextlib.suppress(OSError, AttributeError):  # a private file stays private
                 os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
             file.writelines(parts)
+            file.seek(0)
+            file.write(start())
             file.flush()
             os.fsync(file.fileno())
             if nameless is not None:  # without a `dir_fd`, Python would not follow the link

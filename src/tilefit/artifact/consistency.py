@@ -33,6 +33,7 @@ from tilefit.ir.term import find
 from tilefit.wording import quote
 
 _SUFFIXES = {"vulkan": "spv", "cuda": "ptx", "rocm": "hsaco"}
+_MOST_PADDING = 256
 _FILE_NAME = re.compile(r"\w{1,200}\.\w{1,9}", re.ASCII)
 _SPIRV_START, _SPIRV_END = struct.pack("<I", 0x07230203), struct.pack("<I", 0x10038)
 
@@ -46,7 +47,8 @@ def check_contents(contents: Contents) -> None:
     kernels = {kernel.name: kernel for kernel in header.kernels}
     expect(len(kernels) == len(header.kernels), "two kernels have one name")
     for entry in header.entries:
-        _check_entry(entry, kernels, len(contents.weights))
+        _check_entry(entry, kernels, header.packed_bytes + len(contents.weights))
+    _check_packings(header)
     for function in header.functions:
         _check_function(function, header)
         _check_block(function.body, header, set(), 0)
@@ -60,6 +62,26 @@ def check_contents(contents: Contents) -> None:
     else:
         starts = header.symbols.values()
         expect(all(0 <= x < len(contents.image) for x in starts), "a symbol is outside the code")
+
+
+def _check_packings(header: Header) -> None:
+    end = 0
+    for graph, parameters, offset, size in header.packings:
+        expect(max(parameters, default=-1) < len(header.parameters), "a parameter is unknown")
+        if graph is None:
+            made = [
+                Tensor(x.dtype, x.shape) for x in map(header.parameters.__getitem__, parameters)
+            ]
+        else:
+            expect(graph < len(header.entries), f"there is no graph {graph}")
+            entry, made = header.entries[graph], list(header.entries[graph].outputs)
+            matches = entry.input_count == len(parameters) and not entry.symbols
+            expect(matches, "a packing does not match its graph")
+        expect([x.bytes for x in made] == [size], "a packed weight has the wrong size")
+        expect(0 <= offset - end < _MOST_PADDING and offset % 64 == 0, "a packed weight is astray")
+        end = offset + size
+    fits = 0 <= header.packed_bytes - end < _MOST_PADDING and header.packed_bytes % 64 == 0
+    expect(fits, "the packed weights have the wrong size")
 
 
 def _check_function(function: Function, header: Header) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from tilefit.ir.cached import cached_property
 from tilefit.ir.control import Function, State
-from tilefit.ir.program import Entry, Layout, Signature
+from tilefit.ir.graph import Parameter
+from tilefit.ir.program import Entry, Layout, Packing, Signature
 
 if TYPE_CHECKING:
     from tilefit.ir.kernel import Kernel
@@ -55,6 +56,9 @@ class Header:
     scratch_limit: int | None = None  # on a CPU: a thread's share of the caches
     layouts: tuple[Layout, ...] = ()  # on a CPU: one for each function, if they are native code
     state: Mapping[str, State] = field(default_factory=dict)
+    parameters: tuple[Parameter, ...] = ()
+    packings: tuple[Packing, ...] = ()
+    packed_bytes: int = 0  # what they fill of the weights' region. The module's own weights follow
 
     @cached_property
     def signatures(self) -> tuple[Signature, ...]:
@@ -66,11 +70,28 @@ class Header:
         return max((kernel.scratch_bytes for kernel in self.kernels), default=0)
 
 
+class Streamed(Protocol):
+    """Weights that are too large to be put together before they are needed."""
+
+    def __len__(self) -> int: ...
+
+    def pieces(self) -> Iterator[memoryview]: ...
+
+    def whole(self) -> memoryview: ...
+
+
 @dataclass(frozen=True)
 class Contents:
     header: Header
     image: bytes  # linked code, for a CPU
     objects: dict[str, bytes]  # as the back end gave them; a GPU's are KERNEL.spv, .ptx or .hsaco
-    weights: memoryview
+    weights: memoryview | Streamed
     kernel_ir: Mapping[str, Kernel] = field(default_factory=dict)  # never stored; for the simulator
     notes: Mapping[str, bytes] = field(default_factory=dict)  # see `artifact.notes`
+
+    def whole_weights(self) -> memoryview:
+        return self.weights if isinstance(self.weights, memoryview) else self.weights.whole()
+
+    def weights_in_pieces(self) -> Iterator[memoryview]:
+        weights = self.weights
+        return iter([weights]) if isinstance(weights, memoryview) else weights.pieces()

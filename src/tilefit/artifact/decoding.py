@@ -13,8 +13,8 @@ from tilefit.artifact.typed import expect, shown
 from tilefit.ir import control
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BY_NAME, DType
-from tilefit.ir.graph import Donation, Requirement, Tensor
-from tilefit.ir.program import Dispatch, Entry, Layout, Place, Work
+from tilefit.ir.graph import Donation, Parameter, Requirement, Tensor
+from tilefit.ir.program import Dispatch, Entry, Layout, Packing, Place, Work
 from tilefit.wording import quote
 
 _LARGEST_NUMBER = 1 << 256  # a count of operations may pass 64 bits
@@ -50,6 +50,11 @@ def decode_header(module: r.Module) -> Header:
         scratch_limit=module.scratch_limit,
         layouts=tuple(Layout(x.symbols, x.slots, x.results) for x in module.layouts),
         state={name: control.State(_dtype(x.type), x.order) for name, x in module.state.items()},
+        parameters=tuple(
+            Parameter(x.scope, x.name, _dtype(x.type), x.shape, x.offset) for x in module.parameters
+        ),
+        packings=tuple(Packing(x.graph, x.parameters, x.offset, x.size) for x in module.packings),
+        packed_bytes=module.packed_bytes,
     )
 
 

@@ -42,6 +42,11 @@ def encode_header(header: Header) -> r.Module:
         scratch_limit=header.scratch_limit,
         layouts=tuple(r.Layout(x.symbols, x.slots, x.results) for x in header.layouts),
         state={name: r.State(x.dtype.name, x.order) for name, x in header.state.items()},
+        parameters=tuple(
+            r.Parameter(x.scope, x.name, x.dtype.name, x.shape, x.offset) for x in header.parameters
+        ),
+        packings=tuple(r.Packing(*x) for x in header.packings),
+        packed_bytes=header.packed_bytes,
     )
 
 

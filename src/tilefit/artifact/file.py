@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import struct
+from collections.abc import Iterator
+from functools import reduce
+from itertools import chain
 from pathlib import Path
 
 import msgspec
 from zlib_ng.zlib_ng import crc32
 
 from tilefit.artifact import records
-from tilefit.artifact.atomic import write_atomically
+from tilefit.artifact.atomic import is_special, write_atomically
 from tilefit.artifact.consistency import check_contents
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.decoding import decode_header
@@ -30,11 +33,41 @@ _WEIGHT_ALIGNMENT = 4096
 
 
 def write_module(contents: Contents, path: Path) -> None:
-    write_atomically(path, encode_module(contents))
+    """Streamed weights are made only once, since the preamble is written after them."""
+    if is_special(path):
+        return write_atomically(path, encode_module(contents))
+    header, code = _encode(contents)
+    checksum = 0
+
+    def parts() -> Iterator[bytes | memoryview]:
+        nonlocal checksum
+        yield from (bytes(_HEADER_START), header, code)
+        for piece in contents.weights_in_pieces():
+            checksum = crc32(piece, checksum)
+            yield piece
+
+    def preamble() -> bytes:
+        return _preamble(header, code, len(contents.weights), checksum)
+
+    return write_atomically(path, parts(), start=preamble)
 
 
-def encode_module(contents: Contents) -> list[bytes | memoryview]:
+def encode_module(contents: Contents) -> Iterator[bytes | memoryview]:
     """The file's bytes, in parts so that the weights are not copied."""
+    header, code = _encode(contents)
+    checksum = reduce(lambda total, piece: crc32(piece, total), contents.weights_in_pieces(), 0)
+    preamble = _preamble(header, code, len(contents.weights), checksum)
+    return chain((preamble, header, code), contents.weights_in_pieces())
+
+
+def _preamble(header: bytes, code: bytes, weight_bytes: int, checksum: int) -> bytes:
+    numbers = len(header), len(code), weight_bytes, crc32(header), crc32(code), checksum
+    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, *numbers)
+    return preamble + _CHECKSUM.pack(crc32(preamble))
+
+
+def _encode(contents: Contents) -> tuple[bytes, bytes]:
+    """The header and the code."""
     from tilefit.artifact.encoding import encode_header  # loading does not wait for it
 
     objects, notes = (
@@ -46,9 +79,7 @@ def encode_module(contents: Contents) -> list[bytes | memoryview]:
     code = b"".join([contents.image, *contents.objects.values(), *contents.notes.values()])
     # The padding counts as code, so that every byte is under a checksum.
     code += bytes(-(_HEADER_START + len(header) + len(code)) % _WEIGHT_ALIGNMENT)
-    parts: list[bytes | memoryview] = [header, code, contents.weights]
-    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, *map(len, parts), *map(crc32, parts))
-    return [preamble, _CHECKSUM.pack(crc32(preamble)), *parts]
+    return header, code
 
 
 def is_module(path: Path) -> bool:

@@ -96,6 +96,15 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+def release_pages(view: memoryview) -> None:
+    with _lock:  # a mapping that has been detached would lose its contents
+        if isinstance(mapping := view.obj, _Leased) and id(mapping) in _mappings and view:
+            start, base = (np.frombuffer(x, np.uint8).ctypes.data for x in (view, mapping))
+            first = (start - base) // mmap.PAGESIZE * mmap.PAGESIZE
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_DONTNEED, first, start - base + len(view) - first)
+
+
 def map_under_lease(file: FileIO, size: int) -> mmap.mmap | None:
     """None if no lease can be had."""
     if len(_mappings) >= _MOST_MAPPINGS:

@@ -89,6 +89,18 @@ def read_file(
         raise Error(f"{path}: {reason(error)}") from None
 
 
+def release_pages(view: memoryview) -> None:
+    """Says that this part of what `read_file` gave need not stay in memory. It stays readable."""
+    if (
+        isinstance(view.obj, mmap.mmap)
+        and len(view.obj) >= _LEAST_MAPPED
+        and sys.platform == "linux"
+    ):
+        from tilefit.artifact import mapping
+
+        mapping.release_pages(view)
+
+
 def starts_with(path: Path, start: bytes, kind: str) -> bool:
     """A pipe loses nothing by this. Whoever reads the file next reports what is wrong with it."""
     with contextlib.suppress(OSError, ValueError):

@@ -9,6 +9,7 @@ from typing import Annotated, Literal, TypeAlias
 from msgspec import Meta, Struct
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 31)]
+Size: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Extent: TypeAlias = int | tuple[Count]  # a number, or a formula's place in the table
 
 
@@ -109,6 +110,21 @@ class State(Record):
     order: tuple[Count, ...]
 
 
+class Parameter(Record):
+    scope: str
+    name: str
+    type: str
+    shape: tuple[Size, ...]
+    offset: Size | None = None
+
+
+class Packing(Record):
+    graph: Count | None
+    parameters: tuple[Count, ...]
+    offset: Size
+    size: Size
+
+
 class Requirement(Record):
     violation: Extent
     message: str
@@ -193,6 +209,9 @@ class Module(Record):
     scratch_limit: Count | None = None
     layouts: tuple[Layout, ...] = ()
     state: dict[str, State] = {}
+    parameters: tuple[Parameter, ...] = ()
+    packings: tuple[Packing, ...] = ()
+    packed_bytes: Size = 0
 
 
 class Code(Record):

@@ -24,6 +24,7 @@ from tilefit.loading import open_module
 from tilefit.runtime.arguments import describe_ports
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.runtime.parameters import Parameters
 from tilefit.runtime.session import Session
 from tilefit.tools.array_files import (
     is_archive,
@@ -46,6 +47,8 @@ def add_input_flags(parser: ArgumentParser) -> None:
     add("--function", help="which function to call; the default is the only one, or else main")
     add("--device", help="cpu, vulkan, cuda, rocm (each with an optional :N) or simulator")
     add("--threads", type=_count, metavar="N", help="the default is all that this process may use")
+    about = "the file of a scope's named parameters: safetensors or its index, GGUF or .irpa"
+    add("--parameters", action="append", default=[], metavar="[SCOPE=]FILE", help=about)
     about = "the inputs, in order: @x.npy, 2x3xf32=@x.bin, 2x3xf32=7, '3xi32=1 2 3'"
     add("--input", action="extend", nargs="+", default=[], metavar="VALUE", help=about)
 
@@ -157,13 +160,14 @@ def prepare(options: Namespace) -> Call:
     archives = dict.fromkeys(filter(is_archive, outputs))  # each holds all the results sent to it
     will_write(*archives, *(path for path in outputs if path not in archives))
     will_read_values([*options.input, *options.expect])
+    parameters = Parameters.of_flags(options.parameters)
     if not names_a_module(options.model):
         settle_target(options)
     contents = module_of(options)
     signatures = contents.header.signatures
     number = function_number(signatures, options.function)
     with naming(options.model):
-        module = open_module(contents, options.device, options.threads)
+        module = open_module(contents, options.device, options.threads, parameters=parameters)
     session = Session(module)
     function, inputs = _with_inputs(api.Function(session, number), options.input)
     signature = function._signature

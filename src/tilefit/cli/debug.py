@@ -17,6 +17,7 @@ from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_b
 from tilefit.cli.faults import reproducing
 from tilefit.errors import Error
 from tilefit.ir.program import function_number
+from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import will_read_values
 from tilefit.wording import some_of
 
@@ -56,12 +57,13 @@ def execute(options: Namespace) -> int:
     if names_a_module(options.model):
         raise Error(f"{options.model}: debugging needs the source model, and this is a module")
     will_read_values(options.input)
+    parameters = Parameters.of_flags(options.parameters)
     settle_target(options)
     request = request_of(options)
     with reproducing(request), progress_bar() as progress, compiling():
         unit, target = read_request(request)
         subject = Subject(unit, target, steering_of(request), Observer(progress, options.dump_ir))
-    subject.load(options.device, options.threads)
+    subject.load(options.device, options.threads, parameters)
     signatures = subject.module.header.signatures
     number = function_number(signatures, options.function)
     given = parse_values("--input", options.input, signatures[number].inputs)

@@ -38,7 +38,9 @@ def budgets(header: Header, kernel: KernelReport) -> dict[str, Use]:
 
 
 def _arena_bytes(contents: Contents) -> Index:
-    return maximum(0, *(entry.arena_bytes for entry in contents.header.entries))
+    packing = {each.graph for each in contents.header.packings}
+    called = (entry for n, entry in enumerate(contents.header.entries) if n not in packing)
+    return maximum(0, *(entry.arena_bytes for entry in called))
 
 
 def as_json(contents: Contents) -> dict[str, Any]:
@@ -60,7 +62,11 @@ def as_json(contents: Contents) -> dict[str, Any]:
             }
             for each in header.signatures
         ],
+        "parameters": [
+            {"scope": x.scope, "name": x.name, "type": x.type_text} for x in header.parameters
+        ],
         "weight_bytes": len(contents.weights),
+        "packed_bytes": header.packed_bytes,
         "arena_bytes": arena if isinstance(arena, int) else None,
         "arena_formula": str(arena),
         "scratch_bytes": header.scratch_bytes,
@@ -89,11 +95,14 @@ def print_summary(contents: Contents) -> None:
         for kind, ports in kinds.items():
             for port in ports:
                 print(f"  {kind} {quote(port.name)}: {port.type_text}")
+    for parameter in header.parameters:
+        print(f"parameter {parameter.label}: {parameter.type_text}")
     arena = _arena_bytes(contents)
     print(
         f"arena    {f'{arena:,} B' if isinstance(arena, int) else 'grows with the dynamic extents'}"
     )
-    print(f"weights  {len(contents.weights):,} B")
+    packed = f", and {header.packed_bytes:,} B that are packed at load" * bool(header.packings)
+    print(f"weights  {len(contents.weights):,} B{packed}")
     if header.architecture not in GPU_BACKENDS:
         print(f"scratch  {header.scratch_bytes:,} B for each thread")
     elif header.features:

@@ -26,6 +26,7 @@ from tilefit.cli.tables import print_table
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Signature
+from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import will_read_values
 from tilefit.tools.tune.deadline import Deadline, OutOfTime
 
@@ -119,7 +120,8 @@ def execute(options: Namespace) -> int:
     with ExitStack() as bar:
         progress = bar.enter_context(progress_bar())
         request = request_of(options)
-        tuner = Tuner(request, options.device, options.threads, deadline, progress)
+        parameters = Parameters.of_flags(options.parameters)
+        tuner = Tuner(request, options.device, options.threads, deadline, progress, parameters)
 
         def conclude() -> None:
             bar.close()

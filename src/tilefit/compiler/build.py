@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from tilefit.artifact.contents import Contents
+from tilefit.artifact.contents import Contents, Streamed
 from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.sharing import Originals
 from tilefit.errors import Error
@@ -62,7 +62,9 @@ class Build(ABC):
         return []
 
     @abstractmethod
-    def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents: ...
+    def package(
+        self, unit: Unit, programs: list[Program], weights: memoryview | Streamed
+    ) -> Contents: ...
 
 
 def launches_by_kernel(programs: Sequence[Program]) -> dict[str, list[Launch]]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilefit.artifact.contents import Contents, Header, KernelReport
+from tilefit.artifact.contents import Contents, Header, KernelReport, Streamed
 from tilefit.backends.cpu.codegen import (
     assemble,
     entry_module,
@@ -108,7 +108,9 @@ class CpuBuild(Build):
         cycles = total(x.renamed(x.kernel.cycles + self._delays[x.kernel.name]) for x in busy)
         return replace(program, entry=replace(program.entry, cycles=cycles))
 
-    def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:
+    def package(
+        self, unit: Unit, programs: list[Program], weights: memoryview | Streamed
+    ) -> Contents:
         target, code = self._target, {"pool": self._pool}
         programs = list(map(self._with_work, programs))
         entries, layouts = tuple(program.entry for program in programs), []

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilefit.artifact.contents import Contents, Header, KernelReport
+from tilefit.artifact.contents import Contents, Header, KernelReport, Streamed
 from tilefit.backends.binary import Binary
 from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
 from tilefit.compiler.choosing import Chooser
@@ -164,7 +164,9 @@ class GpuBuild(Build):
         if any(x.dtype is F64 for nest, _ in self._jobs for x in find(Scalar, nest.body)):
             warnings.warn(f"{name} has no f64, so the model's f64 steps run in f32", stacklevel=2)
 
-    def package(self, unit: Unit, programs: list[Program], weights: memoryview) -> Contents:
+    def package(
+        self, unit: Unit, programs: list[Program], weights: memoryview | Streamed
+    ) -> Contents:
         target, jobs, launches = self._target, self._jobs.values(), launches_by_kernel(programs)
         if "f64" not in target.features:
             self._warn_of_f64()

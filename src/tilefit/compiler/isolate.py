@@ -8,7 +8,7 @@ from tilefit.ir.graph import Compute, Graph, Node, Tensor, copy_of
 
 
 def isolated(node: Node) -> Graph:
-    """Its inputs are the node's operands, less the constants. The node's launch comes last.
+    """Its inputs are the node's operands, less the constants with data. The node's launch is last.
 
     A node that completes a tensor in place gets a copy of it first, since no input is written.
     """

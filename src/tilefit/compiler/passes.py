@@ -22,7 +22,9 @@ from tilefit.transforms.fuse import Fusion, fuse
 from tilefit.transforms.fuse_attention import fuse_attention
 from tilefit.transforms.inline_views import inline_views
 from tilefit.transforms.multiply_levels import multiply_levels
+from tilefit.transforms.originals import Originals
 from tilefit.transforms.pack_operands import pack_operands
+from tilefit.transforms.panel_widths import PanelWidths
 from tilefit.transforms.regular_indices import find_regular_indices
 from tilefit.transforms.simplify_levels import simplify_levels
 from tilefit.transforms.split_axes import split_axes
@@ -38,15 +40,24 @@ _LARGEST_CPU_HEAD = 1024  # a task keeps whole queries and results in scratch
 _OTHER_BINDINGS = 8  # the result, the fault word, and room for pages
 
 
-def graph_passes(target: Target, most_fused: int = FUSION_LIMITS[0]) -> Passes:
+def panel_widths(target: Target, originals: Originals) -> PanelWidths | None:
+    if isinstance(target, GpuTarget):
+        return None
+    return PanelWidths(partial(panel_width, target=target), originals)
+
+
+def graph_passes(
+    target: Target, most_fused: int = FUSION_LIMITS[0], widths: PanelWidths | None = None
+) -> Passes:
+    """The graphs of a module share `widths`."""
     if isinstance(target, GpuTarget):
         return _for_gpu(target, most_fused)
-    return _for_cpu(target, most_fused)
+    return _for_cpu(target, most_fused, widths)
 
 
-def _for_cpu(target: CpuTarget, most_fused: int) -> Passes:
+def _for_cpu(target: CpuTarget, most_fused: int, shared: PanelWidths | None) -> Passes:
     byte_types = (U8, I8) if target.dot == (U8, I8) else (I8, I8)
-    widths = partial(panel_width, target=target)
+    widths = shared or partial(panel_width, target=target)
     return {
         "fold": fold,
         "regular-indices": find_regular_indices,

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
-
-import numpy as np
 
 from tilefit.artifact.choices import Choices
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.notes import encode_note
 from tilefit.compiler.build import Build, Job, OverLimitError
 from tilefit.compiler.dataflow import dataflow
+from tilefit.compiler.gathering import gather
 from tilefit.compiler.observer import Observer
-from tilefit.compiler.passes import FUSION_LIMITS, graph_passes
+from tilefit.compiler.packing import Packer
+from tilefit.compiler.passes import FUSION_LIMITS, Passes, graph_passes, panel_widths
 from tilefit.compiler.scheduled import Scheduled, Step
 from tilefit.compiler.steering import Steering
 from tilefit.errors import working_on
@@ -25,34 +24,50 @@ from tilefit.ir.control import Unit
 from tilefit.ir.graph import Graph, Tensor
 from tilefit.ir.printer import format_function, format_graph
 from tilefit.ir.verifier import verify_graph
-from tilefit.runtime import system
-from tilefit.runtime.allowance import cpu_allowance
 from tilefit.schedule.memory import Weights
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.donate import donate
 from tilefit.transforms.hoist import hoist_all, hoist_costly
+from tilefit.transforms.originals import Originals
+from tilefit.transforms.share_layouts import share_layouts
 
 
-def optimize(
-    graph: Graph, target: Target, observer: Observer, most_fused: int = FUSION_LIMITS[0]
+def _run_passes(
+    graph: Graph, passes: Passes, observer: Observer, start: int = 0, stop: int | None = None
 ) -> Graph:
-    passes = {"import": lambda graph: graph, **graph_passes(target, most_fused)}
     valid: set[Hashable] = set()
-    for number, (name, run) in enumerate(passes.items()):
-        observer.progress("Optimising the graph", number / len(passes))
+    numbered = list(enumerate({"import": lambda graph: graph, **passes}.items()))
+    for number, (name, run) in numbered[start:stop]:
+        observer.progress("Optimising the graph", number / len(numbered))
         graph = run(graph)
         observer.dump(f"{number:02}-{name}.txt", partial(format_graph, graph))
         verify_graph(graph, valid)
     return graph
 
 
-def optimize_unit(unit: Unit, target: Target, observer: Observer, most_fused: int) -> Unit:
-    unit = hoist_costly(unit)
-    parts = (_part(observer, n, len(unit.graphs), 0.2, 0.2) for n in range(len(unit.graphs)))
-    graphs = [
-        optimize(x, target, part, most_fused) for x, part in zip(unit.graphs, parts, strict=True)
-    ]
+def optimize(
+    graph: Graph, target: Target, observer: Observer, most_fused: int = FUSION_LIMITS[0]
+) -> Graph:
+    return _run_passes(graph, graph_passes(target, most_fused), observer)
+
+
+def optimize_unit(
+    unit: Unit, target: Target, observer: Observer, most_fused: int, originals: Originals
+) -> Unit:
+    unit, widths = hoist_costly(unit), panel_widths(target, originals)
+    passes, count = graph_passes(target, most_fused, widths), len(unit.graphs)
+    packing = list(passes).index("pack-operands") + 1 if widths else len(passes) + 1
+
+    def run(graphs: list[Graph], start: int, stop: int | None) -> list[Graph]:
+        span = (0.35, 0.05) if start else (0.2, 0.15)
+        parts = (_part(observer, number, count, *span) for number in range(count))
+        return [_run_passes(x, passes, next(parts), start, stop) for x in graphs]
+
+    unpacked = run(unit.graphs, 0, packing)
+    graphs = run(unpacked, packing, None)
+    if widths and widths.have_differed:
+        graphs = run(unpacked, packing, None)
     return donate(hoist_all(replace(unit, graphs=graphs)))
 
 
@@ -126,16 +141,23 @@ def _compile(
 ) -> Compiled:
     build = _new_build(target, observer, steering)
     build.check(unit)
+    originals, late = Originals(), set[Tensor]()
     if most_fused is not None:
-        unit = optimize_unit(unit, target, observer, most_fused)
+        unit = optimize_unit(unit, target, observer, most_fused, originals)
+        graphs, late = share_layouts(unit.graphs, originals)
+        unit = replace(unit, graphs=graphs)
     observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
-    weights = Weights(build.alignment)
+    weights = Weights(build.alignment, originals)
+    fused = FUSION_LIMITS[0] if most_fused is None else most_fused
+    packer = Packer(weights, unit.graphs, lambda x: optimize(x, target, Observer(), fused))
+    packer.pack(late)
+    packed_bytes = weights.size
     scheduled = [
-        Scheduled(graph, build, weights, _part(observer, number, len(unit.graphs), 0.4, 0.3))
-        for number, graph in enumerate(unit.graphs)
+        Scheduled(graph, build, weights, _part(observer, number, len(packer.graphs), 0.4, 0.3))
+        for number, graph in enumerate(packer.graphs)
     ]
     observer.progress("Packing weights", 0.7)
-    packed = _gather(weights)
+    stored = gather(weights, packed_bytes)
     first_steps = _first_steps(scheduled)
     # Made now, while the workers generate code.
     explained = first_steps if steering.explains else {}
@@ -147,21 +169,14 @@ def _compile(
             job.finish()
             if job in explained:
                 choices["kernels"][job.kernel.name] = job.chooser.choice()
-    contents = build.package(unit, [each.program() for each in scheduled], packed)
+    contents = build.package(unit, [each.program() for each in scheduled], stored)
+    header = replace(
+        contents.header,
+        parameters=tuple(packer.parameters),
+        packings=tuple(packer.packings),
+        packed_bytes=packed_bytes,
+    )
     steering.review(first_steps)
     notes = {"choices": choices, "dataflow": dataflow(scheduled), "models": models}
     encoded = {topic: encode_note(note) for topic, note in notes.items()}
-    return Compiled(replace(contents, notes=encoded), unit, scheduled, most_fused)
-
-
-def _gather(weights: Weights) -> memoryview:
-    """Folded constants are still views of the model's own. This is the one copy that packs them."""
-    memory = system.allocate(weights.size)
-
-    def copy(tensor: Tensor, offset: int) -> None:
-        assert tensor.data is not None
-        np.ndarray(tensor.data.shape, tensor.data.dtype, memory, offset)[...] = tensor.data
-
-    with ThreadPoolExecutor(cpu_allowance()) as threads:
-        list(threads.map(copy, weights.offsets, weights.offsets.values()))
-    return memory.data.toreadonly()
+    return Compiled(replace(contents, header=header, notes=encoded), unit, scheduled, most_fused)

@@ -56,7 +56,7 @@ class Function:
         self._extents: dict[Index, str] = {}
         self._owners: dict[Index, tuple[Tensor, int]] = {}
         for number, tensor in enumerate(self.arguments):
-            self._declare(tensor, f"%{'x' if tensor.data is None else 'w'}{number}")
+            self._declare(tensor, f"%{'w' if tensor.is_constant else 'x'}{number}")
         self._tensors = 0
 
     def _declare(self, tensor: Tensor, name: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -14,6 +14,27 @@ from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, DType, type_text
 from tilefit.ir.index import Axis, Index, Shape, Symbol, product
 from tilefit.ir.scalar import Scalar, const, keeping_checks
 from tilefit.ir.term import find, walk
+from tilefit.wording import quote
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A weight that is found by its name when the module is loaded."""
+
+    scope: str
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    offset: int | None = None  # in bytes, if it is only a part of what has that name
+
+    @property
+    def label(self) -> str:
+        return f"{quote(self.scope)}::" * bool(self.scope) + quote(self.name)
+
+    @property
+    def type_text(self) -> str:
+        return type_text(self.shape, self.dtype)
+
 
 Kind: TypeAlias = Literal["map", "row", "contraction", "attention"]
 TILED: tuple[Kind, ...] = ("contraction", "attention")
@@ -21,11 +42,17 @@ TILED: tuple[Kind, ...] = ("contraction", "attention")
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A row-major array. A constant has its `data`."""
+    """A row-major array.
+
+    A constant has its `data`, or its `source`, or both. One without data is deferred: it is a
+    parameter, or the result of a node that reads only constants and has not been run yet.
+    """
 
     dtype: DType
     shape: Shape
     data: Array | None = None
+    source: Parameter | Compute | None = None
+    needs_parameters: bool = False  # whether its source is one, or reads one
 
     __iter__ = None  # or Python would iterate through `__getitem__`, without end
 
@@ -34,6 +61,10 @@ class Tensor:
 
     def __getitem__(self, indices: Index | Sequence[Index]) -> Scalar:
         return load(self, indices if isinstance(indices, Sequence) else (indices,))
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None or self.source is not None
 
     @property
     def rank(self) -> int:
@@ -71,6 +102,31 @@ class Load(Scalar):
 
 def constant(data: Array) -> Tensor:
     return Tensor(BY_NUMPY_NAME[data.dtype.name], tuple(data.shape), data)
+
+
+def parameter(named: Parameter) -> Tensor:
+    return Tensor(named.dtype, named.shape, source=named, needs_parameters=True)
+
+
+def deferred(node: Compute) -> Tensor:
+    """The result of a node that reads only constants, as a constant."""
+    is_unknown = any(operand.needs_parameters for operand in node.operands)
+    return Tensor(node.result.dtype, node.result.shape, source=node, needs_parameters=is_unknown)
+
+
+def deferred_behind(tensor: Tensor, known: Container[Tensor] = ()) -> list[Tensor]:
+    """The deferred constants that it takes to compute this one, in order, with itself last."""
+    order: dict[Tensor, None] = {}
+    pending = [(tensor, False)]
+    while pending:
+        current, is_ready = pending.pop()
+        if current.data is not None or current in order or current in known:
+            continue
+        if is_ready or not isinstance(current.source, Compute):
+            order[current] = None
+        else:
+            pending += [(current, True), *((x, False) for x in current.source.operands[::-1])]
+    return list(order)
 
 
 def load(tensor: Tensor, indices: Sequence[Index]) -> Scalar:
@@ -239,8 +295,17 @@ def graph_of(
     needed = needed_by(outputs, nodes)
     defined = {node.result for node in needed}
     operands = (x for node in needed for x in node.operands)
-    inputs = tuple(dict.fromkeys(x for x in operands if x.data is None and x not in defined))
+    inputs = tuple(dict.fromkeys(x for x in operands if not x.is_constant and x not in defined))
     return Graph(inputs, outputs, needed, list(requirements))
+
+
+def constants_of(graphs: Iterable[Graph]) -> list[Tensor]:
+    """The tensors that lie among the weights."""
+    found: dict[Tensor, None] = {}
+    for graph in graphs:
+        given, operands = set(graph.inputs), (x for node in graph.nodes for x in node.operands)
+        found |= dict.fromkeys(x for x in operands if x.is_constant and x not in given)
+    return list(found)
 
 
 def symbols_of(node: Node) -> set[Symbol]:

@@ -9,7 +9,7 @@ from tilefit.errors import Location
 from tilefit.ir import control
 from tilefit.ir import kernel as k
 from tilefit.ir import workgroup as w
-from tilefit.ir.graph import Compute, Graph, Load, Serial, Tensor
+from tilefit.ir.graph import Compute, Graph, Load, Parameter, Serial, Tensor
 from tilefit.ir.index import Axis, Expr
 from tilefit.ir.program import Program
 from tilefit.ir.reduction import Reduce
@@ -111,7 +111,7 @@ def format_graph(graph: Graph) -> str:
     lines = ["graph", *(f"{define(tensor)} = input" for tensor in graph.inputs)]
     lines += [f"  require {need.violation} == 0  # {need.message}" for need in graph.requirements]
     for node in graph.nodes:
-        lines += [f"{define(t)} = constant" for t in node.operands if t not in names]
+        lines += [f"{define(t)} = {_kind(t)}" for t in node.operands if t not in names]
         if not isinstance(node, Compute):
             lines.append(f"{define(node.result)} = {_serial(node, names)}{_origins(node.origins)}")
             continue
@@ -122,6 +122,12 @@ def format_graph(graph: Graph) -> str:
         lines += [head + _origins(node.origins), *_compute_body(node, names)]
     lines += [f"  output {names[tensor]}" for tensor in graph.outputs]
     return "\n".join(lines) + "\n"
+
+
+def _kind(constant: Tensor) -> str:
+    if isinstance(constant.source, Parameter):
+        return f"parameter {constant.source.label}"
+    return "constant" + ", from parameters" * constant.needs_parameters
 
 
 def _serial(node: Serial, names: dict[Tensor, str]) -> str:

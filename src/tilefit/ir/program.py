@@ -124,6 +124,15 @@ class Entry:
     donations: tuple[Donation, ...] = ()
 
 
+class Packing(NamedTuple):
+    """A weight that is made when the module is loaded."""
+
+    graph: int | None  # whose output it is. None if it is a parameter just as it is
+    parameters: tuple[int, ...]  # the graph's inputs, by their numbers in the header
+    offset: int
+    size: int
+
+
 class Layout(NamedTuple):
     """How a function's native code uses its context, which `runtime.abi` describes."""
 

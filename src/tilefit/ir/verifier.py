@@ -103,8 +103,8 @@ def verify_graph(graph: Graph, valid: set[Hashable] | None = None) -> None:
     defined = set(graph.inputs)
     for node in graph.nodes:
         try:
-            _check(all(t in defined or t.data is not None for t in node.operands), "undefined use")
-            _check(node.result not in defined and node.result.data is None, "second definition")
+            _check(all(t in defined or t.is_constant for t in node.operands), "undefined use")
+            _check(node.result not in defined and not node.result.is_constant, "second definition")
             if isinstance(node, Compute):
                 key = node.result, node.axes, node.indices, node.body, node.base
                 if key not in valid:

@@ -101,7 +101,7 @@ class GraphBuilder:
 
     def computed(self, tensor: Tensor) -> Tensor:
         """The tensor as the host can hold it. Constants lie only among a graph's weights."""
-        return tensor if tensor.data is None else self.add(copy_of(tensor, ()))
+        return self.add(copy_of(tensor, ())) if tensor.is_constant else tensor
 
     def block(self, parameters: Tensors, body: Callable[[], Sequence[Tensor]]) -> OpenBlock:
         """Collect what `body` adds as a block of its own."""

@@ -74,7 +74,7 @@ class Cutter:
         assert isinstance(block, OpenBlock)
         for run, step in zip(block.runs, [*block.steps, None], strict=True):
             for node in run.nodes:
-                if all(x.data is not None or x in self.constant for x in node.operands):
+                if all(x.is_constant or x in self.constant for x in node.operands):
                     self.constant.add(node.result)
                 if node.result in self.constant or _is_whole_view(node):
                     self.copied[node.result] = len(self.copied), node

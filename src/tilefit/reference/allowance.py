@@ -51,9 +51,9 @@ class Allowance:
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if tensor.data is not None and tensor not in self._counted:
+            if tensor.is_constant and tensor not in self._counted:
                 self._counted.add(tensor)
-                self._largest += _GROWTH * tensor.data.size
+                self._largest += _GROWTH * estimate(tensor.size)
 
     def take(self, node: Node) -> bool:
         """Whether to evaluate the node. If so, its result counts against later ones."""

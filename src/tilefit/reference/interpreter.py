@@ -24,7 +24,7 @@ from tilefit.ir.narrow_floats import narrow, narrowed_type
 from tilefit.ir.reduction import SOFTMAX, SUM, Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within
 from tilefit.ir.serial import Argument, Scan, Scatter
-from tilefit.ir.term import Term
+from tilefit.ir.term import Term, find
 from tilefit.reference import semantics
 from tilefit.runtime.control import run_function
 from tilefit.runtime.session import first_arguments
@@ -59,6 +59,18 @@ def run_node(node: Node, arrays: Arrays, symbols: Symbols, noise: Noise = _no_no
     if values.size:
         result[tuple(space.spread(index) for index in node.indices)] = values
     return result
+
+
+def as_view(node: Compute) -> Array | None:
+    """The result of a node that reads only data, if it takes no memory of its own."""
+    access, shape = node.body, [evaluate(extent, {}) for extent in node.result.shape]
+    if not (node.is_plain and isinstance(access, Load)) or find(Dynamic, access):
+        return None
+    if access.tensor.dtype is not node.result.dtype or access.tensor.data is None:
+        return None
+    space = _Space(node.axes, {}, {}, _no_noise, np.array(True))
+    view = space.strided_view(access.tensor.data, access.indices)
+    return None if view is None else np.broadcast_to(view, space.shape).reshape(shape)
 
 
 def run_graph(
@@ -199,14 +211,14 @@ class _Space:
         array = self.array(access.tensor)
         if array.size == 0 or 0 in self.shape:
             return np.zeros((), array.dtype)
-        view = self._strided_view(array, access.indices)
+        view = self.strided_view(array, access.indices)
         if view is not None:
             return view
         # Only points that a guard turns off can be out of range.
         limits = zip(access.indices, array.shape, strict=True)
         return np.asarray(array[tuple(np.clip(self[index], 0, n - 1) for index, n in limits)])
 
-    def _strided_view(self, array: Array, indices: Sequence[Index]) -> Array | None:
+    def strided_view(self, array: Array, indices: Sequence[Index]) -> Array | None:
         steps = zip(indices, array.strides, strict=True)
         address = recombine(ix.total(index * stride for index, stride in steps))
         offsets = dict(ix.by_variable(address))

@@ -24,6 +24,7 @@ from tilefit.runtime.control import Run, run_function
 from tilefit.runtime.interrupts import LONG_CYCLES, call_interruptibly
 from tilefit.runtime.machine import Machine
 from tilefit.runtime.native import Held, NativeFunction
+from tilefit.runtime.parameters import Value, packings
 from tilefit.runtime.session import Program
 from tilefit.runtime.sizes import new_result, resolve_sizes
 from tilefit.runtime.system import address_of
@@ -67,13 +68,19 @@ class _Graphs:
         return frame, scratch, arena
 
     def run(
-        self, number: int, operands: Sequence[Array], symbols: Mapping[Symbol, int]
+        self,
+        number: int,
+        operands: Sequence[Array],
+        symbols: Mapping[Symbol, int],
+        into: list[Array] | None = None,
     ) -> list[Array]:
         machine, profile = self._machine, self._machine.profile
         entry, native = machine.header.entries[number], machine.entry_point(abi.entry_name(number))
         extents = [symbols[symbol] for symbol in entry.symbols]
         shapes, arena_bytes = resolve_sizes(entry, extents)
-        results = [new_result(n, x.dtype.numpy) for n, x in zip(shapes, entry.outputs, strict=True)]
+        results = into or [
+            new_result(n, x.dtype.numpy) for n, x in zip(shapes, entry.outputs, strict=True)
+        ]
         frame, *_ = workspace = self._workspace(arena_bytes)
         words: list[Any] = [*extents, *map(address_of, (*operands, *results))]
         frame[Frame.WORDS : Frame.WORDS + len(words)] = words
@@ -98,6 +105,16 @@ class _Graphs:
         return run_function(body, inputs, self.run)
 
 
+def _pack(machine: Machine, values: Sequence[Value]) -> None:
+    graphs = _Graphs(machine)
+    for (graph, _, offset, size), arrays in packings(machine.header, values):
+        place = machine.weights[offset : offset + size]
+        if graph is None:
+            place[:] = arrays[0].reshape(-1).view(np.uint8)
+        else:
+            graphs.run(graph, arrays, {}, [place])
+
+
 def _program(machine: Machine, graphs: _Graphs, number: int) -> Program:
     if machine.header.layouts:
         return NativeFunction(machine, number).call
@@ -110,11 +127,14 @@ class CpuModule:
     device_seconds = None  # only a GPU has a clock of its own
     accept = staticmethod(as_array)
 
-    def __init__(self, contents: Contents, threads: int | None) -> None:
+    def __init__(
+        self, contents: Contents, threads: int | None, values: Sequence[Value] = ()
+    ) -> None:
         self.header = contents.header
         _check_runs_here(self.header)
         self.threads = min(threads or cpu_allowance(), abi.MOST_THREADS)
         self._machine = Machine(contents, self.threads)
+        _pack(self._machine, values)
         self._graphs = _Graphs(self._machine)
         self.program = cache(partial(_program, self._machine, self._graphs))
 

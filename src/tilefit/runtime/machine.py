@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tilefit.artifact.contents import Contents
+from tilefit.artifact.reading import release_pages
 from tilefit.ir.dtypes import Array
 from tilefit.runtime import abi, system
 from tilefit.runtime.abi import Frame
@@ -27,7 +28,15 @@ class Machine:
         header = self.header = contents.header
         self.threads, self.pool = threads, thread_pool(header.abi)
         self.code = system.Executable(contents.image)
-        self.weights = np.frombuffer(contents.weights, np.uint8)
+        if header.packings:
+            self.weights = system.allocate(header.packed_bytes + len(contents.weights))
+            start = header.packed_bytes
+            for piece in contents.weights_in_pieces():
+                self.weights[start : start + len(piece)] = np.frombuffer(piece, np.uint8)
+                start += len(piece)
+                release_pages(piece)
+        else:
+            self.weights = np.frombuffer(contents.whole_weights(), np.uint8)
         self.blocks = Blocks(max((len(x.output_names) for x in header.functions), default=0) + 1)
         self.profile: Profile | None = None
         frames = (abi.frame_layout(entry).arguments.stop for entry in header.entries)

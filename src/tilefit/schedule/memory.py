@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Graph, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.program import Place
-
-_SAMPLES = 61
-_MOST_COMPARED = 8  # masks that differ in a few places would otherwise take quadratic time
+from tilefit.transforms.originals import Originals
 
 
 @dataclass(frozen=True)
@@ -28,46 +20,19 @@ class MemoryPlan:
 
 
 class Weights:
-    """The constants of a whole module, one after another."""
+    """The constants of a whole module, one after another. Equal ones share a place."""
 
-    def __init__(self, alignment: int) -> None:
-        self.alignment = alignment
+    def __init__(self, alignment: int, originals: Originals) -> None:
+        self.alignment, self._originals = alignment, originals
         self.offsets: dict[Tensor, int] = {}
         self.size = 0
-        self._alike: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
-        self._originals: dict[Tensor, Tensor] = {}
 
     def place(self, tensor: Tensor) -> Place:
-        if tensor not in self._originals:
-            self._originals[tensor] = self._original(tensor)
-        return Place("weights", self.offsets[self._originals[tensor]], tensor.bytes)
-
-    def _original(self, tensor: Tensor) -> Tensor:
-        """The first with the same bits. Each graph folds and packs a shared weight for itself."""
-        bits = _bits(tensor)
-        sample = bits.flat[:: bits.size // _SAMPLES + 1].tobytes()
-        alike = self._alike[bits.dtype, bits.shape, sample]
-        for other in alike:
-            if _are_equal(_bits(other), bits):
-                return other
-        del alike[: 1 - _MOST_COMPARED]
-        alike.append(tensor)
-        self.offsets[tensor] = self.size
-        self.size += estimate(_aligned_bytes(tensor, self.alignment))
-        return tensor
-
-
-def _bits(tensor: Tensor) -> Array:
-    assert tensor.data is not None
-    return tensor.data.view(f"u{tensor.data.itemsize}").squeeze()
-
-
-def _are_equal(one: Array, other: Array) -> bool:
-    if (one.ctypes.data, one.strides) == (other.ctypes.data, other.strides):
-        return True
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    pieces = np.nditer((one, other), flags, buffersize=1 << 16)
-    return all(np.array_equal(left, right) for left, right in pieces)
+        original = self._originals.of(tensor)
+        if original not in self.offsets:
+            self.offsets[original] = self.size
+            self.size += estimate(_aligned_bytes(tensor, self.alignment))
+        return Place("weights", self.offsets[original], tensor.bytes)
 
 
 @dataclass(eq=False)
@@ -137,7 +102,7 @@ def plan_memory(graph: Graph, weights: Weights) -> MemoryPlan:
             tensor = owner.get(tensor, tensor)
             if tensor in places:
                 continue
-            if tensor.data is None:
+            if not tensor.is_constant:
                 size = _aligned_bytes(tensor, weights.alignment)
                 blocks.setdefault(tensor, Block(size, step, step)).last = step
             else:

@@ -119,9 +119,9 @@ def _has_plain_weights(found: Contraction) -> bool:
     body = substitute(found.rhs, dict(zip(axes, axes_over("i", shape), strict=True)))
     node = plain_compute(Tensor(F32, shape), body, ())
     weights = evaluate(node)
-    if weights is None or weights.data is None or weights.size == 0:
+    if weights is None or weights.size == 0:
         return False
-    filters = weights.data.reshape(-1, points(depth))
+    filters = weights.reshape(-1, points(depth))
     step = ceil_div(_CHUNK, filters.shape[1])
     return all(_are_plain(filters[n : n + step]) for n in range(0, len(filters), step))
 

@@ -33,7 +33,7 @@ def _preferred_order(node: Compute) -> Order:
     if found:
         return tuple(sorted(dimensions, key=lambda d: not moving[d].isdisjoint(found.columns)))
     access = main_load(node.body)
-    if access is None or access.tensor.data is not None:
+    if access is None or access.tensor.is_constant:
         return tuple(dimensions)
     strides = {
         dimension: min(typical_stride(access.address, axis) for axis in shared)

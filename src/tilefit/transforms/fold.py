@@ -1,6 +1,7 @@
 """Evaluates what depends on constants alone, and computes equal nodes once.
 
-Narrow constants are not widened. Their readers get the expression that decodes them.
+Narrow constants are not widened. Their readers get the expression that decodes them. What reads a
+parameter is deferred until the module is loaded, and what takes much memory until it is written.
 """
 
 from __future__ import annotations
@@ -9,27 +10,70 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from tilefit.ir.address import points
-from tilefit.ir.dtypes import BOOL
+from tilefit.ir.dtypes import BOOL, Array
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.graph import Compute, Graph, Load, Tensor, constant
+from tilefit.ir.graph import Compute, Graph, Load, Tensor, constant, deferred
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, const, is_costly
+from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, Within, const, is_costly
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.reference.allowance import Allowance
-from tilefit.reference.interpreter import run_node
-from tilefit.transforms.inline_views import element_at
+from tilefit.reference.deferred import value_of
+from tilefit.reference.interpreter import as_view, run_node
+from tilefit.transforms.inline_views import element_at, is_view
 from tilefit.transforms.simplify_levels import simplified
 
 _ALWAYS_WORTH_STORING = 1024
 _MOST_DECODING_OPS = 32
+_LARGE = 1 << 20  # bytes
+_SPARE_BYTES = 128 << 20
 
 
-def evaluate(node: Compute, allowance: Allowance | None = None) -> Tensor | None:
-    """The node's result as a constant, if it is one and is not huge."""
-    if any(operand.data is None for operand in node.operands) or not node.is_static:
+class Folder:
+    """Makes nodes constants. Once large results have taken `spare` bytes, it defers the others."""
+
+    def __init__(self, allowance: Allowance | None = None, spare: int = 0) -> None:
+        self._allowance, self._spare = allowance, spare
+
+    def __call__(self, node: Compute) -> Tensor | None:
+        """The node's result as a constant, if it is one and is not huge."""
+        if not _is_foldable(node, self._allowance):
+            return None
+        if any(operand.data is None for operand in node.operands):
+            return deferred(_through_views(node))
+        size, data = estimate(node.result.bytes), None
+        if size >= _LARGE and (data := as_view(node)) is None:
+            self._spare -= size
+            if self._spare < 0:
+                return deferred(node)
+        folded = constant(run_node(node, {}, {}) if data is None else data)
+        return replace(folded, source=node) if is_layout(node) else folded
+
+
+def _is_foldable(node: Compute, allowance: Allowance | None = None) -> bool:
+    is_constant = all(operand.is_constant for operand in node.operands) and node.is_static
+    return is_constant and (allowance or Allowance(node.operands)).take(node)
+
+
+def evaluate(node: Compute) -> Array | None:
+    """The node's result, if it can be known now and is not huge."""
+    if not _is_foldable(node) or any(operand.needs_parameters for operand in node.operands):
         return None
-    is_allowed = (allowance or Allowance(node.operands)).take(node)
-    return constant(run_node(node, {}, {})) if is_allowed else None
+    return run_node(node, {x: value_of(x) for x in node.operands}, {})
+
+
+def is_layout(node: Compute) -> bool:
+    """Whether it only rearranges one tensor, and perhaps pads it."""
+    access = node.body.value if isinstance(node.body, Within) else node.body
+    if not isinstance(access, Load) or access.tensor.dtype is not node.result.dtype:
+        return False
+    return len(node.loads) == 1 and is_view(node)
+
+
+def _through_views(node: Compute) -> Compute:
+    """So that a parameter is packed in one step, whatever reshapes and transposes lie between."""
+    sources = ((x, x.source) for x in node.operands if x.needs_parameters)
+    views = {x: own for x, own in sources if isinstance(own, Compute) and is_layout(own)}
+    return replace(node, body=_redirect(node.body, {}, views)) if views else node
 
 
 def _redirect(
@@ -89,7 +133,7 @@ def _inlined(node: Compute) -> Compute | None:
         return None
     if isinstance(node.body, Const):
         return node if node.result.dtype is node.body.dtype else None
-    if not node.operands or any(operand.data is None for operand in node.operands):
+    if not node.operands or not all(operand.is_constant for operand in node.operands):
         return None
     if _spreads_a_constant(node):
         return node
@@ -101,7 +145,7 @@ def fold(graph: Graph) -> Graph:
     first: dict[Hashable, Tensor] = {}
     inlined: dict[Tensor, Compute] = {}
     bases = {node.base for node in graph.nodes}
-    allowance = Allowance(operand for node in graph.nodes for operand in node.operands)
+    folder = Folder(Allowance(x for node in graph.nodes for x in node.operands), _SPARE_BYTES)
 
     def visit(node: Compute) -> Compute:
         # The node stays, in case it is pinned or a base. Otherwise it ends up unused.
@@ -112,9 +156,7 @@ def fold(graph: Graph) -> Graph:
                 return node
         base = node.base and sources.get(node.base, node.base)
         key = (node.result.dtype, node.result.shape, node.indices, node.body, base)
-        same = first.get(key) or (
-            None if _only_spreads(node) else evaluate(replace(node, base=base), allowance)
-        )
+        same = first.get(key) or (None if _only_spreads(node) else folder(replace(node, base=base)))
         if same:
             sources[node.result] = first[key] = same
         elif node.result not in bases:

@@ -78,7 +78,7 @@ class _Fuser:
                 self.latest[node.result] = number if reduces else max(earlier, default=-1)
 
     def _classify(self, node: Compute) -> None:
-        sources = [tensor for tensor in node.operands if tensor.data is None]
+        sources = [tensor for tensor in node.operands if not tensor.is_constant]
         reduced = [tensor for tensor in sources if tensor in self.after_reduction]
         reduces = bool(find(Reduce, node.body))
         if reduces or (reduced and node.is_plain):

@@ -38,7 +38,7 @@ def _only_moves(term: Scalar) -> bool:
     return isinstance(term, Load | Const | IndexValue | Within)
 
 
-def _is_view(node: Compute) -> bool:
+def is_view(node: Compute) -> bool:
     return (
         node.is_plain
         and all(map(_only_moves, find(Scalar, node.body)))
@@ -74,7 +74,7 @@ def inline_views(graph: Graph) -> Graph:
 
     def visit(node: Compute) -> Compute:
         node = replace(node, body=_without_start(rewrite(node.body, step)))
-        if _is_view(node):
+        if is_view(node):
             views[node.result] = node
         return node
 

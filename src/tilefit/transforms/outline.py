@@ -12,7 +12,7 @@ from tilefit.ir.index import Axis, FloorDiv, Index, Shape, ceildiv
 from tilefit.ir.patterns.rows import as_row_or_map
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import find, rewrite, substitute
-from tilefit.transforms.fold import evaluate
+from tilefit.transforms.fold import Folder
 
 
 class Outliner:
@@ -35,7 +35,7 @@ class Outliner:
         body = substitute(value, dict(zip(axes, axes_over("i", shape), strict=True)))
         if (body, shape) not in self._stored:
             node = plain_compute(Tensor(dtype or value.dtype, shape), body, self.origins)
-            folded = evaluate(node)
+            folded = Folder()(node)
             if folded is None:
                 self.nodes.append(then(as_row_or_map(node)))
             self._stored[body, shape] = folded or node.result

@@ -32,7 +32,7 @@ def in_groups(
     lhs, rhs, size = widened_byte(found.lhs), widened_byte(found.rhs), 4 // dot[0].size
     if (
         isinstance(rhs, Load)
-        and rhs.tensor.data is None
+        and not rhs.tensor.is_constant
         and (ready := _already_in_groups(found, rhs, dot))
     ):
         return ready

@@ -98,7 +98,7 @@ class Panels:
         which = [column // width] if isinstance(panel, Axis) else []
         axes = only_axes((*batch, panel, *depth, lane, *group))
         at = (*batch, *which, *depth, column % width, *group)
-        if isinstance(value, Load) and value.tensor.data is None:
+        if isinstance(value, Load) and not value.tensor.is_constant:
             shape = tuple(each.extent for each in axes)
             if (value.tensor.shape, value.indices) == (shape, at):
                 return value  # it is packed already

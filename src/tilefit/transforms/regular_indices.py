@@ -24,10 +24,9 @@ def _table(value: Scalar, axes: list[Axis]) -> Array | None:
     shape = tuple(axis.extent for axis in axes)
     body = substitute(value, dict(zip(axes, axes_over("i", shape), strict=True)))
     try:
-        result = evaluate(plain_compute(Tensor(value.dtype, shape), body, ()))
+        return evaluate(plain_compute(Tensor(value.dtype, shape), body, ()))
     except Error:
         return None
-    return None if result is None else result.data
 
 
 def _as_index(value: Scalar) -> Index | None:

@@ -21,6 +21,7 @@ from tilefit.loading import open_module
 from tilefit.runtime import devices
 from tilefit.runtime.allowance import cpu_allowance
 from tilefit.runtime.arguments import as_array, in_order
+from tilefit.runtime.parameters import Parameters
 from tilefit.tools.iree_values import IGNORED, read_values
 from tilefit.wording import quote
 
@@ -31,6 +32,7 @@ LOADING_FLAGS = (
         "input= function_input=",
         "for each argument: 2x3xf32=7, '3xi32=1 2 3', 2x3xf32=@x.bin, @x.npy, or a number",
     ),
+    Flag("parameters=", "FILE or SCOPE=FILE: named parameters, in .irpa, .gguf or .safetensors"),
     Flag("device= driver=", "local-task, local-sync for one thread, cuda, hip or vulkan"),
     Flag("device_allocator=", "caching or debug; tilefit always reuses its memory"),
     Flag("task_topology_group_count=", "how many threads to use"),
@@ -38,7 +40,6 @@ LOADING_FLAGS = (
     Flag("task_topology_cpu_ids=", "use as many threads as this lists CPUs"),
     Flag("list_devices", "print the devices, and run nothing"),
     Refused("list_drivers dump_devices dump_task_topologies", "see `tilefit targets`"),
-    Refused("parameters=", "weights are kept in the module, not in parameter archives"),
     Refused("executable_plugin=", "tilefit generates every kernel itself"),
     Refused(
         "trace_execution instrument_file= print_device_statistics dispatch_statistics "
@@ -115,7 +116,8 @@ class Loaded:
         threads = 1 if driver in _SERIAL_DRIVERS else _threads(given)
         contents = _read(name)
         self.signatures = contents.header.signatures
-        self._module = open_module(contents, device, threads, keep_on_device)
+        parameters = Parameters.of_flags(given.every("parameters"))
+        self._module = open_module(contents, device, threads, keep_on_device, parameters)
         self._model = api.Model(self._module)
         note_ignored(given.ignored, "tune IREE's runtime")
 

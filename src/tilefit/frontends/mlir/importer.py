@@ -38,7 +38,7 @@ from tilefit.frontends.options import ImportOptions
 from tilefit.frontends.uninitialized import warn_of_uninitialized
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import BOOL, F64
-from tilefit.ir.graph import Compute, Tensor
+from tilefit.ir.graph import Compute, Parameter, Tensor
 from tilefit.ir.index import Expr
 from tilefit.ir.scalar import Scalar, const, index_value
 from tilefit.ir.verifier import ill_typed
@@ -94,7 +94,7 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
                 symbols.get(str(name).removeprefix("@")) if operation.name == "func.call" else None
             )
 
-    unit, constants = Unit([], []), dict[Dense, Tensor]()
+    unit, constants = Unit([], []), dict[Dense | Parameter, Tensor]()
     for function in public:
         with GraphBuilder(text.location(function.offset, function.name)) as builder:
             builder.ordered_sums = options.ordered_sums

@@ -19,6 +19,7 @@ from tilefit.frontends.mlir.syntax import (
     Ref,
     Region,
     Word,
+    is_parameter,
     is_word,
     split,
 )
@@ -58,6 +59,10 @@ _RESOURCE = re.compile(rb'(%b|%b)(?:\s*+:\s*+"0x([^"]*+)")?|"[^\n]*+' % (_STRING
 _ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")
 _ESCAPED = {b"n": b"\n", b"t": b"\t"}
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
+
+
+class _Spliced(tuple[Any, ...]):
+    """An alias that stands for several items, such as a parameter with its type."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,10 @@ class _Parser:
         before, self.deepest = self.item_count, 0
         start, items = self.start, self.items_of_operation()
         self.alias_sizes[name] = self.item_count - before, self.deepest + (len(items) > 1)
-        self.aliases[name] = items[0] if len(items) == 1 else self.attribute(items)
+        if len(items) > 1 and is_parameter(items[0]):
+            self.aliases[name] = _Spliced(items)
+        else:
+            self.aliases[name] = items[0] if len(items) == 1 else self.attribute(items)
         return slice(start, self.start)
 
     def count(self, items: int, depth: int = 0) -> None:
@@ -212,6 +220,8 @@ class _Parser:
         item = self.item()
         if type(item) is Word and item == "loc" and self.at("("):
             self.item()
+        elif type(item) is _Spliced:
+            items += item
         else:
             items.append(item)
 

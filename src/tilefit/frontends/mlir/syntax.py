@@ -81,6 +81,12 @@ class Operation:
 DYNAMIC = -(2**63)  # in a list of static numbers, the next operand gives this one
 
 
+def is_parameter(item: object) -> bool:
+    return type(item) is Word and item.startswith(
+        ("#flow.parameter.named", "#stream.parameter.named")
+    )
+
+
 def is_word(item: Any, *texts: str) -> bool:
     return type(item) is Word and item in texts
 

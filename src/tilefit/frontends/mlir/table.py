@@ -24,7 +24,7 @@ from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import I64, Array, DType
-from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.graph import Parameter, Tensor, constant
 from tilefit.ir.index import Expr, Index
 from tilefit.ir.limits import MOST_RESULTS
 from tilefit.ir.scalar import Bound, Scalar, cast, const
@@ -78,7 +78,7 @@ class Module:
     document: Document
     options: ImportOptions
     symbols: dict[str, Operation]
-    constants: dict[Dense, Tensor]  # shared between functions
+    constants: dict[Dense | Parameter, Tensor]  # shared between functions
     known: KnownValues
     watch: Watch | None = None
     globals: dict[str, Any] = field(default_factory=dict)

@@ -15,7 +15,7 @@ _Access = TypeVar("_Access", bound=Scalar)
 
 
 def is_constant(value: Scalar) -> bool:
-    return all(access.tensor.data is not None for access in find(Load, value))
+    return all(access.tensor.is_constant for access in find(Load, value))
 
 
 def main_access(accesses: Iterable[_Access]) -> _Access | None:
@@ -25,7 +25,7 @@ def main_access(accesses: Iterable[_Access]) -> _Access | None:
 
 def main_load(value: Scalar) -> Load | None:
     """Among equals, constants come last."""
-    return main_access(sorted(find(Load, value), key=lambda load: load.tensor.data is not None))
+    return main_access(sorted(find(Load, value), key=lambda load: load.tensor.is_constant))
 
 
 def main_address(value: Scalar) -> Index:

@@ -58,7 +58,7 @@ def lies_in_panels(factor: Scalar, other: Scalar, depth: Sequence[Axis]) -> bool
     A single panel shows only by its groups of bytes, or by being wider than its columns.
     """
     access = main_load(factor)
-    if access is None or access.tensor.data is not None:
+    if access is None or access.tensor.is_constant:
         return False
     columns, steps = axes_in(access).difference(axes_in(other), depth), frozenset(depth)
     has_groups = access.dtype.size == 1 and access.tensor.shape[-1:] in _GROUPS

@@ -15,7 +15,7 @@ from tilefit.ir.control import Function
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import Symbol
 from tilefit.ir.kernel import Fault
-from tilefit.ir.program import Port
+from tilefit.ir.program import Packing, Port
 from tilefit.runtime import control
 from tilefit.runtime.arguments import as_array
 from tilefit.runtime.gpu import allocator
@@ -25,6 +25,7 @@ from tilefit.runtime.gpu.fit import check_bindings
 from tilefit.runtime.gpu.launches import Argument, Pieces, SizedGraph, size_graph
 from tilefit.runtime.gpu.lifetime import check_process, when_dropped
 from tilefit.runtime.gpu.recordings import Recordings
+from tilefit.runtime.parameters import Value, packings
 from tilefit.runtime.session import Program
 from tilefit.wording import quote
 
@@ -49,15 +50,19 @@ class _Weights:
     def __init__(self, contents: Contents, device: Device) -> None:
         dispatches = (each for entry in contents.header.entries for each in entry.dispatches)
         places = (x for each in dispatches for x in each.arguments if x.region == "weights")
-        self._pieces = Pieces((Argument.at(x, {}) for x in places), device.largest_allocation)
+        packed = (Argument("weights", x.offset, x.size) for x in contents.header.packings)
+        tensors = [*packed, *(Argument.at(x, {}) for x in places)]
+        self._pieces = Pieces(tensors, device.largest_allocation)
         self._allocations = [allocator.Allocation(device, size) for size in self._pieces.sizes]
         self._spans = []
-        weights = np.frombuffer(contents.weights, np.uint8)
+        weights = np.frombuffer(contents.whole_weights(), np.uint8)
+        first = contents.header.packed_bytes
         for start, allocation in zip(self._pieces.starts, self._allocations, strict=True):
-            data = weights[start : start + allocation.memory.size]
-            self._spans.append(Span(allocation.memory, 0, data.size))
+            memory, skipped = allocation.memory, max(first - start, 0)
+            self._spans.append(Span(memory, 0, memory.size))
+            data = weights[start + skipped - first :][: max(memory.size - skipped, 0)]
             if data.size:
-                device.upload(self._spans[-1], data)
+                device.upload(Span(memory, skipped, data.size), data)
 
     def span(self, tensor: Argument) -> Span:
         return self._pieces.span(tensor, self._spans)
@@ -73,7 +78,13 @@ class _Call:
 class GpuModule:
     """Nothing here is in a reference cycle, so dropping a model frees its memory at once."""
 
-    def __init__(self, contents: Contents, device: Device, keep_on_device: bool = False) -> None:
+    def __init__(
+        self,
+        contents: Contents,
+        device: Device,
+        keep_on_device: bool = False,
+        values: Sequence[Value] = (),
+    ) -> None:
         check_process(device)
         header = self.header = contents.header
         self.device_seconds: float | None = None
@@ -89,6 +100,21 @@ class GpuModule:
         self._faults = {Fault(text).code: text for k in header.kernels for text in k.faults}
         self._may_fault = {kernel.name for kernel in header.kernels if kernel.faults}
         self._clear_words: list[allocator.Block] = []
+        for packing, arrays in packings(header, values):
+            self._pack(packing, arrays)
+        if header.packings:
+            self._recordings.clear()
+            self._allocator.trim()
+            self.device_seconds = None
+
+    def _pack(self, packing: Packing, arrays: list[Array]) -> None:
+        place = self._weights.span(Argument("weights", packing.offset, packing.size))
+        if packing.graph is None:
+            self.device.upload(place, arrays[0].reshape(-1).view(np.uint8))
+        else:
+            stored = list(map(self._place, arrays))
+            inputs = {n: each.span for n, each in enumerate(stored)}
+            self._launch(self._sized(packing.graph, ()), inputs, (place,))
 
     def program(self, number: int) -> Program:
         return partial(self._call, self.header.functions[number])

@@ -30,7 +30,10 @@ class Recordings:
                 if len(self._idle) > self._capacity:
                     self._idle.pop(next(iter(self._idle))).release()
 
-    def release(self) -> None:
+    def clear(self) -> None:
         while self._idle:
             self._idle.popitem()[1].release()
+
+    def release(self) -> None:
+        self.clear()
         self._kernels.release()

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilefit.errors import Location
 from tilefit.ir.dtypes import BOOL, Array
-from tilefit.ir.graph import Compute, Node, Tensor
+from tilefit.ir.graph import Compute, Node, Parameter, Tensor
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.scalar import const
 from tilefit.reference.interpreter import Arrays, Noise, Symbols, run_node, run_unit
@@ -60,12 +60,13 @@ class Search:
         subject = self._subject
         self._inputs = checked_arguments(subject.module.header, self._function, self._given)
         whole = run_once(subject.module, self._function, self._inputs)
-        stepped, nan = trace(subject.optimized, self._inputs, self._function, self._checked_launch)
+        launch, reference = map(subject.with_constants, (self._checked_launch, run_node))
+        stepped, nan = trace(subject.optimized, self._inputs, self._function, launch)
         if problem := disagreement(whole, stepped, lambda noise: stepped, self._tolerance):
             remark = "each kernel is right alone, so the fault is in their order or their memory"
             raise FindingError("the program differs from its kernels", [problem, remark])
         self._progress("Running the reference", 1)
-        expected, own_nan = trace(subject.imported, self._inputs, self._function, run_node)
+        expected, own_nan = trace(subject.imported, self._inputs, self._function, reference)
         if nan:
             raise self._nan_finding(nan, own_nan)
         if problem := self._against_source(whole, expected):
@@ -93,7 +94,7 @@ class Search:
 
     def _against_source(self, results: list[Array], expected: list[Array]) -> str | None:
         def rerun(noise: Noise) -> list[Array]:
-            noisy = partial(run_node, noise=noise)
+            noisy = self._subject.with_constants(partial(run_node, noise=noise))
             return run_unit(self._subject.imported, self._inputs, self._function, noisy)
 
         return disagreement(results, expected, rerun, self._tolerance)
@@ -104,9 +105,11 @@ class Search:
         kernel, blamed = self._subject.kernels[nan.node], own or nan
         assert blamed.node
         details = [_made(nan, "NaN")]
-        weights = (x for x in blamed.node.operands if x.data is not None and x.dtype.is_float)
-        if spoilt := [x for x in weights if x.data is not None and not np.isfinite(x.data).all()]:
-            details.append(f"it reads a constant of {spoilt[0]} that is not finite throughout")
+        weights = (x for x in blamed.node.operands if x.is_constant and x.dtype.is_float)
+        if spoilt := [x for x in weights if not np.isfinite(self._subject.value(x)).all()]:
+            named = spoilt[0].source
+            kind = f"the parameter {named.label}" if isinstance(named, Parameter) else "a constant"
+            details.append(f"it reads {kind} of {spoilt[0]} that is not finite throughout")
         if (before := blamed.after) and before.node and before.node.origins:
             details.append(f"it reads infinities, first made by {before.node.origins[0].label}")
         elif before and not before.node:
@@ -121,10 +124,12 @@ class Search:
 
     def _pass_finding(self, problem: str, expected: list[Array]) -> FindingError:
         unit, passes = self._subject.imported, self._subject.passes
+        reference = self._subject.with_constants(run_node)
         for number, (name, change) in enumerate(passes.items()):
             self._progress("Checking passes", number / len(passes))
             unit = replace(unit, graphs=list(map(change, unit.graphs)))
-            if own := self._against_source(run_unit(unit, self._inputs, self._function), expected):
+            results = run_unit(unit, self._inputs, self._function, reference)
+            if own := self._against_source(results, expected):
                 remark = "each kernel is right; --dump-ir DIR shows the graph around the pass"
                 return FindingError(f"pass {name} changes the results", [own, remark])
         remark = "each kernel and pass is within tolerance, and their errors add up; try --precise"

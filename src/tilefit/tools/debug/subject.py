@@ -13,9 +13,11 @@ from tilefit.compiler.pipeline import compile_optimized, compile_steered
 from tilefit.compiler.steering import Steering
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import Array
-from tilefit.ir.graph import Node
+from tilefit.ir.graph import Node, Tensor
 from tilefit.loading import open_module
-from tilefit.reference.interpreter import Arrays, Symbols
+from tilefit.reference.deferred import value_of
+from tilefit.reference.interpreter import Arrays, RunNode, Symbols
+from tilefit.runtime.parameters import Parameters
 from tilefit.targets import Target
 
 
@@ -27,15 +29,31 @@ class Subject:
         assert whole.most_fused is not None
         self.imported, self.passes = unit, graph_passes(target, whole.most_fused)
         self.optimized = whole.unit
+        called = whole.graphs[: len(whole.unit.graphs)]  # the others pack parameters
         # A node that has no elements has no kernel.
-        self.kernels = {x.node: x.job.kernel for each in whole.graphs for x in each.steps}
+        self.kernels = {x.node: x.job.kernel for each in called for x in each.steps}
         self._alone = {node: (n, isolated(node)) for n, node in enumerate(self.kernels)}
         graphs = [graph for _, graph in self._alone.values()]
         quiet = replace(steering, review=lambda jobs: None, explains=False)
         self._contents = whole.contents, compile_optimized(graphs, target, quiet)
 
-    def load(self, device: str | None, threads: int | None) -> None:
-        self.module, self._parts = (open_module(x, device, threads) for x in self._contents)
+    def load(self, device: str | None, threads: int | None, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self.module, self._parts = (
+            open_module(x, device, threads, parameters=parameters) for x in self._contents
+        )
+
+    def value(self, constant: Tensor) -> Array:
+        return value_of(constant, self._parameters.array)
+
+    def with_constants(self, run: RunNode) -> RunNode:
+        """`run` then finds the deferred ones among its arrays."""
+
+        def supplied(node: Node, arrays: Arrays, symbols: Symbols) -> Array:
+            own = {x: self.value(x) if x.is_constant else arrays[x] for x in node.operands}
+            return run(node, own, symbols)
+
+        return supplied
 
     def launch(self, node: Node, arrays: Arrays, symbols: Symbols) -> Array:
         number, graph = self._alone[node]

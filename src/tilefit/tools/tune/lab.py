@@ -22,6 +22,7 @@ from tilefit.loading import open_module
 from tilefit.runtime import abi, devices, host
 from tilefit.runtime.allowance import cpu_allowance
 from tilefit.runtime.cpu import CpuModule
+from tilefit.runtime.parameters import Parameters
 from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.nest import Nest
 from tilefit.targets import Target
@@ -44,6 +45,7 @@ class Lab:
     device: str | None
     threads: int | None
     deadline: Deadline
+    parameters: Parameters | None = None
 
     def conditions(self) -> dict[str, object]:
         """What the measurements hold for. It refuses a target that cannot run here."""
@@ -66,7 +68,7 @@ class Lab:
         observer = Observer(lambda step, fraction: self.deadline.check())
         with compiling():
             contents = compile_optimized(graphs, self.target, steering, observer)
-        return open_module(contents, self.device, self.threads)
+        return open_module(contents, self.device, self.threads, parameters=self.parameters)
 
 
 class Runner:

@@ -12,6 +12,7 @@ from tilefit.compiler.request import Request
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Signature, function_number
+from tilefit.runtime.parameters import Parameters
 from tilefit.targets.cpu import CpuTarget
 from tilefit.tools.tune.deadline import Deadline
 from tilefit.tools.tune.lab import Lab
@@ -29,9 +30,10 @@ class Tuner:
         threads: int | None,
         deadline: Deadline,
         progress: Callable[[str, float], None],
+        parameters: Parameters | None = None,
     ) -> None:
         self._request, self._progress = request, progress
-        self._lab = Lab(*resolve_targets(request), device, threads, deadline)
+        self._lab = Lab(*resolve_targets(request), device, threads, deadline, parameters)
         self._conditions = self._lab.conditions()
         self._earlier = read_tuning(request.tuning) if request.tuning else None
         self.search = Search(self._lab, self._step)

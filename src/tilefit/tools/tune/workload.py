@@ -79,7 +79,7 @@ def _run_once(
 ) -> tuple[dict[int, _Call], Counter[int]]:
     """The last call of each graph, and how many there were."""
     header, calls, counts = compiled.contents.header, dict[int, _Call](), Counter[int]()
-    module = open_module(compiled.contents, lab.device, lab.threads)
+    module = open_module(compiled.contents, lab.device, lab.threads, parameters=lab.parameters)
 
     def run_graph(number: int, operands: Sequence[Any], known: Mapping[Symbol, int]) -> Any:
         lab.deadline.check()

@@ -13,8 +13,9 @@ import numpy as np
 from tilefit.frontends.mlir.affine import ON_INDICES, affine_map
 from tilefit.frontends.mlir.dense import wrapped
 from tilefit.frontends.mlir.forms import Pattern
+from tilefit.frontends.mlir.parameters import read_parameter
 from tilefit.frontends.mlir.precision import is_link_of_chain
-from tilefit.frontends.mlir.syntax import Dense
+from tilefit.frontends.mlir.syntax import Dense, is_parameter
 from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.ir import dtypes, narrow_floats
@@ -217,6 +218,9 @@ def constant(op: Op) -> Tensor | Scalar:
 def literal(op: Op, value: Any, type_: Type) -> Tensor | Scalar:
     if isinstance(value, Dense):
         return op.tensor(value)
+    if is_parameter(value):
+        tensor = read_parameter(value, type_, op.scope.module.constants)
+        return tensor if type_.is_tensor else tensor[()]
     if type_.is_tensor and isinstance(value, str):
         return constant_tensor(op.missing_weights(f"the data of {quote(value)}", type_))
     if type_.is_tensor or not isinstance(value, int | float if type_.dtype.is_float else int):

@@ -1,0 +1,1 @@
+"""Files of named parameters: safetensors, GGUF and IREE's archives."""

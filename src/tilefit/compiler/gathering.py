@@ -1,0 +1,69 @@
+"""Puts a module's own weights together. Until now most are views of the model's file."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from tilefit.artifact.contents import Streamed
+from tilefit.ir.graph import Tensor
+from tilefit.reference.deferred import slabs_of
+from tilefit.runtime import system
+from tilefit.runtime.allowance import cpu_allowance
+from tilefit.schedule.memory import Weights
+
+_MOST_GATHERED = 256 << 20
+
+
+def gather(weights: Weights, start: int) -> memoryview | Streamed:
+    """Those from `start` on. If they are large, that waits until the module is saved or loaded."""
+    offsets = {x: offset - start for x, offset in weights.offsets.items() if offset >= start}
+    size = weights.size - start
+    return _whole(offsets, size) if size <= _MOST_GATHERED else _Streamed(offsets, size)
+
+
+def _whole(offsets: dict[Tensor, int], size: int) -> memoryview:
+    memory = system.allocate(size)
+
+    def copy(tensor: Tensor, offset: int) -> None:
+        for slab in slabs_of(tensor):
+            np.ndarray(slab.shape, slab.dtype, memory, offset)[...] = slab
+            offset += slab.nbytes
+
+    with ThreadPoolExecutor(cpu_allowance()) as threads:
+        list(threads.map(copy, offsets, offsets.values()))
+    return memory.data.toreadonly()
+
+
+def _pieces(offsets: dict[Tensor, int], size: int) -> Iterator[memoryview]:
+    position = 0
+    for tensor, offset in offsets.items():
+        yield memoryview(bytes(offset - position))
+        position = offset
+        for slab in slabs_of(tensor):
+            yield np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data
+            position += slab.nbytes
+    yield memoryview(bytes(size - position))
+
+
+class _Streamed:
+    def __init__(self, offsets: dict[Tensor, int], size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._held: dict[Tensor, int] | memoryview = offsets
+
+    def __len__(self) -> int:
+        return self._size
+
+    def pieces(self) -> Iterator[memoryview]:
+        held = self._held
+        return iter([held]) if isinstance(held, memoryview) else _pieces(held, self._size)
+
+    def whole(self) -> memoryview:
+        """Every load shares it, and the model's own weights can then go."""
+        with self._lock:
+            if not isinstance(self._held, memoryview):
+                self._held = _whole(self._held, self._size)
+            return self._held

@@ -1,0 +1,165 @@
+"""Finds the values of a module's named parameters, in files and among the caller's arrays."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilefit.artifact.contents import Header
+from tilefit.artifact.parameters.entry import Entry
+from tilefit.artifact.reading import release_pages
+from tilefit.errors import Error
+from tilefit.ir.dtypes import BOOL, BY_NUMPY_NAME, I8, U8, Array, DType, type_text
+from tilefit.ir.graph import Parameter
+from tilefit.ir.packing import packed_size, unpack
+from tilefit.ir.program import Packing
+from tilefit.runtime.arguments import check_fits
+from tilefit.wording import bare, counted, quote, reason, some_of
+
+
+class Value(NamedTuple):
+    """A parameter with what has been found for it, which suits it. Nothing is read yet."""
+
+    parameter: Parameter
+    found: Entry | Array
+
+    def array(self) -> Array:
+        """As compiled code reads it. That is a copy only if it must be."""
+        wanted, found = self.parameter, self.found
+        size, start = _size(wanted), wanted.offset or 0
+        if not isinstance(found, Entry):
+            check_fits(found.nbytes, f"parameter {wanted.label}")
+            found = np.require(found, found.dtype.newbyteorder("="), ("C", "A"))
+            if wanted.offset is None and found.shape == wanted.shape:
+                return found.view(wanted.dtype.numpy)
+            octets = found.reshape(-1).view(np.uint8)[start : start + size]
+        elif len(found.data) == found.size:
+            octets = np.frombuffer(found.data, np.uint8)[start : start + size]
+        else:
+            check_fits(size, f"parameter {wanted.label}")
+            pattern = np.roll(np.frombuffer(found.data, np.uint8), -(start % len(found.data)))
+            octets = np.tile(pattern, -(-size // pattern.size))[:size]
+        if wanted.dtype is BOOL:
+            return octets.astype(bool).reshape(wanted.shape)
+        elements = unpack(octets, wanted.dtype, math.prod(wanted.shape))
+        return np.require(elements, requirements="A").reshape(wanted.shape)
+
+
+def packings(header: Header, values: Sequence[Value]) -> Iterator[tuple[Packing, list[Array]]]:
+    """Each with its parameters, whose pages go back to the system before the next are read."""
+    for packing in header.packings:
+        own = [values[number] for number in packing.parameters]
+        yield packing, [value.array() for value in own]
+        for _, found in own:
+            if isinstance(found, Entry):
+                release_pages(found.data)
+
+
+class Parameters:
+    """The sources of each scope. Of two that have a name, the first counts."""
+
+    def __init__(self) -> None:
+        self._scopes: defaultdict[str, list[tuple[str, Mapping[str, Any]]]] = defaultdict(list)
+
+    @staticmethod
+    def of_flags(texts: Iterable[str]) -> Parameters:
+        """Each is `SCOPE=FILE`, or a file alone for the parameters that have no scope."""
+        parameters = Parameters()
+        for text in texts:
+            scope, _, file = text.partition("=") if "=" in text else ("", "", text)
+            if not file:
+                raise Error(f"--parameters {quote(text)} names no file")
+            parameters.add_file(scope, Path(file))
+        return parameters
+
+    def add_file(self, scope: str, path: Path) -> None:
+        from tilefit.artifact.parameters.files import read_parameters  # most modules need none
+
+        self._scopes[scope].append((str(path), read_parameters(path)))
+
+    def add_arrays(self, scope: str, arrays: Mapping[str, Any]) -> None:
+        self._scopes[scope].append(("the mapping", arrays))
+
+    def find(self, parameters: Iterable[Parameter]) -> list[Value]:
+        values, missing = [], []
+        for wanted in parameters:
+            sources = (x for x in self._scopes.get(wanted.scope, ()) if wanted.name in x[1])
+            if source := next(sources, None):
+                values.append(_checked(wanted, source[1][wanted.name], source[0]))
+            else:
+                missing.append(wanted)
+        if missing:
+            raise self._missing(*missing)
+        return values
+
+    def array(self, parameter: Parameter) -> Array:
+        return self.find([parameter])[0].array()
+
+    def _missing(self, first: Parameter, *others: Parameter) -> Error:
+        scope, lines = first.scope, [f"parameter {first.label}, {first.type_text}, is missing"]
+        if sources := self._scopes.get(scope):
+            lines[0] += f" from {some_of(place for place, _ in sources)}"
+        else:
+            flag = f"--parameters={bare(scope) + '=' if scope else ''}FILE"
+            lines.append(f"give its file with {flag}, or parameters={{{quote(scope)}: FILE}}")
+            if given := [quote(name) if name else "no scope" for name in self._scopes]:
+                lines.append(f"those that were given are for {some_of(given)}")
+        if others:
+            lines.append(f"also missing: {some_of(x.label for x in others)}")
+        return Error("\n  ".join(lines))
+
+
+def _size(parameter: Parameter) -> int:
+    return packed_size(math.prod(parameter.shape), parameter.dtype)
+
+
+def _checked(wanted: Parameter, given: Any, place: str) -> Value:
+    subject = f"parameter {wanted.label} must be {wanted.type_text}"
+    if isinstance(given, Entry):
+        found: Entry | Array = given
+        entry = given
+    else:
+        try:
+            only_dlpack = hasattr(given, "__dlpack__") and not hasattr(given, "__array__")
+            found = array = np.from_dlpack(given) if only_dlpack else np.asarray(given)
+        except (ValueError, TypeError, OverflowError, RuntimeError, BufferError) as error:
+            raise Error(f"{subject}, and its value is no array: {reason(error)}") from None
+        if array.dtype.name not in BY_NUMPY_NAME:
+            raise Error(f"{subject}, not a {type(given).__name__} of {array.dtype}")
+        entry = Entry(memoryview(b""), array.nbytes, array.shape, BY_NUMPY_NAME[array.dtype.name])
+    if not _suits(wanted, entry):
+        if wanted.offset is not None:
+            subject += f" from byte {wanted.offset:,} on"
+        if entry.dtype and entry.shape is not None:
+            raise Error(f"{subject}, and {place} has {type_text(entry.shape, entry.dtype)}")
+        kind = f" of {bare(entry.format)}" * bool(entry.format)
+        sizes = counted(_size(wanted), "byte"), counted(entry.size, "byte")
+        raise Error(f"{subject}, of {sizes[0]}, and {place} has {sizes[1]}{kind}")
+    return Value(wanted, found)
+
+
+def _suits(wanted: Parameter, entry: Entry) -> bool:
+    """Plain bytes may stand for any type, and a block format is read as bytes."""
+    if wanted.offset is not None:
+        return wanted.offset + _size(wanted) <= entry.size
+    if entry.dtype is None or entry.shape is None:
+        return entry.size == _size(wanted) and (not entry.format or wanted.dtype in (I8, U8))
+    if _is_same(wanted.dtype, entry.dtype):
+        dropped = (1,) * (len(wanted.shape) - len(entry.shape)) * entry.is_squeezed
+        return wanted.shape == (*dropped, *entry.shape) or (
+            entry.is_squeezed and (wanted.shape, entry.shape) == ((), (1,))
+        )
+    is_packed = wanted.dtype.width < 8 and wanted.dtype is not BOOL
+    is_raw = entry.dtype in (I8, U8) and entry.shape != wanted.shape
+    return is_raw and (is_packed or len(entry.shape) == 1) and entry.size == _size(wanted)
+
+
+def _is_same(wanted: DType, given: DType) -> bool:
+    """MLIR's integers have no sign."""
+    are_integers = wanted.is_integer and given.is_integer
+    return wanted is given or (are_integers and wanted.width == given.width)
