@@ -164,7 +164,6 @@ def test_thread_counts(flags, threads, monkeypatch):
         ("run-module --module=m.tfit --device=hip://0", "device 'rocm:0' cannot run this module"),
         ("run-module --module=m.tfit --device=local_task", "did you mean local-task?"),
         ("run-module --module=m.tfit --device_allocator=cashing", "did you mean caching?"),
-        ("run-module --module=m.tfit --parameters=w.irpa", "--parameters is not supported"),
         ("run-module --module=m.tfit --input=1x1x1xf32", "input 'n' is missing"),
         ("run-module --module=m.tfit --input=1x1x1xf64 --input=3xi32", "f64-to-f32=false"),
         ("run-module --module=narrow.tfit --input=3xi1 --input=3xi8=256", "does not fit in i8"),

@@ -17,7 +17,7 @@ from support import Net, check
 import tilefit
 
 SAMPLE = {"mlir": 250, "onnx": 200, "types": 20, "sizes": 20}
-SAMPLE |= {"module": 40, "value": 200, "stored": 15}
+SAMPLE |= {"module": 40, "value": 200, "stored": 15, "parameters": 60}
 T, HUGE = "tensor<2xf32>", 2**62
 
 

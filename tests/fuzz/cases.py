@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import parameter_files
 from google.protobuf.message import DecodeError
 from onnx_cases import SHARED, node_cases
 from random_layers import MAKERS, Layer
@@ -250,7 +251,31 @@ def _stored_case(random):
     return Case(files, [["compile", "model", *flags]], "import" if random.random() < 0.7 else None)
 
 
-_UNSEEDED = {"value": _value_case, "stored": _stored_case}
+_NAMED = b"""func.func @main() -> tensor<2x3xf32> {
+  %w = arith.constant #flow.parameter.named<"w"> : tensor<2x3xf32>
+  return %w : tensor<2x3xf32>
+}"""
+
+
+@cache
+def _module_with_a_parameter():
+    import tilefit
+    from tilefit.artifact.file import encode_module
+
+    return b"".join(encode_module(tilefit.compile(_NAMED)._contents))
+
+
+def _parameters_case(random):
+    w = random.choice((np.ones((2, 3), "f4"), np.broadcast_to(np.float32(2), (2, 3))))
+    writers = parameter_files.safetensors, parameter_files.gguf, parameter_files.irpa
+    data, donor = (random.choice(writers)({"a": np.int8([1, 2]), "w": w}) for _ in range(2))
+    for _ in _rounds(random):
+        data = mutations.of_bytes(random, data, donor)[:500_000]
+    files = {"mutant.weights": data, "m.tfit": _module_with_a_parameter()}
+    return Case(files, [["run", "m.tfit", "--parameters", "mutant.weights"]])
+
+
+_UNSEEDED = {"value": _value_case, "stored": _stored_case, "parameters": _parameters_case}
 _MAKERS = {
     "mlir": _mlir_case,
     "onnx": _onnx_case,

@@ -135,7 +135,7 @@ _REFUSED = (
     Refused(
         _under("iree-opt", "export-parameters= import-parameters= splat-parameters=")
         + " iree-opt-*-archive-*= iree-parameter-*=",
-        "weights are kept in the module, not in parameter archives",
+        "constants are kept in the module, not in parameter archives",
     ),
     Refused(
         "iree-execution-model=",

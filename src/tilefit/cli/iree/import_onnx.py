@@ -16,7 +16,10 @@ _ROWS = (
     Flag("data-dir=", "the folder of the external data; the default is the model's"),
     Flag("data-prop", "follow constant values while inferring shapes, as is the default"),
     Flag("no-data-prop", "do not"),
-    Refused("externalize-params", "weights are kept in the module, not in parameter archives"),
+    Refused(
+        "externalize-params",
+        "constants are kept in the module, not in parameter archives",
+    ),
     Ignored(
         "no-verify large-model no-large-model no-externalize-params save-params no-save-params "
         "externalize-inputs-threshold= num-elements-threshold= params-scope= "
