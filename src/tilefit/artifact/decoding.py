@@ -119,6 +119,7 @@ class _Tables:
             function.scalar_outputs,
             function.state,
             function.draws,
+            function.arguments,
         )
 
     def block(self, block: r.Block) -> control.Block:

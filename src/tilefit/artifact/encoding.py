@@ -106,6 +106,7 @@ class _Tables:
             function.scalar_outputs,
             function.state_names,
             function.draws,
+            function.argument_names,
         )
 
     def block(self, block: control.Block) -> r.Block:

@@ -97,6 +97,7 @@ class Function(Record):
     scalar_outputs: tuple[str, ...] = ()
     state: tuple[str, ...] = ()
     draws: bool = False
+    arguments: tuple[str, ...] = ()
 
 
 class Layout(Record):

@@ -135,6 +135,7 @@ def _with_inputs(function: api.Function, texts: Sequence[str]) -> tuple[api.Func
     """A value for an initializer comes after the others' count, or by its name in an archive."""
     initializers, ports, named = function._initializers, function._signature.inputs, {}
     if initializers is None:
+        ports = function._signature.taking(len(texts)).inputs
         return function, parse_values("--input", texts, ports)
     every = initializers.signatures[initializers.overriding].inputs
     for name in (text[1:] for text in texts if text[:1] == "@" and is_archive(Path(text))):
@@ -170,7 +171,7 @@ def prepare(options: Namespace) -> Call:
         module = open_module(contents, options.device, options.threads, parameters=parameters)
     session = Session(module)
     function, inputs = _with_inputs(api.Function(session, number), options.input)
-    signature = function._signature
+    signature = function._signature.taking(len(inputs))
     _check_count("--output", outputs, signature.outputs)
     if outputs and is_archive(outputs[-1]):
         outputs += outputs[-1:] * (len(signature.outputs) - len(outputs))

@@ -66,8 +66,8 @@ def execute(options: Namespace) -> int:
     subject.load(options.device, options.threads, parameters)
     signatures = subject.module.header.signatures
     number = function_number(signatures, options.function)
-    given = parse_values("--input", options.input, signatures[number].inputs)
-    inputs = with_random_inputs(signatures[number], given)
+    signature = signatures[number].taking(len(options.input))
+    inputs = with_random_inputs(signature, parse_values("--input", options.input, signature.inputs))
     allowed = Tolerance(options.rtol, options.atol)
     try:
         with progress_bar() as progress:

@@ -71,6 +71,7 @@ def _check(options: Namespace) -> None:
 def _inputs(options: Namespace, signature: Signature) -> list[Array]:
     from tilefit.tools.tune.tuner import check_sizes_are_known
 
+    signature = signature.taking(len(options.input))
     given = parse_values("--input", options.input, signature.inputs)
     check_sizes_are_known(signature, len(given))
     return with_random_inputs(signature, given)

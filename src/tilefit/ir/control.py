@@ -166,6 +166,22 @@ def all_steps(block: Block) -> Iterator[Step]:
             yield from all_steps(inner)
 
 
+def handovers(block: Block) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor that a branch or a loop passes on, with the one that it becomes."""
+    for step in all_steps(block):
+        match step:
+            case Branch(_, then, otherwise, results):
+                lists = [(then.results, results), (otherwise.results, results)]
+            case Repeat(_, _, initial, Block(first, _, last), results):
+                lists = [(initial, first), (last, first), (first, results)]
+            case While(_, initial, Block(first, _, tested), Block(second, _, last), results):
+                lists = [(initial, first), (tested[1:], second), (last, first), (second, results)]
+            case _:
+                lists = []
+        for sources, targets in lists:
+            yield from zip(sources, targets, strict=True)
+
+
 class State(NamedTuple):
     """A tensor that lasts from one call to the next."""
 
@@ -187,6 +203,8 @@ class Function:
     scalar_outputs: tuple[str, ...] = ()  # those that the source declares as plain numbers
     state_names: tuple[str, ...] = ()
     draws: bool = False
+    # The inputs and the state that a caller may set, as the source lists them, if it has any such.
+    argument_names: tuple[str, ...] = ()
 
     @property
     def borrowed(self) -> Tensors:

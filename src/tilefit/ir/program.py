@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tilefit.errors import Error, Location
@@ -41,7 +41,15 @@ class Signature:
     names: tuple[str, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    state: tuple[Port, ...] = ()  # inputs that need not be given
+    state: tuple[Port, ...] = ()
+    argument_names: tuple[str, ...] = ()  # as in `Function`
+
+    def taking(self, count: int) -> Signature:
+        """As it is for so many values. With more than the inputs, the state is among them."""
+        if count <= len(self.inputs) or not self.argument_names:
+            return self
+        ports = {port.name: port for port in (*self.inputs, *self.state)}
+        return replace(self, inputs=tuple(ports[name] for name in self.argument_names))
 
     @staticmethod
     def of(function: Function, state: Mapping[str, State]) -> Signature:
@@ -61,6 +69,7 @@ class Signature:
             ports(function.input_names, body.parameters),
             ports(function.output_names, body.results),
             tuple(map(as_given, function.state_names, body.parameters[len(function.borrowed) :])),
+            function.argument_names,
         )
 
 

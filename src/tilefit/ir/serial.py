@@ -1,7 +1,7 @@
 """The graph nodes whose elements cannot be computed independently: scan, scatter and sort.
 
-Their operands are stored, row-major, in types that need no widening. `Compute` nodes around them
-do all reshaping and converting.
+Their operands are stored, row-major, in types that need no widening, unless they are only moved.
+`Compute` nodes around them do all reshaping and converting.
 """
 
 from __future__ import annotations
@@ -38,10 +38,12 @@ class Scatter(Serial):
     """The operands are (base, offsets, updates). The result starts as the base.
 
     In order, the updates under each index of `offsets` combine into the consecutive elements that
-    start at that flat offset, which must be in range.
+    start at that flat offset, which must be in range. If it `is_disjoint`, no two of them meet, so
+    any order will do.
     """
 
     combine: Scalar
+    is_disjoint: bool = False
 
     @property
     def base(self) -> Tensor:

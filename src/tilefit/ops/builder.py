@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from tilefit.errors import Error, Location
 from tilefit.ir import limits
 from tilefit.ir.address import axes_in, axes_over, only_axes
-from tilefit.ir.control import KEY_WORDS, Function, Step, Tensors, Unit
+from tilefit.ir.control import KEY_WORDS, Function, State, Step, Tensors, Unit
 from tilefit.ir.dtypes import I64, U32, DType
 from tilefit.ir.graph import Node, Requirement, Tensor, copy_of, plain_compute
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Broadcast, Index, Symbol, at_most, maximum
@@ -21,8 +21,9 @@ from tilefit.ir.scalar import Apply, Const, Scalar, cast, checked, const, select
 from tilefit.ir.term import find
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
 from tilefit.ops.facts import Facts, Precedence, Ties, equal_when, options_of
+from tilefit.ops.in_place import Carriers, Update
 from tilefit.ops.precision import place_roundings
-from tilefit.ops.state import Carried
+from tilefit.ops.state import Placeholders
 from tilefit.wording import quote
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
@@ -39,6 +40,7 @@ class GraphBuilder:
         self.has_guessed = False  # whether it refuses some calls that the model could serve
         self.lowered = ChainMap[Hashable, Sequence[Any]]()  # results of ops, in the open blocks
         self.producers: dict[Tensor, Node] = {}
+        self.updates: dict[Tensor, Update] = {}  # what some of those tensors amount to
         self.steps: list[Step] = []
         self.runs = [Straight()]
         self.measured = ChainMap[Scalar, Symbol]()  # in the blocks that are open
@@ -118,6 +120,18 @@ class GraphBuilder:
             self.steps, self.runs, self.measured, self.lowered, self.facts, self.ties = outer
             self._depth -= 1
 
+    def propose_layouts(self, state: Mapping[str, tuple[Tensor, Tensor]], unit: Unit) -> Carriers:
+        """For the state that this function grows, given its old and new values.
+
+        The first proposal holds, so functions that share state make theirs before any is finished.
+        """
+        body = OpenBlock((), self.steps, (), self.runs)
+        carriers = Carriers(body, list(state.values()), self.updates)
+        for name, (old, _) in state.items():
+            if order := carriers.wish(old):
+                unit.state.setdefault(name, State(old.dtype, order))
+        return carriers
+
     def finish(
         self,
         names: Sequence[str],
@@ -126,32 +140,33 @@ class GraphBuilder:
         unit: Unit,
         scalars: Sequence[str] = (),
         state: Mapping[str, str] | None = None,
+        private: Mapping[str, tuple[Tensor, Tensor]] | None = None,
     ) -> None:
         """Add the function that has been built to `unit`.
 
-        `state` names inputs, each with the output that replaces it at the next call.
+        `state` names inputs, each with the output that replaces it at the next call. `private`
+        has the old and new values of further state, which no caller can set.
         """
         state = state or {}
         replacing = set(state.values())
         given = {name: x for name, x in inputs.items() if name not in state}
         returned = {name: self.computed(x) for name, x in outputs.items() if name not in replacing}
-        body = OpenBlock((), self.steps, (), self.runs)
-        parameters = [*given.values(), *[self.key] * bool(self.draws)]
-        results = list(returned.values())
-        fixed = {as_declared(n) for x in given.values() for n in x.shape}
+        parameters = (*given.values(), *[self.key] * bool(self.draws))
+        body = OpenBlock(parameters, self.steps, tuple(returned.values()), self.runs)
+        pairs, fixed = {}, {as_declared(n) for x in given.values() for n in x.shape}
         for name, output in state.items():
             old, new = inputs[name], self.computed(outputs[output])
             if not _may_replace(old, new):
                 problem = f"state {quote(name)} is {old}, and its result {quote(output)} is {new}"
                 raise Error(f"{self.location.file}: {problem}")
-            carried = Carried(old, fixed, self.producers, self.new_symbol)
-            dtype, order = unit.state.setdefault(name, carried.best_layout(body, new))
+            pairs[name] = old, Placeholders(old, fixed, self.new_symbol).without(body, new)
+        pairs |= private or {}
+        carriers = self.propose_layouts(pairs, unit)
+        for name, (old, _) in pairs.items():
+            dtype, order = unit.state.setdefault(name, State(old.dtype, tuple(range(old.rank))))
             if (dtype, len(order)) != (old.dtype, old.rank):
                 raise Error(f"{self.location.file}: functions differ on state {quote(name)}")
-            parameter, result = carried.store(body, new, order)
-            parameters.append(parameter)
-            results.append(result)
-        body = OpenBlock(tuple(parameters), self.steps, tuple(results), self.runs)
+        body = carriers.rewritten(body, [unit.state[name].order for name in pairs])
         first = len(unit.graphs)
         cut = Cutter(unit.graphs).function(body)
         unit.graphs[first:] = place_roundings(unit.graphs[first:])
@@ -162,8 +177,9 @@ class GraphBuilder:
                 tuple(returned),
                 cut,
                 tuple(scalars),
-                tuple(state),
+                tuple(pairs),
                 bool(self.draws),
+                tuple(inputs) if state else (),
             )
         )
 
@@ -245,6 +261,22 @@ def compute(
     body = element(*axes_over("i", shape))
     result = Tensor(dtype or body.dtype, tuple(shape))
     return builder().add(plain_compute(result, body, (builder().location,)))
+
+
+def updated(
+    base: Tensor,
+    part: Tensor,
+    place: Callable[..., Sequence[Index]],
+    element: Callable[..., Scalar],
+) -> Tensor:
+    """`base`, with `part[indices]` at `place(*indices)`, which differs for all of them.
+
+    `element` says the same for each element of the result, and that fuses into its readers. Where a
+    loop or the state carries `base`, the part is written in place instead.
+    """
+    result = compute(base.shape, element, base.dtype)
+    builder().updates[result] = Update(base, part, place(*axes_over("i", part.shape)))
+    return result
 
 
 def over(

@@ -20,6 +20,7 @@ from tilefit.ops.builder import (
     replaced,
     require_at_most,
     require_equal,
+    updated,
 )
 from tilefit.ops.elementwise import convert, elementwise, full
 from tilefit.ops.movement import checked_index, position, reshape
@@ -145,7 +146,11 @@ def overwrite(x: Tensor, part: Tensor, starts: Tensor, axis: int, *, wraps: bool
         distance = ix.mod(distance, extent) if wraps else distance
         return within([(distance, length)], part[replaced(at, axis, distance)], x[at])
 
-    return compute(x.shape, element, x.dtype)
+    def place(*at: Index) -> Sequence[Index]:
+        index = dynamic(firsts[at[0]], extent + 1) + at[axis]
+        return replaced(at, axis, ix.mod(index, extent) if wraps else index)
+
+    return updated(x, convert(part, x.dtype), place, element)
 
 
 def one_hot(indices: Tensor, depth: Index, axis: int, values: Tensor) -> Tensor:

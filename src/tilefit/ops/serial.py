@@ -18,7 +18,7 @@ from tilefit.ops.builder import (
     require,
     require_at_most,
 )
-from tilefit.ops.elementwise import bit_cast, convert, elementwise
+from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.movement import checked_index, move_axis
 
 Combine = Callable[[Scalar, Scalar], Scalar]
@@ -64,10 +64,6 @@ def scatter(
     `coordinates` takes an index into the `leading` axes of `updates`, and gives one into the first
     axes of `x`. The remaining axes of the two must be alike.
     """
-    if x.dtype.encoding and _expression(combine, x) is Argument(1, F32):
-        # Elements that are only replaced keep their bits.
-        x_bits, new_bits = (bit_cast(convert(y, x.dtype), x.dtype.bits) for y in (x, updates))
-        return bit_cast(scatter(x_bits, new_bits, leading, coordinates), x.dtype)
     kept = updates.rank - leading
     require(ix.is_empty(x.size) * updates.size, "it updates elements of an empty tensor")
     for own, given in zip(x.shape[x.rank - kept :], updates.shape[leading:], strict=True):
@@ -81,9 +77,16 @@ def scatter(
             )
         return total * index_value(ix.product(updates.shape[leading:]))
 
-    operands = (_widened(x), compute(updates.shape[:leading], offset), _widened(updates))
-    result = Tensor(x.dtype.compute, x.shape)
-    node = Scatter(result, operands, (builder().location,), _expression(combine, x))
+    # Elements that are only replaced keep their bits.
+    only_moves = _expression(combine, x) is Argument(1, x.dtype.compute)
+    dtype, origins = x.dtype if only_moves else x.dtype.compute, (builder().location,)
+    base, new = (
+        builder().add(copy_of(y, origins, dtype))
+        for y in (x, convert(updates, dtype) if only_moves else updates)
+    )
+    operands = (base, compute(updates.shape[:leading], offset), new)
+    expression = Argument(1, dtype) if only_moves else _expression(combine, x)
+    node = Scatter(Tensor(dtype, x.shape), operands, origins, expression)
     return convert(builder().add(node), x.dtype)
 
 

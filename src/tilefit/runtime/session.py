@@ -82,11 +82,18 @@ def first_arguments(function: Function, inputs: Sequence[Array]) -> list[Array]:
 
 def checked_arguments(header: Header, number: int, inputs: Sequence[Any]) -> list[Array]:
     """As `first_arguments`, from the inputs as the user gave them."""
-    function, ports = header.functions[number], header.signatures[number].inputs
-    arrays = list(map(as_array, ports, inputs))
-    arguments = first_arguments(function, arrays)
+    function, signature = header.functions[number], header.signatures[number]
+    ports = signature.taking(len(inputs)).inputs
+    given = {port.name: as_array(port, x) for port, x in zip(ports, inputs, strict=False)}
+    shapes = [array.shape for array in given.values()]
+    if [len(port.shape) for port in ports] != list(map(len, shapes)):
+        refuse_shapes(ports, shapes)
+    arguments = first_arguments(function, [given[port.name] for port in signature.inputs])
+    for position, name in enumerate(function.state_names, len(function.borrowed)):
+        if name in given:
+            arguments[position] = given[name].transpose(header.state[name].order).copy()
     if Extents(function).find([array.shape for array in arguments]) is None:
-        refuse_shapes(ports, [array.shape for array in arrays])
+        refuse_shapes(ports, shapes)
     return arguments
 
 
@@ -119,6 +126,7 @@ class Session:
         header, accept = self.module.header, self.module.accept
         function, signature = header.functions[number], header.signatures[number]
         ports, program, find = signature.inputs, self.module.program(number), Extents(function).find
+        settable = set(function.argument_names).intersection(function.state_names)
 
         def call(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
             if named or len(inputs) != len(ports):
@@ -132,9 +140,17 @@ class Session:
             return program(values, extents, [])
 
         def call_with_state(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
-            given = {x.name: named[x.name] for x in signature.state if x.name in named}
+            given = {name: value for name, value in named.items() if name in settable}
             others = {name: value for name, value in named.items() if name not in given}
-            values = list(map(accept, ports, in_order(signature, inputs, others)))
+            wider = signature.taking(len(inputs) + len(others))
+            if wider is signature:
+                inputs = in_order(signature, inputs, others)
+            else:
+                given = dict(
+                    zip(signature.argument_names, in_order(wider, inputs, named), strict=True)
+                )
+                inputs = [given.pop(port.name) for port in ports]
+            values = list(map(accept, ports, inputs))
             with self._lock:
                 state = self._starting_state(number, values, given)
                 values += [new_key(next(self._calls))] if function.draws else []

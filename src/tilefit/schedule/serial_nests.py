@@ -23,7 +23,9 @@ def _combined(combine: Scalar, *values: Scalar) -> Scalar:
 
 def flatten_serial(node: Serial) -> tuple[Nest, list[Tensor]]:
     tensors = [node.result, *(tensor for tensor in node.operands if tensor is not node.base)]
-    buffers = tuple(Buffer(f"in{n - 1}" if n else "out", t.dtype) for n, t in enumerate(tensors))
+    buffers = tuple(
+        Buffer(f"in{n - 1}" if n else "out", t.dtype.bits) for n, t in enumerate(tensors)
+    )
     out, source, shape = buffers[0], buffers[-1], tensors[-1].shape
     if isinstance(node, Scan):
         length, width = shape[node.axis], product(shape[node.axis + 1 :])
@@ -36,9 +38,11 @@ def flatten_serial(node: Serial) -> tuple[Nest, list[Tensor]]:
         return Nest("ordered", buffers, axes, out.at(address), body, None), tensors
     if isinstance(node, Scatter):
         offsets = tensors[1]
-        _, step, column = axes = _axes(1, offsets.size, product(shape[offsets.rank :]))
-        store = out.at(Dynamic(buffers[1].at(step), node.result.size) + column)
-        body = _combined(node.combine, store, source.at(step * column.extent + column))
+        counts = (offsets.size, 1) if node.is_disjoint else (1, offsets.size)
+        row, step, column = axes = _axes(*counts, product(shape[offsets.rank :]))
+        run = row if node.is_disjoint else step
+        store = out.at(Dynamic(buffers[1].at(run), node.result.size) + column)
+        body = _combined(node.combine, store, source.at(run * column.extent + column))
         return Nest("ordered", buffers, axes, store, body, None), tensors
     row, rank, position = axes = _axes(product(shape[:-1]), node.result.shape[-1], shape[-1])
     store, key = out.at(row * rank.extent + rank), source.at(row * position.extent + position)

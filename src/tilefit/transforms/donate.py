@@ -7,16 +7,30 @@ whose output starts as a copy of a dying input is allowed to skip that copy.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tilefit.ir.address import volume
-from tilefit.ir.control import Block, Branch, Call, Function, Repeat, Step, Tensors, Unit, While
+from tilefit.ir.control import (
+    Block,
+    Branch,
+    Call,
+    Function,
+    Repeat,
+    Step,
+    Tensors,
+    Unit,
+    While,
+    handovers,
+)
 from tilefit.ir.graph import Compute, Donation, Graph, Load, Node, Tensor, copy_of, graph_of
+from tilefit.ir.index import at_most
+from tilefit.ir.serial import Scatter
 
 
 def donate(unit: Unit) -> Unit:
-    graphs = list(unit.graphs)
+    graphs = list(map(_without_inner_copies, unit.graphs))
     functions = [replace(x, body=_Owner(x, graphs).body()) for x in unit.functions]
     return replace(unit, functions=functions, graphs=graphs)
 
@@ -28,8 +42,13 @@ class _Owner:
     def body(self) -> Block:
         """What a branch or a loop gives may be the caller's memory, and a result must not be."""
         body, steps = self._function.body, list(self._function.body.steps)
-        sure = {x for step in steps if isinstance(step, Call) for x in step.results}
-        sure.update(body.parameters[len(self._function.borrowed) :])
+        becomes = defaultdict(list)
+        for source, target in handovers(body):
+            becomes[source].append(target)
+        lent = list(self._borrowed)
+        for tensor in lent:
+            lent += becomes.pop(tensor, ())
+        sure = set(body.results).difference(lent)
         results = self._passed(body.results, sure, (), steps)
         return self._block(Block(body.parameters, steps, results))
 
@@ -82,23 +101,49 @@ class _Owner:
         return step
 
 
+def _copied(node: Node) -> Tensor | None:
+    """The tensor whose elements the node starts its result with, each at its old address."""
+    if not isinstance(node, Compute) or node.base or not isinstance(node.body, Load):
+        return None
+    is_copy = node.body.tensor.dtype is node.result.dtype and node.body.address == node.address
+    return node.body.tensor if is_copy else None
+
+
+def _last_reads(graph: Graph) -> dict[Tensor, int]:
+    return {tensor: n for n, node in enumerate(graph.nodes) for tensor in node.operands}
+
+
+def _without_inner_copies(graph: Graph) -> Graph:
+    """A scatter into a copy of a tensor that is read no more is one into that tensor."""
+    if not any(isinstance(node, Scatter) for node in graph.nodes):
+        return graph
+    producers, last_read = {node.result: node for node in graph.nodes}, _last_reads(graph)
+    spare, nodes = producers.keys() - set(graph.outputs), []
+    for position, node in enumerate(graph.nodes):
+        if isinstance(node, Scatter) and (source := _copied(producers[node.base])) in spare:
+            assert source is not None
+            if source.shape == node.result.shape and last_read[source] < position:
+                spare.remove(source)
+                node = replace(node, operands=(source, *node.operands[1:]))
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
 def _donations(graph: Graph, dying: set[Tensor]) -> Iterator[tuple[Node, Donation]]:
     inputs = {tensor: n for n, tensor in enumerate(graph.inputs) if tensor in dying}
     outputs = {tensor: n for n, tensor in enumerate(graph.outputs)}
     completed_by = {node.base: (n, node) for n, node in enumerate(graph.nodes) if node.base}
-    last_read = {tensor: n for n, node in enumerate(graph.nodes) for tensor in node.operands}
+    last_read = _last_reads(graph)
     for node in graph.nodes if inputs else ():
-        if not isinstance(node, Compute) or node.base or not isinstance(node.body, Load):
+        if (source := _copied(node)) not in inputs:
             continue
-        source, whole = node.body.tensor, node.result
-        if source not in inputs or source.dtype is not whole.dtype:
-            continue
-        first_write = completed_by[whole][0] if whole in completed_by else None
+        assert source is not None and isinstance(node, Compute)
+        whole, is_kept = node.result, at_most(source.size, volume(node.axes))
+        writes = []  # over elements of the source
         while whole in completed_by:
-            whole = completed_by[whole][1].result
-        appends = source.size == volume(node.axes) != whole.size
-        overwrites = first_write is not None and not appends
-        if whole not in outputs or node.body.address != node.address:
-            continue
-        if first_write is None or appends or last_read[source] < first_write:
-            yield node, Donation(inputs.pop(source), outputs[whole], overwrites)
+            position, later = completed_by[whole]
+            writes += [position] if isinstance(later, Scatter) or not is_kept else []
+            whole = later.result
+        if whole in outputs and all(last_read[source] < position for position in writes):
+            # What lies beyond a shorter result may be written by a later graph.
+            yield node, Donation(inputs.pop(source), outputs[whole], bool(writes) or not is_kept)

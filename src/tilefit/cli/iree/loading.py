@@ -140,6 +140,7 @@ class Loaded:
 
 def read_inputs(given: Given, signature: Signature) -> list[Array]:
     """Laid out as compiled code reads them, so that a timed call copies nothing."""
+    signature = signature.taking(len(given.every("input")))
     values = in_order(signature, read_values(given.every("input"), signature.inputs), {})
     inputs = []
     for port, value in zip(signature.inputs, values, strict=True):

@@ -194,7 +194,7 @@ def _function(op: Operation, items: Items) -> None:
 
 def _global(op: Operation, items: Items) -> None:
     rest = [item for item in _definition(op, items) if not isinstance(item, dict)]
-    op.attributes["type"] = _needed(reversed(op.types))
+    op.attributes["type"] = _needed(op.types if is_word(_needed(rest), ":") else reversed(op.types))
     equals = [position for position, item in enumerate(rest) if is_word(item, "=")]
     if equals or isinstance(_needed(rest), Group):
         op.attributes["initial_value"] = attribute(

@@ -60,6 +60,8 @@ _BY_OP = {
     "linalg.* tm_tensor.* iree_linalg_ext.*": "ins outs attrs",
     "arith.* index.* builtin.* tensor.* linalg.*pack torch.* torch_c.*": "to",
     "tensor.insert* tensor.*_shape linalg.*pack": "into output_shape padding_value",
+    "torch.overwrite.tensor.contents": "overwrites",
+    "flow.tensor.update": "as",
     "tensor.pad": "low high nofold",
     "scf.*": "to step iter_args else do attributes",
     "*.arg_compare": "index_base",

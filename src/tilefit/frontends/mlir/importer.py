@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilefit.frontends.mlir.dialects  # noqa: F401  (fills the table)
 from tilefit.errors import Error
 from tilefit.frontends.boundary import (
     DeclaredInput,
-    check_inlined_size,
     check_shape_names,
     check_state_names,
     demoted,
@@ -20,6 +19,7 @@ from tilefit.frontends.boundary import (
 )
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dialects.dispatch import Bindings, declare_bindings
+from tilefit.frontends.mlir.dialects.globals import GlobalState, check_size
 from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.parser import Document, parse
 from tilefit.frontends.mlir.syntax import Dense, Operation
@@ -30,10 +30,12 @@ from tilefit.frontends.mlir.table import (
     Scope,
     Watch,
     check_type,
+    loaded,
     table_name,
 )
 from tilefit.frontends.mlir.text import Text
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.mlir.variables import Effects, value_of
 from tilefit.frontends.options import ImportOptions
 from tilefit.frontends.uninitialized import warn_of_uninitialized
 from tilefit.ir.control import Unit
@@ -42,7 +44,7 @@ from tilefit.ir.graph import Compute, Parameter, Tensor
 from tilefit.ir.index import Expr
 from tilefit.ir.scalar import Scalar, const, index_value
 from tilefit.ir.verifier import ill_typed
-from tilefit.ops.builder import GraphBuilder, compute, fail
+from tilefit.ops.builder import GraphBuilder, builder, compute, fail
 from tilefit.ops.elementwise import convert
 
 _CONTAINERS = (
@@ -87,42 +89,70 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
     check_shape_names(arguments, options, text.name)
     check_state_names(arguments, options, text.name)
 
-    def callees(function: Operation) -> Iterator[Operation | None]:
-        for operation in function.walk():
-            name = operation.attributes.get("callee", operation.attributes.get("symbol"))
-            yield (
-                symbols.get(str(name).removeprefix("@")) if operation.name == "func.call" else None
-            )
-
-    unit, constants = Unit([], []), dict[Dense | Parameter, Tensor]()
+    changing, constants = Effects.of(public, symbols).stores, dict[Dense | Parameter, Tensor]()
+    unit, built = Unit([], []), []
     for function in public:
-        with GraphBuilder(text.location(function.offset, function.name)) as builder:
-            builder.ordered_sums = options.ordered_sums
-            known = KnownValues(builder.producers)
+        with GraphBuilder(text.location(function.offset, function.name)) as graph:
+            graph.ordered_sums = options.ordered_sums
+            known = KnownValues(graph.producers)
             module = Module(document, options, symbols, constants, known, watch)
-            for initializer in initializers:
-                scope = Scope(module, (initializer,))
-                with scope.at(initializer):
-                    check_inlined_size(initializer, callees)
-                    refuse_unread(initializer.name, initializer)
-                    if not initializer.regions:
-                        fail("it has no body")
-                    scope.run(initializer.regions[0], [])
-            scope = Scope(module, (function,))
-            with scope.at(function):
-                check_inlined_size(function, callees)
-                inputs, results = _run_function(function, scope)
-                outputs = {f"result{n}": result for n, result in enumerate(results)}
-            _check_types(builder)
-            warn_of_uninitialized(
-                builder, module.known, module.uninitialized, list(outputs.values())
-            )
-            returned = zip(outputs, function.regions[0].operations[-1].types, strict=False)
-            scalars = [name for name, text in returned if not parse_type(text).is_tensor]
-            name = str(function.attributes["sym_name"])
-            state = state_pairs(inputs, outputs, options, text.name)
-            builder.finish([name], inputs, demoted(outputs, options), unit, scalars, state)
+            built.append(_build(Scope(module, (function,)), initializers, changing))
+    _keep_unlike_state_apart(built)
+    for each in built if len(built) > 1 else ():
+        pairs = {name: (each.inputs[name], each.outputs[new]) for name, new in each.state.items()}
+        each.builder.propose_layouts(pairs | each.globals, unit)
+    for graph, name, inputs, outputs, scalars, state, globals_, _ in built:
+        with graph:
+            graph.finish([name], inputs, outputs, unit, scalars, state, globals_)
     return unit
+
+
+class _Built(NamedTuple):
+    builder: GraphBuilder
+    name: str
+    inputs: dict[str, Tensor]
+    outputs: dict[str, Tensor]
+    scalars: list[str]
+    state: dict[str, str]
+    globals: dict[str, tuple[Tensor, Tensor]]
+    overwritten: list[str]
+
+
+def _build(scope: Scope, initializers: Sequence[Operation], changing: Collection[str]) -> _Built:
+    (function,), module = scope.calls, scope.module
+    options, file = module.options, module.document.text.name
+    with scope.at(function):
+        check_size(function, module)
+        if Effects.of([function], module.symbols).overwrites:
+            module.mutable_tensors = []
+        state = GlobalState(scope, initializers, changing)
+        inputs, results, overwritten = _run_function(function, scope)
+        globals_ = state.at_return()
+    outputs = {f"result{n}": result for n, result in enumerate(results)}
+    _check_types(builder())
+    warn_of_uninitialized(builder(), module.known, module.uninitialized, results)
+    returned = zip(outputs, function.regions[0].operations[-1].types, strict=False)
+    scalars = [name for name, text in returned if not parse_type(text).is_tensor]
+    pairs = state_pairs(inputs, outputs, options, file)
+    own = [name for name in overwritten if name not in pairs]
+    pairs |= {name: f"%{name}" for name in own}
+    outputs = demoted(outputs | {pairs[name]: overwritten[name] for name in own}, options)
+    name = str(function.attributes["sym_name"])
+    return _Built(builder(), name, inputs, outputs, scalars, pairs, globals_, own)
+
+
+def _keep_unlike_state_apart(functions: list[_Built]) -> None:
+    """Exporters number arguments, so unrelated ones that are overwritten may have one name."""
+    types: dict[str, str] = {}
+    for position, each in enumerate(functions):
+        apart = {
+            name: f"{each.name}.{name}"
+            for name in each.overwritten
+            if types.setdefault(name, own := str(each.inputs[name])) != own
+        }
+        inputs = {apart.get(name, name): x for name, x in each.inputs.items()}
+        state = {apart.get(name, name): new for name, new in each.state.items()}
+        functions[position] = each._replace(inputs=inputs, state=state)
 
 
 def _check_types(builder: GraphBuilder) -> None:
@@ -150,7 +180,10 @@ def _declare(name: str, type_: Type) -> DeclaredInput:
     return DeclaredInput(str(name), type_.dtype, type_.extents)
 
 
-def _run_function(function: Operation, scope: Scope) -> tuple[dict[str, Tensor], list[Tensor]]:
+def _run_function(
+    function: Operation, scope: Scope
+) -> tuple[dict[str, Tensor], list[Tensor], dict[str, Tensor]]:
+    """Gives the inputs, the results, and the new contents of the arguments that it overwrites."""
     region, options = function.regions[0], scope.module.options
     refuse_unread(function.name, function)
     if not region.operations[-1].name.endswith("return"):
@@ -164,13 +197,21 @@ def _run_function(function: Operation, scope: Scope) -> tuple[dict[str, Tensor],
     )
     values = {item.name: convert(inputs[item.name], item.dtype) for item in declared}
     state = scope.module.globals[Bindings.KEY] = Bindings(values)
-    results = scope.run(
-        region, [values[n] if t.is_tensor else values[n][()] for n, t in types.items()]
-    )
+    arguments = {
+        str(name): scope.module.mutable(values[name])
+        if text.startswith("!torch.tensor")
+        else loaded([values[name]], [types[name]])[0]
+        for name, text in region.arguments
+    }
+    before = list(map(value_of, arguments.values()))
+    results = scope.run(region, list(arguments.values()))
+    after = zip(arguments, before, map(value_of, arguments.values()), strict=True)
+    overwritten = {name: new for name, old, new in after if new is not old}
     returned = [parse_type(text) for text in region.operations[-1].types]
     if len(returned) != len(results):
         fail(f"it returns {len(results)} values, with {len(returned)} types")
-    return inputs | state.used_constants(), [*map(_as_tensor, results, returned), *state.results()]
+    outputs = [*map(_as_tensor, results, returned), *state.results()]
+    return inputs | state.used_constants(), outputs, overwritten
 
 
 def _as_tensor(value: Any, type_: Type) -> Tensor:

@@ -198,8 +198,8 @@ class _Parser:
         items: list[Any] = []
         while self.kind != "end" and not self.at("}"):
             pattern = _RESULTS if self.kind == "ref" else _OP_START
-            # No op ends in a comma, and looking ahead from each value of a list is quadratic.
-            may_end = self.kind != "sign" and not (items and is_word(items[-1], ","))
+            # No op ends in , or :, and looking ahead from each value of a list is quadratic.
+            may_end = self.kind != "sign" and not (items and is_word(items[-1], ",", ":"))
             if may_end and pattern.match(self.data, self.start):
                 break
             if self.at("<") and _PROPERTY.match(self.data, self.end):

@@ -21,6 +21,7 @@ from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.parser import Document
 from tilefit.frontends.mlir.syntax import DYNAMIC, Dense, Operation, Region
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.mlir.variables import BY_REFERENCE, Variable, value_of
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import I64, Array, DType
@@ -83,6 +84,15 @@ class Module:
     watch: Watch | None = None
     globals: dict[str, Any] = field(default_factory=dict)
     uninitialized: dict[Tensor, Location] = field(default_factory=dict)
+    mutable_tensors: list[Variable] | None = None  # None if the function overwrites nothing
+
+    def mutable(self, x: Tensor) -> Tensor | Variable:
+        """A new `!torch.tensor` with these contents."""
+        if self.mutable_tensors is None:
+            return x
+        extents = tuple(n if isinstance(n, int) else None for n in x.shape)
+        self.mutable_tensors.append(Variable(x, Type(x.dtype.name, True, extents)))
+        return self.mutable_tensors[-1]
 
 
 @dataclass(frozen=True)
@@ -106,7 +116,7 @@ class Scope:
         for operation in region.operations:
             with self.at(operation):
                 builder().count_op()
-                op = Op(operation, self, region, [self._value(name) for name in operation.operands])
+                op = Op(operation, self, region, self._operands(operation))
                 if operation.name.endswith(TERMINATORS):
                     refuse_unread(operation.name, operation)
                     return op.operands
@@ -117,7 +127,7 @@ class Scope:
 
     def _tell(self, subject: Operation | Region, values: Sequence[Any]) -> None:
         if self.module.watch and self.loop is None:
-            self.module.watch(subject, values, self.module.known)
+            self.module.watch(subject, list(map(value_of, values)), self.module.known)
 
     @contextmanager
     def at(self, operation: Operation) -> Iterator[None]:
@@ -130,6 +140,16 @@ class Scope:
             except RecursionError:
                 fail("the expression that leads here is too long")
         builder().location = outer
+
+    def _operands(self, operation: Operation) -> list[Any]:
+        values = list(map(self._value, operation.operands))
+        if self.module.mutable_tensors is None or operation.name in BY_REFERENCE:
+            return values
+        results = operation.types[len(operation.types) - len(operation.results) :]
+        may_alias = any("!torch.tensor" in text or "list<tensor" in text for text in results)
+        if may_alias and any(isinstance(value, Variable) for value in values):
+            fail("its result may share memory with a tensor that is overwritten; use value tensors")
+        return list(map(value_of, values))
 
     def _value(self, name: str) -> Any:
         if name not in self.values:
@@ -225,8 +245,11 @@ class Op:
     def run(self, number: int, arguments: Sequence[Any], **changes: Any) -> list[Any]:
         regions = self.syntax.regions
         region = regions[number] if number < len(regions) else Region()
-        values = ChainMap({}, self.scope.values)
-        return replace(self.scope, values=values, **changes).run(region, arguments)
+        values, mutable = ChainMap({}, self.scope.values), self.scope.module.mutable_tensors or []
+        outer = len(mutable)
+        results = replace(self.scope, values=values, **changes).run(region, arguments)
+        del mutable[outer:]
+        return results
 
     def body(self, arguments: Sequence[Scalar], count: int, loop: Sequence[Index]) -> list[Scalar]:
         """Runs the op's scalar body, which must give `count` values."""
@@ -346,6 +369,24 @@ def check_type(tensor: Tensor, declared: Type) -> None:
                 extent if fixed is None else fixed,
                 "its result and its type differ in an extent",
             )
+
+
+def stored(values: Sequence[Any], types: Sequence[Type]) -> list[Tensor]:
+    """Only tensors are carried, so a scalar goes as one of rank 0."""
+
+    def one(value: Any, type_: Type) -> Tensor:
+        is_alike = isinstance(value, Tensor | Scalar) and value.dtype.compute is type_.dtype.compute
+        if not is_alike or isinstance(value, Tensor) != type_.is_tensor:
+            fail("a value that is passed on changes its type")
+        return value if isinstance(value, Tensor) else compute((), lambda: value, type_.dtype)
+
+    if len(values) != len(types):
+        fail(f"it passes on {len(values)} values, where it needs {len(types)}")
+    return [one(*pair) for pair in zip(values, types, strict=True)]
+
+
+def loaded(tensors: Sequence[Tensor], types: Sequence[Type]) -> tuple[Any, ...]:
+    return tuple(x if t.is_tensor else x[()] for x, t in zip(tensors, types, strict=True))
 
 
 def scalar_of(dtype: DType, value: Any) -> Scalar:

@@ -210,6 +210,7 @@ class Attempt:
 
 
 def _inputs(signature: Signature, call: Call) -> list[Array]:
+    signature = signature.taking(len(call.inputs))
     values = in_order(signature, read_arrays(call.inputs, signature.inputs), {})
     return list(map(as_array, signature.inputs, values))
 

@@ -6,6 +6,7 @@ from tilefit.frontends.mlir.dialects import (
     attention,
     dispatch,
     functions,
+    globals,
     linalg,
     linalg_ext,
     linalg_named,
@@ -18,6 +19,6 @@ from tilefit.frontends.mlir.dialects import (
 )
 
 __all__ = [
-    "arith", "attention", "dispatch", "functions", "linalg", "linalg_ext", "linalg_named", "math",
-    "packing", "scf", "slices", "sorting", "tensor", "torch",
+    "arith", "attention", "dispatch", "functions", "globals", "linalg", "linalg_ext",
+    "linalg_named", "math", "packing", "scf", "slices", "sorting", "tensor", "torch",
 ]  # fmt: skip

@@ -1,27 +1,24 @@
-"""Calls, globals, assertions, and the ops that only pass a value on."""
+"""Calls, assertions, and the ops that only pass a value on."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
 
-from tilefit.frontends.mlir.dialects.arith import literal
 from tilefit.frontends.mlir.dialects.guards import only_if
 from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.syntax import Operation
 from tilefit.frontends.mlir.table import Op, lowers
-from tilefit.frontends.mlir.types import parse_type
 from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Requirement, Tensor
 from tilefit.ir.index import Expr, Index
 from tilefit.ir.limits import MOST_NESTING
 from tilefit.ir.reduction import MAX, reduce
-from tilefit.ir.scalar import Scalar, cast, checked, const, within
+from tilefit.ir.scalar import Scalar, cast, checked, within
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
 from tilefit.ops.builder import builder, compute, fail, require
-from tilefit.ops.elementwise import full
 from tilefit.wording import quote
 
 
@@ -43,31 +40,6 @@ def call(op: Op) -> tuple[Any, ...]:
         refuse_unread(function.name, function)
     scope = replace(op.scope, calls=(*op.scope.calls, function), values={})
     return tuple(scope.run(function.regions[0], op.operands))
-
-
-@lowers("util.global.load", "ml_program.global_load", "ml_program.global_load_const", takes="")
-def load_global(op: Op) -> Any:
-    name, definition = _symbol(op, "global")
-    if name in op.scope.module.globals:
-        return op.scope.module.globals[name]
-    attributes = definition.attributes
-    if not isinstance(attributes.get("type"), str):
-        fail(f"{quote('@' + name)} is not a global with a type")
-    with op.scope.at(definition):
-        refuse_unread(definition.name, definition)
-    type_ = parse_type(attributes["type"])
-    value = attributes.get("initial_value", attributes.get("value"))
-    if value is not None:
-        with op.scope.at(definition):
-            return literal(op, value, type_)
-    return full(op.shape(type_, []), 0, type_.dtype) if type_.is_tensor else const(0, type_.dtype)
-
-
-@lowers("util.global.store", "ml_program.global_store", takes="any")
-def store_global(op: Op) -> None:
-    if op.scope.calls[0].name != "util.initializer":
-        fail("a global can be set only in an initializer, since a call keeps no state")
-    op.scope.module.globals[_symbol(op, "global")[0]] = op[0]
 
 
 @lowers("util.optimization_barrier", "util.do_not_optimize", "util.assume.int", takes="any*")

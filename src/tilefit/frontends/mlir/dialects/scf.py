@@ -1,13 +1,15 @@
-"""Structured control flow: folded or unrolled where it can be, and otherwise run by the host."""
+"""Structured control flow: folded or unrolled where it can be, and otherwise a step."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tilefit.frontends.mlir.dialects.arith import as_unsigned, narrowed
+from tilefit.frontends.mlir.dialects.globals import assigned_by
 from tilefit.frontends.mlir.dialects.guards import bounds_of, only_if
-from tilefit.frontends.mlir.table import Op, lowers, scalar_of
+from tilefit.frontends.mlir.table import Op, loaded, lowers, scalar_of, stored
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_in
@@ -28,32 +30,31 @@ from tilefit.ir.scalar import (
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
 from tilefit.ops import control
-from tilefit.ops.builder import builder, compute, fail, require
+from tilefit.ops.builder import builder, fail, require
 
 _MOST_UNROLLED = 8
 _MOST_UNROLLED_IN_A_BODY = 64
 
 
-def _kinds(types: Sequence[Type]) -> list[control.Kind]:
-    return [(type_.dtype, type_.shape) for type_ in types]
+class _Carried:
+    """An op's own values, and after them the variables that it may assign."""
 
+    def __init__(self, op: Op) -> None:
+        self._variables = assigned_by(op)
+        self._types = [variable.type for variable in self._variables]
 
-def _stored(values: Sequence[Any], types: Sequence[Type]) -> list[Tensor]:
-    """Only tensors cross the host's steps, so a scalar goes as one of rank 0."""
+    def kinds(self, types: Sequence[Type]) -> list[control.Kind]:
+        return [(type_.dtype, type_.shape) for type_ in (*types, *self._types)]
 
-    def stored(value: Any, type_: Type) -> Tensor:
-        is_alike = isinstance(value, Tensor | Scalar) and value.dtype.compute is type_.dtype.compute
-        if not is_alike or isinstance(value, Tensor) != type_.is_tensor:
-            fail("a value that is passed on changes its type")
-        return value if isinstance(value, Tensor) else compute((), lambda: value, type_.dtype)
+    def give(self, values: Sequence[Any], types: Sequence[Type]) -> list[Tensor]:
+        assigned = [variable.value for variable in self._variables]
+        return [*stored(values, types), *stored(assigned, self._types)]
 
-    if len(values) != len(types):
-        fail(f"it passes on {len(values)} values, where it needs {len(types)}")
-    return [stored(*pair) for pair in zip(values, types, strict=True)]
-
-
-def _loaded(tensors: Sequence[Tensor], types: Sequence[Type]) -> tuple[Any, ...]:
-    return tuple(x if t.is_tensor else x[()] for x, t in zip(tensors, types, strict=True))
+    def take(self, tensors: Sequence[Tensor], types: Sequence[Type]) -> tuple[Any, ...]:
+        values = loaded(tensors, [*types, *self._types])
+        for variable, value in zip(self._variables, values[len(types) :], strict=True):
+            variable.value = value
+        return values[: len(types)]
 
 
 def _choice(op: Op, condition: Scalar) -> tuple[Scalar, ...]:
@@ -86,10 +87,15 @@ def if_(op: Op) -> tuple[Any, ...]:
         return tuple(op.run(0 if known else 1, []))
     if op.scope.loop is not None:
         return _choice(op, condition)
-    then, otherwise = (lambda n=n: _stored(op.run(n, [], is_certain=False), types) for n in (0, 1))
-    return _loaded(
-        control.branch(condition if known is None else known, then, otherwise, _kinds(types)), types
-    )
+    carried = _Carried(op)
+    before = carried.give([], [])
+
+    def side(number: int) -> list[Tensor]:
+        carried.take(before, [])
+        return carried.give(op.run(number, [], is_certain=False), types)
+
+    test, sides = condition if known is None else known, (partial(side, 0), partial(side, 1))
+    return carried.take(control.branch(test, *sides, carried.kinds(types)), types)
 
 
 def _result_types(op: Op) -> list[Type]:
@@ -150,23 +156,26 @@ def for_(op: Op) -> tuple[Any, ...]:
     if in_body:
         fail(f"inside an op's body, a loop must have a fixed count of at most {most}")
 
-    def each_round(round_: Index, *carried: Tensor) -> list[Tensor]:
-        return _stored(body(round_, _loaded(carried, types), is_certain=False), types)
+    carried = _Carried(op)
 
-    return _loaded(control.repeat(count, _stored(values, types), each_round, _kinds(types)), types)
+    def each_round(round_: Index, *tensors: Tensor) -> list[Tensor]:
+        return carried.give(body(round_, carried.take(tensors, types), is_certain=False), types)
+
+    initial = carried.give(values, types)
+    return carried.take(control.repeat(count, initial, each_round, carried.kinds(types)), types)
 
 
 @lowers("scf.while")
 def while_(op: Op) -> tuple[Any, ...]:
     if op.scope.loop is not None:
         fail("it is not supported inside an op's body")
-    carried, types = op.types[: len(op.operands)], op.result_types
+    given, types, carried = op.types[: len(op.operands)], op.result_types, _Carried(op)
 
-    def test(*values: Tensor) -> list[Tensor]:
-        return _stored(op.run(0, _loaded(values, carried)), [parse_type("i1"), *types])
+    def test(*tensors: Tensor) -> list[Tensor]:
+        return carried.give(op.run(0, carried.take(tensors, given)), [parse_type("i1"), *types])
 
-    def body(*values: Tensor) -> list[Tensor]:
-        return _stored(op.run(1, _loaded(values, types), is_certain=False), carried)
+    def body(*tensors: Tensor) -> list[Tensor]:
+        return carried.give(op.run(1, carried.take(tensors, types), is_certain=False), given)
 
-    initial = _stored(op.operands, carried)
-    return _loaded(control.repeat_while(initial, test, body, _kinds(carried), _kinds(types)), types)
+    initial, kinds = carried.give(op.operands, given), (carried.kinds(given), carried.kinds(types))
+    return carried.take(control.repeat_while(initial, test, body, *kinds), types)

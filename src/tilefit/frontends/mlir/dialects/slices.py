@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.ir import index as ix
+from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import (
     Scalar,
     within,
 )
-from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal
-from tilefit.ops.movement import checked_index
+from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal, updated
+from tilefit.ops.movement import checked_index, reshape
 
 
 def _offset(
@@ -80,6 +81,8 @@ class Slice:
             require_equal(
                 self.sizes[axis], extent, "the slice and the inserted tensor differ in an extent"
             )
+        if part.shape == whole.shape and all(first == 0 for first in self.offsets):
+            return part
 
         def element(*at: Index) -> Scalar:
             distances = [index - first for index, first in zip(at, self.offsets, strict=True)]
@@ -88,7 +91,14 @@ class Slice:
             bounds = [*zip(steps, self.sizes, strict=True), *on_stride]
             return within(bounds, part[[steps[axis] for axis in self.kept]], whole[at])
 
-        return compute(whole.shape, element, whole.dtype)
+        def place(*at: Index) -> list[Index]:
+            axes = zip(self.offsets, at, self.strides, strict=True)
+            return [first + index * stride for first, index, stride in axes]
+
+        extents = dict(zip(self.kept, part.shape, strict=True))
+        shape = [extents.get(axis, 1) for axis in range(whole.rank)]
+        spread = compute(shape, lambda *at: part[[at[axis] for axis in self.kept]], part.dtype)
+        return updated(whole, spread, place, element)
 
 
 @lowers("tensor.extract_slice", takes="tensor scalar*")
@@ -99,3 +109,33 @@ def extract_slice(op: Op) -> Tensor:
 @lowers("tensor.insert_slice", takes="tensor tensor scalar*")
 def insert_slice(op: Op) -> Tensor:
     return Slice.of(op, op[1], op.operand_type(0).shape, iter(op.operands[2:])).write(op[1], op[0])
+
+
+def _block(op: Op, whole: Tensor, starts: Sequence[Scalar], sizes: Sequence[Index]) -> Slice:
+    if not len(starts) == len(sizes) == whole.rank:
+        fail(f"it needs a start and a length for each axis of {whole}")
+    nonempty = ix.clamp(ix.minimum(1, *sizes), 0, 1)
+    axes = zip(starts, sizes, whole.shape, strict=True)
+    offsets = [_offset(op, scalar_of(I64, at), size, 1, n, nonempty) for at, size, n in axes]
+    return Slice(offsets, list(sizes), [1] * whole.rank, list(range(whole.rank)))
+
+
+@lowers("flow.tensor.update", takes="tensor tensor value*")
+def update(op: Op) -> Tensor:
+    part, whole = op[0], op[1]
+    return _block(op, whole, op.operands[2 : 2 + whole.rank], part.shape).write(whole, part)
+
+
+@lowers("flow.tensor.slice", takes="tensor scalar*")
+def slice_(op: Op) -> Tensor:
+    if "operandSegmentSizes" in op.syntax.attributes:
+        fail("its generic form is not supported")
+    whole, *numbers = op.operands
+    sizes = list(map(op.extent, numbers[whole.rank : 2 * whole.rank]))
+    return _block(op, whole, numbers[: whole.rank], sizes).read(whole)
+
+
+@lowers("flow.tensor.reshape", takes="tensor scalar*")
+def reshape_(op: Op) -> Tensor:
+    sizes = op.operands[1 + op.operand_type(0).shape.count(None) :]
+    return reshape(op[0], op.shape(op.type, sizes))

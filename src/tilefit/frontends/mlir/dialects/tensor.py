@@ -25,7 +25,7 @@ from tilefit.ir.scalar import (
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
 from tilefit.ops import movement
-from tilefit.ops.builder import compute, fail, require, require_equal
+from tilefit.ops.builder import compute, fail, require, require_equal, updated
 from tilefit.ops.movement import checked_index
 from tilefit.ops.shapes import require_shape
 
@@ -58,7 +58,7 @@ def position(op: Op, value: Scalar, extent: Index) -> Index:
     return checked_index(value, extent)
 
 
-@lowers("tensor.empty", "bufferization.alloc_tensor", takes="scalar*")
+@lowers("tensor.empty", "flow.tensor.empty", "bufferization.alloc_tensor", takes="scalar*")
 def empty(op: Op) -> Tensor:
     return op.uninitialized(op.shape(op.type, op.operands), op.type.dtype)
 
@@ -110,7 +110,8 @@ def insert(op: Op) -> Tensor:
         is_there = [(index - wanted, 1) for index, wanted in zip(at, place, strict=True)]
         return within(is_there, value, x[at])
 
-    return compute(x.shape, element, x.dtype)
+    part = compute([1] * x.rank, lambda *_: value, x.dtype)
+    return updated(x, part, lambda *_: place, element)
 
 
 @lowers("tensor.splat", "flow.tensor.splat", takes="scalar+")

@@ -6,8 +6,10 @@ from tilefit.frontends.mlir.torch import (
     indexing,
     matrix,
     movement,
+    mutation,
     normalization,
     numbers,
+    random,
     reductions,
     resize,
     values,
@@ -15,6 +17,6 @@ from tilefit.frontends.mlir.torch import (
 )
 
 __all__ = [
-    "elementwise", "fourier", "indexing", "matrix", "movement", "normalization", "numbers",
-    "reductions", "resize", "values", "windows",
+    "elementwise", "fourier", "indexing", "matrix", "movement", "mutation", "normalization",
+    "numbers", "random", "reductions", "resize", "values", "windows",
 ]  # fmt: skip

@@ -106,10 +106,12 @@ def index_put(
     values = ops.squeeze(values, range(values.rank - len(picks.shape)))
     updates = broadcast_to(convert(values, x.dtype), picks.shape)
 
-    def coordinates(*at: Index) -> list[Scalar]:
-        return list(map(index_value, picks.place(at)))
+    whole = x.rank - 1 - max(picks.indices)  # so many of the last axes are written as runs
 
-    return serial.scatter(x, updates, updates.rank, coordinates, _add if adds else _replace)
+    def coordinates(*at: Index) -> list[Scalar]:
+        return list(map(index_value, picks.place([*at, *[0] * whole])[: x.rank - whole]))
+
+    return serial.scatter(x, updates, updates.rank - whole, coordinates, _add if adds else _replace)
 
 
 def _scatter(

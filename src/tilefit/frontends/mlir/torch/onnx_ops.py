@@ -10,6 +10,7 @@ import onnx
 
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
 from tilefit.errors import Error
+from tilefit.frontends.mlir.dialects.globals import assigned_by
 from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
@@ -54,6 +55,8 @@ def _value(op: Op, value: Any) -> Any:
 
 
 def _region(op: Op, number: int) -> Subgraph:
+    if assigned_by(op):
+        fail("its regions cannot set a global or overwrite a tensor")
     types = (parse_type(text) for _, text in op.syntax.regions[number].arguments)
     ranks = [len(type_.extents or ()) for type_ in types]
     return Subgraph(lambda *arguments: op.run(number, arguments, is_certain=False), ranks)

@@ -53,8 +53,8 @@ def _suits(value: object, kind: Any) -> bool:
         return any(_suits(value, option) for option in get_args(kind))
     if get_origin(kind) is list:
         return isinstance(value, list) and all(_suits(x, get_args(kind)[0]) for x in value)
-    if kind is Any:
-        return True
+    if kind is Any or kind is None:
+        return kind is Any or value is None
     # A truth value that was worked out from sizes is 0 or 1.
     return isinstance(value, int | kind if kind in (bool, float) else kind)
 

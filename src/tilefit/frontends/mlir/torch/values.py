@@ -19,6 +19,7 @@ from tilefit.frontends.mlir.torch.aten import (
     scalar_type_code,
 )
 from tilefit.frontends.mlir.torch.schema import Hint, Number, Size, aten
+from tilefit.frontends.mlir.variables import value_of
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import F32, F64, I64, DType
 from tilefit.ir.graph import Tensor
@@ -40,8 +41,9 @@ def _constant(kind: Any, op: Op) -> Any:
 lowers("torch.constant.none", takes="")(lambda op: None)
 for _names, _kind in (("int bool", int), ("float number", int | float), ("str device", str)):
     lowers(*(f"torch.constant.{n}" for n in _names.split()), takes="")(partial(_constant, _kind))
-lowers("torch.vtensor.literal", "torch.tensor.literal", takes="")(
-    lambda op: op.tensor(_constant(Dense, op))
+lowers("torch.vtensor.literal", takes="")(lambda op: op.tensor(_constant(Dense, op)))
+lowers("torch.tensor.literal", takes="")(
+    lambda op: op.scope.module.mutable(op.tensor(_constant(Dense, op)))
 )
 lowers("torch.prim.ListConstruct", "torch.prim.TupleConstruct", takes="any*")(
     lambda op: list(op.operands)
@@ -87,7 +89,6 @@ def size(op: Op, x: Tensor, axis: int) -> Index:
 @aten(
     *("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "cpu"),
     *(
-        "torch.copy.to_tensor",
         "torch.copy.to_vtensor",
         "torch.derefine",
         "torch.prim.unchecked_cast",
@@ -97,21 +98,21 @@ def same(op: Op, x: Any, _memory_format: Hint = None) -> Any:
     return x
 
 
-@lowers(
-    *("torch.tensor_static_info_cast", "torch_c.to_builtin_tensor", "torch_c.from_builtin_tensor"),
-    takes="tensor",
-)
+@lowers("torch.tensor_static_info_cast", takes="any")
+def static_info_cast(op: Op) -> Any:
+    if not isinstance(x := value_of(op[0]), Tensor):
+        op.refuse_operands("it takes a tensor")
+    check_type(x, op.type)
+    return op[0]
+
+
+@lowers("torch_c.to_builtin_tensor", "torch_c.from_builtin_tensor", takes="tensor")
 def same_tensor(op: Op) -> Tensor:
     x: Tensor = op[0]
     if x.dtype.is_integer and op.type.element != "unk":  # only torch's integers have a sign
         x = convert(x, op.type.dtype)
     check_type(x, op.type)
     return x
-
-
-@aten("dropout")
-def dropout(op: Op, x: Tensor, probability: float, is_training: bool) -> Tensor:
-    return fail("training mode is not supported") if is_training and probability else x
 
 
 @aten("to.dtype", "torch.prims.convert_element_type", "_to_copy", "to.dtype_layout")

@@ -16,11 +16,12 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, is_empty, maximum, minimum
 from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, select, within
 from tilefit.ops.attention import merge_heads, split_heads
-from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal
+from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal, updated
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full, number
 from tilefit.ops.formulas import clip
 from tilefit.ops.matrix import matmul
 from tilefit.ops.movement import (
+    checked_index,
     concatenate,
     move_axis,
     narrow,
@@ -155,7 +156,10 @@ def multi_head_attention(node: Node) -> list[Tensor]:
 
 
 def _cached(past: Tensor | None, new: Tensor, starts: Tensor, length: Index) -> Tensor:
-    """Each item's new tokens follow the `starts` that it already has. Zeros follow them."""
+    """Each item's new tokens follow the `starts` that it already has. Zeros follow them.
+
+    Where that is written in place, what follows them stays. No query sees it.
+    """
     batch, heads, tokens, features = new.shape
     if past:
         require_shape(past, (batch, heads, extents_of(past, 4, "past")[2], features), "past")
@@ -171,7 +175,16 @@ def _cached(past: Tensor | None, new: Tensor, starts: Tensor, length: Index) -> 
         old = within([(place, past.shape[2])], past[item, head, place, feature], 0)
         return select(token < 0, old, value)
 
-    return compute((batch, heads, length, features), element, new.dtype)
+    def spot(item: Index, head: Index, token: Index, feature: Index) -> tuple[Index, ...]:
+        start = checked_index(cast(starts[item], I64), length - tokens + 1)
+        return item, head, start + token, feature
+
+    shape = batch, heads, length, features
+    if past is None:
+        return compute(shape, element, new.dtype)
+    require_at_most(tokens, length, "there are more new tokens than tokens in all")
+    room = full((batch, heads, length - past.shape[2], features), 0, new.dtype)
+    return updated(concatenate([past, room], 2), new, spot, element)
 
 
 def _grouped_operands(node: Node) -> list[Tensor]:

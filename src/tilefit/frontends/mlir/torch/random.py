@@ -1,0 +1,107 @@
+"""aten ops that draw random numbers. They have PyTorch's distributions, but not its series."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import ml_dtypes
+
+from tilefit.frontends.mlir.table import Op
+from tilefit.frontends.mlir.torch.aten import mapped, require_floats, result_type, scalar_type
+from tilefit.frontends.mlir.torch.schema import Hint, Number, Operand, Size, aten
+from tilefit.ir.dtypes import BOOL, F32, DType
+from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index
+from tilefit.ir.scalar import Scalar, apply, cast
+from tilefit.ops import random
+from tilefit.ops.builder import fail
+from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full
+
+Draw = Callable[[Sequence[Index], DType], Tensor]
+
+
+def _floats(dtype: DType) -> DType:
+    return dtype if dtype.is_float else fail(f"it draws floats, not {dtype}")
+
+
+def _uniform(shape: Sequence[Index], dtype: DType) -> Tensor:
+    drawn = random.uniform(random.new_key(None), shape, _floats(dtype))
+    if dtype is dtype.compute:
+        return drawn
+    steps = 2.0 ** (ml_dtypes.finfo(dtype.numpy).nmant + 1)  # or some would round up to 1
+    return elementwise(lambda x: apply("floor", x * steps) / steps, drawn, dtype=dtype)
+
+
+def _normal(shape: Sequence[Index], dtype: DType) -> Tensor:
+    return convert(random.normal(random.new_key(None), shape, _floats(dtype)), dtype)
+
+
+def _new(draw: Draw, op: Op, shape: list[Size], code: int | None, *_placement: Hint) -> Tensor:
+    return draw(list(map(op.extent, shape)), result_type(op, scalar_type(code, F32)))
+
+
+def _new_from(
+    draw: Draw, op: Op, shape: list[Size], _generator: None, code: int | None, *_placement: Hint
+) -> Tensor:
+    return _new(draw, op, shape, code)
+
+
+def _like(draw: Draw, op: Op, x: Tensor, code: int | None, *_placement: Hint) -> Tensor:
+    return draw(x.shape, result_type(op, scalar_type(code, x.dtype)))
+
+
+for _name, _draw in (("rand", _uniform), ("randn", _normal)):
+    aten(_name)(partial(_new, _draw))
+    aten(f"{_name}.generator")(partial(_new_from, _draw))
+    aten(f"{_name}_like")(partial(_like, _draw))
+
+
+@aten("uniform")
+def uniform(op: Op, x: Tensor, low: Number, high: Number, _generator: None) -> Tensor:
+    drawn = _uniform(x.shape, x.dtype)
+    return mapped(lambda u, a, b: u * (b - a) + a, x.dtype, drawn, low, high)
+
+
+@aten("normal_functional")
+def normal(op: Op, x: Tensor, mean: Number, deviation: Number, _generator: None) -> Tensor:
+    drawn = _normal(x.shape, x.dtype)
+    return mapped(lambda z, m, s: z * s + m, x.dtype, drawn, mean, deviation)
+
+
+def _succeeds(shape: Sequence[Index], chance: Operand) -> Tensor:
+    if isinstance(chance, int | float) and not 0 <= chance <= 1:
+        fail(f"a probability must be from 0 to 1, not {chance}")
+    chance = broadcast_to(chance, shape) if isinstance(chance, Tensor) else chance
+    return mapped(Scalar.__lt__, F32, _uniform(shape, F32), chance, result=BOOL)
+
+
+@aten("bernoulli.p", "bernoulli.Tensor", "torch.valsem.aten.bernoulli.float")
+def bernoulli_like(op: Op, x: Tensor, chance: Operand, _generator: None) -> Tensor:
+    return convert(_succeeds(x.shape, chance), x.dtype)
+
+
+@aten("bernoulli")
+def bernoulli(op: Op, chances: Tensor, _generator: None) -> Tensor:
+    return bernoulli_like(op, chances, chances, None)
+
+
+@aten("native_dropout")
+def native_dropout(
+    op: Op, x: Tensor, probability: float, is_training: bool | None
+) -> tuple[Tensor, Tensor]:
+    if not probability or (is_training is not None and not is_training):
+        return x, full(x.shape, 1, BOOL)
+    require_floats(x)
+    kept = elementwise(Scalar.__invert__, _succeeds(x.shape, probability))
+    factor = 1 / (1 - probability) if probability < 1 else 0.0
+
+    def element(value: Scalar, keeps: Scalar) -> Scalar:
+        return value * cast(keeps, value.dtype) * factor
+
+    return elementwise(element, x, kept, dtype=x.dtype), kept
+
+
+@aten("dropout")
+def dropout(op: Op, x: Tensor, probability: float, is_training: bool) -> Tensor:
+    return native_dropout(op, x, probability, is_training)[0]
