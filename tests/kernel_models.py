@@ -1,7 +1,7 @@
 """Checks that each node of a graph, written as a model and read again, computes the same."""
 
 import numpy as np
-from support import assert_close
+from support import assert_close, read_for
 
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import optimize
@@ -62,7 +62,7 @@ def check_node(node, arrays, symbols, target):
 
 def check_model(model, inputs, target, check=check_node):
     """Each node gets the values that it has when the model runs on these inputs."""
-    unit = read_model(model, ImportOptions())
+    unit = read_for(model, target)
     graphs, seen = [optimize(graph, target, Observer()) for graph in unit.graphs], set()
 
     def run(number, values, symbols):

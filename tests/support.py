@@ -19,7 +19,7 @@ from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
 from tilefit.reference.interpreter import run_unit
 from tilefit.runtime import host
-from tilefit.targets.cpu import TARGETS
+from tilefit.targets.cpu import TARGETS, CpuTarget
 
 _LIBC = ctypes.CDLL(None)
 HOST = host.best_target()
@@ -138,12 +138,16 @@ def interpret(model, inputs):
     return run_unit(read_model(model, ImportOptions()), inputs)
 
 
+def read_for(model, target):
+    return read_model(model, ImportOptions(for_cpu=isinstance(target, CpuTarget)))
+
+
 def optimized(model, target=TARGETS["cpu:x86-64-v3"]):
-    return optimize(read_model(model, ImportOptions()).graphs[0], target, Observer())
+    return optimize(read_for(model, target).graphs[0], target, Observer())
 
 
 def compile_for(model, target=HOST):
-    return tilefit.Module(compile_unit(read_model(model, ImportOptions()), target, Observer()))
+    return tilefit.Module(compile_unit(read_for(model, target), target, Observer()))
 
 
 def kernels(module):

@@ -177,11 +177,11 @@ def test_every_function_of_a_module_can_be_asked_about(tmp_path, capsys):
     net = Net()
     x = net.input("x", (7, 40))
     top = net.TopK(x, [3], outputs=2)
-    module = tilefit.compile(net.model(*top, net.CumSum(x, np.int64(0)), net.Softmax(x)))
+    module = tilefit.compile(net.model(*top, net.CumSum(x, np.int64(1)), net.Softmax(x)))
     module.save(tmp_path / "m.tfit")
     for kernel in module._contents.header.kernels:
         assert cli.main(["inspect", str(tmp_path / "m.tfit"), "--kernel", kernel.name]) == 0
-        assert ("only plan" in capsys.readouterr().out) == kernel.name.startswith("sort")
+        assert ("only plan" in capsys.readouterr().out) == kernel.name.startswith("ordered")
 
 
 def test_plans_of_one_tier_need_no_cycles():

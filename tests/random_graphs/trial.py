@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from fake_drivers.fixtures import install
 from gpu_support import assert_fits, lavapipe
-from support import ALL_SCHEDULE_TARGETS, as_list, fenced, kernels
+from support import ALL_SCHEDULE_TARGETS, as_list, fenced, kernels, read_for
 
 import tilefit
 from random_graphs.arrays import F64
@@ -99,7 +99,7 @@ class Trial:
         self.facts |= {"target": target.name, "limits": {"stack": stack}, "precise": precise}
         target = replace(target, stack_limit=stack, precise=precise)
         with compiling():
-            contents = compile_unit(read_model(self.model, ImportOptions()), target, Observer())
+            contents = compile_unit(read_for(self.model, target), target, Observer())
         assert all(kernel.stack_bytes <= stack for kernel in contents.header.kernels)
         return tilefit.Module(contents)
 

@@ -16,6 +16,7 @@ from tilefit.compiler.request import Request
 from tilefit.errors import Error, naming, working_on
 from tilefit.ir.control import Unit
 from tilefit.targets import Target
+from tilefit.targets.cpu import CpuTarget
 
 if TYPE_CHECKING:
     from tilefit.compiler.pipeline import Compiled
@@ -46,7 +47,11 @@ def resolve_targets(request: Request) -> tuple[Target, Target]:
 
 def read_request(request: Request) -> tuple[Unit, Target]:
     target = resolve_target(request.target, request.limits, request.precise)
-    options = replace(request.options, shapes=resolve_shapes(request.options.shapes))
+    options = replace(
+        request.options,
+        shapes=resolve_shapes(request.options.shapes),
+        for_cpu=isinstance(target, CpuTarget),
+    )
     if not target.name.startswith("vulkan"):
         workers.start()
     # Imported only now, so that the workers load LLVM meanwhile.

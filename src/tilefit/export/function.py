@@ -131,6 +131,22 @@ class Function:
         self._lines.append(f"{', '.join([self.names[tensor] for tensor in results])} = {op}")
         return results
 
+    def repeated(
+        self, count: Index, initial: list[Tensor], body: Callable[..., list[Tensor]]
+    ) -> list[Tensor]:
+        """An scf.for. `body` takes the carried tensors, and gives them anew."""
+        carried = [Tensor(x.dtype, x.shape) for x in initial]
+        self.names |= {x: f"%carried{n}" for n, x in enumerate(carried)}
+        outer, self._lines, self._made = (self._lines, self._made), [], dict(self._made)
+        results = self.typed(body(*carried))
+        inner = "\n".join([*self._lines, f"scf.yield {results}"]).replace("\n", "\n  ")
+        self._lines, self._made = outer
+        ends = f"{self.extent(0)} to {self.extent(count)} step {self.extent(1)}"
+        pairs = ", ".join(f"%carried{n} = {self.names[x]}" for n, x in enumerate(initial))
+        types = ", ".join(map(self.type, initial))
+        op = f"scf.for %round = {ends} iter_args({pairs}) -> ({types}) {{\n  {inner}\n}}"
+        return self.define(op, *initial)
+
     def _once(self, op: str, like: Tensor) -> Tensor:
         key = op, like.shape
         if key not in self._made:

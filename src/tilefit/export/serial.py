@@ -1,4 +1,4 @@
-"""Scans, scatters and sorts, in the iree_linalg_ext dialect."""
+"""Scans, scatters and sorts in the iree_linalg_ext dialect, and suppression as a loop."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from tilefit.export.body import Body
 from tilefit.export.function import Function
 from tilefit.export.generic import Generics
 from tilefit.ir.dtypes import I32, I64, DType
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Load, Serial, Tensor
-from tilefit.ir.index import Axis, product
-from tilefit.ir.scalar import Scalar, cast, index_value
-from tilefit.ir.serial import Argument, Scan, Scatter
+from tilefit.ir.index import Axis, Shape, product
+from tilefit.ir.reduction import MIN, Reduce
+from tilefit.ir.scalar import Dynamic, Scalar, apply, cast, index_value, select
+from tilefit.ir.serial import Argument, Compact, Scan, Scatter, Sort, Suppress, applied
 
 
 def _region(function: Function, value: Scalar, arguments: Sequence[Argument]) -> str:
@@ -62,23 +64,80 @@ def _scatter(node: Scatter) -> tuple[Function, Tensor]:
     return function, _op(function, head, [updates, rows], [base], region)[0]
 
 
-def _sort(node: Serial) -> tuple[Function, Tensor]:
-    (keys,), shape = node.operands, node.result.shape
-    function, (left, right) = Function([keys]), _pair(keys.dtype)
+def _sort(node: Sort) -> tuple[Function, Tensor]:
+    (x,) = node.operands
+    function, key = Function([x]), applied(node.key, Load(x, _axes(x)))
+    keys = x if isinstance(key, Load) else Generics(function).tensor(key, _axes(x), key.dtype)
+    return function, _least(function, keys, node.result.shape)
+
+
+def _compact(node: Compact) -> tuple[Function, Tensor]:
+    function, mask = Function(node.operands), node.operands[0]
+    keys = Generics(function).tensor(cast(~Load(mask, _axes(mask)), I32), _axes(mask), I32)
+    return function, _least(function, keys, node.result.shape)
+
+
+def _least(function: Function, keys: Tensor, shape: Shape) -> Tensor:
+    left, right = _pair(keys.dtype)
     along = f"dimension({keys.rank - 1})"
     if shape == keys.shape:
         places = Generics(function).tensor(index_value(_axes(keys)[-1]), _axes(keys), I64)
         region = _region(function, left < right, [left, right, Argument(2, I64), Argument(3, I64)])
         outs = [function.empty(shape, keys.dtype), function.empty(shape, I64)]
-        return function, _op(function, f"sort {along}", [keys, places], outs, region)[1]
+        return _op(function, f"sort {along}", [keys, places], outs, region)[1]
     outs = [function.filled(shape, keys.dtype, keys.dtype.highest), function.filled(shape, I32, 0)]
     region = _region(function, left < right, [left, right])
     _, places = _op(function, f"topk {along}", [keys], outs, region)
     widened = cast(Load(places, _axes(places)), I64)
-    return function, Generics(function).tensor(widened, _axes(places), I64)
+    return Generics(function).tensor(widened, _axes(places), I64)
+
+
+def _suppress(node: Suppress) -> tuple[Function, Tensor]:
+    """A round keeps the best item that is left in each row, and drops those in conflict with it."""
+    function, (scores, features, bound, parameter) = Function(node.operands), node.operands
+    batch, row, item = axes = _axes(scores)
+    rank, other = _axes(node.result)[-1], Axis("r0", item.extent)
+    length = index_value(item.extent)
+
+    def tensor(value: Scalar, *axes: Axis) -> Tensor:
+        return Generics(function).tensor(value, axes, value.dtype)
+
+    def each(done: Tensor, left: Tensor, kept: Tensor) -> list[Tensor]:
+        own, key = (Load(x, (batch, row, other)) for x in (left, keys))
+        best = tensor(Reduce(MIN, (other,), (select(own, key, I32.highest),), 0), batch, row)
+        place = select(own & (key <= Load(best, (batch, row))), index_value(other), length)
+        pick = Load(tensor(Reduce(MIN, (other,), (place,), 0), batch, row), (batch, row))
+        items = item, Dynamic(apply("min", pick, length - 1), item.extent)
+        both = (
+            Load(features, (batch, x, n)) for x in items for n in range(estimate(features.shape[2]))
+        )
+        goes = applied(node.conflict, *both, Load(parameter, ())) | apply(
+            "eq", pick, index_value(item)
+        )
+        is_next = apply("eq", index_value(rank), Load(done, ()))
+        return [
+            tensor(Load(done, ()) + 1),
+            tensor(Load(left, axes) & ~goes, *axes),
+            tensor(
+                select(is_next, cast(pick, I32), Load(kept, (batch, row, rank))), batch, row, rank
+            ),
+        ]
+
+    keys = tensor(applied(node.key, Load(scores, axes)), *axes)
+    left = tensor(Load(keys, axes) <= Load(bound, ()), *axes)
+    first = [function.filled((), I64, 0), left, function.filled(node.result.shape, I32, 0)]
+    return function, function.repeated(rank.extent, first, each)[-1]
 
 
 def write_serial(node: Serial) -> tuple[Function, Tensor]:
-    if isinstance(node, Scan):
-        return _scan(node)
-    return _scatter(node) if isinstance(node, Scatter) else _sort(node)
+    match node:
+        case Scan():
+            return _scan(node)
+        case Scatter():
+            return _scatter(node)
+        case Compact():
+            return _compact(node)
+        case Suppress():
+            return _suppress(node)
+    assert isinstance(node, Sort)
+    return _sort(node)

@@ -15,6 +15,7 @@ class ImportOptions:
     demotions: Mapping[DType, DType] = field(default_factory=dict)
     on_demotion: Callable[[DType], None] | None = None  # is told each type that they replace
     ordered_sums: bool = False  # sums and products of floats take their terms in order
+    for_cpu: bool = False  # ops may use the nodes that only CPUs run. The driver sets it
     zero_fill_elided: bool = False  # weights that the file leaves out are zeros, not an error
     name: str | None = None  # for messages, if the source is not a path
     # Inputs, each with the result that replaces it. A star stands for the same text in both.

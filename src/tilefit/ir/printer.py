@@ -13,8 +13,8 @@ from tilefit.ir.graph import Compute, Graph, Load, Parameter, Serial, Tensor
 from tilefit.ir.index import Axis, Expr
 from tilefit.ir.program import Program
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Within
-from tilefit.ir.serial import Argument, Scan, Scatter
+from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within
+from tilefit.ir.serial import Argument, Scan
 from tilefit.ir.term import Term, walk
 from tilefit.wording import quote
 
@@ -134,9 +134,9 @@ def _serial(node: Serial, names: dict[Tensor, str]) -> str:
     parts = [names[tensor] for tensor in node.operands]
     if isinstance(node, Scan):
         parts.append(f"axis {node.axis}")
-    if isinstance(node, Scan | Scatter):
-        texts = _Expressions(names, node.combine)
-        parts += [*texts.shared, texts[node.combine]]
+    formulas = [part for part in vars(node).values() if isinstance(part, Scalar)]
+    texts = _Expressions(names, *formulas)
+    parts += [*texts.shared, *(texts[formula] for formula in formulas)]
     return f"{type(node).__name__.lower()}({', '.join(parts)})"
 
 

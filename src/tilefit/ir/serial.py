@@ -1,4 +1,4 @@
-"""The graph nodes whose elements cannot be computed independently: scan, scatter and sort.
+"""The graph nodes whose elements cannot be computed independently: scans, sorts and the like.
 
 Their operands are stored, row-major, in types that need no widening, unless they are only moved.
 `Compute` nodes around them do all reshaping and converting.
@@ -7,15 +7,17 @@ Their operands are stored, row-major, in types that need no widening, unless the
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Serial, Tensor
 from tilefit.ir.scalar import Scalar
+from tilefit.ir.term import rewrite
 
 
 @dataclass(frozen=True, eq=False)
 class Argument(Scalar):
-    """A value in a combining expression. The earlier value is number 0, and the new one 1."""
+    """A value in a node's formula. Where two combine, the earlier is number 0, and the new 1."""
 
     number: int
     type: DType
@@ -23,6 +25,10 @@ class Argument(Scalar):
     @property
     def dtype(self) -> DType:
         return self.type
+
+
+def applied(formula: Scalar, *values: Scalar) -> Scalar:
+    return rewrite(formula, lambda x: values[x.number] if isinstance(x, Argument) else None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,4 +58,29 @@ class Scatter(Serial):
 
 @dataclass(frozen=True, eq=False)
 class Sort(Serial):
-    """The positions of the least integers along the last axis, in order; ties keep theirs."""
+    """The positions of the least keys along the last axis, in order; ties keep theirs."""
+
+    key: Scalar  # an integer, from an element. For a GPU it is the element itself
+
+
+@dataclass(frozen=True, eq=False)
+class Compact(Serial):
+    """The positions at which a vector is true, in order. Only CPUs run it.
+
+    The operands are the vector, and how many are true in each `BLOCK` of it.
+    """
+
+    BLOCK: ClassVar[int] = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Suppress(Serial):
+    """Takes each row's items by their keys, and keeps those that conflict with none kept before.
+
+    The operands are scores of (batch, row, item), features of (batch, item, feature), the greatest
+    key that counts, and a parameter. The result has the first so many positions that each row
+    keeps, and after those the row's length. Only CPUs run it.
+    """
+
+    key: Scalar  # an i32, from a score
+    conflict: Scalar  # from an item's features, those of one that is kept, and the parameter

@@ -49,7 +49,7 @@ class GraphBuilder:
         self.key = Tensor(U32, (KEY_WORDS,))  # from which a call draws random numbers
         self.draws = Counter[str]()  # by op
         self.copies = 1  # of the current op, that unrolled loops make
-        self.ordered_sums = False  # as in `ImportOptions`
+        self.ordered_sums = self.for_cpu = False  # as in `ImportOptions`
         self._op_count = self._depth = self._loops = 0
 
     def __enter__(self) -> GraphBuilder:

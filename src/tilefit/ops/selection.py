@@ -8,13 +8,14 @@ from functools import partial
 
 from tilefit.ir import index as ix
 from tilefit.ir.address import delinearize
-from tilefit.ir.dtypes import BOOL, I64
+from tilefit.ir.dtypes import BOOL, I32, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import MAX, SUM
 from tilefit.ir.scalar import Scalar, apply, cast, dynamic, index_value, is_nan, select, within
+from tilefit.ir.serial import Compact
 from tilefit.ops import serial
-from tilefit.ops.builder import compute, over, replaced
+from tilefit.ops.builder import builder, compute, over, replaced
 from tilefit.ops.control import measure
 from tilefit.ops.elementwise import convert, full
 from tilefit.ops.loops import for_each
@@ -33,13 +34,31 @@ def picked(x: Tensor, positions: Tensor, axis: int = 0) -> Tensor:
 
 
 def true_positions(mask: Tensor) -> Tensor:
-    """The flat positions of the elements that are not zero, in order.
+    """The flat positions of the elements that are not zero, in order."""
+    flat = convert(reshape(mask, [mask.size]), BOOL)
+    if flat.size == 0:
+        return convert(flat, I64)
+    return _compacted(flat) if builder().for_cpu else _searched(convert(flat, I64))
 
-    Each result finds its position by a search of the running count, so none waits for another.
-    """
-    size, ones = mask.size, convert(convert(reshape(mask, [mask.size]), BOOL), I64)
-    if size == 0:
-        return ones
+
+def _compacted(mask: Tensor) -> Tensor:
+    size = mask.size
+
+    def count(block: Index) -> Scalar:
+        def one(n: Index) -> Scalar:
+            at = block * Compact.BLOCK + n
+            return cast(within([(at, size)], mask[at], False), I32)
+
+        return over(SUM, [ix.minimum(size, Compact.BLOCK)], one)
+
+    counts = compute([ix.ceildiv(size, Compact.BLOCK)], count)
+    result = Tensor(I64, (measure(over(SUM, counts.shape, lambda n: cast(counts[n], I64))),))
+    return builder().add(Compact(result, (mask, counts), (builder().location,)))
+
+
+def _searched(ones: Tensor) -> Tensor:
+    """Each result searches the running count for its position, so none waits for another."""
+    size = ones.size
     running = serial.scan(ones, 0, Scalar.__add__)
     count = measure(over(SUM, [size], lambda at: ones[at]))
 

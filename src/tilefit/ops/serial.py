@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, F32, I32, I64, U8
 from tilefit.ir.graph import Tensor, copy_of
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, bitcast, cast, index_value, is_nan, select, within
-from tilefit.ir.serial import Argument, Scan, Scatter, Sort
+from tilefit.ir.scalar import Scalar, bitcast, cast, dynamic, index_value, is_nan, select, within
+from tilefit.ir.serial import Argument, Scan, Scatter, Sort, applied
 from tilefit.ops.builder import (
     builder,
     compute,
@@ -90,7 +91,7 @@ def scatter(
     return convert(builder().add(node), x.dtype)
 
 
-def _sort_key(value: Scalar) -> Scalar:
+def sort_key(value: Scalar) -> Scalar:
     """An integer that is in the value's order. NaN is the greatest, and -0.0 equals 0.0."""
     if not value.dtype.is_float:
         return cast(value, U8) if value.dtype is BOOL else value
@@ -104,8 +105,23 @@ def sorted_positions(x: Tensor, axis: int, count: Index, *, descending: bool) ->
     axis = normalize_axis(axis, x.rank)
     require_at_most(count, x.shape[axis], "it asks for more elements than there are")
     require_at_most(0, count, "the count is negative")
-    keys = elementwise(
-        lambda v: ~_sort_key(v) if descending else _sort_key(v), move_axis(x, axis, -1)
-    )
-    result = Tensor(I64, (*keys.shape[:-1], count))
-    return move_axis(builder().add(Sort(result, (keys,), (builder().location,))), -1, axis)
+    is_last = axis == x.rank - 1
+    rows = x if is_last else move_axis(x, axis, -1)
+    key = sort_key(Argument(0, x.dtype.compute))
+    key = ~key if descending else key
+    if not (builder().for_cpu and x.dtype is x.dtype.compute):  # a GPU reads each key many times
+        rows, key = elementwise(partial(applied, key), rows), Argument(0, key.dtype)
+    result = Tensor(I64, (*rows.shape[:-1], count))
+    builder().add(Sort(result, (rows,), (builder().location,), key))
+    return result if is_last else move_axis(result, -1, axis)
+
+
+def top_k(x: Tensor, axis: int, count: Index, *, descending: bool) -> tuple[Tensor, Tensor]:
+    """The first `count` elements in sorted order, and their positions."""
+    axis = normalize_axis(axis, x.rank)
+    order = sorted_positions(x, axis, count, descending=descending)
+
+    def element(*at: Index) -> Scalar:
+        return x[replaced(at, axis, dynamic(order[at], x.shape[axis]))]
+
+    return compute(order.shape, element, x.dtype), order

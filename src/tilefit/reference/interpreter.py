@@ -23,7 +23,7 @@ from tilefit.ir.index import Axis, Index, Symbol
 from tilefit.ir.narrow_floats import narrow, narrowed_type
 from tilefit.ir.reduction import SOFTMAX, SUM, Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within
-from tilefit.ir.serial import Argument, Scan, Scatter
+from tilefit.ir.serial import Argument, Compact, Scan, Scatter, Sort, Suppress
 from tilefit.ir.term import Term, find
 from tilefit.reference import semantics
 from tilefit.runtime.control import run_function
@@ -102,10 +102,30 @@ def run_unit(
 
 
 def _run_serial(node: Serial, operands: list[Array], symbols: Symbols, noise: Noise) -> Array:
-    def combined(combine: Scalar, *values: Array) -> Array:
-        known: dict[Term, Array] = {Argument(n, combine.dtype): v for n, v in enumerate(values)}
-        return _Space((), {}, symbols, noise, np.array(True), known)[combine]
+    def combined(formula: Scalar, *values: Array) -> Array:
+        known: dict[Term, Array] = {x: values[x.number] for x in find(Argument, formula)}
+        own = noise if isinstance(node, Scan | Scatter) else _no_noise  # nothing is reordered
+        with np.errstate(all="ignore"):
+            return _Space((), {}, symbols, own, np.array(True), known)[formula]
 
+    shape = [evaluate(extent, symbols) for extent in node.result.shape]
+    if isinstance(node, Sort):
+        return np.argsort(combined(node.key, operands[0]), stable=True)[..., : shape[-1]]
+    if isinstance(node, Compact):
+        return np.flatnonzero(operands[0])
+    if isinstance(node, Suppress):
+        scores, features, bound, parameter = operands
+        kept = np.full(shape, scores.shape[-1], np.int32)
+        for batch, row in np.ndindex(*shape[:2]):
+            keys = combined(node.key, scores[batch, row])
+            left = np.argsort(keys, stable=True)[: np.count_nonzero(keys <= bound)]
+            for rank in range(shape[-1]):
+                if not left.size:
+                    break
+                kept[batch, row, rank], others, own = left[0], left[1:], left[:1]
+                both = *features[batch, others].T, *features[batch, own].T
+                left = others[~combined(node.conflict, *both, parameter)]
+        return kept
     result = np.array(operands[0], order="C")
     if isinstance(node, Scan):
         steps = np.moveaxis(result, node.axis, 0)
@@ -117,8 +137,6 @@ def _run_serial(node: Serial, operands: list[Array], symbols: Symbols, noise: No
             new = np.ravel(updates[at])
             window = result.reshape(-1)[offset : offset + new.size]
             window[:] = combined(node.combine, window, new)
-    else:
-        return np.argsort(result, stable=True)[..., : evaluate(node.result.shape[-1], symbols)]
     return result
 
 

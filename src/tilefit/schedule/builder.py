@@ -9,8 +9,9 @@ from functools import reduce
 from tilefit.ir.address import delinearize
 from tilefit.ir.dtypes import BOOL, U64
 from tilefit.ir.index import Axis, Index, at_most, minimum, product
-from tilefit.ir.kernel import Assign, For, If, Register, Statement
-from tilefit.ir.scalar import Bound, Const, Scalar, cast, const, index_value, undecided
+from tilefit.ir.kernel import Assign, Buffer, For, If, Register, Statement, View
+from tilefit.ir.limits import MOST_ELEMENTS
+from tilefit.ir.scalar import Bound, Const, Scalar, cast, const, dynamic, index_value, undecided
 
 
 def holds(bounds: Sequence[Bound]) -> Scalar:
@@ -26,6 +27,11 @@ def less(left: Index, right: Index) -> Scalar:
     if at_most(right, left) or at_most(left + 1, right):
         return const(not at_most(right, left), BOOL)
     return index_value(left) < index_value(right)
+
+
+def offset(value: Scalar) -> Index:
+    """An integer that the kernel has computed, and that is not negative, as an index."""
+    return dynamic(value, MOST_ELEMENTS)
 
 
 class KernelBuilder:
@@ -74,6 +80,29 @@ class KernelBuilder:
         self.add(statement)
         with self._inside(statement.body):
             yield statement.axis
+
+    def counted(
+        self, stem: str, stop: Scalar, start: Scalar | None = None, condition: Scalar | None = None
+    ) -> Iterator[Scalar]:
+        """A loop whose ends the kernel has computed."""
+        first = 0 if start is None else offset(start)
+        rounds = self.loop(stem, MOST_ELEMENTS, first, offset(stop), condition=condition)
+        return map(index_value, rounds)
+
+    def repeat(self, condition: Scalar) -> Iterator[Index]:
+        """A loop that runs while the condition holds. Only CPUs have it."""
+        return self.loop("round", MOST_ELEMENTS, condition=condition)
+
+    def view(
+        self,
+        source: Buffer,
+        start: Index = 0,
+        condition: Scalar | None = None,
+        otherwise: Buffer | None = None,
+    ) -> Buffer:
+        view = Buffer(self.name("view"), source.dtype)
+        self.add(View(view, source, start, condition, otherwise))
+        return view
 
     def block_of(self, stem: str, extent: Index, block: Index, size: int) -> Iterator[Index]:
         """A loop over one of the blocks of `size` that `range(extent)` falls into."""

@@ -27,7 +27,7 @@ from tilefit.ir.term import Term, find, rewrite, substitute
 class Nest:
     """`store = body` at each point of `axes`, which are in the order of the stored addresses."""
 
-    family: Kind | Literal["ordered", "sort"]
+    family: Kind | Literal["ordered", "sort", "compaction", "suppression"]
     buffers: tuple[Buffer, ...]
     axes: tuple[Axis, ...]
     store: Read

@@ -1,24 +1,21 @@
-"""Scans, scatters and sorts as nests of three axes."""
+"""The serial nodes as nests."""
 
 from __future__ import annotations
 
+from tilefit.errors import InternalError
+from tilefit.ir.address import linearize
+from tilefit.ir.dtypes import I64
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Serial, Tensor
 from tilefit.ir.index import Axis, Index, product
 from tilefit.ir.kernel import Buffer
-from tilefit.ir.scalar import Dynamic, Scalar, within
-from tilefit.ir.serial import Argument, Scan, Scatter
-from tilefit.ir.term import rewrite
+from tilefit.ir.scalar import Apply, Dynamic, Scalar, cast, within
+from tilefit.ir.serial import Compact, Scan, Scatter, Sort, Suppress, applied
 from tilefit.schedule.nest import Nest
 
 
 def _axes(*extents: Index) -> tuple[Axis, ...]:
     return tuple(Axis(f"i{number}", extent) for number, extent in enumerate(extents))
-
-
-def _combined(combine: Scalar, *values: Scalar) -> Scalar:
-    return rewrite(
-        combine, lambda term: values[term.number] if isinstance(term, Argument) else None
-    )
 
 
 def flatten_serial(node: Serial) -> tuple[Nest, list[Tensor]]:
@@ -33,7 +30,7 @@ def flatten_serial(node: Serial) -> tuple[Nest, list[Tensor]]:
         address = (row * length + step) * width + column
         new = source.at(address)
         body = within(
-            [(step - 1, length)], _combined(node.combine, out.at(address - width), new), new
+            [(step - 1, length)], applied(node.combine, out.at(address - width), new), new
         )
         return Nest("ordered", buffers, axes, out.at(address), body, None), tensors
     if isinstance(node, Scatter):
@@ -42,8 +39,41 @@ def flatten_serial(node: Serial) -> tuple[Nest, list[Tensor]]:
         row, step, column = axes = _axes(*counts, product(shape[offsets.rank :]))
         run = row if node.is_disjoint else step
         store = out.at(Dynamic(buffers[1].at(run), node.result.size) + column)
-        body = _combined(node.combine, store, source.at(run * column.extent + column))
+        body = applied(node.combine, store, source.at(run * column.extent + column))
         return Nest("ordered", buffers, axes, store, body, None), tensors
+    if isinstance(node, Compact):  # its store says only how much it writes at the most
+        (position,) = axes = _axes(tensors[1].size)
+        mask = buffers[1].at(position)
+        return Nest("compaction", buffers, axes, out.at(position), mask, None), tensors
+    if isinstance(node, Suppress):
+        return _suppression(node, buffers), tensors
+    assert isinstance(node, Sort)
     row, rank, position = axes = _axes(product(shape[:-1]), node.result.shape[-1], shape[-1])
-    store, key = out.at(row * rank.extent + rank), source.at(row * position.extent + position)
-    return Nest("sort", buffers, axes, store, key, None), tensors
+    key = applied(node.key, source.at(row * position.extent + position))
+    return Nest("sort", buffers, axes, out.at(row * rank.extent + rank), key, None), tensors
+
+
+def _suppression(node: Suppress, buffers: tuple[Buffer, ...]) -> Nest:
+    """The body says whether the item at a position may follow the one that is kept at a rank."""
+    out, scores, features, bound, parameter = buffers
+    shape = node.operands[1].shape
+    batch, row, rank, position = axes = _axes(*node.result.shape, shape[1])
+    store = out.at(linearize((batch, row, rank), node.result.shape))
+    score = scores.at(linearize((batch, row, position), node.operands[0].shape))
+    items = position, Dynamic(cast(store, I64), position.extent)
+    both = (
+        features.at(linearize((batch, item, n), shape))
+        for item in items
+        for n in range(estimate(shape[2]))
+    )
+    conflict = applied(node.conflict, *both, parameter.at(0))
+    body = (applied(node.key, score) <= bound.at(0)) & ~conflict
+    return Nest("suppression", buffers, axes, store, body, None)
+
+
+def suppression_parts(nest: Nest) -> tuple[Scalar, Scalar, Scalar]:
+    """The key, its bound, and the conflict."""
+    match nest.body:
+        case Apply("and", (Apply("le", (key, bound)), Apply("not", (conflict,)))):
+            return key, bound, conflict
+    raise InternalError("the nest is no suppression")

@@ -99,7 +99,7 @@ class _Splitter:
 
         blocks = self.compute(source.dtype, (*lines, runs, _BLOCK), padded)
         shape = (*lines, runs, min(wanted, _BLOCK))
-        ranks = self.add(Sort(Tensor(I64, shape), (blocks,), node.origins))
+        ranks = self.add(Sort(Tensor(I64, shape), (blocks,), node.origins, node.key))
         order = self.compute(I32, shape, lambda *at: cast(ranks[at], I32) + _word(at[-2] * _BLOCK))
         while runs := runs // 2:
             shape = (*lines, runs, min(wanted, 2 * estimate(order.shape[-1])))

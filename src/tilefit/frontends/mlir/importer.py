@@ -93,7 +93,7 @@ def import_document(document: Document, options: ImportOptions, watch: Watch | N
     unit, built = Unit([], []), []
     for function in public:
         with GraphBuilder(text.location(function.offset, function.name)) as graph:
-            graph.ordered_sums = options.ordered_sums
+            graph.ordered_sums, graph.for_cpu = options.ordered_sums, options.for_cpu
             known = KnownValues(graph.producers)
             module = Module(document, options, symbols, constants, known, watch)
             built.append(_build(Scope(module, (function,)), initializers, changing))

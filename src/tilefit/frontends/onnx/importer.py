@@ -121,7 +121,7 @@ def _add_function(
     check_state_names(inputs, options, source.name)
 
     def read(builder: GraphBuilder, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        builder.ordered_sums = options.ordered_sums
+        builder.ordered_sums, builder.for_cpu = options.ordered_sums, options.for_cpu
         scope = Scope(source, KnownValues(builder.producers), opsets(model.opset_import), functions)
         scope.values.update(constants)
         scope.values.update({x.name: convert(inputs[x.name], x.dtype) for x in declared})

@@ -6,7 +6,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tilefit.schedule.candidates import PLAIN, in_turn, over
-from tilefit.schedule.cpu import attention, contraction_tiles, map, ordered, row, sort
+from tilefit.schedule.cpu import (
+    attention,
+    compaction,
+    contraction_tiles,
+    map,
+    ordered,
+    row,
+    sort,
+    suppression,
+)
 from tilefit.schedule.cpu.plan import CpuCandidate
 from tilefit.schedule.nest import Nest
 from tilefit.targets.cpu import CpuTarget
@@ -18,6 +27,8 @@ _FAMILIES = {
     "attention": attention.candidates,
     "ordered": ordered.candidates,
     "sort": sort.candidates,
+    "compaction": compaction.candidates,
+    "suppression": suppression.candidates,
 }
 _VARIANTS = {
     "map": map.variants,

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tilefit.errors import InternalError
 from tilefit.schedule.candidates import PLAIN, Candidate, in_turn, over
 from tilefit.schedule.gpu import (
     contraction,
@@ -55,6 +56,7 @@ def _plain(nest: Nest, target: GpuTarget) -> GpuPlan:
             return OrderedPlan(nest, target)
         case "sort":
             return SortPlan(nest, target)
+    raise InternalError(f"{nest.family} is for CPUs")
 
 
 def _best_first(tier: Tier, target: GpuTarget) -> Iterator[GpuCandidate]:

@@ -28,7 +28,7 @@ from tilefit.ops.attention import masked_softmax
 from tilefit.ops.builder import normalize_axes, normalize_axis, require
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.formulas import power
-from tilefit.ops.movement import reshape, squeeze, take_along_axis
+from tilefit.ops.movement import reshape, squeeze
 
 Axes = list[int] | int | None
 
@@ -215,8 +215,7 @@ def vector_norm(
 def top_k(
     op: Op, x: Tensor, count: Size, axis: int, largest: bool, _must_sort: Hint = None
 ) -> tuple[Tensor, Tensor]:
-    order = serial.sorted_positions(x, axis, op.extent(count), descending=largest)
-    return take_along_axis(x, order, axis), order
+    return serial.top_k(x, axis, op.extent(count), descending=largest)
 
 
 @aten("sort")

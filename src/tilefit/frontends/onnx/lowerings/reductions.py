@@ -16,7 +16,7 @@ from tilefit.ops import reductions as ops
 from tilefit.ops.builder import compute, fail, normalize_axis, require_at_most
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.formulas import log1p
-from tilefit.ops.movement import flip, squeeze, take_along_axis
+from tilefit.ops.movement import flip, squeeze
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 
@@ -142,5 +142,4 @@ def top_k(node: Node) -> tuple[Tensor, Tensor]:
     counts = node.extents(1, "k") or []
     if len(counts) != 1:
         fail("`K` must have one element")
-    order = serial.sorted_positions(x, axis, counts[0], descending=bool(node.get("largest", 1)))
-    return take_along_axis(x, order, axis), order
+    return serial.top_k(x, axis, counts[0], descending=bool(node.get("largest", 1)))
