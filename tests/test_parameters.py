@@ -223,6 +223,20 @@ def test_spellings(text):
         assert_close([tilefit.load(module(text), parameters=given)()], [value])
 
 
+def test_a_mutable_global_starts_as_its_parameter(run_anywhere):
+    text = """util.global private mutable @s = #flow.parameter.named<"model"::"s"> : tensor<3xi32>
+    func.func @main(%x: tensor<3xi32>) -> tensor<3xi32> {
+      %s = util.global.load @s : tensor<3xi32>
+      %y = arith.addi %s, %x : tensor<3xi32>
+      util.global.store %y, @s : tensor<3xi32>
+      return %y : tensor<3xi32>
+    }"""
+    model, x = run_anywhere(text, {"s": np.int32([10, 20, 30])}), np.int32([1, 2, 3])
+    assert [model(x).tolist() for _ in range(2)] == [[11, 22, 33], [12, 24, 36]]
+    model.reset()
+    assert model(x).tolist() == [11, 22, 33]
+
+
 def test_a_part_of_a_parameter():
     text = returning('#flow.parameter.named<"w", {offset = 8 : i64}>', "tensor<2xf32>")
     assert list(tilefit.load(module(text), parameters={"w": np.float32([1, 2, 3, 4])})()) == [3, 4]

@@ -17,6 +17,7 @@ import pytest
 from fault_support import fail, has, in_llvm, in_lowering, in_pass, in_schedule, reproduce, run
 from onnx import helper, numpy_helper
 from support import Net, onnx_runtime
+from test_parameters import MODEL as MODEL_WITH_PARAMETERS
 
 import tilefit
 from tilefit.cli.faults import Repetition, reproducing
@@ -247,6 +248,14 @@ def test_mlir_shrinks_to_the_ops_at_fault(plant, named, most):
     assert op == named and named in Path("m.mlir").read_text().splitlines()[int(line) - 1]
     assert report.ops <= most and named in report.path.read_text()
     secrets.check(report.path)
+
+
+def test_a_parameter_stays_one_under_another_name():
+    Path("m.mlir").write_text(MODEL_WITH_PARAMETERS.replace('"model"', '"secret"'))
+    plant = in_schedule(lambda node: any(x.needs_parameters for x in node.operands))
+    report = reproduce("compile m.mlir -o m.tfit", plant)
+    text = report.path.read_text()
+    assert "#flow.parameter.named" in text and "secret" not in text and report.ops <= 2
 
 
 def small_onnx(secrets, opset=17):

@@ -83,6 +83,36 @@ def test_exact_sums_stay_exact(weights):
     np.testing.assert_array_equal(tilefit.load(compiled(weights))(x), convolved(x, weights))
 
 
+CONVOLUTION = """
+util.global private @w = #flow.parameter.named<"w"> : tensor<64x64x3x3xf32>
+func.func @main(%x: tensor<1x64x28x29xf32>) -> tensor<1x64x26x27xf32> {
+  %w = util.global.load @w : tensor<64x64x3x3xf32>
+  %0 = arith.constant dense<0.0> : tensor<1x64x26x27xf32>
+  %y = linalg.conv_2d_nchw_fchw ins(%x, %w : tensor<1x64x28x29xf32>, tensor<64x64x3x3xf32>)
+    outs(%0 : tensor<1x64x26x27xf32>) -> tensor<1x64x26x27xf32>
+  return %y : tensor<1x64x26x27xf32>
+}"""
+
+
+def test_parameters_get_the_method_that_constants_would():
+    """The two methods round differently, so equal bits show which one ran."""
+    module, x = tilefit.compile(CONVOLUTION), normal(1, 64, 28, 29)
+    plain, named = normal(64, 64, 3, 3), '#flow.parameter.named<"w">'
+    filters = [plain[9], 0, np.ceil(abs(plain[9]) * 3000), plain[9] * (plain[8] > -1), 2.0**33 / 3]
+    filters.append(np.where(plain[8] > 0.5, plain[9], plain[9] / 1e4))
+    methods = []
+    for ninth in filters:
+        weights = plain.copy()
+        weights[9] = ninth
+        constant = tilefit.compile(
+            CONVOLUTION.replace(named, f'dense<"0x{weights.tobytes().hex()}">')
+        )
+        result = tilefit.load(module, parameters={"w": weights})(x)
+        np.testing.assert_array_equal(result, tilefit.load(constant)(x))
+        methods.append(uses_winograd(constant))
+    assert methods == [True, True, False, False, False, False]
+
+
 def test_weights_that_are_an_input_may_be_anything():
     net = Net()
     y = net.Conv(net.input("x", SHAPE), net.input("w", (64, 64, 3, 3)), pads=[1] * 4)

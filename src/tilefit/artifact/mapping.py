@@ -12,6 +12,7 @@ import fcntl
 import mmap
 import os
 import queue
+import resource
 import signal
 import struct
 import threading
@@ -21,7 +22,6 @@ from io import FileIO
 
 import numpy as np
 
-_MOST_MAPPINGS = 128  # each holds two descriptors, and a model may have a file for every tensor
 _F_SETOWN_EX, _F_OWNER_TID, _MREMAP_TO_ADDRESS = 15, 0, 3
 
 
@@ -107,7 +107,8 @@ def release_pages(view: memoryview) -> None:
 
 def map_under_lease(file: FileIO, size: int) -> mmap.mmap | None:
     """None if no lease can be had."""
-    if len(_mappings) >= _MOST_MAPPINGS:
+    # Each holds two descriptors, and a model may have a file for every tensor.
+    if len(_mappings) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
         return None
     with contextlib.suppress(OSError, RuntimeError, ValueError), _lock:
         mapping = _Leased(file.fileno(), size, access=mmap.ACCESS_READ)

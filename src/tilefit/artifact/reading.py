@@ -18,6 +18,7 @@ from tilefit.errors import Error
 from tilefit.wording import reason
 
 _LEAST_MAPPED = 8 << 20  # reading this much takes a millisecond or two
+_LEAST_MAPPED_OF_MANY = 256 << 10
 _MOST_FROM_A_DEVICE = 16 << 20  # nobody types more, and /dev/zero never ends
 
 
@@ -51,7 +52,7 @@ def _identity(path: Path) -> object:
     return status.st_dev, status.st_ino, status.st_mtime_ns
 
 
-def _read_any(path: Path, most: int | None) -> memoryview:
+def _read_any(path: Path, most: int | None, one_of_many: bool) -> memoryview:
     if str(path) == STANDARD:
         return read_standard_input(most)
     with FileIO(path) as file:
@@ -61,7 +62,8 @@ def _read_any(path: Path, most: int | None) -> memoryview:
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
             with BufferedReader(file) as buffered:
                 return read_stream(buffered, str(path), most)
-        if status.st_size >= _LEAST_MAPPED and sys.platform == "linux":
+        least = _LEAST_MAPPED_OF_MANY if one_of_many else _LEAST_MAPPED
+        if status.st_size >= least and sys.platform == "linux":
             from tilefit.artifact.mapping import map_under_lease
 
             if mapping := map_under_lease(file, status.st_size):
@@ -70,18 +72,24 @@ def _read_any(path: Path, most: int | None) -> memoryview:
 
 
 def read_file(
-    path: Path, kind: str = "an input", *, most: int | None = None, keep: bool = False
+    path: Path,
+    kind: str = "an input",
+    *,
+    most: int | None = None,
+    keep: bool = False,
+    one_of_many: bool = False,
 ) -> memoryview:
     """The bytes start at a page. `-` is standard input. `kind` is for messages, as in "the model".
 
     For a pipe, `most` bounds what is read, and `keep` lets later calls read the same again.
+    A small file is mapped too if it is `one_of_many`, which could fill the memory together.
     """
     try:
         found = as_spelt_on_disk(path)
         will_read(file_behind(sys.stdin) if str(path) == STANDARD else found, kind)
         if _kept and _identity(found) in _kept:
             return _kept[_identity(found)]
-        content = _read_any(found, most)
+        content = _read_any(found, most, one_of_many)
         if keep and (str(path) == STANDARD or not found.is_file()):
             _kept[_identity(found)] = content
         return content

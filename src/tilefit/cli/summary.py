@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.cli.tables import print_table
 from tilefit.ir.index import Index, maximum
-from tilefit.ir.program import Port
+from tilefit.ir.program import Entry, Port
 from tilefit.runtime.devices import GPU_BACKENDS
 from tilefit.runtime.initializers import DEFAULTS
 from tilefit.wording import quote
@@ -37,10 +37,13 @@ def budgets(header: Header, kernel: KernelReport) -> dict[str, Use]:
     return {name: Use(n, header.limits[name]) for name, n in used.items()} | {"stack": stack}
 
 
+def _called(header: Header) -> list[Entry]:
+    packing = {each.graph for each in header.packings}
+    return [entry for number, entry in enumerate(header.entries) if number not in packing]
+
+
 def _arena_bytes(contents: Contents) -> Index:
-    packing = {each.graph for each in contents.header.packings}
-    called = (entry for n, entry in enumerate(contents.header.entries) if n not in packing)
-    return maximum(0, *(entry.arena_bytes for entry in called))
+    return maximum(0, *(entry.arena_bytes for entry in _called(contents.header)))
 
 
 def as_json(contents: Contents) -> dict[str, Any]:
@@ -117,6 +120,8 @@ def plan_text(kernel: KernelReport) -> str:
 
 def _print_kernels(header: Header) -> None:
     uses = [budgets(header, kernel) for kernel in header.kernels]
+    called = {work.kernel for entry in _called(header) for work in entry.work}
+    at_load = {work.kernel for entry in header.entries for work in entry.work} - called
     told = [name for name in uses[0] if any(use[name].used is not None for use in uses)]
     spills = ["spills"] * any(kernel.spill_bytes is not None for kernel in header.kernels)
     if untold := [name for name in uses[0] if name not in told]:
@@ -128,7 +133,7 @@ def _print_kernels(header: Header) -> None:
             kernel.launches or "",
             *(str(use[name]) for name in told),
             *(kernel.spill_bytes or 0 for _ in spills),
-            plan_text(kernel),
+            plan_text(kernel) + " (at load)" * (kernel.name in at_load),
             sources_text(kernel),
         ]
         for kernel, use in zip(header.kernels, uses, strict=True)

@@ -99,8 +99,10 @@ class CpuBuild(Build):
         return self._jobs[nest]
 
     def _with_work(self, program: Program) -> Program:
-        """A copy that donation may skip counts as no work."""
-        busy = [launch for launch in program.launches if not launch.is_donation]
+        """A copy that donation may skip counts as no work, nor does a kernel in another's place."""
+        busy = [
+            x for x in program.launches if not x.is_donation and (not x.only_if or x.only_if[1])
+        ]
         idle = dict.fromkeys((kernel.name for kernel in program.kernels), (0, 0))
         program = with_work(
             program, idle | {x.kernel.name: self._work[x.kernel.name] for x in busy}

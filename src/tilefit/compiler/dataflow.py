@@ -45,7 +45,8 @@ def _of_graph(scheduled: Scheduled) -> dict[str, object]:
                 list(dict.fromkeys((at.op, at.line or at.name) for at in node.origins)),
                 numbers(written.get(x, x) for x in (node.result, *node.operands)),
             )
-            for node, job, *_ in scheduled.steps
+            for node, job, *_, unless in scheduled.steps
+            if not unless
         ],
         "tensors": list(map(describe, tensors)),
         "blocks": [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from tilefit.ir.address import volume
 from tilefit.ir.graph import Compute, Graph, Node, Tensor
 from tilefit.ir.index import Symbol
 from tilefit.ir.printer import format_program
-from tilefit.ir.program import Entry, Launch, Program
+from tilefit.ir.program import Entry, Launch, Place, Program
 from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_program
 from tilefit.schedule.memory import Weights, plan_memory
@@ -29,6 +30,7 @@ class Step(NamedTuple):
     tensors: list[Tensor]  # behind the kernel's parameters; the result comes first
     nest: Nest
     renaming: Renaming  # of the symbols of the job's nest, to give this one
+    unless: Tensor | None = None  # it runs in the place of the step before, if this flag is false
 
 
 class Scheduled:
@@ -39,13 +41,22 @@ class Scheduled:
         for number, node in enumerate(graph.nodes):
             observer.progress("Scheduling kernels", number / len(graph.nodes))
             with working_on(node.origins):
-                nest, tensors = flatten(node) if isinstance(node, Compute) else flatten_serial(node)
-                if volume(nest.axes) != 0:
-                    first, renaming = build.originals.of(nest)
-                    self.steps.append(
-                        Step(node, build.job(first, tensors), tensors, nest, renaming)
-                    )
+                self._add(node, build)
+                if isinstance(node, Compute) and node.winograd_if:
+                    direct = replace(node, allows_winograd=False, winograd_if=None)
+                    self._add(direct, build, unless=node.winograd_if)
         self.memory = plan_memory(graph, weights)
+
+    def _add(self, node: Node, build: Build, unless: Tensor | None = None) -> None:
+        nest, tensors = flatten(node) if isinstance(node, Compute) else flatten_serial(node)
+        if volume(nest.axes) != 0:
+            first, renaming = build.originals.of(nest)
+            job = build.job(first, tensors)
+            self.steps.append(Step(node, job, tensors, nest, renaming, unless))
+
+    def _condition(self, node: Node, unless: Tensor | None) -> tuple[Place, bool] | None:
+        flag = unless or (node.winograd_if if isinstance(node, Compute) else None)
+        return (self.memory.places[flag], not unless) if flag else None
 
     def program(self) -> Program:
         """Call this once the kernels are final."""
@@ -57,8 +68,9 @@ class Scheduled:
                 node.origins,
                 node in graph.donations,
                 renaming,
+                self._condition(node, unless),
             )
-            for node, job, tensors, _, renaming in self.steps
+            for node, job, tensors, _, renaming, unless in self.steps
         ]
         extents = [extent for tensor in graph.outputs for extent in tensor.shape]
         extents += [e for need in self.requirements for e in (need.violation, *need.extents)]

@@ -157,6 +157,7 @@ class Compute:
     `panel` is set on a CPU's contraction once its right operand is packed, that many columns wide.
 
     `allows_winograd` is set on a convolution whose weights and readers can bear that method.
+    If its weights are parameters, that holds only where the constant `winograd_if` is true.
     """
 
     result: Tensor
@@ -168,6 +169,7 @@ class Compute:
     kind: Kind = "map"
     panel: int | None = None
     allows_winograd: bool = False
+    winograd_if: Tensor | None = None
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -181,7 +183,7 @@ class Compute:
     @cached_property
     def operands(self) -> list[Tensor]:
         loaded = [access.tensor for access in self.loads]
-        return list(dict.fromkeys([*loaded, self.base] if self.base else loaded))
+        return list(dict.fromkeys([*loaded, *filter(None, (self.base, self.winograd_if))]))
 
     @cached_property
     def is_static(self) -> bool:

@@ -252,5 +252,7 @@ def format_program(program: Program) -> str:
     lines.append(f"  arena {program.entry.arena_bytes} bytes")
     for launch in program.launches:
         places = ", ".join(f"{place.region}[{place.position}]" for place in launch.arguments)
-        lines.append(f"  {launch.kernel.name}({places}){_origins(launch.origins)}")
+        flag = launch.only_if
+        condition = f" {'if' if flag[1] else 'unless'} weights[{flag[0].position}]" if flag else ""
+        lines.append(f"  {launch.kernel.name}({places}){condition}{_origins(launch.origins)}")
     return "\n".join(lines) + "\n"

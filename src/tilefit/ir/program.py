@@ -157,6 +157,7 @@ class Launch:
     origins: tuple[Location, ...]
     is_donation: bool = False
     renaming: Mapping[Symbol, Symbol] = field(default_factory=dict)  # of the kernel's symbols
+    only_if: tuple[Place, bool] | None = None  # on a CPU: a flag, and the value that lets it run
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:

@@ -2,7 +2,8 @@
 
 Its error is small against a window's terms, if they are all of much the same size. But it leaves
 nothing exact: no whole number stays whole, and no two equal sums stay equal. This pass looks at the
-weights and the readers. The kernel looks at the image.
+weights and the readers. The kernel looks at the image. Weights that are parameters are looked at
+when the module is loaded.
 """
 
 from __future__ import annotations
@@ -14,22 +15,26 @@ from enum import IntEnum
 
 import numpy as np
 
+from tilefit.errors import Location
 from tilefit.ir.address import axes_over, outermost_first, points
-from tilefit.ir.dtypes import F32, Array
+from tilefit.ir.dtypes import F32, U32, Array
 from tilefit.ir.graph import Compute, Graph, Load, Tensor, plain_compute
-from tilefit.ir.patterns.accesses import main_address
+from tilefit.ir.patterns.accesses import is_constant, main_address
 from tilefit.ir.patterns.contraction import Contraction, contraction
-from tilefit.ir.patterns.sliding import has_window
-from tilefit.ir.reduction import ARGMAX, ARGMIN, Reduce
+from tilefit.ir.patterns.sliding import has_window, sliding
+from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, SUM, Reduce, reduce
 from tilefit.ir.rounding import ceil_div
-from tilefit.ir.scalar import Apply, Const, Scalar
+from tilefit.ir.scalar import Apply, Const, Scalar, apply, bitcast, cast
 from tilefit.ir.term import Term, find, substitute, walk
+from tilefit.ops.formulas import clip
 from tilefit.transforms.fold import evaluate
+from tilefit.transforms.outline import Outliner
 
 _LARGEST_WEIGHT = 2.0**32  # so that no product of transforms overflows
 _GRID_BITS = 12  # weights with no more, counted from the top of the largest, give exact sums
 _SMALL = 2.0**-8  # of a filter's largest weight
 _MOST_SMALL, _MOST_ZERO = 1 / 2, 1 / 16  # of its weights
+_EXPONENT = 0x7F800000
 _GLANCE = 32
 _CHUNK = 1 << 16  # weights, which stay in the cache
 
@@ -51,7 +56,7 @@ def allow_winograd(graph: Graph) -> Graph:
     needs: dict[Term | Tensor, _Need] = defaultdict(lambda: _Need.NOTHING)
     if not graph.is_last:  # its readers are out of sight
         needs |= dict.fromkeys(graph.outputs, _Need.EXACTNESS)
-    allowed = set()
+    allowed: dict[Compute, Compute] = {}
     for node in reversed(graph.nodes):
         need = needs[node.result] if node.result.dtype.is_float else _Need.EXACTNESS
         if not isinstance(node, Compute):
@@ -63,9 +68,14 @@ def allow_winograd(graph: Graph) -> Graph:
         inner = _needs_within(node, need, found)
         for access in node.loads:
             needs[access.tensor] = max(needs[access.tensor], inner[access])
-        if found and has_window(found) and not inner[found.total] and _has_plain_weights(found):
-            allowed.add(node)
-    return graph.map(lambda node: replace(node, allows_winograd=True) if node in allowed else node)
+        if not found or not has_window(found) or inner[found.total]:
+            continue
+        if is_constant(found.rhs) and any(x.tensor.needs_parameters for x in find(Load, found.rhs)):
+            if sliding(found) and (test := _test_of_weights(found, node.origins)):
+                allowed[node] = replace(node, allows_winograd=True, winograd_if=test)
+        elif _has_plain_weights(found):
+            allowed[node] = replace(node, allows_winograd=True)
+    return graph.map(lambda node: allowed.get(node, node))
 
 
 def _needs_within(node: Compute, need: _Need, found: Contraction | None) -> dict[Term, _Need]:
@@ -147,3 +157,27 @@ def _are_plain(filters: Array) -> bool:
         scaled = np.ldexp(part[is_round], shifts[is_round])
         is_round[is_round] = (scaled == np.floor(scaled)).all(1)
     return not is_round.any()
+
+
+def _test_of_weights(found: Contraction, origins: tuple[Location, ...]) -> Tensor | None:
+    """`_are_plain` for all filters, as a deferred constant."""
+    outer, depth, size = (*found.batch, *found.columns), found.total.axes, abs(found.rhs)
+    outliner = Outliner()
+    outliner.origins = origins
+
+    def count(mark: Scalar) -> Scalar:
+        return reduce(SUM, depth, (cast(mark, F32),))
+
+    largest = outliner.store(reduce(MAX, depth, (size,)), outer)[outer]
+    is_small = size < largest * _SMALL
+    top = bitcast(bitcast(largest, U32) & _EXPONENT, F32)  # the power of two at or below it
+    scaled = size / clip(top, 2.0**-126, 2.0 ** (_GRID_BITS - 1)) * 2.0 ** (_GRID_BITS - 1)
+    is_plain = (
+        (largest < _LARGEST_WEIGHT)
+        & (count(is_small) <= _MOST_SMALL * points(depth))
+        & (count(is_small & (size <= 0)) <= _MOST_ZERO * points(depth))
+        & ((largest <= 0) | (count(apply("floor", scaled) < scaled) > 0))
+    )
+    faults = outliner.store(cast(~is_plain, F32), outer)[outer]
+    test = outliner.store(reduce(SUM, outer, (faults,)) <= 0, ())
+    return test if test.is_constant else None

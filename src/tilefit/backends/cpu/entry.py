@@ -82,5 +82,10 @@ class _Part(Values):
             result, source = map(self._address, launch.arguments)
             same = function.binary("icmp eq", result, source, "i1")
             tasks = function.select(same, integer(0), tasks)
+        if launch.only_if:
+            place, wanted = launch.only_if
+            flag = function.emit("i8", f"load i8, {self._address(place)}")
+            runs = function.binary("icmp ne" if wanted else "icmp eq", flag, integer(0, 8), "i1")
+            tasks = function.select(runs, tasks, integer(0))
         call = f"{_FRAME}, ptr @{kernel.name}, {self.arguments}, {tasks}, {cycles}"
         function.line(f"call void @tilefit_launch({call})")

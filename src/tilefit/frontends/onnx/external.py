@@ -17,6 +17,7 @@ from tilefit.errors import Error
 from tilefit.wording import quote, reason
 
 _KIND = "the model's external data"
+_FEW_FILES = 16
 
 
 def _real(path: Path) -> Path:
@@ -89,7 +90,7 @@ class ExternalData:
             risk = f"which has {links} hard links, and may be a file from elsewhere"
             raise Error(f"{subject}, {risk}; replace it with a copy")
         try:
-            content = read_file(path, _KIND)
+            content = read_file(path, _KIND, one_of_many=len(self._files) >= _FEW_FILES)
         except Error as error:
             raise Error(f"{subject}: {error}") from None
         problem = foreign.stand_in(content)

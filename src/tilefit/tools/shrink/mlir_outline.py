@@ -11,7 +11,7 @@ import numpy as np
 
 from tilefit.frontends.mlir.importer import members_of
 from tilefit.frontends.mlir.parser import Document
-from tilefit.frontends.mlir.syntax import Dense, Operation, Region
+from tilefit.frontends.mlir.syntax import Dense, Operation, Region, is_parameter
 from tilefit.frontends.mlir.table import TERMINATORS, table_name
 from tilefit.frontends.mlir.types import parse_type
 from tilefit.frontends.options import ImportOptions
@@ -45,6 +45,7 @@ class MlirOutline(Outline):
         self._typed: dict[str, Typed] = {}
         self._pieces: dict[Op, _Pieces] = {}
         self._arrays: dict[str, Array] = {}
+        self._parameters: set[str] = set()
         self._uses = defaultdict[str, list[constants.Use]](list)
         self._symbols: dict[str, Operation] = {}
         for member in members_of(document.operations):
@@ -105,6 +106,8 @@ class MlirOutline(Outline):
             return False
         self._typed[results[0]] = self._types.of_constant(operation)
         self.weights.add(results[0])
+        if any(map(is_parameter, attributes.values())):
+            self._parameters.add(results[0])
         for value in (value for value in attributes.values() if isinstance(value, Dense)):
             if (array := self._cleaner.elements(value)) is not None:
                 self._arrays[results[0]] = array
@@ -188,7 +191,11 @@ class MlirOutline(Outline):
     def _constants(self, values: Collection[str], names: Names) -> Iterator[str]:
         for name in values:
             array = self._arrays[name] if name in self.literals else None
-            yield from constant_ops(name, self._typed[name].text, array, names)
+            if name in self._parameters:  # it stays one, but does not keep its name
+                named = f'#flow.parameter.named<"{name}">'
+                yield f"%{name} = arith.constant {named} : {self._typed[name].text}"
+            else:
+                yield from constant_ops(name, self._typed[name].text, array, names)
 
     def _lines(self, block: Sequence[Op], kept: Collection[Op]) -> Iterator[str]:
         for op in block:

@@ -71,7 +71,7 @@ def _alone(node: Node) -> Graph:
     """What the first part of a concatenation leaves undefined could not be compared."""
     if isinstance(node, Compute) and node.base is None and volume(node.axes) != node.result.size:
         node = replace(node, base=Tensor(node.result.dtype, node.result.shape))
-    return isolated(node)
+    return isolated(replace(node, winograd_if=None) if isinstance(node, Compute) else node)
 
 
 def _run_once(
@@ -122,7 +122,7 @@ def subjects_of(
     subjects: dict[str, Subject] = {}
     for number, call in calls.items():
         scheduled, gathers = compiled.graphs[number], []
-        for step in scheduled.steps:
+        for step in (step for step in scheduled.steps if not step.unless):
             if evaluate(volume(step.nest.axes), call.symbols) == 0:
                 continue
             if (key := digests[step.job]) not in subjects:
