@@ -185,5 +185,8 @@ def test_every_function_of_a_module_can_be_asked_about(tmp_path, capsys):
 
 
 def test_plans_of_one_tier_need_no_cycles():
-    first, second = (Candidate(SimpleNamespace(label=label), "streams") for label in "ab")
-    assert Chooser(iter([first, second])).choice(TARGETS["cpu:x86-64-v3"])["reason"] == "tier"
+    first, second = (Candidate(SimpleNamespace(label=x, key=x), "streams") for x in "ab")
+    planner = SimpleNamespace(
+        chip=TARGETS["cpu:x86-64-v3"], ranked=lambda _: iter([first, second]), withheld=lambda _: ()
+    )
+    assert Chooser(planner, None, None).choice()["reason"] == "tier"

@@ -98,8 +98,8 @@ def test_attention_stores_no_scores(head):
 def test_a_dynamic_row_count_spills_no_sums():
     net = Net()
     result = net.MatMul(net.input("x", ("n", 512)), net.weights(512, 2048))
-    (kernel,) = kernels(tilefit.compile(net.model(result), "cpu:x86-64-v4"))
-    assert kernel.stack_bytes < 8 * 64
+    many, one = kernels(tilefit.compile(net.model(result), "cpu:x86-64-v4"))
+    assert max(many.stack_bytes, one.stack_bytes) < 8 * 64
 
 
 @pytest.mark.parametrize("target", SCHEDULE_TARGETS, ids=lambda target: target.name)

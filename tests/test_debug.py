@@ -67,7 +67,8 @@ def test_a_planted_kernel_is_found_and_not_those_after_it(debug, monkeypatch, de
     assert "(launches: 3, kernels: 3)" in debug(model, *inputs, flags=flags, status=0)
     plant(monkeypatch, "n2", lambda nest: nest.body * 1.01)
     text = debug(model, *inputs, flags=flags)
-    assert text.startswith("m.onnx: MatMul 'n2': kernel contraction_1 differs from the reference")
+    name = "contraction_2" if device == "cpu" else "contraction_3"  # a GPU's is for a few rows
+    assert text.startswith(f"m.onnx: MatMul 'n2': kernel {name} differs from the reference")
     assert "at launch 2" in text and "of 165 elements of 5x33xf32" in text and "Tanh 'n3'" in text
 
 

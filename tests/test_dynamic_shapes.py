@@ -104,7 +104,8 @@ def test_heads_over_a_length_that_strides_have_shortened():
     )
     rows = net.Reshape(net.Transpose(heads, perm=[0, 2, 1, 3]), [0, 0, -1])
     module = check(net, net.Softmax(rows), sizes=[{"b": 2, "n": 400}, {"b": 1, "n": 1234}])
-    assert not any("tiles of 1x" in k.plan for k in kernels(module) if "contraction" in k.name)
+    products = [k for k in kernels(module) if "contraction" in k.name]
+    assert all(k.guard.endswith(" = 1") for k in products if "tiles of 1x" in k.plan)
 
 
 @pytest.mark.parametrize("source", ["one row", "broadcast", "uniform"])

@@ -33,7 +33,7 @@ def test_the_command_lists_kernels_and_refuses_a_gpu(tmp_path, capsys):
     command = ["benchmark", str(tmp_path / "m.onnx"), "--profile", "--precise"]
     assert main(command) == 0
     kernel, *others = rows = [x.split() for x in capsys.readouterr().out.splitlines()[-3:]]
-    assert (kernel[0], kernel[3]) == ("contraction_0", "1") and "MatMul" in kernel
+    assert (kernel[0], kernel[3]) == ("contraction_1", "1") and "MatMul" in kernel
     assert [row[0] for row in others] == ["(control)", "(python)"]
     shares = [float(row[2].rstrip("%")) for row in rows]
     assert min(shares) > 0 and sum(shares) == pytest.approx(100, abs=0.2)

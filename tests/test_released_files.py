@@ -94,9 +94,11 @@ def test_a_module_is_inspected_whole(modules, name, tmp_path, capsys):
 def test_a_tuning_file_is_followed(version):
     """Its digests and plans must keep their meaning. The contraction's plan is no default."""
     entries = json.loads((FIRST / "tuning.json").read_text())["kernels"]
-    plans = {entry["plan"] for entry in entries}
+    gone = ("map_22", "row_24")  # steps of NonZero, which is one kernel now
+    plans = {entry["plan"] for entry in entries if entry["name"] not in gone}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*by tilefit")
+        warnings.filterwarnings("ignore", ".*computes what 'map_22', 'row_24' did")
         module = tilefit.compile(MODEL, "cpu:x86-64-v2", tuning=RELEASED / version / "tuning.json")
     assert {kernel.plan for kernel in kernels(module) if kernel.tuned} == plans
     assert plans - {kernel.plan for kernel in kernels(tilefit.compile(MODEL, "cpu:x86-64-v2"))}

@@ -125,7 +125,7 @@ def _check_entry(entry: Entry, kernels: dict[str, KernelReport], weight_bytes: i
     formulas += [n for need in entry.requirements for n in (need.violation, *need.extents)]
     for work in entry.work:
         expect(work.kernel in kernels, f"there is no kernel {quote(work.kernel)}")
-        formulas += [work.operations, work.bytes]
+        formulas += [work.operations, work.bytes, work.condition]
     counts = {"input": entry.input_count, "output": len(entry.outputs), "weights": weight_bytes + 1}
     for dispatch in entry.dispatches:
         expect(dispatch.kernel in kernels, f"there is no kernel {quote(dispatch.kernel)}")

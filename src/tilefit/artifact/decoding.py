@@ -159,7 +159,9 @@ class _Tables:
             graph.argument_count,
             tuple(map(self.dispatch, graph.dispatches)),
             tuple(
-                Work(x.kernel, x.launches, extent(x.operations), extent(x.bytes))
+                Work(
+                    x.kernel, x.launches, extent(x.operations), extent(x.bytes), extent(x.condition)
+                )
                 for x in graph.work
             ),
             extent(graph.cycles),

@@ -146,7 +146,9 @@ class _Tables:
             entry.argument_count,
             tuple(map(self.dispatch, entry.dispatches)),
             tuple(
-                r.Work(x.kernel, x.launches, extent(x.operations), extent(x.bytes))
+                r.Work(
+                    x.kernel, x.launches, extent(x.operations), extent(x.bytes), extent(x.condition)
+                )
                 for x in entry.work
             ),
             extent(entry.cycles),

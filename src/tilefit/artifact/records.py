@@ -151,6 +151,7 @@ class Work(Record):
     launches: Count
     operations: Extent
     bytes: Extent
+    condition: Extent = 1
 
 
 class Donation(Record):
@@ -191,6 +192,7 @@ class Kernel(Record):
     parameters: Count = 0
     paged: tuple[Count, ...] = ()
     faults: tuple[str, ...] = ()
+    guard: str | None = None
 
 
 class Module(Record):

@@ -115,7 +115,8 @@ def print_summary(contents: Contents) -> None:
 
 
 def plan_text(kernel: KernelReport) -> str:
-    return kernel.plan + " (fallback)" * kernel.fallback + " (tuned)" * kernel.tuned
+    marks = " (fallback)" * kernel.fallback + " (tuned)" * kernel.tuned
+    return kernel.plan + marks + (f" (if {kernel.guard})" if kernel.guard else "")
 
 
 def _print_kernels(header: Header) -> None:

@@ -17,6 +17,7 @@ from tilefit.ir.graph import Graph, Requirement, Tensor
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.program import Launch, Program
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.planner import Planner
 
 _MOST_SOURCES = 32
 
@@ -45,6 +46,7 @@ class Job(Protocol):
 
 class Build(ABC):
     alignment: int  # of tensors in the arena and among the weights
+    planner: Planner
 
     @cached_property
     def originals(self) -> Originals:
@@ -72,6 +74,10 @@ def launches_by_kernel(programs: Sequence[Program]) -> dict[str, list[Launch]]:
     for launch in (launch for program in programs for launch in program.launches):
         launches[launch.kernel.name].append(launch)
     return dict(launches)
+
+
+def guard_text(kernel: Kernel) -> str | None:
+    return str(kernel.guard) if kernel.guard else None
 
 
 def sources(launch: Launch) -> tuple[str, ...]:

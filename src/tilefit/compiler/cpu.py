@@ -17,7 +17,7 @@ from tilefit.backends.cpu.codegen import (
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import read_object
 from tilefit.backends.cpu.program import native_function
-from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
+from tilefit.compiler.build import Build, OverLimitError, guard_text, launches_by_kernel, sources
 from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.steering import Steering
@@ -77,7 +77,7 @@ def _report(name: str, frame: int, launches: list[Launch] | None, is_tuned: bool
         return KernelReport(name, role, frame)
     kernel = launches[0].kernel
     use = kernel.fallback, kernel.scratch_bytes, len(launches), sources(launches[0])
-    return KernelReport(name, kernel.plan, frame, *use, tuned=is_tuned)
+    return KernelReport(name, kernel.plan, frame, *use, tuned=is_tuned, guard=guard_text(kernel))
 
 
 class CpuBuild(Build):
@@ -85,6 +85,7 @@ class CpuBuild(Build):
 
     def __init__(self, target: CpuTarget, observer: Observer, steering: Steering) -> None:
         self._target, self._observer, self._steering = target, observer, steering
+        self.planner = CpuPlanner(target)
         self._jobs: dict[Nest, _Job] = {}
         self._work: dict[str, tuple[Index, Index]] = {}
         self._delays: dict[str, Index] = {}  # in cycles, beyond those of the plan
@@ -107,7 +108,9 @@ class CpuBuild(Build):
         program = with_work(
             program, idle | {x.kernel.name: self._work[x.kernel.name] for x in busy}
         )
-        cycles = total(x.renamed(x.kernel.cycles + self._delays[x.kernel.name]) for x in busy)
+        # The kernel for many rows counts for the one for few.
+        counted = (x for x in busy if not (x.kernel.guard and x.kernel.guard.most))
+        cycles = total(x.renamed(x.kernel.cycles + self._delays[x.kernel.name]) for x in counted)
         return replace(program, entry=replace(program.entry, cycles=cycles))
 
     def package(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
@@ -30,12 +31,12 @@ def _of_graph(scheduled: Scheduled) -> dict[str, object]:
         return repr(tensor), estimate(tensor.bytes), memory.places[tensor].region, number
 
     # A node without elements is not launched, so what it completes stands for its result.
-    launched = {step.node for step in scheduled.steps}
+    launched = Counter(step.node for step in scheduled.steps if not step.unless)
     written: dict[Tensor, Tensor] = {}
     for node in graph.nodes:
         if node not in launched and node.base:
             written[node.result] = written.get(node.base, node.base)
-    before = list(accumulate((int(node in launched) for node in graph.nodes), initial=0))
+    before = list(accumulate((launched[node] for node in graph.nodes), initial=0))
     return {
         "inputs": numbers(graph.inputs),
         "outputs": numbers(written.get(x, x) for x in graph.outputs),

@@ -10,7 +10,7 @@ from functools import partial
 
 from tilefit.artifact.contents import Contents, Header, KernelReport, Streamed
 from tilefit.backends.binary import Binary
-from tilefit.compiler.build import Build, OverLimitError, launches_by_kernel, sources
+from tilefit.compiler.build import Build, OverLimitError, guard_text, launches_by_kernel, sources
 from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.steering import Steering
@@ -107,6 +107,7 @@ def _report(job: _Job, launches: list[Launch], target: GpuTarget) -> KernelRepor
         spill_bytes=binary.spill_bytes,
         workgroup=binary.workgroup,
         tuned=job.chooser.is_tuned,
+        guard=guard_text(kernel),
         subgroup=target.subgroup if products else max(spans, default=1),
         matrix=products[0].instruction.name if products else None,
         features=binary.features,
@@ -121,6 +122,7 @@ class GpuBuild(Build):
 
     def __init__(self, target: GpuTarget, observer: Observer, steering: Steering) -> None:
         self._target, self._observer, self._steering = target, observer, steering
+        self.planner = planner_for(target, steering.chip)
         self._jobs: dict[tuple[Nest, int], _Job] = {}
         self._work: dict[str, tuple[ix.Index, ix.Index]] = {}
 
@@ -194,5 +196,5 @@ class GpuBuild(Build):
 
 def _dispatch(launch: Launch) -> Dispatch:
     kernel = launch.kernel
-    groups = launch.renamed(kernel.task.extent)
+    groups = launch.renamed(kernel.tasks)
     return Dispatch(kernel.name, groups, launch.arguments, launch.symbols, launch.is_donation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from tilefit.compiler.observer import Observer
 from tilefit.compiler.sharing import Renaming
 from tilefit.errors import working_on
 from tilefit.ir.address import volume
+from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Compute, Graph, Node, Tensor
 from tilefit.ir.index import Symbol
 from tilefit.ir.printer import format_program
@@ -23,7 +25,7 @@ from tilefit.schedule.serial_nests import flatten_serial
 
 
 class Step(NamedTuple):
-    """A node that is launched."""
+    """A launch. A node with guarded plans has one for each, and just one of them runs."""
 
     node: Node
     job: Job
@@ -31,6 +33,10 @@ class Step(NamedTuple):
     nest: Nest
     renaming: Renaming  # of the symbols of the job's nest, to give this one
     unless: Tensor | None = None  # it runs in the place of the step before, if this flag is false
+
+    def runs(self, symbols: Mapping[Symbol, int]) -> bool:
+        guard = self.nest.guard
+        return not guard or bool(evaluate(guard.condition, symbols))
 
 
 class Scheduled:
@@ -49,10 +55,10 @@ class Scheduled:
 
     def _add(self, node: Node, build: Build, unless: Tensor | None = None) -> None:
         nest, tensors = flatten(node) if isinstance(node, Compute) else flatten_serial(node)
-        if volume(nest.axes) != 0:
-            first, renaming = build.originals.of(nest)
+        for case in build.planner.cases(nest) if volume(nest.axes) != 0 else ():
+            first, renaming = build.originals.of(case)
             job = build.job(first, tensors)
-            self.steps.append(Step(node, job, tensors, nest, renaming, unless))
+            self.steps.append(Step(node, job, tensors, case, renaming, unless))
 
     def _condition(self, node: Node, unless: Tensor | None) -> tuple[Place, bool] | None:
         flag = unless or (node.winograd_if if isinstance(node, Compute) else None)
@@ -75,7 +81,7 @@ class Scheduled:
         extents = [extent for tensor in graph.outputs for extent in tensor.shape]
         extents += [e for need in self.requirements for e in (need.violation, *need.extents)]
         for launch in launches:
-            formulas = launch.kernel.task.extent, launch.kernel.cycles
+            formulas = launch.kernel.task.extent, launch.kernel.condition, launch.kernel.cycles
             extents += [*launch.symbols, *map(launch.renamed, formulas)]
         symbols = sorted(find(Symbol, *extents, arena_bytes), key=str)
         counts = (len(launch.arguments) + len(launch.kernel.symbols) for launch in launches)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tilefit.compiler.build import launches_by_kernel
 from tilefit.ir.address import axes_in, volume
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol, minimum, total
 from tilefit.ir.kernel import Buffer, Read
-from tilefit.ir.program import Program, Work
+from tilefit.ir.program import Launch, Program, Work
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Dynamic
 from tilefit.ir.term import Term, find, walk
@@ -61,10 +60,15 @@ def bytes_touched(nest: Nest, tensors: Sequence[Tensor]) -> Index:
 
 def with_work(program: Program, by_kernel: Mapping[str, tuple[Index, Index]]) -> Program:
     """`by_kernel` has the operations and bytes of one launch."""
+    alike: dict[tuple[str, Index], list[Launch]] = {}
+    for launch in program.launches:
+        key = launch.kernel.name, launch.renamed(launch.kernel.condition)
+        alike.setdefault(key, []).append(launch)
     work = []
-    for name, launches in launches_by_kernel([program]).items():
+    for (name, condition), launches in alike.items():
         sums = (total(each.renamed(figure) for each in launches) for figure in by_kernel[name])
-        work.append(Work(name, len(launches), *(figure // len(launches) for figure in sums)))
+        operations, size = (figure // len(launches) for figure in sums)
+        work.append(Work(name, len(launches), operations, size, condition))
     figures = [figure for each in work for figure in (each.operations, each.bytes)]
     symbols = dict.fromkeys([*program.entry.symbols, *find(Symbol, *figures)])
     return replace(program, entry=replace(program.entry, work=tuple(work), symbols=tuple(symbols)))

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, I64, DType
+from tilefit.ir.guard import Guard
 from tilefit.ir.index import Axis, Index, Symbol
 from tilefit.ir.matrix import MatrixInstruction
 from tilefit.ir.rounding import round_up
@@ -311,6 +312,16 @@ class Kernel:
     fallback: bool
     thread: Axis | None = None
     index_bits: int = 64
+    guard: Guard | None = None
+
+    @property
+    def condition(self) -> Index:
+        """1 for the extents at which it is launched, and 0 for the rest."""
+        return self.guard.condition if self.guard else 1
+
+    @cached_property
+    def tasks(self) -> Index:
+        return self.task.extent * self.condition
 
     @property
     def threads(self) -> int:

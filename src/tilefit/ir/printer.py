@@ -254,5 +254,6 @@ def format_program(program: Program) -> str:
         places = ", ".join(f"{place.region}[{place.position}]" for place in launch.arguments)
         flag = launch.only_if
         condition = f" {'if' if flag[1] else 'unless'} weights[{flag[0].position}]" if flag else ""
+        condition += f" if {launch.kernel.guard}" if launch.kernel.guard else ""
         lines.append(f"  {launch.kernel.name}({places}){condition}{_origins(launch.origins)}")
     return "\n".join(lines) + "\n"

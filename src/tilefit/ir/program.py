@@ -115,6 +115,7 @@ class Work:
     launches: int
     operations: Index
     bytes: Index
+    condition: Index = 1  # 0 for the extents at which its guard keeps it from running
 
 
 @dataclass(frozen=True)

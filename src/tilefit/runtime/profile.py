@@ -58,7 +58,7 @@ class Profile:
 
     def kernels(self) -> dict[str, Use]:
         self.add_up()
-        return dict(self._uses)
+        return {name: use for name, use in self._uses.items() if use.launches}
 
     def add_up(self) -> None:
         """Empties the log."""
@@ -80,7 +80,7 @@ class Profile:
         for kernel in dict.fromkeys(work.kernel for work in entry.work):
             self._uses[kernel].seconds += seconds[places == self._header.symbols[kernel]].sum()
         for work in entry.work:
-            symbols = find(Symbol, work.operations, work.bytes)
+            symbols = find(Symbol, work.operations, work.bytes, work.condition)
             columns = np.array([1 + entry.symbols.index(symbol) for symbol in symbols], int)
             extents = log.reshape(-1)[starts[:, None] * Record.WORDS + columns]
             use, (distinct, runs) = (
@@ -91,6 +91,8 @@ class Profile:
                 distinct.tolist(), (runs * work.launches).tolist(), strict=True
             ):
                 values = dict(zip(symbols, sizes, strict=True))
+                if not evaluate(work.condition, values):
+                    continue
                 use.launches += count
                 use.operations += count * evaluate(work.operations, values)
                 use.bytes += count * evaluate(work.bytes, values)

@@ -78,7 +78,8 @@ def digest(nest: Nest) -> str:
         return _hash(word + text(parts))
 
     panel = nest.panel or (1 if nest.family in TILED else None)
-    return _hash(text((nest.family, panel, nest.axes, nest.store, nest.body)))
+    guard = [nest.most_rows] if nest.most_rows else []
+    return _hash(text((nest.family, panel, nest.axes, nest.store, nest.body, *guard)))
 
 
 def _hash(text: str) -> str:

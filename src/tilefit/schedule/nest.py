@@ -11,6 +11,7 @@ from typing import Literal
 from tilefit.ir.address import outermost_first, stride_along
 from tilefit.ir.cached import cached_property
 from tilefit.ir.graph import TILED, Compute, Kind, Load, Tensor
+from tilefit.ir.guard import Guard
 from tilefit.ir.index import Axis, Expr, Index
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.narrow_floats import narrow, narrowed_type, widen
@@ -19,7 +20,7 @@ from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.ir.patterns.sliding import sliding
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.respace import respace_body, swap_axes
-from tilefit.ir.scalar import Apply, Scalar
+from tilefit.ir.scalar import Apply, Scalar, Within
 from tilefit.ir.term import Term, find, rewrite, substitute
 
 
@@ -34,6 +35,7 @@ class Nest:
     body: Scalar
     panel: int | None
     allows_winograd: bool = False
+    guard: Guard | None = None  # on its rows, if other nests serve other counts of them
 
     @cached_property
     def reductions(self) -> list[Reduce]:
@@ -48,6 +50,15 @@ class Nest:
     @cached_property
     def axes_in_row(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if axis not in self.row_axes)
+
+    @property
+    def has_taps(self) -> bool:
+        """Whether its last reduction steps through a padded window, whose image has many rows."""
+        return bool(find(Within, self.reductions[-1])) and len(self.reductions[-1].axes) > 1
+
+    @property
+    def most_rows(self) -> int | None:
+        return self.guard.most if self.guard else None
 
     def with_pages(self, paged: Sequence[bool]) -> Nest:
         """The nest with these of its buffers bound in pages."""

@@ -76,4 +76,5 @@ class Plan(ABC, Generic[Builder]):
             self.describe(),
             self.is_fallback,
             thread,
+            guard=self.nest.guard,
         )

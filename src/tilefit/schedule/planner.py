@@ -18,6 +18,9 @@ class Planner(Protocol):
     def chip(self) -> Target:
         """The target before the user's limits."""
 
+    def cases(self, nest: Nest) -> list[Nest]:
+        """The nest, or one for each range of its extents that deserves a plan, with that guard."""
+
     def ranked(self, nest: Nest) -> Iterator[Candidate[Any]]:
         """Best first, fitting or not. The last is a plain one, which needs next to nothing.
 

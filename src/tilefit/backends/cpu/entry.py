@@ -77,7 +77,7 @@ class _Part(Values):
             function.line(
                 f"store {word}, {function.offset(self.arguments, 'i64', integer(position))}"
             )
-        tasks, cycles = (self.index(launch.renamed(x)) for x in (kernel.task.extent, kernel.cycles))
+        tasks, cycles = (self.index(launch.renamed(x)) for x in (kernel.tasks, kernel.cycles))
         if launch.is_donation:
             result, source = map(self._address, launch.arguments)
             same = function.binary("icmp eq", result, source, "i1")

@@ -79,6 +79,7 @@ def size_graph(entry: Entry, extents: Sequence[int], largest_allocation: int) ->
     work = {
         x.kernel: evaluate(x.operations, values) + _OPERATIONS_PER_BYTE * evaluate(x.bytes, values)
         for x in entry.work
+        if evaluate(x.condition, values)
     }
     launches = [
         Launch(

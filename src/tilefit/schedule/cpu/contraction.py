@@ -46,11 +46,12 @@ class ContractionPlan(CpuPlan):
     tiles: int  # in a task
     panels: int  # in a task
     prefetch: bool
+    span: int = 1  # panels in a tile
 
     def parameters(self) -> Parameters:
         return {
             "tile_rows": self.height,
-            "tile_columns": self.width,
+            "tile_columns": self.span * self.width,
             "task_rows": self.tiles * self.height,
             "task_columns": self.panels * self.width,
             "depth": self.segment * self.segments,
@@ -59,13 +60,17 @@ class ContractionPlan(CpuPlan):
     def describe(self) -> str:
         block = (self.tiles * self.height, self.panels * self.width, self.segment * self.segments)
         group = self.factors.group
-        text = f"tiles of {self.height}x{self.width}, blocks of {'x'.join(map(str, block))}"
+        tile = f"{self.height}x{self.span * self.width}"
+        text = f"tiles of {tile}, blocks of {'x'.join(map(str, block))}"
         text += ", staged" * self.is_staged + ", narrow weights" * self.factors.is_decoded
         return f"contraction: {text}" + f", dots of {group}" * (group > 1)
 
     def cycles(self) -> Index:
-        work = volume(self.found.total.axes) + 2 * op_cycles(self.nest.body)
-        return volume(self.nest.axes) * work // (2 * self.lanes)
+        """With few rows, most of them go to waiting for the right operand."""
+        found, depth = self.found, volume(self.found.total.axes)
+        work = volume(self.nest.axes) * (depth + 2 * op_cycles(self.nest.body))
+        waiting = volume((*found.batch, *found.columns)) * depth  # a cycle for each vector
+        return (work + 2 * waiting) // (2 * self.lanes)
 
     @property
     def found(self) -> Contraction:
@@ -106,7 +111,7 @@ class ContractionPlan(CpuPlan):
     @cached_property
     def sums(self) -> Buffer:
         """One tile on its way to the epilogue, or a task's tiles between blocks of depth."""
-        count = 1 if self.blocks == 1 else self.tiles * self.panels
+        count = self.span if self.blocks == 1 else self.tiles * self.panels
         return Buffer("sums", self.found.total.dtype, count * self.height * self.width)
 
     @cached_property
@@ -153,7 +158,9 @@ class _Emitter:
         for block in builder.loop("block", plan.blocks):
             if plan.is_staged:
                 self._stage(block)
-            for panel in builder.block_of("panel", self.panel_count, self.across, plan.panels):
+            spans = ceildiv(self.panel_count, plan.span)
+            for span in builder.block_of("panel", spans, self.across, plan.panels // plan.span):
+                panel = span * plan.span
                 for _ in builder.when(plan.shares_weights):
                     self._widen(block, panel)
                 for tile in builder.block_of("tile", self.tile_count, self.down, plan.tiles):
@@ -163,14 +170,15 @@ class _Emitter:
                         partial(any_height, self._heights(), is_widened=True),
                         partial(any_height, self._heights(), is_widened=False),
                     )
-                    finish = partial(self._epilogue, panel, tile)
+                    finish = partial(self._epilogues, panel, tile)
                     builder.branch(less(plan.blocks - 2, block), finish)
 
     def _heights(self) -> list[int]:
         """Shorter tiles for the last rows, which would otherwise be computed several times."""
         height, rest = self.plan.height, self.row_count % self.plan.height
         if not isinstance(rest, int):
-            return sorted({1, ceil_div(height, 2), height})
+            one = [] if self.plan.nest.guard else [1]  # a single row then has its own kernel
+            return sorted({*one, ceil_div(height, 2), height})
         is_wasteful = rest and (height - rest) * 50 > estimate(self.row_count)
         return [rest, height] if is_wasteful else [height]
 
@@ -228,21 +236,22 @@ class _Emitter:
 
     def _sums_at(self, panel: Index, tile: Index) -> Index:
         plan = self.plan
-        slot = 0 if plan.blocks == 1 else panel % plan.panels * plan.tiles + tile % plan.tiles
+        slot = panel % plan.panels * plan.tiles + tile % plan.tiles
+        slot = panel % plan.span if plan.blocks == 1 else slot
         return slot * plan.height * plan.width
 
     def _tile(
         self, block: Index, panel: Index, tile: Index, height: int, *, is_widened: bool
     ) -> None:
         plan, builder, zero = self.plan, self.builder, const(0, self.found.total.dtype)
-        columns = range(0, plan.width, plan.lanes)
+        columns = [(n, c) for n in range(plan.span) for c in range(0, plan.width, plan.lanes)]
         sums = [[builder.let("sum", zero, plan.lanes) for _ in columns] for _ in range(height)]
         places = {
             total: Read(
-                plan.sums, self._sums_at(panel, tile) + r * plan.width + c, plan.lanes, None
+                plan.sums, self._sums_at(panel + n, tile) + r * plan.width + c, plan.lanes, None
             )
             for r, row in enumerate(sums)
-            for c, total in zip(columns, row, strict=True)
+            for (n, c), total in zip(columns, row, strict=True)
         }
 
         def resume() -> None:
@@ -250,10 +259,12 @@ class _Emitter:
                 builder.assign(total, place)
 
         builder.branch(less(0, block), resume)
+        panels = [panel, *(minimum(panel + n, self.panel_count - 1) for n in range(1, plan.span))]
         rows = [minimum(tile * plan.height + r, self.row_count - 1) for r in range(height)]
         for slot, start, length in self._segments(block):
             left = partial(self._left, [self._row_pointer(row, slot, start) for row in rows])
-            right = self._right_operand(panel, slot, start, is_widened=is_widened)
+            operands = [self._right_operand(x, slot, start, is_widened=is_widened) for x in panels]
+            right = partial(self._right, operands)
             prefetch = self._prefetcher(block, panel, tile, start)
             add_products(builder, sums, left, right, length, plan.segment, prefetch)
         for total, place in places.items():
@@ -262,6 +273,12 @@ class _Emitter:
     def _left(self, pointers: Sequence[tuple[Buffer, Index]], row: int, k: Index) -> Scalar:
         view, stride = pointers[row]
         return Read(view, k * stride, self.factors.group, None)
+
+    def _right(
+        self, operands: Sequence[Callable[[int, Index], Scalar]], vector: int, k: Index
+    ) -> Scalar:
+        panel, vector = divmod(vector, self.plan.width // self.plan.lanes)
+        return operands[panel](vector, k)
 
     def _right_operand(
         self, panel: Index, slot: Index, start: dict[Axis, Index], *, is_widened: bool
@@ -298,7 +315,7 @@ class _Emitter:
     ) -> Callable[[Index], None]:
         """The tiles of a task share out the next panel, which hides the wait for memory."""
         plan, weights, pitch = self.plan, self.factors.weights, self.factors.pitch
-        if weights is None or not plan.prefetch:
+        if weights is None or not plan.prefetch or plan.span > 1:
             return lambda _: None
         step = min(math.ceil(pitch * UNROLL / plan.tiles), 64 // weights.dtype.size)
         panel_size = volume(self.found.total.axes) * pitch.numerator // pitch.denominator
@@ -311,6 +328,13 @@ class _Emitter:
         ahead = here + panel_size + wraps * (block_size - plan.panels * panel_size)
         ahead += tile % plan.tiles * (plan.segment // UNROLL) * step
         return lambda number: self.builder.add(Prefetch(weights.buffer, ahead + number * step))
+
+    def _epilogues(self, first: Index, tile: Index) -> None:
+        span = self.plan.span
+        for n in (
+            self.builder.loop("part", span, stop=self.panel_count - first) if span > 1 else [0]
+        ):
+            self._epilogue(first + n, tile)
 
     def _epilogue(self, panel: Index, tile: Index) -> None:
         plan, builder, lanes = self.plan, self.builder, self.lanes

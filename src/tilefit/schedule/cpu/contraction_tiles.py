@@ -8,9 +8,12 @@ from dataclasses import replace
 
 from tilefit.ir.address import volume
 from tilefit.ir.evaluation import estimate
+from tilefit.ir.guard import guards
 from tilefit.ir.index import ceildiv
+from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.ir.patterns.sliding import sliding
 from tilefit.ir.rounding import ceil_div, even_part, round_up
+from tilefit.ir.term import substitute
 from tilefit.schedule.candidates import PLAIN, Candidate, in_turn
 from tilefit.schedule.cpu import cost, winograd_tiles
 from tilefit.schedule.cpu.contraction import ContractionPlan
@@ -36,6 +39,19 @@ _TASK_SCALES = (
 )
 
 
+def cases(nest: Nest) -> list[Nest]:
+    """One row, as when a model decodes, becomes a nest without rows."""
+    rows = packed_contraction(nest.body, nest.axes).rows
+    both = None if nest.has_taps or nest.allows_winograd else guards(volume(rows), 1)
+    if both is None:
+        return [nest]
+    first = dict.fromkeys(rows, 0)
+    store, body = substitute(nest.store, first), substitute(nest.body, first)
+    axes = tuple(axis for axis in nest.axes if axis not in rows)
+    one = replace(nest, axes=axes, store=store, body=body, guard=both[1])
+    return [replace(nest, guard=both[0]), one]
+
+
 class _Direct:
     """Makes the plans of the direct method."""
 
@@ -48,6 +64,11 @@ class _Direct:
         if self.factors.is_decoded:
             self.sizes = replace(self.sizes, decoding=(1 + op_cycles(found.rhs)) / self.lanes)
         self.target = cost.for_groups(target, self.factors.group)
+        self.span = 1
+        if nest.most_rows == 1 and not self.factors.is_decoded:  # its panels were cut for many
+            self.span = cost.panels_for_one_row(
+                self.vectors, ceil_div(self.sizes.columns, self.width)
+            )
         self.depth = cost.depth_block(self.sizes, self.width, target)
         if self.factors.direct is None:
             self.depth = min(self.depth, _MOST_STAGED_DEPTH)
@@ -70,11 +91,14 @@ class _Direct:
     def plan(self, height: int, depth: int) -> ContractionPlan:
         sizes, width, (segment, segments) = self.sizes, self.width, self._segments(depth)
         work = self._panel_cycles(height) * sizes.columns / width
-        shape = cost.task_shape(sizes, height, width, segment * segments, work, self.target)
+        span = self.span
+        tiles, across = cost.task_shape(
+            sizes, height, span * width, segment * segments, work, self.target
+        )
         prefetch = sizes.depth * sizes.columns * sizes.element_bytes > self.target.l2_bytes // 4
-        blocks = segment, segments, *shape
+        blocks = segment, segments, tiles, across * span
         return ContractionPlan(
-            self.steps, self.factors, self.lanes, height, width, *blocks, prefetch
+            self.steps, self.factors, self.lanes, height, width, *blocks, prefetch, span
         )
 
     def resized(self, plan: ContractionPlan, down: float, across: float) -> ContractionPlan:
@@ -84,10 +108,10 @@ class _Direct:
         wide = even_part(
             ceil_div(self.sizes.columns, self.width), max(int(plan.panels * across), 1)
         )
-        return replace(plan, tiles=tall, panels=wide)
+        return replace(plan, tiles=tall, panels=round_up(wide, plan.span))
 
     def candidate(self, plan: ContractionPlan) -> CpuCandidate:
-        excess = cost.register_excess(plan.height, self.vectors, self.target)
+        excess = cost.register_excess(plan.height, self.vectors * plan.span, self.target)
         return Candidate(plan, _TIER, self.cycles(plan.height), excess)
 
 

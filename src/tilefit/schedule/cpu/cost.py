@@ -96,6 +96,11 @@ def panel_width(found: Contraction, group: int, target: CpuTarget) -> int:
     return min(range(1, 7), key=cycles) * lanes
 
 
+def panels_for_one_row(vectors: int, panels: int) -> int:
+    """How many a tile should span. With fewer sums, each multiply-add waits for the last one."""
+    return even_part(panels, ceil_div(_FMA_LATENCY, vectors))
+
+
 def depth_block(sizes: Sizes, width: int, target: CpuTarget) -> int:
     """How much of the depth to take at a time, so that a panel of it stays in the cache."""
     return target.l2_bytes // 4 // (width * sizes.element_bytes)

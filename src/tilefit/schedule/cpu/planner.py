@@ -61,6 +61,9 @@ class CpuPlanner:
             excess = over("scratch", each.plan.scratch_bytes, self.target.scratch_limit)
             yield replace(each, excess=each.excess + excess) if excess else each
 
+    def cases(self, nest: Nest) -> list[Nest]:
+        return contraction_tiles.cases(nest) if nest.family == "contraction" else [nest]
+
     def ranked(self, nest: Nest) -> Iterator[CpuCandidate]:
         return self._budgeted(_FAMILIES[nest.family](nest, self.target))
 

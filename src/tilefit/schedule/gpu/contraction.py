@@ -46,13 +46,7 @@ class _Problem:
 
     found: Contraction
     arithmetic: Arithmetic
-
-    @cached_property
-    def sizes(self) -> tuple[int, ...]:
-        found = self.found
-        return points(found.batch), *map(
-            planned_size, (found.rows, found.columns, found.total.axes)
-        )
+    sizes: tuple[int, ...]  # that it is planned for: batch, rows, columns and depth
 
 
 def _groups_and_stores(nest: Nest, problem: _Problem, tiling: Tiling) -> tuple[int, Rounds]:
@@ -196,11 +190,13 @@ class DirectPlan(_TiledPlan):
 
 def _problems(nest: Nest, target: GpuTarget) -> list[_Problem]:
     found = packed_contraction(nest.body, nest.axes)
+    sides = nest.most_rows or planned_size(found.rows), planned_size(found.columns)
     if nest.axes[-1] in found.rows:
-        found = Contraction.of(found.total, found.rhs, found.lhs, nest.axes)
+        found, sides = Contraction.of(found.total, found.rhs, found.lhs, nest.axes), sides[::-1]
     depth = found.total.axes
     factors = Factor(found.lhs, found.rows, depth), Factor(found.rhs, found.columns, depth)
-    return [_Problem(found, arithmetic) for arithmetic in arithmetics(factors, target)]
+    sizes = points(found.batch), *sides, planned_size(depth)
+    return [_Problem(found, arithmetic, sizes) for arithmetic in arithmetics(factors, target)]
 
 
 def _tilings(problem: _Problem, target: GpuTarget) -> Iterator[Tiling]:

@@ -108,7 +108,7 @@ def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: R
 
 
 def planned_size(axes: Iterable[Axis]) -> int:
-    """A dynamic extent counts as large: on a GPU, large tiles lose little on a small problem."""
+    """A dynamic extent counts as large: a few rows have a plan of their own."""
     extent = volume(axes)
     return extent if isinstance(extent, int) else max(estimate(extent), _LARGE_EXTENT)
 

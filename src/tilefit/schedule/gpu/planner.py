@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilefit.errors import InternalError
+from tilefit.ir.address import volume
+from tilefit.ir.guard import guards
+from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.schedule.candidates import PLAIN, Candidate, in_turn, over
 from tilefit.schedule.gpu import (
     contraction,
@@ -23,6 +26,7 @@ from tilefit.schedule.gpu.serial import OrderedPlan, SortPlan
 from tilefit.schedule.nest import Nest
 from tilefit.targets.gpu import GpuTarget
 
+_FEW_ROWS = 16  # as many as the smallest matrix instruction has
 _FAR_BEHIND = 4  # times the cycles of its tier's best
 
 
@@ -107,6 +111,13 @@ class GpuPlanner:
 
     target: GpuTarget
     chip: GpuTarget
+
+    def cases(self, nest: Nest) -> list[Nest]:
+        """Tiles for many rows would leave most of the chip idle while a model decodes."""
+        if nest.family != "contraction" or nest.has_taps:
+            return [nest]
+        both = guards(volume(packed_contraction(nest.body, nest.axes).rows), _FEW_ROWS)
+        return [replace(nest, guard=guard) for guard in both] if both else [nest]
 
     def ranked(self, nest: Nest) -> Iterator[GpuCandidate]:
         return _ranked(nest, self.target)

@@ -54,6 +54,7 @@ class Search:
         self._nodes = sum(len(graph.nodes) for graph in subject.optimized.graphs)
         self.launches = 0
         self.kernels: set[str] = set()
+        self._last_kernels: dict[Node, Kernel] = {}
 
     def run(self) -> None:
         """Raises a `FindingError` unless all is well."""
@@ -75,11 +76,12 @@ class Search:
     def _checked_launch(self, node: Node, arrays: Arrays, symbols: Symbols) -> Array:
         """Kernel and reference get the same operands, so errors do not add up."""
         self._progress("Checking kernels", min(self.launches / self._nodes, 1))
-        expected, kernel = run_node(node, arrays, symbols), self._subject.kernels.get(node)
+        expected, kernel = run_node(node, arrays, symbols), self._subject.kernel(node, symbols)
         if kernel is None:
             return expected
         self.launches += 1
         self.kernels.add(kernel.name)
+        self._last_kernels[node] = kernel
         actual = self._subject.launch(node, arrays, symbols)
         if isinstance(node, Compute) and not node.base and not node.is_plain:
             actual = np.where(_written(node, arrays, symbols), actual, expected)
@@ -102,7 +104,7 @@ class Search:
     def _nan_finding(self, nan: Cause, own: Cause | None) -> FindingError:
         """`own` is the NaN of the model as it was written, where each op is a node."""
         assert nan.node
-        kernel, blamed = self._subject.kernels[nan.node], own or nan
+        kernel, blamed = self._last_kernels[nan.node], own or nan
         assert blamed.node
         details = [_made(nan, "NaN")]
         weights = (x for x in blamed.node.operands if x.is_constant and x.dtype.is_float)

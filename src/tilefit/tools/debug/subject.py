@@ -10,10 +10,12 @@ from tilefit.compiler.isolate import isolated
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.passes import graph_passes
 from tilefit.compiler.pipeline import compile_optimized, compile_steered
+from tilefit.compiler.scheduled import Step
 from tilefit.compiler.steering import Steering
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Node, Tensor
+from tilefit.ir.kernel import Kernel
 from tilefit.loading import open_module
 from tilefit.reference.deferred import value_of
 from tilefit.reference.interpreter import Arrays, RunNode, Symbols
@@ -31,8 +33,10 @@ class Subject:
         self.optimized = whole.unit
         called = whole.graphs[: len(whole.unit.graphs)]  # the others pack parameters
         # A node that has no elements has no kernel.
-        self.kernels = {x.node: x.job.kernel for each in called for x in each.steps}
-        self._alone = {node: (n, isolated(node)) for n, node in enumerate(self.kernels)}
+        self._steps: dict[Node, list[Step]] = {}
+        for step in (step for each in called for step in each.steps):
+            self._steps.setdefault(step.node, []).append(step)
+        self._alone = {node: (n, isolated(node)) for n, node in enumerate(self._steps)}
         graphs = [graph for _, graph in self._alone.values()]
         quiet = replace(steering, review=lambda jobs: None, explains=False)
         self._contents = whole.contents, compile_optimized(graphs, target, quiet)
@@ -54,6 +58,10 @@ class Subject:
             return run(node, own, symbols)
 
         return supplied
+
+    def kernel(self, node: Node, symbols: Symbols) -> Kernel | None:
+        """The one whose guard holds."""
+        return next((x.job.kernel for x in self._steps.get(node, ()) if x.runs(symbols)), None)
 
     def launch(self, node: Node, arrays: Arrays, symbols: Symbols) -> Array:
         number, graph = self._alone[node]

@@ -118,4 +118,5 @@ def budgets(header: Header) -> list[dict[str, Any]]:
 
 def kernel_facts(kernel: KernelReport) -> dict[str, Any]:
     plan = kernel.plan + " (fallback)" * kernel.fallback
+    plan += f" (if {kernel.guard})" if kernel.guard else ""
     return {"name": kernel.name, "plan": plan, "launches": kernel.launches}

@@ -105,9 +105,8 @@ class Runner:
         self._call()
         self.call_seconds = time.perf_counter() - start
         if profile is not None:
-            return float(
-                profile.kernels()[module.header.entries[self._number].work[-1].kernel].seconds
-            )
+            uses, work = profile.kernels(), module.header.entries[self._number].work
+            return float(next(uses[x.kernel] for x in reversed(work) if x.kernel in uses).seconds)
         # A driver may have no clock.
         return (module.device_seconds or 0) - before or self.call_seconds
 

@@ -123,7 +123,7 @@ def subjects_of(
     for number, call in calls.items():
         scheduled, gathers = compiled.graphs[number], []
         for step in (step for step in scheduled.steps if not step.unless):
-            if evaluate(volume(step.nest.axes), call.symbols) == 0:
+            if evaluate(volume(step.nest.axes), call.symbols) == 0 or not step.runs(call.symbols):
                 continue
             if (key := digests[step.job]) not in subjects:
                 subjects[key] = Subject(
