@@ -118,9 +118,9 @@ def copies(monkeypatch):
         assert isinstance(model._module, GpuModule)
         model(*calls[0])
         model(*calls[1])  # which makes room to grow
-        runs, kernels = [], type(model._module._recordings._kernels)
+        runs, kernels = [], type(model._module._kernels)
         record = kernels.record
-        model._module._recordings._idle.clear()
+        model._module._idle.clear()  # so that all is recorded anew
         monkeypatch.setattr(kernels, "record", lambda *x: runs.extend(x[1]) or record(*x))
         model(*calls[2])
         assert runs

@@ -6,13 +6,12 @@ import pytest
 from llvm_kernels import CUDA, exchange_kernel, kernel_of, product_kernel, shared_kernel, start
 
 from tilefit.backends.ptx import ptxas
-from tilefit.ir import dtypes
+from tilefit.ir import dtypes, semantics
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import BF16, BOOL, F16, F32, U16, U64
 from tilefit.ir.index import Axis
 from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.scalar import Apply, apply, bitcast, cast, const, select
-from tilefit.reference import semantics
 from tilefit.targets import matrix
 from tilefit.targets.gpu import TARGETS
 

@@ -4,16 +4,19 @@ import os
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
+from random_graphs import programs
 from random_graphs.trial import BACKENDS, Trial, check
 
+from tilefit.ir import semantics
 from tilefit.ir.scalar import Apply, select
 from tilefit.ops import builder
-from tilefit.reference import semantics
 from tilefit.schedule import vectorize
+from tilefit.transforms import donate
 
 SEEDS = range(*map(int, os.environ.get("TILEFIT_SEEDS", "0:150").split(":")))
 
@@ -23,6 +26,18 @@ def test_random_graph(seed, request):
     if BACKENDS[seed % len(BACKENDS)] == "cuda":
         request.getfixturevalue("fake_cuda")
     check(seed)
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_random_program(seed, fake_cuda):
+    programs.check(seed)
+
+
+def test_a_write_over_a_tensor_that_is_still_needed_is_found(monkeypatch):
+    monkeypatch.setattr(donate, "_last_reads", lambda graph: defaultdict(int))
+    with pytest.raises(AssertionError, match="not equal"):
+        for seed in range(0, 800, 8):
+            programs.check(seed)
 
 
 def _check_those_with(op):

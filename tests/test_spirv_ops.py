@@ -5,10 +5,10 @@ import pytest
 from edge_values import INTEGERS, assert_same, edges, pairs_of, ulps
 from spirv_support import BASELINE, LAVAPIPE, elementwise, on_both
 
+from tilefit.ir import semantics
 from tilefit.ir.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
 from tilefit.ir.narrow_floats import widen
 from tilefit.ir.scalar import COMPARISONS, apply, bitcast, cast, const, select
-from tilefit.reference import semantics
 from tilefit.schedule.gpu.emulation.floats import F32_ONLY
 
 

@@ -42,6 +42,36 @@ def work(device, dtype):
         function(last, np.int32([0, 600, 0]))
 
 
+LOOP = """
+util.global private mutable @rows : tensor<?x4xi32>
+func.func @main(%n: index, %x: tensor<1x4xi32>) -> tensor<?x4xi32> {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %old = util.global.load @rows : tensor<?x4xi32>
+  %r:2 = scf.for %i = %c0 to %n step %c1 iter_args(%a = %x, %b = %x)
+      -> (tensor<1x4xi32>, tensor<1x4xi32>) {
+    %sum = arith.addi %a, %b : tensor<1x4xi32>
+    scf.yield %sum, %b : tensor<1x4xi32>, tensor<1x4xi32>
+  }
+  %new = tensor.concat dim(0) %old, %r#0 : (tensor<?x4xi32>, tensor<1x4xi32>) -> tensor<?x4xi32>
+  util.global.store %new, @rows : tensor<?x4xi32>
+  return %new : tensor<?x4xi32>
+}"""
+
+
+def queue_up(device):
+    """One recording is in a batch many times, and each session has work in flight."""
+    model = tilefit.load(tilefit.compile(LOOP, device), device)
+
+    def talk(step):
+        session, x = model.session(), np.full((1, 4), step, np.int32)
+        session(3, x)
+        assert session(150, x)[:, 0].tolist() == [4 * step, 151 * step]
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(talk, [1, 2]))
+
+
 def main(device, variant):
     patch = pytest.MonkeyPatch()
     patch.setattr(memory, "STAGING_BYTES", 1 << 16)
@@ -58,6 +88,7 @@ def main(device, variant):
     elif variant == "no-barriers":
         patch.setattr(context.Commands, "barrier", lambda self, for_host=False: None)
     work(device, np.float16 if variant in ("plain", "version-1.1") else np.float32)
+    queue_up(device)
 
 
 if __name__ == "__main__":

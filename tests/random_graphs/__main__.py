@@ -33,13 +33,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="+", type=_seeds, help="a seed, or FIRST:END")
     parser.add_argument("--log", type=Path, help="a line for each seed; those in it are skipped")
+    parser.add_argument("--programs", action="store_true", help="draw loops, branches and state")
     arguments = parser.parse_args()
     log, worker = arguments.log, None
     lines = log.read_text().splitlines() if log and log.exists() else []
     records = {record["seed"]: record for record in map(json.loads, lines)}
     seeds = [seed for each in arguments.seeds for seed in each]
     for seed in (seed for seed in seeds if seed not in records):
-        worker = worker or Worker()
+        worker = worker or Worker("programs" if arguments.programs else "trial")
         start = time.monotonic()
         record = records[seed] = {"seed": seed} | worker.check(seed)
         record["seconds"] = round(time.monotonic() - start, 2)

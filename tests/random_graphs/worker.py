@@ -4,16 +4,17 @@ import faulthandler
 import gc
 import multiprocessing
 from functools import lru_cache
+from importlib import import_module
 
 _PATIENCE = 300  # seconds for one seed
 _SEEDS_FOR_A_PROCESS = 2000
 
 
-def _serve(connection):
-    from random_graphs.trial import check
+def _serve(connection, kind):
     from tilefit.backends.llvm import workers
     from tilefit.compiler import cpu
 
+    check = import_module(f"random_graphs.{kind}").check
     faulthandler.enable()
     gc.set_threshold(50_000)  # or a tenth of the time goes to collecting
     # The thread pool is in every CPU module.
@@ -27,10 +28,14 @@ def _serve(connection):
 
 
 class Worker:
-    def __init__(self):
+    def __init__(self, kind):
+        """`kind` is the module whose `check` it calls."""
         context = multiprocessing.get_context("spawn")
         self.connection, other = context.Pipe()
-        self.process, self.left = context.Process(target=_serve, args=[other]), _SEEDS_FOR_A_PROCESS
+        self.process, self.left = (
+            context.Process(target=_serve, args=[other, kind]),
+            _SEEDS_FOR_A_PROCESS,
+        )
         self.process.start()
         other.close()
 

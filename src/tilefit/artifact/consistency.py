@@ -23,12 +23,15 @@ from tilefit.ir.control import (
     Step,
     Tensors,
     While,
+    is_formula,
+    tensors_in,
 )
 from tilefit.ir.dtypes import U32
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Expr, Index, Symbol, at_most
 from tilefit.ir.limits import MOST_NESTING
 from tilefit.ir.program import Entry, Layout
+from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import find
 from tilefit.wording import quote
 
@@ -153,7 +156,15 @@ def _check_block(block: Block, header: Header, defined: set[object], depth: int)
 
     def use(values: Iterable[Number]) -> None:
         for value in values:
-            needed = [value] if isinstance(value, Tensor) else find(Symbol, value)
+            if isinstance(value, Scalar):
+                from tilefit.ir.verifier import ill_typed  # which few modules need
+
+                is_whole = is_formula(value) and not value.dtype.is_float
+                expect(is_whole and not ill_typed(value), "a step's formula is malformed")
+            needed = [
+                *tensors_in(value),
+                *(() if isinstance(value, Tensor) else find(Symbol, value)),
+            ]
             expect(defined.issuperset(needed), "a step uses a value that nothing defines")
 
     def inner(body: Block, given: int, taken: int) -> None:

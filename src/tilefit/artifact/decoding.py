@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 from msgspec.structs import asdict
 
 from tilefit.artifact import records as r
@@ -13,8 +15,9 @@ from tilefit.artifact.typed import expect, shown
 from tilefit.ir import control
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BY_NAME, DType
-from tilefit.ir.graph import Donation, Parameter, Requirement, Tensor
+from tilefit.ir.graph import Donation, Load, Parameter, Requirement, Tensor
 from tilefit.ir.program import Dispatch, Entry, Layout, Packing, Place, Work
+from tilefit.ir.scalar import Apply, Scalar, const, index_value
 from tilefit.wording import quote
 
 _LARGEST_NUMBER = 1 << 256  # a count of operations may pass 64 bits
@@ -106,9 +109,27 @@ class _Tables:
         return tuple(self._tensors[number] for number in numbers)
 
     def number(self, number: r.Number) -> control.Number:
-        if isinstance(number, r.Stored):
+        if not isinstance(number, r.Computed):
+            return self.extent(number)
+        if not number.operations:
             return self.listed((number.tensor,))[0]
-        return self.extent(number)
+        terms: list[Scalar] = []
+        for each in number.operations:
+            dtype = _dtype(each.type)
+            if each.op == "extent":
+                terms.append(index_value(self.extent(each.extent)))
+            elif each.op == "tensor":
+                (tensor,) = self.listed((each.tensor,))
+                terms.append(Load(tensor, (0,) * tensor.rank))
+            elif each.op == "constant":
+                is_whole = re.fullmatch(f"[0-9a-f]{{{2 * dtype.size}}}", each.constant)
+                expect(is_whole and dtype is dtype.compute, "a formula's constant is malformed")
+                value = np.frombuffer(bytes.fromhex(each.constant), dtype.numpy).item()
+                terms.append(const(value, dtype))
+            else:
+                expect(all(n < len(terms) for n in each.operands), "an operand comes too late")
+                terms.append(Apply(each.op, tuple(terms[n] for n in each.operands), dtype))
+        return terms[-1]
 
     def function(self, function: r.Function) -> control.Function:
         return control.Function(

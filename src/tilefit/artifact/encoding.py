@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from tilefit.artifact import records as r
 from tilefit.artifact.contents import Header
 from tilefit.ir import control
 from tilefit.ir import index as ix
-from tilefit.ir.graph import Tensor
+from tilefit.ir.graph import Load, Tensor
 from tilefit.ir.program import Dispatch, Entry
+from tilefit.ir.scalar import Apply, Const, IndexValue, Scalar
+from tilefit.ir.term import find
 
 _OPS: dict[type, str] = {
     ix.FloorDiv: "floordiv",
@@ -94,8 +98,24 @@ class _Tables:
         return tuple(self._numbers[tensor] for tensor in tensors)
 
     def number(self, number: control.Number) -> r.Number:
-        is_stored = isinstance(number, Tensor)
-        return r.Stored(*self.listed((number,))) if is_stored else self.extent(number)  # type: ignore[arg-type]
+        if isinstance(number, Tensor):
+            return r.Computed(self.listed((number,))[0])
+        if not isinstance(number, Scalar):
+            return self.extent(number)
+        terms = {term: n for n, term in enumerate(find(Scalar, number))}
+
+        def operation(term: Scalar) -> r.Operation:
+            if isinstance(term, IndexValue):
+                return r.Operation("extent", term.dtype.name, extent=self.extent(term.index))
+            if isinstance(term, Load):
+                return r.Operation("tensor", term.dtype.name, tensor=self.listed((term.tensor,))[0])
+            if isinstance(term, Const):
+                digits = np.array(term.value, term.dtype.numpy).tobytes().hex()
+                return r.Operation("constant", term.dtype.name, constant=digits)
+            assert isinstance(term, Apply)
+            return r.Operation(term.op, term.dtype.name, tuple(terms[x] for x in term.operands))
+
+        return r.Computed(operations=tuple(map(operation, terms)))
 
     def function(self, function: control.Function) -> r.Function:
         return r.Function(

@@ -39,11 +39,25 @@ class Tensor(Record):
     shape: tuple[Extent, ...]
 
 
-class Stored(Record):
-    tensor: Count
+class Operation(Record):
+    """A scalar op on earlier ones in the list, or a leaf that is named after its field."""
+
+    op: str
+    type: str
+    operands: tuple[Count, ...] = ()
+    extent: Extent = 0
+    tensor: Count = 0  # of one element
+    constant: str = ""  # in hexadecimal digits
 
 
-Number: TypeAlias = Extent | Stored
+class Computed(Record):
+    """The last of the operations, or if there are none, the one element of the tensor."""
+
+    tensor: Count = 0
+    operations: tuple[Operation, ...] = ()
+
+
+Number: TypeAlias = Extent | Computed
 
 
 class Call(Record, tag="call"):

@@ -27,6 +27,7 @@ from tilefit.ir.verifier import verify_graph
 from tilefit.schedule.memory import Weights
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
+from tilefit.transforms.compute_on_host import compute_on_host
 from tilefit.transforms.donate import donate
 from tilefit.transforms.hoist import hoist_all, hoist_costly
 from tilefit.transforms.originals import Originals
@@ -68,7 +69,8 @@ def optimize_unit(
     graphs = run(unpacked, packing, None)
     if widths and widths.have_differed:
         graphs = run(unpacked, packing, None)
-    return donate(hoist_all(replace(unit, graphs=graphs)))
+    unit = hoist_all(replace(unit, graphs=graphs))
+    return donate(unit if isinstance(target, CpuTarget) else compute_on_host(unit))
 
 
 def _part(observer: Observer, graph: int, graphs: int, start: float, share: float) -> Observer:

@@ -16,6 +16,7 @@ import numpy as np
 from tilefit.frontends import exact
 from tilefit.frontends.exact import Proviso, Ratio, UnknownError
 from tilefit.ir import index as ix
+from tilefit.ir import semantics
 from tilefit.ir.dtypes import I64, Array, DType
 from tilefit.ir.evaluation import TYPICAL_EXTENTS, evaluate
 from tilefit.ir.graph import Compute, Load, Node, Tensor
@@ -39,7 +40,6 @@ from tilefit.ir.term import find, rewrite, substitute
 from tilefit.ops.builder import builder, canonical, require
 from tilefit.ops.control import measure_all
 from tilefit.ops.formulas import clip
-from tilefit.reference import semantics
 from tilefit.reference.allowance import Allowance
 from tilefit.reference.interpreter import run_node
 

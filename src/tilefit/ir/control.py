@@ -12,19 +12,49 @@ from typing import NamedTuple, TypeAlias
 
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import DType
-from tilefit.ir.graph import Graph, Tensor
+from tilefit.ir.graph import Graph, Load, Tensor
 from tilefit.ir.index import Index, Symbol
+from tilefit.ir.scalar import (
+    ARITHMETIC,
+    BITWISE,
+    COMPARISONS,
+    ROUNDING,
+    TRANSCENDENTAL,
+    Apply,
+    Const,
+    IndexValue,
+    Scalar,
+)
+from tilefit.ir.term import find
 
 # What a call draws random numbers from: two words of its number, and two from the system.
 KEY_WORDS = 4
 
 Tensors: TypeAlias = tuple[Tensor, ...]
-# An extent, or a tensor of one integer. On a GPU, reading the latter waits for the device.
-Number: TypeAlias = "Tensor | Index"
+# An extent, a tensor of one integer, or a formula in such. On a GPU, reading a tensor may wait.
+Number: TypeAlias = "Tensor | Index | Scalar"
+FORMULA_OPS = {*ARITHMETIC, *COMPARISONS, *BITWISE, *ROUNDING, *TRANSCENDENTAL, "select", "cast"}
 
 
-def _stored(*numbers: Number) -> Tensors:
-    return tuple(number for number in numbers if isinstance(number, Tensor))
+def is_formula(value: Scalar) -> bool:
+    """Whether the host can compute it, from extents and tensors of one element."""
+
+    def is_simple(term: Scalar) -> bool:
+        if isinstance(term, Load):
+            return term.tensor.size == 1 and term.tensor.dtype is term.dtype
+        return (
+            term.op in FORMULA_OPS
+            if isinstance(term, Apply)
+            else isinstance(term, Const | IndexValue)
+        )
+
+    return all(map(is_simple, find(Scalar, value)))
+
+
+def tensors_in(number: Number) -> Tensors:
+    if isinstance(number, Tensor):
+        return (number,)
+    return tuple(access.tensor for access in find(Load, number))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +112,7 @@ class Measure:
 
     @property
     def reads(self) -> Tensors:
-        return _stored(self.source)
+        return tensors_in(self.source)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +124,7 @@ class Branch:
 
     @property
     def reads(self) -> Tensors:
-        return *_stored(self.condition), *self.then.captured, *self.otherwise.captured
+        return *tensors_in(self.condition), *self.then.captured, *self.otherwise.captured
 
 
 def _captured(prologue: Sequence[Call], *blocks: Block) -> Tensors:
@@ -123,7 +153,7 @@ class Repeat:
 
     @property
     def reads(self) -> Tensors:
-        return *_stored(self.count), *self.initial, *self.captured
+        return *tensors_in(self.count), *self.initial, *self.captured
 
 
 @dataclass(frozen=True, eq=False)

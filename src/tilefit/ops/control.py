@@ -11,7 +11,7 @@ from tilefit.errors import Error
 from tilefit.ir.address import axes_over
 from tilefit.ir.control import Block, Branch, Measure, Number, Repeat, Tensors, While
 from tilefit.ir.dtypes import BOOL, I64, DType
-from tilefit.ir.graph import Compute, Tensor, plain_compute
+from tilefit.ir.graph import Compute, Load, Tensor, plain_compute
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.scalar import Const, IndexValue, Scalar, cast
 from tilefit.ir.term import find
@@ -36,6 +36,8 @@ def _number(value: Scalar | Index, dtype: DType) -> Number:
         return value.index
     if isinstance(value, Const):
         return int(value.value)
+    if isinstance(value, Load) and value.tensor.dtype is dtype and value.tensor.size == 1:
+        return builder().computed(value.tensor)  # so steps that share it wait once
     return _stored(cast(value, dtype)) if isinstance(value, Scalar) else value
 
 

@@ -104,7 +104,7 @@ class Carriers:
         node = self._producers.get(tensor)
         while isinstance(node, Compute):
             pieces.append(node)
-            node = node.base and self._producers.get(node.base)
+            node = self._producers.get(node.base) if node.base else None
         return pieces
 
     def _parent(self, tensor: Tensor) -> Tensor | None:

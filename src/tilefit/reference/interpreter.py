@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from tilefit.errors import Error
 from tilefit.ir import index as ix
+from tilefit.ir import semantics
 from tilefit.ir.address import recombine
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import Array
@@ -25,7 +26,6 @@ from tilefit.ir.reduction import SOFTMAX, SUM, Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within
 from tilefit.ir.serial import Argument, Compact, Scan, Scatter, Sort, Suppress
 from tilefit.ir.term import Term, find
-from tilefit.reference import semantics
 from tilefit.runtime.control import run_function
 from tilefit.runtime.session import first_arguments
 

@@ -9,20 +9,27 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilefit.errors import Error
+from tilefit.ir import semantics
 from tilefit.ir.control import Block, Branch, Call, Measure, Number, Repeat, Step, Tensors, While
+from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
-from tilefit.ir.graph import Tensor
+from tilefit.ir.graph import Load, Tensor
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Symbol
+from tilefit.ir.scalar import Apply, Const, IndexValue, Scalar
+from tilefit.ir.term import find
 
 Value: TypeAlias = Any  # a NumPy array or one on a device, which is read only to take a step
 Run: TypeAlias = Callable[[Sequence[Value], Mapping[Symbol, int]], Sequence[Value]]
+Fetch: TypeAlias = Callable[[Value], Array]  # for a condition, a count or a size
 RunGraph: TypeAlias = Callable[[int, Sequence[Value], Mapping[Symbol, int]], Sequence[Value]]
 
 CARRIED = "a carried value"  # the place of an extent that no op measures
 
 
-def run_function(body: Block, inputs: Sequence[Value], run_graph: RunGraph) -> list[Value]:
-    results = _Interpreter(run_graph).block(body, inputs)
+def run_function(
+    body: Block, inputs: Sequence[Value], run_graph: RunGraph, fetch: Fetch = np.asarray
+) -> list[Value]:
+    results = _Interpreter(run_graph, fetch).block(body, inputs)
     # Before `transforms.donate`, a branch or a loop may hand an array through.
     seen = set(map(id, inputs))
     for position, result in enumerate(results):
@@ -37,8 +44,8 @@ def extent_error(place: str, value: int) -> Error:
 
 
 class _Interpreter:
-    def __init__(self, run_graph: RunGraph) -> None:
-        self._run_graph = run_graph
+    def __init__(self, run_graph: RunGraph, fetch: Fetch) -> None:
+        self._run_graph, self._fetch = run_graph, fetch
         self._values: dict[Tensor, Value] = {}
         self._symbols: dict[Symbol, int] = {}
         self._deaths: dict[Block, dict[int, list[Tensor]]] = {}
@@ -48,8 +55,25 @@ class _Interpreter:
 
     def _number(self, number: Number) -> int:
         if isinstance(number, Tensor):
-            return int(np.asarray(self._values[number]).item())
+            return int(self._fetch(self._values[number]).item())
+        if isinstance(number, Scalar):
+            return int(self._formula(number))
         return evaluate(number, self._symbols)
+
+    def _formula(self, formula: Scalar) -> Array:
+        values: dict[Scalar, Array] = {}
+        for term in find(Scalar, formula):
+            match term:
+                case Const(value, dtype):
+                    values[term] = np.array(value, dtype.numpy)
+                case IndexValue(index):  # it wraps around, as in a kernel
+                    wrapped = evaluate(index, self._symbols) % 2**64
+                    values[term] = np.array(wrapped, np.uint64).astype(np.int64)
+                case Load(tensor):
+                    values[term] = self._fetch(self._values[tensor]).reshape(())
+                case Apply(op, operands, dtype):
+                    values[term] = semantics.apply(op, [values[x] for x in operands], dtype)
+        return values[formula]
 
     def _bind(self, tensors: Tensors, values: Sequence[Value]) -> None:
         for tensor, value in zip(tensors, values, strict=True):
@@ -94,7 +118,7 @@ class _Interpreter:
             self._symbols[loop.counter] = number & MAX_DYNAMIC_EXTENT
             if isinstance(loop, While):
                 goes_on, *values = self.block(loop.test, values)
-                if not np.asarray(goes_on).item():
+                if not self._fetch(goes_on).item():
                     break
             for call in () if number else loop.prologue:
                 self._bind(call.results, self._step(call))

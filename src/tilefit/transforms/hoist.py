@@ -8,7 +8,7 @@ from functools import partial
 
 from tilefit.ir.control import Block, Call, Measure, Repeat, Step, Unit, While, blocks_of
 from tilefit.ir.graph import Compute, Graph, Node, Tensor, graph_of, symbols_of
-from tilefit.ir.index import Symbol
+from tilefit.ir.index import Expr, Symbol
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import is_costly
 from tilefit.ir.term import find, walk
@@ -72,7 +72,7 @@ class _Hoister:
                 if (
                     self._batches
                     and isinstance(loop, Repeat)
-                    and not isinstance(loop.count, Tensor)
+                    and isinstance(loop.count, int | Expr)
                 ):
                     is_outer = partial(self._is_outer, loop.counter, depth)
                     graph = batch_rounds(graph, loop.counter, loop.count, changing, is_outer)

@@ -8,6 +8,7 @@ from functools import cache
 
 import numpy as np
 
+from tilefit.ir import semantics
 from tilefit.ir.dtypes import F32, I8, I32, U8
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.patterns.accesses import is_constant
@@ -16,7 +17,6 @@ from tilefit.ir.scalar import Apply, Const, Scalar, apply, cast, const
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.ops.formulas import clip
 from tilefit.ops.quantization import MAGIC
-from tilefit.reference import semantics
 
 BYTES = (I8, U8)
 # From 2**23 to 2**24, an f32 is a whole number, and its bits count along with it.

@@ -23,6 +23,7 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index, Symbol
 from tilefit.ir.kernel import Read
 from tilefit.ir.program import Entry, Layout
+from tilefit.ir.scalar import Scalar
 from tilefit.runtime import abi
 from tilefit.runtime.abi import Context, Frame, Status
 from tilefit.runtime.control import CARRIED
@@ -214,6 +215,7 @@ class _Emitter(_Parts):
 
     def _number(self, number: Number) -> Value:
         if not isinstance(number, Tensor):
+            assert not isinstance(number, Scalar), "a CPU's formulas are kernels"
             return self.index(number)
         type_ = f"i{8 * number.dtype.size}"
         pointer = self.load(self._words.data[self._slots.of[number]], "ptr")
@@ -221,7 +223,7 @@ class _Emitter(_Parts):
 
     def _extent(self, symbol: Symbol, number: Number, place: str) -> Value:
         value, span = self._number(number), symbol.most - symbol.least
-        if isinstance(number, Tensor) or not ix.in_range(number - symbol.least, span + 1):
+        if isinstance(number, Tensor | Scalar) or not ix.in_range(number - symbol.least, span + 1):
             details = {Context.AMOUNT: value, Context.SUBJECT: self.function.text_constant(place)}
             excess = self.function.binary("sub", value, integer(symbol.least))
             self.leave_if(self.test("ugt", excess, span), Status.NO_EXTENT, details)

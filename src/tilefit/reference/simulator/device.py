@@ -25,6 +25,7 @@ from tilefit.runtime.gpu.device import (
     Recording,
     Run,
     Span,
+    Wait,
 )
 from tilefit.runtime.gpu.module import GpuModule
 from tilefit.targets.gpu import GpuTarget
@@ -37,6 +38,7 @@ _BATCH_SHARED_BYTES = 1 << 23
 class SimulatorDevice(Device):
     name = "simulator"
     largest_allocation = 1 << 32
+    batch_work = 0  # `discard` takes effect at once, so no graph may be waiting
 
     def __init__(self, target: GpuTarget) -> None:
         self.target = target
@@ -104,6 +106,13 @@ class SimulatedKernels(Kernels):
     def record(self, runs: Sequence[Run], fault: Span) -> Recording:
         return _Recording(self, tuple(runs), fault)
 
+    def submit(self, recordings: Sequence[Recording]) -> Wait:
+        for recording in recordings:
+            assert isinstance(recording, _Recording)
+            for run in recording.runs:
+                self.launch(run, recording.fault)
+        return lambda: None
+
     def release(self) -> None:
         self._analyses = {}
 
@@ -129,14 +138,10 @@ class SimulatedKernels(Kernels):
 
 class _Recording(Recording):
     def __init__(self, kernels: SimulatedKernels, runs: tuple[Run, ...], fault: Span) -> None:
-        self._kernels, self._runs, self._fault = kernels, runs, fault
-
-    def replay(self) -> None:
-        for run in self._runs:
-            self._kernels.launch(run, self._fault)
+        self.kernels, self.runs, self.fault = kernels, runs, fault
 
     def release(self) -> None:
-        self._runs = ()
+        self.runs = ()
 
 
 def bank_conflicts(module: object) -> list[BankUse]:

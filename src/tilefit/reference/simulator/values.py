@@ -11,11 +11,11 @@ import numpy as np
 
 from tilefit.ir import index as ix
 from tilefit.ir import kernel as k
+from tilefit.ir import semantics
 from tilefit.ir import workgroup as w
 from tilefit.ir.dtypes import Array
 from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue
 from tilefit.ir.term import Term, walk
-from tilefit.reference import semantics
 from tilefit.reference.simulator import collectives, vulkan_floats
 from tilefit.reference.simulator.threads import KernelError, Threads
 from tilefit.targets.gpu import GpuTarget

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from tilefit.ir import semantics
 from tilefit.ir.dtypes import F32, F64, Array, DType
-from tilefit.reference import semantics
 
 _KEEPING_SUBNORMALS = ("select", "bitcast")
 _SINGLE = np.finfo(np.float32)

@@ -58,6 +58,7 @@ class Block:
 
     def __init__(self, slot: _Slot, size: int, allocator: Allocator) -> None:
         self._slot, self._allocator = slot, weakref.ref(allocator)
+        self.allocation = slot.allocation
         self.span = Span(slot.allocation.memory, slot.offset, size)
 
     def __del__(self) -> None:

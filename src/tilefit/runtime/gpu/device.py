@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -56,12 +56,17 @@ class Run(NamedTuple):
     work: int = 0  # its operations, and as many more as its traffic is worth; 0 if unknown
 
 
+# Waits for what was submitted. It gives the seconds that the device took, if it can tell.
+Wait: TypeAlias = Callable[[], "float | None"]
+
+
 class Recording(ABC):
     """Launches that run in order, each seeing what the earlier ones wrote."""
 
-    @abstractmethod
+    kernels: Kernels
+
     def replay(self) -> float | None:
-        """Runs them and waits. Gives the seconds that the device took, if it can tell."""
+        return self.kernels.submit([self])()
 
     @abstractmethod
     def release(self) -> None: ...
@@ -73,6 +78,10 @@ class Kernels(ABC):
     @abstractmethod
     def record(self, runs: Sequence[Run], fault: Span) -> Recording:
         """A kernel that meets a `Fault` stores its code in the 32-bit word at `fault`."""
+
+    @abstractmethod
+    def submit(self, recordings: Sequence[Recording]) -> Wait:
+        """Starts them, in order and after all earlier work. One may be among them several times."""
 
     @abstractmethod
     def release(self) -> None: ...
@@ -88,6 +97,7 @@ class Device(ABC):
     name: str  # as the driver gives it
     target: GpuTarget  # what the device really offers
     largest_allocation: int
+    batch_work = 1 << 30  # the most operations of graphs that are submitted together
 
     @abstractmethod
     def allocate(self, size: int) -> Memory: ...
@@ -110,6 +120,9 @@ class Device(ABC):
     def subgroup_sizes(self) -> tuple[int, ...]:
         """Those that a kernel can ask for, smallest first."""
         return (self.target.subgroup,)
+
+    def drain(self) -> None:  # noqa: B027
+        """After an error: waits until nothing runs, or the device is lost."""
 
     def discard(self, span: Span) -> None:  # noqa: B027
         """A hint: the span is about to be used anew, so nothing should read what it holds."""

@@ -14,6 +14,8 @@ from tilefit.runtime.gpu.device import Span
 from tilefit.runtime.sizes import resolve_sizes
 
 _OPERATIONS_PER_BYTE = 16  # what a small GPU computes while a byte moves
+_FILLING_GROUPS = 256
+_LAUNCH_WORK, _GRAPH_WORK, _UNKNOWN_WORK = 1 << 18, 1 << 23, 1 << 30  # the first two are floors
 
 
 class Argument(NamedTuple):
@@ -71,6 +73,13 @@ class SizedGraph:
     output_shapes: list[tuple[int, ...]]
     inputs: list[int]  # those that a kernel reads
     arena: Pieces
+    work: int  # what a device could do in its time
+
+
+def _time(launch: Launch) -> int:
+    """In operations. A few workgroups take as long as would enough to fill the device."""
+    work = launch.work or _UNKNOWN_WORK
+    return max(work * max(_FILLING_GROUPS // launch.groups, 1), _LAUNCH_WORK)
 
 
 def size_graph(entry: Entry, extents: Sequence[int], largest_allocation: int) -> SizedGraph:
@@ -96,4 +105,4 @@ def size_graph(entry: Entry, extents: Sequence[int], largest_allocation: int) ->
     tensors = {tensor for launch in launches for tensor in launch.arguments}
     inputs = sorted({tensor.position for tensor in tensors if tensor.region == "input"})
     arena = Pieces((tensor for tensor in tensors if tensor.region == "arena"), largest_allocation)
-    return SizedGraph(launches, shapes, inputs, arena)
+    return SizedGraph(launches, shapes, inputs, arena, max(sum(map(_time, launches)), _GRAPH_WORK))

@@ -1,36 +1,36 @@
-"""A module on a GPU of any kind: its weights, and one replayed recording for each graph."""
+"""A module on a GPU of any kind: its weights, and the memory of each graph's launches."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from tilefit.artifact.contents import Contents, Header
-from tilefit.errors import Error, InternalError
+from tilefit.errors import Error
 from tilefit.ir.control import Function
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.index import Symbol
-from tilefit.ir.kernel import Fault
 from tilefit.ir.program import Packing, Port
 from tilefit.runtime import control
 from tilefit.runtime.arguments import as_array
 from tilefit.runtime.gpu import allocator
 from tilefit.runtime.gpu.array import DeviceArray, stored_on
-from tilefit.runtime.gpu.device import Device, Kernels, Recording, Run, Span, Stored
+from tilefit.runtime.gpu.device import Device, Kernels, Run, Span, Stored
 from tilefit.runtime.gpu.fit import check_bindings
 from tilefit.runtime.gpu.launches import Argument, Pieces, SizedGraph, size_graph
 from tilefit.runtime.gpu.lifetime import check_process, when_dropped
-from tilefit.runtime.gpu.recordings import Recordings
+from tilefit.runtime.gpu.queue import Faults, Queue
 from tilefit.runtime.parameters import Value, packings
 from tilefit.runtime.session import Program
 from tilefit.wording import quote
 
 _SIZES_KEPT = 64  # for each graph
-_RECORDINGS_KEPT = 32  # likewise, on average
 
 _Value = Array | DeviceArray
 
@@ -69,10 +69,32 @@ class _Weights:
 
 
 class _Call:
-    def __init__(self, inputs: Sequence[_Value]) -> None:
-        self.borrowed = set(map(id, inputs))
+    def __init__(self, queue: Queue, inputs: Sequence[_Value]) -> None:
+        self.queue, self.borrowed = queue, set(map(id, inputs))
         self.uploaded: dict[int, Stored] = {}  # by `id`, so that a loop sends each array only once
         self.has_overwritten = False
+        self._fetched = weakref.WeakKeyDictionary[DeviceArray, Array]()
+
+    def read(self, value: _Value) -> Array:
+        if not isinstance(value, DeviceArray):
+            return value
+        if value not in self._fetched:
+            self.queue.wait()
+            self._fetched[value] = value.numpy()
+        return self._fetched[value]
+
+
+def _new(
+    source: allocator.Allocator | Queue, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Stored:
+    block = source.take(math.prod(shape) * dtype.itemsize)
+    return Stored(block.span, shape, dtype, block)
+
+
+def _release(queues: list[Queue], kernels: Kernels) -> None:
+    while queues:
+        queues.pop().release()
+    kernels.release()
 
 
 class GpuModule:
@@ -89,22 +111,20 @@ class GpuModule:
         header = self.header = contents.header
         self.device_seconds: float | None = None
         self.device, self._keep_on_device = device, keep_on_device
-        capacity = _RECORDINGS_KEPT * len(header.entries)
-        self._recordings = Recordings(device.load(contents), capacity)
-        when_dropped(self, self._recordings.release)
+        self._kernels, self._faults = device.load(contents), Faults(header)
+        self._idle: list[Queue] = []
+        when_dropped(self, _release, self._idle, self._kernels)
         self._weights = _Weights(contents, device)
-        self._allocator = allocator.Allocator(device)
+        self._uploads = allocator.Allocator(device)
         self._sized = lru_cache(_SIZES_KEPT * len(header.entries))(
             partial(_checked_sizes, header, device)
         )
-        self._faults = {Fault(text).code: text for k in header.kernels for text in k.faults}
-        self._may_fault = {kernel.name for kernel in header.kernels if kernel.faults}
-        self._clear_words: list[allocator.Block] = []
         for packing, arrays in packings(header, values):
             self._pack(packing, arrays)
         if header.packings:
-            self._recordings.clear()
-            self._allocator.trim()
+            while self._idle:
+                self._idle.pop().release()
+            self._uploads.trim()
             self.device_seconds = None
 
     def _pack(self, packing: Packing, arrays: list[Array]) -> None:
@@ -112,16 +132,37 @@ class GpuModule:
         if packing.graph is None:
             self.device.upload(place, arrays[0].reshape(-1).view(np.uint8))
         else:
-            stored = list(map(self._place, arrays))
-            inputs = {n: each.span for n, each in enumerate(stored)}
-            self._launch(self._sized(packing.graph, ()), inputs, (place,))
+            inputs = dict(enumerate(map(self._place, arrays)))
+            result = Stored(place, (), np.dtype(np.uint8), self._weights)
+            with self._calling(()) as call:
+                self._launch(call, packing.graph, self._sized(packing.graph, ()), inputs, [result])
 
     def program(self, number: int) -> Program:
         return partial(self._call, self.header.functions[number])
 
     def graph(self, number: int) -> control.Run:
         """It takes contiguous arrays of the right types, and the value of each symbol."""
-        return lambda operands, symbols: self._run(_Call(operands), number, operands, symbols)
+
+        def run(operands: Sequence[_Value], symbols: Mapping[Symbol, int]) -> list[DeviceArray]:
+            with self._calling(operands) as call:
+                return self._run(call, number, operands, symbols)
+
+        return run
+
+    @contextmanager
+    def _calling(self, inputs: Sequence[_Value]) -> Iterator[_Call]:
+        try:
+            queue = self._idle.pop()
+        except IndexError:
+            queue = Queue(self.device, self._kernels, self._faults, len(self.header.entries))
+        call = _Call(queue, inputs)  # which holds the uploads until the device is done
+        try:
+            with queue.call():
+                yield call
+        finally:
+            if queue.seconds is not None:
+                self.device_seconds = (self.device_seconds or 0) + queue.seconds
+            self._idle.append(queue)
 
     def accept(self, port: Port, value: Any) -> _Value:
         stored = stored_on(self.device, value)
@@ -136,14 +177,14 @@ class GpuModule:
         self, function: Function, inputs: Sequence[_Value], _: object, state: list[_Value]
     ) -> list[_Value]:
         check_process(self.device)
-        call, outputs = _Call(inputs), len(function.output_names)
+        call, outputs = None, len(function.output_names)
         try:
-            results = control.run_function(
-                function.body, [*inputs, *state], partial(self._run, call)
-            )
+            with self._calling(inputs) as call:
+                run = partial(self._run, call)
+                results = control.run_function(function.body, [*inputs, *state], run, call.read)
             state[:] = results[outputs:]
         except BaseException:
-            if call.has_overwritten:
+            if call and call.has_overwritten:
                 state.clear()
             raise
         if self._keep_on_device:
@@ -156,17 +197,13 @@ class GpuModule:
     def keep(self, value: _Value) -> DeviceArray:
         return DeviceArray(self.device, self._place(value))
 
-    def _new(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
-        block = self._allocator.take(math.prod(shape) * dtype.itemsize)
-        return Stored(block.span, shape, dtype, block)
-
-    def _in_place(self, old: Stored, shape: tuple[int, ...]) -> Stored:
+    def _in_place(self, queue: Queue, old: Stored, shape: tuple[int, ...]) -> Stored:
         """In the old tensor's memory if that has room, and otherwise with room to grow."""
         size, block = math.prod(shape) * old.dtype.itemsize, old.owner
         assert isinstance(block, allocator.Block)
         if size > block.span.size:
             roomy = min(2 * block.span.size, self.device.largest_allocation)
-            block = self._allocator.take(max(size, roomy))
+            block = queue.take(max(size, roomy))
         span = block.span._replace(size=size)
         self.device.resize(span)
         return Stored(span, shape, old.dtype, block)
@@ -174,7 +211,7 @@ class GpuModule:
     def _place(self, value: _Value) -> Stored:
         if stored := stored_on(self.device, value):
             return stored
-        stored = self._new(value.shape, value.dtype)
+        stored = _new(self._uploads, value.shape, value.dtype)
         if stored.span.size:
             self.device.upload(stored.span, np.asarray(value).reshape(-1).view(np.uint8))
         return stored
@@ -193,27 +230,35 @@ class GpuModule:
             value = operands[position]
             if isinstance(value, np.ndarray) and id(value) not in uploaded:
                 uploaded[id(value)] = self._place(value)
-            inputs[position] = (uploaded.get(id(value)) or self._place(value)).span
+            inputs[position] = uploaded.get(id(value)) or self._place(value)
         donations = [x for x in entry.donations if id(operands[x.input]) not in call.borrowed]
         donors = {x.output: self._place(operands[x.input]) for x in donations}
         outputs = [
-            self._in_place(donors[n], shape)
+            self._in_place(call.queue, donors[n], shape)
             if n in donors
-            else self._new(shape, tensor.dtype.numpy)
+            else _new(call.queue, shape, tensor.dtype.numpy)
             for n, (shape, tensor) in enumerate(
                 zip(graph.output_shapes, entry.outputs, strict=True)
             )
         ]
         call.has_overwritten |= any(donation.overwrites for donation in donations)
         if graph.launches:
-            self._launch(graph, inputs, tuple([stored.span for stored in outputs]))
+            self._launch(call, number, graph, inputs, outputs)
         return [DeviceArray(self.device, stored) for stored in outputs]
 
     def _launch(
-        self, graph: SizedGraph, inputs: dict[int, Span], outputs: tuple[Span, ...]
+        self,
+        call: _Call,
+        number: int,
+        graph: SizedGraph,
+        read: dict[int, Stored],
+        written: list[Stored],
     ) -> None:
-        blocks = [self._allocator.take(size) for size in graph.arena.sizes]
-        arena, word = tuple([block.span for block in blocks]), self._clear_word()
+        blocks = [call.queue.take(size) for size in graph.arena.sizes]
+        arena, inputs = tuple([x.span for x in blocks]), {n: x.span for n, x in read.items()}
+        outputs = tuple([stored.span for stored in written])
+        owners = (stored.owner for stored in (*read.values(), *written))
+        blocks += [owner for owner in owners if isinstance(owner, allocator.Block)]
 
         def span(tensor: Argument) -> Span:
             if tensor.region == "weights":
@@ -222,34 +267,12 @@ class GpuModule:
                 return graph.arena.span(tensor, arena)
             return (inputs if tensor.region == "input" else outputs)[tensor.position]
 
-        def record(kernels: Kernels) -> Recording:
-            runs = [
+        def runs() -> list[Run]:
+            return [
                 Run(kernel, groups, tuple(map(span, arguments)), symbols, work)
                 for kernel, groups, arguments, symbols, work, is_donation in graph.launches
                 if not is_donation or span(arguments[0])[:2] != span(arguments[1])[:2]
             ]
-            return kernels.record(runs, word.span)
 
-        key = graph, tuple(inputs.values()), outputs, arena, word.span
-        seconds = self._recordings.replay(key, record)
-        if seconds is not None:
-            self.device_seconds = (self.device_seconds or 0) + seconds
-        if self._may_fault and any(launch.kernel in self._may_fault for launch in graph.launches):
-            self._check_fault(word.span)
-        self._clear_words.append(word)
-
-    def _clear_word(self) -> allocator.Block:
-        try:
-            return self._clear_words.pop()
-        except IndexError:
-            word = self._allocator.take(4)
-            self.device.upload(word.span, np.zeros(4, np.uint8))
-            return word
-
-    def _check_fault(self, span: Span) -> None:
-        word = np.empty(1, np.uint32)
-        self.device.download(span, word.view(np.uint8))
-        if (code := int(word[0])) in self._faults:
-            raise Error(self._faults[code])
-        if code:
-            raise InternalError(f"a kernel left the unknown fault {code:#x}")
+        key = graph, tuple(inputs.values()), outputs, arena
+        call.queue.add(number, key, runs, graph.work, blocks)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,10 @@ class StreamDevice(Device):
             problem = f"the module is for {wanted}, and {self.name} is {own.name}"
             raise Error(f"{problem}; compile the model again with --target {own.backend}")
         return StreamKernels(self._stream, contents)
+
+    def drain(self) -> None:
+        with suppress(Error):
+            self._stream.finish()
 
     def dlpack_device(self) -> tuple[int, int]:
         return self._driver.dlpack_type, self._stream.number

@@ -10,7 +10,7 @@ import numpy as np
 from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
 from tilefit.ir.rounding import ceil_div
-from tilefit.runtime.gpu.device import Kernels, Recording, Run, Span
+from tilefit.runtime.gpu.device import Kernels, Recording, Run, Span, Wait
 from tilefit.runtime.streams.driver import DriverError, Function, Launch
 from tilefit.runtime.streams.stream import Stream, address
 from tilefit.targets.gpu import GRID_WIDTH
@@ -33,7 +33,15 @@ class StreamKernels(Kernels):
             raise
 
     def record(self, runs: Sequence[Run], fault: Span) -> Recording:
-        return _Launches(self._stream, [self._launch(run, fault) for run in runs])
+        return _Launches(self, self._stream, [self._launch(run, fault) for run in runs])
+
+    def submit(self, recordings: Sequence[Recording]) -> Wait:
+        def start() -> None:
+            for recording in recordings:
+                assert isinstance(recording, _Launches)
+                recording.start()
+
+        return self._stream.submit(start)
 
     def _launch(self, run: Run, fault: Span) -> Launch:
         kernel, groups, buffers, symbols, _ = run
@@ -57,20 +65,16 @@ class StreamKernels(Kernels):
 class _Launches(Recording):
     """A graph costs more to build than one run saves, so it is built for the second."""
 
-    def __init__(self, stream: Stream, launches: list[Launch]) -> None:
-        self._stream, self._launches = stream, launches
+    def __init__(self, kernels: Kernels, stream: Stream, launches: list[Launch]) -> None:
+        self.kernels, self._stream, self._launches = kernels, stream, launches
         self._has_run = False
         self._wants_graph = len(launches) > 1 and stream.driver.replays_graphs()
         self._graph: Any = None
 
-    def replay(self) -> float:
+    def start(self) -> None:
         if self._has_run and self._graph is None and self._wants_graph:
             self._instantiate()
-        seconds = self._stream.run(self._submit)
         self._has_run = True
-        return seconds
-
-    def _submit(self) -> None:
         driver, stream = self._stream.driver, self._stream.handle
         if self._graph is not None:
             driver.call("GraphLaunch", self._graph, stream)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tilefit.errors import Error
-from tilefit.runtime.gpu.device import OutOfMemoryError, Span
+from tilefit.runtime.gpu.device import OutOfMemoryError, Span, Wait
 from tilefit.runtime.streams.driver import NON_BLOCKING, OUT_OF_MEMORY, Driver, DriverError
 
 # A kernel's bad address, instruction or time-out. The driver refuses all later work.
@@ -64,29 +64,28 @@ class Stream:
         with self.doing("finish its work"):
             self.driver.call("StreamSynchronize", self.handle)
 
-    def run(self, submit: Callable[[], None]) -> float:
-        """Waits for the work, and gives the seconds that it took."""
+    def submit(self, start: Callable[[], None]) -> Wait:
+        """`start` puts the work on the stream."""
         call = self.driver.call
         with self.doing("run the model"):
             try:
                 events = self._idle_events.pop()
             except IndexError:
                 events = [call("EventCreate", 0), call("EventCreate", 0)]
-            try:
-                with self._lock:
-                    self._wait_for_others()
-                    call("EventRecord", events[0], self.handle)
-                    submit()
-                    call("EventRecord", events[1], self.handle)
+            with self._lock:
+                self._wait_for_others()
+                call("EventRecord", events[0], self.handle)
+                start()
+                call("EventRecord", events[1], self.handle)
+
+        def wait() -> float:
+            with self.doing("run the model"):
                 call("EventSynchronize", events[1])
-                return self.driver.elapsed_milliseconds(*events) / 1000
-            except BaseException:
-                # The caller will free the memory and the code that launched kernels are using.
-                with suppress(DriverError):
-                    call("StreamSynchronize", self.handle)
-                raise
-            finally:
-                self._idle_events.append(events)
+                milliseconds = self.driver.elapsed_milliseconds(*events)
+            self._idle_events.append(events)
+            return milliseconds / 1000
+
+        return wait
 
     def _wait_for_others(self) -> None:
         if self.must_wait_for_others:

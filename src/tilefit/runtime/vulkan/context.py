@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import pairwise
 from typing import Any
 
 from tilefit.errors import Error
@@ -38,23 +37,20 @@ class Context:
         clean_up.callback(getattr(vk, f"Destroy{kind}"), self.handle, made, vk.NULL)
         return made
 
-    def run(self, submissions: Sequence[Commands]) -> None:
-        """One is queued behind the one that runs, so the device has no gaps and can soon stop.
+    def submit(self, buffers: Sequence[Commands], fence: Any) -> None:
+        handles = vk.array("VkCommandBuffer", [each.handle for each in buffers])
+        about = vk.new("SubmitInfo", commandBufferCount=len(buffers), pCommandBuffers=handles)
+        vk.ResetFences(self.handle, 1, [fence])
+        with self._lock:
+            vk.QueueSubmit(self._queue, 1, about, fence)
 
-        Other threads may submit while this one waits.
-        """
-        try:
-            for before, commands in pairwise([None, *submissions, None]):
-                if commands:
-                    vk.ResetFences(self.handle, 1, [commands.fence])
-                    with self._lock:
-                        vk.QueueSubmit(self._queue, 1, commands.submission, commands.fence)
-                if before:
-                    vk.WaitForFences(self.handle, 1, [before.fence], True, _FOREVER)
-        except BaseException:  # the caller is about to free what the device is using
-            with self._lock, suppress(Error):
-                vk.QueueWaitIdle(self._queue)
-            raise
+    def wait(self, fence: Any) -> None:
+        """Other threads may submit meanwhile."""
+        vk.WaitForFences(self.handle, 1, [fence], True, _FOREVER)
+
+    def drain(self) -> None:
+        with self._lock, suppress(Error):
+            vk.QueueWaitIdle(self._queue)
 
 
 class Commands:
@@ -63,12 +59,10 @@ class Commands:
     def __init__(self, context: Context, clean_up: ExitStack) -> None:
         self._context = context
         self._pool = context.create("CommandPool", clean_up, queueFamilyIndex=context.family)
-        self.fence = context.create("Fence", clean_up)
         about = vk.new("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
         self.handle = vk.get("VkCommandBuffer", vk.AllocateCommandBuffers, context.handle, about)
-        buffers = vk.array("VkCommandBuffer", [self.handle])
-        self.submission = vk.new("SubmitInfo", commandBufferCount=1, pCommandBuffers=buffers)
-        self._beginning = vk.new("CommandBufferBeginInfo")
+        repeats = vk.COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT  # a loop queues one many times
+        self._beginning = vk.new("CommandBufferBeginInfo", flags=repeats)
         writes = vk.ACCESS_SHADER_WRITE_BIT | vk.ACCESS_TRANSFER_WRITE_BIT
         reads = vk.ACCESS_SHADER_READ_BIT | vk.ACCESS_TRANSFER_READ_BIT
         self._stages = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.PIPELINE_STAGE_TRANSFER_BIT

@@ -41,6 +41,9 @@ class VulkanDevice(Device):
     def download(self, span: Span, into: Array) -> None:
         self._staging.download(span, into)
 
+    def drain(self) -> None:
+        self._context.drain()
+
     def load(self, contents: Contents) -> Kernels:
         return VulkanKernels(self._context, contents)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
 from tilefit.runtime.gpu.allocator import reach
-from tilefit.runtime.gpu.device import Kernels, Recording, Run, Span
+from tilefit.runtime.gpu.device import Kernels, Recording, Run, Span, Wait
 from tilefit.runtime.gpu.fit import page_bytes
 from tilefit.runtime.vulkan.batches import Part, batches
 from tilefit.runtime.vulkan.context import Commands, Context
@@ -43,7 +43,7 @@ class VulkanKernels(Kernels):
         self._reports = {kernel.name: kernel for kernel in contents.header.kernels}
         self._page = page_bytes(contents.header)
         self._pipelines: dict[tuple[str, tuple[int, ...]], Pipeline] = {}
-        self._lock = threading.Lock()
+        self._lock, self._idle = threading.Lock(), list[_Submitter]()
         with ExitStack() as self._clean_up:
             for kernel in contents.header.kernels:
                 if not kernel.paged:  # the others wait until their sizes are known
@@ -70,31 +70,81 @@ class VulkanKernels(Kernels):
         return _Dispatch(run, pipeline, bindings, (run.buffers[0], *faults))
 
     def record(self, runs: Sequence[Run], fault: Span) -> Recording:
-        return _Recording(self._context, [self._dispatch(run, fault) for run in runs])
+        return _Recording(self, self._context, [self._dispatch(run, fault) for run in runs])
+
+    def submit(self, recordings: Sequence[Recording]) -> Wait:
+        with self._lock:
+            submitter = (
+                self._idle.pop() if self._idle else _Submitter(self._context, self._clean_up)
+            )
+        submissions: list[list[Commands]] = [[]]
+        for recording in recordings:
+            assert isinstance(recording, _Recording)
+            submissions[-1] += recording.pieces[:1]
+            submissions += [[piece] for piece in recording.pieces[1:]]
+        submitter.start(submissions)
+
+        def wait() -> float | None:
+            seconds = submitter.finish()
+            self._idle.append(submitter)
+            return seconds
+
+        return wait
 
     def release(self) -> None:
         self._clean_up.close()
 
 
-class _Recording(Recording):
-    def __init__(self, context: Context, dispatches: list[_Dispatch]) -> None:
+class _Submitter:
+    """The fences and the clock of one batch at a time."""
+
+    def __init__(self, context: Context, clean_up: ExitStack) -> None:
         self._context, self._clock = context, None
+        self._fences = [context.create("Fence", clean_up) for _ in range(2)]
+        self._readings: list[Commands] = []
+        if context.timestamp_bits:
+            self._clock = context.create(
+                "QueryPool", clean_up, queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=2
+            )
+            self._readings = [Commands(context, clean_up) for _ in range(2)]
+        for number, commands in enumerate(self._readings):
+            with commands.recording():
+                done = vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+                vk.CmdResetQueryPool(commands.handle, self._clock, number, 1)
+                vk.CmdWriteTimestamp(commands.handle, done, self._clock, number)
+
+    def start(self, submissions: list[list[Commands]]) -> None:
+        """One is queued behind the one that runs, so the device has no gaps and can soon stop."""
+        submissions[0][:0] = self._readings[:1]
+        submissions[-1] += self._readings[1:]
+        for number, buffers in enumerate(submissions):
+            self._fences.reverse()
+            self._context.submit(buffers, self._fences[0])
+            if number:
+                self._context.wait(self._fences[1])
+
+    def finish(self) -> float | None:
+        context, ticks = self._context, vk.ffi.new("uint64_t[2]")
+        context.wait(self._fences[0])
+        if not self._clock:
+            return None
+        flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
+        vk.GetQueryPoolResults(context.handle, self._clock, 0, 2, 16, ticks, 8, flags)
+        elapsed = (ticks[1] - ticks[0]) % (1 << context.timestamp_bits)
+        return float(elapsed * context.physical.limits.timestampPeriod * 1e-9)
+
+
+class _Recording(Recording):
+    def __init__(self, kernels: Kernels, context: Context, dispatches: list[_Dispatch]) -> None:
+        self.kernels, self._context = kernels, context
         with ExitStack() as clean_up:
-            if context.timestamp_bits:
-                self._clock = context.create(
-                    "QueryPool", clean_up, queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=2
-                )
             sets = self._describe(dispatches, clean_up)
             physical, runs = context.physical, [each.run for each in dispatches]
             cut = batches(runs, physical.budget, physical.limits.maxComputeWorkGroupCount)
-            self._submissions = [Commands(context, clean_up) for _ in cut]
-            for commands, parts in zip(self._submissions, cut, strict=True):
+            self.pieces = [Commands(context, clean_up) for _ in cut]
+            for commands, parts in zip(self.pieces, cut, strict=True):
                 with commands.recording():
-                    if commands is self._submissions[0]:
-                        self._read_clock(commands, 0)
                     self._record(commands, parts, dispatches, sets)
-                    if commands is self._submissions[-1]:
-                        self._read_clock(commands, 1)
             self._clean_up = clean_up.pop_all()
 
     def _describe(self, dispatches: list[_Dispatch], clean_up: ExitStack) -> Any:
@@ -136,12 +186,6 @@ class _Recording(Recording):
         vk.UpdateDescriptorSets(device, len(writes), listed, 0, vk.NULL)
         return sets
 
-    def _read_clock(self, commands: Commands, number: int) -> None:
-        if self._clock:
-            done = vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
-            vk.CmdResetQueryPool(commands.handle, self._clock, number, 1)
-            vk.CmdWriteTimestamp(commands.handle, done, self._clock, number)
-
     def _record(
         self, commands: Commands, parts: list[Part], dispatches: list[_Dispatch], sets: Any
     ) -> None:
@@ -177,16 +221,6 @@ class _Recording(Recording):
             vk.CmdDispatchBase(commands, 0, 0, part.layer, x, y, z)
         else:
             vk.CmdDispatch(commands, x, y, z)
-
-    def replay(self) -> float | None:
-        self._context.run(self._submissions)
-        if not self._clock:
-            return None
-        context, ticks = self._context, vk.ffi.new("uint64_t[2]")
-        flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
-        vk.GetQueryPoolResults(context.handle, self._clock, 0, 2, 16, ticks, 8, flags)
-        elapsed = (ticks[1] - ticks[0]) % (1 << context.timestamp_bits)
-        return float(elapsed * context.physical.limits.timestampPeriod * 1e-9)
 
     def release(self) -> None:
         self._clean_up.close()

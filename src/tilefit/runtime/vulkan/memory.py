@@ -65,6 +65,7 @@ class Staging:
         address = vk.get("void *", vk.MapMemory, context.handle, self._buffer.memory, 0, size, 0)
         self._window = np.frombuffer(vk.ffi.buffer(address, size), np.uint8)
         self._context = context
+        self._fence = context.create("Fence", ExitStack())
         self._commands, self._lock = Commands(context, ExitStack()), threading.Lock()
 
     def upload(self, span: Span, data: Array) -> None:
@@ -91,4 +92,9 @@ class Staging:
             vk.CmdCopyBuffer(commands.handle, source.handle, target.handle, 1, region)
             if target is self._buffer:
                 commands.barrier(for_host=True)
-        self._context.run([commands])
+        try:
+            self._context.submit([commands], self._fence)
+            self._context.wait(self._fence)
+        except BaseException:  # the caller is about to free what the device is using
+            self._context.drain()
+            raise

@@ -8,8 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilefit.artifact.contents import Header, KernelReport
-from tilefit.ir.control import Block, Branch, Call, Measure, Number, Repeat, Step, Tensors, While
-from tilefit.ir.graph import Tensor
+from tilefit.ir.control import (
+    Block,
+    Branch,
+    Call,
+    Measure,
+    Number,
+    Repeat,
+    Step,
+    Tensors,
+    While,
+    tensors_in,
+)
 from tilefit.tools.report.drawing import Box, Pen, Sheet, Value
 
 _REGIONS = {"arena": "in the arena", "output": "in a result"}
@@ -44,7 +54,9 @@ class Launches:
         ) -> None:
             for call in step.prologue if isinstance(step, Repeat | While) else ():
                 self._call(pen, call)
-            box = pen.add(Box("control", title, ""), [x for x in operands if isinstance(x, Tensor)])
+            box = pen.add(
+                Box("control", title, ""), [x for each in operands for x in tensors_in(each)]
+            )
             for name, body in bodies.items():
                 inner = pen.inside(box, f"{title}: {name}")
                 self._block(inner, body)

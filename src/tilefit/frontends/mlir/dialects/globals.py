@@ -155,7 +155,7 @@ class GlobalState:
                 Symbol(f"@{name}.{at}") if n is None else n for at, n in enumerate(type_.shape)
             )
             self._old[name] = Tensor(type_.dtype, tuple(shape))
-            module.globals[name] = Variable(*loaded([self._old[name]], [type_]), type_)
+            module.globals[name] = Variable(loaded([self._old[name]], [type_])[0], type_)
         if valued:
             self._start(scope, initializers, valued)
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import ml_dtypes
-
 from tilefit.frontends.mlir.table import Op
 from tilefit.frontends.mlir.torch.aten import mapped, require_floats, result_type, scalar_type
 from tilefit.frontends.mlir.torch.schema import Hint, Number, Operand, Size, aten
@@ -27,9 +25,9 @@ def _floats(dtype: DType) -> DType:
 
 def _uniform(shape: Sequence[Index], dtype: DType) -> Tensor:
     drawn = random.uniform(random.new_key(None), shape, _floats(dtype))
-    if dtype is dtype.compute:
+    if dtype.encoding is None:
         return drawn
-    steps = 2.0 ** (ml_dtypes.finfo(dtype.numpy).nmant + 1)  # or some would round up to 1
+    steps = 2.0 ** (dtype.encoding.fraction + 1)  # or some would round up to 1
     return elementwise(lambda x: apply("floor", x * steps) / steps, drawn, dtype=dtype)
 
 

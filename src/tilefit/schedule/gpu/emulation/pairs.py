@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilefit.ir import semantics
 from tilefit.ir.dtypes import BOOL, F32, I32, U32, DType
 from tilefit.ir.scalar import Apply, Const, Operand, Scalar, apply, bitcast, cast, const, select
-from tilefit.reference import semantics
 
 ZERO = const(0, U32)
 _WORD = 2.0**32
