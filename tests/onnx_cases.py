@@ -140,6 +140,11 @@ def value_cases():
     return _folder_cases("values", SHARED / "cases/values")
 
 
+@cache
+def program_cases():
+    return _folder_cases("programs", SHARED / "cases/programs")
+
+
 def read_value(folder, text):
     """A value of a case.json, where no signature is at hand."""
     if text.endswith(".npy"):

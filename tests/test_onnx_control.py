@@ -62,9 +62,7 @@ def test_a_rank_that_follows_from_an_extent():
     sides = graph(net, lambda: [net.Squeeze(x, [0])]), graph(net, lambda: [x])
     is_one = net.Equal(net.Shape(x, end=1), [1])
     model = net.model(net.If(is_one, then_branch=sides[0], else_branch=sides[1]))
-    compare(model, net.feed(n=3), net.feed(n=0))
-    with pytest.raises(tilefit.Error, match="these extents change a rank; fix them with --shape"):
-        tilefit.load(tilefit.compile(model))([[1, 2]])
+    compare(model, net.feed(n=3), net.feed(n=0), net.feed(n=1))
     assert tilefit.load(tilefit.compile(model, shapes={"x": (1, 2)}))([[1, 2]]).tolist() == [1, 2]
 
 
@@ -170,8 +168,6 @@ def test_a_loop_appends_to_a_sequence_a_fixed_number_of_times():
     net = Net()
     net.input("x", (4, "n"))
     compare(appending_loop(net, np.int64(3)), net.feed(n=2))
-    with pytest.raises(tilefit.Error, match=r"Loop .* a sequence's length"):
-        tilefit.compile(appending_loop(net, net.input("count", (), np.int64)))
 
 
 def with_functions(inner_op="LeakyRelu"):
@@ -212,7 +208,6 @@ def test_a_bad_function_is_refused(op, message):
     [
         (lambda n, x: n.SequenceConstruct(x), "is a sequence; only tensors can be"),
         (lambda n, x: n.Relu(n.SequenceConstruct(x)), "input 0 cannot be a sequence of f32"),
-        (lambda n, x: n.SplitToSequence(x), "the number of parts is dynamic"),
         (lambda n, x: n.StringSplit(x), "out of scope: strings"),
         (lambda n, x: n.Binarizer(x, domain="ai.onnx.ml"), "out of scope: the ML domain"),
         (
@@ -223,9 +218,9 @@ def test_a_bad_function_is_refused(op, message):
             lambda n, x: n.If(
                 n.Greater(x, 0.0),
                 then_branch=graph(n, lambda: [x]),
-                else_branch=graph(n, lambda: [n.Unsqueeze(x, [0])]),
+                else_branch=graph(n, lambda: [n.Shape(x)]),
             ),
-            "element type and rank must be fixed",
+            "element type may be f32 or i64",
         ),
     ],
 )

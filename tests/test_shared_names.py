@@ -22,7 +22,7 @@ def test_extents_that_no_op_ties_may_differ(name):
     net = Net()
     model = net.model(net.MatMul(net.input("x", (name, name)), net.input("y", (name, name))))
     module = agree(model, [(2, 3), (3, 5)], [(4, 4), (4, 4)])
-    (signature,) = module._contents.header.signatures
+    signature = module._contents.header.signatures[0]
     assert {x.type_text for x in (*signature.inputs, *signature.outputs)} == {
         f"({name})x({name})xf32"
     }
@@ -36,6 +36,22 @@ def test_a_placeholder_promises_nothing_to_a_broadcast():
     net = Net()
     x, y = (net.input(name, ("None", "None")) for name in "xy")
     agree(net.model(net.Add(x, y)), [(2, 3), (2, 3)], [(2, 1), (1, 3)])
+
+
+def test_an_extent_of_one_broadcasts_against_its_namesake():
+    net = Net()
+    x, y = (net.input(name, ("b", "n")) for name in "xy")
+    model = net.model(net.Softmax(net.Add(x, y)), net.Neg(y))
+    module = agree(model, [(2, 3), (2, 3)], [(2, 1), (1, 3)], [(1, 1), (4, 5)])
+    with pytest.raises(tilefit.Error, match="b is 2 in 'x'"):
+        tilefit.load(module)(np.ones((2, 3), np.float32), np.ones((3, 3), np.float32))
+
+
+def test_either_side_may_be_stretched_before_a_reshape():
+    net = Net()
+    x, y = net.input("x", ("a", 3)), net.input("y", ("b", 3))
+    flat = net.Reshape(net.Add(x, y), net.Concat(net.Shape(x, end=1), [-1], axis=0))
+    agree(net.model(flat), [(2, 3), (2, 3)], [(2, 3), (1, 3)], [(1, 3), (4, 3)])
 
 
 def merged_decoder(batch="b"):
@@ -82,9 +98,9 @@ def test_a_cache_whose_extents_are_all_placeholders_starts_empty():
 def test_layers_share_kernels_though_their_caches_may_differ_in_length():
     def decoder(layers):
         net = Net()
-        x = net.input("x", ("b", "s", 8))
+        x = net.input("x", (2, "s", 8))
         for layer in range(layers):
-            keys = net.Concat(net.input(f"past{layer}", ("b", "p", 8)), x, axis=1)
+            keys = net.Concat(net.input(f"past{layer}", (2, "p", 8)), x, axis=1)
             scores = net.Softmax(net.MatMul(x, net.Transpose(keys, perm=[0, 2, 1])))
             x = net.MatMul(net.MatMul(scores, keys), net.weights(8, 8))
         return net.model(x)

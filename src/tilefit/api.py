@@ -15,6 +15,7 @@ from tilefit.artifact.file import read_module, write_module
 from tilefit.artifact.ledger import Entry, new_ledger, will_read
 from tilefit.errors import Error, check_argument, naming
 from tilefit.ir.cached import cached_property
+from tilefit.ir.control import UNUSUAL
 from tilefit.ir.program import default_function, function_number
 from tilefit.loading import open_module
 from tilefit.runtime.cpu import CpuModule
@@ -134,7 +135,7 @@ class Model:
         self._functions = {
             number: Function(self._session, number)
             for number, signature in enumerate(signatures)
-            if signature.names[0] not in (OVERRIDING, DEFAULTS)  # most programs never call these
+            if signature.names[0] not in (OVERRIDING, DEFAULTS, UNUSUAL)  # most are never called
         }
         self._default = default_function(signatures)
         has_default = any(self._default in signature.names for signature in signatures)

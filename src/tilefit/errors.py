@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from tilefit.wording import bare, printable, quote, reason, some_of, tidy
@@ -18,6 +19,21 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return tidy(super().__str__())
+
+
+class Blame(Enum):
+    """Errors that tilefit itself tells apart. To a user each is a plain `Error`."""
+
+    MODEL = "is malformed or too large, which counts even in a branch that is never taken"
+    EXTENTS = "of a call are not those that its function takes"
+
+    def error(self, *args: object) -> Error:
+        error = Error(*args)
+        vars(error)["_blame"] = self
+        return error
+
+    def is_for(self, error: Error) -> bool:
+        return vars(error).get("_blame") is self
 
 
 class LimitError(Error):
@@ -90,7 +106,9 @@ def working_on(origins: Sequence[Location] = ()) -> Iterator[None]:
         fault.advice = fault.advice or COMPILE_ADVICE
         raise
     except LimitError as error:
-        raise (origins[0].error(str(error)) if origins else error) from None
+        raise (
+            Blame.MODEL.error(*origins[0].error(str(error)).args) if origins else error
+        ) from None
     except (Error, Warning, MemoryError, RecursionError):  # warnings may have been made errors
         raise
     except Exception as error:

@@ -29,6 +29,11 @@ from tilefit.ir.term import find
 
 # What a call draws random numbers from: two words of its number, and two from the system.
 KEY_WORDS = 4
+# An output whose rank varies has ones in front of its shape. After the outputs that the caller sees
+# comes an empty one, with this before its name, whose first extent is that rank.
+RANK_OF = "(rank of) "
+# The function for the calls that `main` refuses only because that makes the others faster.
+UNUSUAL = "main for unusual extents"
 
 Tensors: TypeAlias = tuple[Tensor, ...]
 # An extent, a tensor of one integer, or a formula in such. On a GPU, reading a tensor may wait.
@@ -235,6 +240,10 @@ class Function:
     draws: bool = False
     # The inputs and the state that a caller may set, as the source lists them, if it has any such.
     argument_names: tuple[str, ...] = ()
+
+    @property
+    def visible_outputs(self) -> tuple[str, ...]:
+        return tuple(name for name in self.output_names if not name.startswith(RANK_OF))
 
     @property
     def borrowed(self) -> Tensors:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tilefit.errors import LimitError
 
 MOST_RANK = 32
+MOST_VARYING_RANK = 8  # of one that data or a loop decides; each has its own kernels
 MOST_ELEMENTS = 1 << 48  # so that no address, nor the sum of many, comes near 64 bits
 MOST_STEP = 2**31 - 1  # a window, stride, dilation or padding
 MOST_DIGITS = 400  # of a number in MLIR text; the largest f64 has 309
@@ -20,6 +21,8 @@ MOST_UNROLLED = 4096  # rounds, of all the loops around an op
 MOST_OPS = 1_000_000  # once every call is inlined
 MOST_STARS = 3  # in a name for --state; matching tries every way to place them
 MOST_RESULTS = 4096  # of one op
+MOST_NODES_TWICE = 500  # of a model that is compiled a second time, for unusual extents
+MOST_BYTES_TWICE = 16 << 20  # of its weights
 MOST_ALIASED = 1_000_000  # items that MLIR's aliases may add, beyond one for each byte of text
 
 MOST_TERMS = 4096  # of a formula in dynamic extents, when it is multiplied out

@@ -67,7 +67,7 @@ class Signature:
         return Signature(
             function.names,
             ports(function.input_names, body.parameters),
-            ports(function.output_names, body.results),
+            ports(function.visible_outputs, body.results),
             tuple(map(as_given, function.state_names, body.parameters[len(function.borrowed) :])),
             function.argument_names,
         )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
-from tilefit.errors import Error, Location
+from tilefit.errors import Blame, Error, InternalError, LimitError, Location
 from tilefit.ir import limits
 from tilefit.ir.address import axes_in, axes_over, only_axes
 from tilefit.ir.control import KEY_WORDS, Function, State, Step, Tensors, Unit
@@ -36,8 +36,7 @@ class GraphBuilder:
         self.location = location
         self.assumed = assumed  # each call checks them
         self.facts, self.ties = Facts(), Ties()
-        self.trusts_names = True  # see `trust_names`
-        self.has_guessed = False  # whether it refuses some calls that the model could serve
+        self.may_guess, self.has_guessed = True, False  # see `guess`
         self.lowered = ChainMap[Hashable, Sequence[Any]]()  # results of ops, in the open blocks
         self.producers: dict[Tensor, Node] = {}
         self.updates: dict[Tensor, Update] = {}  # what some of those tensors amount to
@@ -73,7 +72,7 @@ class GraphBuilder:
     def in_loop(self) -> Iterator[None]:
         """Around a body that is built several times, to learn its types."""
         if self._loops >= limits.MOST_NESTED_LOOPS:
-            fail(f"loops are nested more than {limits.MOST_NESTED_LOOPS} deep")
+            refuse(f"loops are nested more than {limits.MOST_NESTED_LOOPS} deep")
         self._loops += 1
         try:
             yield
@@ -84,7 +83,7 @@ class GraphBuilder:
     def unrolling(self, count: int) -> Iterator[None]:
         outer = self.copies
         if outer * count > limits.MOST_UNROLLED:
-            fail(f"nested loops would be unrolled to more than {limits.MOST_UNROLLED:,} rounds")
+            refuse(f"nested loops would be unrolled to more than {limits.MOST_UNROLLED:,} rounds")
         self.copies = outer * count
         try:
             yield
@@ -108,7 +107,7 @@ class GraphBuilder:
     def block(self, parameters: Tensors, body: Callable[[], Sequence[Tensor]]) -> OpenBlock:
         """Collect what `body` adds as a block of its own."""
         if self._depth >= limits.MOST_NESTING:
-            fail(f"branches and loops are nested more than {limits.MOST_NESTING} deep")
+            refuse(f"branches and loops are nested more than {limits.MOST_NESTING} deep")
         self._depth += 1
         outer = self.steps, self.runs, self.measured, self.lowered, self.facts, self.ties
         self.steps, self.runs, self.measured = [], [Straight()], self.measured.new_child()
@@ -199,6 +198,25 @@ def fail(message: str) -> NoReturn:
     raise builder().location.error(message)
 
 
+def refuse(message: str) -> NoReturn:
+    """As `fail`, even in a branch that may never be taken."""
+    raise Blame.MODEL.error(*builder().location.error(message).args)
+
+
+def is_avoidable(error: Error) -> bool:
+    """Whether a call that does not reach the op can still run."""
+    return not (Blame.MODEL.is_for(error) or isinstance(error, LimitError | InternalError))
+
+
+def rule_out(case: Scalar | Index, error: Error) -> None:
+    """The calls in which `case` holds fail with what building it has raised."""
+    message = str(error).partition("\n")[0].removeprefix(builder().location.file).lstrip(": ")
+    if isinstance(case, Scalar):
+        insist(~case, message)
+    else:
+        require(case, message)
+
+
 def require(violation: Index, message: str, *extents: Index) -> None:
     """Insist that `violation` is zero: now if that can be told, and otherwise at each call."""
     violation = canonical(violation)
@@ -225,6 +243,12 @@ def canonical(index: Index) -> Index:
     return builder().ties.canonical(index)
 
 
+def guess() -> bool:
+    """Whether an op may refuse unusual extents that it could serve, to be faster on the others."""
+    builder().has_guessed = builder().may_guess
+    return builder().may_guess
+
+
 def trust_names(left: Index, right: Index) -> None:
     """Where their names say that two sides of a broadcast are equal, it counts on that."""
     first: dict[Index, Index] = {}
@@ -234,10 +258,9 @@ def trust_names(left: Index, right: Index) -> None:
 
 def _tie_namesakes(index: Index) -> None:
     first: dict[Index, Symbol] = {}
-    for symbol in find(Symbol, index) if builder().trusts_names else ():
+    for symbol in find(Symbol, index):
         other = first.setdefault(as_declared(symbol), symbol)
-        if other is not symbol and not is_placeholder(symbol):
-            builder().has_guessed = True
+        if other is not symbol and not is_placeholder(symbol) and guess():
             require_equal(other, symbol, "extents of one name differ")
 
 

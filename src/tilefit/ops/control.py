@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from tilefit.errors import Error
 from tilefit.ir.address import axes_over
 from tilefit.ir.control import Block, Branch, Measure, Number, Repeat, Tensors, While
 from tilefit.ir.dtypes import BOOL, I64, DType
 from tilefit.ir.graph import Compute, Load, Tensor, plain_compute
-from tilefit.ir.index import Index, Symbol
+from tilefit.ir.index import COMPARISONS, Index, Symbol
 from tilefit.ir.scalar import Const, IndexValue, Scalar, cast
 from tilefit.ir.term import find
 from tilefit.ops.builder import builder, compute, fail, require_equal
@@ -20,10 +19,6 @@ from tilefit.ops.cut import OpenBlock
 
 Body = Callable[..., Sequence[Tensor]]
 Kind = tuple[DType, Sequence["Index | None"]]  # None is an extent that may change
-
-
-class KindError(Error):
-    """Two tensors that stand for one value differ in element type or rank."""
 
 
 def _stored(value: Scalar) -> Tensor:
@@ -90,8 +85,7 @@ def _counting() -> Iterator[Symbol]:
 def common_kind(first: Tensor, second: Tensor) -> Kind:
     """Each symbol has one scope, so an extent that both tensors have is known outside both."""
     if first.dtype is not second.dtype or first.rank != second.rank:
-        problem = f"a value may be {first} or {second}, but its element type and rank must be fixed"
-        raise KindError(*builder().location.error(problem).args)
+        fail(f"a value may be {first} or {second}, but its element type and rank must be fixed")
     pairs = zip(first.shape, second.shape, strict=True)
     return first.dtype, [one if one == other else None for one, other in pairs]
 
@@ -116,14 +110,16 @@ def branch(
 
 
 def switch(
-    choice: Scalar, case: Callable[[int], Sequence[Tensor]], stop: int, start: int = 0
+    choice: Scalar | Index, case: Callable[[int], Sequence[Tensor]], numbers: Sequence[int]
 ) -> Sequence[Tensor]:
-    """The results of `case(choice)`, for a choice that is sure to be in range."""
-    middle = (start + stop) // 2
-    if middle == start:
-        return case(start)
-    halves = (partial(switch, choice, case, *ends) for ends in ((middle, start), (stop, middle)))
-    return branch(choice < middle, next(halves), next(halves))
+    """The results of `case(choice)`, for a choice that is sure to be among the sorted numbers."""
+    middle = len(numbers) // 2
+    if not middle:
+        return case(numbers[0])
+    low, high = (partial(switch, choice, case, x) for x in (numbers[:middle], numbers[middle:]))
+    if isinstance(choice, Scalar):
+        return branch(choice < numbers[middle], low, high)
+    return branch(COMPARISONS["lt"](choice, numbers[middle]), low, high)
 
 
 def _without(tensors: Tensors, positions: Collection[int]) -> Tensors:

@@ -56,6 +56,7 @@ class Facts:
 
     least: Mapping[Symbol, int] = field(default_factory=dict)
     precedences: frozenset[Precedence] = frozenset()
+    certain: frozenset[Precedence] = frozenset()  # the others are only likely
 
     def given_zero(self, violation: Index) -> Facts:
         symbols = find(Symbol, violation)
@@ -77,7 +78,12 @@ class Facts:
             for other in atom.options
             if other != winner
         }
-        return replace(self, precedences=self.precedences | found)
+        if not found:
+            return self
+        # A Reshape's -1 takes up whatever a stretch adds.
+        is_open = find(ix.Broadcast, *find(ix.Division, left - right))
+        certain = self.certain if is_open else self.certain | found
+        return replace(self, precedences=self.precedences | found, certain=certain)
 
     def simplified(self, index: Index) -> Index:
         """Without the minima and maxima that only guard against extents too small to be allowed."""

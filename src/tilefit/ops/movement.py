@@ -14,8 +14,10 @@ from tilefit.ir.scalar import Scalar, apply, cast, checked, const, dynamic, sele
 from tilefit.ir.scalar import index_value as value_of
 from tilefit.ops.builder import (
     builder,
+    canonical,
     compute,
     fail,
+    guess,
     normalize_axes,
     normalize_axis,
     replaced,
@@ -152,6 +154,46 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
         offset += part.shape[axis]
     assert result is not None
     return result
+
+
+def concatenate_nonempty(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """As `concatenate`, but a part that adds nothing along the axis may have any other extents."""
+    rank = max(part.rank for part in parts)
+    axis = normalize_axis(axis, rank)
+    for part in (part for part in parts if part.rank != rank):
+        require(part.size, f"the ranks of its inputs differ, and {part} is not empty")
+    parts = [part for part in parts if part.rank == rank]
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    shape = list(parts[0].shape)
+    for other in set(range(rank)) - {axis}:
+        extents = [canonical(part.shape[other]) for part in parts]
+        fixed = [n for n in extents if isinstance(n, int)]
+        is_full = [ix.at_most(1, part.shape[axis]) for part in parts]
+        if len(set(extents)) == 1 or all(is_full) or (not fixed and guess()):
+            for part in parts[1:]:
+                message = f"extents of axis {other} differ"
+                require_equal(shape[other], part.shape[other], message)
+            continue
+        # The extent of the parts that are not empty, or else the first's.
+        present = [ix.minimum(part.shape[axis], 1) for part in parts]
+        if any(is_full):
+            shape[other] = extents[is_full.index(True)]
+        elif fixed and guess():
+            shape[other] = fixed[0]
+        else:
+            largest = ix.maximum(*(n * flag for n, flag in zip(extents, present, strict=True)))
+            shape[other] = largest + extents[0] * ix.is_empty(ix.total(present))
+        for extent, flag in zip(extents, present, strict=True):
+            violation = (extent - shape[other]) * flag
+            require(violation, f"extents of axis {other} differ", shape[other], extent)
+
+    def fitted(part: Tensor) -> Tensor:
+        own = replaced(shape, axis, part.shape[axis])
+        if list(map(canonical, own)) == list(map(canonical, part.shape)):
+            return part
+        return compute(own, lambda *at: part[at], part.dtype)
+
+    return concatenate(list(map(fitted, parts)), axis)
 
 
 def stack(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -7,7 +7,7 @@ from itertools import chain
 from operator import gt, lt
 from typing import NoReturn
 
-from tilefit.errors import Error
+from tilefit.errors import Blame
 from tilefit.ir.control import Function
 from tilefit.ir.dtypes import type_text
 from tilefit.ir.index import Index, Symbol
@@ -61,7 +61,8 @@ def refuse_shapes(ports: Sequence[Port], shapes: Shapes, kept: Sequence[Port] = 
     def refuse(port: Port, shape: tuple[int, ...], detail: str = "") -> NoReturn:
         wanted, given = port.type_text, type_text(shape, port.dtype)
         kind, advice = ("state", "\n  reset() clears the state") if port in kept else ("input", "")
-        raise Error(f"{kind} {quote(port.name)} must be {wanted}, not {given}{detail}{advice}")
+        problem = f"{kind} {quote(port.name)} must be {wanted}, not {given}"
+        raise Blame.EXTENTS.error(problem + detail + advice)
 
     for port, shape in zip(ports, shapes, strict=True):
         if len(shape) != len(port.shape):

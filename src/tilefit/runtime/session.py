@@ -6,14 +6,15 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from itertools import count
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
 from tilefit.artifact.contents import Header
-from tilefit.errors import Error
-from tilefit.ir.control import Function
+from tilefit.errors import Blame, Error
+from tilefit.ir.control import UNUSUAL, Function
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
@@ -22,11 +23,13 @@ from tilefit.ir.program import Port
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.runtime.control import Value
 from tilefit.runtime.extents import Extents, refuse_shapes
+from tilefit.runtime.ranks import with_ranks
 from tilefit.runtime.sizes import new_result
 
 # Takes the borrowed parameters, the values of the given symbols, and the state, and gives the
 # outputs. It leaves the new state in the list, or nothing if it fails after writing over the old.
 Program: TypeAlias = Callable[[Sequence[Value], Sequence[int], list[Value]], Sequence[Value]]
+Call: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Value]]
 
 
 class Loaded(Protocol):
@@ -119,14 +122,33 @@ class Session:
         with self._lock:
             self._state, self._lost, self._calls = {}, set(), count()
 
-    def function(
-        self, number: int
-    ) -> Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Value]]:
+    def function(self, number: int) -> Call:
         """It takes the inputs as the user gave them, by position and by name."""
+        functions, usual = self.module.header.functions, self._function(number)
+        if number or functions[-1].names != (UNUSUAL,):
+            return usual
+        unusual = cache(partial(self._function, len(functions) - 1))
+
+        def call(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
+            try:
+                return usual(inputs, named)
+            except Error as error:
+                if self._lost or not Blame.EXTENTS.is_for(error):
+                    raise
+                first = error
+            try:
+                return unusual()(inputs, named)
+            except Error as error:  # the first is in the model's own names
+                raise first if Blame.EXTENTS.is_for(error) else error from None
+
+        return call
+
+    def _function(self, number: int) -> Call:
         header, accept = self.module.header, self.module.accept
         function, signature = header.functions[number], header.signatures[number]
         ports, program, find = signature.inputs, self.module.program(number), Extents(function).find
         settable = set(function.argument_names).intersection(function.state_names)
+        program = with_ranks(function, program)
 
         def call(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
             if named or len(inputs) != len(ports):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tilefit.errors import Error
+from tilefit.errors import Blame, Error
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Requirement
@@ -38,7 +38,7 @@ def resolve_sizes(entry: Entry, extents: Sequence[int]) -> Sizes:
 def _refuse(need: Requirement, values: Mapping[Symbol, int]) -> NoReturn:
     sizes = ", ".join(f"{symbol} = {values[symbol]}" for symbol in find(Symbol, need.violation))
     problem = need.describe(evaluate(extent, values) for extent in need.extents)
-    raise Error(f"the model cannot run with {sizes or 'these inputs'}\n  {problem}")
+    raise Blame.EXTENTS.error(f"the model cannot run with {sizes or 'these inputs'}\n  {problem}")
 
 
 def new_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

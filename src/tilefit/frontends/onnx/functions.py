@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx
 
-from tilefit.frontends.onnx.table import LOWERINGS, TYPE_CODES, Value, domain_name, table_name
+from tilefit.frontends.onnx.table import LOWERINGS, TYPE_CODES, domain_name, table_name
+from tilefit.frontends.onnx.values import Plain
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
 from tilefit.wording import reason
@@ -63,7 +64,7 @@ def expanded_operators() -> frozenset[str]:
     ).difference(LOWERINGS)
 
 
-def _type(operand: Value) -> bytes:
+def _type(operand: Plain) -> bytes:
     if not isinstance(operand, Tensor):
         return b""
     shape = [n if isinstance(n, int) else None for n in operand.shape]
@@ -75,7 +76,7 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
 
 
 def standard_body(
-    node: onnx.NodeProto, operands: Sequence[Value], opset: int
+    node: onnx.NodeProto, operands: Sequence[Plain], opset: int
 ) -> onnx.FunctionProto:
     schema: Any = onnx.defs.get_schema(node.op_type, opset, domain_name(node.domain))
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,18 +24,21 @@ from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.channel_blocks import with_block_sizes
 from tilefit.frontends.onnx.functions import all_nodes, expanded_operators, function_key
 from tilefit.frontends.onnx.graphs import Scope, label, opsets
+from tilefit.frontends.onnx.packing import padded, ranks_of
 from tilefit.frontends.onnx.reader import Source
-from tilefit.frontends.onnx.readings import settled_reading
+from tilefit.frontends.onnx.readings import cautious_reading, settled_reading
 from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, element_type, table_name
+from tilefit.frontends.onnx.values import TensorList
 from tilefit.frontends.options import ImportOptions
-from tilefit.ir.control import Unit
+from tilefit.ir.control import RANK_OF, UNUSUAL, Unit
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor, constant
-from tilefit.ir.limits import MOST_NESTED_GRAPHS, check_shape
+from tilefit.ir.limits import MOST_BYTES_TWICE, MOST_NESTED_GRAPHS, MOST_NODES_TWICE, check_shape
 from tilefit.ir.program import Signature
 from tilefit.ops.builder import GraphBuilder, fail
 from tilefit.ops.elementwise import convert, full
+from tilefit.ops.sequences import Ragged
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING
 from tilefit.wording import quote
 
@@ -66,7 +69,7 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
     optional = [name for name in listed if model.ir_version >= 4 or name in options.shapes]
     unit, names = Unit([], []), list(dict.fromkeys(["main", graph.name or "main"]))
     add = partial(_add_function, unit, source, functions, constants, options)
-    add(names, ())
+    has_guessed = add(names, ())
     if optional:
         overridable: Collection[str] = [name for name in optional if name in options.shapes]
         if overridable:
@@ -85,6 +88,10 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
                 name: constants[name] if name in overridable else nothing for name in optional
             }
             builder.finish([DEFAULTS], {}, demoted(defaults, options), unit)
+    weights = sum(estimate(x.bytes) for x in constants.values())
+    if has_guessed and len(nodes) <= MOST_NODES_TWICE and weights <= MOST_BYTES_TWICE:
+        with suppress(Error):  # the model may make sense only as it was guessed
+            add([UNUSUAL], ())
     return unit
 
 
@@ -108,7 +115,8 @@ def _add_function(
     options: ImportOptions,
     names: list[str],
     overridden: Collection[str],
-) -> None:
+) -> bool:
+    """Tells whether the function refuses calls that the model could serve."""
     model, graph = source.model, source.model.graph
     fixed = {x.name for x in graph.input if x.name in constants and x.name not in overridden}
     declared = [
@@ -125,19 +133,25 @@ def _add_function(
         scope = Scope(source, KnownValues(builder.producers), opsets(model.opset_import), functions)
         scope.values.update(constants)
         scope.values.update({x.name: convert(inputs[x.name], x.dtype) for x in declared})
-        scope.run(graph.node)
+        scope.run(graph.node, [value.name for value in graph.output])
         outputs: dict[str, Tensor] = {}
+        ranks: dict[str, Tensor] = {}
         for value in graph.output:
             name = value.name
             while name in outputs:  # it is listed twice
                 name += "'"
-            outputs[name] = _output(value.name, scope)
-        return demoted(outputs, options)
+            outputs[name], *rank = _output(value.name, scope)
+            ranks.update(zip([RANK_OF + name], rank, strict=False))
+        return demoted(outputs, options) | ranks
 
-    builder, inputs, outputs = settled_reading(Location(source.name, "graph"), inputs, read)
+    reading = cautious_reading if names == [UNUSUAL] else settled_reading
+    builder, inputs, outputs = reading(Location(source.name, "graph"), inputs, read)
     with builder:
         state = state_pairs(inputs, outputs, options, source.name)
+        for name in (name for name in state.values() if RANK_OF + name in outputs):
+            fail(f"output {quote(name)} cannot be state, since its rank varies")
         builder.finish(names, inputs, outputs, unit, state=state)
+    return builder.has_guessed
 
 
 def _declare_like(
@@ -151,12 +165,13 @@ def _declare_like(
     return DeclaredInput(value.name, default.dtype, own if extents is None else extents)
 
 
-def _output(name: str, scope: Scope) -> Tensor:
+def _output(name: str, scope: Scope) -> Sequence[Tensor]:
+    """A second tensor tells its rank, if that varies."""
     value = scope.value(name)
-    if not isinstance(value, Tensor):
-        kind = "an empty optional" if value is None else "a sequence"
+    if not (ranks := ranks_of(value)):
+        kind = "a sequence" if isinstance(value, TensorList | Ragged) else "an empty optional"
         fail(f"output {quote(name)} is {kind}; {_ONLY_TENSORS}")
-    return value
+    return [value] if isinstance(value, Tensor) else padded(value)[: 1 + (len(ranks) > 1)]
 
 
 def _check_structure(

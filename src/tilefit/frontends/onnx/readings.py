@@ -29,6 +29,13 @@ def _renamed(inputs: Tensors, rename: Callable[[Index], Index]) -> Tensors:
     return {name: Tensor(x.dtype, tuple(map(rename, x.shape))) for name, x in inputs.items()}
 
 
+def cautious_reading(location: Location, inputs: Tensors, read: Read) -> Reading:
+    """It serves every call that the model can, with slower kernels."""
+    with GraphBuilder(location) as builder:
+        builder.may_guess = False
+        return Reading(builder, inputs, read(builder, inputs))
+
+
 def settled_reading(location: Location, inputs: Tensors, read: Read) -> Reading:
     """Extents of one name become one symbol where an op outside all branches ties them.
 
@@ -45,7 +52,7 @@ def settled_reading(location: Location, inputs: Tensors, read: Read) -> Reading:
                 extents = (extent for x in inputs.values() for extent in x.shape)
                 if not left or all(as_declared(extent) == extent for extent in extents):
                     raise
-                inputs = _renamed(inputs, as_declared)
+                inputs, has_guessed = _renamed(inputs, as_declared), True
                 continue
         own, united = set(builder.symbols), builder.ties.canonical
         found = {
@@ -56,5 +63,6 @@ def settled_reading(location: Location, inputs: Tensors, read: Read) -> Reading:
         if not left or (found <= assumed and not builder.ties.parents):
             break
         assumed = frozenset(pair for pair in found if pair[0] != pair[1])
-        inputs, has_guessed = _renamed(inputs, united), builder.has_guessed
+        facts, inputs = builder.facts, _renamed(inputs, united)
+        has_guessed = builder.has_guessed or not facts.precedences <= facts.certain
     return Reading(builder, inputs, outputs)

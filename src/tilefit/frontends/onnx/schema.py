@@ -9,9 +9,10 @@ from typing import Any
 
 import onnx
 
-from tilefit.frontends.onnx.table import TYPE_CODES, Value, domain_name
+from tilefit.frontends.onnx.table import TYPE_CODES, domain_name
+from tilefit.frontends.onnx.values import Plain
 from tilefit.ir.graph import Tensor
-from tilefit.ops.builder import fail
+from tilefit.ops.builder import refuse
 from tilefit.wording import reason
 
 # Operators that ONNX Runtime runs below the opset from which ONNX's checker takes them.
@@ -48,7 +49,7 @@ def _alone(node: onnx.NodeProto) -> onnx.NodeProto:
     return copy
 
 
-def check_schema(node: onnx.NodeProto, operands: Sequence[Value], opset: int) -> None:
+def check_schema(node: onnx.NodeProto, operands: Sequence[Plain], opset: int) -> None:
     domain = domain_name(node.domain)
     if node.op_type == "Constant":  # the checker would copy its data
         return
@@ -60,9 +61,9 @@ def check_schema(node: onnx.NodeProto, operands: Sequence[Value], opset: int) ->
     try:
         onnx.checker.check_node(_alone(node), _checker_context(domain, opset))
     except onnx.checker.ValidationError as error:
-        fail(reason(error))
+        refuse(reason(error))
     except (UnicodeDecodeError, ValueError):
-        fail("a name is damaged")
+        refuse("a name is damaged")
     formals = _input_types(domain, node.op_type, opset)
     bound: dict[str, Tensor] = {}
     for position, operand in enumerate(operands):
@@ -71,10 +72,10 @@ def check_schema(node: onnx.NodeProto, operands: Sequence[Value], opset: int) ->
             name = onnx.TensorProto.DataType.Name(TYPE_CODES.get(operand.dtype, 0)).lower()
             if not isinstance(operand, Tensor):
                 if f"seq(tensor({name}))" not in allowed:
-                    fail(f"input {position} cannot be a sequence of {operand.dtype}")
+                    refuse(f"input {position} cannot be a sequence of {operand.dtype}")
             elif f"tensor({name})" not in allowed:
-                fail(f"input {position} cannot be {operand} in opset {opset}")
+                refuse(f"input {position} cannot be {operand} in opset {opset}")
             elif may_mix and position == 0:
                 continue
             elif variable and bound.setdefault(variable, operand).dtype is not operand.dtype:
-                fail(f"the element types of {bound[variable]} and {operand} differ")
+                refuse(f"the element types of {bound[variable]} and {operand} differ")

@@ -11,15 +11,18 @@ import numpy as np
 from tilefit.errors import Error
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.unread import Attributes, Inputs, refuse_unread
+from tilefit.frontends.onnx.values import Plain, TensorList, Value, decide
 from tilefit.ir import dtypes as t
+from tilefit.ir import index as ix
 from tilefit.ir.address import delinearize
 from tilefit.ir.dtypes import Array, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.limits import MOST_RANK, MOST_RESULTS, MOST_STEP
+from tilefit.ir.limits import MOST_RANK, MOST_RESULTS, MOST_STEP, MOST_VARYING_RANK
 from tilefit.ir.scalar import Const, Scalar, cast, const, index_value
-from tilefit.ops.builder import checked_axis, fail, insist
+from tilefit.ops.builder import checked_axis, fail, insist, require, require_at_most, require_equal
 from tilefit.ops.control import switch
+from tilefit.ops.sequences import Ragged
 
 OLDEST_OPSET = 7
 # The largest magnitude of the attributes that give a size.
@@ -45,17 +48,6 @@ def element_type(code: int, subject: object) -> DType:
 
 
 @dataclass(frozen=True)
-class TensorList:
-    """A sequence. Its length is known when compiling."""
-
-    dtype: DType
-    items: tuple[Tensor, ...]
-
-
-Value = Tensor | TensorList | None  # an optional is its value, or None
-
-
-@dataclass(frozen=True)
 class Subgraph:
     """A graph attribute. A call lowers its nodes."""
 
@@ -71,17 +63,22 @@ class Node:
     """One use of an operator. A missing optional input is None."""
 
     opset: int
-    inputs: Sequence[Value]
+    inputs: Sequence[Plain]
     attributes: Mapping[str, Any]
     output_count: int
     known: KnownValues
+    can_fork: bool = False  # whether its results may be an `Either`, which MLIR's types rule out
 
     def __getitem__(self, position: int) -> Tensor:
         return self.optional(position) or fail(f"input {position} is missing")
 
     def optional(self, position: int) -> Tensor | None:
         value = self.inputs[position] if position < len(self.inputs) else None
-        return fail(f"input {position} is a sequence") if isinstance(value, TensorList) else value
+        return (
+            fail(f"input {position} is a sequence")
+            if isinstance(value, TensorList | Ragged)
+            else value
+        )
 
     @property
     def operands(self) -> list[Tensor]:
@@ -98,8 +95,27 @@ class Node:
             fail(f"`{name}` must be a constant")
         return array
 
-    def scalars(self, position: int, name: str) -> list[Scalar] | None:
-        """Integers that old opsets give as attribute `name`, and new ones as an input, as i64."""
+    def decide(self, choice: Index, numbers: Sequence[int], usual: int) -> int:
+        """An extent that decides a rank, and is one of the numbers."""
+        if self.can_fork:
+            return decide(choice, list(numbers))
+        require(choice - usual, "these extents change a rank; fix them with --shape")
+        return usual
+
+    def _length(self, length: Index, name: str) -> int:
+        if not (isinstance(length, int) or self.can_fork):
+            fail(f"the length of `{name}` is dynamic, and must not be; fix it with --shape")
+        if isinstance(length, int):
+            return length
+        require_at_most(length, MOST_VARYING_RANK, f"`{name}` is too long for a dynamic length")
+        least, most = ix.interval(length)
+        return decide(length, list(range(max(least, 0), min(most, MOST_VARYING_RANK) + 1)))
+
+    def scalars(self, position: int, name: str, count: int | None = None) -> list[Scalar] | None:
+        """Integers that old opsets give as attribute `name`, and new ones as an input, as i64.
+
+        `count` is how many there must be, if their number is dynamic.
+        """
         tensor = self.optional(position)
         most = MOST_RESULTS if name == "split" else 2 * MOST_RANK  # the others go by axis
         if tensor is None:
@@ -107,11 +123,12 @@ class Node:
             if given is not None and np.size(given) > most:
                 fail(f"`{name}` has {np.size(given):,} elements, and the limit is {most:,}")
             return None if given is None else [const(n, t.I64) for n in np.ravel(given)]
-        if not isinstance(tensor.size, int):
-            fail(f"the length of `{name}` is dynamic, and must not be; fix it with --shape")
-        if tensor.size > most:
+        if count is None or isinstance(tensor.size, int):
+            count = self._length(tensor.size, name)
+        require_equal(tensor.size, count, f"`{name}` has the wrong length")
+        if count > most:
             fail(f"`{name}` has too many elements: {tensor}; the limit is {most:,}")
-        values = [cast(tensor[delinearize(n, tensor.shape)], t.I64) for n in range(tensor.size)]
+        values = [cast(tensor[delinearize(n, tensor.shape)], t.I64) for n in range(count)]
         whole = self.known.integers(tensor)
         known = map(self.known.index, values) if whole is None else whole
         return [v if n is None else index_value(n) for v, n in zip(values, known, strict=True)]
@@ -124,9 +141,9 @@ class Node:
         """As `sizes`, for values that may be negative. They saturate at the largest extent."""
         return self.known.offsets(values)
 
-    def extents(self, position: int, name: str) -> list[Index] | None:
+    def extents(self, position: int, name: str, count: int | None = None) -> list[Index] | None:
         """The `sizes` in an input or attribute."""
-        values = self.scalars(position, name)
+        values = self.scalars(position, name, count)
         return None if values is None else self.sizes(values)
 
     def integers(self, position: int, name: str) -> list[Index] | None:
@@ -148,7 +165,7 @@ class Node:
         if isinstance(normal, Const):
             return lower(int(normal.value))
         insist(normal < rank, "an axis is out of range")  # even if only one version exists
-        return switch(normal, lambda n: [lower(n)], rank)[0]
+        return switch(normal, lambda n: [lower(n)], range(rank))[0]
 
 
 def as_numbers(values: Sequence[Scalar]) -> list[int] | None:
@@ -156,7 +173,7 @@ def as_numbers(values: Sequence[Scalar]) -> list[int] | None:
     return numbers if len(numbers) == len(values) else None
 
 
-Lowering = Callable[[Node], Tensor | TensorList | Sequence[Value]]
+Lowering = Callable[[Node], Value | Sequence[Value]]
 L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}

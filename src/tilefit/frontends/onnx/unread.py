@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tilefit.ops.builder import fail
+from tilefit.ops.builder import refuse
 from tilefit.wording import quote
 
 T = TypeVar("T")
@@ -98,6 +98,6 @@ def refuse_unread(op: str, opset: int, inputs: Inputs[Any], attributes: Attribut
         if not (
             value is None or name in harmless or is_private or _is_default(op, opset, name, value)
         ):
-            fail(f"the attribute {quote(name)} is not supported here, and would be ignored")
+            refuse(f"the attribute {quote(name)} is not supported here, and would be ignored")
     for position in sorted(inputs.unread - harmless):
-        fail(f"input {position} is not supported here, and would be ignored")
+        refuse(f"input {position} is not supported here, and would be ignored")

@@ -28,6 +28,9 @@ class DeviceArray:
     def dtype(self) -> np.dtype[Any]:
         return self._stored.dtype
 
+    def _reshaped(self, shape: tuple[int, ...]) -> DeviceArray:
+        return DeviceArray(self._device, self._stored._replace(shape=shape))
+
     def numpy(self) -> Array:
         """A copy in the host's memory."""
         check_process(self._device)

@@ -14,7 +14,7 @@ from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.graphs import Scope
 from tilefit.frontends.onnx.importer import declare
 from tilefit.frontends.onnx.reader import Source
-from tilefit.frontends.onnx.table import Value
+from tilefit.frontends.onnx.values import Value
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ops.builder import GraphBuilder

@@ -23,13 +23,13 @@ from tilefit.frontends.onnx.table import (
     SIGNATURES,
     Node,
     Subgraph,
-    TensorList,
-    Value,
     lower,
     table_name,
 )
+from tilefit.frontends.onnx.values import TensorList, Value
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import builder, fail
+from tilefit.ops.sequences import Ragged
 from tilefit.wording import quote
 
 _PREFIX = "torch.onnx."
@@ -66,7 +66,7 @@ def _proto(domain: str, op_type: str, node: Node) -> onnx.NodeProto:
     """Just enough of the node to check against its schema, or to find its function body."""
     inputs = [f"x{n}" if operand else "" for n, operand in enumerate(node.inputs)]
     for position, operand in enumerate(node.inputs):
-        if not isinstance(operand, Tensor | TensorList | None):
+        if not isinstance(operand, Tensor | TensorList | Ragged | None):
             fail(f"input {position} is not a tensor")
     outputs = [f"y{n}" for n in range(node.output_count)]
     proto = onnx.helper.make_node(op_type, inputs, outputs, domain=domain)
@@ -138,5 +138,7 @@ def operator(op: Op) -> tuple[Value, ...]:
         fail("it is not supported with regions")
     else:
         source = Source(onnx.ModelProto(), builder().location.file, None)
-        results = Scope(source, node.known, {}).expand(proto, node.inputs, node.opset)
+        results = Scope(source, node.known, {}, can_fork=False).expand(
+            proto, node.inputs, node.opset
+        )
     return (*results[:wanted], *[None] * (op.result_count - wanted))

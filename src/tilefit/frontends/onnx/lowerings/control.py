@@ -3,64 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
-from tilefit.frontends.onnx.table import Node, TensorList, Value, lowers
+from tilefit.errors import Error
+from tilefit.frontends.onnx.packing import FormError, Packing, padded, ranks_of, unpadded
+from tilefit.frontends.onnx.table import Node, lowers
+from tilefit.frontends.onnx.values import Either, Value, decision
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, apply, const, index_value, select, within
+from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select, within
 from tilefit.ops import control, loops
 from tilefit.ops.builder import (
     builder,
     compute,
     fail,
+    is_avoidable,
     normalize_axis,
-    require,
+    refuse,
     require_equal,
+    rule_out,
 )
 from tilefit.ops.elementwise import full
 from tilefit.ops.movement import checked_index, flip, move_axis, narrow, reshape, stack
 from tilefit.ops.shapes import only_value
 
-_MOST_UNROLLED = 1024
+_MOST_UNROLLED = 64  # rounds, of a loop that changes a sequence or a rank
 
 
 class _MayStopEarlyError(Exception):
     pass
 
 
-class _Packing:
-    """Only tensors cross the host's steps, so a sequence goes as its items."""
+class _InvalidSideError(Exception):
+    def __init__(self, is_taken: bool, error: Error) -> None:
+        self.is_taken, self.error = is_taken, error
+
+
+class _Rows:
+    """The scan outputs. One whose rank varies is stacked with its rank beside it."""
 
     def __init__(self) -> None:
-        self._model: Sequence[Value] | None = None
+        self._ranks: list[list[int]] = []
 
-    def pack(self, values: Sequence[Value]) -> list[Tensor]:
-        self._model = values if self._model is None else self._model
-        if list(map(_form, values)) != list(map(_form, self._model)):
-            fail("the number of values, a sequence's length or an optional's presence may vary")
-        return [x for value in values for x in _tensors(value)]
+    def pack(self, rows: Sequence[Value]) -> list[Tensor]:
+        self._ranks = [ranks_of(row) if isinstance(row, Either) else [] for row in rows]
+        return [x for row in rows for x in ([row] if isinstance(row, Tensor) else padded(row))]
 
-    def unpack(self, tensors: Sequence[Tensor]) -> list[Value]:
-        """Tensors beyond those that were packed follow as they are."""
-        rest, values = iter(tensors), list[Value]()
-        for value in self._model or ():
-            items = tuple(next(rest) for _ in _tensors(value))
-            if isinstance(value, TensorList):
-                values.append(TensorList(value.dtype, items))
-            else:
-                values.append(items[0] if items else None)
-        return [*values, *rest]
-
-
-def _tensors(value: Value) -> Sequence[Tensor]:
-    return value.items if isinstance(value, TensorList) else [value] if value else []
-
-
-def _form(value: Value) -> tuple[type, int]:
-    return type(value), len(_tensors(value))
+    def unpack(self, stacks: Sequence[Value]) -> list[Value]:
+        rest, values = map(_tensor, stacks), list[Value]()
+        for ranks in self._ranks:
+            values.append(x := next(rest))
+            if ranks:  # without a round, any rank will do
+                rank = next(rest).shape[1]
+                values[-1] = unpadded(x, 1, ix.maximum(rank, ranks[0]), ranks)
+        return values
 
 
 def _tensor(value: Value) -> Tensor:
@@ -68,37 +68,57 @@ def _tensor(value: Value) -> Tensor:
 
 
 def _condition(value: Value) -> Scalar:
-    if _tensor(value).dtype is not BOOL:
-        fail(f"a condition must be i1, not {value}")
-    return only_value(_tensor(value), "cond")
+    tensor = value if isinstance(value, Tensor) else padded(value)[0]
+    if tensor.dtype is not BOOL:
+        refuse(f"a condition must be i1, not {tensor}")
+    return only_value(tensor, "cond")
 
 
 def _stored(value: Scalar) -> Tensor:
     return compute((), lambda: value)
 
 
-@lowers("If", limit="Both branches give the same ranks, unless the condition follows from shapes")
+@lowers("If")
 def if_(node: Node) -> list[Value]:
-    condition, packing = _condition(node[0]), _Packing()
-    then, otherwise = node.get("then_branch"), node.get("else_branch")
+    condition, packing = _condition(node[0]), Packing(tells_lengths=node.can_fork)
+    graphs = node.get("else_branch"), node.get("then_branch")
     known = node.known.index(condition)
-    if isinstance(known, int):
-        return list((then if known else otherwise)())
-    sides = (lambda: packing.pack(then()), lambda: packing.pack(otherwise()))
+    extent = builder().measured.get(cast(condition, I64)) if known is None else known
+    if extent is not None and (taken := decision(extent)) is not None:
+        return list(graphs[taken]())
+
+    def side(is_taken: bool) -> list[Tensor]:
+        try:
+            return packing.pack(graphs[is_taken]())
+        except Error as error:
+            raise _InvalidSideError(is_taken, error) if is_avoidable(error) else error from None
+
+    def both() -> list[Value] | None:
+        test = condition if known is None else known
+        if packing.is_uncertain:
+            return None
+        return packing.unpack(control.branch(test, partial(side, True), partial(side, False)))
+
     try:
-        return packing.unpack(control.branch(condition if known is None else known, *sides))
-    except control.KindError:
+        results = packing.settle(both)
+    except _InvalidSideError as invalid:
         if known is None:
-            raise
-    # PyTorch exports `squeeze` so. Keep the branch for extents that are not small.
-    usual = estimate(known)
-    require(known - usual, "these extents change a rank; fix them with --shape")
-    return list((then if usual else otherwise)())
+            rule_out(condition if invalid.is_taken else ~condition, invalid.error)
+        else:
+            rule_out(known if invalid.is_taken else 1 - known, invalid.error)
+        return list(graphs[not invalid.is_taken]())
+    if results is not None:
+        return results
+    # The nodes that follow go into the branch too. PyTorch exports `squeeze` so.
+    if known is None and not node.can_fork:
+        fail("its branches give different ranks, or an optional that only one of them fills")
+    choice = control.measure(cast(condition, I64)) if known is None else known
+    return list(graphs[node.decide(choice, (0, 1), min(estimate(choice), 1))]())
 
 
 def _round(
     node: Node, number: Scalar, carried: Sequence[Value]
-) -> tuple[Scalar, Sequence[Value], list[Tensor]]:
+) -> tuple[Scalar, Sequence[Value], Sequence[Value]]:
     """Whether to go on, the carried values and the rows. A round runs only if the last said so."""
     body = node.get("body")
     shapes = [(1,) * rank for rank in (*body.ranks, 0, 0)[:2]]
@@ -106,9 +126,8 @@ def _round(
     with builder().in_loop():
         results = body(counter, condition, *carried)
     if len(results) <= len(carried):
-        fail(f"its body gives {len(results)} values for a condition and {len(carried)} carried")
-    rows = list(map(_tensor, results[1 + len(carried) :]))
-    return _condition(results[0]), results[1 : 1 + len(carried)], rows
+        refuse(f"its body gives {len(results)} values for a condition and {len(carried)} carried")
+    return _condition(results[0]), results[1 : 1 + len(carried)], results[1 + len(carried) :]
 
 
 def _unrolled(node: Node, count: int, carried: Sequence[Value]) -> list[Value]:
@@ -117,29 +136,21 @@ def _unrolled(node: Node, count: int, carried: Sequence[Value]) -> list[Value]:
         goes_on, carried, rows = _round(node, index_value(number), carried)
         rounds.append(rows)
         known = node.known.index(goes_on)
+        if known not in (0, 1) or any(isinstance(row, Either) for row in rows):
+            raise _MayStopEarlyError
         if known == 0:
             break
-        if known != 1:
-            fail("a loop that carries a sequence must have a fixed number of rounds")
-    return [*carried, *(stack(rows, 0) for rows in zip(*rounds, strict=True))]
+    return [*carried, *(stack(list(map(_tensor, x)), 0) for x in zip(*rounds, strict=True))]
 
 
-@lowers("Loop", limit="Carried tensors keep their rank. A sequence grows only in a fixed count")
-def loop(node: Node) -> list[Value]:
-    initial, packing = node.inputs[2:], _Packing()
-    most = only_value(node[0], "M") if node.optional(0) else const(I64.highest, I64)
-    starts = _condition(node[1]) if node.optional(1) else const(1, BOOL)
-    most = select(starts, apply("max", most, 0), 0)
-    count = node.known.index(most)
-    has_sequences = not all(isinstance(value, Tensor) for value in initial)
-    if has_sequences and isinstance(count, int) and 0 < count <= _MOST_UNROLLED:
-        with builder().unrolling(count):
-            return _unrolled(node, count, initial)
-    first = packing.pack(initial)
+def _looped(node: Node, most: Scalar, initial: Sequence[Value], packing: Packing) -> list[Value]:
+    first, stacks = packing.pack(initial), _Rows()
+    if packing.is_uncertain and not node.can_fork:
+        fail("a carried value changes its rank or its presence, so the count must be a constant")
 
     def step(number: Scalar, carried: Sequence[Tensor]) -> tuple[Scalar, list[Tensor]]:
         goes_on, values, rows = _round(node, number, packing.unpack(carried))
-        return goes_on, [*packing.pack(values), *rows]
+        return goes_on, [*packing.pack(values), *stacks.pack(rows)]
 
     def counted(number: Index, *carried: Tensor) -> list[Tensor]:
         goes_on, results = step(index_value(number), carried)
@@ -156,11 +167,42 @@ def loop(node: Node) -> list[Value]:
     try:
         types = loops.infer_types(first, lambda *xs: counted(builder().new_symbol(), *xs))
     except _MayStopEarlyError:
-        state = [_stored(most > 0), full((), 0, I64), *first]
-        return packing.unpack(loops.while_true(state, conditional)[2:])
-    if not node.optional(0) or (count is not None and ix.at_most(ix.MAX_DYNAMIC_EXTENT + 1, count)):
-        fail("the loop has no end")
-    return packing.unpack(loops.for_each(node.sizes([most])[0], first, counted, types))
+        results = loops.while_true([_stored(most > 0), full((), 0, I64), *first], conditional)[2:]
+    else:
+        count = node.known.index(most)
+        if not node.optional(0) or (count and ix.at_most(ix.MAX_DYNAMIC_EXTENT + 1, count)):
+            refuse("the loop has no end")
+        results = loops.for_each(node.sizes([most])[0], first, counted, types)
+    values = packing.unpack(results)
+    return [*values[: len(initial)], *stacks.unpack(values[len(initial) :])]
+
+
+def _loop(node: Node, most: Scalar, initial: Sequence[Value]) -> list[Value]:
+    count, packing = node.known.index(most), Packing()
+    if all(isinstance(value, Tensor) for value in initial):
+        with suppress(FormError):
+            return _looped(node, most, initial, packing)
+    if isinstance(count, int) and 0 < count <= _MOST_UNROLLED:  # lengths and ranks stay fixed
+        with suppress(_MayStopEarlyError), builder().unrolling(count):
+            return _unrolled(node, count, initial)
+    return packing.settle(partial(_looped, node, most, initial, packing))
+
+
+@lowers("Loop")
+def loop(node: Node) -> list[Value]:
+    initial: list[Value] = list(node.inputs[2:])
+    most = only_value(node[0], "M") if node.optional(0) else const(I64.highest, I64)
+    starts = _condition(node[1]) if node.optional(1) else const(1, BOOL)
+    most = select(starts, apply("max", most, 0), 0)
+    try:
+        return _loop(node, most, initial)
+    except Error as error:
+        count = node.known.index(most)
+        is_entered = count is not None and ix.at_most(1, count)
+        if is_entered or node.output_count > len(initial) or not is_avoidable(error):
+            raise
+        rule_out(most > 0 if count is None else count, error)
+        return initial
 
 
 def _flags(node: Node, name: str, count: int) -> Sequence[int]:

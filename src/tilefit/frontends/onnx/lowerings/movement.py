@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import accumulate
 
 from tilefit.frontends.onnx.axes import Axes
 from tilefit.frontends.onnx.table import Node, lowers
@@ -16,8 +17,10 @@ from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, as_index, const, index_value, select, within
 from tilefit.ops import movement as ops
 from tilefit.ops.builder import (
+    canonical,
     compute,
     fail,
+    guess,
     insist,
     normalize_axes,
     normalize_axis,
@@ -25,6 +28,7 @@ from tilefit.ops.builder import (
     require,
     require_equal,
 )
+from tilefit.ops.control import measure_all
 from tilefit.ops.elementwise import broadcast_shapes, broadcast_to
 from tilefit.ops.formulas import clip
 from tilefit.ops.shapes import only_value
@@ -51,6 +55,16 @@ def _completed(given: list[Scalar], x: Tensor, allows_zero: bool) -> list[Scalar
     return [unless(-1, extent, missing) for extent in given]
 
 
+def _zero_copies(x: Tensor, extent: Index, own: Index) -> Index:
+    """Reshape's rule for 0, on an extent that may be dynamic."""
+    if isinstance(extent, int):
+        return extent or own
+    is_harmless = canonical(extent) == canonical(own) or ix.at_most(1, extent)
+    if is_harmless or ix.exact_quotient(canonical(x.size), canonical(extent)) is not None:
+        return extent  # the tensor is empty if this is 0, and so is the result
+    return extent if guess() else extent + ix.is_empty(extent) * own
+
+
 @lowers("Reshape")
 def reshape(node: Node) -> Tensor:
     x, given = node[0], node.scalars(1, "shape") or []
@@ -60,7 +74,7 @@ def reshape(node: Node) -> Tensor:
     if not node.get("allowzero"):
         if 0 in extents[x.rank :]:
             fail(f"the shape {extents} copies an extent that {x} lacks")
-        extents = [x.shape[at] if extent == 0 else extent for at, extent in enumerate(extents)]
+        extents[: x.rank] = map(partial(_zero_copies, x), extents, x.shape)
     return ops.reshape(x, ops.complete_shape(extents, x.size))
 
 
@@ -71,16 +85,30 @@ def flatten(node: Node) -> Tensor:
     return ops.reshape(x, [ix.product(x.shape[:axis]), ix.product(x.shape[axis:])])
 
 
-@lowers(
-    "Squeeze", limit="Without `axes`, a dynamic extent stays, and a call in which it is 1 fails"
-)
+def _without_ones(node: Node) -> Tensor:
+    x = ops.squeeze(node[0], [axis for axis, extent in enumerate(node[0].shape) if extent == 1])
+    are_one = [ix.COMPARISONS["eq"](extent, 1) for extent in x.shape]
+    open_axes = [axis for axis, is_one in enumerate(are_one) if is_one != 0]
+    count = node.decide(ix.total(are_one), range(len(open_axes) + 1), 0)
+    if count in (0, len(open_axes)):
+        return ops.squeeze(x, open_axes[:count])
+    places = list(accumulate((1 - is_one for is_one in are_one), initial=0))
+
+    def extent(place: int) -> Scalar:
+        """The last one that would have that place, since those before it are ones."""
+        result = index_value(1)
+        for own, n in zip(_values(places), _values(x.shape), strict=False):
+            result = select(apply("eq", own, place), n, result)
+        return result
+
+    return ops.reshape(x, measure_all([extent(place) for place in range(x.rank - count)]))
+
+
+@lowers("Squeeze")
 def squeeze(node: Node) -> Tensor:
     x, given = node[0], node.scalars(1, "axes")
     if not given:
-        for extent in (extent for extent in x.shape if not isinstance(extent, int)):
-            message = "without `axes`, an extent of 1 changes the rank; fix it with --shape"
-            require(ix.COMPARISONS["eq"](extent, 1), message)
-        return ops.squeeze(x, [axis for axis, extent in enumerate(x.shape) if extent == 1])
+        return _without_ones(node)
     axes = Axes(given, x.rank)
     if axes.fixed is not None:
         return ops.squeeze(x, axes.fixed)
@@ -110,12 +138,12 @@ def expand(node: Node) -> Tensor:
 
 @lowers("Tile")
 def tile(node: Node) -> Tensor:
-    return ops.tile(node[0], node.extents(1, "repeats") or [])
+    return ops.tile(node[0], node.extents(1, "repeats", node[0].rank) or [])
 
 
 @lowers("Concat")
 def concat(node: Node) -> Tensor:
-    return ops.concatenate(node.operands, node.get("axis"))
+    return ops.concatenate_nonempty(node.operands, node.get("axis"))
 
 
 def _start_and_length(extent: Scalar, start: Scalar, stop: Scalar, step: Scalar) -> list[Scalar]:
@@ -129,9 +157,10 @@ def _start_and_length(extent: Scalar, start: Scalar, stop: Scalar, step: Scalar)
 
 @lowers("Slice")
 def slice_(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.scalars(1, "starts") or [], node.scalars(2, "ends") or []
-    axes = Axes(node.scalars(3, "axes") or _values(range(len(starts))), x.rank)
-    steps = node.scalars(4, "steps") or _values([1] * len(starts))
+    x, starts = node[0], node.scalars(1, "starts") or []
+    ends = node.scalars(2, "ends", len(starts)) or []
+    axes = Axes(node.scalars(3, "axes", len(starts)) or _values(range(len(starts))), x.rank)
+    steps = node.scalars(4, "steps", len(starts)) or _values([1] * len(starts))
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in map(as_index, steps):
         fail("`starts`, `ends`, `axes` and `steps` must be equally long, and no step zero")
     for step in steps:
@@ -158,7 +187,7 @@ def slice_(node: Node) -> Tensor:
 def split(node: Node) -> list[Tensor]:
     x = node[0]
     axis = normalize_axis(node.get("axis", 0), x.rank)
-    lengths = node.extents(1, "split")
+    lengths = node.extents(1, "split", node.output_count)
     if not lengths:
         count = max(node.get("num_outputs", node.output_count), 1)
         each = ix.ceildiv(x.shape[axis], count)
@@ -168,8 +197,9 @@ def split(node: Node) -> list[Tensor]:
 
 @lowers("Pad")
 def pad(node: Node) -> Tensor:
-    x, pads = node[0], node.scalars(1, "pads") or []
+    x = node[0]
     axes = Axes(node.scalars(3, "axes") or _values(range(x.rank)), x.rank)
+    pads = node.scalars(1, "pads", 2 * len(axes)) or []
     if len(pads) != 2 * len(axes):
         fail(f"{len(pads)} pads for {len(axes)} axes")
     none, given = _values([0] * x.rank), node.optional(2)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilefit.frontends.onnx.table import SIGNATURES, L, Node, Value, lower, lowers, table_name
+from tilefit.frontends.onnx.table import SIGNATURES, L, Node, lower, lowers, table_name
+from tilefit.frontends.onnx.values import Value
 from tilefit.ir.dtypes import BOOL, F32, F64, I8, I32, I64, U8, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
