@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -10,6 +11,7 @@ from support import Net, as_list, assert_close, onnx_runtime
 import tilefit
 from tilefit.artifact.file import encode_module
 from tilefit.compiler import gathering
+from tilefit.frontends import encoded
 from tilefit.reference import deferred
 from tilefit.transforms import fold
 
@@ -67,7 +69,21 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(gathering, "_MOST_GATHERED", 0)
     monkeypatch.setattr(fold, "_SPARE_BYTES", 0)
     monkeypatch.setattr(fold, "_LARGE", 4096)
+    monkeypatch.setattr(encoded, "_SPARE_BYTES", 0)
+    monkeypatch.setattr(encoded, "_LARGE", 4096)
     monkeypatch.setattr(deferred, "_SLAB", 30_000)
+
+
+def saved(source, path):
+    """The module, and the most memory that NumPy and Python took for it."""
+    tilefit.compile(source)  # for the imports
+    tracemalloc.start()
+    try:
+        module = tilefit.compile(source)
+        module.save(path)
+        return module, tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def test_weights_stream_from_the_model_to_the_module(as_if_large, tmp_path):
@@ -78,16 +94,51 @@ def test_weights_stream_from_the_model_to_the_module(as_if_large, tmp_path):
     model, inputs, path = net.model(x), net.feed(), tmp_path / "m.onnx"
     expected = onnx_runtime(model, inputs)
     onnx.save(model, path, save_as_external_data=True, location="m.data")
-    tilefit.compile(path)  # for the imports
-    tracemalloc.start()
-    try:
-        module = tilefit.compile(path)
-        module.save(tmp_path / "m.tfit")
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    module, peak = saved(path, tmp_path / "m.tfit")
     assert peak < (tmp_path / "m.data").stat().st_size / 3
     assert b"".join(encode_module(module._contents)) == (tmp_path / "m.tfit").read_bytes()
     (tmp_path / "m.data").write_bytes(b"")
     for source in (tmp_path / "m.tfit", module):
         assert_close(as_list(tilefit.load(source)(*inputs)), expected)
+
+
+def test_streamed_weights_reach_every_device(as_if_large, load_anywhere, monkeypatch):
+    monkeypatch.setattr(deferred, "_SLAB", 333)
+    net = Net()
+    x = net.MatMul(net.input("x", (2, 37)), net.Mul(net.weights(37, 45), 1.5))
+    model, inputs = net.model(net.Add(x, net.weights(45))), net.feed()
+    assert_close([load_anywhere(model)(*inputs)], onnx_runtime(model, inputs))
+
+
+def test_four_bit_weights_are_unpacked_one_at_a_time(as_if_large, tmp_path):
+    net = Net(21)
+    x = net.input("x", (2, 512))
+    for _ in range(30):
+        levels = net.rng.integers(-8, 8, (512, 512)).astype(ml_dtypes.int4)
+        x = net.Tanh(net.MatMul(x, net.DequantizeLinear(levels, np.float32(0.007))))
+    onnx.save(net.model(x), tmp_path / "m.onnx")
+    module, peak = saved(tmp_path / "m.onnx", tmp_path / "m.tfit")
+    assert peak < 30 * 512 * 512 * 0.7
+    inputs = net.feed()
+    assert_close([tilefit.load(module)(*inputs)], onnx_runtime(net.model(x), inputs), 1e-4)
+
+
+def test_hexadecimal_weights_are_decoded_one_at_a_time(as_if_large, tmp_path):
+    weights, type_ = (
+        np.random.default_rng(0).random((16, 200_000), np.float32),
+        "tensor<200000xf32>",
+    )
+    steps = "".join(
+        f"""%w{n} = arith.constant dense<"0x{w.tobytes().hex()}"> : {type_}
+        %x{n + 1} = arith.maximumf %x{n}, %w{n} : {type_}\n"""
+        for n, w in enumerate(weights)
+    )
+    text = f"func.func @main(%x0: {type_}) -> {type_} {{ {steps} return %x16 : {type_} }}"
+    (path := tmp_path / "m.mlir").write_text(text)
+    module, peak = saved(path, tmp_path / "m.tfit")
+    assert peak < weights.nbytes / 2
+    assert_close([tilefit.load(module)(weights[0])], [weights.max(0)], 0)
+    path.write_text(text.replace('"0x', '"0xzz', 1))
+    with pytest.raises(tilefit.Error, match=r"m\.mlir:1:.*hexadecimal"):
+        tilefit.compile(path).save(tmp_path / "damaged.tfit")
+    assert not (tmp_path / "damaged.tfit").exists()

@@ -41,17 +41,24 @@ TILED: tuple[Kind, ...] = ("contraction", "attention")
 
 
 @dataclass(frozen=True, eq=False)
+class Encoded:
+    """Data that stays in the model's file, and is decoded whenever it is needed."""
+
+    decode: Callable[[], Array]
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
     """A row-major array.
 
     A constant has its `data`, or its `source`, or both. One without data is deferred: it is a
-    parameter, or the result of a node that reads only constants and has not been run yet.
+    parameter, still encoded, or the result of a node that reads only constants and has not run.
     """
 
     dtype: DType
     shape: Shape
     data: Array | None = None
-    source: Parameter | Compute | None = None
+    source: Parameter | Encoded | Compute | None = None
     needs_parameters: bool = False  # whether its source is one, or reads one
 
     __iter__ = None  # or Python would iterate through `__getitem__`, without end

@@ -33,11 +33,15 @@ def _regroup(fields: Array, width: int, count: int, new_width: int, new_count: i
     return np.stack(parts, 1).astype(np.uint8, copy=False).reshape(-1)
 
 
+def check_size(data: memoryview | Array, dtype: DType, count: int) -> None:
+    if data.nbytes != packed_size(count, dtype):
+        raise ValueError(f"it has {data.nbytes:,} bytes, not {packed_size(count, dtype):,}")
+
+
 def unpack(data: bytes | memoryview | Array, dtype: DType, count: int) -> Array:
     """The `count` elements that are all of `data`. Whole bytes are not copied."""
     octets = np.frombuffer(data, np.uint8)
-    if octets.size != packed_size(count, dtype):
-        raise ValueError(f"it has {octets.size:,} bytes, not {packed_size(count, dtype):,}")
+    check_size(octets, dtype, count)
     if _is_packed(dtype):
         elements, size = _group(dtype)
         octets = _regroup(octets, 8, size, dtype.width, elements)[:count]

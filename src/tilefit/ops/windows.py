@@ -11,7 +11,7 @@ import numpy as np
 
 from tilefit.ir.address import linearize
 from tilefit.ir.dtypes import I64, DType
-from tilefit.ir.graph import Compute, Tensor
+from tilefit.ir.graph import Compute, Encoded, Tensor
 from tilefit.ir.index import Index, Shape, at_most, ceildiv, floordiv, maximum, minimum, mod
 from tilefit.ir.reduction import ARGMAX, MAX, SUM, Reducer
 from tilefit.ir.scalar import Apply, Bound, Const, Scalar, apply, const, index_value, within
@@ -117,8 +117,10 @@ def convolve_patches(patches: Tensor, weights: Tensor, groups: int) -> Tensor:
 
 def _is_surely_finite(x: Tensor) -> bool:
     """Whether it is made of finite constants, by no more than moving, widening and scaling them."""
-    if x.data is not None:
-        return not x.dtype.is_float or bool(np.isfinite(x.data).all())
+    if x.is_constant and not x.dtype.is_float:
+        return True
+    if (data := x.source.decode() if isinstance(x.source, Encoded) else x.data) is not None:
+        return bool(np.isfinite(data).all())
     node = builder().producers.get(x)
     return (
         isinstance(node, Compute)

@@ -13,7 +13,7 @@ from tilefit.errors import InternalError
 from tilefit.ir.address import axes_over, only_axes
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
-from tilefit.ir.graph import Compute, Parameter, Tensor, deferred_behind, plain_compute
+from tilefit.ir.graph import Compute, Encoded, Parameter, Tensor, deferred_behind, plain_compute
 from tilefit.ir.term import substitute
 from tilefit.reference.interpreter import Arrays, run_node
 
@@ -35,10 +35,9 @@ def value_of(tensor: Tensor, lookup: Lookup = _unknown) -> Array:
 
 def slabs_of(tensor: Tensor) -> Iterator[Array]:
     """The elements of a constant that needs no parameter, in order."""
-    if tensor.data is None:
-        assert isinstance(tensor.source, Compute)
+    if tensor.data is None and isinstance(tensor.source, Compute):
         return _slabs(tensor.source, _operands(tensor, _unknown))
-    return _cut(tensor.data)
+    return _cut(value_of(tensor))
 
 
 def _operands(tensor: Tensor, lookup: Lookup) -> Arrays:
@@ -58,6 +57,8 @@ def _operands(tensor: Tensor, lookup: Lookup) -> Arrays:
 def _value(tensor: Tensor, arrays: Arrays, lookup: Lookup) -> Array:
     if isinstance(tensor.source, Parameter):
         return lookup(tensor.source)
+    if isinstance(tensor.source, Encoded):
+        return tensor.source.decode()
     assert tensor.source
     result, start = np.empty([evaluate(n, {}) for n in tensor.shape], tensor.dtype.numpy), 0
     for slab in _slabs(tensor.source, arrays):

@@ -70,8 +70,8 @@ def is_layout(node: Compute) -> bool:
 
 
 def _through_views(node: Compute) -> Compute:
-    """So that a parameter is packed in one step, whatever reshapes and transposes lie between."""
-    sources = ((x, x.source) for x in node.operands if x.needs_parameters)
+    """So that a weight is packed in one step, whatever reshapes and transposes lie between."""
+    sources = ((x, x.source) for x in node.operands if x.data is None)
     views = {x: own for x, own in sources if isinstance(own, Compute) and is_layout(own)}
     return replace(node, body=_redirect(node.body, {}, views)) if views else node
 

@@ -21,6 +21,7 @@ from tilefit.wording import quote
 _HEXADECIMAL = re.compile(rb'\s*"0x([^"]*+)"')
 _ELEMENT = re.compile(rb"//[^\n]*|([^\s,\[\]/]+)")
 _ALIGNMENT_DIGITS = 8  # a blob starts with its alignment
+_LONGEST_ELEMENT = 64  # digits, with room for what surrounds them
 _CHUNK = 1 << 20
 
 
@@ -34,6 +35,15 @@ def wrapped(value: int, type_: Type) -> int:
     value %= 1 << type_.bits
     is_negative = type_.dtype.kind == "signed" and value >> type_.bits - 1
     return value - (1 << type_.bits) if is_negative else value
+
+
+def is_long(dense: Dense, resources: Mapping[str, memoryview]) -> bool:
+    """Whether it has a type, and the hexadecimal digits of more than one element."""
+    if dense.kind == "dense_resource":
+        digits = resources.get(unquote(dense.content), b"")
+    else:
+        digits = dense.content if re.match(rb'\s*"0x', dense.content) else b""
+    return bool(dense.type) and len(digits) > _LONGEST_ELEMENT
 
 
 def read_dense(dense: Dense, resources: Mapping[str, memoryview]) -> Array | None:

@@ -15,8 +15,9 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tilefit.errors import Location, working_on
+from tilefit.frontends.encoded import decoded
 from tilefit.frontends.known_values import KnownValues
-from tilefit.frontends.mlir.dense import read_dense, static_shape
+from tilefit.frontends.mlir.dense import is_long, read_dense, static_shape
 from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.parser import Document
 from tilefit.frontends.mlir.syntax import DYNAMIC, Dense, Operation, Region
@@ -30,7 +31,7 @@ from tilefit.ir.index import Expr, Index
 from tilefit.ir.limits import MOST_RESULTS
 from tilefit.ir.scalar import Bound, Scalar, cast, const
 from tilefit.ir.term import walk
-from tilefit.ops.builder import builder, compute, fail, require_equal
+from tilefit.ops.builder import GraphBuilder, builder, compute, fail, require_equal
 from tilefit.ops.elementwise import filled, full
 from tilefit.wording import bare, counted, quote, some_of
 
@@ -322,11 +323,24 @@ class Op:
     def tensor(self, dense: Dense) -> Tensor:
         constants = self.scope.module.constants
         if dense not in constants:
-            constants[dense] = constant(self.array(dense))
+            constants[dense] = self._constant(dense)
         tensor = constants[dense]
-        assert tensor.data is not None
+        if tensor.data is None:
+            return tensor
         is_splat = dense.kind == "dense" and tensor.data.size > 1 and not any(tensor.data.strides)
         return filled(tensor.shape, tensor.data.flat[0]) if is_splat else tensor
+
+    def _constant(self, dense: Dense) -> Tensor:
+        module, location = self.scope.module, builder().location
+        if not is_long(dense, module.document.resources):
+            return constant(self.array(dense))
+
+        def decode() -> Array:
+            with GraphBuilder(location):  # for its errors
+                return self.array(dense)
+
+        type_ = parse_type(dense.type)
+        return decoded(type_.dtype, static_shape(type_), decode, module.constants.values())
 
     def uninitialized(self, shape: Sequence[Index], dtype: DType) -> Tensor:
         tensor = full(shape, 0, dtype)

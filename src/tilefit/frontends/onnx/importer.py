@@ -33,7 +33,7 @@ from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import RANK_OF, UNUSUAL, Unit
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.graph import Tensor
 from tilefit.ir.limits import MOST_BYTES_TWICE, MOST_NESTED_GRAPHS, MOST_NODES_TWICE, check_shape
 from tilefit.ir.program import Signature
 from tilefit.ops.builder import GraphBuilder, fail
@@ -60,7 +60,7 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
         raise Error(f"{source.name}: the file is damaged: a name in it is not text")
     _refuse_unsupported(source, nodes)
     _check_opset(source, nodes)
-    constants = {name: constant(array) for name, array in source.initializers().items()}
+    constants = source.constants()
     for name, tensor in constants.items():
         with working_on([Location(source.name, "tensor", name)]):
             check_shape(tensor.shape)

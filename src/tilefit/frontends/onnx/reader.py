@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -19,13 +19,15 @@ from tilefit.artifact import foreign
 from tilefit.artifact.pipes import display_name
 from tilefit.artifact.text import as_utf8, decode, is_text
 from tilefit.errors import Error
+from tilefit.frontends.encoded import decoded
 from tilefit.frontends.onnx.external import ExternalData
 from tilefit.frontends.onnx.table import element_type
 from tilefit.frontends.onnx.wire import other_message, split_weights
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import Array
-from tilefit.ir.limits import MOST_NESTED_GRAPHS
-from tilefit.ir.packing import packed_size, unpack
+from tilefit.ir.graph import Tensor, constant
+from tilefit.ir.limits import MOST_NESTED_GRAPHS, MOST_RANK
+from tilefit.ir.packing import check_size, packed_size, unpack
 from tilefit.wording import printable, quote, reason
 
 _TYPED = "float_data", "int32_data", "int64_data", "double_data", "uint64_data"
@@ -43,6 +45,21 @@ class Source:
         arrays = {x.name: self.array(x, raw) for x, raw in zip_longest(graph.initializer, raw_data)}
         return arrays | {x.values.name: self.dense(x) for x in graph.sparse_initializer}
 
+    def constants(self) -> dict[str, Tensor]:
+        """The main graph's initializers."""
+        graph, constants, unpacked = self.model.graph, dict[str, Tensor](), list[Tensor]()
+        for x, raw in zip_longest(graph.initializer, self.raw_data):
+            subject = f"{self.name}: tensor {quote(x.name)}"
+            dtype = element_type(x.data_type, subject)
+            if dtype.is_narrow and dtype.width < 8 and min(x.dims, default=0) > 0:
+                unpacked.append(decoded(dtype, tuple(x.dims), self._decoder(x, raw), unpacked))
+                constants[x.name] = unpacked[-1]
+            else:
+                constants[x.name] = constant(self.array(x, raw))
+        return constants | {
+            x.values.name: constant(self.dense(x)) for x in graph.sparse_initializer
+        }
+
     def dense(self, sparse: onnx.SparseTensorProto) -> Array:
         values, places = self.array(sparse.values), self.array(sparse.indices)
         try:
@@ -55,6 +72,10 @@ class Source:
         return array
 
     def array(self, tensor: onnx.TensorProto, raw: memoryview | None = None) -> Array:
+        return self._decoder(tensor, raw)()
+
+    def _decoder(self, tensor: onnx.TensorProto, raw: memoryview | None) -> Callable[[], Array]:
+        """The bytes are found and checked now, so that it cannot fail."""
         subject = f"{self.name}: tensor {quote(tensor.name)}"
         dtype = element_type(tensor.data_type, subject)
         try:
@@ -64,14 +85,20 @@ class Source:
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 raw = self.external.read(tensor, packed_size(count, dtype), subject)
             if raw is not None:
-                return unpack(raw, dtype, count).reshape(tensor.dims)
+                check_size(raw, dtype, count)
+                if dtype.is_narrow and dtype.width < 8 and count and len(tensor.dims) <= MOST_RANK:
+                    data, shape = raw, tuple(tensor.dims)
+                    return lambda: unpack(data, dtype, count).reshape(shape)
+                array = unpack(raw, dtype, count).reshape(tensor.dims)
+                return lambda: array
             if (
                 count
                 and not tensor.HasField("raw_data")
                 and not any(getattr(tensor, x) for x in _TYPED)
             ):
                 raise Error(f"{subject} has no data: it is elided; save the file with its weights")
-            return numpy_helper.to_array(tensor)
+            array = numpy_helper.to_array(tensor)
+            return lambda: array
         except (ValueError, TypeError, OverflowError) as error:
             raise Error(f"{subject} is damaged: {reason(error)}") from None
 

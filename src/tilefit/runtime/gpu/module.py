@@ -54,15 +54,16 @@ class _Weights:
         tensors = [*packed, *(Argument.at(x, {}) for x in places)]
         self._pieces = Pieces(tensors, device.largest_allocation)
         self._allocations = [allocator.Allocation(device, size) for size in self._pieces.sizes]
-        self._spans = []
-        weights = np.frombuffer(contents.whole_weights(), np.uint8)
-        first = contents.header.packed_bytes
-        for start, allocation in zip(self._pieces.starts, self._allocations, strict=True):
-            memory, skipped = allocation.memory, max(first - start, 0)
-            self._spans.append(Span(memory, 0, memory.size))
-            data = weights[start + skipped - first :][: max(memory.size - skipped, 0)]
-            if data.size:
-                device.upload(Span(memory, skipped, data.size), data)
+        self._spans = [Span(each.memory, 0, each.memory.size) for each in self._allocations]
+        position = contents.header.packed_bytes
+        for piece in contents.weights_in_pieces():
+            data = np.frombuffer(piece, np.uint8)
+            for start, (memory, _, size) in zip(self._pieces.starts, self._spans, strict=True):
+                low, high = max(start, position), min(start + size, position + data.size)
+                if low < high:
+                    part = data[low - position : high - position]
+                    device.upload(Span(memory, low - start, part.size), part)
+            position += data.size
 
     def span(self, tensor: Argument) -> Span:
         return self._pieces.span(tensor, self._spans)
