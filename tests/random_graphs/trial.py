@@ -24,7 +24,9 @@ from tilefit.compiler.driver import compiling
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import compile_unit
 from tilefit.compiler.source import read_model
+from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.options import ImportOptions
+from tilefit.ir.graph import Parameter, parameter
 from tilefit.schedule.cpu.planner import CpuPlanner
 from tilefit.schedule.gpu.planner import GpuPlanner
 from tilefit.targets.gpu import TARGETS
@@ -38,6 +40,7 @@ _BUDGETS = {  # the chance of a limit, and its values
     "binding": (0.15, [1 << 16, 1 << 18]),
 }
 _MOST_FOR_PTX = 8000  # elements in a tensor; beyond that the simulator stands in
+_MOST_SIZES = 8  # a constant with no more elements may be one that an op must know
 _lavapipe = cache(lavapipe)
 
 
@@ -54,12 +57,27 @@ def _by_chance(ranked, offered, chooser):
     return shuffled
 
 
+def _as_parameters(values):
+    """ONNX has no named parameters, so the reader is made to give them. It fills `values`."""
+
+    def constants(source, read=Source.constants):
+        tensors = read(source)
+        for name, x in tensors.items():
+            if x.size > _MOST_SIZES and (x.dtype.is_float or x.dtype.size == 1):
+                values[name] = x.data
+                tensors[name] = parameter(Parameter("", name, x.dtype, x.shape))
+        return tensors
+
+    return patch.object(Source, "constants", constants)
+
+
 class Trial:
     def __init__(self, seed):
         self.random, self.backend = random.Random(f"trial {seed}"), BACKENDS[seed % len(BACKENDS)]
         self.graph = RandomGraph(seed, tame=False, winograd_chance=0.08 * (self.backend == "cpu"))
         self.model = self.graph.net.model(*self.graph.outputs)
         self.facts = {"backend": self.backend, "oracle": self.graph.oracle.name.lower()}
+        self.names_weights, self.parameters = random.Random(f"names {seed}").random() < 0.3, {}
 
     def __str__(self):
         return f"{onnx.printer.to_text(self.model)}\n{self.graph.calls()}\n{self.facts}"
@@ -81,7 +99,10 @@ class Trial:
                 ):
                     shuffled = _by_chance(kind.ranked, plans, self.random)
                     stack.enter_context(patch.object(kind, "ranked", shuffled))
+            if self.names_weights:
+                stack.enter_context(_as_parameters(self.parameters))
             module = self._compile_for_cpu() if self.backend == "cpu" else self._compile_for_gpu()
+        self.facts["parameters"] = len(module._contents.header.parameters)
         self.facts["kernels"] = [kernel.plan for kernel in kernels(module)]
         if any("Winograd" in plan for plan in self.facts["kernels"]):
             judges = [Judge(unit, graph.inputs_at(n), winograd=True) for n in range(len(judges))]
@@ -129,13 +150,14 @@ class Trial:
         calls = [(call, self.graph.inputs_at(call)) for call in range(self.graph.call_count)]
         if self.backend != "cpu":
             with self._device() as device:
-                model = tilefit.load(module, device)
+                model = tilefit.load(module, device, parameters=self.parameters)
                 yield from ((call, model(*inputs)) for call, inputs in calls)
             return
         self.facts["device"] = "cpu"
         for at_end in (True, False):
             with guarded(at_end):
-                model = tilefit.load(module, threads=self.random.choice([1, 1, 2, 3]))
+                threads = self.random.choice([1, 1, 2, 3])
+                model = tilefit.load(module, threads=threads, parameters=self.parameters)
                 for call, inputs in calls:
                     yield call, model(*(fenced(x, at_end) for x in inputs))
 
