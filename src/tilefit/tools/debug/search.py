@@ -9,10 +9,9 @@ from functools import partial
 import numpy as np
 
 from tilefit.errors import Location
-from tilefit.ir.dtypes import BOOL, Array
-from tilefit.ir.graph import Compute, Node, Parameter, Tensor
+from tilefit.ir.dtypes import Array
+from tilefit.ir.graph import Node, Parameter
 from tilefit.ir.kernel import Kernel
-from tilefit.ir.scalar import const
 from tilefit.reference.interpreter import Arrays, Noise, Symbols, run_node, run_unit
 from tilefit.runtime.session import checked_arguments, run_once
 from tilefit.tools.debug.agreement import Tolerance, disagreement
@@ -28,11 +27,6 @@ class FindingError(Exception):
     details: Sequence[str]
     origins: Sequence[Location] = ()  # the most telling op comes first
     kernel: Kernel | None = None
-
-
-def _written(node: Compute, arrays: Arrays, symbols: Symbols) -> Array:
-    marks = replace(node, result=Tensor(BOOL, node.result.shape), body=const(True, BOOL))
-    return run_node(marks, arrays, symbols)
 
 
 def _made(cause: Cause, what: str) -> str:
@@ -83,8 +77,6 @@ class Search:
         self.kernels.add(kernel.name)
         self._last_kernels[node] = kernel
         actual = self._subject.launch(node, arrays, symbols)
-        if isinstance(node, Compute) and not node.base and not node.is_plain:
-            actual = np.where(_written(node, arrays, symbols), actual, expected)
 
         def rerun(noise: Noise) -> list[Array]:
             return [run_node(node, arrays, symbols, noise)]

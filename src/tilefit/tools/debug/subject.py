@@ -14,6 +14,7 @@ from tilefit.compiler.scheduled import Step
 from tilefit.compiler.steering import Steering
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import Array
+from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Node, Tensor
 from tilefit.ir.kernel import Kernel
 from tilefit.loading import open_module
@@ -65,5 +66,12 @@ class Subject:
 
     def launch(self, node: Node, arrays: Arrays, symbols: Symbols) -> Array:
         number, graph = self._alone[node]
-        operands = [np.require(arrays[tensor], requirements="C") for tensor in graph.inputs]
+
+        def operand(x: Tensor) -> Array:
+            """The reference has zeros where a node leaves its result undefined."""
+            if x in node.operands:
+                return np.require(arrays[x], requirements="C")
+            return np.zeros([evaluate(extent, symbols) for extent in x.shape], x.dtype.numpy)
+
+        operands = list(map(operand, graph.inputs))
         return np.asarray(self._parts.graph(number)(operands, dict(symbols))[0])

@@ -9,11 +9,13 @@ from functools import partial
 
 import numpy as np
 
+from tilefit.frontends.boundary import state_pairs
 from tilefit.frontends.mlir.importer import members_of
 from tilefit.frontends.mlir.parser import Document
 from tilefit.frontends.mlir.syntax import Dense, Operation, Region, is_parameter
 from tilefit.frontends.mlir.table import TERMINATORS, table_name
 from tilefit.frontends.mlir.types import parse_type
+from tilefit.frontends.mlir.variables import LOADS, STORES, Effects, symbol_name
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import Array
 from tilefit.tools.shrink import constants
@@ -28,7 +30,6 @@ _CONSTANTS = (
     *("arith.constant", "util.unfoldable_constant", "flow.tensor.constant", "onnx.Constant"),
     *("torch.vtensor.literal", "torch.tensor.literal"),
 )
-_LOADS = ("util.global.load", "ml_program.global_load", "ml_program.global_load_const")
 _WITH_BLOCKS = ("scf.", "torch.operator")  # the regions of other ops are scalar bodies
 _OPSET = "torch.onnx_meta.opset_version"
 
@@ -56,8 +57,11 @@ class MlirOutline(Outline):
             for name, each in self._symbols.items()
             if each.name == "func.func" and any(region.operations for region in each.regions)
         }
+        bodies = [self._symbols[name] for name in self._functions]
+        self._changing = Effects.of(bodies, self._symbols).stores
+        self._globals: dict[Op, str] = {}  # the one that each op loads or stores
         for name, op in self._functions.items():
-            self._read_function(self._symbols[name], op)
+            self._read_function(self._symbols[name], op, options)
         for name, array in self._arrays.items():
             # Outside torch's dialects sizes are scalars, so a tensor of i32 is data.
             is_torch = self._typed[name].text.startswith("!torch")
@@ -75,7 +79,7 @@ class MlirOutline(Outline):
         self._typed |= {name: typed for name, typed in types if typed}
         return names
 
-    def _read_function(self, function: Operation, op: Op) -> None:
+    def _read_function(self, function: Operation, op: Op, options: ImportOptions) -> None:
         region, first = function.regions[0], len(self.ops)
         names = self._define([name for name, _ in region.arguments], region)
         op.is_closed, op.is_helper, op.arguments = True, True, list(names.values())
@@ -85,6 +89,10 @@ class MlirOutline(Outline):
         op.needs = self.ops[first + 1 :]
         if "sym_visibility" not in function.attributes:
             self.outputs.update(op.uses)
+            given = {name: names[name] for name, _ in region.arguments}
+            results = {f"result{n}": name for n, name in enumerate(op.uses)}
+            pairs = state_pairs(given, results, options, self._text.name)
+            self.pairs |= {given[old]: results[new] for old, new in pairs.items()}
         for inner in op.needs:
             inner.is_helper &= self.outputs.isdisjoint(inner.results)
 
@@ -99,9 +107,8 @@ class MlirOutline(Outline):
 
     def _read_constant(self, operation: Operation, results: list[str]) -> bool:
         name, attributes = table_name(operation), operation.attributes
-        if name in _LOADS:
-            symbol = str(attributes.get("global", attributes.get("symbol"))).removeprefix("@")
-            attributes = self._symbols[symbol].attributes
+        if name in LOADS and symbol_name(operation) not in self._changing:
+            attributes = self._symbols[symbol_name(operation)].attributes
         elif name not in _CONSTANTS or not parse_type(["i1", *operation.types][-1]).is_tensor:
             return False
         self._typed[results[0]] = self._types.of_constant(operation)
@@ -143,8 +150,9 @@ class MlirOutline(Outline):
         is_open = not op.places and syntax.name.startswith(_WITH_BLOCKS)
         op.places.append(self._text.location(syntax.offset, table_name(syntax)))
         if syntax.name == "func.call":
-            callee = str(syntax.attributes.get("callee", syntax.attributes.get("symbol")))
-            op.needs += filter(None, [self._functions.get(callee.removeprefix("@"))])
+            op.needs += filter(None, [self._functions.get(symbol_name(syntax))])
+        elif syntax.name in (*LOADS, *STORES):
+            self._globals[op] = symbol_name(syntax)
         pieces: _Pieces = [", ".join(f"%{name}" for name in results) + " = " * bool(results)]
         at = syntax.offset
         for region in (region for region in syntax.regions if region.operations):
@@ -185,8 +193,22 @@ class MlirOutline(Outline):
             functions.append(self._function(f'private @"{name}"', op.arguments, body, results))
         body = [*self._constants(left, names), *self._lines(loose, kept)]
         results = [(name, self._typed[name].text) for name in cut.results]
-        text = "\n".join([self._function(f"@{main}", cut.inputs, body, results), *functions])
+        used = dict.fromkeys(self._globals[op] for op in cut.ops if op in self._globals)
+        functions.insert(0, self._function(f"@{main}", cut.inputs, body, results))
+        text = "\n".join([*map(self._global, used), *functions])
         return "\n".join([*self._cleaner.aliases(text), text, ""]).encode()
+
+    def _result_name(self, cut: Cut, value: str) -> str:
+        return f"result{cut.results.index(value)}"
+
+    def _global(self, name: str) -> str:
+        """Ones stand for its initial value, which may be a weight."""
+        attributes = self._symbols[name].attributes
+        value, type_ = attributes.get("initial_value", attributes.get("value")), attributes["type"]
+        head = f'util.global private mutable @"{name}" : {type_}'
+        if isinstance(value, Dense):
+            return f"{head} = dense<1> : {value.type or type_}"
+        return f"{head} = 1 : {type_}" if isinstance(value, int | float) else head
 
     def _constants(self, values: Collection[str], names: Names) -> Iterator[str]:
         for name in values:

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tilefit.errors import Location
-from tilefit.frontends.boundary import make_inputs
+from tilefit.frontends.boundary import make_inputs, state_pairs
 from tilefit.frontends.onnx.functions import bound_nodes, function_key
 from tilefit.frontends.onnx.graphs import label, opsets
 from tilefit.frontends.onnx.importer import declare
@@ -45,6 +45,9 @@ class OnnxOutline(Outline):
         names |= {item.name: self._names.fresh(item.name) for item in declared}
         self._read(graph.node, names, None, self._parts.main)
         self.outputs = {names.get(value.name, "") for value in graph.output}
+        given, results = [x.name for x in declared], [x.name for x in graph.output]
+        pairs = state_pairs(given, results, options, source.name)
+        self.pairs = {names[old]: names.get(new, "") for old, new in pairs.items()}
         self._sort_constants()
         inputs = make_inputs(declared, options, source.name)
         self._sort_values({x.name: Tensor(x.dtype, inputs[x.name].shape) for x in declared})

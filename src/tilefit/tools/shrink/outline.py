@@ -49,6 +49,7 @@ class Outline(ABC):
     def __init__(self) -> None:
         self.ops: list[Op] = []  # in order of use, each before those in its blocks
         self.outputs: set[str] = set()
+        self.pairs: dict[str, str] = {}  # each input that is state, and what replaces it
         self.weights: set[str] = set()
         self.literals: set[str] = set()
         self.returnable: set[str] = set()
@@ -61,6 +62,17 @@ class Outline(ABC):
     def shapes(self, cut: Cut) -> dict[str, tuple[int, ...]]:
         """Those that the user fixed, as they apply to the cut's inputs, unless its types say so."""
         return {}
+
+    def state(self, cut: Cut) -> dict[str, str]:
+        """The user's pairs of which the cut has both halves, by its own names."""
+        return {
+            old: self._result_name(cut, new)
+            for old, new in self.pairs.items()
+            if old in cut.inputs and new in cut.results
+        }
+
+    def _result_name(self, cut: Cut, value: str) -> str:
+        return value
 
     @cached_property
     def _producers(self) -> dict[str, Op]:

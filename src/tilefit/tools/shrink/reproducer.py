@@ -99,7 +99,9 @@ def find_reproducer(
 
     def candidate(cut: Cut, repeats: bool) -> Reproducer:
         content = outline.write(cut)
-        options = replace(request.options, shapes=outline.shapes(cut), name=None)
+        options = replace(
+            request.options, shapes=outline.shapes(cut), state=outline.state(cut), name=None
+        )
         ops = chosen_ops(cut, named)
         inside = {place for op in ops for place in op.places}
         culprits = [x for x in fault.origins if x in inside] or [op.places[0] for op in ops]

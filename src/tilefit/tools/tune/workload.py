@@ -68,9 +68,6 @@ def _random(tensor: Tensor, symbols: Symbols, generator: np.random.Generator) ->
 
 
 def _alone(node: Node) -> Graph:
-    """What the first part of a concatenation leaves undefined could not be compared."""
-    if isinstance(node, Compute) and node.base is None and volume(node.axes) != node.result.size:
-        node = replace(node, base=Tensor(node.result.dtype, node.result.shape))
     return isolated(replace(node, winograd_if=None) if isinstance(node, Compute) else node)
 
 

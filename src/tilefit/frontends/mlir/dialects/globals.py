@@ -24,7 +24,7 @@ from tilefit.wording import quote
 
 # State starts as zeros, with 0 for a dynamic extent. This one has an element once the globals have
 # their initial values. The host knows an extent, so on a GPU the test does not wait.
-_STARTED = "@"
+_STARTED = "@(initialized)"
 
 
 def _definition(scope: Scope, name: str) -> tuple[Operation, Type]:
