@@ -48,6 +48,20 @@ SPELLINGS = {
         %tnew = torch.aten.index_put %told, %list, %tx, %false
           : !T, !torch.list<any>, !T, !torch.bool -> !T
         %new = torch_c.to_builtin_tensor %tnew : !T -> !c""",
+    "index_put through views": """
+        %three = torch.constant.int 3
+        %length = torch.constant.int 64
+        %rest = torch.constant.int -1
+        %flat = torch.prim.ListConstruct %rest, %three : (!i, !i) -> !torch.list<int>
+        %whole = torch.prim.ListConstruct %rest, %length, %three : (!i, !i, !i) -> !torch.list<int>
+        %starts = torch.vtensor.literal(dense<[[0], [64]]> : tensor<2x1xsi64>) : !T
+        %places = torch.aten.add.Tensor %starts, %tat, %one : !T, !T, !i -> !T
+        %list = torch.prim.ListConstruct %places : (!T) -> !torch.list<any>
+        %rows = torch.aten.view %told, %flat : !T, !torch.list<int> -> !T
+        %put = torch.aten.index_put %rows, %list, %tx, %false
+          : !T, !torch.list<any>, !T, !torch.bool -> !T
+        %tnew = torch.aten.view %put, %whole : !T, !torch.list<int> -> !T
+        %new = torch_c.to_builtin_tensor %tnew : !T -> !c""",
     "concat": "%new = tensor.concat dim(1) %old, %x : (!c, !x) -> !c",
     "concat in a loop": """
         %c0 = arith.constant 0 : index
@@ -141,6 +155,33 @@ def test_a_global_is_written_in_place(spelling, element, copies):
 @pytest.mark.parametrize("spelling", ["insert_slice in a loop", "concat in a loop", "index_put"])
 def test_halves_are_written_on_every_back_end(spelling, load_anywhere):
     check_calls(load_anywhere(program(spelling, "f16")), spelling, "f16")
+
+
+TILES = """!t = tensor<9x20xf32>
+func.func @main(%x: !t, %tile: tensor<2x5xf32>, %n: index) -> !t {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %y = scf.for %i = %c0 to %n step %c1 iter_args(%a = %x) -> !t {
+    %old = tensor.extract_slice %a[%i, 1] [2, 5] [1, 1] : !t to tensor<2x5xf32>
+    %new = arith.addf %old, %tile : tensor<2x5xf32>
+    %b = tensor.insert_slice %new into %a[%i, %i] [2, 5] [2, STEP] : tensor<2x5xf32> into !t
+    %corner = tensor.extract %b[%i, %i] : !t
+    %c = tensor.insert %corner into %b[%c0, %i] : !t
+    scf.yield %c : !t
+  }
+  return %y : !t
+}"""
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_loop_updates_strided_tiles_that_it_also_reads(step, load_anywhere):
+    x, tile = sample(9, 20), sample(2, 5)
+    result, expected = load_anywhere(TILES.replace("STEP", str(step)))(x, tile, 6), sample(9, 20)
+    np.testing.assert_array_equal(x, expected)
+    for i in range(6):
+        expected[i : i + 3 : 2, i : i + 5 * step : step] = expected[i : i + 2, 1:6] + tile
+        expected[0, i] = expected[i, i]
+    np.testing.assert_array_equal(result, expected)
 
 
 def test_a_place_out_of_range_is_an_error(load_anywhere):

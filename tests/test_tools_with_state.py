@@ -69,7 +69,7 @@ def test_debug_follows_rounds_and_state(device, monkeypatch, capsys):
 
 
 def test_tune_times_the_kernels_of_a_loop(capsys):
-    assert main(["tune", "m.onnx", *STATE, *INPUTS, "--time", "60", "-o", "t.json"]) == 0
+    assert main(["tune", "m.onnx", *STATE, *INPUTS, "--time", "30", "-o", "t.json"]) == 0
     assert re.search("rival plans for [1-9]", capsys.readouterr().out)
     module = tilefit.compile("m.onnx", state={"past": "present"}, tuning="t.json")
     inputs = [np.array(2), WEIGHTS[:9]]

@@ -149,7 +149,14 @@ class Program:
                 return self.small(self.op("Add", x, self.op("MatMul", row, weights)))
             case "scatter":
                 at = self.op("Reshape", self.op("Mod", self.number(), self.batch), [1, 1])
-                return self.op("ScatterND", x, at, self.op("Neg", self.op("ReduceMax", cell, [0])))
+                row = self.op("Neg", self.op("ReduceMax", cell, [0]))
+                if self.chance(0.6):
+                    return self.op("ScatterND", x, at, row)
+                flat, element = (
+                    self.op("Reshape", x, [-1]),
+                    self.op("ReduceMin", row, [1], keepdims=0),
+                )
+                return self.op("Reshape", self.op("ScatterND", flat, at, element), [-1, 3])
             case "column":
                 at = self.op("Expand", self.op("Mod", self.number(), 3), [self.batch])
                 column = self.op("Slice", self.pick(cell, x), [1], [2], [1])

@@ -10,7 +10,7 @@ from tilefit.export.generic import Generics
 from tilefit.ir.dtypes import I32, I64, DType
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Load, Serial, Tensor
-from tilefit.ir.index import Axis, Shape, product
+from tilefit.ir.index import Axis, Index, Shape, product
 from tilefit.ir.reduction import MIN, Reduce
 from tilefit.ir.scalar import Dynamic, Scalar, apply, cast, index_value, select
 from tilefit.ir.serial import Argument, Compact, Scan, Scatter, Sort, Suppress, applied
@@ -53,15 +53,32 @@ def _scatter(node: Scatter) -> tuple[Function, Tensor]:
     """The operands are taken as lists of the runs that are written at once."""
     base, offsets, updates = node.operands
     run = updates.shape[offsets.rank :]
+    if run != base.shape[base.rank - len(run) :]:
+        return _scatter_elements(node, product(run))
     base = Tensor(base.dtype, (product(base.shape[: base.rank - len(run)]), *run))
     offsets, updates = Tensor(I64, (offsets.size,)), Tensor(updates.dtype, (offsets.size, *run))
     function, rows = Function([base, offsets, updates]), offsets
     if product(run) != 1:
         row = Load(offsets, _axes(offsets)) / index_value(product(run))
         rows = Generics(function).tensor(row, _axes(offsets), I64)
+    return function, _scatter_op(function, node, base, rows, updates)
+
+
+def _scatter_elements(node: Scatter, run: Index) -> tuple[Function, Tensor]:
+    """For runs that are no whole rows of the base."""
+    base, offsets, updates = (Tensor(x.dtype, (x.size,)) for x in node.operands)
+    function, (at,) = Function([base, offsets, updates]), _axes(updates)
+    place = Load(offsets, (at // run,)) + index_value(at % run)
+    places = Generics(function).tensor(place, _axes(updates), I64)
+    return function, _scatter_op(function, node, base, places, updates)
+
+
+def _scatter_op(
+    function: Function, node: Scatter, base: Tensor, rows: Tensor, updates: Tensor
+) -> Tensor:
     region = _region(function, node.combine, _pair(base.dtype)[::-1])
     head = "scatter dimension_map = [0] unique_indices(false)"
-    return function, _op(function, head, [updates, rows], [base], region)[0]
+    return _op(function, head, [updates, rows], [base], region)[0]
 
 
 def _sort(node: Sort) -> tuple[Function, Tensor]:

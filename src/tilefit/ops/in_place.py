@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-from tilefit.ir.address import axes_in, axes_over, linearize, only_axes
+from tilefit.ir.address import axes_in, axes_over, delinearize, linearize, only_axes
 from tilefit.ir.control import Block, Branch, Repeat, Step, Tensors, While, blocks_of, handovers
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Compute, Load, Node, Tensor, copy_of, plain_compute
@@ -86,6 +86,7 @@ class Carriers:
             if self._groups[origin] is self._groups[target]:
                 self._settle(target, (axis, *(n for n in range(target.rank) if n != axis)))
         self._twins: dict[Tensor, Tensor] = {}  # each tensor as it is stored
+        self._flat: dict[Tensor, Tensor] = {}  # each in the shape of the one that is carried
         self._replacements: dict[Tensor, list[Node]] = {}
 
     def _join(self, one: Tensor, other: Tensor) -> None:
@@ -119,10 +120,26 @@ class Carriers:
         return None
 
     def _chain(self, tensor: Tensor) -> list[Tensor]:
+        """It leads back to a tensor that starts as no other."""
         chain = [tensor]
         while parent := self._parent(chain[-1]):
             chain.append(parent)
         return chain
+
+    def _flat_chain(self, tensor: Tensor) -> list[Tensor]:
+        """As `_chain`, through only reshapes and scatters. Their offsets suit any shape."""
+        chain = [tensor]
+        while True:
+            match node := self._producers.get(chain[-1]):
+                case Scatter():
+                    chain.append(node.base)
+                case Compute(result, body=Load(source) as body) if node.is_plain and (
+                    source.dtype,
+                    body.address,
+                ) == (result.dtype, node.address):
+                    chain.append(source)
+                case _:
+                    return chain
 
     def _growth(self, chain: list[Tensor]) -> int | None:
         axes = (
@@ -196,6 +213,12 @@ class Carriers:
         return tuple(self._stored(source, self._order(target), run) for source, target in pairs)
 
     def _stored(self, tensor: Tensor, order: Order, run: Straight) -> Tensor:
+        *links, origin = self._flat_chain(tensor)
+        is_alike = origin in self._groups and origin.shape == tensor.shape
+        if is_alike and _is_identity(order) and self._order(origin) == order:
+            for link in reversed(links):
+                origin = self._flat[link] = self._flat.get(link) or self._unshaped(link, origin)
+            return origin
         *links, origin = self._chain(tensor)
         # A scatter's offsets are those of the model's own order.
         is_pinned = any(isinstance(self._producers[link], Scatter) for link in links)
@@ -209,6 +232,16 @@ class Carriers:
             return tensor
         run.nodes.append(_transposed(tensor, order))
         return run.nodes[-1].result
+
+    def _unshaped(self, tensor: Tensor, parent: Tensor) -> Tensor:
+        """The tensor in the shape of its parent's twin."""
+        if not isinstance(node := self._producers[tensor], Scatter):
+            return parent
+        twin, copy = replace(parent), copy_of(parent, node.origins)
+        at = delinearize(linearize(axes_over("i", tensor.shape), tensor.shape), twin.shape)
+        scatter = replace(node, result=twin, operands=(copy.result, *node.operands[1:]))
+        self._replacements[tensor] = [copy, scatter, plain_compute(tensor, twin[at], ())]
+        return twin
 
     def _link(self, tensor: Tensor, parent: Tensor, order: Order) -> Tensor:
         """The tensor's twin, given its parent's."""
@@ -241,12 +274,20 @@ def _scatter(result: Tensor, base: Tensor, update: Update, order: Order, node: N
     renamed = dict(zip(only_axes(own), only_axes(at), strict=True))
     place = [substitute(index, renamed) for index in _permuted(update.place, order)]
 
+    def is_run(axis: int) -> bool:
+        return not any(at[axis] in axes_in(x) for x in (*place[:axis], place[axis] - at[axis]))
+
     def is_whole(axis: int) -> bool:
-        is_alone = not any(at[axis] in axes_in(index) for index in place[:axis])
-        return is_alone and (place[axis], shape[axis]) == (at[axis], base.shape[axis])
+        return is_run(axis) and (place[axis], shape[axis]) == (at[axis], base.shape[axis])
 
     rows = max((axis + 1 for axis in range(base.rank) if not is_whole(axis)), default=0)
-    start = linearize([*place[:rows], *[0] * (base.rank - rows)], base.shape)
+    if rows and shape[rows - 1] != 1 and is_run(rows - 1):
+        rows -= 1
+    first = [
+        *place[:rows],
+        *(index - own for index, own in zip(place[rows:], at[rows:], strict=True)),
+    ]
+    start = linearize(first, base.shape)
     offsets = plain_compute(Tensor(I64, shape[:rows]), index_value(start), node.origins)
     operands, new = (copy.result, offsets.result, part.result), Argument(1, result.dtype)
     scatter = Scatter(result, operands, node.origins, new, is_disjoint=True)
