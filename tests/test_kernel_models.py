@@ -151,7 +151,7 @@ def serial_nodes():
         x, old, new = Tensor(dtype, (3, N)), Argument(0, dtype), Argument(1, dtype)
         yield Scan(Tensor(dtype, x.shape), (x,), (), 1, old * 3 - new)
         for count in (N, 2):
-            yield Sort(Tensor(I64, (3, count)), (x,), ())
+            yield Sort(Tensor(I64, (3, count)), (x,), (), old)
         offsets = Tensor(I64, (2, 2), np.array([[14, 0], [14, 7]]))
         operands = x, offsets, Tensor(dtype, (2, 2, N))
         yield Scatter(Tensor(dtype, x.shape), operands, (), old * 3 - new)
