@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from gpu_support import lavapipe
-from support import as_list, assert_close, kernels, onnx_runtime
+from support import as_list, assert_close, onnx_runtime
 
 import tilefit
 
@@ -233,13 +233,3 @@ def test_a_malformed_branch_is_refused_at_once():
     body = "y = " + if_("f", "p = Neg (nothing)", "q = Neg (x)")
     with pytest.raises(tilefit.Error, match="nothing defines 'nothing'"):
         tilefit.compile(parse("float[4] x, bool f", "y", body))
-
-
-def test_choices_of_rank_add_up_and_do_not_multiply():
-    def launches(count):
-        layer = "z{0} = Squeeze (x{0}) t{0} = Tanh (z{0}) x{1} = Add (t{0}, x{0})"
-        body = " ".join(layer.format(n, n + 1) for n in range(count))
-        module = tilefit.compile(parse("float[N] x0", f"x{count}", body))
-        return sum(kernel.launches for kernel in kernels(module))
-
-    assert launches(20) <= 11 * launches(2)

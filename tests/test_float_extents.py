@@ -80,7 +80,8 @@ def test_an_extent_that_f32_cannot_hold():
 
 def test_equal_computations_give_one_extent():
     net = Net()
-    x, y = net.input("x", ("n",)), net.input("y", ("n", 2))
+    x = net.input("x", ("n",))
+    y = net.Mul(net.Unsqueeze(x, [1]), [1.0, -1.0])
     first = net.Cast(net.Ceil(net.Mul(length(net, x, F32), 0.3)), to=I64)
     second = net.Cast(net.Ceil(net.Mul(0.3, length(net, y, F32))), to=I64)
     results = [net.TopK(x, first, outputs=2)[0], net.TopK(y, second, axis=0, outputs=2)[0]]

@@ -90,6 +90,11 @@ def squarings():
     return net.model(net.Expand("x", extent))
 
 
+def padded_axes():
+    net = Net(20)
+    return net.model(net.Pad(net.input("x", list("abcdefghijklmn")), [1] * 28))
+
+
 def doublings():
     net = Net(20)
     x = net.constant([1.0, 2.0])
@@ -152,7 +157,7 @@ REFUSED = {
     "window": (lambda: one("MaxPool", "x", kernel_shape=[HUGE]), "`kernel_shape` has"),
     "split": (lambda: one("Split", "x", num_outputs=HUGE), "`num_outputs` has"),
     "axes": (lambda: one("Unsqueeze", "x", list(range(9000))), "too many elements"),
-    "formula": (squarings, "grows too long"),
+    "formula": (padded_axes, "grows too long"),
 }
 
 
@@ -170,6 +175,7 @@ ACCEPTED = {
     "tile": lambda: one("Tile", [1.0, 2.0], [2**33], then=total),
     "pad": lambda: one("Pad", [1.0, 2.0], [2**33, 0], then=total),
     "doublings": doublings,
+    "squarings": squarings,
     "dense": lambda: constant(f"dense<{'[' * 100_000}1.0{']' * 100_000}>", T),
 }
 

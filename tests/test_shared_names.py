@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support import Net, as_list, assert_close, kernels, onnx_runtime
+from growing_models import caches
+from support import Net, as_list, assert_close, onnx_runtime
 from test_onnx_control import graph
 
 import tilefit
@@ -95,15 +96,5 @@ def test_a_cache_whose_extents_are_all_placeholders_starts_empty():
     assert [talk(x).shape, talk(x).shape] == [(3, 2, 2), (3, 4, 2)]
 
 
-def test_layers_share_kernels_though_their_caches_may_differ_in_length():
-    def decoder(layers):
-        net = Net()
-        x = net.input("x", (2, "s", 8))
-        for layer in range(layers):
-            keys = net.Concat(net.input(f"past{layer}", (2, "p", 8)), x, axis=1)
-            scores = net.Softmax(net.MatMul(x, net.Transpose(keys, perm=[0, 2, 1])))
-            x = net.MatMul(net.MatMul(scores, keys), net.weights(8, 8))
-        return net.model(x)
-
-    module = agree(decoder(6), [(2, 3, 8), *((2, n, 8) for n in range(6))])
-    assert len(kernels(module)) == len(kernels(tilefit.compile(decoder(3))))
+def test_caches_of_one_name_may_differ_in_length():
+    agree(caches(3)[0], [(2, 3, 8), *((2, n, 8) for n in range(3))])

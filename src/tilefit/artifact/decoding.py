@@ -26,8 +26,9 @@ _OPS: dict[str, Callable[..., ix.Index]] = {
     "mul": lambda *parts: ix.product(parts),
     "floordiv": ix.floordiv,
     "mod": ix.mod,
-    "min": ix.minimum,
-    "max": ix.maximum,
+    # They were simplified before they were stored, and that takes quadratic time.
+    "min": lambda *options: ix.Min(options),
+    "max": lambda *options: ix.Max(options),
     "broadcast": ix.broadcast,
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from tilefit.ir.address import axes_in, volume
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol, minimum, total
 from tilefit.ir.kernel import Buffer, Read
-from tilefit.ir.program import Launch, Program, Work
+from tilefit.ir.program import Program, Work
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Dynamic
 from tilefit.ir.term import Term, find, walk
@@ -60,15 +61,12 @@ def bytes_touched(nest: Nest, tensors: Sequence[Tensor]) -> Index:
 
 def with_work(program: Program, by_kernel: Mapping[str, tuple[Index, Index]]) -> Program:
     """`by_kernel` has the operations and bytes of one launch."""
-    alike: dict[tuple[str, Index], list[Launch]] = {}
-    for launch in program.launches:
-        key = launch.kernel.name, launch.renamed(launch.kernel.condition)
-        alike.setdefault(key, []).append(launch)
-    work = []
-    for (name, condition), launches in alike.items():
-        sums = (total(each.renamed(figure) for each in launches) for figure in by_kernel[name])
-        operations, size = (figure // len(launches) for figure in sums)
-        work.append(Work(name, len(launches), operations, size, condition))
+    counts = Counter(
+        (x.kernel.name, x.renamed(operations), x.renamed(size), x.renamed(x.kernel.condition))
+        for x in program.launches
+        for operations, size in [by_kernel[x.kernel.name]]
+    )
+    work = [Work(key[0], count, *key[1:]) for key, count in counts.items()]
     figures = [figure for each in work for figure in (each.operations, each.bytes)]
     symbols = dict.fromkeys([*program.entry.symbols, *find(Symbol, *figures)])
     return replace(program, entry=replace(program.entry, work=tuple(work), symbols=tuple(symbols)))

@@ -40,11 +40,13 @@ from tilefit.ir.term import find, rewrite, substitute
 from tilefit.ops.builder import builder, canonical, require
 from tilefit.ops.control import measure_all
 from tilefit.ops.formulas import clip
+from tilefit.ops.growth import length_of
 from tilefit.reference.allowance import Allowance
 from tilefit.reference.interpreter import run_node
 
 _LARGEST_SYMBOLIC_TENSOR = 256
 _LONGEST_FORMULA = 64
+_LONGEST_INDEX = 2000
 _HUGE_TENSOR = 1 << 31
 _LARGE_EXTENT = 1024  # what a huge tensor is taken to have along its other dynamic axes
 _KEEP_THE_SIGN = ("add", "mul", "div", "min", "floor", "ceil", "trunc", "round", "sqrt")
@@ -214,6 +216,8 @@ class KnownValues:
         try:
             ratio, proviso = exact.apply(op, list(map(_ratio, operands)), dtype)
         except UnknownError:
+            return _Symbolic(formula, None, ())
+        if length_of(ratio.numerator) > _LONGEST_INDEX:  # a kernel computes it instead
             return _Symbolic(formula, None, ())
         provisos = [earlier for operand in operands for earlier in _provisos(operand)]
         if proviso and not self._is_remote(proviso):

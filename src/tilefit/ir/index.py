@@ -18,6 +18,7 @@ from tilefit.ir.limits import LONGEST_FORMULA, MOST_FACTORS, MOST_TERMS
 from tilefit.ir.term import Term
 
 MAX_DYNAMIC_EXTENT = 2**31 - 1
+_MOST_CASES = 256  # that one comparison tries
 _TOO_LONG = "the formula for an extent or an index grows too long; fix some extents with --shape"
 
 Index: TypeAlias = "int | Expr"
@@ -380,11 +381,13 @@ def at_most(small: Index, large: Index) -> bool:
     gap = bounds(gap)[0]
     if interval(gap)[0] >= 0:
         return True
-    for atoms, k in terms(gap).items():
-        if len(atoms) == 1 and isinstance(atom := atoms[0], Min | Max):
-            cases = (at_most(0, gap + (option - atom) * k) for option in atom.options)
-            return any(cases) if isinstance(atom, Max) == (k > 0) else all(cases)
-    return False
+    alone = ((atoms[0], k) for atoms, k in terms(gap).items() if len(atoms) == 1)
+    choices = [(atom, k) for atom, k in alone if isinstance(atom, Min | Max)]
+    if not choices or math.prod(len(atom.options) for atom, _ in choices) > _MOST_CASES:
+        return False
+    atom, k = choices[0]
+    cases = (at_most(0, gap + (option - atom) * k) for option in atom.options)
+    return any(cases) if isinstance(atom, Max) == (k > 0) else all(cases)
 
 
 def in_range(index: Index, extent: Index) -> bool:

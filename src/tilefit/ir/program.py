@@ -11,7 +11,7 @@ from tilefit.ir.cached import cached_property
 from tilefit.ir.control import Function, State, Tensors
 from tilefit.ir.dtypes import DType, type_text
 from tilefit.ir.graph import Donation, Requirement, Tensor
-from tilefit.ir.index import Index, Shape, Symbol
+from tilefit.ir.index import Choice, Index, Shape, Symbol
 from tilefit.ir.names import as_declared
 from tilefit.ir.term import rewrite
 from tilefit.wording import quote
@@ -167,7 +167,12 @@ class Launch:
 
     def renamed(self, index: Index) -> Index:
         """A formula in the kernel's symbols, in those of this launch."""
-        return rewrite(index, self.renaming.get) if self.renaming else index
+        return rewrite(index, self._renamed) if self.renaming else index
+
+    def _renamed(self, term: Index) -> Index | None:
+        if isinstance(term, Choice):  # other names make it no simpler, so that is not tried
+            return type(term)(tuple(sorted(map(self.renamed, term.options), key=str)))
+        return self.renaming.get(term) if isinstance(term, Symbol) else None
 
 
 @dataclass(frozen=True)

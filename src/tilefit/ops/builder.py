@@ -11,16 +11,24 @@ from typing import Any, NoReturn
 from tilefit.errors import Blame, Error, InternalError, LimitError, Location
 from tilefit.ir import limits
 from tilefit.ir.address import axes_in, axes_over, only_axes
-from tilefit.ir.control import KEY_WORDS, Function, State, Step, Tensors, Unit
+from tilefit.ir.control import KEY_WORDS, Function, Measure, State, Step, Tensors, Unit
 from tilefit.ir.dtypes import I64, U32, DType
 from tilefit.ir.graph import Node, Requirement, Tensor, copy_of, plain_compute
-from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Broadcast, Index, Symbol, at_most, maximum
+from tilefit.ir.index import (
+    MAX_DYNAMIC_EXTENT,
+    Broadcast,
+    Index,
+    Symbol,
+    at_most,
+    maximum,
+)
 from tilefit.ir.names import as_declared, is_placeholder
 from tilefit.ir.reduction import IN_ORDER, SUM, Reducer, reduce
-from tilefit.ir.scalar import Apply, Const, Scalar, cast, checked, const, select
+from tilefit.ir.scalar import Apply, Const, Scalar, cast, checked, const, index_value, select
 from tilefit.ir.term import find
 from tilefit.ops.cut import Cutter, OpenBlock, Straight
 from tilefit.ops.facts import Facts, Precedence, Ties, equal_when, options_of
+from tilefit.ops.growth import LONGEST_EXTENT, MOST_OPTIONS, length_of, rough_range
 from tilefit.ops.in_place import Carriers, Update
 from tilefit.ops.precision import place_roundings
 from tilefit.ops.state import Placeholders
@@ -274,6 +282,26 @@ def insist(condition: Scalar, message: str) -> None:
     builder().runs[-1].checks.append(compute((), lambda: fault))
 
 
+def named(extent: Index) -> Index:
+    """A symbol for an extent. It is measured before the open graph, which therefore is not cut."""
+    if isinstance(extent, int | Symbol):
+        return extent
+    own, key = builder(), index_value(extent)
+    if key not in own.measured:
+        own.measured[key] = own.new_symbol(*rough_range(extent))
+        own.steps.append(Measure(extent, own.measured[key], own.location.label))
+        own.runs.insert(-1, Straight())
+    return own.measured[key]
+
+
+def short(extent: Index) -> Index:
+    """The extent, under a name if its formula has grown long."""
+    # Only a reading that may guess learns from the options, and each layer may add one.
+    if isinstance(extent, Broadcast) and len(extent.options) > MOST_OPTIONS * builder().may_guess:
+        return named(extent)
+    return named(extent) if length_of(extent) > LONGEST_EXTENT else extent
+
+
 def compute(
     shape: Sequence[Index], element: Callable[..., Scalar], dtype: DType | None = None
 ) -> Tensor:
@@ -281,6 +309,7 @@ def compute(
     limits.check_shape(shape)
     for extent in shape:
         require(maximum(-extent, 0), "an extent is negative", extent)
+    shape = list(map(short, shape))
     body = element(*axes_over("i", shape))
     result = Tensor(dtype or body.dtype, tuple(shape))
     return builder().add(plain_compute(result, body, (builder().location,)))

@@ -21,8 +21,10 @@ from tilefit.ops.builder import (
     fail,
     require,
     require_equal,
+    short,
     trust_names,
 )
+from tilefit.ops.growth import without_choices
 
 
 def _one_when(extent: Index) -> Index:
@@ -46,7 +48,7 @@ def _broadcast_extents(left: Index, right: Index) -> Index:
     if _one_when(left) == _one_when(right):
         require_equal(left, right, "extents differ")
         return left if left == _one_when(left) else right
-    result = facts.broadcast(left, right, builder().assumed)
+    result = short(without_choices(facts.broadcast(left, right, builder().assumed)))
     for extent in (left, right):
         require((extent - 1) * (extent - result), "extents do not broadcast", left, right)
     return result

@@ -12,19 +12,25 @@ from tilefit.ir.graph import Compute, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, apply, cast, checked, const, dynamic, select, within
 from tilefit.ir.scalar import index_value as value_of
+from tilefit.ir.term import find
 from tilefit.ops.builder import (
     builder,
     canonical,
     compute,
     fail,
     guess,
+    named,
     normalize_axes,
     normalize_axis,
     replaced,
     require,
     require_at_most,
     require_equal,
+    short,
 )
+from tilefit.ops.growth import without_choices
+
+_MOST_SUMMED = 8
 
 
 def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
@@ -107,10 +113,20 @@ def slice_axis(x: Tensor, axis: int, start: Index, stop: Index, step: int) -> Te
     return narrow(x, axis, start, ix.ceildiv(span, abs(step)), step)
 
 
+def _offsets(lengths: Sequence[Index]) -> list[Index]:
+    """Where each part starts, and where the last ends.
+
+    Among many dynamic lengths each has a name, so that the parts share a kernel and no sum is long.
+    """
+    is_long = len(find(ix.Symbol, *lengths)) > _MOST_SUMMED
+    start: Index = 0
+    return list(accumulate(lengths, lambda a, b: named(a + b) if is_long else a + b, initial=start))
+
+
 def split(x: Tensor, axis: int, lengths: Sequence[Index]) -> list[Tensor]:
-    require_equal(ix.total(lengths), x.shape[axis], "the parts do not add up to the axis")
-    starts: list[Index] = [0, *accumulate(lengths)]
-    return [narrow(x, axis, start, part) for start, part in zip(starts, lengths, strict=False)]
+    *starts, end = _offsets(lengths)
+    require_equal(end, x.shape[axis], "the parts do not add up to the axis")
+    return [narrow(x, axis, start, part) for start, part in zip(starts, lengths, strict=True)]
 
 
 def triangle(x: Tensor, shift: Scalar, *, upper: bool) -> Tensor:
@@ -142,16 +158,14 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if part.shape[axis] != 0] or [first]
     if len(parts) == 1:
         return parts[0]
-    shape = replaced(first.shape, axis, ix.total(part.shape[axis] for part in parts))
-    offset: Index = 0
-    result = None
-    for part in parts:
+    *offsets, end = _offsets([part.shape[axis] for part in parts])
+    shape, result = replaced(first.shape, axis, short(without_choices(end))), None
+    for part, offset in zip(parts, offsets, strict=True):
         at = axes_over("i", part.shape)
         place = replaced(at, axis, at[axis] + offset)
         origins = (builder().location,)
         node = Compute(Tensor(first.dtype, shape), only_axes(at), place, part[at], origins, result)
         result = builder().add(node)
-        offset += part.shape[axis]
     assert result is not None
     return result
 
@@ -182,7 +196,7 @@ def concatenate_nonempty(parts: Sequence[Tensor], axis: int) -> Tensor:
             shape[other] = fixed[0]
         else:
             largest = ix.maximum(*(n * flag for n, flag in zip(extents, present, strict=True)))
-            shape[other] = largest + extents[0] * ix.is_empty(ix.total(present))
+            shape[other] = named(largest + extents[0] * ix.is_empty(ix.total(present)))
         for extent, flag in zip(extents, present, strict=True):
             violation = (extent - shape[other]) * flag
             require(violation, f"extents of axis {other} differ", shape[other], extent)

@@ -89,7 +89,8 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
             }
             builder.finish([DEFAULTS], {}, demoted(defaults, options), unit)
     weights = sum(estimate(x.bytes) for x in constants.values())
-    if has_guessed and len(nodes) <= MOST_NODES_TWICE and weights <= MOST_BYTES_TWICE:
+    size = len(nodes) + len(graph.input) - len(listed)
+    if has_guessed and size <= MOST_NODES_TWICE and weights <= MOST_BYTES_TWICE:
         with suppress(Error):  # the model may make sense only as it was guessed
             add([UNUSUAL], ())
     return unit
