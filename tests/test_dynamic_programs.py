@@ -194,6 +194,11 @@ PARTIAL = {
         "float[4] x, bool f", "y = " + if_("f", "p = Gather (x, far)", "q = Neg (x)"),
         [(4,), False], [(4,), True], "Gather 'p': index 7 is out of range",
     ),
+    "a computed index into a constant": (
+        "float[2] x, bool f",
+        "y = " + if_("f", "k = Neg (far) g = Gather (far, k) p = Cast <to = 1> (g)", "q = Neg (x)"),
+        [(2,), False], [(2,), True], "Gather 'g': index -7 is out of range",
+    ),
     "an index in a loop": (
         "float[4] x, int64 n", "y = " + loop("n", "x", "new = Gather (x, far)"),
         [(4,), 0], [(4,), 1], "Gather 'new': index 7 is out of range",
@@ -233,3 +238,23 @@ def test_a_malformed_branch_is_refused_at_once():
     body = "y = " + if_("f", "p = Neg (nothing)", "q = Neg (x)")
     with pytest.raises(tilefit.Error, match="nothing defines 'nothing'"):
         tilefit.compile(parse("float[4] x, bool f", "y", body))
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan:lavapipe"])
+def test_a_slice_out_of_range_in_mlir_fails_only_when_taken(target):
+    text = """
+    func.func @main(%x: tensor<4xf32>, %flag: i1) -> tensor<2xf32> {
+      %three = arith.constant 3 : index
+      %y = scf.if %flag -> tensor<2xf32> {
+        %a = tensor.extract_slice %x[%three] [2] [1] : tensor<4xf32> to tensor<2xf32>
+        scf.yield %a : tensor<2xf32>
+      } else {
+        %b = tensor.extract_slice %x[1] [2] [1] : tensor<4xf32> to tensor<2xf32>
+        scf.yield %b : tensor<2xf32>
+      }
+      return %y : tensor<2xf32>
+    }"""
+    function = tilefit.load(tilefit.compile(text, target), None if target == "cpu" else lavapipe())
+    with pytest.raises(tilefit.Error, match=r"5:\d+: tensor.extract_slice"):
+        function([1, 2, 3, 4], True)
+    assert function([1, 2, 3, 4], False).tolist() == [2, 3]

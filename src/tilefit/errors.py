@@ -25,7 +25,7 @@ class Blame(Enum):
     """Errors that tilefit itself tells apart. To a user each is a plain `Error`."""
 
     MODEL = "is malformed or too large, which counts even in a branch that is never taken"
-    EXTENTS = "of a call are not those that its function takes"
+    EXTENTS = "are not those that an op or a function takes"
 
     def error(self, *args: object) -> Error:
         error = Error(*args)

@@ -231,7 +231,8 @@ def require(violation: Index, message: str, *extents: Index) -> None:
     if violation == 0:
         return
     if at_most(1, violation) or at_most(violation, -1):
-        fail(Requirement(violation, message, extents).describe(extents))
+        problem = Requirement(violation, message, extents).describe(extents)
+        raise Blame.EXTENTS.error(*builder().location.error(problem).args)
     requirement = Requirement(violation, f"{builder().location.label}: {message}", extents)
     if builder().runs[-1].requirements.setdefault(violation, requirement) is requirement:
         builder().facts = builder().facts.given_zero(violation)

@@ -7,15 +7,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+from tilefit.errors import Blame, Error
 from tilefit.ir.address import axes_over
 from tilefit.ir.control import Block, Branch, Measure, Number, Repeat, Tensors, While
 from tilefit.ir.dtypes import BOOL, I64, DType
 from tilefit.ir.graph import Compute, Load, Tensor, plain_compute
 from tilefit.ir.index import COMPARISONS, Index, Symbol
-from tilefit.ir.scalar import Const, IndexValue, Scalar, cast
+from tilefit.ir.scalar import Const, IndexValue, Scalar, cast, const
 from tilefit.ir.term import find
-from tilefit.ops.builder import builder, compute, fail, require_equal
+from tilefit.ops.builder import builder, compute, fail, require_equal, rule_out
 from tilefit.ops.cut import OpenBlock
+from tilefit.ops.elementwise import full
 
 Body = Callable[..., Sequence[Tensor]]
 Kind = tuple[DType, Sequence["Index | None"]]  # None is an extent that may change
@@ -69,7 +71,20 @@ def _passed(tensors: Sequence[Tensor], kinds: Sequence[Kind]) -> Tensors:
 
 
 def _block(parameters: Tensors, body: Body, kinds: Sequence[Kind]) -> OpenBlock:
-    return builder().block(parameters, lambda: _passed(body(*parameters), kinds))
+    """An op that can never take its extents fails the calls that get there, and no others."""
+
+    def results() -> Sequence[Tensor]:
+        location = builder().location
+        try:
+            return body(*parameters)
+        except Error as error:
+            if not Blame.EXTENTS.is_for(error):
+                raise
+            builder().location = location
+            rule_out(const(1, BOOL), error)
+            return [full([n or 0 for n in shape], 0, dtype) for dtype, shape in kinds]
+
+    return builder().block(parameters, lambda: _passed(results(), kinds))
 
 
 @contextmanager

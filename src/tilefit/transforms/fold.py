@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
+from tilefit.errors import Error
 from tilefit.ir.address import points
 from tilefit.ir.dtypes import BOOL, Array
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load, Tensor, constant, deferred
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, Within, const, is_costly
+from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, Scalar, Within, const, is_costly
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.reference.allowance import Allowance
 from tilefit.reference.deferred import value_of
@@ -147,6 +148,14 @@ def fold(graph: Graph) -> Graph:
     bases = {node.base for node in graph.nodes}
     folder = Folder(Allowance(x for node in graph.nodes for x in node.operands), _SPARE_BYTES)
 
+    def folded(node: Compute) -> Tensor | None:
+        try:
+            return folder(node)
+        except Error:  # a call may never get to this graph, and a kernel tells those that do
+            if graph.is_last or not find(Checked, node.body):
+                raise
+            return None
+
     def visit(node: Compute) -> Compute:
         # The node stays, in case it is pinned or a base. Otherwise it ends up unused.
         node = replace(node, body=_redirect(node.body, sources, inlined))
@@ -156,7 +165,7 @@ def fold(graph: Graph) -> Graph:
                 return node
         base = node.base and sources.get(node.base, node.base)
         key = (node.result.dtype, node.result.shape, node.indices, node.body, base)
-        same = first.get(key) or (None if _only_spreads(node) else folder(replace(node, base=base)))
+        same = first.get(key) or (None if _only_spreads(node) else folded(replace(node, base=base)))
         if same:
             sources[node.result] = first[key] = same
         elif node.result not in bases:
