@@ -131,7 +131,7 @@ def test_a_plan_whose_frame_is_too_large_is_named_with_its_frame():
     assert [(x["need"], x["flag"]) for x in first["over"]] == [(frame, f"stack={frame}")]
 
 
-def test_a_model_that_had_to_be_fused_less_says_so(monkeypatch):
+def test_a_kernel_that_had_to_be_fused_less_says_so(monkeypatch):
     real = codegen.start
 
     def with_stack_for_each_parameter(kernel, target, dump):

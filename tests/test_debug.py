@@ -116,8 +116,8 @@ def test_a_planted_pass_is_named(debug, monkeypatch):
 def test_a_planted_overlap_in_the_arena_is_told_from_a_wrong_kernel(debug, monkeypatch):
     plan_memory = scheduled.plan_memory
 
-    def overlapping(graph, weights):
-        plan = plan_memory(graph, weights)
+    def overlapping(*arguments):
+        plan = plan_memory(*arguments)
         places = {
             tensor: replace(place, position=0) if place.region == "arena" else place
             for tensor, place in plan.places.items()

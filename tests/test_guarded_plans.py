@@ -18,8 +18,9 @@ from tilefit.tools.tune import search
 
 def product(rows=("n",), depth=40, columns=75):
     net = Net()
-    y = net.MatMul(net.input("x", (*rows, depth)), net.weights(depth, columns))
-    return net, net.model(net.Add(y, net.input("z", (*rows, columns))))
+    x = net.input("x", (*rows, depth))
+    y = net.MatMul(x, net.weights(depth, columns))
+    return net, net.model(net.Add(y, net.Slice(x, [0], [1], [-1])))
 
 
 def check(model, net, source, **extents):
@@ -60,7 +61,7 @@ def test_the_tools_know_which_kernel_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(search, "_MOST_RIVALS", 1)
     onnx.save(product()[1], "m.onnx")
-    inputs = ["--input", "1x40xf32=1", "1x75xf32=2"]
+    inputs = ["--input", "1x40xf32=1"]
     assert main(["tune", "m.onnx", "-o", "t.json", "--time", "999", *inputs]) == 0
     assert main(["debug", "m.onnx", *inputs]) == 0
     tilefit.compile("m.onnx", HOST.name, tuning="t.json").save("m.tfit")

@@ -109,7 +109,7 @@ def test_the_note_agrees_with_the_launches(rows):
         for block in own:
             uses.setdefault(block, []).append(n)
     assert len(blocks) > 1 and {type(n) for block in blocks for n in block} == {int}
-    assert [block[2:] for block in blocks] == [[x[0], x[-1] + 1] for _, x in sorted(uses.items())]
+    assert [block[2:] for block in blocks] == [(x[0], x[-1] + 1) for _, x in sorted(uses.items())]
     for a, b in itertools.combinations(blocks, 2):
         assert a[0] + a[1] <= b[0] or b[0] + b[1] <= a[0] or a[3] <= b[2] or b[3] <= a[2]
     assert max(x[0] + x[1] for x in blocks) == evaluate(entry.arena_bytes, TYPICAL_EXTENTS)

@@ -170,7 +170,7 @@ WRONG = {
     "compared": ([If(below(AT * 2**25, 5), [], [])], "does not fit in 32 bits"),
     "dead register": ([If(below(AT, 9), [Assign(V, at(X, AT))], []), Write(at(Y, AT), V)], "v has"),
     "long loop": ([For(STEP, 0, THREAD + 2, [])], r"\$step leaves 0 .. 64 in thread 63"),
-    "written operand": ([Write(at(X, AT), const(0, F32))], "only the first parameter"),
+    "written operand": ([Write(at(X, AT), const(0, F32))], "only a result"),
     "mixed types": ([Write(at(Y, AT), w.IndexWord(AT))], "1xi32 does not fit in 1xf32"),
 }
 

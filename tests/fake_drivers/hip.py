@@ -203,5 +203,6 @@ class FakeHip(FakeDriver):
         *buffers, fault = map(spans.get, addresses)
         run = Run(kernel.name, groups, tuple(buffers), tuple(symbols))
         simulator.load_kernels({kernel.name: kernel}).record([run], fault).replay()
-        simulator.download(buffers[0], self.bytes_at(addresses[0]))
+        for buffer, address in zip(buffers[: kernel.results], addresses, strict=False):
+            simulator.download(buffer, self.bytes_at(address))
         simulator.download(fault._replace(size=4), self.bytes_at(addresses[-1], 4))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias, TypedDict
+from typing import Literal, NotRequired, TypeAlias, TypedDict
 
 Reason: TypeAlias = Literal["cycles", "tier", "only", "tuned"]
 
@@ -29,11 +29,12 @@ class Choice(TypedDict):
     too_large: list[Option]
     dropped: list[Option]
     passed_over: int
+    less_fused: NotRequired[str]  # what did not fit, if this kernel is a part of it
 
 
 class Choices(TypedDict):
     kernels: dict[str, Choice]
-    less_fused: str | None  # what did not fit, if the model had to be compiled with less fusion
+    less_fused: str | None  # the same for all kernels, in modules of format 1
 
 
 _UNITS = {

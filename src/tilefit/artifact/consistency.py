@@ -231,6 +231,7 @@ def _check_gpu_code(contents: Contents) -> None:
         expect(code and kernel.name in launched, f"{subject} has no code, or no launch")
         sizes = [*(kernel.workgroup or [0]), kernel.subgroup, (kernel.shared_bytes or 0) + 1]
         expect(all(0 < n < 2**31 for n in sizes), f"{subject} has an impossible workgroup")
+        expect(0 < kernel.results <= kernel.parameters, f"{subject} has stray results")
         expect(all(0 <= n < kernel.parameters for n in kernel.paged), f"{subject} has stray pages")
         if suffix == "spv" and code:
             is_whole = code.startswith(_SPIRV_START) and code.endswith(_SPIRV_END)

@@ -32,6 +32,7 @@ class KernelReport:
     workgroup: tuple[int, int, int] | None = None
     tuned: bool = False
     guard: str | None = None  # the extents for which it is launched, if not for all
+    results: int = 1  # how many tensors it writes
     # The rest is for GPUs: what the kernel needs of a device, and how it is called.
     subgroup: int = 1  # the fewest threads that a subgroup may have
     matrix: str | None = None  # its matrix instruction, which needs subgroups of just that size

@@ -65,7 +65,7 @@ def _parse(packed: bytes, type_: Any) -> Any:
 
 
 def _check_dataflow(graphs: list[_Dataflow], contents: Contents) -> None:
-    entries, kernels = contents.header.entries, {k.name for k in contents.header.kernels}
+    entries, kernels = contents.header.entries, {k.name: k for k in contents.header.kernels}
     expect(len(graphs) == len(entries), "it has other graphs than the header")
     for graph, entry in zip(graphs, entries, strict=True):
         counts = len(graph["inputs"]), len(graph["outputs"])
@@ -74,7 +74,9 @@ def _check_dataflow(graphs: list[_Dataflow], contents: Contents) -> None:
         used += [number for *_, numbers in graph["launches"] for number in numbers]
         expect(all(0 <= number < len(tensors) for number in used), "a tensor is unknown")
         for kernel, _, numbers in graph["launches"]:
-            writes = numbers and tensors[numbers[0]][2] in ("arena", "output")
-            expect(kernel in kernels and writes, "a launch has no kernel, or no result")
+            count = kernels[kernel].results if kernel in kernels else 0
+            regions = [tensors[number][2] for number in numbers[:count]]
+            writes = 0 < len(regions) == count and {"arena", "output"}.issuperset(regions)
+            expect(writes, "a launch has no kernel, or no result")
         filled = {block for *_, block in tensors}
         expect(filled.issuperset(range(len(graph["blocks"]))), "a block holds no tensor")

@@ -207,6 +207,7 @@ class Kernel(Record):
     paged: tuple[Count, ...] = ()
     faults: tuple[str, ...] = ()
     guard: str | None = None
+    results: Count = 1
 
 
 class Module(Record):

@@ -13,9 +13,14 @@ from tilefit.wording import some_of
 _MOST_SOURCES = 6
 
 
+def _less_fused(note: Choices, kernel: KernelReport) -> str | None:
+    choice = note["kernels"].get(kernel.name)
+    return (choice.get("less_fused") if choice else None) or note["less_fused"]
+
+
 def choice_as_json(contents: Contents, kernel: KernelReport) -> object:
     note: Choices = read_note(contents, "choices")
-    why = {"choice": note["kernels"].get(kernel.name), "less_fused": note["less_fused"]}
+    why = {"choice": note["kernels"].get(kernel.name), "less_fused": _less_fused(note, kernel)}
     return kernel_as_json(contents.header, kernel) | why
 
 
@@ -38,8 +43,8 @@ def _lines(contents: Contents, kernel: KernelReport) -> Iterator[str]:
         yield "why      it is part of every module, and has no other plan"
         return
     yield f"why      {_reason(choice)}"
-    if note["less_fused"]:
-        yield f"fusion   was cut back, since at first {note['less_fused']}"
+    if cause := _less_fused(note, kernel):
+        yield f"fusion   was cut back, since at first {cause}"
     shown, chosen = _telling(choice["too_large"]), choice["chosen"]
     yield from _section("Preferred, but over a budget:", shown, chosen, is_guess=True)
     if hidden := len(choice["too_large"]) - len(shown):

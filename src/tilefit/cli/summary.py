@@ -116,6 +116,7 @@ def print_summary(contents: Contents) -> None:
 
 def plan_text(kernel: KernelReport) -> str:
     marks = " (fallback)" * kernel.fallback + " (tuned)" * kernel.tuned
+    marks += f" ({kernel.results} results)" * (kernel.results > 1)
     return kernel.plan + marks + (f" (if {kernel.guard})" if kernel.guard else "")
 
 

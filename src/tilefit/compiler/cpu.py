@@ -77,7 +77,15 @@ def _report(name: str, frame: int, launches: list[Launch] | None, is_tuned: bool
         return KernelReport(name, role, frame)
     kernel = launches[0].kernel
     use = kernel.fallback, kernel.scratch_bytes, len(launches), sources(launches[0])
-    return KernelReport(name, kernel.plan, frame, *use, tuned=is_tuned, guard=guard_text(kernel))
+    return KernelReport(
+        name,
+        kernel.plan,
+        frame,
+        *use,
+        tuned=is_tuned,
+        guard=guard_text(kernel),
+        results=kernel.results,
+    )
 
 
 class CpuBuild(Build):

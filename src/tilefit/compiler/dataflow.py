@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
-from tilefit.compiler.scheduled import Scheduled
+from tilefit.compiler.scheduled import Scheduled, origins_of
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.graph import Tensor
+from tilefit.ir.graph import Tensor, operands_of
 from tilefit.schedule.memory import Block
 
 
@@ -31,22 +31,25 @@ def _of_graph(scheduled: Scheduled) -> dict[str, object]:
         return repr(tensor), estimate(tensor.bytes), memory.places[tensor].region, number
 
     # A node without elements is not launched, so what it completes stands for its result.
-    launched = Counter(step.node for step in scheduled.steps if not step.unless)
+    launched = Counter(step.nodes for step in scheduled.steps if not step.unless)
+    idle = set(scheduled.launches).difference(launched)
     written: dict[Tensor, Tensor] = {}
     for node in graph.nodes:
-        if node not in launched and node.base:
+        if (node,) in idle and node.base:
             written[node.result] = written.get(node.base, node.base)
-    before = list(accumulate((launched[node] for node in graph.nodes), initial=0))
+    before = list(accumulate((launched[nodes] for nodes in scheduled.launches), initial=0))
     return {
         "inputs": numbers(graph.inputs),
         "outputs": numbers(written.get(x, x) for x in graph.outputs),
         "launches": [
             (
                 job.kernel.name,
-                list(dict.fromkeys((at.op, at.line or at.name) for at in node.origins)),
-                numbers(written.get(x, x) for x in (node.result, *node.operands)),
+                list(dict.fromkeys((at.op, at.line or at.name) for at in origins_of(nodes))),
+                numbers(
+                    written.get(x, x) for x in (*(n.result for n in nodes), *operands_of(nodes))
+                ),
             )
-            for node, job, *_, unless in scheduled.steps
+            for nodes, job, *_, unless in scheduled.steps
             if not unless
         ],
         "tensors": list(map(describe, tensors)),

@@ -70,7 +70,7 @@ def steering_of(request: Request) -> Steering:
     from tilefit.compiler.tuned import Tuned
 
     tuned = Tuned(request.tuning, target, chip)
-    return Steering(chip, tuned.plan_for, tuned.warn)
+    return Steering(chip, tuned.plan_for, tuned.warn, prefers=tuned.prefers)
 
 
 def compile_with_graphs(request: Request, observer: Observer) -> Compiled:

@@ -108,6 +108,7 @@ def _report(job: _Job, launches: list[Launch], target: GpuTarget) -> KernelRepor
         workgroup=binary.workgroup,
         tuned=job.chooser.is_tuned,
         guard=guard_text(kernel),
+        results=kernel.results,
         subgroup=target.subgroup if products else max(spans, default=1),
         matrix=products[0].instruction.name if products else None,
         features=binary.features,

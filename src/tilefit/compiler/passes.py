@@ -18,7 +18,7 @@ from tilefit.transforms.arrange_factors import arrange_factors
 from tilefit.transforms.choose_layouts import choose_layouts
 from tilefit.transforms.classify import classify
 from tilefit.transforms.fold import fold
-from tilefit.transforms.fuse import Fusion, fuse
+from tilefit.transforms.fuse import NO_CUTBACKS, Cutbacks, Fusion, fuse
 from tilefit.transforms.fuse_attention import fuse_attention
 from tilefit.transforms.inline_views import inline_views
 from tilefit.transforms.multiply_levels import multiply_levels
@@ -34,8 +34,6 @@ from tilefit.transforms.split_serial import split_serial
 
 Passes = dict[str, Callable[[Graph], Graph]]
 
-# The most ops that fusion puts in a kernel, in the order they are tried.
-FUSION_LIMITS = (80, 10, 0)
 _LARGEST_CPU_HEAD = 1024  # a task keeps whole queries and results in scratch
 _OTHER_BINDINGS = 8  # the result, the fault word, and room for pages
 
@@ -46,16 +44,24 @@ def panel_widths(target: Target, originals: Originals) -> PanelWidths | None:
     return PanelWidths(partial(panel_width, target=target), originals)
 
 
+def fusion_limits(target: Target, cutbacks: Cutbacks) -> Fusion:
+    limits = Fusion(cutbacks=cutbacks, narrow_factors=isinstance(target, CpuTarget))
+    if isinstance(target, GpuTarget) and target.binding_count:
+        return limits._replace(loads=min(limits.loads, target.binding_count - _OTHER_BINDINGS))
+    return limits
+
+
 def graph_passes(
-    target: Target, most_fused: int = FUSION_LIMITS[0], widths: PanelWidths | None = None
+    target: Target, cutbacks: Cutbacks = NO_CUTBACKS, widths: PanelWidths | None = None
 ) -> Passes:
     """The graphs of a module share `widths`."""
+    fusion = fusion_limits(target, cutbacks)
     if isinstance(target, GpuTarget):
-        return _for_gpu(target, most_fused)
-    return _for_cpu(target, most_fused, widths)
+        return _for_gpu(target, fusion)
+    return _for_cpu(target, fusion, widths)
 
 
-def _for_cpu(target: CpuTarget, most_fused: int, shared: PanelWidths | None) -> Passes:
+def _for_cpu(target: CpuTarget, fusion: Fusion, shared: PanelWidths | None) -> Passes:
     byte_types = (U8, I8) if target.dot == (U8, I8) else (I8, I8)
     widths = shared or partial(panel_width, target=target)
     return {
@@ -64,7 +70,7 @@ def _for_cpu(target: CpuTarget, most_fused: int, shared: PanelWidths | None) -> 
         "inline-views": inline_views,
         "fuse-attention": partial(fuse_attention, largest_head=_LARGEST_CPU_HEAD),
         "multiply-levels": partial(multiply_levels, types=byte_types),
-        "fuse": partial(fuse, limits=Fusion(most_fused)),
+        "fuse": partial(fuse, limits=fusion),
         "simplify-levels": partial(simplify_levels, reorder=not target.precise),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
@@ -77,10 +83,8 @@ def _for_cpu(target: CpuTarget, most_fused: int, shared: PanelWidths | None) -> 
     }
 
 
-def _for_gpu(target: GpuTarget, most_fused: int) -> Passes:
-    fusion, units = Fusion(most_fused, narrow_factors=False), target.machine.units
-    if target.binding_count:
-        fusion = fusion._replace(loads=min(fusion.loads, target.binding_count - _OTHER_BINDINGS))
+def _for_gpu(target: GpuTarget, fusion: Fusion) -> Passes:
+    units = target.machine.units
     matrix_types = {instruction.operand for instruction in target.matrices}
     return {
         "fold": fold,

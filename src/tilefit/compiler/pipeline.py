@@ -15,8 +15,9 @@ from tilefit.compiler.dataflow import dataflow
 from tilefit.compiler.gathering import gather
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.packing import Packer
-from tilefit.compiler.passes import FUSION_LIMITS, Passes, graph_passes, panel_widths
-from tilefit.compiler.scheduled import Scheduled, Step
+from tilefit.compiler.passes import Passes, fusion_limits, graph_passes, panel_widths
+from tilefit.compiler.scheduled import Scheduled, Step, origins_of
+from tilefit.compiler.splitting import Splits, UnfitError
 from tilefit.compiler.steering import Steering
 from tilefit.errors import working_on
 from tilefit.export.model import model_of
@@ -29,6 +30,7 @@ from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.compute_on_host import compute_on_host
 from tilefit.transforms.donate import donate
+from tilefit.transforms.fuse import NO_CUTBACKS, Cutbacks
 from tilefit.transforms.hoist import hoist_all, hoist_costly
 from tilefit.transforms.originals import Originals
 from tilefit.transforms.share_layouts import share_layouts
@@ -48,16 +50,16 @@ def _run_passes(
 
 
 def optimize(
-    graph: Graph, target: Target, observer: Observer, most_fused: int = FUSION_LIMITS[0]
+    graph: Graph, target: Target, observer: Observer, cutbacks: Cutbacks = NO_CUTBACKS
 ) -> Graph:
-    return _run_passes(graph, graph_passes(target, most_fused), observer)
+    return _run_passes(graph, graph_passes(target, cutbacks), observer)
 
 
 def optimize_unit(
-    unit: Unit, target: Target, observer: Observer, most_fused: int, originals: Originals
+    unit: Unit, target: Target, observer: Observer, cutbacks: Cutbacks, originals: Originals
 ) -> Unit:
     unit, widths = hoist_costly(unit), panel_widths(target, originals)
-    passes, count = graph_passes(target, most_fused, widths), len(unit.graphs)
+    passes, count = graph_passes(target, cutbacks, widths), len(unit.graphs)
     packing = list(passes).index("pack-operands") + 1 if widths else len(passes) + 1
 
     def run(graphs: list[Graph], start: int, stop: int | None) -> list[Graph]:
@@ -81,7 +83,7 @@ class Compiled(NamedTuple):
     contents: Contents
     unit: Unit  # as it was optimised
     graphs: list[Scheduled]
-    most_fused: int | None  # None if the graphs were optimised already
+    cutbacks: Cutbacks
 
     @property
     def first_steps(self) -> dict[Job, Step]:
@@ -89,14 +91,13 @@ class Compiled(NamedTuple):
 
 
 def compile_steered(unit: Unit, target: Target, observer: Observer, steering: Steering) -> Compiled:
-    """Where no plan makes a kernel fit, less is fused into it."""
-    problem = None
-    for most_fused in FUSION_LIMITS[:-1]:
+    """Where no plan makes a kernel fit, that kernel is split, and the others stay as they are."""
+    splits = Splits()
+    while True:
         try:
-            return _compile(unit, target, observer, steering, most_fused, problem)
-        except OverLimitError as error:
-            problem = problem or str(error)
-    return _compile(unit, target, observer, steering, FUSION_LIMITS[-1], problem)
+            return _compile(unit, target, observer, steering, splits)
+        except UnfitError as unfit:
+            splits.add(unfit)
 
 
 def compile_unit(unit: Unit, target: Target, observer: Observer) -> Contents:
@@ -138,24 +139,25 @@ def _compile(
     target: Target,
     observer: Observer,
     steering: Steering,
-    most_fused: int | None = None,
-    less_fused: str | None = None,
+    splits: Splits | None = None,
 ) -> Compiled:
+    """Without `splits`, the graphs have been optimised already."""
+    cutbacks = splits.cutbacks if splits else {}
     build = _new_build(target, observer, steering)
     build.check(unit)
     originals, late = Originals(), set[Tensor]()
-    if most_fused is not None:
-        unit = optimize_unit(unit, target, observer, most_fused, originals)
+    if splits:
+        unit = optimize_unit(unit, target, observer, cutbacks, originals)
         graphs, late = share_layouts(unit.graphs, originals)
         unit = replace(unit, graphs=graphs)
     observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
     weights = Weights(build.alignment, originals)
-    fused = FUSION_LIMITS[0] if most_fused is None else most_fused
-    packer = Packer(weights, unit.graphs, lambda x: optimize(x, target, Observer(), fused))
+    packer = Packer(weights, unit.graphs, lambda x: optimize(x, target, Observer(), cutbacks))
     packer.pack(late)
     packed_bytes = weights.size
+    limits, count = fusion_limits(target, cutbacks), len(packer.graphs)
     scheduled = [
-        Scheduled(graph, build, weights, _part(observer, number, len(packer.graphs), 0.4, 0.3))
+        Scheduled(graph, build, weights, _part(observer, number, count, 0.4, 0.3), limits, steering)
         for number, graph in enumerate(packer.graphs)
     ]
     observer.progress("Packing weights", 0.7)
@@ -163,14 +165,25 @@ def _compile(
     first_steps = _first_steps(scheduled)
     # Made now, while the workers generate code.
     explained = first_steps if steering.explains else {}
-    models = {job.kernel.name: model_of(step.node) for job, step in explained.items()}
-    choices: Choices = {"kernels": {}, "less_fused": less_fused}
+    models = {job.kernel.name: model_of(*step.nodes) for job, step in explained.items()}
+    choices: Choices = {"kernels": {}, "less_fused": None}
+    errors: dict[Job, OverLimitError] = {}
     for number, (job, step) in enumerate(first_steps.items()):
         observer.progress("Generating code", 0.8 + 0.2 * number / len(first_steps))
-        with working_on(step.node.origins):
-            job.finish()
+        with working_on(origins_of(step.nodes)):
+            try:
+                job.finish()
+            except OverLimitError as error:
+                errors[job] = error
+                continue
             if job in explained:
-                choices["kernels"][job.kernel.name] = job.chooser.choice()
+                choice = choices["kernels"][job.kernel.name] = job.chooser.choice()
+                if splits and (cause := splits.cause(step)):
+                    choice["less_fused"] = cause
+    if errors:
+        steps = (step for each in scheduled for step in each.steps if step.job in errors)
+        unfit = UnfitError([(step, errors[step.job]) for step in steps])
+        raise unfit if splits else next(iter(errors.values()))
     contents = build.package(unit, [each.program() for each in scheduled], stored)
     header = replace(
         contents.header,
@@ -181,4 +194,4 @@ def _compile(
     steering.review(first_steps)
     notes = {"choices": choices, "dataflow": dataflow(scheduled), "models": models}
     encoded = {topic: encode_note(note) for topic, note in notes.items()}
-    return Compiled(replace(contents, header=header, notes=encoded), unit, scheduled, most_fused)
+    return Compiled(replace(contents, header=header, notes=encoded), unit, scheduled, cutbacks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,3 +18,5 @@ class Steering:
     tuned: Callable[[Nest], Candidate[Any] | None] = lambda nest: None  # a plan to try first
     review: Callable[[Iterable[Job]], None] = lambda jobs: None  # once the module is complete
     explains: bool = True  # whether the notes tell of each kernel's choice and model
+    # Whether the parts of a nest with several results should be kernels of their own.
+    prefers: Callable[[Sequence[Nest], Nest], bool] = lambda parts, whole: False

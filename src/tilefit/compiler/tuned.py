@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,10 @@ class Tuned:
         named = (each for each in self._planner.offered(nest) if key.admits(each.plan.key))
         found = self._found[nest] = next(named, None)
         return None if found is None or found.excess else found
+
+    def prefers(self, parts: Sequence[Nest], whole: Nest) -> bool:
+        """Kernels that were measured apart stay apart."""
+        return digest(whole) not in self._plans and any(digest(x) in self._plans for x in parts)
 
     def warn(self, jobs: Iterable[Job]) -> None:
         """Once for each kind of problem. Call this when the kernels are final."""

@@ -181,7 +181,7 @@ class Function:
         )
         return self._once(op, whole)
 
-    def text(self, result: Tensor) -> str:
+    def text(self, results: Sequence[Tensor]) -> str:
         arguments = [*self.arguments, *self.rulers]
         dynamic = (x for x in arguments if not all(isinstance(n, int) for n in x.shape))
         remarks = [
@@ -190,11 +190,13 @@ class Function:
         ]
         signature = ", ".join([f"{self.names[x]}: {self.type(x)}" for x in arguments])
         scalars = [f"{name} = {op}" for op, name in self._scalars.items()]
-        body = "\n".join([*scalars, *self._lines, f"return {self.typed([result])}"])
+        body = "\n".join([*scalars, *self._lines, f"return {self.typed(results)}"])
+        types = ", ".join(map(self.type, results))
+        types = f"({types})" if len(results) > 1 else types
         return "".join(
             [
                 *(f"// {printable(remark)}\n" for remark in (*remarks, *self.remarks)),
-                f"func.func @main({signature}) -> {self.type(result)} {{\n  ",
+                f"func.func @main({signature}) -> {types} {{\n  ",
                 body.replace("\n", "\n  "),
                 "\n}\n",
             ]

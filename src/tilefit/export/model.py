@@ -1,6 +1,6 @@
-"""One node as a model of its own.
+"""The nodes of one kernel as a model of their own.
 
-Its arguments are the kernel's buffers as they lie in memory, weights too. Its result is what the
+Its arguments are the kernel's buffers as they lie in memory, weights too. Its results are what the
 kernel writes, in the order of the addresses, and without the rest of a concatenation.
 """
 
@@ -10,22 +10,38 @@ from tilefit.export.function import Function
 from tilefit.export.generic import Generics
 from tilefit.export.reducers import with_plain_reducers
 from tilefit.export.serial import write_serial
-from tilefit.ir.address import outermost_first, volume
-from tilefit.ir.graph import Compute, Node, Tensor
+from tilefit.ir.address import delinearize, outermost_first, volume
+from tilefit.ir.graph import Compute, Load, Node, Tensor
+from tilefit.ir.scalar import Scalar
+from tilefit.ir.term import Term, rewrite
 
 
-def write(node: Node) -> tuple[Function, Tensor]:
-    """The function, and its result."""
-    if not isinstance(node, Compute):
-        return write_serial(node)
-    function = Function(dict.fromkeys(access.tensor for access in node.loads))
-    if volume(node.axes) != node.result.size:
-        function.remarks.append(f"In its model, the result is written into part of {node.result}.")
-    body, stored = with_plain_reducers(node.body)
-    axes = outermost_first(node.axes, node.address)
-    return function, Generics(function, stored).tensor(body, axes, node.result.dtype)
+def write(*nodes: Node) -> tuple[Function, list[Tensor]]:
+    """The function, and a result for each node."""
+    if not isinstance(nodes[0], Compute):
+        function, result = write_serial(nodes[0])
+        return function, [result]
+    computes = [node for node in nodes if isinstance(node, Compute)]
+    loaded = dict.fromkeys(access.tensor for node in computes for access in node.loads)
+    function = Function(x for x in loaded if x not in {node.result for node in nodes})
+    results: dict[Tensor, Tensor] = {}
+
+    def step(term: Term) -> Scalar | None:
+        if not isinstance(term, Load) or term.tensor not in results:
+            return None
+        written = results[term.tensor]
+        return written[delinearize(term.address, written.shape)]
+
+    for node in computes:
+        if volume(node.axes) != node.result.size:
+            remark = f"In its model, the result is written into part of {node.result}."
+            function.remarks.append(remark)
+        body, stored = with_plain_reducers(rewrite(node.body, step) if results else node.body)
+        axes = outermost_first(node.axes, node.address)
+        results[node.result] = Generics(function, stored).tensor(body, axes, node.result.dtype)
+    return function, list(results.values())
 
 
-def model_of(node: Node) -> str:
-    function, result = write(node)
-    return function.text(result)
+def model_of(*nodes: Node) -> str:
+    function, results = write(*nodes)
+    return function.text(results)

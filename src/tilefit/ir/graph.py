@@ -286,6 +286,12 @@ class Graph:
         return self.with_nodes(change(n) if isinstance(n, Compute) else n for n in self.nodes)
 
 
+def operands_of(nodes: Sequence[Node]) -> list[Tensor]:
+    """What they read, less what they give one another."""
+    results = {node.result for node in nodes}
+    return list(dict.fromkeys(x for node in nodes for x in node.operands if x not in results))
+
+
 def needed_by(tensors: Iterable[Tensor], nodes: Sequence[Node]) -> list[Node]:
     wanted = set(tensors)
     kept = []

@@ -313,6 +313,7 @@ class Kernel:
     thread: Axis | None = None
     index_bits: int = 64
     guard: Guard | None = None
+    results: int = 1  # so many of the first parameters are written
 
     @property
     def condition(self) -> Index:

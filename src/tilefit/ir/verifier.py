@@ -11,7 +11,7 @@ from tilefit.ir.address import volume
 from tilefit.ir.dtypes import BOOL, I32, I64
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis, Index, at_most, interval
-from tilefit.ir.program import Program
+from tilefit.ir.program import Place, Program
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import (
     ARITY,
@@ -167,17 +167,18 @@ def _verify_kernel_term(term: Term, scope: set[Any]) -> None:
 def verify_program(program: Program) -> None:
     entry = program.entry
     counts = {"input": entry.input_count, "output": len(entry.outputs)}
-    written, symbols = set(), set(entry.symbols)
+    written, symbols = set[Place](), set(entry.symbols)
     for launch in program.launches:
-        kernel, result = launch.kernel, launch.arguments[0]
+        kernel, results = launch.kernel, launch.arguments[: launch.kernel.results]
         _check(len(launch.arguments) == len(kernel.parameters), f"arguments of {kernel.name}")
         _check(symbols.issuperset(launch.symbols), f"unknown symbol in {kernel.name}")
-        _check(result.region in ("arena", "output"), f"{kernel.name} writes read-only memory")
-        for place in launch.arguments[1:]:
+        for place in results:
+            _check(place.region in ("arena", "output"), f"{kernel.name} writes read-only memory")
+        for place in launch.arguments[kernel.results :]:
             _check(place.region in ("input", "weights") or place in written, "read before write")
         for place in launch.arguments:
             if place.region in counts:
                 _check(place.position in range(counts[place.region]), f"no such {place.region}")
             elif place.region == "arena":
                 _check(not at_most(entry.arena_bytes + 1, place.position), "beyond the arena")
-        written.add(result)
+        written.update(results)

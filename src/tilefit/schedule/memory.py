@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilefit.ir import index as ix
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.graph import Graph, Tensor
+from tilefit.ir.graph import Graph, Node, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.program import Place
 from tilefit.transforms.originals import Originals
@@ -88,17 +89,26 @@ def _arrange(blocks: list[Block], steps: int) -> Index:
     return _cover([block.offset + block.size for block in blocks])
 
 
-def plan_memory(graph: Graph, weights: Weights) -> MemoryPlan:
-    places = {tensor: Place("input", n, tensor.bytes) for n, tensor in enumerate(graph.inputs)}
-    places |= {tensor: Place("output", n, tensor.bytes) for n, tensor in enumerate(graph.outputs)}
-    # A node completes its base in place, so the pieces of a concatenation share the last one's.
+def owners(graph: Graph) -> dict[Tensor, Tensor]:
+    """A node completes its base in place, so pieces have the memory of the last one."""
     owner: dict[Tensor, Tensor] = {}
     for node in reversed(graph.nodes):
         if node.base:
             owner[node.base] = owner.get(node.result, node.result)
+    return owner
+
+
+def plan_memory(
+    graph: Graph, weights: Weights, launches: Sequence[Sequence[Node]] | None = None
+) -> MemoryPlan:
+    """`launches` are the nodes in groups that run at once, if each does not run alone."""
+    places = {tensor: Place("input", n, tensor.bytes) for n, tensor in enumerate(graph.inputs)}
+    places |= {tensor: Place("output", n, tensor.bytes) for n, tensor in enumerate(graph.outputs)}
+    owner = owners(graph)
+    launches = [[node] for node in graph.nodes] if launches is None else launches
     blocks: dict[Tensor, Block] = {}
-    for step, node in enumerate(graph.nodes):
-        for tensor in (*node.operands, node.result):
+    for step, nodes in enumerate(launches):
+        for tensor in (x for node in nodes for x in (*node.operands, node.result)):
             tensor = owner.get(tensor, tensor)
             if tensor in places:
                 continue
@@ -107,7 +117,7 @@ def plan_memory(graph: Graph, weights: Weights) -> MemoryPlan:
                 blocks.setdefault(tensor, Block(size, step, step)).last = step
             else:
                 places[tensor] = weights.place(tensor)
-    arena_bytes = _arrange(list(blocks.values()), len(graph.nodes))
+    arena_bytes = _arrange(list(blocks.values()), len(launches))
     places |= {x: Place("arena", block.offset, x.bytes) for x, block in blocks.items()}
     places |= {piece: places[whole] for piece, whole in owner.items()}
     blocks |= {piece: blocks[whole] for piece, whole in owner.items() if whole in blocks}

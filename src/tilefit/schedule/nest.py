@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 from tilefit.ir.address import outermost_first, stride_along
 from tilefit.ir.cached import cached_property
+from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import TILED, Compute, Kind, Load, Tensor
 from tilefit.ir.guard import Guard
 from tilefit.ir.index import Axis, Expr, Index
@@ -24,9 +25,40 @@ from tilefit.ir.scalar import Apply, Scalar, Within
 from tilefit.ir.term import Term, find, rewrite, substitute
 
 
+@dataclass(frozen=True, eq=False)
+class Also(Scalar):
+    """`value`, at the root of a body. Whatever stores it also stores `other` in `place`."""
+
+    value: Scalar
+    place: Read
+    other: Scalar
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def children(self) -> Sequence[Scalar]:
+        return self.value, self.other, self.place
+
+    def rebuild(self, children: Sequence[Any]) -> Scalar:
+        value, other, place = children
+        return Also(value, place, other)
+
+
+def stores_of(place: Read, value: Scalar) -> list[tuple[Read, Scalar]]:
+    """Each place with its value. The first is this one."""
+    if not isinstance(value, Also):
+        return [(place, value)]
+    return [*stores_of(place, value.value), (value.place, value.other)]
+
+
 @dataclass(frozen=True)
 class Nest:
-    """`store = body` at each point of `axes`, which are in the order of the stored addresses."""
+    """`store = body` at each point of `axes`, which are in the order of the stored addresses.
+
+    Its results come first among its buffers.
+    """
 
     family: Kind | Literal["ordered", "sort", "compaction", "suppression"]
     buffers: tuple[Buffer, ...]
@@ -36,6 +68,20 @@ class Nest:
     panel: int | None
     allows_winograd: bool = False
     guard: Guard | None = None  # on its rows, if other nests serve other counts of them
+
+    @cached_property
+    def stores(self) -> list[tuple[Read, Scalar]]:
+        return stores_of(self.store, self.body)
+
+    @property
+    def results(self) -> int:
+        return len(self.stores)
+
+    def storing(self, stores: Sequence[tuple[Read, Scalar]]) -> Nest:
+        (store, body), *others = stores
+        for place, value in others:
+            body = Also(body, place, value)
+        return replace(self, store=store, body=body)
 
     @cached_property
     def reductions(self) -> list[Reduce]:
@@ -64,7 +110,11 @@ class Nest:
         """The nest with these of its buffers bound in pages."""
         if not any(paged):
             return self
-        new = {b: replace(b, is_paged=each) for b, each in zip(self.buffers, paged, strict=True)}
+        pairs = zip(self.buffers, paged, strict=True)
+        return self.with_buffers([replace(buffer, is_paged=each) for buffer, each in pairs])
+
+    def with_buffers(self, buffers: Sequence[Buffer]) -> Nest:
+        new = dict(zip(self.buffers, buffers, strict=True))
 
         @cache
         def step(term: Term) -> Read | None:

@@ -77,4 +77,5 @@ class Plan(ABC, Generic[Builder]):
             self.is_fallback,
             thread,
             guard=self.nest.guard,
+            results=self.nest.results,
         )

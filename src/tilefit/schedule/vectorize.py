@@ -29,6 +29,7 @@ from tilefit.ir.scalar import (
 from tilefit.ir.term import Term, free, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, holds
 from tilefit.schedule.expansions import EXPANSIONS
+from tilefit.schedule.nest import stores_of
 from tilefit.schedule.sine import SINES, sines
 
 Bounds = tuple[Bound, ...]
@@ -56,7 +57,9 @@ class Lanes:
         return self.lowering(bounds).value(scalar)
 
     def write(self, place: Read, scalar: Scalar, bounds: Bounds = ()) -> None:
-        self.lowering(bounds).write(place, scalar)
+        lowering = self.lowering(bounds)
+        for store in reversed(stores_of(place, scalar)):  # the others may still read `place`
+            lowering.write(*store)
 
 
 class Lowering:

@@ -7,9 +7,11 @@ No decision here computes a reduction twice, or a costly op in two kernels.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from tilefit.errors import Location
 from tilefit.ir.address import axes_in, points
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
@@ -28,14 +30,22 @@ _MOST_DIVISIONS = 12
 _MOST_COPIES = 3
 _CHEAP_OPS = 4
 
+# The source's ops that were in a kernel that did not fit, and the most ops that may now join them.
+Cutbacks: TypeAlias = Mapping[Location, int]
+NO_CUTBACKS: Cutbacks = {}
+
 
 class Fusion(NamedTuple):
     """The most that goes into one kernel."""
 
-    ops: int
+    ops: int = 80
     loads: int = 32
     # Whether a product may compute its narrow factors. Matrix instructions need them stored.
     narrow_factors: bool = True
+    cutbacks: Cutbacks = NO_CUTBACKS
+
+    def ops_with(self, node: Compute) -> int:
+        return min([self.ops, *(self.cutbacks.get(x, self.ops) for x in node.origins)])
 
 
 @dataclass(eq=False)
@@ -175,7 +185,7 @@ def _op_count(node: Compute) -> int:
 
 def _has_room(node: Compute, use: _Use, limits: Fusion) -> bool:
     return (
-        use.group.ops + _op_count(node) <= limits.ops
+        use.group.ops + _op_count(node) <= min(map(limits.ops_with, (node, use.group.root)))
         and use.group.loads + len(node.loads) <= limits.loads
         and len(find(Division, use.load, node.body)) <= _MOST_DIVISIONS
     )

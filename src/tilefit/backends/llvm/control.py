@@ -21,7 +21,7 @@ class Control(Values):
     def __init__(self, kernel: k.Kernel) -> None:
         super().__init__(Function(), kernel.index_bits)
         self.kernel = kernel
-        self.unchanging = set(kernel.parameters[1:])
+        self.unchanging = set(kernel.parameters[kernel.results :])
 
     @abstractmethod
     def statement(self, statement: k.Statement) -> None: ...

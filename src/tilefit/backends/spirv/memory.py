@@ -37,7 +37,9 @@ class Memory:
         self.features = target.features
         page = target.binding_limit and 1 << target.binding_limit.bit_length() - 1
         self._bindings = {
-            buffer: Binding(self.module, buffer.name, n, n == 0, page if buffer.is_paged else None)
+            buffer: Binding(
+                self.module, buffer.name, n, n < kernel.results, page if buffer.is_paged else None
+            )
             for n, buffer in enumerate(kernel.parameters)
         }
         self.units = dict.fromkeys(kernel.scratch, 4)

@@ -124,7 +124,7 @@ class SimulatedKernels(Kernels):
         batch = min(batch, _BATCH_THREADS // kernel.threads)
         with self._lock:
             try:
-                parameters = bind(kernel.name, kernel.parameters, run.buffers)
+                parameters = bind(kernel, run.buffers)
             except KernelError as error:
                 raise located(kernel, None, error) from None
             for first in range(0, run.groups, batch):

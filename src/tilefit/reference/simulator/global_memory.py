@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilefit.ir.dtypes import Array
-from tilefit.ir.kernel import Buffer
+from tilefit.ir.kernel import Buffer, Kernel
 from tilefit.reference.simulator.threads import (
     Access,
     KernelError,
@@ -165,17 +165,18 @@ def _numbers(threads: Threads, access: Access) -> Array:
     return access.slots + threads.first_group * threads.size
 
 
-def bind(kernel: str, buffers: tuple[Buffer, ...], spans: tuple[Span, ...]) -> dict[str, Parameter]:
-    """The parameters of one launch. An operand may be the result, or what that grew from."""
-    result = spans[0]
-    result.memory.handle.begin_result(result, kernel)
-    touches = Touches(result.size // buffers[0].dtype.size)
-    parameters = {}
-    for buffer, span in zip(buffers, spans, strict=True):
-        is_prefix = span[:2] == result[:2] and span.offset in span.memory.handle.resized
-        is_result = (span == result or is_prefix) and buffer.dtype.size == buffers[0].dtype.size
-        end = min(span.offset + span.size, result.offset + result.size)
-        if span.memory is result.memory and max(span.offset, result.offset) < end and not is_result:
-            raise KernelError(f"{buffer.name} overlaps the result")
-        parameters[buffer.name] = Parameter(buffer, span, touches if is_result else None)
-    return parameters
+def bind(kernel: Kernel, spans: tuple[Span, ...]) -> dict[str, Parameter]:
+    """The parameters of one launch. An operand may be a result, or what that grew from."""
+    pairs = list(zip(kernel.parameters, spans, strict=True))
+    touched: dict[Buffer, Touches] = {}
+    for written, result in pairs[: kernel.results]:
+        result.memory.handle.begin_result(result, kernel.name)
+        touches = Touches(result.size // written.dtype.size)
+        for buffer, span in pairs:
+            is_prefix = span[:2] == result[:2] and span.offset in span.memory.handle.resized
+            end = min(span.offset + span.size, result.offset + result.size)
+            if (span == result or is_prefix) and buffer.dtype.size == written.dtype.size:
+                touched.setdefault(buffer, touches)
+            elif span.memory is result.memory and max(span.offset, result.offset) < end:
+                raise KernelError(f"{buffer.name} overlaps the result")
+    return {buffer.name: Parameter(buffer, span, touched.get(buffer)) for buffer, span in pairs}

@@ -55,8 +55,11 @@ def _check_statement(kernel: k.Kernel, statement: k.Statement) -> None:
         case k.If(condition):
             _require(condition.dtype is BOOL and condition.lanes == 1, "a condition is one i1")
     if isinstance(statement, k.Write):
-        is_writable = statement.place.buffer in (kernel.parameters[0], *kernel.scratch)
-        _require(is_writable, "only the first parameter may be written")
+        is_writable = statement.place.buffer in (
+            *kernel.parameters[: kernel.results],
+            *kernel.scratch,
+        )
+        _require(is_writable, "only a result may be written")
     if isinstance(statement, k.Write | k.If | w.WriteMatrix):
         value = statement.condition if isinstance(statement, k.If) else statement.value
         _require(not isinstance(value, w.Collective), "a collective must be assigned first")

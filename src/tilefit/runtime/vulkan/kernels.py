@@ -67,7 +67,7 @@ class VulkanKernels(Kernels):
             starts = range(offset, end, step)
             bindings.append([Span(memory, start, min(step, end - start)) for start in starts])
         pipeline = self._pipeline(run.kernel, tuple(map(len, bindings)))
-        return _Dispatch(run, pipeline, bindings, (run.buffers[0], *faults))
+        return _Dispatch(run, pipeline, bindings, (*run.buffers[: kernel.results], *faults))
 
     def record(self, runs: Sequence[Run], fault: Span) -> Recording:
         return _Recording(self, self._context, [self._dispatch(run, fault) for run in runs])

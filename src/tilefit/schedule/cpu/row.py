@@ -23,7 +23,7 @@ from tilefit.schedule.cpu.sweep import (
     nest_cycles,
     sweep,
 )
-from tilefit.schedule.nest import Nest
+from tilefit.schedule.nest import Also, Nest
 from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
@@ -81,7 +81,7 @@ class RowPlan(CpuPlan):
         """A costly value that a reduction and the result both need. It waits in the result."""
 
         def unconditional(value: Scalar) -> list[Term]:
-            return list(walk(value, prune=lambda term: not isinstance(term, Apply)))
+            return list(walk(value, prune=lambda term: not isinstance(term, Apply | Also)))
 
         final = set(unconditional(self.nest.body))
         for total in self.nest.reductions:

@@ -15,7 +15,7 @@ from tilefit.schedule.gpu.cost import BARRIER_LATENCY, Rounds, launch_cycles, mo
 from tilefit.schedule.gpu.plan import GpuPlan, Tier, Workgroup, most_threads
 from tilefit.schedule.gpu.reducing import word_type
 from tilefit.schedule.gpu.vectors import main_read
-from tilefit.schedule.nest import Nest
+from tilefit.schedule.nest import Also, Nest
 from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
@@ -95,7 +95,7 @@ def tiers(nest: Nest, target: GpuTarget) -> Iterator[Tier]:
     if nest.reductions or len(nest.axes) < 2:
         return
     runs: dict[Scalar, tuple[Axis, ...]] = {}
-    for value in walk(nest.body, prune=lambda term: not isinstance(term, Apply)):
+    for value in walk(nest.body, prune=lambda term: not isinstance(term, Apply | Also)):
         read = main_read(value) if isinstance(value, Read | Within) else None
         if isinstance(value, Scalar) and read is not None and nest.axes[-1] in axes_in(read):
             run = contiguous_run(read.address, nest.axes[:-1])

@@ -49,6 +49,7 @@ class Search:
         self.launches = 0
         self.kernels: set[str] = set()
         self._last_kernels: dict[Node, Kernel] = {}
+        self._results: dict[Node, Array] = {}  # of the last launch, until each is checked
 
     def run(self) -> None:
         """Raises a `FindingError` unless all is well."""
@@ -70,13 +71,15 @@ class Search:
     def _checked_launch(self, node: Node, arrays: Arrays, symbols: Symbols) -> Array:
         """Kernel and reference get the same operands, so errors do not add up."""
         self._progress("Checking kernels", min(self.launches / self._nodes, 1))
-        expected, kernel = run_node(node, arrays, symbols), self._subject.kernel(node, symbols)
-        if kernel is None:
+        expected, step = run_node(node, arrays, symbols), self._subject.step(node, symbols)
+        if step is None:
             return expected
-        self.launches += 1
-        self.kernels.add(kernel.name)
-        self._last_kernels[node] = kernel
-        actual = self._subject.launch(node, arrays, symbols)
+        kernel = self._last_kernels[node] = step.job.kernel
+        if node is step.nodes[0]:
+            self.launches += 1
+            self.kernels.add(kernel.name)
+            self._results = self._subject.launch(step, arrays, symbols)
+        actual = self._results.pop(node)
 
         def rerun(noise: Noise) -> list[Array]:
             return [run_node(node, arrays, symbols, noise)]

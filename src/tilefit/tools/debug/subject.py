@@ -15,8 +15,7 @@ from tilefit.compiler.steering import Steering
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
-from tilefit.ir.graph import Node, Tensor
-from tilefit.ir.kernel import Kernel
+from tilefit.ir.graph import Graph, Node, Tensor
 from tilefit.loading import open_module
 from tilefit.reference.deferred import value_of
 from tilefit.reference.interpreter import Arrays, RunNode, Symbols
@@ -29,15 +28,16 @@ class Subject:
 
     def __init__(self, unit: Unit, target: Target, steering: Steering, observer: Observer) -> None:
         whole = compile_steered(unit, target, observer, steering)
-        assert whole.most_fused is not None
-        self.imported, self.passes = unit, graph_passes(target, whole.most_fused)
-        self.optimized = whole.unit
+        self.imported, self.passes = unit, graph_passes(target, whole.cutbacks)
         called = whole.graphs[: len(whole.unit.graphs)]  # the others pack parameters
+        self.optimized = replace(whole.unit, graphs=[each.graph for each in called])
         # A node that has no elements has no kernel.
         self._steps: dict[Node, list[Step]] = {}
+        self._alone: dict[tuple[Node, ...], tuple[int, Graph]] = {}
         for step in (step for each in called for step in each.steps):
-            self._steps.setdefault(step.node, []).append(step)
-        self._alone = {node: (n, isolated(node)) for n, node in enumerate(self._steps)}
+            self._alone.setdefault(step.nodes, (len(self._alone), isolated(step.nodes)))
+            for node in step.nodes:
+                self._steps.setdefault(node, []).append(step)
         graphs = [graph for _, graph in self._alone.values()]
         quiet = replace(steering, review=lambda jobs: None, explains=False)
         self._contents = whole.contents, compile_optimized(graphs, target, quiet)
@@ -55,23 +55,23 @@ class Subject:
         """`run` then finds the deferred ones among its arrays."""
 
         def supplied(node: Node, arrays: Arrays, symbols: Symbols) -> Array:
-            own = {x: self.value(x) if x.is_constant else arrays[x] for x in node.operands}
-            return run(node, own, symbols)
+            own = {x: self.value(x) for x in node.operands if x.is_constant}
+            return run(node, {**arrays, **own}, symbols)
 
         return supplied
 
-    def kernel(self, node: Node, symbols: Symbols) -> Kernel | None:
+    def step(self, node: Node, symbols: Symbols) -> Step | None:
         """The one whose guard holds."""
-        return next((x.job.kernel for x in self._steps.get(node, ()) if x.runs(symbols)), None)
+        return next((step for step in self._steps.get(node, ()) if step.runs(symbols)), None)
 
-    def launch(self, node: Node, arrays: Arrays, symbols: Symbols) -> Array:
-        number, graph = self._alone[node]
+    def launch(self, step: Step, arrays: Arrays, symbols: Symbols) -> dict[Node, Array]:
+        number, graph = self._alone[step.nodes]
 
         def operand(x: Tensor) -> Array:
             """The reference has zeros where a node leaves its result undefined."""
-            if x in node.operands:
-                return np.require(arrays[x], requirements="C")
+            if x in arrays or x.is_constant:
+                return np.require(arrays[x] if x in arrays else self.value(x), requirements="C")
             return np.zeros([evaluate(extent, symbols) for extent in x.shape], x.dtype.numpy)
 
-        operands = list(map(operand, graph.inputs))
-        return np.asarray(self._parts.graph(number)(operands, dict(symbols))[0])
+        results = self._parts.graph(number)(list(map(operand, graph.inputs)), dict(symbols))
+        return dict(zip(step.nodes, map(np.asarray, results), strict=True))

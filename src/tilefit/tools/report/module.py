@@ -31,6 +31,7 @@ class Launches:
     sheets: list[Sheet] = field(default_factory=list)
 
     def draw(self, header: Header) -> list[Sheet]:
+        self._results = {kernel.name: kernel.results for kernel in header.kernels}
         for function in header.functions:
             pen = Pen(self.sheets, function.names[0])
             state = [f"state {name}" for name in function.state_names]
@@ -84,13 +85,17 @@ class Launches:
         for number, tensor in zip(graph["inputs"], call.operands, strict=True):
             if value := pen.find(tensor):
                 pen.values[call.graph, number] = value
-        for launch, (kernel, origins, (result, *operands)) in enumerate(graph["launches"]):
-            type_, size, region, _ = tensors[result]
+        for launch, (kernel, origins, numbers) in enumerate(graph["launches"]):
+            count = self._results[kernel]
             box = Box("kernel", kernel, launch=(call.graph, launch))
             box.ops = [(op, f"line {at}" if isinstance(at, int) else at) for op, at in origins]
-            box.facts = [("writes", f"{type_}, {size:,} B {_REGIONS[region]}")]
-            drawn = pen.add(box, [(call.graph, number) for number in operands])
-            pen.values[call.graph, result] = Value(drawn, type_)
+            box.facts = [
+                ("writes", f"{type_}, {size:,} B {_REGIONS[region]}")
+                for type_, size, region, _ in (tensors[number] for number in numbers[:count])
+            ]
+            drawn = pen.add(box, [(call.graph, number) for number in numbers[count:]])
+            for number in numbers[:count]:
+                pen.values[call.graph, number] = Value(drawn, tensors[number][0])
         for number, tensor in zip(graph["outputs"], call.results, strict=True):
             pen.values[tensor] = pen.find((call.graph, number)) or Value(None, repr(tensor))
 

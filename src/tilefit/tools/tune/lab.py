@@ -92,11 +92,11 @@ class Runner:
 
     def _call(self) -> Any:
         self._deadline.check(self.call_seconds)
-        return self._graph(self.operands, self._symbols)[0]
+        return self._graph(self.operands, self._symbols)
 
-    def result(self) -> Array:
+    def results(self) -> list[Array]:
         """The first call also pages in the code and weights, so it is not timed."""
-        return np.asarray(self._call())
+        return list(map(np.asarray, self._call()))
 
     def _seconds(self) -> float:
         module, start = self._module, time.perf_counter()

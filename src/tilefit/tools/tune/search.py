@@ -57,7 +57,8 @@ class Standing:
 
     @property
     def first_plan(self) -> Plan[Any]:
-        return self.subject.job.chooser.current.plan
+        plan: Plan[Any] = self.subject.job.chooser.current.plan
+        return plan
 
     @cached_property
     def rivals(self) -> deque[Candidate[Any]]:
@@ -102,7 +103,7 @@ class Search:
         for number, subject in enumerate(subjects):
             self._progress("Timing kernels")
             runner = self._runner(self._first_plans, number, subject, subject.operands())
-            runner.result()
+            runner.results()
             seconds = min(runner.sample() for _ in range(_SURVEY_SAMPLES))
             standing = Standing(subject, self._planner, number, seconds, runner.call_seconds)
             self.standings = sorted([*self.standings, standing], key=lambda each: -each.weight)
@@ -118,7 +119,7 @@ class Search:
         if standing.is_done:
             return
         first = self._runner(self._first_plans, standing.number, subject, subject.operands())
-        expected, holders = first.result(), [first]
+        expected, holders = first.results(), [first]
         if standing.win:
             holders.append(self._runner(standing.win.module, 0, subject, first.operands))
         while self._is_open(standing):
@@ -126,13 +127,13 @@ class Search:
             candidate, standing.is_done = standing.rivals.popleft(), not standing.rivals
             if module := self._load(standing, candidate):
                 rival = self._runner(module, 0, subject, first.operands)
-                dtype = subject.node.result.dtype
-                if same_results(rival.result(), expected, dtype):
+                dtypes = [node.result.dtype for node in subject.nodes]
+                if all(map(same_results, rival.results(), expected, dtypes)):
                     if times := contest(rival.sample, [each.sample for each in holders]):
                         standing.win, holders = Win(candidate.plan, module, *times), [first, rival]
                     standing.tried += 1
                     standing.seconds = min(standing.seconds, first.least_seconds)
-                elif dtype.is_float:  # integers may be rounded floats, and so differ by one
+                elif all(x.is_float for x in dtypes):  # rounded floats may differ by one
                     _warn(standing, candidate, "its results differ")
             if self._lab.deadline.left <= until_left:
                 return

@@ -16,7 +16,7 @@ from tilefit.compiler.scheduled import Step
 from tilefit.ir.address import volume
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
-from tilefit.ir.graph import Compute, Graph, Node, Tensor, copy_of
+from tilefit.ir.graph import Compute, Graph, Node, Tensor, copy_of, operands_of
 from tilefit.ir.index import Symbol
 from tilefit.ir.scalar import Checked, Dynamic
 from tilefit.ir.term import find
@@ -42,7 +42,7 @@ class Subject:
     digest: str
     job: Job
     nest: Nest  # the job's may have other names for the extents
-    node: Node
+    nodes: tuple[Node, ...]
     graph: Graph
     symbols: Symbols
     launches: int = 0
@@ -67,8 +67,8 @@ def _random(tensor: Tensor, symbols: Symbols, generator: np.random.Generator) ->
     return np.resize(values.astype(dtype.numpy), shape)
 
 
-def _alone(node: Node) -> Graph:
-    return isolated(replace(node, winograd_if=None) if isinstance(node, Compute) else node)
+def _unconditional(node: Node) -> Node:
+    return replace(node, winograd_if=None) if isinstance(node, Compute) else node
 
 
 def _run_once(
@@ -89,10 +89,14 @@ def _run_once(
     return calls, counts
 
 
+def _computed(subject: Subject) -> list[Tensor]:
+    return [x for x in operands_of(subject.nodes) if x.data is None]
+
+
 def _fetch_operands(graph: Graph, call: _Call, subjects: list[Subject], lab: Lab) -> None:
     """Runs the graph as far as these kernels, with a copy of each operand as a result."""
     copies = {
-        each.node: [copy_of(x, each.node.origins) for x in each.node.operands if x.data is None]
+        each.nodes[0]: [copy_of(x, each.nodes[0].origins) for x in _computed(each)]
         for each in subjects
     }
     outputs = tuple(copy.result for listed in copies.values() for copy in listed)
@@ -102,7 +106,7 @@ def _fetch_operands(graph: Graph, call: _Call, subjects: list[Subject], lab: Lab
     probe = Graph(graph.inputs, outputs, []).with_nodes(nodes)
     results = iter(lab.load([probe], {}).graph(0)(call.operands, call.symbols))
     for each in subjects:
-        each.real = {x: np.asarray(next(results)) for x in each.node.operands if x.data is None}
+        each.real = {x: np.asarray(next(results)) for x in _computed(each)}
 
 
 def _takes_indices(step: Step) -> bool:
@@ -123,9 +127,8 @@ def subjects_of(
             if evaluate(volume(step.nest.axes), call.symbols) == 0 or not step.runs(call.symbols):
                 continue
             if (key := digests[step.job]) not in subjects:
-                subjects[key] = Subject(
-                    key, step.job, step.nest, step.node, _alone(step.node), call.symbols
-                )
+                graph = isolated(list(map(_unconditional, step.nodes)))
+                subjects[key] = Subject(key, step.job, step.nest, step.nodes, graph, call.symbols)
                 gathers += [subjects[key]] * _takes_indices(step)
             subjects[key].launches += counts[number]
         _fetch_operands(scheduled.graph, call, gathers, lab)
