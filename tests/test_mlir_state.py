@@ -121,6 +121,34 @@ def test_globals_pass_through_initializers_calls_branches_and_loops(load_anywher
         model.reset()
 
 
+def test_globals_start_from_parameters_and_scalars():
+    text = """!t = tensor<2xf32>
+    util.global private mutable @w = #flow.parameter.named<"model"::"w"> : !t
+    util.global private mutable @first = true
+    util.global private mutable @seen = false
+    util.global private mutable @n = 3 : index
+    util.func public @main(%x: !t) -> (!t, i1, index) {
+      %w = util.global.load @w : !t
+      %first = util.global.load @first : i1
+      %seen = util.global.load @seen : i1
+      %n = util.global.load @n : index
+      scf.if %first {
+        %square = arith.muli %n, %n : index
+        util.global.store %square, @n : index
+        util.global.store %x, @w : !t
+        util.global.store %first, @seen : i1
+        util.global.store %seen, @first : i1
+      }
+      util.return %w, %seen, %n : !t, i1, index
+    }"""
+    weights = f32([7, 8])
+    model = tilefit.load(tilefit.compile(text), parameters={"model": {"w": weights}})
+    calls = [[y.tolist() for y in model([n, n])] for n in (1, 2, 3)]
+    assert calls == [[[7, 8], False, 3], *[[[1, 1], True, 9]] * 2]
+    model.reset()
+    assert model([0, 0])[0].tolist() == weights.tolist() == [7, 8]
+
+
 @pytest.mark.parametrize(
     ("definition", "start"),
     [

@@ -194,6 +194,7 @@ def _function(op: Operation, items: Items) -> None:
 
 def _global(op: Operation, items: Items) -> None:
     rest = [item for item in _definition(op, items) if not isinstance(item, dict)]
+    op.types = op.types or ["i1" for item in rest if is_word(item, "true", "false")]
     op.attributes["type"] = _needed(op.types if is_word(_needed(rest), ":") else reversed(op.types))
     equals = [position for position, item in enumerate(rest) if is_word(item, "=")]
     if equals or isinstance(_needed(rest), Group):

@@ -28,7 +28,7 @@ class Context:
         self.timestamp_bits: int = families[self.family].timestampValidBits
         self.handle = physical.open(self.family)
         self._queue = vk.get("VkQueue", vk.GetDeviceQueue, self.handle, self.family, 0)
-        self._lock = threading.Lock()
+        self._lock, self._submission = threading.Lock(), vk.new("SubmitInfo")
 
     def create(self, kind: str, clean_up: ExitStack, **fields: Any) -> Any:
         """A new object of a kind such as `Fence`, which `clean_up` will destroy."""
@@ -38,10 +38,11 @@ class Context:
         return made
 
     def submit(self, buffers: Sequence[Commands], fence: Any) -> None:
-        handles = vk.array("VkCommandBuffer", [each.handle for each in buffers])
-        about = vk.new("SubmitInfo", commandBufferCount=len(buffers), pCommandBuffers=handles)
+        handles = vk.ffi.new("VkCommandBuffer[]", [each.handle for each in buffers])
         vk.ResetFences(self.handle, 1, [fence])
         with self._lock:
+            about = self._submission
+            about.commandBufferCount, about.pCommandBuffers = len(buffers), handles
             vk.QueueSubmit(self._queue, 1, about, fence)
 
     def wait(self, fence: Any) -> None:
