@@ -1,4 +1,4 @@
-"""What keeps a running softmax in range.
+"""The running softmax of every attention schedule, and what keeps it in range.
 
 Its weights are at most 1, so their sum of values may overflow where the mean would not. Halving
 them, once for each bit in the count of keys, prevents that and changes no digit.
@@ -6,15 +6,18 @@ them, once for each bit in the count of keys, prevents that and changes no digit
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilefit.ir.address import volume
 from tilefit.ir.dtypes import F32, I32
 from tilefit.ir.patterns.attention import Attention
-from tilefit.ir.reduction import SOFTMAX, Reduce
-from tilefit.ir.scalar import Apply, Scalar, bitcast, cast, const, index_value
+from tilefit.ir.reduction import SOFTMAX, Reduce, softmax_shift
+from tilefit.ir.scalar import Apply, Scalar, apply, bitcast, cast, const, index_value, select
 from tilefit.ir.term import Term, find, rewrite
+from tilefit.schedule.builder import KernelBuilder
 from tilefit.schedule.elementary import power_of_two
+
+START = SOFTMAX.identity(F32)[:2]
 
 
 def halvings(found: Attention) -> Scalar:
@@ -22,6 +25,45 @@ def halvings(found: Attention) -> Scalar:
     if isinstance(keys, int):
         return const(keys.bit_length(), I32)
     return (bitcast(cast(cast(index_value(keys + 1), I32), F32), I32) >> 23) - 126
+
+
+def larger(a: Scalar, b: Scalar) -> Scalar:
+    """Cheaper than `max`. A NaN may get lost here, since its weight carries it on."""
+    return select(a < b, b, a)
+
+
+class RunningSoftmax:
+    """The largest score so far, and the sum of the weights relative to it.
+
+    For each block of keys, a schedule calls `rebase`, takes each score's `weight`, and calls `add`.
+    `exp` is the target's, for arguments up to 0, and halves its result as often as it is told.
+    """
+
+    def __init__(
+        self,
+        builder: KernelBuilder,
+        exp: Callable[[Scalar, Scalar | None], Scalar],
+        halved: Scalar | None,
+        state: Sequence[Scalar] = START,
+    ) -> None:
+        self._builder, self._exp, self._halved = builder, exp, halved
+        self.largest, self.total = builder.let("max", state[0]), builder.let("sum", state[1])
+
+    def rebase(self, largest: Scalar) -> Scalar:
+        """Takes the largest score of all blocks so far. Gives the factor for the earlier sums."""
+        let = self._builder.let
+        largest = let("largest", largest)
+        self._shift = let("shift", softmax_shift(largest))
+        self._factor = let("factor", self._exp(self.largest - self._shift, None))
+        self._builder.assign(self.largest, largest)
+        return self._factor
+
+    def weight(self, score: Scalar) -> Scalar:
+        return self._builder.let("weight", self._exp(score - self._shift, self._halved))
+
+    def add(self, weights: Scalar) -> None:
+        """Takes the sum of the block's weights."""
+        self._builder.assign(self.total, apply("fma", self.total, self._factor, weights))
 
 
 def _is_normalized(term: Term) -> bool:

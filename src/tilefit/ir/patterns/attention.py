@@ -10,7 +10,7 @@ from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Axis
 from tilefit.ir.reduction import SOFTMAX, SUM, Reduce
 from tilefit.ir.scalar import Apply, Scalar
-from tilefit.ir.term import find
+from tilefit.ir.term import find, rewrite
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class Attention:
         rows = tuple(axis for axis in axes if axis in score.free - key.free - value.free)
         batch = tuple(axis for axis in axes if axis not in (*rows, *columns))
         return Attention(score, dot, query, key, value, batch, rows, total.axes, columns)
+
+    def score_from(self, dot: Scalar) -> Scalar:
+        return rewrite(self.score, {self.dot: dot}.get)
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:

@@ -7,7 +7,6 @@ element at a time, and the softmax needs no shuffles. Only queries and results a
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,21 +17,19 @@ from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Register, Write
 from tilefit.ir.patterns.attention import Attention
-from tilefit.ir.reduction import softmax_shift
 from tilefit.ir.rounding import ceil_div, round_up
-from tilefit.ir.scalar import Scalar, apply, const, select
-from tilefit.ir.term import rewrite, substitute
+from tilefit.ir.scalar import Scalar, const
+from tilefit.ir.term import substitute
 from tilefit.schedule.builder import KernelBuilder, less
 from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu import cost
-from tilefit.schedule.cpu.one_query import OneQuery, suits_one_query
+from tilefit.schedule.cpu.one_query import OneQuery, exp, suits_one_query
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.register_tile import add_products
 from tilefit.schedule.cpu.sweep import Vector, sweep
-from tilefit.schedule.elementary import exp_of_negative
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Parameters
-from tilefit.schedule.softmax import halvings, with_state
+from tilefit.schedule.softmax import START, RunningSoftmax, halvings, larger, with_state
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -149,8 +146,8 @@ class _Queries:
         for query in builder.loop("query", self.width):
             sweep(self.lanes, self.head, 1, partial(self._transpose_query, query))
         for vector in builder.loop("v", self.vectors):
-            builder.add(Write(self._vector(self.largest, 0, vector), const(-math.inf, F32)))
-            builder.add(Write(self._vector(self.totals, 0, vector), const(0, F32)))
+            for buffer, value in zip((self.largest, self.totals), START, strict=True):
+                builder.add(Write(self._vector(buffer, 0, vector), value))
             for column in builder.loop("column", self.columns):
                 builder.add(Write(self._vector(self.sums, column, vector), const(0, F32)))
         for number in builder.loop("block", ceildiv(self.keys, block)):
@@ -201,27 +198,27 @@ class _Queries:
     def _softmax(self, start: Index, count: Index, vector: Index) -> None:
         builder, lanes, found = self.builder, self.lanes, self.found
         row, size = self.first + vector * lanes.count + lanes.lane, self.plan.block
-        before = builder.let("before", self._vector(self.largest, 0, vector))
-        largest = builder.let("largest", before)
+        state = [self._vector(buffer, 0, vector) for buffer in (self.largest, self.totals)]
+        softmax = RunningSoftmax(builder, exp, halvings(found), state)
+        largest = builder.let("largest", softmax.largest)
         for key in builder.loop("key", size, stop=count):
             place = self._vector(self.scores, key, vector)
-            score = rewrite(found.score, {found.dot: builder.let("dot", place)}.get)
+            score = found.score_from(builder.let("dot", place))
             score = substitute(score, self._key_at(start + key) | spread(row, found.rows))
             value = builder.let("score", lanes.value(score, ((row, self.rows),)), lanes.count)
             builder.add(Write(place, value))
-            builder.assign(largest, select(largest < value, value, largest))  # weights keep a NaN
-        shift = builder.let("shift", softmax_shift(largest))
-        factor = builder.let("factor", lanes.value(apply("exp", before - shift)))
-        total = builder.let("total", self._vector(self.totals, 0, vector) * factor)
+            builder.assign(largest, larger(largest, value))
+        factor = softmax.rebase(largest)
+        weights = builder.let("weights", const(0, F32), lanes.count)
         for key in builder.loop("key", size, stop=count):
             place = self._vector(self.scores, key, vector)
-            score = builder.let("score", place) - shift
-            weight = builder.let("weight", exp_of_negative(score, halvings(found)))
+            weight = softmax.weight(builder.let("score", place))
             builder.add(Write(place, weight))
-            builder.assign(total, total + weight)
+            builder.assign(weights, weights + weight)
+        softmax.add(weights)
         for buffer, value in (
-            (self.largest, largest),
-            (self.totals, total),
+            (self.largest, softmax.largest),
+            (self.totals, softmax.total),
             (self.factors, factor),
         ):
             builder.add(Write(self._vector(buffer, 0, vector), value))

@@ -9,15 +9,15 @@ from functools import partial
 from tilefit.ir.address import contiguous_run, spread, volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
-from tilefit.ir.kernel import Buffer, Read, Register, Shuffle
+from tilefit.ir.kernel import Buffer, Read, Shuffle
 from tilefit.ir.patterns.attention import Attention
-from tilefit.ir.reduction import softmax_shift
-from tilefit.ir.scalar import Scalar, apply, const, select, within
-from tilefit.ir.term import rewrite, substitute
+from tilefit.ir.scalar import Scalar, apply, const, within
+from tilefit.ir.term import substitute
 from tilefit.schedule.cpu.sweep import Vector, sweep
 from tilefit.schedule.elementary import exp_of_negative
+from tilefit.schedule.expansions import EXPANSIONS
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.softmax import halvings, with_state
+from tilefit.schedule.softmax import RunningSoftmax, halvings, larger, with_state
 from tilefit.schedule.vectorize import Lanes
 
 _UNROLL = 4
@@ -31,8 +31,8 @@ def suits_one_query(found: Attention) -> bool:
     )
 
 
-def _larger(left: Scalar, right: Scalar) -> Scalar:
-    return select(left < right, right, left)  # the weights keep a NaN
+def exp(x: Scalar, halved: Scalar | None) -> Scalar:
+    return EXPANSIONS["exp"](x) if halved is None else exp_of_negative(x, halved)
 
 
 class OneQuery:
@@ -55,16 +55,17 @@ class OneQuery:
         builder, keys = self.builder, volume(self.found.keys)
         self._fill(self.query, self.head, self.found.query, self.found.dot.axes)
         self._fill(self.sums, self.columns, const(0, F32), self.found.columns)
-        largest = builder.let("largest", const(-math.inf, F32))
-        total = builder.let("total", const(0, F32))
+        softmax = RunningSoftmax(builder, exp, halvings(self.found))
         for number in builder.loop("block", ceildiv(keys, block)):
             start, count = number * block, minimum(block, keys - number * block)
             for key in builder.loop("key", block, stop=count):
                 self.single.write(self.scores.at(key), self._dot(start + key))
-            factor = self._softmax(start, count, largest, total)
+            factor = self._softmax(start, count, softmax)
             weigh = partial(self._weigh, start, count, block, factor)
             sweep(self.lanes, self.columns, _UNROLL, weigh)
-        sweep(self.lanes, self.columns, 1, partial(self._write_result, largest, total))
+        sweep(
+            self.lanes, self.columns, 1, partial(self._write_result, softmax.largest, softmax.total)
+        )
 
     def _fill(self, buffer: Buffer, size: int, value: Scalar, axes: Sequence[Axis]) -> None:
         def step(vectors: Sequence[Vector]) -> None:
@@ -98,39 +99,35 @@ class OneQuery:
         sweep(lanes, self.head, _UNROLL, step)
         return self._across(Scalar.__add__, dot)
 
-    def _softmax(self, start: Index, count: Index, largest: Register, total: Register) -> Scalar:
+    def _softmax(self, start: Index, count: Index, softmax: RunningSoftmax) -> Scalar:
         """Turns a block's dots into weights. Gives the factor for the sums so far."""
         builder, lanes, found = self.builder, self.lanes, self.found
-        most = builder.let("most", largest, lanes.count)
+        most = builder.let("most", softmax.largest, lanes.count)
 
         def score(vectors: Sequence[Vector]) -> None:
             for vector in vectors:
                 place = self.scores.at(vector.position)
                 dot = builder.let("dot", lanes.value(place, vector.bounds))
-                value = rewrite(found.score, {found.dot: dot}.get)
-                value = self._of_key(value, start + vector.position, {})
+                value = self._of_key(found.score_from(dot), start + vector.position, {})
                 value = lanes.value(within(vector.bounds, value, -math.inf))
                 value = builder.let("score", value, lanes.count)
                 lanes.write(place, value, vector.bounds)
-                builder.assign(most, _larger(most, value))
+                builder.assign(most, larger(most, value))
 
         sweep(lanes, count, 1, score)
-        new = builder.let("largest", self._across(_larger, most))
-        shift = builder.let("shift", softmax_shift(new))
-        factor = builder.let("factor", self.single.value(apply("exp", largest - shift)))
+        factor = softmax.rebase(self._across(larger, most))
         weights = builder.let("weights", const(0, F32), lanes.count)
 
         def weigh(vectors: Sequence[Vector]) -> None:
             for vector in vectors:
                 place = self.scores.at(vector.position)
                 value = builder.let("score", lanes.value(within(vector.bounds, place, -math.inf)))
-                weight = builder.let("weight", exp_of_negative(value - shift, halvings(found)))
+                weight = softmax.weight(value)
                 lanes.write(place, weight, vector.bounds)
                 builder.assign(weights, weights + weight)
 
         sweep(lanes, count, 1, weigh)
-        builder.assign(total, total * factor + self._across(Scalar.__add__, weights))
-        builder.assign(largest, new)
+        softmax.add(self._across(Scalar.__add__, weights))
         return factor
 
     def _weigh(

@@ -7,24 +7,23 @@ from dataclasses import dataclass
 
 from tilefit.ir.address import spread, volume
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
-from tilefit.ir.kernel import Register
 from tilefit.ir.patterns.attention import Attention
-from tilefit.ir.reduction import softmax_shift
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Scalar, apply, within
-from tilefit.ir.term import rewrite, substitute
+from tilefit.ir.term import substitute
 from tilefit.schedule.elementary import power_of_two
 from tilefit.schedule.gpu.plan import (
     GpuPlan,
     Workgroup,
 )
 from tilefit.schedule.gpu.vectors import ThreadLanes
-from tilefit.schedule.softmax import halvings, with_state
+from tilefit.schedule.softmax import RunningSoftmax, halvings, with_state
 
 
-def _exp(x: Scalar) -> Scalar:
+def _exp(x: Scalar, halved: Scalar | None) -> Scalar:
     """The chip's own, with no care for exact results."""
-    return apply("exp2", x * math.log2(math.e))
+    value = apply("exp2", x * math.log2(math.e))
+    return value if halved is None else value * power_of_two(-halved)
 
 
 @dataclass(frozen=True)
@@ -38,16 +37,14 @@ class AttentionPlan(GpuPlan):
         """How often the weights are."""
         return halvings(self.found)
 
-    def weight(self, shifted: Scalar) -> Scalar:
-        weight = _exp(shifted)
-        return weight if self.halved is None else weight * power_of_two(-self.halved)
+    def softmax(self, group: Workgroup) -> RunningSoftmax:
+        return RunningSoftmax(group, _exp, self.halved)
 
     def score(self, dot: Scalar, at: dict[Axis, Index], row: Index, key: Index) -> Scalar:
         """Minus infinity beyond the last key. Rows beyond the last repeat it."""
         found = self.found
         place = at | spread(minimum(row, volume(found.rows) - 1), found.rows)
-        value = rewrite(found.score, {found.dot: dot}.get)
-        value = substitute(value, place | spread(key, found.keys))
+        value = substitute(found.score_from(dot), place | spread(key, found.keys))
         return within([(key, volume(found.keys))], value, -math.inf)
 
     def write_result(
@@ -76,12 +73,3 @@ class AttentionPlan(GpuPlan):
     def groups(self, rows: int, columns: int) -> int:
         batch, queries, _, _, values = self.found.sizes
         return batch * ceil_div(queries, rows) * ceil_div(values, columns)
-
-
-def rebase(group: Workgroup, largest: Register, new: Scalar) -> tuple[Scalar, Scalar]:
-    """Raises the running maximum. Gives the new shift, and the factor for what is summed so far."""
-    new = group.let("largest", apply("max", largest, new))
-    shift = group.let("shift", softmax_shift(new))
-    factor = group.let("factor", _exp(largest - shift))
-    group.assign(largest, new)
-    return shift, factor

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -12,13 +11,13 @@ from tilefit.ir.address import volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import F16, F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
-from tilefit.ir.kernel import Buffer, Register, Write
+from tilefit.ir.kernel import Buffer, Write
 from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.reduction import MAX, SUM
 from tilefit.ir.rounding import ceil_div, round_up
-from tilefit.ir.scalar import Scalar, apply, const, select
+from tilefit.ir.scalar import Scalar, apply
 from tilefit.schedule.builder import holds
-from tilefit.schedule.gpu.attention import AttentionPlan, rebase
+from tilefit.schedule.gpu.attention import AttentionPlan
 from tilefit.schedule.gpu.cost import (
     BARRIER_LATENCY,
     BARRIER_SLOTS,
@@ -41,15 +40,11 @@ from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Factor, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Parameters
+from tilefit.schedule.softmax import RunningSoftmax, larger
 from tilefit.targets.gpu import GpuTarget
 
 _SOFTMAX_OPS = 12  # for each score
 _MOST_SCORES = 32  # of one thread
-
-
-def _larger(a: Scalar, b: Scalar) -> Scalar:
-    """Cheaper than `max`. A NaN may get lost here, since its weight carries it on."""
-    return select(a < b, b, a)
 
 
 @dataclass(frozen=True)
@@ -181,7 +176,7 @@ class FlashPlan(AttentionPlan):
         if self.keeps_queries:
             Feed(group, self.arithmetic.factors[0], queries, at, top).fill()
         result = self.weighing.start(group, False, values.is_transposed)
-        largest, total = (group.let(n, const(x, F32)) for n, x in (("max", -math.inf), ("sum", 0)))
+        softmax = self.softmax(group)
         scoring = Pipeline(group, self._stagings[0], at, volume(found.dot.axes))
         weighing = Pipeline(group, self._stagings[1], at, block)
         blocks = ceildiv(volume(found.keys), block)
@@ -198,13 +193,14 @@ class FlashPlan(AttentionPlan):
                 weighing.begin((left,), first)
                 scoring.begin((top, following)[self.keeps_queries :])
                 group.barrier()
-                self._softmax(group, at, top, first, largest, total)
+                self._softmax(group, at, top, first, softmax)
                 group.barrier()
                 result.scale_rows(self._row_buffers[0])
                 for step, stage in weighing.steps((left,), first):
                     depth = self.depths[1]
                     result.add_product(Step(weights, 0, step * depth), Step(values, stage), depth)
-        self._publish(group, (largest, *self._teams.combine(group, "parts", SUM, (total,))))
+        (total,) = self._teams.combine(group, "parts", SUM, (softmax.total,))
+        self._publish(group, (softmax.largest, total))
         group.barrier()
         for row, column, sums in result.pieces():
             lanes = group.lanes(sums.lanes)
@@ -224,29 +220,27 @@ class FlashPlan(AttentionPlan):
         at: dict[Axis, Index],
         top: Index,
         first: Index,
-        largest: Register,
-        total: Register,
+        softmax: RunningSoftmax,
     ) -> None:
         """A team has a row. Each member sums its own weights, and only the maximum is shared."""
         (scores, weights), (row, member) = self._scores, self._teams.place(group.thread)
         own = self.scoring.columns // self._teams.span
         lanes = group.lanes(min(own, WIDEST_BYTES // weights.dtype.size))
         columns = [member * own + n + lanes.lane for n in range(0, own, lanes.count)]
-        values = []
+        values: list[Scalar] = []
         for column in columns:
             score = self.score(scores.at(row, column), at, top + row, first + column)
             values.append(group.let("score", lanes.value(score), lanes.count))
 
-        def folded(op: Callable[[Scalar, Scalar], Scalar], vectors: list[Register]) -> Scalar:
-            vector = group.let("folded", reduce(op, list[Scalar](vectors)))
+        def folded(op: Callable[[Scalar, Scalar], Scalar], vectors: list[Scalar]) -> Scalar:
+            vector = group.let("folded", reduce(op, vectors))
             return reduce(op, [lanes_of(vector, lane) for lane in range(lanes.count)])
 
-        own_largest = group.let("largest", folded(_larger, values))
-        shift, factor = rebase(
-            group, largest, *self._teams.combine(group, "parts", MAX, (own_largest,))
-        )
-        values = [group.let("weight", self.weight(value - shift)) for value in values]
-        group.assign(total, apply("fma", total, factor, folded(Scalar.__add__, values)))
+        own_largest = group.let("largest", folded(larger, values))
+        (largest,) = self._teams.combine(group, "parts", MAX, (own_largest,))
+        factor = softmax.rebase(apply("max", softmax.largest, largest))
+        values = list(map(softmax.weight, values))
+        softmax.add(folded(Scalar.__add__, values))
         for column, value in zip(columns, values, strict=True):
             lanes.write(weights.at(row, column), self.arithmetic.staged(value))
         self._publish(group, (factor,))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import apply, const, within
 from tilefit.ir.term import substitute
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
-from tilefit.schedule.gpu.attention import AttentionPlan, rebase
+from tilefit.schedule.gpu.attention import AttentionPlan
 from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
 from tilefit.schedule.gpu.factors import tile_sizes
 from tilefit.schedule.gpu.plan import BASE_REGISTERS, Workgroup, most_threads, usable_subgroup
@@ -62,7 +61,7 @@ class StreamedPlan(InTeams, AttentionPlan):
         query = at | spread(minimum(row, volume(found.rows) - 1), found.rows)
         vectors = range(self.own // lanes.count)
         columns = [left + (n * span + member) * lanes.count + lanes.lane for n in vectors]
-        largest, total = (group.let(n, const(x, F32)) for n, x in (("max", -math.inf), ("sum", 0)))
+        softmax = self.softmax(group)
         sums = [group.let("acc", const(0, F32), lanes.count) for _ in vectors]
         for key in group.loop("key", volume(found.keys)):
             place, head = query | spread(key, found.keys), volume(found.dot.axes)
@@ -75,15 +74,15 @@ class StreamedPlan(InTeams, AttentionPlan):
                 )
             (dot,) = self.teams.combine(group, "", SUM, across_lanes(group, found.dot, state))
             score = group.let("score", group.lanes().value(self.score(dot, at, row, key)))
-            shift, factor = rebase(group, largest, score)
-            weight = group.let("weight", self.weight(score - shift))
-            group.assign(total, apply("fma", total, factor, weight))
+            factor = softmax.rebase(apply("max", softmax.largest, score))
+            weight = softmax.weight(score)
+            softmax.add(weight)
             for column, partial in zip(columns, sums, strict=True):
                 value = substitute(found.value, place | spread(column, found.columns))
                 value = lanes.value(within([(column, volume(found.columns))], value, 0))
                 group.assign(partial, apply("fma", weight, value, partial * factor))
         for column, partial in zip(columns, sums, strict=True):
-            self.write_result(lanes, at, row, column, (largest, total, partial))
+            self.write_result(lanes, at, row, column, (softmax.largest, softmax.total, partial))
 
 
 def candidates(nest: Nest, target: GpuTarget) -> Iterator[StreamedPlan]:
