@@ -105,6 +105,17 @@ PROGRAMS = {
         "k, y = " + loop("n", "nil", f"new = Neg (old) {SQUEEZE}", rows=", z"),
         [[(2, 1), 3], [(2, 4), 2]],
     ),
+    "a map that squeezes": (
+        "float[2,T] x, int64 n", "y",
+        "s = SplitToSequence <axis = 1> (x, n) t = SequenceMap (s) <body = m (float[] a)"
+        " => (float[] b) {b = Squeeze (a)}> y = SequenceAt (t, one)",
+        [[(2, 4), 3], [(2, 4), 2]],
+    ),
+    "a condition of uncertain rank": (
+        "float[2,3] x, bool[N] flags", "y",
+        "f = Squeeze (flags) y = " + if_("f", "p = Reshape (x, last)", "q = Neg (x)"),
+        [[(2, 3), [True]], [(2, 3), [False]]],
+    ),
     "a list that grows on a flag": (
         "float[2,3] x, bool f", "y",
         "s = SequenceConstruct (x) t = "
@@ -232,6 +243,23 @@ def test_only_the_calls_that_reach_a_fault_fail(name):
     with pytest.raises(tilefit.Error, match=message):
         function(*arrays(bad))
     assert_close([function(*arrays(good))], onnx_runtime(model, arrays(good)))
+
+
+def test_a_scan_stacks_rows_of_an_uncertain_rank():
+    body = "b (float[] old, float[] x) => (new, z) {z = Squeeze (x) new = Neg (old)}"
+    scan = f"h, y = Scan (nil, w) <num_scan_inputs = 1, scan_output_axes = [1], body = {body}>"
+    function = tilefit.load(tilefit.compile(parse("float[T,A,B] w", "y", scan)))
+    for w in arrays([(4, 2, 3), (4, 1, 3)]):
+        assert_close([function(w)], [np.stack([row.squeeze() for row in w], 1)])
+
+
+def test_state_keeps_its_rank():
+    model = parse("float[B,L] w, float[B,L] h", "y, z", f"x = Add (w, h) y = Neg (x) {SQUEEZE}")
+    talk, w = tilefit.load(tilefit.compile(model, state={"h": "z"})), np.ones((1, 2), np.float32)
+    assert [talk(w).tolist(), talk(w).tolist()] == [[[-1, -1]], [[-2, -2]]]
+    talk.reset()
+    with pytest.raises(tilefit.Error, match="the result for state 'h' has another rank"):
+        talk(w.T)
 
 
 def test_a_malformed_branch_is_refused_at_once():

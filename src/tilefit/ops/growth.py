@@ -19,7 +19,7 @@ def length_of(index: Index) -> int:
     """Of the formula as it is written out."""
     if isinstance(index, ix.Sum):
         return sum(max(sum(map(length_of, atoms)), 1) + 1 for atoms, _ in index.items)
-    return 1 if isinstance(index, int) else 1 + sum(map(length_of, index.children))  # type: ignore[arg-type]
+    return 1 if isinstance(index, int) else 1 + sum(map(length_of, index.children))
 
 
 def rough_range(extent: Index) -> tuple[int, int]:

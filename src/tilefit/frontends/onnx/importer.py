@@ -28,7 +28,7 @@ from tilefit.frontends.onnx.packing import padded, ranks_of
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.readings import cautious_reading, settled_reading
 from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, element_type, table_name
-from tilefit.frontends.onnx.values import TensorList
+from tilefit.frontends.onnx.values import TensorList, of_ranks
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import RANK_OF, UNUSUAL, Unit
 from tilefit.ir.dtypes import F32, F64
@@ -128,6 +128,7 @@ def _add_function(
     shapes = {name: shape for name, shape in options.shapes.items() if name not in fixed}
     inputs = make_inputs(declared, replace(options, shapes=shapes), source.name)
     check_state_names(inputs, options, source.name)
+    state = state_pairs(inputs, {x.name: None for x in graph.output}, options, source.name)
 
     def read(builder: GraphBuilder, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         builder.ordered_sums, builder.for_cpu = options.ordered_sums, options.for_cpu
@@ -135,6 +136,10 @@ def _add_function(
         scope.values.update(constants)
         scope.values.update({x.name: convert(inputs[x.name], x.dtype) for x in declared})
         scope.run(graph.node, [value.name for value in graph.output])
+        for name, result in state.items():
+            own = range(inputs[name].rank, inputs[name].rank + 1)
+            message = f"the result for state {quote(name)} has another rank"
+            scope.values[result] = of_ranks(scope.value(result), own, message)
         outputs: dict[str, Tensor] = {}
         ranks: dict[str, Tensor] = {}
         for value in graph.output:
@@ -146,12 +151,9 @@ def _add_function(
         return demoted(outputs, options) | ranks
 
     reading = cautious_reading if names == [UNUSUAL] else settled_reading
-    builder, inputs, outputs = reading(Location(source.name, "graph"), inputs, read)
+    builder, given, outputs = reading(Location(source.name, "graph"), inputs, read)
     with builder:
-        state = state_pairs(inputs, outputs, options, source.name)
-        for name in (name for name in state.values() if RANK_OF + name in outputs):
-            fail(f"output {quote(name)} cannot be state, since its rank varies")
-        builder.finish(names, inputs, outputs, unit, state=state)
+        builder.finish(names, given, outputs, unit, state=state)
     return builder.has_guessed
 
 

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import NamedTuple, TypeVar
 
-from tilefit.frontends.onnx.values import Either, Plain, TensorList, Value
-from tilefit.ir import index as ix
+from tilefit.frontends.onnx.values import Either, Plain, TensorList, Value, of_ranks
 from tilefit.ir.dtypes import BOOL, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.limits import MOST_RANK, MOST_VARYING_RANK
 from tilefit.ir.term import find
 from tilefit.ops import control
-from tilefit.ops.builder import builder, compute, fail, refuse, require
+from tilefit.ops.builder import builder, compute, fail, refuse
 from tilefit.ops.elementwise import full
 from tilefit.ops.movement import reshape
 from tilefit.ops.sequences import Items, Ragged, ragged
@@ -190,14 +189,10 @@ def _within_limit(value: Value, slot: _Slot) -> Value:
     if not isinstance(value, Either) or len(slot.forms) < 2:
         return value
     known = (form.rank for form in slot.forms if isinstance(form, _Rank))
-    most, options = max(MOST_VARYING_RANK, *known, 0), {}
-    for number, read in value.options.items():
-        if isinstance(option := read(), Tensor) and option.rank > most:
-            message = f"a rank that changes at run time can be at most {most}"
-            require(ix.COMPARISONS["eq"](value.choice, number), message)
-        else:
-            options[number] = read
-    return Either(value.choice, options)
+    most = max(MOST_VARYING_RANK, *known, 0)
+    return of_ranks(
+        value, range(most + 1), f"a rank that changes at run time can be at most {most}"
+    )
 
 
 def _each(value: Value, change: Callable[[Plain], Sequence[Tensor]]) -> Sequence[Tensor]:

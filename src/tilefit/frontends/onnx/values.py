@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index
-from tilefit.ops.builder import builder
+from tilefit.ir.index import COMPARISONS, Index
+from tilefit.ops.builder import builder, fail, require
 from tilefit.ops.sequences import Ragged
 
 
@@ -64,6 +65,35 @@ def assume(choice: Index, number: int) -> None:
 
 
 def decided(value: Value) -> Plain:
-    if isinstance(value, Either):
-        return value.options[decide(value.choice, sorted(value.options))]()
-    return value
+    """Each call in a block gives the same tensor, so that what is measured of it is too."""
+    if not isinstance(value, Either):
+        return value
+    if value not in (lowered := builder().lowered):
+        lowered[value] = [value.options[decide(value.choice, sorted(value.options))]()]
+    plain: Plain = lowered[value][0]
+    return plain
+
+
+def mapped(value: Value, change: Callable[[Plain], Plain]) -> Value:
+    if not isinstance(value, Either):
+        return change(value)
+
+    def option(read: Callable[[], Plain]) -> Plain:
+        return change(read())
+
+    return Either(value.choice, {n: partial(option, read) for n, read in value.options.items()})
+
+
+def of_ranks(value: Value, ranks: range, message: str) -> Value:
+    """Without its options of other ranks. The calls in which it is one of those fail."""
+    if not isinstance(value, Either):
+        return value
+    options = {}
+    for number, read in value.options.items():
+        if isinstance(option := read(), Tensor) and option.rank not in ranks:
+            require(COMPARISONS["eq"](value.choice, number), message)
+        else:
+            options[number] = read
+    if len(options) > 1:
+        return Either(value.choice, options)
+    return next(iter(options.values()))() if options else fail(message)

@@ -9,12 +9,13 @@ from functools import partial
 from tilefit.errors import Error
 from tilefit.frontends.onnx.packing import FormError, Packing, padded, ranks_of, unpadded
 from tilefit.frontends.onnx.table import Node, lowers
-from tilefit.frontends.onnx.values import Either, Value, decision
+from tilefit.frontends.onnx.values import Either, Value, decision, mapped, of_ranks
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
+from tilefit.ir.limits import MOST_RANK
 from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select, within
 from tilefit.ops import control, loops
 from tilefit.ops.builder import (
@@ -216,9 +217,9 @@ def _slice(x: Tensor, at: Index) -> Tensor:
 
 def _scan(
     node: Node, state: Sequence[Tensor], inputs: Sequence[Tensor], backwards: Sequence[int]
-) -> list[Tensor]:
+) -> list[Value]:
     """Along axis 0 of the inputs."""
-    count = inputs[0].shape[0]
+    count, stacks = inputs[0].shape[0], _Rows()
     for x in inputs:
         require_equal(count, x.shape[0], "the scanned inputs differ in length")
 
@@ -228,9 +229,14 @@ def _scan(
             results = node.get("body")(*carried, *map(_slice, inputs, places))
         if len(results) < len(carried):
             fail(f"its body gives {len(results)} values for a state of {len(carried)}")
-        return list(map(_tensor, results))
+        kept = (
+            of_ranks(new, range(old.rank, old.rank + 1), "its state changes its rank")
+            for old, new in zip(carried, results, strict=False)
+        )
+        return [*map(_tensor, kept), *stacks.pack(results[len(carried) :])]
 
-    return loops.for_each(count, state, step)
+    results = loops.for_each(count, state, step)
+    return [*results[: len(state)], *stacks.unpack(results[len(state) :])]
 
 
 def _scan_batches(node: Node, operands: list[Tensor], split: int) -> list[Tensor]:
@@ -252,10 +258,10 @@ def _scan_batches(node: Node, operands: list[Tensor], split: int) -> list[Tensor
             given = checked_index(reshape(lengths, [batches])[batch], longest + 1)
             length = control.measure(index_value(given))
         inputs = [narrow(x, 0, 0, length) for x in own[split:]]
-        results = _scan(node, own[:split], inputs, backwards)
-        return [*results[:split], *map(padded, results[split:])]
+        results = list(map(_tensor, _scan(node, own[:split], inputs, backwards)))
+        return [*results[:split], *map(lengthened, results[split:])]
 
-    def padded(x: Tensor) -> Tensor:
+    def lengthened(x: Tensor) -> Tensor:
         shape = (longest, *x.shape[1:])
         return compute(shape, lambda *at: within([(at[0], x.shape[0])], x[at], 0), x.dtype)
 
@@ -263,7 +269,7 @@ def _scan_batches(node: Node, operands: list[Tensor], split: int) -> list[Tensor
 
 
 @lowers("Scan")
-def scan(node: Node) -> list[Tensor]:
+def scan(node: Node) -> Sequence[Value]:
     operands = [node[n] for n in range(node.opset < 9, len(node.inputs))]
     scanned = node.get("num_scan_inputs")
     if not 0 < scanned <= len(operands):
@@ -275,7 +281,13 @@ def scan(node: Node) -> list[Tensor]:
     inputs = [move_axis(x, normalize_axis(axis, x.rank), 0) for x, axis in axes]
     results = _scan(node, operands[:split], inputs, _flags(node, "scan_input_directions", scanned))
     flags = (_flags(node, f"scan_output_{n}", len(results) - split) for n in ("directions", "axes"))
-    return results[:split] + [
-        move_axis(flip(x, 0) if is_backwards else x, 0, normalize_axis(axis, x.rank))
-        for x, is_backwards, axis in zip(results[split:], *flags, strict=True)
-    ]
+
+    def placed(value: Value, is_backwards: int, axis: int) -> Value:
+        def place(rows: Value) -> Tensor:
+            x = _tensor(rows)
+            return move_axis(flip(x, 0) if is_backwards else x, 0, normalize_axis(axis, x.rank))
+
+        ranks = range(max(axis + 1, -axis), MOST_RANK + 1)
+        return mapped(of_ranks(value, ranks, f"axis {axis} is out of range"), place)
+
+    return [*results[:split], *map(placed, results[split:], *flags)]

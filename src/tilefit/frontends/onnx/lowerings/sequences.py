@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from tilefit.frontends.onnx.packing import Packing, as_ragged, items_of
+from tilefit.frontends.onnx.packing import Packing, as_ragged, items_of, padded
 from tilefit.frontends.onnx.table import Node, element_type, lowers
-from tilefit.frontends.onnx.values import Either, TensorList, Value
+from tilefit.frontends.onnx.values import Either, TensorList, Value, mapped
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
@@ -178,20 +178,21 @@ def sequence_map(node: Node) -> list[Value]:
 
     if isinstance(count, int) and count <= _MOST_LISTED:
         rounds = list(map(results, range(count or fail("the sequence is empty"))))
-        return [_of(column) for column in zip(*rounds, strict=True)]
+        if not any(isinstance(x, Either) for values in rounds for x in values):
+            return [_of(column) for column in zip(*rounds, strict=True)]
 
-    def tensors(place: Index) -> list[Tensor]:
-        return [_of([x]).items[0] for x in results(place)]
+    def sample() -> list[Tensor]:
+        return [padded(x)[0] for x in results(builder().new_symbol())]
 
-    packing = Packing()
-    trial = builder().block((), lambda: tensors(builder().new_symbol())).results
-    empty = [TensorList(x.dtype, ()) for x in trial]
+    def appended(old: Value, item: Value) -> Value:
+        end = _length(sequence := _sequence(old))
+        return mapped(item, lambda x: _spliced(sequence, end, end, _of([x]).items))
 
     def step(place: Index, *carried: Tensor) -> list[Tensor]:
-        lists = list(map(_sequence, packing.unpack(carried)))
-        pairs = zip(lists, map(_length, lists), tensors(place), strict=True)
-        return packing.pack([_spliced(old, end, end, [x]) for old, end, x in pairs])
+        return packing.pack(list(map(appended, packing.unpack(carried), results(place))))
 
+    packing = Packing()
+    empty = [TensorList(x.dtype, ()) for x in builder().block((), sample).results]
     return packing.unpack(packing.settle(lambda: loops.for_each(count, packing.pack(empty), step)))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilefit.frontends.onnx.table import SIGNATURES, L, Node, lower, lowers, table_name
-from tilefit.frontends.onnx.values import Value
+from tilefit.frontends.onnx.values import Plain
 from tilefit.ir.dtypes import BOOL, F32, F64, I8, I32, I64, U8, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
@@ -88,7 +88,7 @@ def passed_on(node: Node, *own: str) -> dict[str, Any]:
     return {name: node.get(name) for name in node.attributes if name not in own}
 
 
-def standard(node: Node, op_type: str, *inputs: Value, **attributes: Any) -> Tensor:
+def standard(node: Node, op_type: str, *inputs: Plain, **attributes: Any) -> Tensor:
     """The first result of one of ONNX's own operators."""
     result, *_ = lower(op_type, Node(_STANDARD_OPSET, inputs, attributes, 1, node.known))
     assert isinstance(result, Tensor)
