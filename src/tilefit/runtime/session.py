@@ -138,8 +138,10 @@ class Session:
                 first = error
             try:
                 return unusual()(inputs, named)
-            except Error as error:  # the first is in the model's own names
-                raise first if Blame.EXTENTS.is_for(error) else error from None
+            except Error as error:
+                if not Blame.EXTENTS.is_for(error):
+                    raise
+                raise first from None  # it is in the model's own names
 
         return call
 

@@ -92,7 +92,9 @@ def if_(node: Node) -> list[Value]:
         try:
             return packing.pack(graphs[is_taken]())
         except Error as error:
-            raise _InvalidSideError(is_taken, error) if is_avoidable(error) else error from None
+            if not is_avoidable(error):
+                raise
+            raise _InvalidSideError(is_taken, error) from None
 
     def both() -> list[Value] | None:
         test = condition if known is None else known
