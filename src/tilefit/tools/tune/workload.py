@@ -128,7 +128,8 @@ def subjects_of(
                 continue
             if (key := digests[step.job]) not in subjects:
                 graph = isolated(list(map(_unconditional, step.nodes)))
-                subjects[key] = Subject(key, step.job, step.nest, step.nodes, graph, call.symbols)
+                nest = step.nest.with_pages([x.is_paged for x in step.job.nest.buffers])
+                subjects[key] = Subject(key, step.job, nest, step.nodes, graph, call.symbols)
                 gathers += [subjects[key]] * _takes_indices(step)
             subjects[key].launches += counts[number]
         _fetch_operands(scheduled.graph, call, gathers, lab)
