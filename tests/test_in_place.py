@@ -152,6 +152,12 @@ def test_a_global_is_written_in_place(spelling, element, copies):
     assert copies(text, *[(sample(2, 1, 3, element=element), [7])] * 3) == 0
 
 
+def test_a_cache_that_is_also_returned_is_copied(copies):
+    text = program("insert_slice", "f16").replace("xi64>) {", "xi64>) -> !c {")
+    text = text.replace("  return\n", "  return %old : !c\n")
+    assert copies(text, *[(sample(2, 1, 3, element="f16"), [7])] * 3) == 1
+
+
 @pytest.mark.parametrize("spelling", ["insert_slice in a loop", "concat in a loop", "index_put"])
 def test_halves_are_written_on_every_back_end(spelling, load_anywhere):
     check_calls(load_anywhere(program(spelling, "f16")), spelling, "f16")

@@ -89,7 +89,7 @@ class MlirOutline(Outline):
         op.needs = self.ops[first + 1 :]
         if "sym_visibility" not in function.attributes:
             self.outputs.update(op.uses)
-            given = {name: names[name] for name, _ in region.arguments}
+            given = {str(name): names[name] for name, _ in region.arguments}
             results = {f"result{n}": name for n, name in enumerate(op.uses)}
             pairs = state_pairs(given, results, options, self._text.name)
             self.pairs |= {given[old]: results[new] for old, new in pairs.items()}
