@@ -205,9 +205,9 @@ class _Queries:
             place = self._vector(self.scores, key, vector)
             score = found.score_from(builder.let("dot", place))
             score = substitute(score, self._key_at(start + key) | spread(row, found.rows))
-            value = builder.let("score", lanes.value(score, ((row, self.rows),)), lanes.count)
-            builder.add(Write(place, value))
-            builder.assign(largest, larger(largest, value))
+            score = builder.let("score", lanes.value(score, ((row, self.rows),)), lanes.count)
+            builder.add(Write(place, score))
+            builder.assign(largest, larger(largest, score))
         factor = softmax.rebase(largest)
         weights = builder.let("weights", const(0, F32), lanes.count)
         for key in builder.loop("key", size, stop=count):
