@@ -80,13 +80,13 @@ def test_old_models_had_to_list_every_initializer():
 def test_an_initializer_that_must_be_a_constant():
     net = Net()
     net.input("x", (3, 8))
-    place, factor = net.constant(np.int64(0)), net.input(net.constant(2.0), ())
-    net.inputs.append(helper.make_tensor_value_info(place, onnx.TensorProto.INT64, ()))
-    rest = net.SequenceErase(net.SequenceConstruct("x", net.Mul("x", factor)), place)
-    model = tilefit.load(tilefit.compile(net.model(net.ConcatFromSequence(rest, axis=0))))
-    assert_close([model(X), model(X, **{factor: 3.0})], [2 * X, 3 * X])
+    depth, factor = net.constant([1]), net.input(net.constant(2.0), ())
+    net.inputs.append(helper.make_tensor_value_info(depth, onnx.TensorProto.INT64, (1,)))
+    row = net.GatherND(net.Mul("x", factor), net.Slice([2, 5], [0], depth))
+    model = tilefit.load(tilefit.compile(net.model(row)))
+    assert_close([model(X), model(X, **{factor: 3.0})], [2 * X[2], 3 * X[2]])
     with pytest.raises(tilefit.Error, match="compiled as a constant"):
-        model(X, **{place: 1})
+        model(X, **{depth: [2]})
 
 
 @pytest.mark.parametrize(

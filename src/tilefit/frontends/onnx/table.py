@@ -15,7 +15,7 @@ from tilefit.frontends.onnx.values import Plain, TensorList, Value, decide
 from tilefit.ir import dtypes as t
 from tilefit.ir import index as ix
 from tilefit.ir.address import delinearize
-from tilefit.ir.dtypes import Array, DType
+from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.limits import MOST_RANK, MOST_RESULTS, MOST_STEP, MOST_VARYING_RANK
@@ -89,12 +89,6 @@ class Node:
         exact = float(np.float32(default)) if isinstance(default, float) else default
         return self.attributes.get(name, exact)
 
-    def array(self, position: int, name: str) -> Array:
-        array = self.known.array(self[position])
-        if array is None:
-            fail(f"`{name}` must be a constant")
-        return array
-
     def decide(self, choice: Index, numbers: Sequence[int], usual: int) -> int:
         """An extent that decides a rank, and is one of the numbers."""
         if self.can_fork:
@@ -145,19 +139,6 @@ class Node:
         """The `sizes` in an input or attribute."""
         values = self.scalars(position, name, count)
         return None if values is None else self.sizes(values)
-
-    def integers(self, position: int, name: str) -> list[Index] | None:
-        """The `offsets` in an input or attribute."""
-        values = self.scalars(position, name)
-        return None if values is None else self.offsets(values)
-
-    def numbers(self, position: int, name: str) -> list[int] | None:
-        """As `integers`, where a symbol will not do."""
-        values = self.scalars(position, name)
-        numbers = None if values is None else as_numbers(values)
-        if values is not None and numbers is None:
-            fail(f"`{name}` must be a constant, or follow from extents that --shape fixes")
-        return numbers
 
     def for_axis(self, axis: Scalar, rank: int, lower: Callable[[int], Tensor]) -> Tensor:
         """`lower(axis)`. An axis that comes at run time picks among a version for each."""
