@@ -153,7 +153,7 @@ def test_benchmark_adds_the_profile(write, visit, capsys):
     report = write(layers(), "--profile", command="benchmark")
     table = re.findall(r"^(\w+_\d+) +([\d.]+) +([\d.]+%)", capsys.readouterr().out, re.MULTILINE)
     timings = [kernel["timing"] for kernel in report["kernels"] if kernel["launches"]]
-    assert sum(timing["share"] for timing in timings) == pytest.approx(1)
+    assert 0 < sum(timing["share"] for timing in timings) < 1  # the rest is control and Python
     rows = [row.split() for row in visit().texts(".kernel-row:has(.time)")]
     assert table and [(row[0], row[-4], row[-1]) for row in rows] == table
     write(layers(), "--html", "model", command="benchmark", status=2)

@@ -20,9 +20,7 @@ class Figures(NamedTuple):
     """Means over the calls. Kernels come by name, the slowest first."""
 
     totals: tuple[str, ...]
-    kernels: dict[
-        str, tuple[float, dict[str, str]]
-    ]  # a share of all kernels' time, and the columns
+    kernels: dict[str, tuple[float, dict[str, str]]]  # a share of the time, and the columns
     others: Sequence[tuple[str, ...]] = ()  # rows for the time outside kernels
 
 
@@ -36,10 +34,10 @@ def figures_of(header: Header, profile: Profile, calls: int, whole: float, threa
     kernels = {}
     for name, use in uses:
         seconds = max(use.seconds, 1e-9)
-        share = float(seconds / max(in_kernels, seconds))
+        share = float(seconds / max(whole, seconds))
         numbers = (
             f"{seconds / calls * 1e3:.3f}",
-            f"{seconds / whole:.1%}",
+            f"{share:.1%}",
             f"{use.launches / calls:,.0f}",
             f"{use.operations / seconds / 1e9:.1f}",
             f"{use.operations / seconds / peak:.0%}",
