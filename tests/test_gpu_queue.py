@@ -98,14 +98,16 @@ def test_memory_and_recordings_outlast_the_graphs_that_use_them(load):
     assert_close([load(source)(*inputs)], onnx_runtime(source, inputs))
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_ends_a_long_loop():
     model = tilefit.load(tilefit.compile(ADDING, "vulkan:lavapipe"), lavapipe())
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            signal.setitimer(signal.ITIMER_REAL, 0.2, 10)  # a lost one must not hang the tests
             model(2**31 - 1, [1, 2])
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert model(2, [1, 2]).tolist() == [3, 6]
 

@@ -6,6 +6,7 @@ from mlir_support import f32, refusal, sample
 from onnx import TensorProto, helper
 from support import Net, assert_close, check, interpret
 
+import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table first)
 from tilefit.frontends.onnx.table import LOWERINGS
 
 MLIR = """

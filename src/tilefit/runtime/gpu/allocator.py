@@ -56,20 +56,17 @@ class _Slot(NamedTuple):
 class Block:
     """Memory on loan. It goes back to its allocator with this object."""
 
-    def __init__(self, slot: _Slot, size: int, allocator: Allocator) -> None:
-        self._slot, self._allocator = slot, weakref.ref(allocator)
+    def __init__(self, slot: _Slot, size: int) -> None:
         self.allocation = slot.allocation
         self.span = Span(slot.allocation.memory, slot.offset, size)
-
-    def __del__(self) -> None:
-        if allocator := self._allocator():
-            allocator.returned.append(self._slot)  # no lock: this thread may hold it
 
 
 class Allocator:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.returned: deque[_Slot] = deque()
+        # A dropped block runs no Python code, where a Ctrl-C would be lost, and takes no lock.
+        self._lent: dict[weakref.ref[Block], _Slot] = {}
+        self._returned: deque[weakref.ref[Block]] = deque()
         self._idle: defaultdict[int, list[_Slot]] = defaultdict(list)  # heaps, oldest first
         self._lent_bytes = self._most_lent = 0
         self._ages, self._lock = itertools.count(), threading.Lock()
@@ -84,7 +81,9 @@ class Allocator:
                 if self._idle[capacity]:
                     self._lent_bytes += capacity
                     self._most_lent = max(self._most_lent, self._lent_bytes)
-                    block = Block(heapq.heappop(self._idle[capacity]), size, self)
+                    slot = heapq.heappop(self._idle[capacity])
+                    block = Block(slot, size)
+                    self._lent[weakref.ref(block, self._returned.append)] = slot
                     self.device.discard(block.span)
                     return block
                 self._forget_outgrown()
@@ -105,8 +104,8 @@ class Allocator:
         return max(min(room // capacity, _MOST_SHARERS), 1)
 
     def _collect(self) -> None:
-        while self.returned:
-            slot = self.returned.popleft()
+        while self._returned:
+            slot = self._lent.pop(self._returned.popleft())
             self._lent_bytes -= slot.capacity
             heapq.heappush(self._idle[slot.capacity], slot)
 
