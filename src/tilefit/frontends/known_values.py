@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ from tilefit.ir.scalar import (
     index_value,
 )
 from tilefit.ir.serial import Argument
-from tilefit.ir.term import find, rewrite, substitute
+from tilefit.ir.term import find, rewrite, substitute, with_fields
 from tilefit.ops.builder import builder, canonical, require
 from tilefit.ops.control import measure_all
 from tilefit.ops.formulas import clip
@@ -52,7 +51,7 @@ _LARGE_EXTENT = 1024  # what a huge tensor is taken to have along its other dyna
 _KEEP_THE_SIGN = ("add", "mul", "div", "min", "floor", "ceil", "trunc", "round", "sqrt")
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class _Symbolic(Scalar):
     """What `formula` computes from extents. That is `ratio`, if any, while the provisos hold."""
 

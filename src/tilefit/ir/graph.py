@@ -13,7 +13,7 @@ from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, DType, type_text
 from tilefit.ir.index import Axis, Index, Shape, Symbol, product
 from tilefit.ir.scalar import Scalar, const, keeping_checks
-from tilefit.ir.term import find, walk
+from tilefit.ir.term import find, walk, with_fields
 from tilefit.wording import quote
 
 
@@ -86,7 +86,7 @@ class Tensor:
         return self.size * self.dtype.size
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Load(Scalar):
     tensor: Tensor
     indices: tuple[Index, ...]
@@ -236,8 +236,7 @@ class Serial:
 Node: TypeAlias = Compute | Serial
 
 
-@dataclass(frozen=True)
-class Requirement:
+class Requirement(NamedTuple):
     """A fact about dynamic extents that each call must meet: `violation` is zero."""
 
     violation: Index

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tilefit.errors import LimitError
 from tilefit.ir.cached import cached_property
 from tilefit.ir.limits import LONGEST_FORMULA, MOST_FACTORS, MOST_TERMS
-from tilefit.ir.term import Term
+from tilefit.ir.term import Term, with_fields
 
 MAX_DYNAMIC_EXTENT = 2**31 - 1
 _MOST_CASES = 256  # that one comparison tries
@@ -114,7 +113,7 @@ class Atom(Expr):
         return (((self,), 1),)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@with_fields
 class Symbol(Atom):
     """An extent that is known only when the model is called.
 
@@ -158,7 +157,7 @@ class Ranged(Atom):
         return 0, self.extent - 1 if self.extent != 0 else 0
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@with_fields
 class Axis(Ranged):
     """A dimension of an iteration space."""
 
@@ -173,7 +172,7 @@ class Axis(Ranged):
         return frozenset((self,))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@with_fields
 class Sum(Expr):
     items: tuple[tuple[Monomial, int], ...]
 
@@ -238,7 +237,7 @@ class Sum(Expr):
         return total(lows), total(highs)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@with_fields
 class Division(Atom):
     """The divisor is never negative. Zero, as an empty tensor gives it, counts as one."""
 
@@ -281,7 +280,7 @@ class Mod(Division):
         return (0, bounds(self.divisor)[1] - 1) if self.free else (self, self)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@with_fields
 class Choice(Atom):
     """An atom whose value is one of its options."""
 

@@ -15,7 +15,7 @@ from tilefit.ir.index import Axis, Index, Symbol
 from tilefit.ir.matrix import MatrixInstruction
 from tilefit.ir.rounding import round_up
 from tilefit.ir.scalar import Scalar
-from tilefit.ir.term import Term, find, walk
+from tilefit.ir.term import Term, find, walk, with_fields
 from tilefit.ir.workgroup import AwaitCopies, Barrier, EndCopyGroup, StartCopy, WriteMatrix
 
 
@@ -37,7 +37,7 @@ class Buffer:
         return Read(self, address, 1, None)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Register(Scalar):
     """A variable. It lives from its first `Assign` to the end of that statement's block."""
 
@@ -58,14 +58,14 @@ class Register(Scalar):
         return frozenset((self,))
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Accumulator(Register):
     """A register that holds a thread's part of the result of a matrix instruction."""
 
     instruction: MatrixInstruction
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Read(Scalar):
     """`width` consecutive elements. A lane whose mask is false touches no memory and gives 0.
 
@@ -94,7 +94,7 @@ class Read(Scalar):
         return Read(self.buffer, children[0], self.width, mask)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Stack(Scalar):
     """A vector made of one-lane values."""
 
@@ -116,7 +116,7 @@ class Stack(Scalar):
         return Stack(tuple(children))
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Shuffle(Scalar):
     """The chosen lanes of a vector."""
 
@@ -139,7 +139,7 @@ class Shuffle(Scalar):
         return Shuffle(children[0], self.picks)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class LanesBelow(Scalar):
     """A mask that is true in the first `count` lanes. Any count will do."""
 
@@ -162,7 +162,7 @@ class LanesBelow(Scalar):
         return LanesBelow(children[0], self.width)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Compress(Scalar):
     """The lanes of `value` in which `mask` holds, moved to the front. Only CPUs have it."""
 
@@ -185,7 +185,7 @@ class Compress(Scalar):
         return Compress(*children)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class CountTrue(Scalar):
     """In how many lanes a mask holds. Only CPUs have it."""
 
@@ -203,7 +203,7 @@ class CountTrue(Scalar):
         return CountTrue(*children)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Dot(Scalar):
     """Each i32 of `total`, plus the products of its own 4 bytes of `groups` with `group`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from tilefit.errors import Error, Location
@@ -20,8 +20,7 @@ if TYPE_CHECKING:  # loading a module needs no kernel's IR
     from tilefit.ir.kernel import Kernel
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(NamedTuple):
     """An input or a result."""
 
     name: str
@@ -34,8 +33,7 @@ class Port:
         return type_text(tuple(map(as_declared, self.shape)), self.dtype)
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(NamedTuple):
     """What a function's caller sees. An input's extents are numbers or symbols."""
 
     names: tuple[str, ...]
@@ -49,7 +47,7 @@ class Signature:
         if count <= len(self.inputs) or not self.argument_names:
             return self
         ports = {port.name: port for port in (*self.inputs, *self.state)}
-        return replace(self, inputs=tuple(ports[name] for name in self.argument_names))
+        return self._replace(inputs=tuple(ports[name] for name in self.argument_names))
 
     @staticmethod
     def of(function: Function, state: Mapping[str, State]) -> Signature:
@@ -96,8 +94,7 @@ class Place:
     size: Index = field(default=0, compare=False)  # in bytes
 
 
-@dataclass(frozen=True)
-class Dispatch:
+class Dispatch(NamedTuple):
     """A launch on a GPU, as the module stores it."""
 
     kernel: str
@@ -107,8 +104,7 @@ class Dispatch:
     is_donation: bool = False  # a copy that is skipped if its two arguments are one
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """A kernel's part in a program. Operations and bytes are those of one launch."""
 
     kernel: str
@@ -151,8 +147,7 @@ class Layout(NamedTuple):
     results: tuple[int, ...]  # the slot of each output
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     kernel: Kernel
     arguments: tuple[Place, ...]
     origins: tuple[Location, ...]

@@ -11,7 +11,7 @@ from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, I64, DType
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.scalar import Scalar, apply, const, is_nan, select
-from tilefit.ir.term import Term
+from tilefit.ir.term import Term, with_fields
 
 State = tuple[Scalar, ...]
 
@@ -29,7 +29,7 @@ class Reducer:
     in_order: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Reduce(Scalar):
     """Component `pick` of `values` combined over `axes`."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, F32, I32, I64, NARROW, DType
 from tilefit.ir.index import Index, Ranged, at_most, in_range
-from tilefit.ir.term import Term, find, free, walk
+from tilefit.ir.term import Term, find, free, walk, with_fields
 
 Operand: TypeAlias = "Scalar | float"
 Bound: TypeAlias = "tuple[Index, Index]"
@@ -108,7 +107,7 @@ class Scalar(Term):
         raise TypeError("a scalar expression has no value yet; use select()")
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Const(Scalar):
     value: float
     type: DType
@@ -124,7 +123,7 @@ class Const(Scalar):
         return self.type
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Apply(Scalar):
     op: str
     operands: tuple[Scalar, ...]
@@ -148,7 +147,7 @@ class Apply(Scalar):
         return Apply(self.op, tuple(children), self.type)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class IndexValue(Scalar):
     """An index, used as data."""
 
@@ -166,7 +165,7 @@ class IndexValue(Scalar):
         return index_value(children[0])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@with_fields
 class Dynamic(Ranged):
     """Data, used as an index. The value is known to be in range."""
 
@@ -189,7 +188,7 @@ class Dynamic(Ranged):
         return self.value.free | {self}
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Checked(Scalar):
     """An i64 that should be in range. If not, it reads as 0 and the call ends in this error."""
 
@@ -213,7 +212,7 @@ class Checked(Scalar):
         return checked(children[0], self.extent, self.message)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Within(Scalar):
     """`value` where `0 <= index < extent` for each bound, else `fill`. This is how loads pad.
 

@@ -12,10 +12,10 @@ from typing import ClassVar
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Serial, Tensor
 from tilefit.ir.scalar import Scalar
-from tilefit.ir.term import rewrite
+from tilefit.ir.term import rewrite, with_fields
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Argument(Scalar):
     """A value in a node's formula. Where two combine, the earlier is number 0, and the new 1."""
 

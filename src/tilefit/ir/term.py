@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from tilefit.ir.cached import cached_property
 
@@ -65,6 +65,10 @@ class Term(metaclass=_Interning):
     bit: ClassVar[int]  # each class has its own
     lineage: ClassVar[int]  # the bits of the class and of its bases
 
+    def __repr__(self) -> str:
+        fields = (repr(getattr(self, name)) for name in getattr(self, "__match_args__", ()))
+        return f"{type(self).__name__}({', '.join(fields)})"
+
     @staticmethod
     def identity(fields: tuple[Any, ...]) -> Hashable:
         return fields
@@ -99,6 +103,14 @@ class Term(metaclass=_Interning):
             if not isinstance(child, int):
                 bits |= child.kinds
         return bits
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def with_fields(cls: type[T]) -> type[T]:
+    """Makes a term's annotations its fields. A dataclass's methods would only slow each start."""
+    inherited = getattr(cls, "__match_args__", ())
+    cls.__match_args__ = tuple(dict.fromkeys([*inherited, *cls.__annotations__]))  # type: ignore[attr-defined, misc]
+    return cls
 
 
 _NOTHING: frozenset[Term] = frozenset()

@@ -14,12 +14,13 @@ from tilefit.ir.dtypes import I32, DType
 from tilefit.ir.index import Index
 from tilefit.ir.matrix import MatrixInstruction, Role
 from tilefit.ir.scalar import Scalar, const
+from tilefit.ir.term import with_fields
 
 if TYPE_CHECKING:
     from tilefit.ir.kernel import Buffer, Read
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class IndexWord(Scalar):
     """An index, used as data, in a kernel whose indices have 32 bits."""
 
@@ -41,7 +42,7 @@ class Collective(Scalar):
     """A value that the threads of a subgroup compute together."""
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Exchange(Collective):
     """The 32-bit `value` of the thread whose number differs from this one's in `bits`."""
 
@@ -60,7 +61,7 @@ class Exchange(Collective):
         return Exchange(children[0], self.bits)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class ReadMatrix(Collective):
     """This thread's part of a matrix in shared memory, whose rows lie `pitch` elements apart.
 
@@ -92,7 +93,7 @@ class ReadMatrix(Collective):
         return ReadMatrix(self.instruction, self.role, *place)
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class MatrixProduct(Collective):
     """`total` plus the product. Each is a vector of this thread's elements, in layout order."""
 

@@ -7,8 +7,7 @@ give one: the first takes them as inputs, and the second returns their defaults.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilefit.errors import Error
 from tilefit.ir.program import Signature
@@ -19,8 +18,7 @@ OVERRIDING = "main with initializers"
 DEFAULTS = "initializers of main"  # it also names those that stay constant, with empty results
 
 
-@dataclass(frozen=True)
-class Initializers:
+class Initializers(NamedTuple):
     signatures: Sequence[Signature]
     main: int
     overriding: int  # `main` again, if all of them stay constant

@@ -22,10 +22,10 @@ from tilefit.ir.patterns.sliding import sliding
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.respace import respace_body, swap_axes
 from tilefit.ir.scalar import Apply, Scalar, Within
-from tilefit.ir.term import Term, find, rewrite, substitute
+from tilefit.ir.term import Term, find, rewrite, substitute, with_fields
 
 
-@dataclass(frozen=True, eq=False)
+@with_fields
 class Also(Scalar):
     """`value`, at the root of a body. Whatever stores it also stores `other` in `place`."""
 

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -190,7 +190,7 @@ class Attempt:
         for size in _EXTENTS if free else ():
             self._enter("run")
             shapes = (tuple(size if n in free else n for n in port.shape) for port in ports)
-            sized = [replace(port, shape=shape) for port, shape in zip(ports, shapes, strict=True)]
+            sized = [port._replace(shape=shape) for port, shape in zip(ports, shapes, strict=True)]
             inputs = complete_inputs(sized, [])
             with suppress(Error):
                 function(*inputs)
