@@ -174,13 +174,14 @@ def test_a_parameter_is_packed_once_for_functions_branches_and_loops():
 
 
 def test_layers_of_one_shape_share_their_packing():
-    arrays = {f"w{n}": random(8, 40, seed=n) for n in range(6)}
+    """No panel is 43 wide, so every CPU has to pack them."""
+    arrays = {f"w{n}": random(8, 43, seed=n) for n in range(6)}
     body = "".join(
-        f"\n%w{n} = util.global.load @w{n} : tensor<8x40xf32>"
-        + product(f"%p{n}", "%x", f"%w{n}", 9, 8, 40)
+        f"\n%w{n} = util.global.load @w{n} : tensor<8x43xf32>"
+        + product(f"%p{n}", "%x", f"%w{n}", 9, 8, 43)
         for n in range(6)
     )
-    types, names = ", ".join(["tensor<9x40xf32>"] * 6), ", ".join(f"%p{n}" for n in range(6))
+    types, names = ", ".join(["tensor<9x43xf32>"] * 6), ", ".join(f"%p{n}" for n in range(6))
     text = f"""func.func @main(%x: tensor<9x8xf32>) -> ({types}) {{
       {body} return {names} : {types}
     }}"""
