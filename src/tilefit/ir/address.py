@@ -82,6 +82,11 @@ def contiguous_run(address: Index, axes: Iterable[Axis]) -> tuple[Axis, ...]:
     return run
 
 
+def permute(items: Sequence[Index], order: Sequence[int]) -> tuple[Index, ...]:
+    """A shape or its indices, with the dimensions in that order."""
+    return tuple(items[dimension] for dimension in order)
+
+
 def linearize(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
     parts: list[Index] = []
     stride: Index = 1

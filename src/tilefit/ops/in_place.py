@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from tilefit.ir.address import axes_in, axes_over, delinearize, linearize, only_axes
+from tilefit.ir.address import axes_in, axes_over, delinearize, linearize, only_axes, permute
 from tilefit.ir.control import Block, Branch, Repeat, Step, Tensors, While, blocks_of, handovers
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Compute, Load, Node, Tensor, copy_of, plain_compute
@@ -23,7 +23,6 @@ from tilefit.ir.serial import Argument, Scatter
 from tilefit.ir.term import substitute
 from tilefit.ops.cut import OpenBlock, Straight
 
-T = TypeVar("T")
 Order = tuple[int, ...]
 
 
@@ -38,21 +37,17 @@ class Update(NamedTuple):
     place: Sequence[Index]
 
 
-def _permuted(items: Sequence[T], order: Order) -> tuple[T, ...]:
-    return tuple(items[axis] for axis in order)
-
-
 def _is_identity(order: Order) -> bool:
     return list(order) == sorted(order)
 
 
 def _view(tensor: Tensor, stored: Tensor, order: Order) -> Compute:
-    return plain_compute(tensor, stored[_permuted(axes_over("i", tensor.shape), order)], ())
+    return plain_compute(tensor, stored[permute(axes_over("i", tensor.shape), order)], ())
 
 
 def _transposed(tensor: Tensor, order: Order) -> Compute:
     inverse = tuple(map(order.index, range(tensor.rank)))
-    return _view(Tensor(tensor.dtype, _permuted(tensor.shape, order)), tensor, inverse)
+    return _view(Tensor(tensor.dtype, permute(tensor.shape, order)), tensor, inverse)
 
 
 def _runs(block: Block) -> Iterator[Straight]:
@@ -173,7 +168,7 @@ class Carriers:
     def _twin(self, tensor: Tensor) -> Tensor:
         if tensor not in self._twins:
             order = self._order(tensor)
-            stored = Tensor(tensor.dtype, _permuted(tensor.shape, order))
+            stored = Tensor(tensor.dtype, permute(tensor.shape, order))
             self._twins[tensor] = tensor if _is_identity(order) else stored
         return self._twins[tensor]
 
@@ -245,7 +240,7 @@ class Carriers:
 
     def _link(self, tensor: Tensor, parent: Tensor, order: Order) -> Tensor:
         """The tensor's twin, given its parent's."""
-        pieces, twin = self._pieces(tensor), Tensor(tensor.dtype, _permuted(tensor.shape, order))
+        pieces, twin = self._pieces(tensor), Tensor(tensor.dtype, permute(tensor.shape, order))
         if tensor in self._updates:
             nodes = _scatter(twin, parent, self._updates[tensor], order, pieces[0])
             self._replacements[tensor] = [*nodes, _view(tensor, twin, order)]
@@ -259,7 +254,7 @@ class Carriers:
         else:
             result = twin
             for piece in pieces:
-                base, indices = piece.base and replace(twin), _permuted(piece.indices, order)
+                base, indices = piece.base and replace(twin), permute(piece.indices, order)
                 stored = replace(piece, result=result, indices=indices, base=base)
                 self._replacements[piece.result], result = [stored], base or result
             self._replacements[tensor].append(_view(tensor, twin, order))
@@ -270,9 +265,9 @@ def _scatter(result: Tensor, base: Tensor, update: Update, order: Order, node: N
     """`result` and `base` are stored in that order. `node` is the one that this replaces."""
     part, copy = _transposed(update.part, order), copy_of(base, node.origins)
     shape, at = part.result.shape, axes_over("i", part.result.shape)
-    own = _permuted(axes_over("i", update.part.shape), order)
+    own = permute(axes_over("i", update.part.shape), order)
     renamed = dict(zip(only_axes(own), only_axes(at), strict=True))
-    place = [substitute(index, renamed) for index in _permuted(update.place, order)]
+    place = [substitute(index, renamed) for index in permute(update.place, order)]
 
     def is_run(axis: int) -> bool:
         return not any(at[axis] in axes_in(x) for x in (*place[:axis], place[axis] - at[axis]))

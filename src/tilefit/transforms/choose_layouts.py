@@ -6,11 +6,9 @@ follows its largest operand, so an order spreads through the graph without copie
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
 
-from tilefit.ir.address import axes_in, points, typical_stride
+from tilefit.ir.address import axes_in, permute, points, typical_stride
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.patterns.accesses import main_load
 from tilefit.ir.patterns.attention import Attention, is_attention
@@ -18,12 +16,7 @@ from tilefit.ir.patterns.contraction import contraction
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, rewrite
 
-T = TypeVar("T")
 Order = tuple[int, ...]
-
-
-def _permute(items: Sequence[T], order: Order) -> tuple[T, ...]:
-    return tuple(items[dimension] for dimension in order)
 
 
 def _preferred_order(node: Compute) -> Order:
@@ -54,7 +47,7 @@ def choose_layouts(graph: Graph) -> Graph:
     def step(term: Term) -> Scalar | None:
         if isinstance(term, Load) and term.tensor in permuted:
             indices = [rewrite(index, step) for index in term.indices]
-            return permuted[term.tensor][_permute(indices, orders[term.tensor])]
+            return permuted[term.tensor][permute(indices, orders[term.tensor])]
         return None
 
     def choose(first: Compute) -> Order:
@@ -72,9 +65,9 @@ def choose_layouts(graph: Graph) -> Graph:
         order = orders.get(node.base, identity) if node.base else choose(node)
         if order != identity:
             orders[result] = order
-            permuted[result] = Tensor(result.dtype, _permute(result.shape, order))
+            permuted[result] = Tensor(result.dtype, permute(result.shape, order))
         base = node.base and permuted.get(node.base, node.base)
-        body, indices = rewrite(node.body, step), _permute(node.indices, order)
+        body, indices = rewrite(node.body, step), permute(node.indices, order)
         result = permuted.get(result, result)
         return replace(node, result=result, indices=indices, body=body, base=base)
 
