@@ -53,7 +53,7 @@ class _Graphs:
     """Runs one graph at a time: for the tools, and for modules that have no code for functions."""
 
     def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+        self._machine, self._entry_point = machine, cache(machine.entry_point)
         self._idle: list[tuple[ctypes.Array[ctypes.c_int64], Array, Array]] = []
 
     def _workspace(self, arena_bytes: int) -> tuple[ctypes.Array[ctypes.c_int64], Array, Array]:
@@ -75,7 +75,7 @@ class _Graphs:
         into: list[Array] | None = None,
     ) -> list[Array]:
         machine, profile = self._machine, self._machine.profile
-        entry, native = machine.header.entries[number], machine.entry_point(abi.entry_name(number))
+        entry, native = machine.header.entries[number], self._entry_point(abi.entry_name(number))
         extents = [symbols[symbol] for symbol in entry.symbols]
         shapes, arena_bytes = resolve_sizes(entry, extents)
         results = into or [
@@ -84,7 +84,8 @@ class _Graphs:
         frame, *_ = workspace = self._workspace(arena_bytes)
         words: list[Any] = [*extents, *map(address_of, (*operands, *results))]
         frame[Frame.WORDS : Frame.WORDS + len(words)] = words
-        machine.start_threads()
+        if machine.pool.threads < machine.threads:
+            machine.start_threads()
         if profile:
             profile.start_graph(number, extents)
             frame[Frame.LOG] = profile.position
