@@ -6,8 +6,8 @@ import subprocess
 import numpy as np
 from support import tool
 
-from tilefit.runtime import abi
-from tilefit.runtime.abi import Context, Frame, Pool, Slot, Status
+from tilefit.artifact import abi
+from tilefit.artifact.abi import Context, Frame, Pool, Slot, Status
 from tilefit.runtime.extents import Extents
 
 BASE, PAGE = 0x400000, 4096

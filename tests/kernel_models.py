@@ -3,17 +3,17 @@
 import numpy as np
 from support import assert_close, read_for
 
+from tilefit.backends.mlir.model import model_of, write
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import optimize
 from tilefit.compiler.source import read_model
-from tilefit.export.model import model_of, write
 from tilefit.frontends.options import ImportOptions
+from tilefit.interpreter.evaluate import run_node, run_unit
 from tilefit.ir.address import outermost_first
 from tilefit.ir.dtypes import I64
 from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Compute, Tensor
 from tilefit.ir.scalar import index_value
-from tilefit.reference.interpreter import run_node, run_unit
 from tilefit.runtime.control import run_function
 
 

@@ -12,8 +12,8 @@ from tilefit.ir import workgroup as w
 from tilefit.ir.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
 from tilefit.ir.index import Axis, Symbol, minimum
 from tilefit.ir.scalar import Dynamic, apply, cast, const, index_value, select
-from tilefit.reference.simulator.device import SimulatorDevice
 from tilefit.runtime.gpu.device import Run, Span
+from tilefit.runtime.simulator.device import SimulatorDevice
 from tilefit.targets.gpu import TARGETS
 
 CUDA = [target for target in TARGETS.values() if target.backend == "cuda"]

@@ -12,8 +12,8 @@ from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import compile_unit
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
+from tilefit.interpreter.evaluate import run_unit
 from tilefit.ir.dtypes import BY_NAME, BY_NUMPY_NAME
-from tilefit.reference.interpreter import run_unit
 
 
 def sample(*shape, element="f32", seed=0):

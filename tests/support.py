@@ -17,7 +17,7 @@ from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import compile_unit, optimize
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
-from tilefit.reference.interpreter import run_unit
+from tilefit.interpreter.evaluate import run_unit
 from tilefit.runtime import host
 from tilefit.targets.cpu import TARGETS, CpuTarget
 

@@ -21,10 +21,10 @@ from gpu_support import lavapipe
 from onnx import TensorProto, helper, numpy_helper
 
 import tilefit
-from tilefit.artifact.reading import read_file
 from tilefit.artifact.tuning import read_tuning
 from tilefit.cli.main import main
 from tilefit.compiler.source import read_model
+from tilefit.files.reading import read_file
 from tilefit.frontends.options import ImportOptions
 from tilefit.tools.suite.expectations import read_expectations
 from tilefit.tools.suite.records import is_unfinished, read_results
@@ -482,7 +482,7 @@ def test_weights_survive_their_file(is_external):
     write("big.onnx", model_of([ADD], initializer=[tensor]).SerializeToString())
     script = """if True:
         import os, pathlib, numpy as np
-        from tilefit.artifact.reading import read_file
+        from tilefit.files.reading import read_file
         from tilefit.frontends.onnx.reader import parse
         source = parse(read_file(pathlib.Path("big.onnx")), "big.onnx", pathlib.Path())
         weights = source.initializers()["w"]

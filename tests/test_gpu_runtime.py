@@ -13,10 +13,10 @@ from gpu_support import lavapipe
 from support import Net, assert_close, kernels, onnx_runtime
 
 import tilefit
-from tilefit.reference.simulator.device import SimulatorDevice
 from tilefit.runtime import devices
 from tilefit.runtime.gpu.allocator import Allocator
 from tilefit.runtime.gpu.device import OutOfMemoryError
+from tilefit.runtime.simulator.device import SimulatorDevice
 from tilefit.targets.gpu import TARGETS
 
 TARGET = "vulkan:lavapipe"

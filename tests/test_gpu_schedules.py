@@ -18,7 +18,7 @@ from tilefit.compiler.passes import graph_passes
 from tilefit.compiler.pipeline import optimize
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
-from tilefit.reference.interpreter import run_unit
+from tilefit.interpreter.evaluate import run_unit
 from tilefit.schedule.gpu.contraction import tiers
 from tilefit.schedule.nest import flatten
 from tilefit.schedule.planner import planner_for

@@ -16,9 +16,9 @@ from gpu_support import lavapipe
 from support import Net, assert_close
 
 import tilefit
-from tilefit.artifact import reading
+from tilefit.files import reading
 from tilefit.runtime import system
-from tilefit.runtime.allowance import memory_allowance
+from tilefit.runtime.resources import memory_allowance
 
 PRELUDE = "import gc, os, signal, sys, time, numpy as np, tilefit\n"
 

@@ -15,9 +15,9 @@ from support import Net, kernels, tool
 from test_random_quantized import Chain
 
 import tilefit
+from tilefit.backends.mlir.model import model_of
 from tilefit.cli.main import main
 from tilefit.compiler.options import resolve_target
-from tilefit.export.model import model_of
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_over
 from tilefit.ir.dtypes import BOOL, BY_NAME, F32, I32, I64, NARROW

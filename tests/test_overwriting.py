@@ -11,10 +11,10 @@ import pytest
 from support import Net
 
 import tilefit
-from tilefit.artifact.atomic import write_atomically
-from tilefit.artifact.ledger import new_ledger
-from tilefit.artifact.reading import read_file
 from tilefit.cli.main import main
+from tilefit.files.atomic import write_atomically
+from tilefit.files.ledger import new_ledger
+from tilefit.files.reading import read_file
 
 X, W = np.float32([1, 2, 3]), np.float32([10, 20, 30])
 TUNING = '{"format": "tilefit tuning", "version": 1, "producer": "", "target": "", "kernels": []}'

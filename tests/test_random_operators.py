@@ -10,11 +10,11 @@ from support import Net, as_list, interpret
 
 import tilefit
 from tilefit.errors import Location
+from tilefit.interpreter.evaluate import run_node
 from tilefit.ir.dtypes import U32
 from tilefit.ir.scalar import const
 from tilefit.ops.builder import GraphBuilder, compute
 from tilefit.ops.random import threefry
-from tilefit.reference.interpreter import run_node
 
 COUNT = 40_000
 

@@ -13,7 +13,7 @@ import pytest
 from support import Net, assert_close
 
 import tilefit
-from tilefit.runtime.allowance import cpu_allowance
+from tilefit.runtime.resources import cpu_allowance
 
 WEIGHTS = np.random.default_rng(0).standard_normal((96, 80)).astype(np.float32) / 10
 

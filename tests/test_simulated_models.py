@@ -7,8 +7,8 @@ from support import Net
 
 import tilefit
 from tilefit.cli.main import main
-from tilefit.reference.simulator import banks
-from tilefit.reference.simulator.device import bank_conflicts
+from tilefit.runtime.simulator import banks
+from tilefit.runtime.simulator.device import bank_conflicts
 from tilefit.schedule.gpu.plan import Workgroup
 
 

@@ -23,11 +23,11 @@ from tilefit.ir.kernel import (
     Write,
 )
 from tilefit.ir.scalar import const, dynamic
-from tilefit.reference.simulator.banks import summarize
-from tilefit.reference.simulator.device import SimulatorDevice
-from tilefit.reference.simulator.threads import KernelError
 from tilefit.runtime.gpu.allocator import Allocator
 from tilefit.runtime.gpu.device import Run, Span
+from tilefit.runtime.simulator.banks import summarize
+from tilefit.runtime.simulator.device import SimulatorDevice
+from tilefit.runtime.simulator.threads import KernelError
 from tilefit.targets import matrix
 from tilefit.targets.gpu import TARGETS
 

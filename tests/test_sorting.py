@@ -19,7 +19,7 @@ from support import (
 )
 
 import tilefit
-from tilefit.reference.interpreter import run_unit
+from tilefit.interpreter.evaluate import run_unit
 
 on_each_target = pytest.mark.parametrize("target", SCHEDULE_TARGETS, ids=lambda target: target.name)
 

@@ -8,11 +8,11 @@ import tilefit
 from tilefit.compiler.passes import graph_passes
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
+from tilefit.interpreter.evaluate import run_graph
 from tilefit.ir.printer import format_graph
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic
 from tilefit.ir.term import find
-from tilefit.reference.interpreter import run_graph
 from tilefit.schedule.memory import Weights, plan_memory
 from tilefit.targets.cpu import TARGETS
 from tilefit.transforms.originals import Originals

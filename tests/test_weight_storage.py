@@ -12,7 +12,7 @@ import tilefit
 from tilefit.artifact.file import encode_module
 from tilefit.compiler import gathering
 from tilefit.frontends import encoded
-from tilefit.reference import deferred
+from tilefit.interpreter import deferred
 from tilefit.transforms import fold
 
 

@@ -12,14 +12,14 @@ import numpy as np
 
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import read_module, write_module
-from tilefit.artifact.ledger import Entry, new_ledger, will_read
 from tilefit.errors import Error, check_argument, naming
+from tilefit.files.ledger import Entry, new_ledger, will_read
 from tilefit.ir.cached import cached_property
 from tilefit.ir.control import UNUSUAL
 from tilefit.ir.program import default_function, function_number
-from tilefit.loading import open_module
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING, Initializers
+from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
 from tilefit.runtime.session import Session
 from tilefit.wording import bare

@@ -13,9 +13,9 @@ from fake_drivers import objects as o
 from fake_drivers.driver import MEMORY_BYTES, FakeDriver, exported
 from fake_drivers.library import U32, put, put_text
 from fake_drivers.objects import StatusError, require
-from tilefit.reference.simulator.device import SimulatorDevice
 from tilefit.runtime.gpu.allocator import reach
 from tilefit.runtime.gpu.device import Run, Span
+from tilefit.runtime.simulator.device import SimulatorDevice
 from tilefit.runtime.streams.device import StreamDevice
 from tilefit.targets.gpu import TARGETS
 

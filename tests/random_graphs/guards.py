@@ -7,7 +7,7 @@ from unittest.mock import patch
 import numpy as np
 from support import fenced, forbid
 
-from tilefit.runtime.abi import Frame
+from tilefit.artifact.abi import Frame
 from tilefit.runtime.blocks import Blocks
 from tilefit.runtime.machine import Machine
 from tilefit.runtime.system import address_of

@@ -9,12 +9,12 @@ import numpy as np
 
 import tilefit
 from random_graphs.arrays import F32, F64, HALVES, is_float
+from tilefit.interpreter.evaluate import run_node, run_unit
 from tilefit.ir import dtypes
 from tilefit.ir.graph import Compute, Tensor
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import TRANSCENDENTAL, Apply, Const
 from tilefit.ir.term import find
-from tilefit.reference.interpreter import run_node, run_unit
 from tilefit.tools.debug.agreement import Tolerance, disagreement
 
 _ULPS = 32  # of f32 or f64, within which values agree without more ado

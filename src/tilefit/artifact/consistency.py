@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterable
 
 from tilefit.artifact.contents import Contents, Header, KernelReport
-from tilefit.artifact.typed import expect
+from tilefit.files.typed import expect
 from tilefit.ir.control import (
     KEY_WORDS,
     Block,

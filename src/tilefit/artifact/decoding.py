@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from tilefit.artifact import records as r
 from tilefit.artifact.contents import Header, KernelReport
-from tilefit.artifact.typed import expect, shown
+from tilefit.files.typed import expect, shown
 from tilefit.ir import control
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BY_NAME, DType

@@ -13,13 +13,13 @@ import msgspec
 from zlib_ng.zlib_ng import crc32
 
 from tilefit.artifact import records
-from tilefit.artifact.atomic import is_special, write_atomically
 from tilefit.artifact.consistency import check_contents
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.decoding import decode_header
-from tilefit.artifact.reading import read_file, starts_with
-from tilefit.artifact.typed import NonsenseError, expect
 from tilefit.errors import Error, LimitError
+from tilefit.files.atomic import is_special, write_atomically
+from tilefit.files.reading import read_file, starts_with
+from tilefit.files.typed import NonsenseError, expect
 from tilefit.wording import reason
 
 MAGIC = b"\x89TFIT\r\n\x1a"
@@ -95,7 +95,7 @@ def decode_module(data: memoryview, path: Path | str) -> Contents:
     try:
         return _decode(data, path)
     except Error:
-        from tilefit.artifact import foreign  # a good module does not wait for its tables
+        from tilefit.files import foreign  # a good module does not wait for its tables
 
         foreign.explain(data, path, foreign.MODULE)
         raise

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilefit.artifact.typed import NonsenseError, expect
+from tilefit.files.typed import NonsenseError, expect
 from tilefit.wording import quote
 
 _FORMULAS = ("add", "mul", "floordiv", "mod", "min", "max", "broadcast")

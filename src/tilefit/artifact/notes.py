@@ -10,8 +10,8 @@ import msgspec
 
 from tilefit.artifact.choices import Choices
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.typed import NonsenseError, expect, shown
 from tilefit.errors import Error
+from tilefit.files.typed import NonsenseError, expect, shown
 from tilefit.wording import printable, reason
 
 # Why each kernel has its plan; what flows between the launches; each kernel as a model.

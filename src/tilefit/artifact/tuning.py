@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import msgspec
 
 from tilefit.artifact import tuning1
-from tilefit.artifact.atomic import write_atomically
 from tilefit.artifact.records import Record
-from tilefit.artifact.text import read_text
-from tilefit.artifact.typed import NonsenseError, expect
 from tilefit.errors import Error
+from tilefit.files.atomic import write_atomically
+from tilefit.files.text import read_text
+from tilefit.files.typed import NonsenseError, expect
 from tilefit.wording import reason
 
 FORMAT = "tilefit tuning"

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefit.artifact.atomic import write_atomically
-from tilefit.artifact.ledger import will_write
 from tilefit.cli.calling import add_call_flags, conclude, prepare, with_random_inputs
 from tilefit.cli.profile import Figures, figures_of, print_profile
 from tilefit.errors import Error
+from tilefit.files.atomic import write_atomically
+from tilefit.files.ledger import will_write
 from tilefit.runtime.cpu import CpuModule
 
 _SECONDS = 1.0

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING
 
 from tilefit import api
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.ledger import will_write
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module
 from tilefit.errors import Error, naming
+from tilefit.files.ledger import will_write
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.program import Port, Signature, function_number
-from tilefit.loading import open_module
 from tilefit.runtime.arguments import describe_ports
 from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
 from tilefit.runtime.session import Session
 from tilefit.tools.array_files import (

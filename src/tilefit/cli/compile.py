@@ -6,8 +6,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tilefit.artifact.file import write_module
-from tilefit.artifact.ledger import will_write
 from tilefit.cli.compiling import add_compiler_flags, compile_model
+from tilefit.files.ledger import will_write
 
 
 def configure(parser: ArgumentParser) -> None:

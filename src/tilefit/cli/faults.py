@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tilefit.artifact.atomic import make_folder, write_atomically
 from tilefit.compiler.request import Request
 from tilefit.errors import COMPILE_ADVICE, Error, InternalError, describe, working_on
+from tilefit.files.atomic import make_folder, write_atomically
 from tilefit.wording import counted, printable, reason
 
 if TYPE_CHECKING:

@@ -7,12 +7,12 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tilefit.artifact.atomic import make_folder, write_atomically
 from tilefit.artifact.contents import Contents, KernelReport
-from tilefit.artifact.ledger import will_write
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module, request_of
 from tilefit.cli.faults import reproducing
 from tilefit.errors import Error, naming
+from tilefit.files.atomic import make_folder, write_atomically
+from tilefit.files.ledger import will_write
 from tilefit.wording import quote
 
 

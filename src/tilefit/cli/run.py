@@ -22,8 +22,8 @@ def execute(options: Namespace) -> int:
     for port, result in zip(call.signature.outputs[handled:], results[handled:], strict=True):
         print(f"result {quote(port.name)}: {format_value(result)}")
     if options.device == "simulator":
-        from tilefit.reference.simulator.banks import summarize
-        from tilefit.reference.simulator.device import bank_conflicts
+        from tilefit.runtime.simulator.banks import summarize
+        from tilefit.runtime.simulator.device import bank_conflicts
 
         print(summarize(bank_conflicts(call.module)), file=sys.stderr)
     return status

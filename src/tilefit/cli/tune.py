@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tilefit.artifact.ledger import will_write
 from tilefit.artifact.tuning import KIND, write_tuning
 from tilefit.cli.calling import (
     add_input_flags,
@@ -24,6 +23,7 @@ from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_b
 from tilefit.cli.faults import reproducing
 from tilefit.cli.tables import print_table
 from tilefit.errors import Error
+from tilefit.files.ledger import will_write
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Signature
 from tilefit.runtime.parameters import Parameters

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilefit.artifact import abi
 from tilefit.artifact.contents import Contents, Header, KernelReport, Streamed
 from tilefit.backends.cpu.codegen import (
     assemble,
@@ -28,7 +29,6 @@ from tilefit.ir.index import Index, total
 from tilefit.ir.printer import format_kernel
 from tilefit.ir.program import Launch, Program
 from tilefit.ir.verifier import verify_kernel
-from tilefit.runtime import abi
 from tilefit.schedule.candidates import over
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.planner import CpuPlanner

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tilefit.artifact.contents import Streamed
+from tilefit.interpreter.deferred import slabs_of
 from tilefit.ir.graph import Tensor
-from tilefit.reference.deferred import slabs_of
 from tilefit.runtime import system
-from tilefit.runtime.allowance import cpu_allowance
+from tilefit.runtime.resources import cpu_allowance
 from tilefit.schedule.memory import Weights
 
 _MOST_GATHERED = 256 << 20

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilefit.artifact import abi
 from tilefit.artifact.contents import Contents, Header, KernelReport, Streamed
 from tilefit.backends.binary import Binary
 from tilefit.compiler.build import Build, OverLimitError, guard_text, launches_by_kernel, sources
@@ -26,7 +27,6 @@ from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_kernel
 from tilefit.ir.workgroup import Exchange, MatrixProduct
-from tilefit.runtime import abi
 from tilefit.schedule.candidates import over
 from tilefit.schedule.gpu.legalize import legalize
 from tilefit.schedule.gpu.plan import GpuPlan

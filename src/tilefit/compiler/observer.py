@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilefit.artifact.atomic import make_folder, write_atomically
-from tilefit.artifact.ledger import will_write_matches
+from tilefit.files.atomic import make_folder, write_atomically
+from tilefit.files.ledger import will_write_matches
 
 _DUMPED = ("functions.txt", "graph[0-9]*/*.txt", "kernels/*_[0-9]*.*")
 

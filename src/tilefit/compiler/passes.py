@@ -7,14 +7,17 @@ from functools import partial
 
 from tilefit.ir.dtypes import I8, U8
 from tilefit.ir.graph import Graph
-from tilefit.schedule.cpu.cost import panel_width
+from tilefit.schedule.cpu.passes.allow_winograd import allow_winograd
+from tilefit.schedule.cpu.passes.arrange_attention import arrange_attention
+from tilefit.schedule.cpu.passes.pack_operands import pack_operands
+from tilefit.schedule.cpu.passes.panel_widths import PanelWidths
+from tilefit.schedule.gpu.passes.arrange_factors import arrange_factors
+from tilefit.schedule.gpu.passes.split_depth import split_depth
+from tilefit.schedule.gpu.passes.split_serial import split_serial
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.targets.gpu import GpuTarget
 from tilefit.transforms.align_small_operands import align_small_operands
-from tilefit.transforms.allow_winograd import allow_winograd
-from tilefit.transforms.arrange_attention import arrange_attention
-from tilefit.transforms.arrange_factors import arrange_factors
 from tilefit.transforms.choose_layouts import choose_layouts
 from tilefit.transforms.classify import classify
 from tilefit.transforms.fold import fold
@@ -23,14 +26,10 @@ from tilefit.transforms.fuse_attention import fuse_attention
 from tilefit.transforms.inline_views import inline_views
 from tilefit.transforms.multiply_levels import multiply_levels
 from tilefit.transforms.originals import Originals
-from tilefit.transforms.pack_operands import pack_operands
-from tilefit.transforms.panel_widths import PanelWidths
 from tilefit.transforms.regular_indices import find_regular_indices
 from tilefit.transforms.simplify_levels import simplify_levels
 from tilefit.transforms.split_axes import split_axes
-from tilefit.transforms.split_depth import split_depth
 from tilefit.transforms.split_reductions import FOR_CPUS, for_gpu, split_reductions
-from tilefit.transforms.split_serial import split_serial
 
 Passes = dict[str, Callable[[Graph], Graph]]
 
@@ -41,7 +40,7 @@ _OTHER_BINDINGS = 8  # the result, the fault word, and room for pages
 def panel_widths(target: Target, originals: Originals) -> PanelWidths | None:
     if isinstance(target, GpuTarget):
         return None
-    return PanelWidths(partial(panel_width, target=target), originals)
+    return PanelWidths(target, originals)
 
 
 def fusion_limits(target: Target, cutbacks: Cutbacks) -> Fusion:
@@ -63,7 +62,7 @@ def graph_passes(
 
 def _for_cpu(target: CpuTarget, fusion: Fusion, shared: PanelWidths | None) -> Passes:
     byte_types = (U8, I8) if target.dot == (U8, I8) else (I8, I8)
-    widths = shared or partial(panel_width, target=target)
+    widths = shared or PanelWidths(target, Originals())
     return {
         "fold": fold,
         "regular-indices": find_regular_indices,
@@ -78,7 +77,7 @@ def _for_cpu(target: CpuTarget, fusion: Fusion, shared: PanelWidths | None) -> P
         "arrange-attention": arrange_attention,
         "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
         **({} if target.precise else {"allow-winograd": allow_winograd}),
-        "pack-operands": partial(pack_operands, panel_width=widths, dot=target.dot),
+        "pack-operands": partial(pack_operands, target=target, widths=widths),
         "align-small-operands": align_small_operands,
     }
 

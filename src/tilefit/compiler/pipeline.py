@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tilefit.artifact.choices import Choices
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.notes import encode_note
+from tilefit.backends.mlir.model import model_of
 from tilefit.compiler.build import Build, Job, OverLimitError
 from tilefit.compiler.dataflow import dataflow
 from tilefit.compiler.gathering import gather
@@ -20,7 +21,6 @@ from tilefit.compiler.scheduled import Scheduled, Step, origins_of
 from tilefit.compiler.splitting import Splits, UnfitError
 from tilefit.compiler.steering import Steering
 from tilefit.errors import working_on
-from tilefit.export.model import model_of
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Graph, Tensor
 from tilefit.ir.printer import format_function, format_graph

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tilefit.artifact.pipes import display_name
+from tilefit.files.pipes import display_name
 from tilefit.frontends.options import ImportOptions
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from tilefit.artifact.foreign import MODEL, refuse_foreign
-from tilefit.artifact.pipes import STANDARD, display_name
-from tilefit.artifact.reading import as_spelt_on_disk, read_file
 from tilefit.errors import Error
+from tilefit.files.foreign import MODEL, refuse_foreign
+from tilefit.files.pipes import STANDARD, display_name
+from tilefit.files.reading import as_spelt_on_disk, read_file
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit

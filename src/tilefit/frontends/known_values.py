@@ -14,6 +14,8 @@ import numpy as np
 
 from tilefit.frontends import exact
 from tilefit.frontends.exact import Proviso, Ratio, UnknownError
+from tilefit.interpreter.evaluate import run_node
+from tilefit.interpreter.folding_limits import Allowance
 from tilefit.ir import index as ix
 from tilefit.ir import semantics
 from tilefit.ir.dtypes import I64, Array, DType
@@ -40,8 +42,6 @@ from tilefit.ops.builder import builder, canonical, require
 from tilefit.ops.control import measure_all
 from tilefit.ops.formulas import clip
 from tilefit.ops.growth import length_of
-from tilefit.reference.allowance import Allowance
-from tilefit.reference.interpreter import run_node
 
 _LARGEST_SYMBOLIC_TENSOR = 256
 _LONGEST_FORMULA = 64

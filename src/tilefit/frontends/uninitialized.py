@@ -22,6 +22,7 @@ import numpy as np
 
 from tilefit.errors import Location
 from tilefit.frontends.known_values import KnownValues
+from tilefit.interpreter.evaluate import run_node
 from tilefit.ir.address import points
 from tilefit.ir.control import Block, Branch, Repeat, Step, While
 from tilefit.ir.dtypes import BOOL, Array
@@ -34,7 +35,6 @@ from tilefit.ir.serial import Scatter
 from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder
 from tilefit.ops.cut import OpenBlock
-from tilefit.reference.interpreter import run_node
 
 _NONE, _ALL = const(False, BOOL), const(True, BOOL)
 _MOST_POINTS = 1 << 28

@@ -27,6 +27,8 @@ from tilefit.ir.scalar import (
 )
 from tilefit.ir.term import find
 
+CARRIED = "a carried value"  # the place of an extent that no op measures
+
 # What a call draws random numbers from: two words of its number, and two from the system.
 KEY_WORDS = 4
 # An output whose rank varies has ones in front of its shape. After the outputs that the caller sees

@@ -11,7 +11,7 @@ import numpy as np
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array, DType, type_text
 from tilefit.ir.program import Port, Signature
-from tilefit.runtime.allowance import memory_allowance
+from tilefit.runtime.resources import memory_allowance
 from tilefit.wording import quote, reason
 
 _SURELY_FITS = 64 << 20

@@ -10,7 +10,18 @@ import numpy as np
 
 from tilefit.errors import Error
 from tilefit.ir import semantics
-from tilefit.ir.control import Block, Branch, Call, Measure, Number, Repeat, Step, Tensors, While
+from tilefit.ir.control import (
+    CARRIED,
+    Block,
+    Branch,
+    Call,
+    Measure,
+    Number,
+    Repeat,
+    Step,
+    Tensors,
+    While,
+)
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Load, Tensor
@@ -22,8 +33,6 @@ Value: TypeAlias = Any  # a NumPy array or one on a device, which is read only t
 Run: TypeAlias = Callable[[Sequence[Value], Mapping[Symbol, int]], Sequence[Value]]
 Fetch: TypeAlias = Callable[[Value], Array]  # for a condition, a count or a size
 RunGraph: TypeAlias = Callable[[int, Sequence[Value], Mapping[Symbol, int]], Sequence[Value]]
-
-CARRIED = "a carried value"  # the place of an extent that no op measures
 
 
 def run_function(

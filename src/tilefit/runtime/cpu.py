@@ -10,21 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilefit.artifact import abi
+from tilefit.artifact.abi import Frame
 from tilefit.artifact.contents import Contents, Header
 from tilefit.errors import Error
 from tilefit.ir.control import Block
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.ir.index import Symbol
-from tilefit.runtime import abi, host
-from tilefit.runtime.abi import Frame
-from tilefit.runtime.allowance import cpu_allowance
+from tilefit.runtime import host
 from tilefit.runtime.arguments import as_array
 from tilefit.runtime.control import Run, run_function
 from tilefit.runtime.interrupts import LONG_CYCLES, call_interruptibly
 from tilefit.runtime.machine import Machine
 from tilefit.runtime.native import Held, NativeFunction
 from tilefit.runtime.parameters import Value, packings
+from tilefit.runtime.resources import cpu_allowance
 from tilefit.runtime.session import Program
 from tilefit.runtime.sizes import new_result, resolve_sizes
 from tilefit.runtime.system import address_of

@@ -7,13 +7,13 @@ from itertools import chain
 from operator import gt, lt
 from typing import NoReturn
 
+from tilefit.artifact.abi import given_symbols
 from tilefit.errors import Blame
 from tilefit.ir.control import Function
 from tilefit.ir.dtypes import type_text
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.names import as_declared
 from tilefit.ir.program import Port
-from tilefit.runtime.abi import given_symbols
 from tilefit.wording import quote
 
 Shapes = Sequence[tuple[int, ...]]

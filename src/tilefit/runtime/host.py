@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from tilefit.errors import Error
-from tilefit.runtime.allowance import read_setting
+from tilefit.runtime.resources import read_setting
 from tilefit.runtime.system import Executable
 from tilefit.targets.cpu import KIB, TARGETS, CpuTarget
 

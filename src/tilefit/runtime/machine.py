@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tilefit.artifact import abi
+from tilefit.artifact.abi import Frame
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.reading import release_pages
+from tilefit.files.reading import release_pages
 from tilefit.ir.dtypes import Array
-from tilefit.runtime import abi, system
-from tilefit.runtime.abi import Frame
+from tilefit.runtime import system
 from tilefit.runtime.blocks import Blocks
 from tilefit.runtime.pool import thread_pool
 from tilefit.runtime.system import address_of

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tilefit.artifact import abi
+from tilefit.artifact.abi import Context, Frame, Status
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.graph import Tensor
-from tilefit.runtime import abi
-from tilefit.runtime.abi import Context, Frame, Status
 from tilefit.runtime.blocks import LARGE_BYTES
 from tilefit.runtime.control import extent_error
 from tilefit.runtime.interrupts import LONG_CYCLES, call_interruptibly

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilefit.artifact.contents import Header
-from tilefit.artifact.parameters.entry import Entry
-from tilefit.artifact.reading import release_pages
 from tilefit.errors import Error
+from tilefit.files.parameters.entry import Entry
+from tilefit.files.reading import release_pages
 from tilefit.ir.dtypes import BOOL, BY_NUMPY_NAME, I8, U8, Array, DType, type_text
 from tilefit.ir.graph import Parameter
 from tilefit.ir.packing import packed_size, unpack
@@ -78,7 +78,7 @@ class Parameters:
         return parameters
 
     def add_file(self, scope: str, path: Path) -> None:
-        from tilefit.artifact.parameters.files import read_parameters  # most modules need none
+        from tilefit.files.parameters.files import read_parameters  # most modules need none
 
         self._scopes[scope].append((str(path), read_parameters(path)))
 

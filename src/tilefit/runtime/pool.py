@@ -8,8 +8,8 @@ from functools import cache
 
 import numpy as np
 
+from tilefit.artifact.abi import MOST_THREADS, Pool, Slot
 from tilefit.runtime import system
-from tilefit.runtime.abi import MOST_THREADS, Pool, Slot
 
 
 class ThreadPool:

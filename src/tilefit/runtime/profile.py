@@ -9,13 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilefit.artifact.abi import Record
 from tilefit.artifact.contents import Header
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.ir.index import Symbol
 from tilefit.ir.program import Entry
 from tilefit.ir.term import find
-from tilefit.runtime.abi import Record
 from tilefit.runtime.system import address_of
 
 _RECORDS = 1 << 17

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
-from tilefit.runtime.allowance import memory_allowance
+from tilefit.runtime.resources import memory_allowance
 
 _HUGE_PAGE = 2 << 20
 _SURELY_THERE = 64 << 20

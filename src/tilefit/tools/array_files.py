@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefit.artifact import foreign
-from tilefit.artifact.atomic import write_atomically
-from tilefit.artifact.ledger import will_read
-from tilefit.artifact.reading import as_spelt_on_disk, read_file
 from tilefit.errors import Error
+from tilefit.files import foreign
+from tilefit.files.atomic import write_atomically
+from tilefit.files.ledger import will_read
+from tilefit.files.reading import as_spelt_on_disk, read_file
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, Array, DType, type_text
 from tilefit.ir.packing import pack, packed_size, unpack
 from tilefit.ir.program import Port

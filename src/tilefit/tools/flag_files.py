@@ -6,8 +6,8 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from tilefit.artifact.text import read_text
 from tilefit.errors import Error
+from tilefit.files.text import read_text
 from tilefit.wording import reason
 
 

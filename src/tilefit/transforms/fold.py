@@ -10,6 +10,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from tilefit.errors import Error
+from tilefit.interpreter.deferred import value_of
+from tilefit.interpreter.evaluate import as_view, run_node
+from tilefit.interpreter.folding_limits import Allowance
 from tilefit.ir.address import points
 from tilefit.ir.dtypes import BOOL, Array
 from tilefit.ir.evaluation import estimate
@@ -17,9 +20,6 @@ from tilefit.ir.graph import Compute, Graph, Load, Tensor, constant, deferred
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, Scalar, Within, const, is_costly
 from tilefit.ir.term import Term, find, rewrite
-from tilefit.reference.allowance import Allowance
-from tilefit.reference.deferred import value_of
-from tilefit.reference.interpreter import as_view, run_node
 from tilefit.transforms.inline_views import element_at, is_view
 from tilefit.transforms.simplify_levels import simplified
 

@@ -6,12 +6,12 @@ from concurrent.futures import Future
 from importlib.resources import files
 from string import Template
 
+from tilefit.artifact.abi import Context, Frame, Pool, Record, Slot
 from tilefit.backends.cpu.entry import entry_functions
 from tilefit.backends.cpu.kernel import kernel_function
 from tilefit.backends.llvm import workers
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.program import Program
-from tilefit.runtime.abi import Context, Frame, Pool, Record, Slot
 from tilefit.targets.cpu import CpuTarget
 
 _PAUSE = {

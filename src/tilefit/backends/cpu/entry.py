@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
+from tilefit.artifact.abi import Frame, FrameLayout, frame_layout
 from tilefit.backends.llvm.text import Function, Value, integer
 from tilefit.backends.llvm.values import Values
 from tilefit.errors import InternalError
 from tilefit.ir.index import Symbol
 from tilefit.ir.kernel import Read
 from tilefit.ir.program import Launch, Place, Program
-from tilefit.runtime.abi import Frame, FrameLayout, frame_layout
 
 # Short functions keep stack frames small, and compile time linear in the number of launches.
 _LAUNCHES_PER_PART = 12

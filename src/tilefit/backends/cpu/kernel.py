@@ -5,13 +5,13 @@ The arguments are 64-bit words: the call's frame, each buffer's address, then ea
 
 from __future__ import annotations
 
+from tilefit.artifact.abi import Frame
 from tilefit.backends.cpu.polling import Polling
 from tilefit.backends.llvm.text import Value, in_memory, integer, literal, mangled, type_of
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import BOOL, I32
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.scalar import Scalar
-from tilefit.runtime.abi import Frame
 from tilefit.targets.cpu import CpuTarget
 
 _ARGUMENTS, _SCRATCH = Value("ptr", "%arguments"), Value("ptr", "%scratch")

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from abc import ABC
 
+from tilefit.artifact.abi import Frame
 from tilefit.backends.cpu.values import CpuValues
 from tilefit.backends.llvm.control import RARE
 from tilefit.backends.llvm.text import Scope, Value
 from tilefit.ir import kernel as k
 from tilefit.ir.index import Min, interval
-from tilefit.runtime.abi import Frame
 
 _MOST_UNPOLLED = 1 << 24  # instructions: some milliseconds, or 0.2 s if most miss the caches
 _LARGE_ROUND = 1 << 11

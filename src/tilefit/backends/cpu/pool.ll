@@ -1,4 +1,4 @@
-; The thread pool. A name after a dollar sign is a word's position, from tilefit.runtime.abi.
+; The thread pool. A name after a dollar sign is a word's position, from tilefit.artifact.abi.
 ;
 ; A launch cuts its tasks into pieces and gives each thread a run of them, in one word:
 ;     next piece (24 bits) | end of the run (24 bits) | threads in this launch (16 bits)

@@ -12,21 +12,31 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import count
 
+from tilefit.artifact import abi
+from tilefit.artifact.abi import Context, Frame, Status
 from tilefit.backends.llvm.text import Function as Code
 from tilefit.backends.llvm.text import Value, integer
 from tilefit.backends.llvm.values import Values
 from tilefit.errors import InternalError
 from tilefit.ir import control
 from tilefit.ir import index as ix
-from tilefit.ir.control import Block, Branch, Call, Measure, Number, Repeat, Step, Tensors, While
+from tilefit.ir.control import (
+    CARRIED,
+    Block,
+    Branch,
+    Call,
+    Measure,
+    Number,
+    Repeat,
+    Step,
+    Tensors,
+    While,
+)
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import MAX_DYNAMIC_EXTENT, Index, Symbol
 from tilefit.ir.kernel import Read
 from tilefit.ir.program import Entry, Layout
 from tilefit.ir.scalar import Scalar
-from tilefit.runtime import abi
-from tilefit.runtime.abi import Context, Frame, Status
-from tilefit.runtime.control import CARRIED
 from tilefit.schedule.slots import Slots
 
 _CONTEXT = Value("ptr", "%context")

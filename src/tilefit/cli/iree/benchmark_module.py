@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefit.artifact.atomic import write_atomically
-from tilefit.artifact.ledger import will_write
 from tilefit.cli.iree.benchmark_report import FORMATS, UNITS, Record, Timing, make_records
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, Syntax
 from tilefit.cli.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
 from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
 from tilefit.errors import Error
+from tilefit.files.atomic import write_atomically
+from tilefit.files.ledger import will_write
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.runtime.gpu.array import DeviceArray

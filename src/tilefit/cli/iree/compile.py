@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 
 from tilefit.artifact.file import encode_module
-from tilefit.artifact.ledger import will_write
 from tilefit.cli.compiling import compile_with_progress
 from tilefit.cli.faults import Repetition
 from tilefit.cli.iree import streams
@@ -29,6 +28,7 @@ from tilefit.cli.iree.executables import dump_executables, dump_folders
 from tilefit.cli.iree.flags import Flag, Given, Syntax, listed, note_ignored
 from tilefit.compiler.request import Request
 from tilefit.errors import Error
+from tilefit.files.ledger import will_write
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import BY_NAME, F64, DType
 from tilefit.wording import quote

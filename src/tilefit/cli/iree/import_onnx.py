@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tilefit.artifact.foreign import refuse_foreign
-from tilefit.artifact.reading import read_file
 from tilefit.cli.iree import streams
 from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, Syntax, note_ignored
 from tilefit.errors import Error
+from tilefit.files.foreign import refuse_foreign
+from tilefit.files.reading import read_file
 
 _ROWS = (
     Flag("o=", "where to write the text; the default is standard output"),

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefit.artifact.atomic import write_atomically
-from tilefit.artifact.ledger import new_ledger, will_write
 from tilefit.cli.iree.flags import Flag, Given
 from tilefit.cli.iree.tensors import format_element, format_tensor
 from tilefit.errors import Error
+from tilefit.files.atomic import write_atomically
+from tilefit.files.ledger import new_ledger, will_write
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, F32, F64, Array, type_text
 from tilefit.ir.program import Signature
 from tilefit.tools.array_files import (

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from tilefit.artifact.atomic import write_atomically
-from tilefit.artifact.foreign import stand_in
-from tilefit.artifact.ledger import will_write
-from tilefit.artifact.pipes import STANDARD as STANDARD
-from tilefit.artifact.pipes import display_name as display_name
-from tilefit.artifact.pipes import file_behind
-from tilefit.artifact.reading import read_file
 from tilefit.errors import Error
+from tilefit.files.atomic import write_atomically
+from tilefit.files.foreign import stand_in
+from tilefit.files.ledger import will_write
+from tilefit.files.pipes import STANDARD as STANDARD
+from tilefit.files.pipes import display_name as display_name
+from tilefit.files.pipes import file_behind
+from tilefit.files.reading import read_file
 from tilefit.wording import reason
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import bisect
 import re
 
-from tilefit.artifact.pipes import display_name
-from tilefit.artifact.text import as_utf8, decode, is_text, pieces
 from tilefit.errors import Error, Location
+from tilefit.files.pipes import display_name
+from tilefit.files.text import as_utf8, decode, is_text, pieces
 
 _NEWLINE = re.compile(b"\n")
 _FIRST_WORD = re.compile(

@@ -10,10 +10,10 @@ from pathlib import Path, PureWindowsPath
 import onnx
 from google.protobuf.message import Message
 
-from tilefit.artifact import foreign
-from tilefit.artifact.ledger import will_read
-from tilefit.artifact.reading import as_spelt_on_disk, read_file
 from tilefit.errors import Error
+from tilefit.files import foreign
+from tilefit.files.ledger import will_read
+from tilefit.files.reading import as_spelt_on_disk, read_file
 from tilefit.wording import quote, reason
 
 _KIND = "the model's external data"

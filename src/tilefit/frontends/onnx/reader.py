@@ -15,10 +15,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from tilefit.artifact import foreign
-from tilefit.artifact.pipes import display_name
-from tilefit.artifact.text import as_utf8, decode, is_text
 from tilefit.errors import Error
+from tilefit.files import foreign
+from tilefit.files.pipes import display_name
+from tilefit.files.text import as_utf8, decode, is_text
 from tilefit.frontends.encoded import decoded
 from tilefit.frontends.onnx.external import ExternalData
 from tilefit.frontends.onnx.table import element_type

@@ -15,11 +15,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tilefit.interpreter.evaluate import Noise
 from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, type_text
 from tilefit.ir.graph import Load
 from tilefit.ir.scalar import Const, Scalar
 from tilefit.ir.term import find
-from tilefit.reference.interpreter import Noise
 
 _TRIALS = 12
 _NOISE_ULPS = 16  # of the type that arithmetic is done in

@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from tilefit.errors import Location
+from tilefit.interpreter.evaluate import Arrays, Noise, Symbols, run_node, run_unit
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Node, Parameter
 from tilefit.ir.kernel import Kernel
-from tilefit.reference.interpreter import Arrays, Noise, Symbols, run_node, run_unit
 from tilefit.runtime.session import checked_arguments, run_once
 from tilefit.tools.debug.agreement import Tolerance, disagreement
 from tilefit.tools.debug.subject import Subject

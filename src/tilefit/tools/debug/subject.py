@@ -12,13 +12,13 @@ from tilefit.compiler.passes import graph_passes
 from tilefit.compiler.pipeline import compile_optimized, compile_steered
 from tilefit.compiler.scheduled import Step
 from tilefit.compiler.steering import Steering
+from tilefit.interpreter.deferred import value_of
+from tilefit.interpreter.evaluate import Arrays, RunNode, Symbols
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.ir.graph import Graph, Node, Tensor
-from tilefit.loading import open_module
-from tilefit.reference.deferred import value_of
-from tilefit.reference.interpreter import Arrays, RunNode, Symbols
+from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
 from tilefit.targets import Target
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilefit.interpreter.evaluate import Arrays, RunNode, Symbols, run_graph
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import BY_NUMPY_NAME, Array
 from tilefit.ir.graph import Node, Tensor
-from tilefit.reference.interpreter import Arrays, RunNode, Symbols, run_graph
 from tilefit.runtime.control import run_function
 
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tilefit.artifact.reading import read_file
 from tilefit.compiler.driver import compiling
 from tilefit.compiler.options import resolve_shapes
 from tilefit.compiler.request import Request
 from tilefit.compiler.source import read_model
 from tilefit.errors import Error, InternalError
+from tilefit.files.reading import read_file
 from tilefit.frontends.boundary import check_shape_names
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 
-from tilefit.artifact.reading import read_file
 from tilefit.compiler.driver import compile_request, compiling, read_request
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_target
 from tilefit.compiler.pipeline import optimize
 from tilefit.compiler.request import Request
 from tilefit.errors import Error, InternalError, Location
+from tilefit.files.reading import read_file
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.tools.shrink.outline import Cut, Outline
 from tilefit.tools.shrink.reducer import chosen_ops, reduce

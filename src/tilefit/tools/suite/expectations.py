@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from tilefit.artifact.text import read_text
 from tilefit.errors import Error
+from tilefit.files.text import read_text
 from tilefit.tools.suite.records import STAGES, Record
 from tilefit.wording import quote, reason
 

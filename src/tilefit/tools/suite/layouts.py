@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tilefit.artifact.ledger import will_read
-from tilefit.artifact.text import read_text
 from tilefit.errors import Error
+from tilefit.files.ledger import will_read
+from tilefit.files.text import read_text
 from tilefit.ir.dtypes import BF16, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
 from tilefit.tools.array_files import files_of, open_value, read_pb

@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from tilefit.artifact.atomic import write_atomically
-from tilefit.artifact.text import read_text
 from tilefit.errors import Error
+from tilefit.files.atomic import write_atomically
+from tilefit.files.text import read_text
 from tilefit.wording import quote, reason
 
 FORMAT, VERSION = "tilefit-suite", 1

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
-from tilefit.artifact.atomic import write_atomically
 from tilefit.errors import Error
+from tilefit.files.atomic import write_atomically
 from tilefit.tools.suite.causes import Finding, by_failure, normalized, one_line
 from tilefit.tools.suite.records import Record, Results
 from tilefit.wording import printable

@@ -12,8 +12,8 @@ from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tilefit.artifact.ledger import will_write
 from tilefit.errors import Error
+from tilefit.files.ledger import will_write
 from tilefit.tools.suite.attempt import Job
 from tilefit.tools.suite.cluster import Slot, WorkerLostError, cluster_slots
 from tilefit.tools.suite.discovery import find_cases

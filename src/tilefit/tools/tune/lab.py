@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilefit.artifact import abi
 from tilefit.compiler.driver import compiling
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import compile_optimized
@@ -18,11 +19,11 @@ from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Graph
 from tilefit.ir.index import Symbol
-from tilefit.loading import open_module
-from tilefit.runtime import abi, devices, host
-from tilefit.runtime.allowance import cpu_allowance
+from tilefit.runtime import devices, host
 from tilefit.runtime.cpu import CpuModule
+from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
+from tilefit.runtime.resources import cpu_allowance
 from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.nest import Nest
 from tilefit.targets import Target

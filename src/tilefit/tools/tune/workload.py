@@ -20,8 +20,8 @@ from tilefit.ir.graph import Compute, Graph, Node, Tensor, copy_of, operands_of
 from tilefit.ir.index import Symbol
 from tilefit.ir.scalar import Checked, Dynamic
 from tilefit.ir.term import find
-from tilefit.loading import open_module
 from tilefit.runtime.control import run_function
+from tilefit.runtime.loading import open_module
 from tilefit.runtime.session import checked_arguments
 from tilefit.schedule.digest import digest
 from tilefit.schedule.nest import Nest

@@ -18,6 +18,7 @@ from tilefit.frontends.mlir.precision import is_link_of_chain
 from tilefit.frontends.mlir.syntax import Dense, is_parameter
 from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.interpreter.evaluate import run_node
 from tilefit.ir import dtypes, narrow_floats
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I8, I64, DType
@@ -41,7 +42,6 @@ from tilefit.ir.scalar import (
 from tilefit.ops.builder import compute, fail, require_equal
 from tilefit.ops.float_casts import Rounding, round_to
 from tilefit.ops.remainder import float_remainder, floor_divide, floor_mod
-from tilefit.reference.interpreter import run_node
 from tilefit.wording import quote
 
 Formula = Callable[..., Scalar]

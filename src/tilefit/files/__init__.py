@@ -1,0 +1,1 @@
+"""Reads and writes users' files. Nothing here knows what a model or a module is."""

@@ -1,0 +1,67 @@
+"""Reads any file of parameters. Its content tells the format, not its name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from pathlib import Path, PureWindowsPath
+from typing import TypeVar
+
+import msgspec
+
+from tilefit.errors import Error
+from tilefit.files import foreign
+from tilefit.files.parameters import gguf, irpa, safetensors
+from tilefit.files.parameters.entry import Entry
+from tilefit.files.reading import read_file
+from tilefit.files.typed import NonsenseError
+from tilefit.wording import quote, reason
+
+T = TypeVar("T")
+
+_KIND = "a file of parameters"
+_FORMATS = (
+    (rb"GGUF", "GGUF file", gguf.read),
+    (rb"IRPA", "parameter archive", irpa.read),
+    (rb"(?s).{4}\0{4}\s*\{", "safetensors file", safetensors.read),
+)
+
+
+def read_parameters(path: Path) -> dict[str, Entry]:
+    content = read_file(path, _KIND)
+    if re.match(rb'\s*\{\s*"', content) and b"\0" not in bytes(content[:8]):
+        return _shards(_checked(safetensors.read_index, content, path, "index of shards"), path)
+    return _entries(content, path)
+
+
+def _checked(read: Callable[[memoryview], T], content: memoryview, path: Path, kind: str) -> T:
+    try:
+        return read(content)
+    except (NonsenseError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Error(f"{path}: cannot read this {kind}: {reason(error)}") from None
+
+
+def _entries(content: memoryview, path: Path) -> dict[str, Entry]:
+    for start, kind, read in _FORMATS:
+        if re.match(start, content):
+            return _checked(read, content, path, kind)
+    if not content:
+        raise Error(f"{path}: the file is empty")
+    foreign.refuse_foreign(content, path, _KIND)
+    raise Error(f"{path}: the file is not safetensors, GGUF or an IREE parameter archive")
+
+
+def _shards(index: dict[str, str], path: Path) -> dict[str, Entry]:
+    shards = {}
+    for name in dict.fromkeys(index.values()):
+        relative = PureWindowsPath(name)  # which takes both kinds of slash
+        if relative.anchor or ".." in relative.parts:
+            raise Error(f"{path}: the shard {quote(name)} is outside the index's folder")
+        shard = path.parent.joinpath(*relative.parts)
+        if shard.exists() and not shard.is_file():
+            raise Error(f"{path}: the shard {quote(name)} is not a regular file")
+        shards[name] = _entries(read_file(shard, _KIND), shard)
+    for name, shard_name in index.items():
+        if name not in shards[shard_name]:
+            raise Error(f"{path}: {quote(name)} is not in its shard, {quote(shard_name)}")
+    return {name: shards[shard_name][name] for name, shard_name in index.items()}

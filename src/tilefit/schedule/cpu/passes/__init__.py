@@ -1,0 +1,1 @@
+"""Graph passes that lay out operands for the CPU's schedules."""
