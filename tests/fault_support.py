@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from tilefit.cli import faults
 from tilefit.cli.main import main
 from tilefit.compiler import cpu, passes, scheduled
 from tilefit.ir.printer import format_graph
 from tilefit.ir.scalar import Apply
 from tilefit.ir.term import find
+from tilefit.tools import faults
 
 
 def has(term, op):

@@ -13,10 +13,10 @@ from support import HOST, Net
 
 import tilefit
 from tilefit.artifact.file import read_module
-from tilefit.cli.iree import backends
-from tilefit.cli.iree.compile import SYNTAX
-from tilefit.cli.iree.flags import Flag, Syntax, parse
 from tilefit.errors import Error
+from tilefit.iree import backends
+from tilefit.iree.compile import SYNTAX
+from tilefit.iree.flags import Flag, Syntax, parse
 
 X86 = "--iree-hal-target-backends=llvm-cpu --iree-llvmcpu-target-triple=x86_64-linux-gnu"
 
@@ -232,7 +232,7 @@ def test_sums_keep_their_order_on_request(model):
 
 def test_a_flag_that_nothing_reads_is_an_error(monkeypatch):
     rows = (Flag("iree-new", "does something"), *SYNTAX.rows)
-    monkeypatch.setattr("tilefit.cli.iree.compile.SYNTAX", Syntax("compile", "MODEL", rows))
+    monkeypatch.setattr("tilefit.iree.compile.SYNTAX", Syntax("compile", "MODEL", rows))
     assert "--iree-new" in ours("compile m.onnx --iree-new -o m.vmfb", 1).err
 
 

@@ -11,7 +11,7 @@ import pytest
 from iree_tools import CPU, ours, real
 from support import Net
 
-from tilefit.cli.iree import loading
+from tilefit.iree import loading
 
 # The same function as the ONNX model of `modules`.
 MLIR = """func.func @main(%x: tensor<?x?x?xf32>, %n: tensor<3xi32>)

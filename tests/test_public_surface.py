@@ -9,9 +9,9 @@ from pathlib import Path
 import tilefit
 from tilefit import onnx_backend
 from tilefit.cli import main as cli
-from tilefit.cli.iree.command import TOOLS
-from tilefit.cli.iree.flags import Flag
 from tilefit.compiler import options
+from tilefit.iree import TOOLS
+from tilefit.iree.flags import Flag
 from tilefit.targets import cpu, gpu
 
 TESTS = Path(__file__).parent
@@ -53,7 +53,7 @@ def command_lines():
                 if action.dest != "help":
                     yield f"command {name} {flag} {kind}"
     for tool in TOOLS:
-        syntax = import_module(f"tilefit.cli.iree.{tool.replace('-', '_')}").SYNTAX
+        syntax = import_module(f"tilefit.iree.{tool.replace('-', '_')}").SYNTAX
         for spelling, row in syntax.spellings():
             if isinstance(row, Flag):
                 yield f"iree {tool} {spelling}"

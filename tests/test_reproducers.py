@@ -20,13 +20,13 @@ from support import Net, onnx_runtime
 from test_parameters import MODEL as MODEL_WITH_PARAMETERS
 
 import tilefit
-from tilefit.cli.faults import Repetition, reproducing
 from tilefit.compiler import scheduled
 from tilefit.compiler.driver import read_request
 from tilefit.compiler.request import Request
 from tilefit.errors import InternalError
 from tilefit.frontends.mlir import importer as mlir_importer
 from tilefit.frontends.onnx import importer as onnx_importer
+from tilefit.tools.faults import Repetition, reproducing
 from tilefit.tools.shrink import reproducer
 
 ONNX_OPS, MLIR_OPS = onnx_importer.LOWERINGS, mlir_importer.LOWERINGS

@@ -18,11 +18,10 @@ from typing import NamedTuple
 from unittest import mock
 
 import tilefit
-from tilefit.cli import faults
 from tilefit.cli import main as cli
 from tilefit.compiler import pipeline
 from tilefit.ir.dtypes import F32
-from tilefit.tools import values
+from tilefit.tools import faults, values
 
 MEMORY = 4 << 30
 LONGEST_LINE = 2000

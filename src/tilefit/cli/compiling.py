@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import re
-import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import is_module, read_module
-from tilefit.cli.faults import Repetition, reproducing
-from tilefit.compiler.observer import Observer, will_dump
+from tilefit.compiler.observer import will_dump
 from tilefit.compiler.request import Request
 from tilefit.errors import Error
 from tilefit.frontends.options import ImportOptions
+from tilefit.tools.progress import compile_with_progress
 from tilefit.wording import quote
 
 
@@ -47,29 +44,6 @@ def _settings(flag: str, items: list[str] | None, form: str, example: str) -> di
             raise Error(f"{flag} {quote(item)} is not of the form {example}")
         settings[name] = value
     return settings
-
-
-@contextmanager
-def progress_bar() -> Iterator[Callable[[str, float], None]]:
-    if not sys.stderr.isatty():
-        yield lambda step, fraction: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
-    columns = TextColumn("{task.description:22}"), BarColumn(), TaskProgressColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=1)
-        yield lambda step, fraction: bar.update(task, description=step, completed=fraction)
-
-
-def compile_with_progress(
-    request: Request, dump_folder: Path | None = None, repetition: Repetition | None = None
-) -> Contents:
-    from tilefit.compiler.driver import compile_request
-
-    with reproducing(request, repetition), progress_bar() as progress:
-        return compile_request(request, Observer(progress, dump_folder))
 
 
 def limits_of(options: Namespace) -> dict[str, int]:

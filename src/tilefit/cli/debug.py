@@ -13,12 +13,13 @@ from tilefit.cli.calling import (
     tolerance,
     with_random_inputs,
 )
-from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_bar, request_of
-from tilefit.cli.faults import reproducing
+from tilefit.cli.compiling import add_compiler_flags, names_a_module, request_of
 from tilefit.errors import Error
 from tilefit.ir.program import function_number
 from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import will_read_values
+from tilefit.tools.faults import reproducing
+from tilefit.tools.progress import progress_bar
 from tilefit.wording import some_of
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module, request_of
-from tilefit.cli.faults import reproducing
 from tilefit.errors import Error, naming
 from tilefit.files.atomic import make_folder, write_atomically
 from tilefit.files.ledger import will_write
+from tilefit.tools.faults import reproducing
 from tilefit.wording import quote
 
 

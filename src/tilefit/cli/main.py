@@ -12,12 +12,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import NoReturn
 
-from tilefit.cli import benchmark, compare, compile, debug, inspect, run, suite, targets, tune
-from tilefit.cli.faults import describe_fault
-from tilefit.cli.iree import command as iree
+from tilefit.cli import benchmark, compare, compile, debug, inspect, iree, run, suite, targets, tune
 from tilefit.cli.streams import Messages, Output
 from tilefit.errors import Error, InternalError
 from tilefit.files.ledger import new_ledger
+from tilefit.tools.faults import describe_fault
 from tilefit.version import __version__
 from tilefit.wording import tidy
 

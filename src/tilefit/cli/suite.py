@@ -6,10 +6,11 @@ import math
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from tilefit.cli.compiling import limits_of, progress_bar
+from tilefit.cli.compiling import limits_of
 from tilefit.cli.tables import print_table
 from tilefit.errors import Error
 from tilefit.runtime.devices import GPU_BACKENDS
+from tilefit.tools.progress import progress_bar
 from tilefit.wording import counted, printable
 
 _MOST_FINDINGS = 20

@@ -19,8 +19,7 @@ from tilefit.cli.calling import (
     settle_target,
     with_random_inputs,
 )
-from tilefit.cli.compiling import add_compiler_flags, names_a_module, progress_bar, request_of
-from tilefit.cli.faults import reproducing
+from tilefit.cli.compiling import add_compiler_flags, names_a_module, request_of
 from tilefit.cli.tables import print_table
 from tilefit.errors import Error
 from tilefit.files.ledger import will_write
@@ -28,6 +27,8 @@ from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Signature
 from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import will_read_values
+from tilefit.tools.faults import reproducing
+from tilefit.tools.progress import progress_bar
 from tilefit.tools.tune.deadline import Deadline, OutOfTime
 
 if TYPE_CHECKING:

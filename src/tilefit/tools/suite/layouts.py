@@ -19,10 +19,10 @@ from tilefit.files.ledger import will_read
 from tilefit.files.text import read_text
 from tilefit.ir.dtypes import BF16, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
+from tilefit.iree.flag_files import flag_file
+from tilefit.iree.values import read_values
 from tilefit.tools.array_files import files_of, open_value, read_pb
 from tilefit.tools.comparing import difference
-from tilefit.tools.flag_files import flag_file
-from tilefit.tools.iree_values import read_values
 from tilefit.tools.suite.discovery import CASE_FILE, DATA_SET, FLAG_FILE, Case
 from tilefit.wording import quote, reason
 

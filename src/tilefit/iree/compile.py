@@ -11,11 +11,14 @@ from functools import partial
 from pathlib import Path
 
 from tilefit.artifact.file import encode_module
-from tilefit.cli.compiling import compile_with_progress
-from tilefit.cli.faults import Repetition
-from tilefit.cli.iree import streams
-from tilefit.cli.iree.backends import is_for_another, named_backend, target_name
-from tilefit.cli.iree.compile_flags import (
+from tilefit.compiler.request import Request
+from tilefit.errors import Error
+from tilefit.files.ledger import will_write
+from tilefit.frontends.options import ImportOptions
+from tilefit.ir.dtypes import BY_NAME, F64, DType
+from tilefit.iree import streams
+from tilefit.iree.backends import is_for_another, named_backend, target_name
+from tilefit.iree.compile_flags import (
     DUMPS,
     PIPELINE,
     REASSOCIATE,
@@ -24,13 +27,10 @@ from tilefit.cli.iree.compile_flags import (
     TYPE_CHANGES,
     dump_flag,
 )
-from tilefit.cli.iree.executables import dump_executables, dump_folders
-from tilefit.cli.iree.flags import Flag, Given, Syntax, listed, note_ignored
-from tilefit.compiler.request import Request
-from tilefit.errors import Error
-from tilefit.files.ledger import will_write
-from tilefit.frontends.options import ImportOptions
-from tilefit.ir.dtypes import BY_NAME, F64, DType
+from tilefit.iree.executables import dump_executables, dump_folders
+from tilefit.iree.flags import Flag, Given, Syntax, listed, note_ignored
+from tilefit.tools.faults import Repetition
+from tilefit.tools.progress import compile_with_progress
 from tilefit.wording import quote
 
 SYNTAX = Syntax("compile", "MODEL", ROWS)

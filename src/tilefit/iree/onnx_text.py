@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import onnx
 from onnx import AttributeProto, TensorProto, helper
 
-from tilefit.cli.iree.onnx_model import DEFAULT_DOMAINS, TypedModel
 from tilefit.errors import Error
+from tilefit.iree.onnx_model import DEFAULT_DOMAINS, TypedModel
 from tilefit.wording import quote
 
 _BLOB_ALIGNMENT = struct.pack("<I", 8)  # a blob starts with it

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from tilefit.errors import Error
-from tilefit.tools.flag_files import flag_file, response_file
+from tilefit.iree.flag_files import flag_file, response_file
 from tilefit.wording import quote, some_of
 
 _BOOLEANS = {"": True, "true": True, "1": True, "false": False, "0": False}

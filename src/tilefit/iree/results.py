@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefit.cli.iree.flags import Flag, Given
-from tilefit.cli.iree.tensors import format_element, format_tensor
 from tilefit.errors import Error
 from tilefit.files.atomic import write_atomically
 from tilefit.files.ledger import new_ledger, will_write
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, F32, F64, Array, type_text
 from tilefit.ir.program import Signature
+from tilefit.iree.flags import Flag, Given
+from tilefit.iree.tensors import format_element, format_tensor
+from tilefit.iree.values import read_values
 from tilefit.tools.array_files import (
     add_member,
     is_archive,
@@ -22,7 +23,6 @@ from tilefit.tools.array_files import (
     write_array,
     zipped,
 )
-from tilefit.tools.iree_values import read_values
 from tilefit.wording import quote
 
 _THRESHOLDS = {F16: 1e-3, BF16: 1e-2, F32: 1e-4, F64: 1e-4}

@@ -5,9 +5,9 @@ Each is honoured, refused with a reason, or listed as harmless. Any other is an 
 
 from __future__ import annotations
 
-from tilefit.cli.iree.flags import Flag, Ignored, Refused, Row
-from tilefit.cli.iree.harmless_flags import HARMLESS
 from tilefit.ir.dtypes import BF16, F16, F32, F64, I32, I64, U32, U64, DType
+from tilefit.iree.flags import Flag, Ignored, Refused, Row
+from tilefit.iree.harmless_flags import HARMLESS
 
 # In the order in which IREE applies them: what changes, and whether it does so by default.
 TYPE_CHANGES: dict[str, tuple[dict[DType, DType], bool]] = {

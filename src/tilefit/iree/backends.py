@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from tilefit.cli.iree.cpu_targets import cpu_target
-from tilefit.cli.iree.flags import Given, choose
 from tilefit.errors import Error
+from tilefit.iree.cpu_targets import cpu_target
+from tilefit.iree.flags import Given, choose
 from tilefit.runtime.devices import open_device
 from tilefit.targets.gpu import TARGETS
 

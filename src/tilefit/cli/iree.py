@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import REMAINDER, ArgumentParser, Namespace
 from importlib import import_module
 
+from tilefit.iree import TOOLS
 from tilefit.version import __version__
 
-TOOLS = ("compile", "run-module", "benchmark-module", "import-onnx")
 _FAILURE = 1  # IREE's status, whatever went wrong
 
 
@@ -23,9 +23,9 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> int:
-    from tilefit.cli.iree.flags import parse
+    from tilefit.iree.flags import parse
 
-    tool = import_module(f"{__package__}.{options.tool.replace('-', '_')}")
+    tool = import_module(f"tilefit.iree.{options.tool.replace('-', '_')}")
     given = parse(tool.SYNTAX, options.flags)
     if given.switch("help"):
         print(tool.SYNTAX.help(tool.__doc__))

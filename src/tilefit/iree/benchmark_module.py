@@ -13,15 +13,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tilefit.cli.iree.benchmark_report import FORMATS, UNITS, Record, Timing, make_records
-from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, Syntax
-from tilefit.cli.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
-from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
 from tilefit.errors import Error
 from tilefit.files.atomic import write_atomically
 from tilefit.files.ledger import will_write
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
+from tilefit.iree.benchmark_report import FORMATS, UNITS, Record, Timing, make_records
+from tilefit.iree.flags import Flag, Given, Ignored, Refused, Syntax
+from tilefit.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
+from tilefit.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
 from tilefit.runtime.gpu.array import DeviceArray
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING
 from tilefit.wording import quote, reason

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import warnings
 
-from tilefit.cli.iree.flags import Given, choose
 from tilefit.errors import Error
+from tilefit.iree.flags import Given, choose
 from tilefit.runtime import host
 from tilefit.targets.cpu import TARGETS, CpuTarget
 from tilefit.wording import quote

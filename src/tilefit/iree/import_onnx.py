@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tilefit.cli.iree import streams
-from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, Syntax, note_ignored
 from tilefit.errors import Error
 from tilefit.files.foreign import refuse_foreign
 from tilefit.files.reading import read_file
+from tilefit.iree import streams
+from tilefit.iree.flags import Flag, Given, Ignored, Refused, Syntax, note_ignored
 
 _ROWS = (
     Flag("o=", "where to write the text; the default is standard output"),
@@ -30,11 +30,11 @@ SYNTAX = Syntax("import-onnx", "MODEL", _ROWS)
 
 
 def execute(given: Given) -> int:
-    from tilefit.cli.iree.onnx_model import TypedModel
-    from tilefit.cli.iree.onnx_text import module_text
     from tilefit.frontends.mlir.text import as_mlir
     from tilefit.frontends.onnx import reader
     from tilefit.frontends.onnx.channel_blocks import with_block_sizes
+    from tilefit.iree.onnx_model import TypedModel
+    from tilefit.iree.onnx_text import module_text
 
     name, output = given.operand, given.text("o", streams.STANDARD)
     if not name:

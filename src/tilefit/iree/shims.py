@@ -7,10 +7,10 @@ import shlex
 import sys
 from pathlib import Path
 
-from tilefit.cli.iree.command import TOOLS
-from tilefit.cli.iree.flags import Given, Syntax
 from tilefit.errors import Error
 from tilefit.files.atomic import make_folder, write_atomically
+from tilefit.iree import TOOLS
+from tilefit.iree.flags import Given, Syntax
 from tilefit.wording import reason
 
 SYNTAX = Syntax("shims", "DIR", ())

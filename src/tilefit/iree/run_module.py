@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from tilefit.cli.iree.flags import Given, Syntax
-from tilefit.cli.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
-from tilefit.cli.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
+from tilefit.iree.flags import Given, Syntax
+from tilefit.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
+from tilefit.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
 
 SYNTAX = Syntax("run-module", "", (*LOADING_FLAGS, *RESULT_FLAGS))
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from tilefit.artifact.contents import Contents
-from tilefit.cli.iree import streams
-from tilefit.cli.iree.compile_flags import DUMPS, dump_flag
-from tilefit.cli.iree.flags import Given
 from tilefit.compiler.observer import will_dump
 from tilefit.errors import Error
 from tilefit.files.atomic import make_folder, write_atomically
 from tilefit.files.ledger import will_write
+from tilefit.iree import streams
+from tilefit.iree.compile_flags import DUMPS, dump_flag
+from tilefit.iree.flags import Given
 from tilefit.wording import reason
 
 _MODEL_NAMES = {

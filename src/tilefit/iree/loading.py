@@ -11,18 +11,18 @@ from typing import Any
 from tilefit import api
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import decode_module
-from tilefit.cli.iree import streams
-from tilefit.cli.iree.flags import Flag, Given, Ignored, Refused, choose, note_ignored
 from tilefit.errors import Error
 from tilefit.files.reading import read_file
 from tilefit.ir.dtypes import F32, F64, Array
 from tilefit.ir.program import Signature, default_function, function_number
+from tilefit.iree import streams
+from tilefit.iree.flags import Flag, Given, Ignored, Refused, choose, note_ignored
+from tilefit.iree.values import IGNORED, read_values
 from tilefit.runtime import devices
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
 from tilefit.runtime.resources import cpu_allowance
-from tilefit.tools.iree_values import IGNORED, read_values
 from tilefit.wording import quote
 
 LOADING_FLAGS = (

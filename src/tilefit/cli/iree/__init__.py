@@ -1,1 +1,0 @@
-"""IREE's tools, with IREE's flags and output. Each tool's module has `SYNTAX` and `execute`."""

@@ -1,0 +1,6 @@
+"""All that is spelt IREE's way: its flags, values and output, and stand-ins for its tools.
+
+Each tool is the module of its name, with `SYNTAX` and `execute`.
+"""
+
+TOOLS = ("compile", "run-module", "benchmark-module", "import-onnx")
