@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
 from tilefit.ir.dtypes import BOOL, F64, I32, I64
 from tilefit.ir.scalar import Const, Scalar, apply, bitcast, cast, const, select
+
+Formula = Callable[..., Scalar]
 
 
 def sigmoid(x: Scalar) -> Scalar:
@@ -85,7 +88,7 @@ def swish(x: Scalar, alpha: float = 1) -> Scalar:
     return x * sigmoid(x if alpha == 1 else x * alpha)
 
 
-def tangent(x: Scalar) -> Scalar:
+def tan(x: Scalar) -> Scalar:
     return apply("sin", x) / apply("cos", x)
 
 
@@ -110,11 +113,11 @@ def _half_exp(x: Scalar) -> Scalar:
     return root * 0.5 * root
 
 
-def hyperbolic_sine(x: Scalar) -> Scalar:
+def sinh(x: Scalar) -> Scalar:
     return select(abs(x) < 1, (expm1(x) - expm1(-x)) * 0.5, _half_exp(x) - _half_exp(-x))
 
 
-def hyperbolic_cosine(x: Scalar) -> Scalar:
+def cosh(x: Scalar) -> Scalar:
     return apply("max", _half_exp(x) + _half_exp(-x), 1)
 
 
@@ -128,7 +131,7 @@ def binade(x: Scalar) -> Scalar:
     return bitcast(bitcast(x, integer) & bitcast(const(math.inf, x.dtype), integer), x.dtype)
 
 
-def arctangent(x: Scalar) -> Scalar:
+def atan(x: Scalar) -> Scalar:
     """Halving the angle three times leaves a tangent below 0.2, for which a short series does."""
     small = clip(x, -1e18, 1e18)
     for _ in range(3):
@@ -139,37 +142,37 @@ def arctangent(x: Scalar) -> Scalar:
     return 8 * small * series
 
 
-def arcsine(x: Scalar) -> Scalar:
-    return arctangent2(x, apply("sqrt", (1 - x) * (1 + x)))
+def asin(x: Scalar) -> Scalar:
+    return atan2(x, apply("sqrt", (1 - x) * (1 + x)))
 
 
-def arccosine(x: Scalar) -> Scalar:
-    return arctangent2(apply("sqrt", (1 - x) * (1 + x)), x)
+def acos(x: Scalar) -> Scalar:
+    return atan2(apply("sqrt", (1 - x) * (1 + x)), x)
 
 
-def _area(x: Scalar, excess: Scalar) -> Scalar:
+def _inverse_hyperbolic(x: Scalar, excess: Scalar) -> Scalar:
     """`log(1 + excess)`. That tends to `log(2 * x)`, which serves before a square overflows."""
     return select(x > 1e9, apply("log", x) + math.log(2), log1p(excess))
 
 
-def area_sine(x: Scalar) -> Scalar:
+def asinh(x: Scalar) -> Scalar:
     size = abs(x)
-    return copy_sign(_area(size, size + x * x / (1 + apply("sqrt", 1 + x * x))), x)
+    return copy_sign(_inverse_hyperbolic(size, size + x * x / (1 + apply("sqrt", 1 + x * x))), x)
 
 
-def area_cosine(x: Scalar) -> Scalar:
-    return _area(x, x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1))
+def acosh(x: Scalar) -> Scalar:
+    return _inverse_hyperbolic(x, x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1))
 
 
-def area_tangent(x: Scalar) -> Scalar:
+def atanh(x: Scalar) -> Scalar:
     return (log1p(x) - log1p(-x)) * 0.5
 
 
-def arctangent2(y: Scalar, x: Scalar) -> Scalar:
+def atan2(y: Scalar, x: Scalar) -> Scalar:
     # Equal sizes cover the two cases whose ratio is no number: both zero, and both infinite.
     slope = select(apply("eq", abs(y), abs(x)), sign(abs(y)), abs(y / x))
     is_left = copy_sign(const(1, x.dtype), x) < 0
-    return copy_sign(select(is_left, math.pi - arctangent(slope), arctangent(slope)), y)
+    return copy_sign(select(is_left, math.pi - atan(slope), atan(slope)), y)
 
 
 def power(x: Scalar, exponent: Scalar) -> Scalar:
@@ -204,7 +207,7 @@ def whole_power(x: Scalar, exponent: int) -> Scalar:
     return half * half * x if exponent % 2 else half * half
 
 
-def cube_root(x: Scalar) -> Scalar:
+def cbrt(x: Scalar) -> Scalar:
     """No float is a third, so a power is only near. The roots of cubes must be exact."""
     near = apply("pow", abs(x), 1 / 3)
     better = near + (abs(x) / (near * near) - near) / 3
@@ -214,4 +217,31 @@ def cube_root(x: Scalar) -> Scalar:
 def root(x: Scalar, order: int) -> Scalar:
     if order <= 2:
         return apply("sqrt", x) if order == 2 else x
-    return cube_root(x) if order == 3 else apply("pow", x, 1 / order)
+    return cbrt(x) if order == 3 else apply("pow", x, 1 / order)
+
+
+def rsqrt(x: Scalar) -> Scalar:
+    return 1 / apply("sqrt", x)
+
+
+def is_infinite(x: Scalar) -> Scalar:
+    return apply("eq", abs(x), math.inf) if x.dtype.is_float else const(False, BOOL)
+
+
+def is_finite(x: Scalar) -> Scalar:
+    return abs(x) < math.inf if x.dtype.is_float else const(True, BOOL)
+
+
+def _unary(op: str) -> Formula:
+    return lambda x: apply(op, x)
+
+
+# The functions of floats that every framework has, by their names in C.
+FLOAT_FUNCTIONS: dict[str, Formula] = {
+    **{op: _unary(op) for op in ("exp", "log", "sqrt", "erf", "tanh", "sin", "cos")},
+    **{f.__name__: f for f in (tan, asin, acos, atan, atan2, sinh, cosh, asinh, acosh, atanh)},
+    **{f.__name__: f for f in (expm1, log1p, erfc, rsqrt)},
+    "exp2": lambda x: apply("pow", 2, x),
+    "log2": lambda x: logarithm(x, 2),
+    "log10": lambda x: logarithm(x, 10),
+}

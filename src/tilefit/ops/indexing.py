@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -31,6 +32,52 @@ _MOST_SEARCHED_UPDATES = 4
 _MOST_TABLE_ENTRIES_PER_UPDATE = 16
 
 Scatter = Callable[[Tensor, Tensor, Combine], Tensor]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A strided part of a tensor. `kept` are the axes that it has: unit axes may be left out."""
+
+    offsets: list[Index]
+    sizes: list[Index]
+    strides: list[Index]
+    kept: list[int]
+
+    def read(self, whole: Tensor) -> Tensor:
+        def element(*at: Index) -> Scalar:
+            steps = dict(zip(self.kept, at, strict=True))
+            places = enumerate(zip(self.offsets, self.strides, strict=True))
+            return whole[[first + steps.get(axis, 0) * stride for axis, (first, stride) in places]]
+
+        return compute([self.sizes[axis] for axis in self.kept], element, whole.dtype)
+
+    def write(self, whole: Tensor, part: Tensor) -> Tensor:
+        if part.dtype is not whole.dtype or not all(ix.at_most(0, n) for n in self.strides):
+            fail(f"{part} cannot be inserted into {whole} with these strides")
+        if part.rank != len(self.kept):
+            fail(f"{part} and the slice differ in rank")
+        for axis, extent in zip(self.kept, part.shape, strict=True):
+            require_equal(
+                self.sizes[axis], extent, "the slice and the inserted tensor differ in an extent"
+            )
+        if part.shape == whole.shape and all(first == 0 for first in self.offsets):
+            return part
+
+        def element(*at: Index) -> Scalar:
+            distances = [index - first for index, first in zip(at, self.offsets, strict=True)]
+            steps = list(map(ix.floordiv, distances, self.strides))
+            on_stride = [(rest, 1) for rest in map(ix.mod, distances, self.strides)]
+            bounds = [*zip(steps, self.sizes, strict=True), *on_stride]
+            return within(bounds, part[[steps[axis] for axis in self.kept]], whole[at])
+
+        def place(*at: Index) -> list[Index]:
+            axes = zip(self.offsets, at, self.strides, strict=True)
+            return [first + index * stride for first, index, stride in axes]
+
+        extents = dict(zip(self.kept, part.shape, strict=True))
+        shape = [extents.get(axis, 1) for axis in range(whole.rank)]
+        spread = compute(shape, lambda *at: part[[at[axis] for axis in self.kept]], part.dtype)
+        return updated(whole, spread, place, element)
 
 
 def _from_the_back(value: Scalar, extent: Index) -> Scalar:

@@ -23,17 +23,17 @@ from tilefit.frontends.mlir.parser import Document
 from tilefit.frontends.mlir.syntax import DYNAMIC, Dense, Operation, Region
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.frontends.mlir.variables import BY_REFERENCE, Variable, value_of
+from tilefit.frontends.operands import as_extent, known_index, refuse_operands
 from tilefit.frontends.options import ImportOptions
-from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import I64, Array, DType
 from tilefit.ir.graph import Parameter, Tensor, constant
-from tilefit.ir.index import Expr, Index
+from tilefit.ir.index import Index
 from tilefit.ir.limits import MOST_RESULTS
 from tilefit.ir.scalar import Bound, Scalar, cast, const
 from tilefit.ir.term import walk
 from tilefit.ops.builder import GraphBuilder, builder, compute, fail, require_equal
 from tilefit.ops.elementwise import filled, full
-from tilefit.wording import bare, counted, quote, some_of
+from tilefit.wording import counted, quote
 
 Lowering = Callable[["Op"], Any]
 # Is told the results of each op and the arguments of each region, outside scalar bodies.
@@ -43,7 +43,6 @@ L = TypeVar("L", bound=Lowering)
 LOWERINGS: dict[str, Lowering] = {}
 TERMINATORS = ("yield", "return", "condition", "terminator")
 _MOST_TERMS = 64
-_MOST_LISTED = 8
 _KINDS = {"tensor": "t", "scalar": "s", "value": "[ts]", "any": "."}
 
 
@@ -193,8 +192,7 @@ class Op:
         return value if isinstance(value, list) else fail(f"`{name}` must be a list")
 
     def refuse_operands(self, problem: str) -> NoReturn:
-        kinds = some_of(map(kind_of, self.operands), _MOST_LISTED)
-        fail(f"it is malformed: {problem}, and its operands are ({kinds})")
+        refuse_operands(self.operands, problem)
 
     def attribute(self, *names: str) -> Any:
         """An attribute that must be there, under one of its names."""
@@ -260,20 +258,13 @@ class Op:
         return results
 
     def known_index(self, value: Scalar | Index) -> Index | None:
-        if isinstance(value, Scalar) and not value.dtype.is_float:
-            return self.scope.module.known.index(value)
-        return value if isinstance(value, int | Expr) else fail("an operand is not an integer")
+        return known_index(self.scope.module.known, value)
 
     def extent(self, value: Scalar | Index) -> Index:
         """A size. If it comes from data, the host reads it."""
-        known = self.known_index(value)
-        if known is not None:
-            return known
-        assert isinstance(value, Scalar)
-        if self.scope.loop is not None or axes_in(value):
+        if self.scope.loop is not None and self.known_index(value) is None:
             fail("a size inside an op's body cannot depend on data")
-        values = self.scope.module.known
-        return (values.sizes if values.formula(value) is None else values.offsets)([value])[0]
+        return as_extent(self.scope.module.known, value)
 
     def mixed(self, name: str, dynamic: Iterator[Any]) -> list[Scalar]:
         """A list attribute, with its gaps filled from operands."""
@@ -350,18 +341,6 @@ class Op:
 
 def _is_i64(value: object) -> bool:
     return isinstance(value, int) and I64.lowest <= value <= I64.highest
-
-
-def kind_of(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"tensor {value}"
-    if isinstance(value, Scalar):
-        return f"scalar {value.dtype}"
-    if isinstance(value, list | tuple):
-        return f"list of {len(value)}"
-    if isinstance(value, int | float | str):
-        return quote(value) if isinstance(value, str) else bare(str(value))
-    return "none" if value is None else "int" if isinstance(value, Expr) else "value"
 
 
 def _shortened(value: Any) -> Any:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from tilefit.frontends.mlir.precision import is_link_of_chain
 from tilefit.frontends.mlir.syntax import Dense, is_parameter
 from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.operands import primitive, with_arity
 from tilefit.interpreter.evaluate import run_node
 from tilefit.ir import dtypes, narrow_floats
 from tilefit.ir import index as ix
@@ -27,7 +27,6 @@ from tilefit.ir.graph import constant as constant_tensor
 from tilefit.ir.narrow_floats import reinterpret, rounded
 from tilefit.ir.reduction import max_number, min_number
 from tilefit.ir.scalar import (
-    ARITY,
     Apply,
     Const,
     Scalar,
@@ -41,10 +40,10 @@ from tilefit.ir.scalar import (
 )
 from tilefit.ops.builder import compute, fail, require_equal
 from tilefit.ops.float_casts import Rounding, round_to
+from tilefit.ops.formulas import Formula
 from tilefit.ops.remainder import float_remainder, floor_divide, floor_mod
 from tilefit.wording import quote
 
-Formula = Callable[..., Scalar]
 FORMULAS: dict[str, Callable[[Type], Formula]] = {}  # by op, given the type of its operands
 
 _FLOAT_TESTS = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()  # noqa: SIM905
@@ -60,34 +59,6 @@ _ORDERED: dict[str, Formula] = {
     "rd": lambda x, y: ~(is_nan(x) | is_nan(y)),
 }
 _OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "no": "rd"}
-
-
-def primitive(name: str) -> Formula:
-    def formula(*operands: Scalar) -> Scalar:
-        if len(operands) != ARITY[name]:
-            fail(f"it has {len(operands)} operands, not {ARITY[name]}")
-        return apply(name, *operands)
-
-    return formula
-
-
-@lru_cache(maxsize=256)
-def _arity(formula: Formula) -> int | None:
-    parameters = inspect.signature(formula).parameters.values()
-    if any(each.kind is each.VAR_POSITIONAL for each in parameters):
-        return None
-    return sum(each.default is each.empty for each in parameters)
-
-
-def with_arity(formula: Formula) -> Formula:
-    """The formula, which now refuses a wrong number of operands."""
-
-    def checked(*operands: Scalar) -> Scalar:
-        if _arity(formula) not in (None, len(operands)):
-            fail(f"it has {len(operands)} operands, not {_arity(formula)}")
-        return formula(*operands)
-
-    return checked
 
 
 def each(op: Op, formula: Formula, dtype: DType) -> Tensor | Scalar:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from tilefit.frontends.mlir.dialects.slices import Slice
+from tilefit.frontends.mlir.dialects.slices import slice_of
 from tilefit.frontends.mlir.syntax import DYNAMIC, Operation
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import Type, parse_type
@@ -14,6 +14,7 @@ from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, index_value
 from tilefit.ops.builder import builder, fail
 from tilefit.ops.elementwise import full
+from tilefit.ops.indexing import Slice
 
 _SUBSPAN = "hal.interface.binding.subspan"
 
@@ -116,7 +117,7 @@ def _slice(op: Op, whole: Tensor, part: Type) -> Slice:
     # The binding's sizes come last in the custom form, and first in the generic one.
     is_custom = "offsets" in op.syntax.attributes
     values = [x for x in op.operands if isinstance(x, Scalar)]
-    return Slice.of(
+    return slice_of(
         op, whole, part.shape, iter(values[:count] if is_custom else values[len(values) - count :])
     )
 

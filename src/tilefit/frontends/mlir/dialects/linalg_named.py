@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from tilefit.frontends.mlir.dialects.arith import FORMULAS, Formula
+from tilefit.frontends.mlir.dialects.arith import FORMULAS
 from tilefit.frontends.mlir.dialects.linalg import (
     converted,
     indexing_maps,
@@ -14,12 +14,13 @@ from tilefit.frontends.mlir.dialects.linalg import (
     output_type,
     picking,
 )
-from tilefit.frontends.mlir.dialects.math import FLOAT_FUNCTIONS
+from tilefit.frontends.mlir.dialects.math import ON_FLOATS
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, select
 from tilefit.ops.builder import fail
+from tilefit.ops.formulas import Formula
 from tilefit.ops.structured import IndexMap, structured
 from tilefit.wording import quote
 
@@ -125,7 +126,7 @@ def _pool(image: str, combine: str, op: Op) -> tuple[Tensor, ...]:
 
 _FROM_MATH = "exp log abs ceil floor round sqrt rsqrt tanh erf sin cos tan powf"
 _UNARY: dict[str, Formula] = {
-    **{name: FLOAT_FUNCTIONS[name] for name in _FROM_MATH.split()},
+    **{name: ON_FLOATS[name] for name in _FROM_MATH.split()},
     "negf": Scalar.__neg__,
     "reciprocal": lambda x: 1 / x,
     "square": lambda x: x * x,

@@ -1,22 +1,8 @@
-"""The torch dialect. Importing a module adds its ops to the table; `onnx_ops` loads on demand."""
+"""Reads the torch dialect. Its ops are lowered by `frontends/aten` and `frontends/onnx`.
 
-from tilefit.frontends.mlir.torch import (
-    elementwise,
-    fourier,
-    indexing,
-    matrix,
-    movement,
-    mutation,
-    normalization,
-    numbers,
-    random,
-    reductions,
-    resize,
-    values,
-    windows,
-)
+Importing a module adds its ops to the table; `onnx_ops` loads on demand.
+"""
 
-__all__ = [
-    "elementwise", "fourier", "indexing", "matrix", "movement", "mutation", "normalization",
-    "numbers", "random", "reductions", "resize", "values", "windows",
-]  # fmt: skip
+from tilefit.frontends.mlir.torch import aten_ops, values
+
+__all__ = ["aten_ops", "values"]

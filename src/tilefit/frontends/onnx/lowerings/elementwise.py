@@ -26,13 +26,13 @@ _PRIMITIVES = {
 }  # fmt: skip
 _FORMULAS: dict[str, Callable[..., Scalar]] = {
     **{name: partial(apply, op) for name, op in _PRIMITIVES.items()},
-    "Acos": ops.arccosine,
-    "Acosh": ops.area_cosine,
-    "Asin": ops.arcsine,
-    "Asinh": ops.area_sine,
-    "Atan": ops.arctangent,
-    "Atanh": ops.area_tangent,
-    "Cosh": ops.hyperbolic_cosine,
+    "Acos": ops.acos,
+    "Acosh": ops.acosh,
+    "Asin": ops.asin,
+    "Asinh": ops.asinh,
+    "Atan": ops.atan,
+    "Atanh": ops.atanh,
+    "Cosh": ops.cosh,
     "Expm1": lambda x: ops.copy_sign(ops.expm1(x), x),
     "HardSwish": lambda x: x * ops.clip(x * (1 / 6) + 0.5, 0, 1),
     "Log1p": lambda x: ops.copy_sign(ops.log1p(x), x),
@@ -42,10 +42,10 @@ _FORMULAS: dict[str, Callable[..., Scalar]] = {
     "Relu": lambda x: apply("max", x, 0),
     "Sigmoid": ops.sigmoid,
     "Sign": lambda x: select(apply("eq", x, 0), 0, ops.sign(x)),
-    "Sinh": ops.hyperbolic_sine,
+    "Sinh": ops.sinh,
     "Softplus": ops.softplus,
     "Softsign": lambda x: x / (1 + abs(x)),
-    "Tan": ops.tangent,
+    "Tan": ops.tan,
     "Where": select,
 }
 _TESTS: dict[str, Callable[..., Scalar]] = {

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import mapped, require_floats, result_type, scalar_type
-from tilefit.frontends.mlir.torch.schema import Hint, Number, Operand, Size, aten
+from tilefit.frontends.aten.promotion import mapped, require_floats, result_type, scalar_type
+from tilefit.frontends.aten.table import Hint, Number, Op, Operand, Size, aten
 from tilefit.ir.dtypes import BOOL, F32, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
@@ -36,7 +35,7 @@ def _normal(shape: Sequence[Index], dtype: DType) -> Tensor:
 
 
 def _new(draw: Draw, op: Op, shape: list[Size], code: int | None, *_placement: Hint) -> Tensor:
-    return draw(list(map(op.extent, shape)), result_type(op, scalar_type(code, F32)))
+    return draw(op.extents(shape), result_type(op, scalar_type(code, F32)))
 
 
 def _new_from(
@@ -74,7 +73,7 @@ def _succeeds(shape: Sequence[Index], chance: Operand) -> Tensor:
     return mapped(Scalar.__lt__, F32, _uniform(shape, F32), chance, result=BOOL)
 
 
-@aten("bernoulli.p", "bernoulli.Tensor", "torch.valsem.aten.bernoulli.float")
+@aten("bernoulli.p", "bernoulli.Tensor")
 def bernoulli_like(op: Op, x: Tensor, chance: Operand, _generator: None) -> Tensor:
     return convert(_succeeds(x.shape, chance), x.dtype)
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import (
+from tilefit.frontends.aten.promotion import (
     floating,
     require_floats,
 )
-from tilefit.frontends.mlir.torch.schema import Size, aten
+from tilefit.frontends.aten.table import Op, Size, aten
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import compute, fail, normalize_axes, require_at_most, require_equal
 from tilefit.ops.elementwise import convert

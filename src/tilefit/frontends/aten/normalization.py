@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import require_floats
-from tilefit.frontends.mlir.torch.schema import Hint, Size, aten
+from tilefit.frontends.aten.promotion import require_floats
+from tilefit.frontends.aten.table import Hint, Op, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.graph import Tensor
 from tilefit.ops import reductions as ops
@@ -29,7 +28,7 @@ def _last_axes(op: Op, x: Tensor, shape: Sequence[Size]) -> range:
 def _with_statistics(op: Op, result: Tensor, statistics: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The type of the statistics differs between PyTorch's devices, so it is as declared."""
     pairs = zip(statistics, op.result_types[1:], strict=False)
-    return result, *(x if own.element == "unk" else convert(x, own.dtype) for x, own in pairs)
+    return result, *(convert(x, own.dtype or x.dtype) for x, own in pairs)
 
 
 def _by_channel(normal: Tensor, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:

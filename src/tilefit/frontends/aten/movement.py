@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import (
+from tilefit.frontends.aten.promotion import (
     number,
     on_rank_zero_too,
     promoted,
     result_type,
 )
-from tilefit.frontends.mlir.torch.schema import Hint, Number, Size, aten
+from tilefit.frontends.aten.table import Hint, Number, Op, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
@@ -34,10 +33,10 @@ from tilefit.wording import quote
 
 @aten("view", "reshape", "_unsafe_view", "_reshape_alias", "view_copy")
 def view(op: Op, x: Tensor, sizes: list[Size], _strides: list[Size] | None = None) -> Tensor:
-    return ops.reshape(x, ops.complete_shape(list(map(op.extent, sizes)), x.size))
+    return ops.reshape(x, ops.complete_shape(op.extents(sizes), x.size))
 
 
-@aten("flatten.using_ints", "torch.prims.collapse")
+@aten("flatten.using_ints", "prims.collapse")
 def flatten(op: Op, x: Tensor, first: int, last: int) -> Tensor:
     first, last = (normalize_axis(axis, max(x.rank, 1)) for axis in (first, last))
     if first > last:
@@ -49,21 +48,20 @@ def flatten(op: Op, x: Tensor, first: int, last: int) -> Tensor:
 @aten("unflatten.int")
 def unflatten(op: Op, x: Tensor, axis: int, sizes: list[Size]) -> Tensor:
     axis = normalize_axis(axis, x.rank)
-    parts = ops.complete_shape(list(map(op.extent, sizes)), x.shape[axis])
+    parts = ops.complete_shape(op.extents(sizes), x.shape[axis])
     return ops.reshape(x, replaced(x.shape, axis, *parts))
 
 
-@aten("torch.prims.split_dim")
+@aten("prims.split_dim")
 def split_dim(op: Op, x: Tensor, axis: int, outer: Size) -> Tensor:
     return unflatten(op, x, axis, [outer, -1])
 
 
-@aten("squeeze.dim", "squeeze.dims", "squeeze", "torch.prims.squeeze")
+@aten("squeeze.dim", "squeeze.dims", "squeeze", "prims.squeeze")
 def squeeze(op: Op, x: Tensor, axes: list[int] | int | None = None) -> Tensor:
     listed = range(x.rank) if axes is None else axes if isinstance(axes, list) else [axes]
     axes = normalize_axes(listed, max(x.rank, 1))[: x.rank]
-    declared = op.type.extents
-    may_be_one = declared is not None and len(declared) == x.rank - len(axes)
+    may_be_one = op.result_type.rank == x.rank - len(axes)
     return ops.squeeze(x, [axis for axis in axes if may_be_one or x.shape[axis] == 1])
 
 
@@ -107,7 +105,7 @@ def expand(op: Op, x: Tensor, sizes: list[Size], _is_implicit: Hint = None) -> T
 
 @aten("repeat")
 def repeat(op: Op, x: Tensor, counts: list[Size]) -> Tensor:
-    return ops.tile(ops.unsqueeze(x, range(len(counts) - x.rank)), list(map(op.extent, counts)))
+    return ops.tile(ops.unsqueeze(x, range(len(counts) - x.rank)), op.extents(counts))
 
 
 @aten("slice.Tensor")
@@ -137,7 +135,7 @@ def select_(op: Op, x: Tensor, axis: int, at: Size) -> Tensor:
 
 @aten("split_with_sizes", "split.sizes")
 def split_with_sizes(op: Op, x: Tensor, sizes: list[Size], axis: int) -> list[Tensor]:
-    return ops.split(x, normalize_axis(axis, x.rank), list(map(op.extent, sizes)))
+    return ops.split(x, normalize_axis(axis, x.rank), op.extents(sizes))
 
 
 def _fixed_extent(x: Tensor, axis: int) -> int:

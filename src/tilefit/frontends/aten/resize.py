@@ -12,10 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import number
-from tilefit.frontends.mlir.torch.schema import Size, aten
-from tilefit.frontends.mlir.torch.windows import adaptive_average_pool
+from tilefit.frontends.aten.promotion import number
+from tilefit.frontends.aten.table import Op, Size, aten
+from tilefit.frontends.aten.windows import adaptive_average_pool
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import F32, F64, I32, I64, U8, DType
 from tilefit.ir.graph import Tensor

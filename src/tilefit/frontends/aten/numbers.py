@@ -7,15 +7,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tilefit.frontends.mlir.dialects.arith import with_arity
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import (
+from tilefit.frontends.aten.promotion import (
     number,
     promoted,
 )
-from tilefit.frontends.mlir.torch.schema import Number, Size, aten
+from tilefit.frontends.aten.table import Number, Op, Size, aten
+from tilefit.frontends.operands import with_arity
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import F64
+from tilefit.ir.dtypes import BOOL, F64, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, apply, cast
@@ -42,8 +41,8 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "__not__": lambda x: 1 - x,
     "Bool.int": lambda x: ix.COMPARISONS["ne"](x, 0),
     "Int.bool": lambda x: x + 0,
-    "torch.prim.min.int": lambda x, y: ix.minimum(x, y),
-    "torch.prim.max.int": lambda x, y: ix.maximum(x, y),
+    "prim.min.int": lambda x, y: ix.minimum(x, y),
+    "prim.max.int": lambda x, y: ix.maximum(x, y),
 }
 _ON_FLOATS: dict[str, Callable[..., Scalar]] = {
     **{
@@ -68,21 +67,22 @@ def _on_floats(formula: Callable[..., Scalar], op: Op, *values: Number) -> Any:
     return _as_declared(op, with_arity(formula)(*(number(value, F64) for value in values)))
 
 
-def _on_either(function: Callable[..., Any], op: Op, *values: Number) -> Any:
-    lowering: Any = _on_floats if promoted(op[0], *values).is_float else _on_sizes
-    return lowering(function, op, *values)
+def _on_either(function: Callable[..., Any], op: Op, x: Number, *others: Number) -> Any:
+    lowering: Any = _on_floats if promoted(x, *others).is_float else _on_sizes
+    return lowering(function, op, x, *others)
 
 
 def _as_declared(op: Op, value: Scalar) -> Number:
     """The value in the op's result type. One that is known is an index or a Python float."""
-    if op.type.element in ("i1", "i64"):
-        value = cast(value, op.type.dtype)
+    dtype = op.result_type.dtype
+    if dtype is BOOL or dtype is I64:
+        value = cast(value, dtype)
         known = op.known_index(value)
         return value if known is None else known
-    if op.type.element != "f64":
+    if dtype is not F64:
         return value
     value = cast(value, F64)
-    array = op.scope.module.known.array(compute((), lambda: value))
+    array = op.known.array(compute((), lambda: value))
     return value if array is None else float(array)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
-from tilefit.frontends.mlir.table import Op
+from tilefit.frontends.aten.table import Op
 from tilefit.ir import dtypes as t
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Tensor
@@ -50,8 +50,8 @@ def scalar_type_code(dtype: DType) -> int:
 
 
 def result_type(op: Op, default: DType) -> DType:
-    declared = op.result_types[0] if op.result_count else fail("it has no result")
-    return declared.dtype if declared.is_tensor and declared.element != "unk" else default
+    declared = op.result_type
+    return declared.dtype if declared.is_tensor and declared.dtype else default
 
 
 def _category(dtype: DType) -> int:

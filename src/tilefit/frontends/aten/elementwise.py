@@ -2,41 +2,33 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from tilefit.frontends.mlir.dialects.arith import primitive, with_arity
-from tilefit.frontends.mlir.dialects.math import FLOAT_FUNCTIONS
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import (
+from tilefit.frontends.aten.promotion import (
     floating,
     mapped,
     number,
     promoted,
     result_type,
 )
-from tilefit.frontends.mlir.torch.schema import Number, Operand, aten
+from tilefit.frontends.aten.table import Number, Op, Operand, aten
+from tilefit.frontends.operands import primitive, with_arity
 from tilefit.ir.dtypes import BOOL, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Const, Scalar, apply, cast, const, is_nan, select
 from tilefit.ops import formulas as ops
 from tilefit.ops.builder import compute, fail
 from tilefit.ops.elementwise import elementwise
+from tilefit.ops.formulas import Formula
 from tilefit.ops.remainder import floor_divide, floor_mod, remainder
 from tilefit.wording import quote
 
-Formula = Callable[..., Scalar]
-
-_MATH = """
-    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc sin cos tan sinh cosh tanh
-    asin acos atan atan2 asinh acosh atanh
-"""
 _ON_FLOATS: dict[str, Formula] = {
-    **{name: FLOAT_FUNCTIONS[name] for name in _MATH.split()},
+    **ops.FLOAT_FUNCTIONS,
     "reciprocal": lambda x: 1 / x,
     "sigmoid": ops.sigmoid,
     "silu": lambda x: ops.swish(x),
@@ -130,20 +122,20 @@ _TESTS: dict[str, Formula] = {
     },
     "logical_not": lambda x: ~cast(x, BOOL),
     "isnan": is_nan,
-    "isfinite": lambda x: abs(x) < math.inf if x.dtype.is_float else ~is_nan(x),
-    "isinf": lambda x: apply("eq", abs(x), math.inf) if x.dtype.is_float else is_nan(x),
+    "isfinite": ops.is_finite,
+    "isinf": ops.is_infinite,
 }
 
 
-def _on_floats(formula: Formula, op: Op, *values: Operand) -> Tensor:
-    dtype = result_type(op, floating(promoted(op[0], *values[1:2])))
+def _on_floats(formula: Formula, op: Op, x: Operand, *others: Operand) -> Tensor:
+    dtype = result_type(op, floating(promoted(x, *others[:1])))
     if not dtype.is_float:
         fail(f"it cannot give {dtype}")
-    return mapped(with_arity(formula), dtype, *values)
+    return mapped(with_arity(formula), dtype, x, *others)
 
 
-def _on_any(formula: Formula, op: Op, *values: Operand) -> Tensor:
-    return mapped(with_arity(formula), result_type(op, promoted(op[0], *values[1:2])), *values)
+def _on_any(formula: Formula, op: Op, x: Operand, *others: Operand) -> Tensor:
+    return mapped(with_arity(formula), result_type(op, promoted(x, *others[:1])), x, *others)
 
 
 def _rounded(x: Scalar, dtype: DType) -> Scalar:
@@ -153,15 +145,20 @@ def _rounded(x: Scalar, dtype: DType) -> Scalar:
     return cast(x, dtype)
 
 
-def _on_rounded(formula: Formula, result: DType | None, op: Op, *values: Operand) -> Tensor:
+def _on_rounded(
+    formula: Formula, result: DType | None, op: Op, x: Operand, *others: Operand
+) -> Tensor:
     """For the ops whose numbers PyTorch rounds to the tensors' type first."""
-    dtype = promoted(op[0], *values[1:2])
+    dtype = promoted(x, *others[:1])
     dtype = dtype if result else result_type(op, dtype)
-    is_ready = [isinstance(x, Tensor) and (x.rank or x.dtype is dtype) for x in values]
+    values = x, *others
 
-    def element(*xs: Scalar) -> Scalar:
-        pairs = zip(xs, is_ready, strict=True)
-        return with_arity(formula)(*(x if ready else _rounded(x, dtype) for x, ready in pairs))
+    def operand(given: Operand, value: Scalar) -> Scalar:
+        is_rounded = isinstance(given, Tensor) and (given.rank or given.dtype is dtype)
+        return value if is_rounded else _rounded(value, dtype)
+
+    def element(*scalars: Scalar) -> Scalar:
+        return with_arity(formula)(*map(operand, values, scalars))
 
     return mapped(element, dtype, *values, result=result)
 

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import (
+from tilefit.frontends.aten.promotion import (
     as_type,
     floating,
     number,
@@ -16,7 +15,7 @@ from tilefit.frontends.mlir.torch.aten import (
     result_type,
     scalar_type,
 )
-from tilefit.frontends.mlir.torch.schema import Hint, Number, Size, aten
+from tilefit.frontends.aten.table import Hint, Number, Op, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, F32, I64, U8
 from tilefit.ir.graph import Tensor
@@ -69,7 +68,7 @@ def _total_of_all(reducer: Reducer, op: Op, x: Tensor, code: int | None) -> Tens
     return _total(reducer, op, x, None, False, code)
 
 
-@aten("torch.prims.sum")
+@aten("prims.sum")
 def primitive_sum(op: Op, x: Tensor, axes: Axes, code: int | None) -> Tensor:
     return _total(SUM, op, x, axes, False, code)
 

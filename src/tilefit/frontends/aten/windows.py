@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import (
+from tilefit.frontends.aten.promotion import (
     mapped,
     number,
     require_floats,
     require_same_type,
 )
-from tilefit.frontends.mlir.torch.schema import Hint, Size, aten
+from tilefit.frontends.aten.table import Hint, Op, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.address import linearize
 from tilefit.ir.dtypes import I64
@@ -213,7 +212,7 @@ class _AdaptiveWindows:
 
 def adaptive_average_pool(op: Op, x: Tensor, counts: list[Size]) -> Tensor:
     require_floats(x)
-    windows = _AdaptiveWindows(x, list(map(op.extent, counts)))
+    windows = _AdaptiveWindows(x, op.extents(counts))
     if all(count != 0 and ix.mod(extent, count) == 0 for extent, count in windows.axes):
         parts = [n for extent, count in windows.axes for n in (count, ix.floordiv(extent, count))]
         split = reshape(x, (*x.shape[: windows.leading], *parts))
@@ -228,7 +227,7 @@ def adaptive_average_pool(op: Op, x: Tensor, counts: list[Size]) -> Tensor:
 
 
 def _adaptive_max_pool(op: Op, x: Tensor, counts: list[Size]) -> tuple[Tensor, Tensor]:
-    windows = _AdaptiveWindows(x, list(map(op.extent, counts)))
+    windows = _AdaptiveWindows(x, op.extents(counts))
 
     def best(pick: int, *at: Index) -> Scalar:
         lowest = x.dtype.lowest

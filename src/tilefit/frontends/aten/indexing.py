@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from tilefit.frontends.mlir.dialects.slices import Slice
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import (
+from tilefit.frontends.aten.movement import select_, slice_, wrapped_index
+from tilefit.frontends.aten.promotion import (
     mapped,
     number,
     on_rank_zero_too,
 )
-from tilefit.frontends.mlir.torch.movement import select_, slice_, wrapped_index
-from tilefit.frontends.mlir.torch.schema import Hint, Operand, Size, aten
+from tilefit.frontends.aten.table import Hint, Op, Operand, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I64, U8
 from tilefit.ir.graph import Tensor
@@ -24,6 +22,7 @@ from tilefit.ops import movement as ops
 from tilefit.ops import serial
 from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require_at_most
 from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, convert, full
+from tilefit.ops.indexing import Slice
 from tilefit.ops.remainder import floor_divide
 from tilefit.wording import quote
 

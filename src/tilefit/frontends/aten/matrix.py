@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from tilefit.frontends.mlir.table import Op
-from tilefit.frontends.mlir.torch.aten import (
+from tilefit.frontends.aten.promotion import (
     mapped,
     number,
     require_floats,
     require_same_type,
 )
-from tilefit.frontends.mlir.torch.schema import Number, aten
+from tilefit.frontends.aten.table import Number, Op, aten
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Scalar
 from tilefit.ops.attention import attention, share_heads

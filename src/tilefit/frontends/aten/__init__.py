@@ -1,0 +1,21 @@
+"""PyTorch's ops in terms of the op library. Importing a module adds its ops to the table."""
+
+from tilefit.frontends.aten import (
+    elementwise,
+    fourier,
+    indexing,
+    matrix,
+    movement,
+    normalization,
+    numbers,
+    random,
+    reductions,
+    resize,
+    values,
+    windows,
+)
+
+__all__ = [
+    "elementwise", "fourier", "indexing", "matrix", "movement", "normalization",
+    "numbers", "random", "reductions", "resize", "values", "windows",
+]  # fmt: skip

@@ -1,0 +1,34 @@
+"""`torch.aten.*`, `torch.prim.*` and `torch.prims.*`, through the table of aten ops."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from tilefit.errors import Error
+from tilefit.frontends.aten import table as aten
+from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.types import Type
+from tilefit.ops.builder import fail
+
+
+def _result_type(type_: Type) -> aten.ResultType:
+    try:
+        dtype = type_.dtype
+    except Error:  # unknown, complex, or no number at all; results are checked afterwards
+        dtype = None
+    return aten.ResultType(
+        type_.is_tensor, dtype, None if type_.extents is None else len(type_.extents)
+    )
+
+
+def _lower(name: str, op: Op) -> Any:
+    if op.scope.loop is not None:
+        fail("it cannot stand in an op's scalar body")
+    types = [_result_type(type_) for type_ in op.result_types]
+    return aten.lower(name, aten.Op(op.operands, types, op.scope.module.known, op.uninitialized))
+
+
+for _name in aten.LOWERINGS:
+    lowers(f"torch.{_name}", takes="any*")(partial(_lower, _name))
+lowers("torch.valsem.aten.bernoulli.float", takes="any*")(partial(_lower, "aten.bernoulli.p"))
