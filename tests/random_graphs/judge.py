@@ -15,7 +15,7 @@ from tilefit.ir.graph import Compute, Tensor
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import TRANSCENDENTAL, Apply, Const
 from tilefit.ir.term import find
-from tilefit.tools.debug.agreement import Tolerance, disagreement
+from tilefit.tools.debug.agreement import ScaledTolerance, disagreement
 
 _ULPS = 32  # of f32 or f64, within which values agree without more ado
 _FUNCTION_ULPS = 7  # what docs/usage.md allows `tanh` and `erf`
@@ -34,11 +34,11 @@ def _eps(dtype):
     return float(np.finfo(F64 if dtype == F64 else F32).eps)
 
 
-class _Ulps(Tolerance):
+class _Ulps(ScaledTolerance):
     """For each element by its own size, so that one huge value does not excuse the others."""
 
     def around(self, expected):
-        bound = Tolerance(_ULPS * _eps(expected.dtype), self.atol).around(expected)
+        bound = ScaledTolerance(_ULPS * _eps(expected.dtype), self.atol).around(expected)
         return bound + np.finfo(F64 if expected.dtype == F64 else F32).tiny  # it may be flushed
 
 

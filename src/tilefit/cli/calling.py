@@ -33,7 +33,7 @@ from tilefit.tools.array_files import (
     save_arrays,
     will_read_values,
 )
-from tilefit.tools.comparing import difference
+from tilefit.tools.comparing import Tolerance, compare
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.values import parse_for
 from tilefit.wording import quote
@@ -196,7 +196,7 @@ def conclude(call: Call, results: tuple[Array, ...], options: Namespace) -> int:
             save_arrays(path, part)
     status = 0
     for port, result, expected in zip(call.signature.outputs, results, call.expected, strict=False):
-        if problem := difference(result, expected, options.rtol, options.atol):
+        if problem := compare(result, expected, Tolerance(options.rtol, options.atol)):
             print(f"mismatch: result {quote(port.name)} {problem}", file=sys.stderr)
             status = 1
         else:

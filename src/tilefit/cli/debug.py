@@ -51,7 +51,7 @@ def _print_finding(finding: FindingError) -> None:
 def execute(options: Namespace) -> int:
     from tilefit.compiler.driver import compiling, read_request, steering_of
     from tilefit.compiler.observer import Observer
-    from tilefit.tools.debug.agreement import Tolerance
+    from tilefit.tools.debug.agreement import ScaledTolerance
     from tilefit.tools.debug.search import FindingError, Search
     from tilefit.tools.debug.subject import Subject
 
@@ -69,7 +69,7 @@ def execute(options: Namespace) -> int:
     number = function_number(signatures, options.function)
     signature = signatures[number].taking(len(options.input))
     inputs = with_random_inputs(signature, parse_values("--input", options.input, signature.inputs))
-    allowed = Tolerance(options.rtol, options.atol)
+    allowed = ScaledTolerance(options.rtol, options.atol)
     try:
         with progress_bar() as progress:
             search = Search(subject, number, inputs, allowed, progress)

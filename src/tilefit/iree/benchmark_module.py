@@ -24,6 +24,7 @@ from tilefit.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_input
 from tilefit.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
 from tilefit.runtime.gpu.array import DeviceArray
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING
+from tilefit.tools.timing import time_calls
 from tilefit.wording import quote, reason
 
 _SECONDS = 0.5
@@ -78,11 +79,13 @@ class _Benchmark:
         self.results: Sequence[Array | DeviceArray] = ()
         self._loaded, self._inputs = loaded, loaded.place(inputs)
 
+    def _call(self) -> None:
+        self.results = self._loaded.call(self.function, self._inputs)
+
     def _time(self, calls: int) -> Timing:
-        real, cpu = time.perf_counter(), time.process_time()
-        for _ in range(calls):
-            self.results = self._loaded.call(self.function, self._inputs)
-        return Timing(calls, time.perf_counter() - real, time.process_time() - cpu)
+        cpu = time.process_time()
+        real = time_calls(self._call, calls)
+        return Timing(calls, real, time.process_time() - cpu)
 
     def _time_at_least(self, seconds: float, calls: int, batch_size: int) -> Timing:
         """Trials that end too soon are dropped, and serve to warm up."""

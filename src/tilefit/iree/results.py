@@ -11,7 +11,7 @@ import numpy as np
 from tilefit.errors import Error
 from tilefit.files.atomic import write_atomically
 from tilefit.files.ledger import new_ledger, will_write
-from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, F32, F64, Array, type_text
+from tilefit.ir.dtypes import BF16, F16, F32, F64, Array
 from tilefit.ir.program import Signature
 from tilefit.iree.flags import Flag, Given
 from tilefit.iree.tensors import format_element, format_tensor
@@ -23,6 +23,7 @@ from tilefit.tools.array_files import (
     write_array,
     zipped,
 )
+from tilefit.tools.comparing import Mismatch, Tolerance, WrongType, compare, type_of
 from tilefit.wording import quote
 
 _THRESHOLDS = {F16: 1e-3, BF16: 1e-2, F32: 1e-4, F64: 1e-4}
@@ -58,6 +59,26 @@ def will_write_results(outputs: Sequence[str]) -> None:
             started.add(Path(output[1:]))
 
 
+def _tolerance(given: Given) -> Tolerance:
+    mode = given.choice("equality_mode", ("approximate", "absolute", "exact"), "approximate")
+    rtol = given.number("expected_rtol", _RTOL)
+    atols = {t: given.number(f"expected_{t}_threshold", atol) for t, atol in _THRESHOLDS.items()}
+    if mode == "exact":
+        return Tolerance(0, 0)
+    if mode == "absolute":
+        rtol = 0
+    return Tolerance(rtol, 0, {dtype: Tolerance(rtol, atol) for dtype, atol in atols.items()})
+
+
+def _describe(mismatch: Mismatch) -> str:
+    actual, expected = mismatch.actual, mismatch.expected
+    if isinstance(mismatch, WrongType):
+        return f"metadata is {type_of(actual)}; expected that the view matches {type_of(expected)}"
+    first = int(np.argmax(mismatch.errors > 0))
+    got, due = (format_element(array.flat[first]) for array in (actual, expected))
+    return f"element at index {first} ({got}) does not match the expected ({due})"
+
+
 class ResultHandler:
     """Reads its flags before the call, so that a slip in them costs no run."""
 
@@ -72,12 +93,7 @@ class ResultHandler:
                 raise Error(f"--output {quote(output)} is not @FILE, +FILE, - or empty")
         self._expected = read_values(given.every("expected_output"), ports)
         self._most_printed = given.count("output_max_element_count", _MOST_PRINTED)
-        mode = given.choice("equality_mode", ("approximate", "absolute", "exact"), "approximate")
-        self._rtol = given.number("expected_rtol", _RTOL) * (mode == "approximate")
-        self._atols = {
-            dtype.numpy_name: given.number(f"expected_{dtype}_threshold", atol) * (mode != "exact")
-            for dtype, atol in _THRESHOLDS.items()
-        }
+        self._tolerance = _tolerance(given)
 
     def conclude(self, results: Sequence[Array]) -> int:
         """Returns the exit status."""
@@ -129,29 +145,12 @@ class ResultHandler:
             return False
         all_match = True
         for number, (result, expected) in enumerate(zip(results, self._expected, strict=True)):
-            if expected is not None and (problem := self._difference(result, expected)):
-                wanted = type_text(expected.shape, expected.dtype)
+            if expected is not None and (mismatch := compare(result, expected, self._tolerance)):
+                wanted = type_of(expected)
                 claim = f"expected that the view is equal to contents of a view of {wanted}"
-                print(f"[FAILED] result[{number}]: {problem}; {claim}")
+                print(f"[FAILED] result[{number}]: {_describe(mismatch)}; {claim}")
                 print(f"  expected:\n{self._format(expected)}\n  actual:\n{self._format(result)}")
                 all_match = False
         if all_match:
             print("[SUCCESS] all function outputs matched their expected values.")
         return all_match
-
-    def _difference(self, actual: Array, expected: Array) -> str | None:
-        own, wanted = (type_text(array.shape, array.dtype) for array in (actual, expected))
-        if own != wanted:
-            return f"metadata is {own}; expected that the view matches {wanted}"
-        if BY_NUMPY_NAME[actual.dtype.name].is_float:
-            atol = self._atols.get(actual.dtype.name, 0)
-            with np.errstate(all="ignore"):
-                wide_actual, wide_expected = actual.astype(np.float64), expected.astype(np.float64)
-                right = np.isclose(wide_actual, wide_expected, self._rtol, atol, equal_nan=True)
-        else:
-            right = actual == expected
-        if right.all():
-            return None
-        first = int(np.argmin(right))
-        got, due = (format_element(array.flat[first]) for array in (actual, expected))
-        return f"element at index {first} ({got}) does not match the expected ({due})"

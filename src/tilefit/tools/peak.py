@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tilefit.backends.cpu.codegen import assemble, llvm_module
@@ -12,6 +11,7 @@ from tilefit.backends.cpu.objects import read_object
 from tilefit.ir.dtypes import F32
 from tilefit.runtime.system import Executable
 from tilefit.targets.cpu import CpuTarget
+from tilefit.tools.timing import time_calls
 
 _STEPS, _TRIALS = 4_000_000, 7
 
@@ -50,10 +50,10 @@ def peak_flops(target: CpuTarget, threads: int) -> float:
     image, starts = link([read_object(binary)])
     code = Executable(image)
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address + starts["peak"])
-    times = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(_TRIALS):
-            start = time.perf_counter()
+
+        def on_all_threads() -> None:
             list(pool.map(loop, [(ctypes.c_float * lanes)() for _ in range(threads)]))
-            times.append(time.perf_counter() - start)
-    return 2 * lanes * sums * _STEPS * threads / min(times)
+
+        seconds = min(time_calls(on_all_threads) for _ in range(_TRIALS))
+    return 2 * lanes * sums * _STEPS * threads / seconds

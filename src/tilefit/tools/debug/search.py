@@ -14,7 +14,8 @@ from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Node, Parameter
 from tilefit.ir.kernel import Kernel
 from tilefit.runtime.session import checked_arguments, run_once
-from tilefit.tools.debug.agreement import Tolerance, disagreement
+from tilefit.tools.comparing import Tolerance
+from tilefit.tools.debug.agreement import disagreement
 from tilefit.tools.debug.subject import Subject
 from tilefit.tools.debug.tracing import Cause, trace
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from statistics import median
 
-import numpy as np
-
 from tilefit.ir.dtypes import Array, DType
-from tilefit.tools.comparing import difference
+from tilefit.tools.comparing import Tolerance, compare, finite_magnitudes
 
 Sample = Callable[[], float]
 
@@ -26,11 +24,11 @@ def same_results(actual: Array, expected: Array, dtype: DType) -> bool:
         return True
     if not dtype.is_float:
         return False
-    wide = np.abs(expected.astype(np.float64))
-    # A narrow result may round the other way, and a narrow factor on the way to it.
+    # A narrow result may round the other way, and a narrow operand on the way to it.
     step = 2.0 ** (1 - dtype.encoding.fraction) if dtype.is_narrow and dtype.encoding else 0
-    largest = wide[np.isfinite(wide)].max(initial=0)
-    return difference(actual, expected, step, largest * max(_OF_THE_LARGEST, step / 8)) is None
+    largest = finite_magnitudes(expected).max(initial=0)
+    tolerance = Tolerance(rtol=step, atol=largest * max(_OF_THE_LARGEST, step / 8))
+    return compare(actual, expected, tolerance) is None
 
 
 def _round(samples: Sequence[Sample], number: int) -> list[float]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -28,6 +27,7 @@ from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.nest import Nest
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
+from tilefit.tools.timing import sample_for, time_on_device
 from tilefit.tools.tune.deadline import Deadline
 
 if TYPE_CHECKING:
@@ -100,21 +100,16 @@ class Runner:
         return list(map(np.asarray, self._call()))
 
     def _seconds(self) -> float:
-        module, start = self._module, time.perf_counter()
+        module = self._module
         profile = module.start_profile() if isinstance(module, CpuModule) else None
-        before = module.device_seconds or 0
-        self._call()
-        self.call_seconds = time.perf_counter() - start
+        self.call_seconds, on_device = time_on_device(module, self._call)
         if profile is not None:
             uses, work = profile.kernels(), module.header.entries[self._number].work
             return float(next(uses[x.kernel] for x in reversed(work) if x.kernel in uses).seconds)
-        # A driver may have no clock.
-        return (module.device_seconds or 0) - before or self.call_seconds
+        return on_device or self.call_seconds
 
     def sample(self) -> float:
         """The seconds of one launch, by the clock nearest to it. Noise only ever adds to them."""
-        end, times = time.perf_counter() + _SAMPLE_SECONDS, [self._seconds()]
-        while len(times) < _MOST_CALLS and time.perf_counter() < end:
-            times.append(self._seconds())
+        times = sample_for(_SAMPLE_SECONDS, self._seconds, most=_MOST_CALLS)
         self.least_seconds = min(self.least_seconds, *times)
         return min(times)
