@@ -21,8 +21,9 @@ from tilefit.errors import InternalError
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import F32, I32
 from tilefit.ir.program import Signature
+from tilefit.tools.comparing import Tolerance, compare
 from tilefit.tools.suite.discovery import find_cases
-from tilefit.tools.suite.layouts import Tolerance, describe, read_arrays
+from tilefit.tools.suite.layouts import describe, onnx_tolerance, read_arrays
 from tilefit.tools.values import parse_value
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -95,7 +96,7 @@ def node_cases():
         warnings.simplefilter("ignore")
         cases = sorted(collect_testcases(), key=lambda case: case.name)
     return [
-        Case(f"node/{c.name}", c.model, partial(_node_values, c), Tolerance(c.rtol, c.atol))
+        Case(f"node/{c.name}", c.model, partial(_node_values, c), onnx_tolerance(c.rtol, c.atol))
         for c in cases
         if all(map(_is_numeric, (*c.model.graph.input, *c.model.graph.output)))
     ]
@@ -163,7 +164,7 @@ def _assert_types(results, expected):
 
 def _assert_values(case, results, expected):
     for got, wanted in zip(results, expected, strict=True):
-        problem = case.tolerance.difference(got, wanted)
+        problem = compare(got, wanted, case.tolerance)
         assert problem is None, problem
 
 

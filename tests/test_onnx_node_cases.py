@@ -11,7 +11,7 @@ import pytest
 from onnx_cases import Verdict, judge, node_cases, onnx_ops_cases, report_cases
 from onnx_suites import is_expected, listed_failures
 
-from tilefit.tools.suite.layouts import Tolerance
+from tilefit.tools.comparing import Tolerance
 
 ROOT = Path(__file__).resolve().parents[1]
 SEED, SAMPLE = int(os.environ.get("TILEFIT_SAMPLE_SEED", 0)), 40

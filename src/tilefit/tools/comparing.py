@@ -97,8 +97,3 @@ def compare(actual: Array, expected: Array, tolerance: Tolerance) -> Mismatch | 
     if actual.shape != expected.shape or actual.dtype.name != expected.dtype.name:
         return WrongType(actual, expected)
     return compare_values(actual, expected, tolerance)
-
-
-def difference(actual: Array, expected: Array, rtol: float, atol: float) -> str | None:
-    mismatch = compare(actual, expected, Tolerance(rtol, atol))
-    return str(mismatch) if mismatch else None

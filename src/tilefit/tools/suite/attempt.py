@@ -27,6 +27,7 @@ from tilefit.ir.term import find
 from tilefit.runtime import devices
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.runtime.initializers import OVERRIDING
+from tilefit.tools.comparing import WrongType, compare
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.suite import timing
 from tilefit.tools.suite.discovery import Case
@@ -172,9 +173,8 @@ class Attempt:
         is_checked = any(wanted is not None for wanted in expected)
         record.note = None if is_checked else "nothing is expected of its results"
         for port, result, wanted in zip(ports, results, expected, strict=False):
-            if wanted is not None and (problem := about.tolerance.difference(result, wanted)):
-                is_alike = (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-                if not (is_alike and self._draws()):
+            if wanted is not None and (problem := compare(result, wanted, about.tolerance)):
+                if isinstance(problem, WrongType) or not self._draws():
                     raise _MismatchError(f"result {quote(port.name)} {problem}")
                 is_checked, record.note = False, "it draws random numbers, so values are unchecked"
         if not is_checked and not record.sketches:

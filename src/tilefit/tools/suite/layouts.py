@@ -17,33 +17,30 @@ from typing import Any
 from tilefit.errors import Error
 from tilefit.files.ledger import will_read
 from tilefit.files.text import read_text
-from tilefit.ir.dtypes import BF16, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
+from tilefit.ir.dtypes import BF16, BY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
 from tilefit.iree.flag_files import flag_file
 from tilefit.iree.values import read_values
 from tilefit.tools.array_files import files_of, open_value, read_pb
-from tilefit.tools.comparing import difference
+from tilefit.tools.comparing import Tolerance
 from tilefit.tools.suite.discovery import CASE_FILE, DATA_SET, FLAG_FILE, Case
 from tilefit.wording import quote, reason
 
 _ONNX_TOLERANCES = "data.json"
+_ONNX_RTOL, _ONNX_ATOL, _LEAST_BF16_RTOL = 1e-3, 1e-7, 2**-6
 _UNUSED_FLAGS = ("module", "device", "device_allocator", "output")
 _EXTERNAL_DATA = re.compile(rb"\x0a\x08location\x12([\x00-\x7f]|[\x80-\xff][\x00-\x7f])")
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    """The defaults are those of ONNX's own runner."""
-
-    rtol: float = 1e-3
-    atol: float = 1e-7
-    least_bf16_rtol: float = 2**-6
-    atols: Mapping[DType, float] = field(default_factory=dict)
-
-    def difference(self, actual: Array, expected: Array) -> str | None:
-        dtype = BY_NUMPY_NAME[actual.dtype.name]
-        rtol = max(self.rtol, self.least_bf16_rtol) if dtype is BF16 else self.rtol
-        return difference(actual, expected, rtol, self.atols.get(dtype, self.atol))
+def onnx_tolerance(
+    rtol: float = _ONNX_RTOL, atol: float = _ONNX_ATOL, atols: Mapping[DType, float] | None = None
+) -> Tolerance:
+    """As ONNX's own runner has it, with more room for bf16. `atols` are for single types."""
+    by_dtype = {
+        dtype: Tolerance(max(rtol, _LEAST_BF16_RTOL) if dtype is BF16 else rtol, own)
+        for dtype, own in {BF16: atol, **(atols or {})}.items()
+    }
+    return Tolerance(rtol, atol, by_dtype)
 
 
 @dataclass(frozen=True)
@@ -55,7 +52,7 @@ class Call:
 @dataclass(frozen=True)
 class Description:
     calls: Sequence[Call] = ()  # without any, the inputs are random
-    tolerance: Tolerance = field(default_factory=Tolerance)
+    tolerance: Tolerance = field(default_factory=onnx_tolerance)
     function: str | None = None
     compile_only: bool = False
 
@@ -106,7 +103,7 @@ def _from_json() -> Description:
     rtol, atol = _number(CASE_FILE, about, "rtol", 1e-3), _number(CASE_FILE, about, "atol", 1e-4)
     return Description(
         [Call(inputs, expected)] if inputs or expected else [],
-        Tolerance(rtol, atol, least_bf16_rtol=0),
+        Tolerance(rtol, atol),
         about.get("function"),
         bool(about.get("compile_only")),
     )
@@ -128,7 +125,7 @@ def _from_flags() -> Description:
     atols = {
         t: _number(FLAG_FILE, others, key, 0) for key, t in thresholds.items() if key in others
     }
-    tolerance = Tolerance(_number(FLAG_FILE, others, "expected_rtol", Tolerance.rtol), atols=atols)
+    tolerance = onnx_tolerance(_number(FLAG_FILE, others, "expected_rtol", _ONNX_RTOL), atols=atols)
     calls = [Call(*values.values())] if any(values.values()) else []
     return Description(calls, tolerance, others.get("function"))
 
@@ -152,9 +149,9 @@ def _from_data_sets() -> Description:
             raise Error(f"{folder}: there is no input_N.pb or output_N.pb in the folder")
         calls.append(Call(inputs, expected))
     about = _json_object(_ONNX_TOLERANCES) if os.path.exists(_ONNX_TOLERANCES) else {}
-    rtol = _number(_ONNX_TOLERANCES, about, "rtol", Tolerance.rtol)
-    atol = _number(_ONNX_TOLERANCES, about, "atol", Tolerance.atol)
-    return Description(calls, Tolerance(rtol, atol))
+    rtol = _number(_ONNX_TOLERANCES, about, "rtol", _ONNX_RTOL)
+    atol = _number(_ONNX_TOLERANCES, about, "atol", _ONNX_ATOL)
+    return Description(calls, onnx_tolerance(rtol, atol))
 
 
 def read_arrays(texts: Sequence[str], ports: Sequence[Port]) -> Sequence[Array | None]:

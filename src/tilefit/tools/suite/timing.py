@@ -18,6 +18,7 @@ import numpy as np
 
 from tilefit.tools.suite.records import Latency
 from tilefit.tools.suite.speeds import FEWEST_ROUNDS
+from tilefit.tools.timing import sample_for, time_calls
 
 _USUAL_ROUNDS, _MOST_ROUNDS = 5, 40
 _QUIET_FACTOR = 1.2
@@ -40,10 +41,9 @@ def _sleeps() -> int:
 
 def _time(work: Callable[[], object], count: int = 1) -> float:
     """A thread that never slept was either running or pushed aside, so its CPU time is the time."""
-    sleeps, cpu, start = _sleeps(), time.thread_time(), time.perf_counter()
-    for _ in range(count):
-        work()
-    wall, cpu = time.perf_counter() - start, time.thread_time() - cpu
+    sleeps, start = _sleeps(), time.thread_time()
+    wall = time_calls(work, count)
+    cpu = time.thread_time() - start
     # Some systems count CPU time in ticks, and so see none of a short call.
     return (min(wall, cpu) if cpu and sleeps == _sleeps() else wall) / count
 
@@ -71,10 +71,14 @@ def _round(call: Callable[[], object]) -> tuple[list[float], int, float]:
     once = _time(call)
     batch = math.ceil(_SAMPLE_SECONDS / once)
     seconds = min(max(_ROUND_SECONDS, _MOST_SAMPLES * once), _LONGEST_ROUND_SECONDS)
-    samples, beside, end = [once] * (batch == 1), [yardstick()], time.perf_counter() + seconds
-    while len(samples) < _FEWEST_SAMPLES or time.perf_counter() < end:
-        samples.append(_time(call, batch))
+    samples, beside = [once] if batch == 1 else [], [yardstick()]
+
+    def sample() -> float:
+        own = _time(call, batch)
         beside.append(yardstick(2))
+        return own
+
+    samples += sample_for(seconds, sample, fewest=_FEWEST_SAMPLES - len(samples))
     return samples, batch, min(beside)
 
 
