@@ -10,7 +10,7 @@ from support import HOST, SCHEDULE_TARGETS, Net, assert_close, check, kernels
 from test_quantization import reference, scales
 
 import tilefit
-from tilefit.ops import gguf
+from tilefit.ops.quantized import gguf
 
 ROWS = [{"n": 1}, {"n": 4}, {"n": 23}]
 DEPTH, COLUMNS = 131, 96

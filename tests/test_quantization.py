@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 from support import Net, as_list, assert_close, check, fenced, onnx_runtime
 
 import tilefit
-from tilefit.ops import gguf
+from tilefit.ops.quantized import gguf
 
 
 class FullRangeNet(Net):

@@ -39,9 +39,9 @@ from tilefit.ir.scalar import (
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import find, rewrite, substitute, with_fields
 from tilefit.ops.builder import builder, canonical, require
-from tilefit.ops.control import measure_all
-from tilefit.ops.formulas import clip
-from tilefit.ops.growth import length_of
+from tilefit.ops.flow.control import measure_all
+from tilefit.ops.program.extents import length_of
+from tilefit.ops.scalars.formulas import clip
 
 _LARGEST_SYMBOLIC_TENSOR = 256
 _LONGEST_FORMULA = 64

@@ -12,7 +12,7 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Expr, Index
 from tilefit.ir.scalar import ARITY, Scalar, apply
 from tilefit.ops.builder import fail
-from tilefit.ops.formulas import Formula
+from tilefit.ops.scalars.formulas import Formula
 from tilefit.wording import bare, quote, some_of
 
 _MOST_LISTED = 8

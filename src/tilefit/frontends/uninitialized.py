@@ -34,7 +34,7 @@ from tilefit.ir.scalar import Apply, Const, Dynamic, Scalar, Within, const, sele
 from tilefit.ir.serial import Scatter
 from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder
-from tilefit.ops.cut import OpenBlock
+from tilefit.ops.program.cut import OpenBlock
 
 _NONE, _ALL = const(False, BOOL), const(True, BOOL)
 _MOST_POINTS = 1 << 28
@@ -69,7 +69,7 @@ def warn_of_uninitialized(
     sources: Mapping[Tensor, Location],
     results: Sequence[Tensor],
 ) -> None:
-    whole = OpenBlock((), builder.steps, tuple(results), builder.runs)
+    whole = OpenBlock((), builder.steps, tuple(results), builder.basic_blocks)
     nodes = needed_by(_passed_on(whole), list(builder.producers.values())) if sources else []
     order = {node: position for position, node in enumerate(nodes)}
 
@@ -138,7 +138,7 @@ class _Trace:
     def block(self, block: Block, arguments: _Reaches) -> _Reaches:
         assert isinstance(block, OpenBlock)
         self._bind(block.parameters, arguments)
-        for run, step in zip_longest(block.runs, block.steps):
+        for run, step in zip_longest(block.basic_blocks, block.steps):
             for node in run.nodes:
                 if node is self.source:
                     self._bind([node.result], [_Reach(None, frozenset([node]))])

@@ -26,12 +26,21 @@ from tilefit.ir.names import as_declared, is_placeholder
 from tilefit.ir.reduction import IN_ORDER, SUM, Reducer, reduce
 from tilefit.ir.scalar import Apply, Const, Scalar, cast, checked, const, index_value, select
 from tilefit.ir.term import find
-from tilefit.ops.cut import Cutter, OpenBlock, Straight
-from tilefit.ops.facts import Facts, Precedence, Ties, equal_when, options_of
-from tilefit.ops.growth import LONGEST_EXTENT, MOST_OPTIONS, length_of, rough_range
-from tilefit.ops.in_place import Carriers, Update
-from tilefit.ops.precision import place_roundings
-from tilefit.ops.state import Placeholders
+from tilefit.ops.program.cut import BasicBlock, Cutter, OpenBlock
+from tilefit.ops.program.extents import (
+    LONGEST_EXTENT,
+    MOST_OPTIONS,
+    Facts,
+    Precedence,
+    Ties,
+    equal_when,
+    length_of,
+    options_of,
+    rough_range,
+)
+from tilefit.ops.program.in_place import Carriers, Update
+from tilefit.ops.program.placeholders import Placeholders
+from tilefit.ops.program.precision import place_roundings
 from tilefit.wording import quote
 
 _current: ContextVar[GraphBuilder] = ContextVar("builder")
@@ -49,7 +58,7 @@ class GraphBuilder:
         self.producers: dict[Tensor, Node] = {}
         self.updates: dict[Tensor, Update] = {}  # what some of those tensors amount to
         self.steps: list[Step] = []
-        self.runs = [Straight()]
+        self.basic_blocks = [BasicBlock()]
         self.measured = ChainMap[Scalar, Symbol]()  # in the blocks that are open
         self.symbols: list[Symbol] = []  # those that are no input's
         self.counters: list[Symbol] = []  # of the loops around the current op
@@ -69,12 +78,12 @@ class GraphBuilder:
     def add(self, node: Node) -> Tensor:
         limits.check_shape(node.result.shape)
         self.producers[node.result] = node
-        self.runs[-1].nodes.append(node)
+        self.basic_blocks[-1].nodes.append(node)
         return node.result
 
     def add_step(self, step: Step) -> None:
         self.steps.append(step)
-        self.runs.append(Straight())
+        self.basic_blocks.append(BasicBlock())
 
     @contextmanager
     def in_loop(self) -> Iterator[None]:
@@ -117,14 +126,16 @@ class GraphBuilder:
         if self._depth >= limits.MOST_NESTING:
             refuse(f"branches and loops are nested more than {limits.MOST_NESTING} deep")
         self._depth += 1
-        outer = self.steps, self.runs, self.measured, self.lowered, self.facts, self.ties
-        self.steps, self.runs, self.measured = [], [Straight()], self.measured.new_child()
+        outer = self.steps, self.basic_blocks, self.measured, self.lowered, self.facts, self.ties
+        self.steps, self.basic_blocks, self.measured = [], [BasicBlock()], self.measured.new_child()
         self.lowered, self.ties = self.lowered.new_child(), self.ties.inner()
         try:
             results = tuple(body())
-            return OpenBlock(parameters, self.steps, results, self.runs)
+            return OpenBlock(parameters, self.steps, results, self.basic_blocks)
         finally:
-            self.steps, self.runs, self.measured, self.lowered, self.facts, self.ties = outer
+            self.steps, self.basic_blocks, self.measured, self.lowered, self.facts, self.ties = (
+                outer
+            )
             self._depth -= 1
 
     def propose_layouts(self, state: Mapping[str, tuple[Tensor, Tensor]], unit: Unit) -> Carriers:
@@ -132,7 +143,7 @@ class GraphBuilder:
 
         The first proposal holds, so functions that share state make theirs before any is finished.
         """
-        body = OpenBlock((), self.steps, (), self.runs)
+        body = OpenBlock((), self.steps, (), self.basic_blocks)
         carriers = Carriers(body, list(state.values()), self.updates)
         for name, (old, _) in state.items():
             if order := carriers.wish(old):
@@ -159,7 +170,7 @@ class GraphBuilder:
         given = {name: x for name, x in inputs.items() if name not in state}
         returned = {name: self.computed(x) for name, x in outputs.items() if name not in replacing}
         parameters = (*given.values(), *[self.key] * bool(self.draws))
-        body = OpenBlock(parameters, self.steps, tuple(returned.values()), self.runs)
+        body = OpenBlock(parameters, self.steps, tuple(returned.values()), self.basic_blocks)
         pairs, fixed = {}, {as_declared(n) for x in given.values() for n in x.shape}
         for name, output in state.items():
             old, new = inputs[name], self.computed(outputs[output])
@@ -234,7 +245,7 @@ def require(violation: Index, message: str, *extents: Index) -> None:
         problem = Requirement(violation, message, extents).describe(extents)
         raise Blame.EXTENTS.error(*builder().location.error(problem).args)
     requirement = Requirement(violation, f"{builder().location.label}: {message}", extents)
-    if builder().runs[-1].requirements.setdefault(violation, requirement) is requirement:
+    if builder().basic_blocks[-1].requirements.setdefault(violation, requirement) is requirement:
         builder().facts = builder().facts.given_zero(violation)
 
 
@@ -280,7 +291,7 @@ def require_at_most(small: Index, large: Index, message: str) -> None:
 def insist(condition: Scalar, message: str) -> None:
     """As `require`, for a fact about data."""
     fault = checked(cast(~condition, I64), 1, f"{builder().location.label}: {message}")
-    builder().runs[-1].checks.append(compute((), lambda: fault))
+    builder().basic_blocks[-1].checks.append(compute((), lambda: fault))
 
 
 def named(extent: Index) -> Index:
@@ -291,7 +302,7 @@ def named(extent: Index) -> Index:
     if key not in own.measured:
         own.measured[key] = own.new_symbol(*rough_range(extent))
         own.steps.append(Measure(extent, own.measured[key], own.location.label))
-        own.runs.insert(-1, Straight())
+        own.basic_blocks.insert(-1, BasicBlock())
     return own.measured[key]
 
 

@@ -8,7 +8,7 @@ from tilefit.ir.reduction import ARGMAX
 from tilefit.ir.scalar import Scalar, apply, dynamic, index_value, select
 from tilefit.ops.builder import compute, fail, over, require_equal
 from tilefit.ops.elementwise import convert, full
-from tilefit.ops.recurrence import recur
+from tilefit.ops.flow.loops import recur
 
 
 def _eliminate(done: Index, matrix: Tensor, product: Tensor) -> list[Tensor]:

@@ -24,7 +24,7 @@ _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
 @dataclass(frozen=True, eq=False)
-class _Factor:
+class _Operand:
     tensor: Tensor
     labels: Sequence[str]  # the axes of an ellipsis are numbered from the back
 
@@ -37,61 +37,61 @@ def _labels(term: str, rank: int) -> list[str]:
     return [*parts[1], *map(str, range(-unnamed, 0)), *parts[3]]
 
 
-def _parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[_Factor], list[str]]:
+def _parse(equation: str, tensors: Sequence[Tensor]) -> tuple[list[_Operand], list[str]]:
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
-    if len(terms) != len(operands):
-        fail(f"the equation has {len(terms)} terms for {len(operands)} operands")
-    factors = [_Factor(x, _labels(term, x.rank)) for x, term in zip(operands, terms, strict=True)]
-    counts = Counter(label for factor in factors for label in factor.labels)
+    if len(terms) != len(tensors):
+        fail(f"the equation has {len(terms)} terms for {len(tensors)} operands")
+    operands = [_Operand(x, _labels(term, x.rank)) for x, term in zip(tensors, terms, strict=True)]
+    counts = Counter(label for operand in operands for label in operand.labels)
     if not arrow:
         right = "..." + "".join(sorted(c for c, n in counts.items() if c.isalpha() and n == 1))
     unnamed = sum(not label.isalpha() for label in counts) if "..." in right else 0
     result = _labels(right, unnamed + len(right.replace("...", "")))
     if len(set(result)) < len(result) or not set(result) <= set(counts):
         fail(f"{quote(right)} must name axes of the operands, each once")
-    return factors, result
+    return operands, result
 
 
 def _contract(
-    factors: Sequence[_Factor], kept: Sequence[str], extents: Mapping[str, Index]
-) -> _Factor:
-    summed = list(dict.fromkeys(c for factor in factors for c in factor.labels if c not in kept))
+    operands: Sequence[_Operand], kept: Sequence[str], extents: Mapping[str, Index]
+) -> _Operand:
+    summed = list(dict.fromkeys(c for operand in operands for c in operand.labels if c not in kept))
 
     def term(*at: Index) -> Scalar:
         indices = dict(zip((*kept, *summed), at, strict=True))
 
-        def read(factor: _Factor) -> Scalar:
-            wide, own = ([known[c] for c in factor.labels] for known in (extents, indices))
-            return factor.tensor[broadcast_indices(factor.tensor.shape, tuple(wide), own)]
+        def read(operand: _Operand) -> Scalar:
+            wide, own = ([known[c] for c in operand.labels] for known in (extents, indices))
+            return operand.tensor[broadcast_indices(operand.tensor.shape, tuple(wide), own)]
 
-        return reduce(operator.mul, map(read, factors))
+        return reduce(operator.mul, map(read, operands))
 
     def element(*at: Index) -> Scalar:
         return over(SUM, [extents[label] for label in summed], lambda *inner: term(*at, *inner))
 
-    return _Factor(compute([extents[label] for label in kept], element), kept)
+    return _Operand(compute([extents[label] for label in kept], element), kept)
 
 
-def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+def einsum(equation: str, tensors: Sequence[Tensor]) -> Tensor:
     """As `numpy.einsum`. The pair with the smallest product goes first."""
-    factors, result = _parse(equation, operands)
+    operands, result = _parse(equation, tensors)
     extents: dict[str, Index] = {}
-    for factor in factors:
-        for label, extent in zip(factor.labels, factor.tensor.shape, strict=True):
+    for operand in operands:
+        for label, extent in zip(operand.labels, operand.tensor.shape, strict=True):
             (extents[label],) = broadcast_shapes([extents.get(label, 1)], [extent])
 
-    def needed_after(group: Sequence[_Factor]) -> list[str]:
-        wanted = {*result, *(c for other in factors if other not in group for c in other.labels)}
-        return list(dict.fromkeys(c for factor in group for c in factor.labels if c in wanted))
+    def needed_after(group: Sequence[_Operand]) -> list[str]:
+        wanted = {*result, *(c for other in operands if other not in group for c in other.labels)}
+        return list(dict.fromkeys(c for operand in group for c in operand.labels if c in wanted))
 
-    def size_after(pair: Sequence[_Factor]) -> int:
+    def size_after(pair: Sequence[_Operand]) -> int:
         return math.prod(estimate(extents[label]) for label in needed_after(pair))
 
     # An axis that only one operand has is summed before any product.
-    factors = [_contract([factor], needed_after([factor]), extents) for factor in factors]
-    while len(factors) > 2:
-        pair = min(itertools.combinations(factors, 2), key=size_after)
+    operands = [_contract([operand], needed_after([operand]), extents) for operand in operands]
+    while len(operands) > 2:
+        pair = min(itertools.combinations(operands, 2), key=size_after)
         product = _contract(pair, needed_after(pair), extents)
-        factors = [product, *(factor for factor in factors if factor not in pair)]
-    return convert(_contract(factors, result, extents).tensor, operands[0].dtype)
+        operands = [product, *(operand for operand in operands if operand not in pair)]
+    return convert(_contract(operands, result, extents).tensor, tensors[0].dtype)

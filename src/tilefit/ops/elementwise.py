@@ -13,7 +13,6 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Shape
 from tilefit.ir.narrow_floats import literal, reinterpret
 from tilefit.ir.scalar import Scalar, cast, const, index_value
-from tilefit.ops import facts
 from tilefit.ops.builder import (
     builder,
     canonical,
@@ -24,7 +23,7 @@ from tilefit.ops.builder import (
     short,
     trust_names,
 )
-from tilefit.ops.growth import without_choices
+from tilefit.ops.program.extents import broadcast_extent, without_choices
 
 
 def _one_when(extent: Index) -> Index:
@@ -48,7 +47,7 @@ def _broadcast_extents(left: Index, right: Index) -> Index:
     if _one_when(left) == _one_when(right):
         require_equal(left, right, "extents differ")
         return left if left == _one_when(left) else right
-    result = short(without_choices(facts.broadcast(left, right, builder().assumed)))
+    result = short(without_choices(broadcast_extent(left, right, builder().assumed)))
     for extent in (left, right):
         require((extent - 1) * (extent - result), "extents do not broadcast", left, right)
     return result

@@ -19,9 +19,9 @@ from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Index, ceildiv, maximum, minimum, product
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select, within
-from tilefit.ops import control
 from tilefit.ops.builder import compute, fail, over, replaced, require_at_most
 from tilefit.ops.elementwise import elementwise, number
+from tilefit.ops.flow import control
 from tilefit.ops.movement import reshape
 
 _LARGEST_RADIX = 16

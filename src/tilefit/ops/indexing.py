@@ -1,4 +1,7 @@
-"""Ops that put elements where indices say. Where it is cheap, each element looks for its update."""
+"""Gathers, scatters and strided slices.
+
+Where it is cheap, each element of a scatter looks for its update, which fuses like any other map.
+"""
 
 from __future__ import annotations
 
@@ -19,19 +22,21 @@ from tilefit.ops.builder import (
     fail,
     normalize_axis,
     replaced,
+    require,
     require_at_most,
     require_equal,
     updated,
 )
+from tilefit.ops.checks import checked_index
 from tilefit.ops.elementwise import convert, elementwise, full
-from tilefit.ops.movement import checked_index, position, reshape
-from tilefit.ops.remainder import HALVES, divide_halves, floor_mod
+from tilefit.ops.movement import reshape
+from tilefit.ops.scalars.remainder import HALVES, divide_halves, floor_mod
 from tilefit.ops.serial import Combine
 
 _MOST_SEARCHED_UPDATES = 4
 _MOST_TABLE_ENTRIES_PER_UPDATE = 16
 
-Scatter = Callable[[Tensor, Tensor, Combine], Tensor]
+ScatterOp = Callable[[Tensor, Tensor, Combine], Tensor]
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,60 @@ class Slice:
 def _from_the_back(value: Scalar, extent: Index) -> Scalar:
     value = cast(value, I64)
     return select(value < 0, value + index_value(extent), value)
+
+
+def position(indices: Tensor, at: Sequence[Index], extent: Index) -> Index:
+    """An index that comes from data: counted from the back if negative, then checked."""
+    require(ix.is_empty(extent) * indices.size, "it takes elements from an empty axis")
+    if indices.data is not None and indices.data.size and isinstance(extent, int):
+        for worst in (int(indices.data.min()), int(indices.data.max())):
+            if not -extent <= worst < extent:
+                fail(f"index {worst} is out of range for an extent of {extent}")
+    if indices.data is not None and indices.data.size == 1:
+        only = int(indices.data.item())
+        require_at_most(max(only + 1, -only), extent, f"index {only} needs a longer axis")
+        return only + extent if only < 0 else only
+    return checked_index(_from_the_back(indices[at], extent), extent)
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    end = axis + indices.rank
+
+    def element(*at: Index) -> Scalar:
+        return x[(*at[:axis], position(indices, at[axis:end], x.shape[axis]), *at[end:])]
+
+    return compute(replaced(x.shape, axis, *indices.shape), element, x.dtype)
+
+
+def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    if indices.rank != x.rank:
+        fail(f"the ranks of {x} and {indices} differ")
+    for other in set(range(x.rank)) - {axis}:
+        require_at_most(indices.shape[other], x.shape[other], "the indices outgrow the data")
+
+    def element(*at: Index) -> Scalar:
+        return x[replaced(at, axis, position(indices, at, x.shape[axis]))]
+
+    return compute(indices.shape, element, x.dtype)
+
+
+def take_nd(x: Tensor, indices: Tensor, batch_rank: int) -> Tensor:
+    """The last axis of `indices` holds coordinates in the axes of `x` that follow the batch."""
+    depth = indices.shape[-1] if indices.rank > batch_rank >= 0 else None
+    if not isinstance(depth, int) or batch_rank + depth > x.rank:
+        fail(f"{indices} does not hold coordinates in {x}")
+    for axis in range(batch_rank):
+        require_equal(x.shape[axis], indices.shape[axis], "the batch extents differ")
+    end = indices.rank - 1
+
+    def element(*at: Index) -> Scalar:
+        extents = enumerate(x.shape[batch_rank : batch_rank + depth])
+        coordinates = [position(indices, (*at[:end], n), extent) for n, extent in extents]
+        return x[(*at[:batch_rank], *coordinates, *at[end:])]
+
+    return compute((*indices.shape[:-1], *x.shape[batch_rank + depth :]), element, x.dtype)
 
 
 def scatter_along_axis(
@@ -160,7 +219,7 @@ def scatter_nd(indices: Tensor, x: Tensor, updates: Tensor, combine: Combine) ->
     return compute(x.shape, element, x.dtype)
 
 
-def scatter_mean(scatter: Scatter, x: Tensor, updates: Tensor) -> Tensor:
+def scatter_mean(scatter: ScatterOp, x: Tensor, updates: Tensor) -> Tensor:
     """The mean of each element and its updates. Integers round down."""
     counts = scatter(full(x.shape, 1, I64), full(updates.shape, 1, I64), Scalar.__add__)
     if x.dtype.is_float:

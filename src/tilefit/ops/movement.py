@@ -7,11 +7,15 @@ from itertools import accumulate
 
 from tilefit.ir import index as ix
 from tilefit.ir.address import axes_over, delinearize, linearize, only_axes
-from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Compute, Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, apply, cast, checked, const, dynamic, select, within
-from tilefit.ir.scalar import index_value as value_of
+from tilefit.ir.scalar import (
+    Scalar,
+    apply,
+    index_value,
+    select,
+    within,
+)
 from tilefit.ir.term import find
 from tilefit.ops.builder import (
     builder,
@@ -24,11 +28,10 @@ from tilefit.ops.builder import (
     normalize_axis,
     replaced,
     require,
-    require_at_most,
     require_equal,
     short,
 )
-from tilefit.ops.growth import without_choices
+from tilefit.ops.program.extents import without_choices
 
 _MOST_SUMMED = 8
 
@@ -134,7 +137,7 @@ def triangle(x: Tensor, shift: Scalar, *, upper: bool) -> Tensor:
         fail(f"{x} is no matrix")
 
     def element(*at: Index) -> Scalar:
-        diagonal = value_of(at[-1] - at[-2])
+        diagonal = index_value(at[-1] - at[-2])
         return select(diagonal >= shift if upper else diagonal <= shift, x[at], 0)
 
     return compute(x.shape, element, x.dtype)
@@ -220,7 +223,7 @@ def vector(values: Sequence[Scalar]) -> Tensor:
     def element(at: Index) -> Scalar:
         result = values[0]
         for number, value in enumerate(values[1:], 1):
-            result = select(apply("eq", value_of(at), number), value, result)
+            result = select(apply("eq", index_value(at), number), value, result)
         return result
 
     return compute([len(values)], element)
@@ -259,64 +262,3 @@ def pad(
         return x[[fold(i, x.shape[axis]) if axis in grown else i for axis, i in enumerate(source)]]
 
     return compute(shape, element, x.dtype)
-
-
-def position(indices: Tensor, at: Sequence[Index], extent: Index) -> Index:
-    """An index that comes from data: counted from the back if negative, then checked."""
-    require(ix.is_empty(extent) * indices.size, "it takes elements from an empty axis")
-    value = cast(indices[at], I64)
-    if indices.data is not None and indices.data.size and isinstance(extent, int):
-        for worst in (int(indices.data.min()), int(indices.data.max())):
-            if not -extent <= worst < extent:
-                fail(f"index {worst} is out of range for an extent of {extent}")
-    if indices.data is not None and indices.data.size == 1:
-        only = int(indices.data.item())
-        require_at_most(max(only + 1, -only), extent, f"index {only} needs a longer axis")
-        return only + extent if only < 0 else only
-    value = select(value < const(0, I64), value + value_of(extent), value)
-    return checked_index(value, extent)
-
-
-def checked_index(value: Scalar, extent: Index) -> Index:
-    message = f"{builder().location.label}: an index is out of range"
-    return dynamic(checked(value, extent, message), extent)
-
-
-def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    axis = normalize_axis(axis, x.rank)
-    end = axis + indices.rank
-
-    def element(*at: Index) -> Scalar:
-        return x[(*at[:axis], position(indices, at[axis:end], x.shape[axis]), *at[end:])]
-
-    return compute(replaced(x.shape, axis, *indices.shape), element, x.dtype)
-
-
-def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    axis = normalize_axis(axis, x.rank)
-    if indices.rank != x.rank:
-        fail(f"the ranks of {x} and {indices} differ")
-    for other in set(range(x.rank)) - {axis}:
-        require_at_most(indices.shape[other], x.shape[other], "the indices outgrow the data")
-
-    def element(*at: Index) -> Scalar:
-        return x[replaced(at, axis, position(indices, at, x.shape[axis]))]
-
-    return compute(indices.shape, element, x.dtype)
-
-
-def take_nd(x: Tensor, indices: Tensor, batch_rank: int) -> Tensor:
-    """The last axis of `indices` holds coordinates in the axes of `x` that follow the batch."""
-    depth = indices.shape[-1] if indices.rank > batch_rank >= 0 else None
-    if not isinstance(depth, int) or batch_rank + depth > x.rank:
-        fail(f"{indices} does not hold coordinates in {x}")
-    for axis in range(batch_rank):
-        require_equal(x.shape[axis], indices.shape[axis], "the batch extents differ")
-    end = indices.rank - 1
-
-    def element(*at: Index) -> Scalar:
-        extents = enumerate(x.shape[batch_rank : batch_rank + depth])
-        coordinates = [position(indices, (*at[:end], n), extent) for n, extent in extents]
-        return x[(*at[:batch_rank], *coordinates, *at[end:])]
-
-    return compute((*indices.shape[:-1], *x.shape[batch_rank + depth :]), element, x.dtype)

@@ -19,9 +19,9 @@ from tilefit.ops.builder import (
     require_equal,
 )
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise
-from tilefit.ops.formulas import binade, log1p, root, whole_power
 from tilefit.ops.movement import reshape
-from tilefit.ops.remainder import HALVES, divide_halves
+from tilefit.ops.scalars.formulas import binade, log1p, root, whole_power
+from tilefit.ops.scalars.remainder import HALVES, divide_halves
 
 _HIGHEST_EXACT_ORDER = 64  # a higher power of a number below 2 could overflow a sum
 

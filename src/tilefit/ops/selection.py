@@ -16,9 +16,9 @@ from tilefit.ir.scalar import Scalar, apply, cast, dynamic, index_value, is_nan,
 from tilefit.ir.serial import Compact
 from tilefit.ops import serial
 from tilefit.ops.builder import builder, compute, over, replaced
-from tilefit.ops.control import measure
 from tilefit.ops.elementwise import convert, full
-from tilefit.ops.loops import for_each
+from tilefit.ops.flow.control import measure
+from tilefit.ops.flow.loops import for_each
 from tilefit.ops.movement import move_axis, reshape
 
 _SEARCH_WIDTH, _SEARCH_LEVELS = 16, 6

@@ -19,8 +19,9 @@ from tilefit.ops.builder import (
     require,
     require_at_most,
 )
+from tilefit.ops.checks import checked_index
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.movement import checked_index, move_axis
+from tilefit.ops.movement import move_axis
 
 Combine = Callable[[Scalar, Scalar], Scalar]
 

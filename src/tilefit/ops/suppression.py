@@ -12,9 +12,9 @@ from tilefit.ir.reduction import MAX, MIN, SUM
 from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, is_nan, select
 from tilefit.ir.serial import Argument, Suppress, applied
 from tilefit.ops.builder import builder, compute, fail, over, require_at_most, require_equal
-from tilefit.ops.control import measure
 from tilefit.ops.elementwise import elementwise, full
-from tilefit.ops.loops import while_true
+from tilefit.ops.flow.control import measure
+from tilefit.ops.flow.loops import while_true
 from tilefit.ops.movement import move_axis
 from tilefit.ops.selection import true_positions
 from tilefit.ops.serial import sort_key

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tilefit.ir.dtypes import F32, F64, I32, I64
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
-from tilefit.ops.formulas import clip
+from tilefit.ops.scalars.formulas import clip
 
 _INTEGER = {F32: I32, F64: I64}
 _FRACTION_BITS = {F32: 23, F64: 52}

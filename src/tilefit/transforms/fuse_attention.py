@@ -20,7 +20,7 @@ from tilefit.ir.reduction import MAX, MAX_NUMBER, MIN, PRODUCT, SOFTMAX, SUM, Re
 from tilefit.ir.respace import respace_body
 from tilefit.ir.scalar import Apply, Scalar, apply, cast, const, index_value, is_nan, select
 from tilefit.ir.term import Term, find, rewrite, walk
-from tilefit.ops.facts import equal_when
+from tilefit.ops.program.extents import equal_when
 from tilefit.transforms.inline_views import element_at
 
 _FEWEST_QUERIES = 8  # below that, the scores are smaller than the keys

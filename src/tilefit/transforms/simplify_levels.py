@@ -15,8 +15,8 @@ from tilefit.ir.patterns.accesses import is_constant
 from tilefit.ir.reduction import SUM, Reduce
 from tilefit.ir.scalar import Apply, Const, Scalar, apply, cast, const
 from tilefit.ir.term import Term, find, rewrite
-from tilefit.ops.formulas import clip
-from tilefit.ops.quantization import MAGIC
+from tilefit.ops.quantized.affine import MAGIC
+from tilefit.ops.scalars.formulas import clip
 
 BYTES = (I8, U8)
 # From 2**23 to 2**24, an f32 is a whole number, and its bits count along with it.

@@ -20,11 +20,11 @@ from tilefit.frontends.operands import primitive, with_arity
 from tilefit.ir.dtypes import BOOL, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Const, Scalar, apply, cast, const, is_nan, select
-from tilefit.ops import formulas as ops
 from tilefit.ops.builder import compute, fail
 from tilefit.ops.elementwise import elementwise
-from tilefit.ops.formulas import Formula
-from tilefit.ops.remainder import floor_divide, floor_mod, remainder
+from tilefit.ops.scalars import formulas as ops
+from tilefit.ops.scalars.formulas import Formula
+from tilefit.ops.scalars.remainder import floor_divide, floor_mod, remainder
 from tilefit.wording import quote
 
 _ON_FLOATS: dict[str, Formula] = {

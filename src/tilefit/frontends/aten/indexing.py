@@ -21,9 +21,10 @@ from tilefit.ir.scalar import Scalar, apply, cast, index_value
 from tilefit.ops import movement as ops
 from tilefit.ops import serial
 from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require_at_most
+from tilefit.ops.checks import checked_index
 from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, convert, full
-from tilefit.ops.indexing import Slice
-from tilefit.ops.remainder import floor_divide
+from tilefit.ops.indexing import Slice, position, take, take_along_axis
+from tilefit.ops.scalars.remainder import floor_divide
 from tilefit.wording import quote
 
 
@@ -42,20 +43,20 @@ def _with_an_axis(x: Tensor) -> Tensor:
 @on_rank_zero_too
 def index_select(op: Op, x: Tensor, axis: int, at: Tensor) -> Tensor:
     _require_indices(at)
-    return ops.take(x, ops.reshape(at, [at.size]), axis)
+    return take(x, ops.reshape(at, [at.size]), axis)
 
 
 @aten("gather")
 def gather(op: Op, x: Tensor, axis: int, at: Tensor, _sparse_gradient: Hint = None) -> Tensor:
     _require_indices(at)
-    result = ops.take_along_axis(_with_an_axis(x), _with_an_axis(at), axis)
+    result = take_along_axis(_with_an_axis(x), _with_an_axis(at), axis)
     return result if at.rank else ops.reshape(result, ())
 
 
 @aten("embedding")
 def embedding(op: Op, table: Tensor, at: Tensor, *_for_gradients: Hint) -> Tensor:
     _require_indices(at)
-    return ops.take(table, at, 0)
+    return take(table, at, 0)
 
 
 class _Picks:
@@ -78,7 +79,7 @@ class _Picks:
     def place(self, at: Sequence[Index]) -> list[Index]:
         picked, rest = at[self.first : self.end], iter((*at[: self.first], *at[self.end :]))
         return [
-            ops.position(self.indices[axis], picked, extent) if axis in self.indices else next(rest)
+            position(self.indices[axis], picked, extent) if axis in self.indices else next(rest)
             for axis, extent in enumerate(self.x.shape)
         ]
 
@@ -199,7 +200,7 @@ def one_hot(op: Op, x: Tensor, classes: Size) -> Tensor:
     count = op.extent(classes)
 
     def element(*at: Index) -> Scalar:
-        chosen = ops.checked_index(cast(x[at[:-1]], I64), count)
+        chosen = checked_index(cast(x[at[:-1]], I64), count)
         return cast(apply("eq", index_value(chosen), index_value(at[-1])), I64)
 
     return compute((*x.shape, count), element)

@@ -27,7 +27,7 @@ from tilefit.ops.builder import (
     require,
 )
 from tilefit.ops.elementwise import broadcast_to, convert
-from tilefit.ops.windows import Window
+from tilefit.ops.images.windows import Window
 from tilefit.wording import quote
 
 

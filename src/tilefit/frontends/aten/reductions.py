@@ -26,8 +26,8 @@ from tilefit.ops import serial
 from tilefit.ops.attention import masked_softmax
 from tilefit.ops.builder import normalize_axes, normalize_axis, require
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.formulas import power
 from tilefit.ops.movement import reshape, squeeze
+from tilefit.ops.scalars.formulas import power
 
 Axes = list[int] | int | None
 

@@ -24,9 +24,9 @@ from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, 
 from tilefit.ops import reductions
 from tilefit.ops.builder import compute, fail, over, replaced, require_at_most
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.formulas import clip
-from tilefit.ops.resample import Grid, sample_floor, sample_linear
-from tilefit.ops.taps import LINEAR, Filter, Taps, blend, cubic, is_inside, nearest_inside
+from tilefit.ops.images.resample import Grid, sample_floor, sample_linear
+from tilefit.ops.images.taps import LINEAR, Filter, Taps, blend, cubic, is_inside, nearest_inside
+from tilefit.ops.scalars.formulas import clip
 from tilefit.wording import quote
 
 _NEAREST = ("nearest", "nearest-exact")

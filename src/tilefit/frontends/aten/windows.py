@@ -21,12 +21,12 @@ from tilefit.ir.index import Index
 from tilefit.ir.limits import MOST_STEP
 from tilefit.ir.reduction import ARGMAX, MAX, SUM
 from tilefit.ir.scalar import Scalar, index_value, within
-from tilefit.ops import windows as ops
 from tilefit.ops.builder import compute, fail, over, require_at_most
 from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.images import windows as ops
+from tilefit.ops.images.windows import Window
 from tilefit.ops.movement import reshape, squeeze, unsqueeze
 from tilefit.ops.reductions import mean, per_channel
-from tilefit.ops.windows import Window
 from tilefit.wording import quote
 
 Steps = list[int] | int  # one for each axis, or one for all

@@ -1,4 +1,4 @@
-"""Which scalars of a narrow float type are rounded. `ops.precision` decides that for tensors."""
+"""Which narrow float scalars are rounded. `ops.program.precision` decides that for tensors."""
 
 from __future__ import annotations
 

@@ -20,8 +20,8 @@ from tilefit.frontends.onnx.values import Either, ForkError, assume
 from tilefit.ir import index as ix
 from tilefit.ir.graph import Tensor
 from tilefit.ir.limits import MOST_RANK
-from tilefit.ops import control
 from tilefit.ops.builder import builder, is_avoidable, rule_out
+from tilefit.ops.flow import control
 
 if TYPE_CHECKING:
     from tilefit.frontends.onnx.graphs import Scope

@@ -38,7 +38,7 @@ from tilefit.ir.limits import MOST_BYTES_TWICE, MOST_NESTED_GRAPHS, MOST_NODES_T
 from tilefit.ir.program import Signature
 from tilefit.ops.builder import GraphBuilder, fail
 from tilefit.ops.elementwise import convert, full
-from tilefit.ops.sequences import Ragged
+from tilefit.ops.flow.sequences import Ragged
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING
 from tilefit.wording import quote
 

@@ -11,7 +11,7 @@ from tilefit.ir.index import Index, Symbol
 from tilefit.ir.names import as_declared
 from tilefit.ir.term import find
 from tilefit.ops.builder import GraphBuilder
-from tilefit.ops.facts import Precedence
+from tilefit.ops.program.extents import Precedence
 
 _MOST_READINGS = 4
 

@@ -11,7 +11,7 @@ from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import COMPARISONS, Index
 from tilefit.ops.builder import builder, fail, require
-from tilefit.ops.sequences import Ragged
+from tilefit.ops.flow.sequences import Ragged
 
 
 @dataclass(frozen=True)

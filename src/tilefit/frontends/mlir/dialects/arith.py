@@ -39,9 +39,9 @@ from tilefit.ir.scalar import (
     select,
 )
 from tilefit.ops.builder import compute, fail, require_equal
-from tilefit.ops.float_casts import Rounding, round_to
-from tilefit.ops.formulas import Formula
-from tilefit.ops.remainder import float_remainder, floor_divide, floor_mod
+from tilefit.ops.scalars.float_casts import Rounding, round_to
+from tilefit.ops.scalars.formulas import Formula
+from tilefit.ops.scalars.remainder import float_remainder, floor_divide, floor_mod
 from tilefit.wording import quote
 
 FORMULAS: dict[str, Callable[[Type], Formula]] = {}  # by op, given the type of its operands

@@ -56,9 +56,9 @@ def assert_(op: Op) -> None:
     violation = _violation(op, op[0]) if isinstance(op[0], Scalar) else 1 - op[0]
     if isinstance(violation, Tensor):
         check = compute((), lambda: checked(cast(violation[()], I64), 1, fault))
-        builder().runs[-1].checks.append(check)
+        builder().basic_blocks[-1].checks.append(check)
     elif violation == 1 and not op.scope.is_certain:  # no error until the branch is taken
-        builder().runs[-1].requirements.setdefault(1, Requirement(1, fault, ()))
+        builder().basic_blocks[-1].requirements.setdefault(1, Requirement(1, fault, ()))
     else:
         require(violation, message)
 

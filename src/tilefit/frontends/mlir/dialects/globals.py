@@ -17,9 +17,9 @@ from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Symbol
 from tilefit.ir.scalar import Scalar, const
-from tilefit.ops import control
 from tilefit.ops.builder import builder, fail
 from tilefit.ops.elementwise import full
+from tilefit.ops.flow import control
 from tilefit.wording import quote
 
 # State starts as zeros, with 0 for a dynamic extent. This one has an element once the globals have

@@ -15,8 +15,8 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, index_value
 from tilefit.ops.builder import compute, fail, normalize_axes
+from tilefit.ops.checks import only_value
 from tilefit.ops.reductions import softmax
-from tilefit.ops.shapes import only_value
 from tilefit.ops.structured import Body, IndexMap, structured
 from tilefit.wording import bare, quote
 

@@ -20,7 +20,7 @@ from tilefit.ops.builder import (
     require_at_most,
     require_equal,
 )
-from tilefit.ops.shapes import require_shape
+from tilefit.ops.checks import checked_index, require_shape
 
 
 def _in_both(name: str) -> tuple[str, str]:
@@ -102,7 +102,7 @@ def gather(op: Op) -> Tensor:
     def element(*at: Index) -> Scalar:
         def coordinate(axis: int) -> Index:
             value = indices[(*at[:batch], *[targets.index(axis)] * has_depth_axis)]
-            return movement.checked_index(cast(value, I64), x.shape[axis])
+            return checked_index(cast(value, I64), x.shape[axis])
 
         return x[(*map(coordinate, range(len(targets))), *at[batch:])]
 

@@ -20,7 +20,7 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, select
 from tilefit.ops.builder import fail
-from tilefit.ops.formulas import Formula
+from tilefit.ops.scalars.formulas import Formula
 from tilefit.ops.structured import IndexMap, structured
 from tilefit.wording import quote
 
@@ -67,7 +67,7 @@ def _arithmetic(op: Op, kind: str) -> Formula:
 
 
 def _sum_of_products(op: Op, rank: int, maps: Sequence[IndexMap]) -> tuple[Tensor, ...]:
-    """Two scalars after the factors are their zero points."""
+    """Two scalars after the operands are their zero points."""
 
     def body(_: Sequence[Index], values: list[Scalar]) -> list[Scalar]:
         lhs, rhs, *zeros = converted(op, values)
@@ -160,23 +160,25 @@ def _elementwise(op: Op) -> tuple[Tensor, ...]:
     return structured(*maps, *ins_and_outs(op), body)
 
 
-_FACTORS, _WITH_ZEROS = "tensor tensor tensor", "tensor tensor value value tensor"
+_OPERANDS, _WITH_ZEROS = "tensor tensor tensor", "tensor tensor value value tensor"
 for _name, _layout in _PRODUCTS.items():
-    lowers(f"linalg.{_name}", takes=_WITH_ZEROS if "quantized" in _name else _FACTORS)(
+    lowers(f"linalg.{_name}", takes=_WITH_ZEROS if "quantized" in _name else _OPERANDS)(
         partial(_product, _layout)
     )
 for _name in _CONVOLUTIONS.split():
     *_, _image, _window = _name.split("_")
-    lowers(f"linalg.{_name}", takes=_FACTORS)(partial(_convolution, _image, _window))
+    lowers(f"linalg.{_name}", takes=_OPERANDS)(partial(_convolution, _image, _window))
     lowers(f"linalg.{_name}_q", takes=_WITH_ZEROS)(partial(_convolution, _image, _window))
 for _rank in (1, 2, 3):
-    lowers(f"linalg.conv_{_rank}d", takes=_FACTORS)(
+    lowers(f"linalg.conv_{_rank}d", takes=_OPERANDS)(
         partial(_convolution, _SPATIAL[-_rank:], _SPATIAL[-_rank:])
     )
 for _image in ("nwc", "ncw", "nhwc", "nchw", "ndhwc"):
     for _kind in ("sum", "max", "min", "max_unsigned", "min_unsigned"):
         _combine = "add" if _kind == "sum" else _kind
-        lowers(f"linalg.pooling_{_image}_{_kind}", takes=_FACTORS)(partial(_pool, _image, _combine))
+        lowers(f"linalg.pooling_{_image}_{_kind}", takes=_OPERANDS)(
+            partial(_pool, _image, _combine)
+        )
 lowers(
     *(f"linalg.{name}" for name in (*_UNARY, *_BINARY, "select")),
     *("linalg.elementwise", "linalg.elemwise_unary", "linalg.elemwise_binary"),

@@ -16,9 +16,9 @@ from tilefit.frontends.operands import primitive
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Scalar, is_nan
-from tilefit.ops import formulas as ops
 from tilefit.ops.builder import fail
-from tilefit.ops.formulas import Formula
+from tilefit.ops.scalars import formulas as ops
+from tilefit.ops.scalars.formulas import Formula
 
 ON_FLOATS: dict[str, Formula] = {
     **ops.FLOAT_FUNCTIONS,

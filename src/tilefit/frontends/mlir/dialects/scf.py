@@ -29,8 +29,8 @@ from tilefit.ir.scalar import (
 )
 from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
-from tilefit.ops import control
 from tilefit.ops.builder import builder, fail, require
+from tilefit.ops.flow import control
 
 _MOST_UNROLLED = 8
 _MOST_UNROLLED_IN_A_BODY = 64

@@ -14,8 +14,9 @@ from tilefit.ir.scalar import (
     Scalar,
 )
 from tilefit.ops.builder import fail, require, require_at_most
+from tilefit.ops.checks import checked_index
 from tilefit.ops.indexing import Slice
-from tilefit.ops.movement import checked_index, reshape
+from tilefit.ops.movement import reshape
 
 
 def _offset(

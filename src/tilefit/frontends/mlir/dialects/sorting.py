@@ -17,6 +17,7 @@ from tilefit.ir.term import Term, find, rewrite
 from tilefit.ops import movement, serial
 from tilefit.ops.builder import compute, fail, normalize_axis
 from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.indexing import take_along_axis
 from tilefit.ops.reductions import position_of
 from tilefit.ops.structured import structured
 
@@ -89,10 +90,10 @@ def _positions(op: Op, operands: Sequence[Tensor], axis: int, count: Index) -> T
     """Sorts by each key in turn, the weakest first. Each sort keeps the order of ties."""
     order = None
     for rank, (key, descending) in reversed(list(enumerate(_Comparator(op, operands).order()))):
-        keys = movement.take_along_axis(key, order, axis) if order else key
+        keys = take_along_axis(key, order, axis) if order else key
         wanted = key.shape[axis] if rank else count
         moves = serial.sorted_positions(keys, axis, wanted, descending=descending)
-        order = movement.take_along_axis(order, moves, axis) if order else moves
+        order = take_along_axis(order, moves, axis) if order else moves
     assert order is not None
     return order
 
@@ -104,7 +105,7 @@ def sort(op: Op) -> tuple[Tensor, ...]:
     operands = inputs or outputs
     axis = normalize_axis(op.integer("dimension") if op.get("dimension") else 0, operands[0].rank)
     order = _positions(op, operands, axis, operands[0].shape[axis])
-    return tuple(movement.take_along_axis(x, order, axis) for x in operands)
+    return tuple(take_along_axis(x, order, axis) for x in operands)
 
 
 @lowers("tm_tensor.topk", "iree_linalg_ext.topk", takes="tensor tensor tensor tensor?")
@@ -120,7 +121,7 @@ def top_k(op: Op) -> tuple[Tensor, Tensor]:
         x = movement.concatenate([x, best], axis)
         labels = movement.concatenate([labels, places], axis)
     order = _positions(op, [x], axis, best.shape[axis])
-    return movement.take_along_axis(x, order, axis), movement.take_along_axis(labels, order, axis)
+    return take_along_axis(x, order, axis), take_along_axis(labels, order, axis)
 
 
 def _only_contenders(op: Op, x: Tensor, labels: Tensor, axis: int) -> list[Tensor]:
@@ -131,7 +132,7 @@ def _only_contenders(op: Op, x: Tensor, labels: Tensor, axis: int) -> list[Tenso
         return [x, labels]
     reducer, worst = (ARGMAX, x.dtype.lowest) if test is (new > old) else (ARGMIN, x.dtype.highest)
     best = position_of(reducer, elementwise(lambda v: select(is_nan(v), worst, v), x), axis)
-    return [movement.take_along_axis(each, best, axis) for each in (x, labels)]
+    return [take_along_axis(each, best, axis) for each in (x, labels)]
 
 
 @lowers("iree_linalg_ext.arg_compare", takes="tensor tensor tensor tensor? scalar?")

@@ -26,8 +26,7 @@ from tilefit.ir.serial import Argument
 from tilefit.ir.term import find
 from tilefit.ops import movement
 from tilefit.ops.builder import compute, fail, require, require_equal, updated
-from tilefit.ops.movement import checked_index
-from tilefit.ops.shapes import require_shape
+from tilefit.ops.checks import checked_index, require_shape
 
 
 def _is_required(op: Op, index: Index, extent: Index) -> bool:

@@ -29,7 +29,7 @@ from tilefit.frontends.onnx.table import (
 from tilefit.frontends.onnx.values import TensorList, Value
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import builder, fail
-from tilefit.ops.sequences import Ragged
+from tilefit.ops.flow.sequences import Ragged
 from tilefit.wording import quote
 
 _PREFIX = "torch.onnx."

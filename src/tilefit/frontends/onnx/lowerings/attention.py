@@ -13,12 +13,13 @@ from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select, within
 from tilefit.ops.attention import masked_softmax, merge_heads, share_heads, split_heads
 from tilefit.ops.builder import compute, fail, over, require, require_at_most
+from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full, number
+from tilefit.ops.flow.loops import recur
+from tilefit.ops.indexing import take
 from tilefit.ops.matrix import matmul, transpose_matrices
-from tilefit.ops.movement import concatenate, move_axis, narrow, reshape, take
-from tilefit.ops.recurrence import recur
+from tilefit.ops.movement import concatenate, move_axis, narrow, reshape
 from tilefit.ops.reductions import softmax
-from tilefit.ops.shapes import extents_of, require_shape
 
 
 def _heads(node: Node, position: int, name: str, count: str) -> Tensor:

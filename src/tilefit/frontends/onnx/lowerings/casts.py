@@ -11,7 +11,7 @@ from tilefit.ir.narrow_floats import from_bits
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, is_nan, select
 from tilefit.ops.builder import builder, fail
 from tilefit.ops.elementwise import bit_cast, convert, elementwise
-from tilefit.ops.formulas import clip
+from tilefit.ops.scalars.formulas import clip
 
 _TOWARDS_NEXT_POWER = {"up": 0x7FFFFF, "nearest": 0x400000, "down": 0}
 _LEAST_POWER = 0x400000  # the bits of 2**-127

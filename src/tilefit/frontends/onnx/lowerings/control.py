@@ -17,7 +17,6 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.limits import MOST_RANK
 from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select, within
-from tilefit.ops import control, loops
 from tilefit.ops.builder import (
     builder,
     compute,
@@ -28,9 +27,10 @@ from tilefit.ops.builder import (
     require_equal,
     rule_out,
 )
+from tilefit.ops.checks import checked_index, only_value
 from tilefit.ops.elementwise import full
-from tilefit.ops.movement import checked_index, flip, move_axis, narrow, reshape, stack
-from tilefit.ops.shapes import only_value
+from tilefit.ops.flow import control, loops
+from tilefit.ops.movement import flip, move_axis, narrow, reshape, stack
 
 _MOST_UNROLLED = 64  # rounds, of a loop that changes a sequence or a rank
 

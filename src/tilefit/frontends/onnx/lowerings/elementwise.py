@@ -11,11 +11,11 @@ from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir.dtypes import F32
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.scalar import Scalar, apply, cast, is_nan, select
-from tilefit.ops import formulas as ops
 from tilefit.ops.builder import fail
+from tilefit.ops.checks import require_shape
 from tilefit.ops.elementwise import elementwise, full
-from tilefit.ops.remainder import floor_mod, remainder
-from tilefit.ops.shapes import require_shape
+from tilefit.ops.scalars import formulas as ops
+from tilefit.ops.scalars.remainder import floor_mod, remainder
 
 _PRIMITIVES = {
     "Abs": "abs", "Add": "add", "And": "and", "BitwiseAnd": "and", "BitwiseNot": "not",

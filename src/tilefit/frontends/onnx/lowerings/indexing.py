@@ -12,9 +12,9 @@ from tilefit.ir.reduction import MAX, MIN, PRODUCT, SUM
 from tilefit.ir.scalar import cast, const
 from tilefit.ops import indexing, movement, selection
 from tilefit.ops.builder import fail, normalize_axis, require_equal
+from tilefit.ops.checks import only_value
 from tilefit.ops.elementwise import full
 from tilefit.ops.movement import reshape
-from tilefit.ops.shapes import only_value
 from tilefit.ops.suppression import suppress
 
 _REDUCERS = {"add": SUM, "mul": PRODUCT, "max": MAX, "min": MIN}
@@ -28,20 +28,20 @@ def _indices(node: Node, most: int = 1 << 16) -> Tensor:
 
 @lowers("Gather")
 def gather(node: Node) -> Tensor:
-    return movement.take(node[0], _indices(node), node.get("axis", 0))
+    return indexing.take(node[0], _indices(node), node.get("axis", 0))
 
 
 @lowers("GatherElements")
 def gather_elements(node: Node) -> Tensor:
-    return movement.take_along_axis(node[0], _indices(node), node.get("axis", 0))
+    return indexing.take_along_axis(node[0], _indices(node), node.get("axis", 0))
 
 
 @lowers("GatherND")
 def gather_nd(node: Node) -> Tensor:
-    return movement.take_nd(node[0], node[1], node.get("batch_dims", 0))
+    return indexing.take_nd(node[0], node[1], node.get("batch_dims", 0))
 
 
-def _scatter(node: Node, scatter: indexing.Scatter) -> Tensor:
+def _scatter(node: Node, scatter: indexing.ScatterOp) -> Tensor:
     reduction = node.get("reduction", "none")
     if reduction == "none":
         return scatter(node[0], node[2], lambda old, new: new)

@@ -13,16 +13,16 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, ceildiv, maximum, product
 from tilefit.ir.reduction import MAX, SUM
 from tilefit.ir.scalar import Scalar, index_value
-from tilefit.ops import windows as ops
 from tilefit.ops.builder import compute, fail, over, require_equal
+from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import convert, elementwise, full
-from tilefit.ops.formulas import root, swish, whole_power
+from tilefit.ops.images import windows as ops
+from tilefit.ops.images.warp import deformed_patches
+from tilefit.ops.images.windows import Window
 from tilefit.ops.movement import concatenate, narrow, reshape
 from tilefit.ops.reductions import per_channel, scaled_norm
+from tilefit.ops.scalars.formulas import root, swish, whole_power
 from tilefit.ops.serial import scatter
-from tilefit.ops.shapes import extents_of, require_shape
-from tilefit.ops.warp import deformed_patches
-from tilefit.ops.windows import Window
 
 
 def _per_axis(node: Node, name: str, count: int, least: int) -> list[int]:

@@ -10,10 +10,10 @@ from tilefit.ir.index import Index, Shape
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, const, select
 from tilefit.ops.builder import compute, fail, replaced
+from tilefit.ops.checks import as_indices, require_shape
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.movement import reshape
 from tilefit.ops.reductions import log_softmax, reduce
-from tilefit.ops.shapes import as_indices, require_shape
 
 
 def _loss(node: Node, logs: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from tilefit.ir.index import Index
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar
 from tilefit.ops.builder import compute, fail, over
+from tilefit.ops.checks import as_indices, extents_of, require_shape
 from tilefit.ops.determinant import determinant
 from tilefit.ops.einsum import einsum
 from tilefit.ops.elementwise import broadcast_to, elementwise
 from tilefit.ops.matrix import matmul, transpose_matrices
-from tilefit.ops.shapes import as_indices, extents_of, require_shape
 
 
 @lowers("MatMul")
@@ -47,15 +47,15 @@ def gemm(node: Node) -> Tensor:
 def grouped_matmul(node: Node) -> Tensor:
     x, chosen, bias = node[0], node[2], node.optional(3)
     weights = transpose_matrices(node[1]) if node.get("transB") else node[1]
-    groups, depth, columns = extents_of(weights, 3, "weights")
-    require_shape(x, (extents_of(chosen, 2, "group_indices")[0], depth), "input")
+    groups, inner, columns = extents_of(weights, 3, "weights")
+    require_shape(x, (extents_of(chosen, 2, "group_indices")[0], inner), "input")
     group_of = as_indices(chosen, groups)
     if bias:
         require_shape(bias, (groups, columns), "bias")
 
     def element(row: Index, selection: Index, column: Index) -> Scalar:
         group = group_of(row, selection)
-        total = over(SUM, [depth], lambda k: x[row, k] * weights[group, k, column])
+        total = over(SUM, [inner], lambda k: x[row, k] * weights[group, k, column])
         return total + bias[group, column] if bias else total
 
     return compute((*chosen.shape, columns), element, x.dtype)

@@ -28,10 +28,10 @@ from tilefit.ops.builder import (
     require,
     require_equal,
 )
-from tilefit.ops.control import measure_all
+from tilefit.ops.checks import only_value
 from tilefit.ops.elementwise import broadcast_shapes, broadcast_to
-from tilefit.ops.formulas import clip
-from tilefit.ops.shapes import only_value
+from tilefit.ops.flow.control import measure_all
+from tilefit.ops.scalars.formulas import clip
 
 
 def _values(indices: Sequence[Index]) -> list[Scalar]:

@@ -8,13 +8,13 @@ from tilefit.frontends.onnx.table import Node, element_type, lowers
 from tilefit.ir.dtypes import F8E8M0, F32, U8, DType
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.scalar import Scalar
-from tilefit.ops import gguf
-from tilefit.ops import quantization as ops
 from tilefit.ops.builder import builder, fail, replaced
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full
-from tilefit.ops.integer_products import integer_convolve, integer_matmul
 from tilefit.ops.matrix import matmul
 from tilefit.ops.movement import reshape, squeeze
+from tilefit.ops.quantized import affine as ops
+from tilefit.ops.quantized import gguf
+from tilefit.ops.quantized.products import integer_convolve, integer_matmul
 from tilefit.ops.reductions import per_channel
 
 
@@ -75,14 +75,14 @@ def _known(node: Node, position: int) -> Tensor | None:
     return given if array is None else constant(array)
 
 
-def _for_lines(node: Node, position: int, operand: Tensor, depth: int) -> Tensor | None:
-    """One value for a matrix, or one for each of its rows (`depth` -1) or columns (-2)."""
+def _for_lines(node: Node, position: int, operand: Tensor, summed: int) -> Tensor | None:
+    """One value for a matrix, or one for each of its rows (`summed` -1) or columns (-2)."""
     values = _known(node, position)
     if values is None or values.size == 1 or operand.rank < 2:
         return values and ops.single(values, f"input {position}")
-    if values.rank == 1 and depth == -1:
+    if values.rank == 1 and summed == -1:
         values = reshape(values, (*values.shape, 1))
-    broadcast_to(values, replaced(operand.shape, operand.rank + depth, 1))  # only to check it
+    broadcast_to(values, replaced(operand.shape, operand.rank + summed, 1))  # only to check it
     return values
 
 

@@ -13,10 +13,10 @@ from tilefit.ir.reduction import MAX, SUM
 from tilefit.ir.scalar import Scalar, apply, cast, select
 from tilefit.ops import random as ops
 from tilefit.ops.builder import compute, fail, over, require_at_most
+from tilefit.ops.checks import extents_of, only_value
 from tilefit.ops.elementwise import elementwise, full
 from tilefit.ops.reductions import reduce
 from tilefit.ops.serial import scan
-from tilefit.ops.shapes import extents_of, only_value
 
 
 def _key(node: Node) -> ops.Words:

@@ -13,12 +13,12 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, checked, index_value, select
-from tilefit.ops import formulas as ops
 from tilefit.ops.builder import builder, compute, fail, over, require_equal
+from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import convert, full
+from tilefit.ops.flow.loops import recur
 from tilefit.ops.movement import concatenate, flip, move_axis, unsqueeze
-from tilefit.ops.recurrence import recur
-from tilefit.ops.shapes import extents_of, require_shape
+from tilefit.ops.scalars import formulas as ops
 
 Activation = Callable[[Scalar], Scalar]
 Projection = Callable[[int, Index, Index], Scalar]  # takes a gate, a batch item and a unit

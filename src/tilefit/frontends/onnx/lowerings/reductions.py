@@ -15,8 +15,8 @@ from tilefit.ops import movement, serial
 from tilefit.ops import reductions as ops
 from tilefit.ops.builder import compute, fail, normalize_axis, require_at_most
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.formulas import log1p
 from tilefit.ops.movement import flip, squeeze
+from tilefit.ops.scalars.formulas import log1p
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
 

@@ -6,11 +6,11 @@ from tilefit.frontends.onnx.attributes import choice, positive
 from tilefit.frontends.onnx.table import Node, lowers
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import compute, fail
+from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import elementwise
-from tilefit.ops.regions import align_regions, max_pool_regions
-from tilefit.ops.shapes import extents_of, require_shape
-from tilefit.ops.taps import LINEAR, cubic
-from tilefit.ops.warp import affine_grid, grid_sample
+from tilefit.ops.images.regions import align_regions, max_pool_regions
+from tilefit.ops.images.taps import LINEAR, cubic
+from tilefit.ops.images.warp import affine_grid, grid_sample
 
 _FILTERS = {"linear": LINEAR, "nearest": None, "cubic": cubic(-0.75)}
 _FILTERS |= {"bilinear": LINEAR, "bicubic": _FILTERS["cubic"]}

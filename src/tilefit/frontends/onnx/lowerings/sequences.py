@@ -16,13 +16,13 @@ from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import cast, checked, index_value, select
-from tilefit.ops import loops, sequences
 from tilefit.ops import movement as ops
 from tilefit.ops.builder import builder, compute, fail, normalize_axis, require, require_equal
-from tilefit.ops.control import measure, switch
+from tilefit.ops.checks import only_value
 from tilefit.ops.elementwise import convert, full
-from tilefit.ops.sequences import Items, Ragged
-from tilefit.ops.shapes import only_value
+from tilefit.ops.flow import loops, sequences
+from tilefit.ops.flow.control import measure, switch
+from tilefit.ops.flow.sequences import Items, Ragged
 
 _MOST_LISTED = 64  # parts of a split; more would each get kernels of their own
 

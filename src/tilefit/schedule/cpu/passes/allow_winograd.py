@@ -26,7 +26,7 @@ from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, SUM, Reduce, reduce
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Apply, Const, Scalar, apply, bitcast, cast
 from tilefit.ir.term import Term, find, substitute, walk
-from tilefit.ops.formulas import clip
+from tilefit.ops.scalars.formulas import clip
 from tilefit.transforms.fold import evaluate
 from tilefit.transforms.outline import Outliner
 

@@ -18,7 +18,7 @@ from tilefit.ir.index import Axis, ceildiv
 from tilefit.ir.patterns.accesses import is_constant
 from tilefit.ir.scalar import Dynamic, IndexValue, Scalar, Within, cast, const, within
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
-from tilefit.ops.quantization import bit_field
+from tilefit.ops.quantized.affine import bit_field
 from tilefit.transforms.outline import Outliner, coarsened
 from tilefit.transforms.simplify_levels import simplified
 

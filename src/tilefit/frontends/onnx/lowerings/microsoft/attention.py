@@ -17,11 +17,10 @@ from tilefit.ir.index import Index, is_empty, maximum, minimum
 from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, select, within
 from tilefit.ops.attention import merge_heads, split_heads
 from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal, updated
+from tilefit.ops.checks import checked_index, extents_of, require_shape
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full, number
-from tilefit.ops.formulas import clip
 from tilefit.ops.matrix import matmul
 from tilefit.ops.movement import (
-    checked_index,
     concatenate,
     move_axis,
     narrow,
@@ -32,7 +31,7 @@ from tilefit.ops.movement import (
     unsqueeze,
 )
 from tilefit.ops.reductions import rms_normalize, scale_and_shift
-from tilefit.ops.shapes import extents_of, require_shape
+from tilefit.ops.scalars.formulas import clip
 
 _COMMON = {"num_heads": int, "scale": float, "unidirectional": int, "mask_filter_value": float}
 _SELF = _COMMON | {"do_rotary": int, "past_present_share_buffer": 0, "rotary_embedding_dim": int}

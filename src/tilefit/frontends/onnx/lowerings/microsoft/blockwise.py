@@ -14,7 +14,6 @@ from tilefit.ir.dtypes import F32, I32, I64, U8
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.scalar import Scalar, cast, dynamic, index_value, select
-from tilefit.ops import quantization as ops
 from tilefit.ops.builder import (
     compute,
     fail,
@@ -23,11 +22,13 @@ from tilefit.ops.builder import (
     require_at_most,
     require_equal,
 )
+from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import convert, full
+from tilefit.ops.indexing import take
 from tilefit.ops.matrix import matmul, transpose_matrices
-from tilefit.ops.movement import reshape, take
-from tilefit.ops.packed_matmul import packed_matmul
-from tilefit.ops.shapes import extents_of, require_shape
+from tilefit.ops.movement import reshape
+from tilefit.ops.quantized import affine as ops
+from tilefit.ops.quantized.products import packed_matmul
 
 # What the codes of bitsandbytes stand for, by `quant_type`: FP4, and NF4.
 _FP4 = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
@@ -52,11 +53,11 @@ def _field_width(node: Node) -> int:
 )
 def n_bit_matmul(node: Node) -> Tensor:
     x, width, zeros = node[0], _field_width(node), node.optional(3)
-    depth, columns, block = (positive(node, name, None) for name in ("K", "N", "block_size"))
+    inner, columns, block = (positive(node, name, None) for name in ("K", "N", "block_size"))
     if block % 8 or x.rank == 0:
         fail(f"{x} cannot be multiplied in blocks of {block}")
-    require_equal(x.shape[-1], depth, "the last extent and `K` differ")
-    blocks = ceildiv(depth, block)
+    require_equal(x.shape[-1], inner, "the last extent and `K` differ")
+    blocks = ceildiv(inner, block)
     if zeros is None:
         zeros = full((columns, blocks), 1 << width - 1, F32)
     elif zeros.dtype is U8:
@@ -65,14 +66,14 @@ def n_bit_matmul(node: Node) -> Tensor:
     weights = reshape(node[1], (columns, blocks, block * width // 8))
     scales, zeros = (reshape(each, (columns, blocks)) for each in (node[2], zeros))
     if node.optional(4):  # GPTQ's order of activations, which gives each step its own block
-        require_shape(node[4], [depth], "g_idx")
-        levels = ops.unpack_fields(
+        require_shape(node[4], [inner], "g_idx")
+        codes = ops.unpack_fields(
             reshape(weights, (columns, weights.size // columns)), width, blocks * block
         )
         scales, zeros = (take(each, node[4], 1) for each in (scales, zeros))
         reals = compute(
-            (depth, columns),
-            lambda k, n: (cast(levels[n, k], F32) - cast(zeros[n, k], F32)) * scales[n, k],
+            (inner, columns),
+            lambda k, n: (cast(codes[n, k], F32) - cast(zeros[n, k], F32)) * scales[n, k],
         )
         result = matmul(convert(x, F32), reals)
     else:
@@ -122,18 +123,18 @@ def gather_block_quantized(node: Node) -> Tensor:
 )
 def bitsandbytes_matmul(node: Node) -> Tensor:
     """The blocks run on from row to row, and a byte holds its first code in its upper half."""
-    depth, columns, block = (positive(node, name, None) for name in ("K", "N", "block_size"))
+    inner, columns, block = (positive(node, name, None) for name in ("K", "N", "block_size"))
     codes = _CODES.get(node.get("quant_type")) or fail("`quant_type` must be 0 or 1")
     meanings = constant(np.array(codes, np.float32))
     octets, scales = (
-        reshape(node[n], [ceildiv(depth * columns, k)]) for n, k in ((1, 2), (2, block))
+        reshape(node[n], [ceildiv(inner * columns, k)]) for n, k in ((1, 2), (2, block))
     )
 
     def weight(column: Index, k: Index) -> Scalar:
-        at = column * depth + k
+        at = column * inner + k
         code = ops.bit_field(octets[at // 2], 1 - at % 2, 4)
         return meanings[dynamic(cast(code, I64), len(codes))] * scales[at // block]
 
-    weights = compute((columns, depth), weight)
+    weights = compute((columns, inner), weight)
     weights = transpose_matrices(weights) if node.get("transB", 1) else weights
     return convert(matmul(convert(node[0], F32), weights), node[0].dtype)

@@ -19,12 +19,13 @@ from tilefit.ir.index import product
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast
 from tilefit.ops.builder import fail, normalize_axis, require_at_most
+from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full
-from tilefit.ops.formulas import clip, gelu, swish
+from tilefit.ops.indexing import take
 from tilefit.ops.matrix import matmul, transpose_matrices
-from tilefit.ops.movement import move_axis, narrow, reshape, split, squeeze, take
+from tilefit.ops.movement import move_axis, narrow, reshape, split, squeeze
 from tilefit.ops.reductions import reduce, rms_normalize, scale_and_shift, softmax, standardize
-from tilefit.ops.shapes import extents_of, require_shape
+from tilefit.ops.scalars.formulas import clip, gelu, swish
 
 _ACTIVATIONS = {  # with the attributes that their parameters stand for
     "Relu": (),

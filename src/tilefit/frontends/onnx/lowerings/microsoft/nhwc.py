@@ -19,9 +19,9 @@ from tilefit.frontends.onnx.table import Node
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.formulas import swish
 from tilefit.ops.movement import move_axis, reshape, unsqueeze
 from tilefit.ops.reductions import per_channel, scale_and_shift, standardize_groups
+from tilefit.ops.scalars.formulas import swish
 
 _GROUPS = dict.fromkeys(("groups", "activation", "channels_last"), int) | {"epsilon": float}
 

@@ -12,13 +12,13 @@ from tilefit.frontends.onnx.table import Node
 from tilefit.ir.dtypes import F32, I8
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import apply, select
-from tilefit.ops import quantization as ops
 from tilefit.ops.attention import masked_softmax, merge_heads, split_heads
+from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import convert, elementwise, number
-from tilefit.ops.formulas import gelu
 from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.movement import reshape
-from tilefit.ops.shapes import extents_of, require_shape
+from tilefit.ops.quantized import affine as ops
+from tilefit.ops.scalars.formulas import gelu
 
 _BY_COLUMNS, _BY_ROWS = 0, 1
 _ROWS = {"order_X": _BY_ROWS, "order_Y": _BY_ROWS}

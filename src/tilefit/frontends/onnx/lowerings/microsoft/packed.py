@@ -13,13 +13,13 @@ from tilefit.ir.index import Index
 from tilefit.ir.reduction import MAX
 from tilefit.ir.scalar import Scalar, select
 from tilefit.ops.builder import compute, fail
+from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import elementwise, full, number
-from tilefit.ops.formulas import clip
-from tilefit.ops.indexing import scatter_nd
-from tilefit.ops.movement import concatenate, narrow, reshape, take
+from tilefit.ops.indexing import scatter_nd, take
+from tilefit.ops.movement import concatenate, narrow, reshape
 from tilefit.ops.reductions import reduce
+from tilefit.ops.scalars.formulas import clip
 from tilefit.ops.serial import scan
-from tilefit.ops.shapes import extents_of, require_shape
 
 
 def _first(offsets: Tensor, count: Index) -> Tensor:

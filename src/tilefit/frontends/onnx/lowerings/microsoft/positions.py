@@ -15,9 +15,10 @@ from tilefit.ir.index import Index, clamp, maximum
 from tilefit.ir.scalar import apply, cast, index_value
 from tilefit.ops.attention import merge_heads, split_heads
 from tilefit.ops.builder import compute, fail, require_at_most
+from tilefit.ops.checks import extents_of, only_value, require_shape
 from tilefit.ops.elementwise import elementwise, number
-from tilefit.ops.movement import narrow, reshape, take
-from tilefit.ops.shapes import extents_of, only_value, require_shape
+from tilefit.ops.indexing import take
+from tilefit.ops.movement import narrow, reshape
 
 _BASE = 10000.0  # of the wavelengths, where an operator has no tables
 _LONGEST_TABLE = 1 << 20

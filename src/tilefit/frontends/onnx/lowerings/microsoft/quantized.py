@@ -22,16 +22,16 @@ from tilefit.frontends.onnx.lowerings.recurrent import lstm
 from tilefit.frontends.onnx.table import Node
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import apply, select
-from tilefit.ops import quantization as ops
 from tilefit.ops.builder import (
     fail,
     normalize_axis,
 )
+from tilefit.ops.checks import extents_of
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.matrix import transpose_matrices
 from tilefit.ops.movement import concatenate, reshape
+from tilefit.ops.quantized import affine as ops
 from tilefit.ops.reductions import softmax
-from tilefit.ops.shapes import extents_of
 
 _OPERAND, _RESULT = "byte:T real byte:T?", "real byte:T?"
 

@@ -143,7 +143,7 @@ def convolve_transposed(
     for window in windows:
         require_at_most(0, window.before, "the padding is negative")
 
-    def factors(batch: Index, output: Index, channel: Index, *at: Index) -> tuple[Scalar, Scalar]:
+    def operands(batch: Index, output: Index, channel: Index, *at: Index) -> tuple[Scalar, Scalar]:
         """`at` is a pixel and a tap."""
         channel += floordiv(output, outputs) * inputs
         return x[batch, channel, *at[:rank]], weights[channel, mod(output, outputs), *at[rank:]]
@@ -163,13 +163,13 @@ def convolve_transposed(
     def convolved(batch: Index, output: Index, *at: Index) -> Scalar:
         def term(channel: Index, *backs: Index) -> Scalar:
             place, bounds = source(at, backs)
-            value, weight = factors(batch, output, channel, *place)
+            value, weight = operands(batch, output, channel, *place)
             return within(bounds, value, 0) * within(bounds[rank:], weight, 0)
 
         return over(SUM, (inputs, *rounds), term)
 
     def product(batch: Index, output: Index, *at: Index) -> Scalar:
-        return over(SUM, (inputs,), lambda n: Scalar.__mul__(*factors(batch, output, n, *at)))
+        return over(SUM, (inputs,), lambda n: Scalar.__mul__(*operands(batch, output, n, *at)))
 
     def overlapped(products: Tensor, batch: Index, output: Index, *at: Index) -> Scalar:
         def term(*backs: Index) -> Scalar:

@@ -14,7 +14,7 @@ from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, dynamic, select
 from tilefit.ops.builder import compute, over, require
 from tilefit.ops.elementwise import number
-from tilefit.ops.formulas import clip
+from tilefit.ops.scalars.formulas import clip
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from tilefit.ir.term import find
 
 
 @dataclass
-class Straight:
+class BasicBlock:
     """The nodes between two control steps. `checks` are computed for the faults they may report."""
 
     nodes: list[Node] = field(default_factory=list)
@@ -34,10 +34,10 @@ class Straight:
 
 @dataclass(frozen=True, eq=False)
 class OpenBlock(Block):
-    """A block whose nodes are not yet graphs. `runs[n]` comes before `steps[n]`."""
+    """A block whose nodes are not yet graphs. `basic_blocks[n]` comes before `steps[n]`."""
 
     steps: list[Step]
-    runs: Sequence[Straight] = ()
+    basic_blocks: Sequence[BasicBlock] = ()
 
 
 def _is_whole_view(node: Node) -> bool:
@@ -49,7 +49,7 @@ def _is_whole_view(node: Node) -> bool:
 
 
 class Cutter:
-    """Goes from the results back, so it knows what later steps need of each run of nodes.
+    """Goes from the results back, so it knows what later steps need of each basic block.
 
     Each graph gets its own copy of the views that it reads, and of what follows from constants, so
     that its passes see through them.
@@ -72,8 +72,8 @@ class Cutter:
 
     def _survey(self, block: Block) -> None:
         assert isinstance(block, OpenBlock)
-        for run, step in zip(block.runs, [*block.steps, None], strict=True):
-            for node in run.nodes:
+        for basic_block, step in zip(block.basic_blocks, [*block.steps, None], strict=True):
+            for node in basic_block.nodes:
                 if all(x.is_constant or x in self.constant for x in node.operands):
                     self.constant.add(node.result)
                 if node.result in self.constant or _is_whole_view(node):
@@ -94,10 +94,10 @@ class Cutter:
         assert isinstance(block, OpenBlock)
         self._want(block.results)
         self._want(extent for tensor in block.parameters for extent in tensor.shape)
-        steps = self._call(block.runs[-1])
-        for run, step in reversed(list(zip(block.runs, block.steps, strict=False))):
+        steps = self._call(block.basic_blocks[-1])
+        for basic_block, step in reversed(list(zip(block.basic_blocks, block.steps, strict=False))):
             steps.append(self._step(step))
-            steps += self._call(run)
+            steps += self._call(basic_block)
         return Block(block.parameters, steps[::-1], block.results)
 
     def _step(self, step: Step) -> Step:
@@ -129,12 +129,15 @@ class Cutter:
         then, otherwise = (replace(side, results=kept(side.results)) for side in sides)
         return Branch(branch.condition, then, otherwise, kept(branch.results))
 
-    def _call(self, run: Straight) -> list[Step]:
-        outputs = (*(x.result for x in run.nodes if x.result in self.wanted), *run.checks)
-        if not outputs and not run.requirements:
+    def _call(self, basic_block: BasicBlock) -> list[Step]:
+        outputs = (
+            *(x.result for x in basic_block.nodes if x.result in self.wanted),
+            *basic_block.checks,
+        )
+        if not outputs and not basic_block.requirements:
             return []
-        nodes = needed_by(outputs, run.nodes)
-        graph = graph_of(outputs, [*self._copies(nodes), *nodes], run.requirements.values())
+        nodes = needed_by(outputs, basic_block.nodes)
+        graph = graph_of(outputs, [*self._copies(nodes), *nodes], basic_block.requirements.values())
         self.wanted.update(graph.inputs)
         if self.has_branches:
             self.wanted.update(*map(symbols_of, graph.nodes))

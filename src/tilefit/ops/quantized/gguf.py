@@ -16,9 +16,9 @@ from tilefit.ir.narrow_floats import from_bits
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, dynamic, index_value, select
 from tilefit.ops.builder import compute, fail, require_equal
 from tilefit.ops.movement import reshape
-from tilefit.ops.quantization import bit_field
+from tilefit.ops.quantized.affine import bit_field
 
-_LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
+_IQ4_VALUES = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ def _real(value: Scalar) -> Scalar:
     return cast(value, F32)
 
 
-def _level(code: Scalar) -> Scalar:
-    return constant(np.array(_LEVELS, np.float32))[dynamic(cast(code, I64), len(_LEVELS))]
+def _iq4_value(code: Scalar) -> Scalar:
+    return constant(np.array(_IQ4_VALUES, np.float32))[dynamic(cast(code, I64), len(_IQ4_VALUES))]
 
 
 def _plain(width: int, has_offset: bool, b: _Block, j: Index) -> Scalar:
@@ -94,7 +94,7 @@ def _q8_k(b: _Block, j: Index) -> Scalar:
 
 def _iq4_xs(b: _Block, j: Index) -> Scalar:
     scale = b.field(4, j // 32, 4, 1) | b.field(2, j // 32, 2, 1) << 4
-    return b.half(0) * _real(scale - 32) * _level(b.field(8, j, 4, 16))
+    return b.half(0) * _real(scale - 32) * _iq4_value(b.field(8, j, 4, 16))
 
 
 def _tq1_0(b: _Block, j: Index) -> Scalar:
@@ -137,7 +137,7 @@ FORMATS: dict[str, tuple[int, int, Callable[[_Block, Index], Scalar]]] = {  # el
     "q5_k": (256, 176, partial(_q4_or_q5_k, 5)),
     "q6_k": (256, 210, _q6_k),
     "q8_k": (256, 292, _q8_k),
-    "iq4_nl": (32, 18, lambda b, j: b.half(0) * _level(b.field(2, j, 4, 16))),
+    "iq4_nl": (32, 18, lambda b, j: b.half(0) * _iq4_value(b.field(2, j, 4, 16))),
     "iq4_xs": (256, 136, _iq4_xs),
     "tq1_0": (256, 54, _tq1_0),
     "tq2_0": (256, 66, lambda b, j: b.half(64) * _real(b.field(0, j, 2, 32) - 1)),

@@ -10,11 +10,11 @@ from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.reduction import MAX, MIN
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
 from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require_equal
+from tilefit.ops.checks import require_shape
 from tilefit.ops.elementwise import broadcast_to, elementwise, full, number
-from tilefit.ops.formulas import clip
 from tilefit.ops.movement import reshape
 from tilefit.ops.reductions import reduce
-from tilefit.ops.shapes import require_shape
+from tilefit.ops.scalars.formulas import clip
 
 # A sum with this is rounded to a whole number, ties to even, which its low bits then hold.
 MAGIC = 1.5 * 2.0**23
@@ -46,7 +46,7 @@ def _spread(x: Tensor, scale: Tensor, zero: Tensor | None) -> Sequence[Tensor]:
     return [broadcast_to(each, x.shape) for each in (scale, zero or full((), 0, I32))]
 
 
-def _to_level(steps: Scalar, zero: Scalar, dtype: DType, *, saturate: bool) -> Scalar:
+def _quantized(steps: Scalar, zero: Scalar, dtype: DType, *, saturate: bool) -> Scalar:
     offset = cast(zero, F32)
     if dtype.is_float:
         most = dtype.largest if saturate else dtype.highest
@@ -69,7 +69,7 @@ def quantize(
 
     def element(value: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
         steps = cast(cast(value, precision) / cast(scale, precision), precision)
-        return _to_level(cast(steps, F32), zero, dtype, saturate=saturate)
+        return _quantized(cast(steps, F32), zero, dtype, saturate=saturate)
 
     return elementwise(element, x, *_spread(x, scale, zero), dtype=dtype)
 
@@ -78,7 +78,7 @@ def requantize(x: Tensor, factor: Tensor, zero: Tensor | None, dtype: DType) -> 
     """As `quantize`, with a product in place of the division."""
 
     def element(value: Scalar, factor: Scalar, zero: Scalar) -> Scalar:
-        return _to_level(cast(value, F32) * factor, zero, dtype, saturate=True)
+        return _quantized(cast(value, F32) * factor, zero, dtype, saturate=True)
 
     return elementwise(element, x, *_spread(x, factor, zero), dtype=dtype)
 

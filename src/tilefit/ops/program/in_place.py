@@ -21,7 +21,7 @@ from tilefit.ir.index import Index
 from tilefit.ir.scalar import index_value
 from tilefit.ir.serial import Argument, Scatter
 from tilefit.ir.term import substitute
-from tilefit.ops.cut import OpenBlock, Straight
+from tilefit.ops.program.cut import BasicBlock, OpenBlock
 
 Order = tuple[int, ...]
 
@@ -50,12 +50,12 @@ def _transposed(tensor: Tensor, order: Order) -> Compute:
     return _view(Tensor(tensor.dtype, permute(tensor.shape, order)), tensor, inverse)
 
 
-def _runs(block: Block) -> Iterator[Straight]:
+def _basic_blocks(block: Block) -> Iterator[BasicBlock]:
     assert isinstance(block, OpenBlock)
-    yield from block.runs
+    yield from block.basic_blocks
     for step in block.steps:
         for inner in blocks_of(step).values():
-            yield from _runs(inner)
+            yield from _basic_blocks(inner)
 
 
 class Carriers:
@@ -66,8 +66,10 @@ class Carriers:
     ) -> None:
         self._updates, self._state = updates, state
         passed = [*handovers(body), *((new, old) for old, new in state)]
-        self._runs = list(_runs(body)) if passed else []
-        self._producers = {node.result: node for run in self._runs for node in run.nodes}
+        self._basic_blocks = list(_basic_blocks(body)) if passed else []
+        self._producers = {
+            node.result: node for basic_block in self._basic_blocks for node in basic_block.nodes
+        }
         self._groups = {target: [target] for _, target in passed}  # of those that share memory
         growths = []
         for source, target in passed:
@@ -158,8 +160,10 @@ class Carriers:
         self._orders.update(zip(old, orders, strict=True))
         whole = replace(body, parameters=(*body.parameters, *old), results=(*body.results, *new))
         whole = self._block(whole, old)
-        for run in self._runs:
-            run.nodes[:] = [y for x in run.nodes for y in self._replacements.get(x.result, [x])]
+        for basic_block in self._basic_blocks:
+            basic_block.nodes[:] = [
+                y for x in basic_block.nodes for y in self._replacements.get(x.result, [x])
+            ]
         return whole
 
     def _order(self, tensor: Tensor) -> Order:
@@ -172,9 +176,9 @@ class Carriers:
             self._twins[tensor] = tensor if _is_identity(order) else stored
         return self._twins[tensor]
 
-    def _bound(self, tensors: Tensors, run: Straight) -> Tensors:
-        """Their twins. `run`, which comes next, defines them as views of those."""
-        run.nodes[:0] = [
+    def _bound(self, tensors: Tensors, basic_block: BasicBlock) -> Tensors:
+        """Their twins. `basic_block`, which comes next, defines them as views of those."""
+        basic_block.nodes[:0] = [
             _view(x, self._twin(x), self._order(x)) for x in tensors if self._twin(x) is not x
         ]
         return tuple(map(self._twin, tensors))
@@ -182,13 +186,13 @@ class Carriers:
     def _block(self, block: Block, targets: Tensors) -> OpenBlock:
         """Its last results go to the `targets`."""
         assert isinstance(block, OpenBlock)
-        parameters = self._bound(block.parameters, block.runs[0])
-        steps = [self._step(x, *block.runs[n : n + 2]) for n, x in enumerate(block.steps)]
+        parameters = self._bound(block.parameters, block.basic_blocks[0])
+        steps = [self._step(x, *block.basic_blocks[n : n + 2]) for n, x in enumerate(block.steps)]
         own = len(block.results) - len(targets)
-        passed = self._passed(block.results[own:], targets, block.runs[-1])
-        return OpenBlock(parameters, steps, (*block.results[:own], *passed), block.runs)
+        passed = self._passed(block.results[own:], targets, block.basic_blocks[-1])
+        return OpenBlock(parameters, steps, (*block.results[:own], *passed), block.basic_blocks)
 
-    def _step(self, step: Step, before: Straight, after: Straight) -> Step:
+    def _step(self, step: Step, before: BasicBlock, after: BasicBlock) -> Step:
         results = self._bound(step.results, after)
         match step:
             case Branch(condition, then, otherwise):
@@ -203,11 +207,13 @@ class Carriers:
                 return replace(step, initial=initial, body=body, results=results)
         return step
 
-    def _passed(self, sources: Tensors, targets: Tensors, run: Straight) -> Tensors:
+    def _passed(self, sources: Tensors, targets: Tensors, basic_block: BasicBlock) -> Tensors:
         pairs = zip(sources, targets, strict=True)
-        return tuple(self._stored(source, self._order(target), run) for source, target in pairs)
+        return tuple(
+            self._stored(source, self._order(target), basic_block) for source, target in pairs
+        )
 
-    def _stored(self, tensor: Tensor, order: Order, run: Straight) -> Tensor:
+    def _stored(self, tensor: Tensor, order: Order, basic_block: BasicBlock) -> Tensor:
         *links, origin = self._flat_chain(tensor)
         is_alike = origin in self._groups and origin.shape == tensor.shape
         if is_alike and _is_identity(order) and self._order(origin) == order:
@@ -225,8 +231,8 @@ class Carriers:
             return twin
         if _is_identity(order):
             return tensor
-        run.nodes.append(_transposed(tensor, order))
-        return run.nodes[-1].result
+        basic_block.nodes.append(_transposed(tensor, order))
+        return basic_block.nodes[-1].result
 
     def _unshaped(self, tensor: Tensor, parent: Tensor) -> Tensor:
         """The tensor in the shape of its parent's twin."""

@@ -9,7 +9,7 @@ from tilefit.ir.control import Block, Branch
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.names import as_declared
-from tilefit.ops.cut import OpenBlock
+from tilefit.ops.program.cut import OpenBlock
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,11 +11,13 @@ from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.term import find
-from tilefit.ops import control
 from tilefit.ops.builder import builder, compute, require
-from tilefit.ops.control import Body, Kind
 from tilefit.ops.elementwise import full
-from tilefit.ops.movement import concatenate, unsqueeze
+from tilefit.ops.flow import control
+from tilefit.ops.flow.control import Body, Kind
+from tilefit.ops.movement import concatenate, stack, unsqueeze
+
+_MOST_UNROLLED = 4
 
 
 @dataclass(frozen=True)
@@ -109,3 +111,17 @@ def while_true(initial: Sequence[Tensor], body: Body) -> Sequence[Tensor]:
     types = infer_types(initial, body)
     first, step = [*initial, *types.empty_stacks()], partial(types.advance, body)
     return control.repeat_while(first, lambda *xs: [xs[0], *xs], step, types.all, types.all)
+
+
+def recur(
+    count: Index, initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
+) -> list[Tensor]:
+    """As `for_each`, but a few steps are unrolled, so that they fuse with their neighbours."""
+    if not isinstance(count, int) or not 0 < count <= _MOST_UNROLLED:
+        return for_each(count, initial, step)
+    carried, rounds = len(initial), [step(0, *initial)]
+    for number in range(1, count):
+        rounds.append(step(number, *rounds[-1][:carried]))
+    outputs = zip(*(each[carried:] for each in rounds), strict=True)
+    stacks = (stack(each, 0) for each in outputs)
+    return [*rounds[-1][:carried], *stacks]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilefit.ir.dtypes import F32, I32, I64, DType
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, is_nan, select
-from tilefit.ops.formulas import copy_sign
+from tilefit.ops.scalars.formulas import copy_sign
 
 
 def _signs_differ(rest: Scalar, divisor: Scalar) -> Scalar:

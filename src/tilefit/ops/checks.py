@@ -7,9 +7,8 @@ from collections.abc import Callable, Sequence
 from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Shape, is_empty
-from tilefit.ir.scalar import Scalar, cast
-from tilefit.ops.builder import fail, require, require_equal
-from tilefit.ops.movement import checked_index
+from tilefit.ir.scalar import Scalar, cast, checked, dynamic
+from tilefit.ops.builder import builder, fail, require, require_equal
 
 
 def extents_of(x: Tensor, rank: int, name: str) -> Shape:
@@ -26,6 +25,11 @@ def require_shape(x: Tensor, shape: Sequence[Index], name: str) -> None:
 def only_value(x: Tensor, name: str) -> Scalar:
     require_equal(x.size, 1, f"`{name}` must be one value")
     return x[(0,) * x.rank]
+
+
+def checked_index(value: Scalar, extent: Index) -> Index:
+    message = f"{builder().location.label}: an index is out of range"
+    return dynamic(checked(value, extent, message), extent)
 
 
 def as_indices(values: Tensor, extent: Index) -> Callable[..., Index]:

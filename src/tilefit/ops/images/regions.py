@@ -11,11 +11,11 @@ from tilefit.ir.index import Index, is_empty
 from tilefit.ir.reduction import MAX
 from tilefit.ir.scalar import Scalar, apply, cast, dynamic, keeping_checks, select
 from tilefit.ops.builder import compute, over, require
-from tilefit.ops.control import measure
+from tilefit.ops.checks import as_indices
 from tilefit.ops.elementwise import number
-from tilefit.ops.formulas import clip, round_half_away
-from tilefit.ops.shapes import as_indices
-from tilefit.ops.taps import LINEAR, Taps, blend, nearest_inside, weighted
+from tilefit.ops.flow.control import measure
+from tilefit.ops.images.taps import LINEAR, Taps, blend, nearest_inside, weighted
+from tilefit.ops.scalars.formulas import clip, round_half_away
 
 
 def _greatest(counts: Tensor) -> Index:

@@ -16,8 +16,8 @@ from tilefit.ir.index import COMPARISONS, Index, Symbol
 from tilefit.ir.scalar import Const, IndexValue, Scalar, cast, const
 from tilefit.ir.term import find
 from tilefit.ops.builder import builder, compute, fail, require_equal, rule_out
-from tilefit.ops.cut import OpenBlock
 from tilefit.ops.elementwise import full
+from tilefit.ops.program.cut import OpenBlock
 
 Body = Callable[..., Sequence[Tensor]]
 Kind = tuple[DType, Sequence["Index | None"]]  # None is an extent that may change
@@ -156,7 +156,7 @@ def _uncarried(
         ):
             if fixed is None and isinstance(own, Symbol):
                 builder().add_step(Measure(extent, own, builder().location.label))
-        block.runs[0].nodes.insert(0, _view(parameter, source))
+        block.basic_blocks[0].nodes.insert(0, _view(parameter, source))
     return replace(block, parameters=_without(block.parameters, invariants), results=results)
 
 

@@ -11,10 +11,10 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, floordiv, maximum, mod, product
 from tilefit.ir.scalar import Scalar, apply, cast, select
 from tilefit.ops.builder import compute, fail, require, require_equal
+from tilefit.ops.checks import require_shape
 from tilefit.ops.elementwise import number
-from tilefit.ops.shapes import require_shape
-from tilefit.ops.taps import LINEAR, Filter, Taps, blend, is_inside
-from tilefit.ops.windows import Window
+from tilefit.ops.images.taps import LINEAR, Filter, Taps, blend, is_inside
+from tilefit.ops.images.windows import Window
 
 
 def _reflected(place: Scalar, extent: Index, *, align_corners: bool) -> Scalar:

@@ -15,8 +15,8 @@ from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, select
 from tilefit.ops.builder import compute, replaced, require
 from tilefit.ops.elementwise import elementwise, number
+from tilefit.ops.images.taps import Filter, Taps, blend, is_inside, nearest_inside
 from tilefit.ops.reductions import reduce
-from tilefit.ops.taps import Filter, Taps, blend, is_inside, nearest_inside
 
 
 def nearest_fraction(value: float) -> Fraction:

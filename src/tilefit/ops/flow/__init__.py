@@ -1,0 +1,1 @@
+"""Control flow: branches, loops, and the sequences that they carry."""

@@ -1,0 +1,1 @@
+"""Ops on images: convolutions, pools, resizing and sampling."""

@@ -1,0 +1,1 @@
+"""What `builder.py` does with the nodes that ops have added, to make a function of them."""

@@ -1,0 +1,1 @@
+"""Functions of scalars, for the bodies of ops."""
