@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from test_dlpack import Lender
+from runtime.test_dlpack import Lender
 
 from tilefit.ir.dtypes import BY_NAME
 from tilefit.runtime.streams import dlpack

@@ -30,7 +30,7 @@ from models import Example, to_onnx
 import tilefit
 from tilefit.runtime import devices
 
-SUITES = Path(__file__).resolve().parents[1] / "tests" / "onnx_suites.py"
+TESTS = Path(__file__).resolve().parents[1] / "tests"
 # How far an answer may be from PyTorch's in f32, over the largest value.
 TYPES = {"f16": (torch.float16, 2e-2), "f32": (torch.float32, 1e-3)}
 WARM_UP_CALLS = 3  # cuDNN picks its algorithms, and tilefit builds its graph
@@ -53,9 +53,9 @@ def driver_settings() -> dict[str, str]:
 
 def conforms(options: argparse.Namespace) -> bool:
     chosen = {"TILEFIT_TARGET": options.target, "TILEFIT_DEVICE": options.device}
-    command = [sys.executable, str(SUITES), options.conformance]
+    command = [sys.executable, "-m", "support.onnx_suites", options.conformance]
     environment = os.environ | driver_settings() | chosen
-    return subprocess.run(command, env=environment, check=False).returncode == 0
+    return subprocess.run(command, cwd=TESTS, env=environment, check=False).returncode == 0
 
 
 def time_turn(call: Callable[[], Any], seconds: float) -> list[float]:

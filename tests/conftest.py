@@ -5,8 +5,8 @@ from hypothesis import HealthCheck, settings
 
 import tilefit
 
-pytest_plugins = ["fake_drivers.fixtures"]
-pytest.register_assert_rewrite("support", "gpu_support", "iree_tools")
+pytest_plugins = ["support.fake_drivers.fixtures"]
+pytest.register_assert_rewrite("support.models", "support.gpu", "support.iree_tools")
 
 # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 @pytest.fixture(params=["cpu", "vulkan", "cuda", "rocm"])
 def load_anywhere(request):
     """Compiles and loads a model on each back end. The simulator stands in for AMD's chips."""
-    from gpu_support import lavapipe  # only once its assertions are to be rewritten
+    from support.gpu import lavapipe  # only once its assertions are to be rewritten
 
     target, device = "cpu", None
     if request.param == "vulkan":

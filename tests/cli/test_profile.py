@@ -1,0 +1,56 @@
+"""`benchmark --profile`, and what the compiler learns of this machine."""
+
+import numpy as np
+import onnx
+import pytest
+
+from support.models import HOST, Net
+from tilefit import api
+from tilefit.cli.main import main
+from tilefit.compiler.options import resolve_target
+from tilefit.runtime import host
+
+
+def product():
+    net = Net()
+    weights = net.constant(np.ones((40, 32), np.float32))
+    return net.model(net.MatMul(net.input("x", ("rows", 40)), weights))
+
+
+def test_a_profile_counts_the_work_of_each_call():
+    function = api.load(api.compile(product()))["main"]
+    profile = function._module.start_profile()
+    for rows in (3, 70):
+        function(np.ones((rows, 40), np.float32))
+    (use,) = profile.kernels().values()
+    assert (use.launches, use.operations) == (2, 2 * 73 * 40 * 32)
+    assert use.bytes == 4 * (73 * 40 + 2 * 40 * 32 + 73 * 32)
+    assert 0 < use.seconds < 5
+
+
+def test_the_command_lists_kernels_and_refuses_a_gpu(tmp_path, capsys):
+    onnx.save(product(), tmp_path / "m.onnx")
+    command = ["benchmark", str(tmp_path / "m.onnx"), "--profile", "--precise"]
+    assert main(command) == 0
+    kernel, *others = rows = [x.split() for x in capsys.readouterr().out.splitlines()[-3:]]
+    assert (kernel[0], kernel[3]) == ("contraction_1", "1") and "MatMul" in kernel
+    assert [row[0] for row in others] == ["(control)", "(python)"]
+    shares = [float(row[2].rstrip("%")) for row in rows]
+    assert min(shares) > 0 and sum(shares) == pytest.approx(100, abs=0.2)
+    assert main([*command, "--target", "vulkan:rdna3", "--device", "simulator"]) == 2
+    assert "--profile is for CPU modules" in capsys.readouterr().err
+
+
+def test_caches_are_the_machines_own(tmp_path):
+    assert host.with_own_caches(HOST, tmp_path) == HOST
+    for number, (level, size) in enumerate([("1", "48K"), ("2", "1280K"), ("3", "24576K")]):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu0/cache/index{number}"
+        folder.mkdir(parents=True)
+        (folder / "level").write_text(level + "\n")
+        (folder / "size").write_text(size + "\n")
+    target = host.with_own_caches(HOST, tmp_path)
+    assert (target.l2_bytes, target.l3_bytes) == (1280 << 10, 24 << 20)
+
+
+def test_precise_reaches_the_target():
+    assert resolve_target("cpu", {}, True).precise and not resolve_target("cpu", {}).precise

@@ -1,0 +1,99 @@
+"""docs/extending.md is true: each guide is applied to a copy of the package, and run."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tilefit
+from support.paths import ROOT
+from tilefit.runtime import host
+
+_, *SECTIONS = re.split(r"^## ", (ROOT / "docs" / "extending.md").read_text(), flags=re.M)
+GUIDES = dict(section.split("\n", 1) for section in SECTIONS)
+
+
+def python(folder, *arguments):
+    environment = {**os.environ, "PYTHONPATH": str(folder / "src")}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def patch(folder, diff):
+    for hunk in diff.split("--- ")[1:]:
+        name, *lines = hunk.splitlines(keepends=True)
+        old, new = ("".join(x[1:] for x in lines if x[0] != other) for other in "+-")
+        path = folder / name.strip()
+        assert path.read_text().count(old) == 1, f"{path.name} no longer has: {old}"
+        path.write_text(path.read_text().replace(old, new))
+
+
+def words(text):
+    """Without the figures that stand alone, which move with the cost model."""
+    return " ".join(re.sub(r"(?<![\w.])\d[\d,.]*\b", "N", text).split())
+
+
+def replay(folder, session):
+    for entry in re.split(r"^\$ ", session, flags=re.M)[1:]:
+        command, *shown = entry.splitlines()
+        printed = words(python(folder, "-m", *shlex.split(command)))
+        for line in shown:
+            assert line == "..." or words(line) in printed
+
+
+def follow(title, folder):
+    shutil.copytree(Path(tilefit.__file__).parent, folder / "src" / "tilefit")
+    for language, text in re.findall(r"^```(\w+)\n(.*?)^```", GUIDES[title], flags=re.M | re.S):
+        if named := re.match(r"(?:#|//) (\S+)\n", text):
+            with (folder / named[1]).open("a") as file:
+                file.write(text[named.end() :])
+        elif language == "python":
+            python(folder, "-c", text)
+        else:
+            {"diff": patch, "console": replay}[language](folder, text)
+
+
+def check_run(folder, arguments, inputs, expected):
+    for number, array in enumerate(inputs):
+        np.save(folder / f"{number}.npy", array)
+    given = [f"@{number}.npy" for number in range(len(inputs))]
+    python(folder, "-m", "tilefit", "run", *arguments, "--input", *given, "--output", "@y.npy")
+    np.testing.assert_allclose(np.load(folder / "y.npy"), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_adding_an_op(tmp_path):
+    assert GUIDES["Add an op"].count("np.testing.assert_") == 3  # it checks its own values
+    follow("Add an op", tmp_path)
+
+
+def test_adding_a_chip(tmp_path):
+    follow("Add a chip", tmp_path)
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal(shape).astype(np.float16) for shape in ((50, 64), (64, 45)))
+    expected = a.astype(np.float64) @ b
+    simulated = ["layer.mlir", "--target", "cuda:sm_87", "--device", "simulator"]
+    check_run(tmp_path, simulated, [a, b], expected)
+    if "avx" in host.features():
+        check_run(tmp_path, ["cpu.tfit"], [a, b], expected)
+
+
+def test_adding_a_schedule(tmp_path):
+    follow("Add a schedule", tmp_path)
+    x = np.random.default_rng(0).standard_normal((3, 4999), np.float32)
+    check_run(tmp_path, ["tanh.mlir"], [x], np.tanh(x))
+
+
+@pytest.mark.parametrize("page", ["extending.md", "architecture.md", "from-iree.md"])
+def test_the_files_that_a_page_names_exist(page):
+    package = Path(tilefit.__file__).parent
+    for name in re.findall(r"`((?:\w+/)+\w+\.(?:py|ll))`", (ROOT / "docs" / page).read_text()):
+        assert (ROOT / name).exists() or any(package.rglob(name)), name

@@ -1,5 +1,0 @@
-"""Random graphs, drawn from a seed, and the check of every back end on them: docs/testing.md."""
-
-from random_graphs.graph import RandomGraph
-
-__all__ = ["RandomGraph"]
