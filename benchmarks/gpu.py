@@ -23,7 +23,7 @@ from unittest import mock
 try:
     import torch
 except ImportError:
-    sys.exit("this needs PyTorch, in its build for your GPU: see docs/cuda-rocm.md")
+    sys.exit("this needs PyTorch, in its build for your GPU: see docs/guides/gpus.md")
 import gpu_cases
 from models import Example, to_onnx
 

@@ -1,4 +1,4 @@
-"""Writes docs/onnx-operators.md from the table of lowerings."""
+"""Writes docs/reference/onnx-operators.md from the table of lowerings."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
 from tilefit.frontends.onnx.functions import expanded_operators
 from tilefit.frontends.onnx.table import LIMITS, LOWERINGS
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "onnx-operators.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs/reference/onnx-operators.md"
 EXPANDED = "Runs as the function body that ONNX defines"
 HEAD = """\
 # ONNX operators

@@ -1,4 +1,4 @@
-"""The note that says why each kernel has its plan. docs/inspect.md describes its keys."""
+"""The note that says why each kernel has its plan. docs/reference/formats.md has its keys."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A module's note on what flows between its launches. docs/report.md gives its schema."""
+"""A module's note on what flows between its launches. docs/reference/formats.md has its keys."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How large a model may be, whatever its target. docs/limits.md lists these for users."""
+"""How large a model may be, whatever its target. docs/reference/files.md lists these for users."""
 
 from __future__ import annotations
 
