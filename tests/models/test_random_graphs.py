@@ -1,4 +1,4 @@
-"""A sample of the random graphs of docs/testing.md. TILEFIT_SEEDS=0:5000 runs more of them."""
+"""A sample of random graphs. TILEFIT_SEEDS=0:5000 runs more; see docs/internals/testing.md."""
 
 import os
 import signal

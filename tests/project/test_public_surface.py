@@ -79,7 +79,7 @@ def test_nothing_is_gone_and_nothing_is_public_by_accident(capsys):
 
 
 def test_the_manual_has_it_all():
-    manual = "".join(path.read_text() for path in DOCS.glob("*.md"))
+    manual = "".join(path.read_text() for path in DOCS.rglob("*.md"))
     words = set(re.findall(r"[-\w]+", manual))
     for line in PINNED:
         kind, *parts = line.split()

@@ -259,7 +259,7 @@ def test_elided_weights_are_zeros_only_on_request():
 
 @pytest.mark.parametrize("tool", ["compile", "run-module", "benchmark-module", "import-onnx"])
 def test_the_manual_has_every_flag_that_help_lists(tool):
-    manual = (DOCS / "iree.md").read_text()
+    manual = (DOCS / "reference/iree.md").read_text()
     flags = re.findall(r"^  (-[\w-]+)", ours(f"{tool} --help").out, re.MULTILINE)
     assert "--flagfile" in flags
     assert [flag for flag in flags if f"`{flag}" not in manual] == []

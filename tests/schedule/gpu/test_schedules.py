@@ -90,7 +90,7 @@ def test_a_large_matmul_stages_both_operands(target):
 
 
 def test_the_manual_shows_the_plans_that_are_chosen():
-    manual = (DOCS / "gpu.md").read_text()
+    manual = (DOCS / "internals/gpu.md").read_text()
     for kib in (64, 32, 16, 4, 0):
         (kernel,) = kernels(large_matmul("vulkan:ampere", shared=kib * KIB))
         plan = kernel.plan.removeprefix("contraction: ")

@@ -1,1 +1,1 @@
-"""A seeded mutation fuzzer for the files that tilefit reads. docs/limits.md says how to run it."""
+"""A seeded mutation fuzzer for the files that tilefit reads. See docs/internals/testing.md."""

@@ -1,4 +1,4 @@
-"""Random graphs, drawn from a seed, and the check of every back end on them: docs/testing.md."""
+"""Random graphs from a seed, and the check of each back end. See docs/internals/testing.md."""
 
 from support.random_graphs.graph import RandomGraph
 

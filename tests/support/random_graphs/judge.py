@@ -18,7 +18,7 @@ from tilefit.ir.term import find
 from tilefit.tools.debug.agreement import ScaledTolerance, disagreement
 
 _ULPS = 32  # of f32 or f64, within which values agree without more ado
-_FUNCTION_ULPS = 7  # what docs/usage.md allows `tanh` and `erf`
+_FUNCTION_ULPS = 7  # what docs/reference/numerics.md allows `tanh` and `erf`
 _SUMS = ("MatMul", "Gemm", "Einsum", "Conv", "Reduce", "AveragePool", "GlobalAveragePool")
 _NOISE_ULPS = 16
 _WINOGRAD_ERROR = 2e-5  # of the largest result at a pixel
@@ -81,7 +81,7 @@ def _noise(rng, term, values):
 
 
 def _loosely(rng, links, winograd, exact, node, arrays, symbols):
-    """Runs a node in one of the ways that docs/usage.md allows."""
+    """Runs a node in one of the ways that docs/reference/numerics.md allows."""
     op, plain = node.origins[0].op if node.origins else "", exact.get(node.result)
     run = partial(_unrounded, links, node, arrays, symbols)
     result = run() if op in _ROUNDED_ONCE else run(partial(_noise, rng))

@@ -49,7 +49,7 @@ def _fits(array, dtype):
 
 
 def is_left_open(node, operands, types):
-    """ONNX does not define the result, so docs/usage.md does, and the interpreter gives it."""
+    """ONNX leaves the result open. The interpreter gives that of docs/reference/numerics.md."""
     op, x = node.op_type, operands[0] if operands else None
     if op in ("Div", "Mod") and is_integer(x.dtype):
         overflows = (x == limits(x.dtype)[0]) & (operands[1].astype(F64) == -1)
