@@ -14,8 +14,8 @@ from tilefit.cli import main as cli
 from tilefit.cli.choice import choice_as_json
 from tilefit.compiler.choosing import Chooser
 from tilefit.compiler.options import resolve_target
-from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.nest import flatten
+from tilefit.schedule.plan import Candidate
 from tilefit.schedule.planner import planner_for
 from tilefit.targets.cpu import TARGETS
 
@@ -187,6 +187,8 @@ def test_every_function_of_a_module_can_be_asked_about(tmp_path, capsys):
 def test_plans_of_one_tier_need_no_cycles():
     first, second = (Candidate(SimpleNamespace(label=x, key=x), "streams") for x in "ab")
     planner = SimpleNamespace(
-        chip=TARGETS["cpu:x86-64-v3"], ranked=lambda _: iter([first, second]), withheld=lambda _: ()
+        chip=TARGETS["cpu:x86-64-v3"],
+        ranked=lambda _: iter([first, second]),
+        beyond_limits=lambda _: (),
     )
     assert Chooser(planner, None, None).choice()["reason"] == "tier"

@@ -140,7 +140,7 @@ def test_command_line_values(name, tmp_path, monkeypatch, capsys):
 
 
 def test_ml_dtypes_is_imported_only_when_needed():
-    code = "import sys, tilefit.cli.main, tilefit.schedule.elementary; print(*sys.modules)"
+    code = "import sys, tilefit.cli.main, tilefit.schedule.math.elementary; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout
-    assert b"tilefit.schedule.elementary" in loaded
+    assert b"tilefit.schedule.math.elementary" in loaded
     assert b"ml_dtypes" not in loaded

@@ -57,7 +57,7 @@ def nests(model, target):
 
 
 def plans_of(nest, name):
-    listed = planner_for(resolve_target(name, {})).rivals(nest)
+    listed = planner_for(resolve_target(name, {})).tuning_candidates(nest)
     return list({each.plan.key: each.plan for each in listed if not each.excess}.values())
 
 
@@ -132,7 +132,7 @@ def test_a_file_of_the_first_release_still_applies(tmp_path):
 def test_the_first_versions_sentences_name_the_same_plans(make, name, tmp_path):
     planner = planner_for(resolve_target(name, {}))
     for nest in nests(make()[1], name):
-        plans = [each.plan for each in planner.offered(nest)]
+        plans = [each.plan for each in planner.search_space(nest)]
         plans = [*plans[:: len(plans) // 40 + 1], plans[-1]]
         listed = [{"digest": str(n), "name": "", "plan": x.label} for n, x in enumerate(plans)]
         (tmp_path / "t").write_text(f'{HEAD} "version": 1, "kernels": {json.dumps(listed)}}}')
@@ -142,10 +142,10 @@ def test_the_first_versions_sentences_name_the_same_plans(make, name, tmp_path):
 def test_a_plan_from_a_machine_with_other_caches_is_found(file):
     _, model = product(64, 6000, 64)
     (nest,), target = nests(model, "cpu:x86-64-v3"), resolve_target("cpu:x86-64-v3", {})
-    own = {each.plan.key for each in planner_for(target).offered(nest)}
+    own = {each.plan.key for each in planner_for(target).search_space(nest)}
     plan = next(
         x.plan
-        for x in planner_for(target, l2_bytes=1280 * 1024).offered(nest)
+        for x in planner_for(target, l2_bytes=1280 * 1024).search_space(nest)
         if x.plan.key not in own and not x.excess
     )
     tuning = file({nest: plan}, target.name, l2_bytes=1280 * 1024)

@@ -15,7 +15,7 @@ from tilefit.ir.scalar import Dynamic
 from tilefit.ir.term import find
 from tilefit.schedule.memory import Weights, plan_memory
 from tilefit.targets.cpu import TARGETS
-from tilefit.transforms.originals import Originals
+from tilefit.transforms.constant_pool import ConstantPool
 
 
 def families(module):
@@ -64,7 +64,7 @@ def test_equal_layers_share_a_kernel_and_dead_buffers_are_reused():
     (kernel,) = kernels(check(net, x))
     assert kernel.launches == 20
     assert (
-        plan_memory(optimized(net.model(x)), Weights(64, Originals())).arena_bytes
+        plan_memory(optimized(net.model(x)), Weights(64, ConstantPool())).arena_bytes
         == 2 * 16 * 64 * 4
     )
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from tilefit.artifact.contents import Contents, Streamed
 from tilefit.compiler.choosing import Chooser
-from tilefit.compiler.sharing import Originals
+from tilefit.compiler.sharing import NestPool
 from tilefit.errors import Error
 from tilefit.ir.cached import cached_property
 from tilefit.ir.control import Unit
@@ -49,8 +49,8 @@ class Build(ABC):
     planner: Planner
 
     @cached_property
-    def originals(self) -> Originals:
-        return Originals()
+    def nest_pool(self) -> NestPool:
+        return NestPool()
 
     def check(self, unit: Unit) -> None:  # noqa: B027  (most targets take any)
         """Refuses a model whose signature the target cannot take, before any work is done."""

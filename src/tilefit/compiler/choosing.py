@@ -8,8 +8,8 @@ from itertools import chain, islice
 from typing import Any, Generic
 
 from tilefit.artifact.choices import Choice, Option, Over, Reason
-from tilefit.schedule.candidates import AnyPlan, Candidate, Excess, distinct
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import AnyPlan, Candidate, Excess, distinct
 from tilefit.schedule.planner import Planner
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
@@ -56,7 +56,7 @@ class Chooser(Generic[AnyPlan]):
     def choice(self) -> Choice:
         """Call this once."""
         chosen, chip = self.current, self._planner.chip
-        withheld = self._planner.withheld(self._nest)
+        beyond_limits = self._planner.beyond_limits(self._nest)
         # What a tuned plan displaced is the planner's own choice, with what was better than that.
         own = [next(self._fitting())] if chosen is self._tuned else []
         rest = chain([chosen], own, (each for each in self._ranked if not each.excess))
@@ -68,7 +68,9 @@ class Chooser(Generic[AnyPlan]):
             "reason": reason,
             "chosen": _option(chosen, chip),
             "runners_up": [_option(each, chip) for each in others],
-            "too_large": [_option(each, chip) for each in _front([*withheld, *self._too_large])],
+            "too_large": [
+                _option(each, chip) for each in _front([*beyond_limits, *self._too_large])
+            ],
             "dropped": [_option(each, chip) for each in distinct(self.dropped)],
             "passed_over": self._passed_over,
         }

@@ -29,10 +29,10 @@ from tilefit.ir.index import Index, total
 from tilefit.ir.printer import format_kernel
 from tilefit.ir.program import Launch, Program
 from tilefit.ir.verifier import verify_kernel
-from tilefit.schedule.candidates import over
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.planner import CpuPlanner
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import over
 from tilefit.targets.cpu import CpuTarget
 from tilefit.version import __version__
 

@@ -27,10 +27,10 @@ from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import find
 from tilefit.ir.verifier import verify_kernel
 from tilefit.ir.workgroup import Exchange, MatrixProduct
-from tilefit.schedule.candidates import over
 from tilefit.schedule.gpu.legalize import legalize
 from tilefit.schedule.gpu.plan import GpuPlan
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import over
 from tilefit.schedule.planner import planner_for
 from tilefit.targets.gpu import BUFFER_ALIGNMENT, GpuTarget
 from tilefit.version import __version__

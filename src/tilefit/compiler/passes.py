@@ -10,7 +10,7 @@ from tilefit.ir.graph import Graph
 from tilefit.schedule.cpu.passes.allow_winograd import allow_winograd
 from tilefit.schedule.cpu.passes.arrange_attention import arrange_attention
 from tilefit.schedule.cpu.passes.pack_operands import pack_operands
-from tilefit.schedule.cpu.passes.panel_widths import PanelWidths
+from tilefit.schedule.cpu.passes.panels import PanelWidths
 from tilefit.schedule.gpu.passes.arrange_factors import arrange_factors
 from tilefit.schedule.gpu.passes.split_depth import split_depth
 from tilefit.schedule.gpu.passes.split_serial import split_serial
@@ -20,14 +20,14 @@ from tilefit.targets.gpu import GpuTarget
 from tilefit.transforms.align_small_operands import align_small_operands
 from tilefit.transforms.choose_layouts import choose_layouts
 from tilefit.transforms.classify import classify
+from tilefit.transforms.constant_pool import ConstantPool
 from tilefit.transforms.fold import fold
 from tilefit.transforms.fuse import NO_CUTBACKS, Cutbacks, Fusion, fuse
 from tilefit.transforms.fuse_attention import fuse_attention
 from tilefit.transforms.inline_views import inline_views
-from tilefit.transforms.multiply_levels import multiply_levels
-from tilefit.transforms.originals import Originals
+from tilefit.transforms.integer_products import use_integer_products
 from tilefit.transforms.regular_indices import find_regular_indices
-from tilefit.transforms.simplify_levels import simplify_levels
+from tilefit.transforms.simplify_quantized import simplify_quantized
 from tilefit.transforms.split_axes import split_axes
 from tilefit.transforms.split_reductions import FOR_CPUS, for_gpu, split_reductions
 
@@ -37,10 +37,10 @@ _LARGEST_CPU_HEAD = 1024  # a task keeps whole queries and results in scratch
 _OTHER_BINDINGS = 8  # the result, the fault word, and room for pages
 
 
-def panel_widths(target: Target, originals: Originals) -> PanelWidths | None:
+def panel_widths(target: Target, pool: ConstantPool) -> PanelWidths | None:
     if isinstance(target, GpuTarget):
         return None
-    return PanelWidths(target, originals)
+    return PanelWidths(target, pool)
 
 
 def fusion_limits(target: Target, cutbacks: Cutbacks) -> Fusion:
@@ -62,15 +62,15 @@ def graph_passes(
 
 def _for_cpu(target: CpuTarget, fusion: Fusion, shared: PanelWidths | None) -> Passes:
     byte_types = (U8, I8) if target.dot == (U8, I8) else (I8, I8)
-    widths = shared or PanelWidths(target, Originals())
+    widths = shared or PanelWidths(target, ConstantPool())
     return {
         "fold": fold,
         "regular-indices": find_regular_indices,
         "inline-views": inline_views,
         "fuse-attention": partial(fuse_attention, largest_head=_LARGEST_CPU_HEAD),
-        "multiply-levels": partial(multiply_levels, types=byte_types),
+        "integer-products": partial(use_integer_products, types=byte_types),
         "fuse": partial(fuse, limits=fusion),
-        "simplify-levels": partial(simplify_levels, reorder=not target.precise),
+        "simplify-quantized": partial(simplify_quantized, reorder=not target.precise),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
         "classify": classify,
@@ -90,9 +90,9 @@ def _for_gpu(target: GpuTarget, fusion: Fusion) -> Passes:
         "regular-indices": find_regular_indices,
         "inline-views": inline_views,
         "fuse-attention": fuse_attention,
-        "multiply-levels": partial(multiply_levels, types=(I8, I8)),
+        "integer-products": partial(use_integer_products, types=(I8, I8)),
         "fuse": partial(fuse, limits=fusion),
-        "simplify-levels": partial(simplify_levels, reorder=False),
+        "simplify-quantized": partial(simplify_quantized, reorder=False),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
         "classify": classify,

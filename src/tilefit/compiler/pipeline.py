@@ -29,10 +29,10 @@ from tilefit.schedule.memory import Weights
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.compute_on_host import compute_on_host
+from tilefit.transforms.constant_pool import ConstantPool
 from tilefit.transforms.donate import donate
 from tilefit.transforms.fuse import NO_CUTBACKS, Cutbacks
 from tilefit.transforms.hoist import hoist_all, hoist_costly
-from tilefit.transforms.originals import Originals
 from tilefit.transforms.share_layouts import share_layouts
 
 
@@ -56,9 +56,9 @@ def optimize(
 
 
 def optimize_unit(
-    unit: Unit, target: Target, observer: Observer, cutbacks: Cutbacks, originals: Originals
+    unit: Unit, target: Target, observer: Observer, cutbacks: Cutbacks, pool: ConstantPool
 ) -> Unit:
-    unit, widths = hoist_costly(unit), panel_widths(target, originals)
+    unit, widths = hoist_costly(unit), panel_widths(target, pool)
     passes, count = graph_passes(target, cutbacks, widths), len(unit.graphs)
     packing = list(passes).index("pack-operands") + 1 if widths else len(passes) + 1
 
@@ -145,13 +145,13 @@ def _compile(
     cutbacks = splits.cutbacks if splits else {}
     build = _new_build(target, observer, steering)
     build.check(unit)
-    originals, late = Originals(), set[Tensor]()
+    pool, late = ConstantPool(), set[Tensor]()
     if splits:
-        unit = optimize_unit(unit, target, observer, cutbacks, originals)
-        graphs, late = share_layouts(unit.graphs, originals)
+        unit = optimize_unit(unit, target, observer, cutbacks, pool)
+        graphs, late = share_layouts(unit.graphs, pool)
         unit = replace(unit, graphs=graphs)
     observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
-    weights = Weights(build.alignment, originals)
+    weights = Weights(build.alignment, pool)
     packer = Packer(weights, unit.graphs, lambda x: optimize(x, target, Observer(), cutbacks))
     packer.pack(late)
     packed_bytes = weights.size

@@ -90,8 +90,8 @@ class Scheduled:
         self.memory = plan_memory(graph, weights, self.launches)
 
     def _add(self, group: Group, build: Build, unless: Tensor | None = None) -> None:
-        for case in build.planner.cases(group.nest) if volume(group.nest.axes) != 0 else ():
-            first, renaming = build.originals.of(case)
+        for case in build.planner.specialize(group.nest) if volume(group.nest.axes) != 0 else ():
+            first, renaming = build.nest_pool.canonical(case)
             job = build.job(first, group.tensors)
             self.steps.append(Step(group.nodes, job, group.tensors, case, renaming, unless))
 

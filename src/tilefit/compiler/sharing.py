@@ -13,12 +13,12 @@ from tilefit.schedule.nest import Nest
 Renaming = dict[Symbol, Symbol]
 
 
-class Originals:
+class NestPool:
     def __init__(self) -> None:
         self._by_form: dict[Hashable, tuple[Nest, list[Symbol]]] = {}
         self._found: dict[Nest, tuple[Nest, Renaming]] = {}
 
-    def of(self, nest: Nest) -> tuple[Nest, Renaming]:
+    def canonical(self, nest: Nest) -> tuple[Nest, Renaming]:
         """The first nest of this form, and this one's symbol for each of its that differs."""
         if nest not in self._found:
             form, own = _form(nest)

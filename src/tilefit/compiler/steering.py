@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilefit.compiler.build import Job
-from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Candidate
 from tilefit.targets import Target
 
 

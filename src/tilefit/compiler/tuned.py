@@ -11,9 +11,9 @@ from typing import Any
 from tilefit.artifact.choices import excess_text
 from tilefit.artifact.tuning import read_tuning
 from tilefit.compiler.build import Job
-from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.digest import digest
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Candidate
 from tilefit.schedule.planner import planner_for
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
@@ -31,7 +31,7 @@ class Tuned:
     def plan_for(self, nest: Nest) -> Candidate[Any] | None:
         if (key := self._plans.get(digest(nest))) is None:
             return None
-        named = (each for each in self._planner.offered(nest) if key.admits(each.plan.key))
+        named = (each for each in self._planner.search_space(nest) if key.admits(each.plan.key))
         found = self._found[nest] = next(named, None)
         return None if found is None or found.excess else found
 

@@ -106,7 +106,7 @@ def delinearize(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(indices)
 
 
-def spread(position: Index, axes: Sequence[Axis]) -> dict[Axis, Index]:
+def unravel(position: Index, axes: Sequence[Axis]) -> dict[Axis, Index]:
     """The value of each axis at one position of their flattened space."""
     return dict(zip(axes, delinearize(position, [axis.extent for axis in axes]), strict=True))
 

@@ -14,7 +14,7 @@ from tilefit.ir.limits import MOST_ELEMENTS
 from tilefit.ir.scalar import Bound, Const, Scalar, cast, const, dynamic, index_value, undecided
 
 
-def holds(bounds: Sequence[Bound]) -> Scalar:
+def in_bounds(bounds: Sequence[Bound]) -> Scalar:
     """The condition that `0 <= index < extent` for every bound."""
     open_bounds = undecided(bounds)
     if not open_bounds:

@@ -12,7 +12,7 @@ from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Within
 from tilefit.ir.term import Term
-from tilefit.schedule.nest import Also, Nest
+from tilefit.schedule.nest import ExtraStore, Nest
 
 _OPERATORS: dict[type, str] = {
     ix.FloorDiv: "FloorDiv",
@@ -70,7 +70,7 @@ def digest(nest: Nest) -> str:
                 return "Checked", (term.value, term.extent)
             case Within():
                 return "Within", (term.bounds, term.value, term.fill)
-            case Also():
+            case ExtraStore():
                 return "Also", (term.value, term.place, term.other)
         raise InternalError(f"a digest cannot spell {type(term).__name__}")
 

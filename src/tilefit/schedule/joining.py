@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilefit.ir.address import contiguous_run, spread, stride_along, volume
+from tilefit.ir.address import contiguous_run, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.graph import Graph, Node, Tensor
 from tilefit.ir.index import Axis, Division
@@ -151,7 +151,7 @@ def _meeting(earlier: Nest, later: Nest) -> tuple[Read, Read] | None:
 
 def _moved(guest: Nest, own: Read, host: Nest, other: Read) -> Stores | None:
     """The guest's stores at the host's points, if its vectors stay whole there."""
-    at = spread(other.address, _run(own, guest) or ())
+    at = unravel(other.address, _run(own, guest) or ())
     if guest.axes:
         last, lanes = guest.axes[-1], host.axes[-1]
         strides = {stride_along(x.address, last) for x in find(Read, guest.store, guest.body)}
@@ -191,7 +191,7 @@ def _before(guest: Nest, host: Nest) -> Nest | None:
         run = _run(place, guest)
         if not may_repeat or run is None or find(Dynamic, read):
             return None
-        known[read] = substitute(value, spread(read.address, run))
+        known[read] = substitute(value, unravel(read.address, run))
     return host.storing([*(_knowing(pair, known) for pair in host.stores), *moved])
 
 

@@ -10,7 +10,7 @@ from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Graph, Node, Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.program import Place
-from tilefit.transforms.originals import Originals
+from tilefit.transforms.constant_pool import ConstantPool
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class MemoryPlan:
 class Weights:
     """The constants of a whole module, one after another. Equal ones share a place."""
 
-    def __init__(self, alignment: int, originals: Originals) -> None:
-        self.alignment, self._originals = alignment, originals
+    def __init__(self, alignment: int, pool: ConstantPool) -> None:
+        self.alignment, self._pool = alignment, pool
         self.offsets: dict[Tensor, int] = {}
         self.size = 0
 
     def place(self, tensor: Tensor) -> Place:
-        original = self._originals.of(tensor)
+        original = self._pool.canonical(tensor)
         if original not in self.offsets:
             self.offsets[original] = self.size
             self.size += estimate(_aligned_bytes(tensor, self.alignment))

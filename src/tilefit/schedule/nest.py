@@ -18,15 +18,15 @@ from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.narrow_floats import narrow, narrowed_type, widen
 from tilefit.ir.patterns.accesses import main_address
 from tilefit.ir.patterns.contraction import packed_contraction
-from tilefit.ir.patterns.sliding import sliding
+from tilefit.ir.patterns.conv3x3 import match_conv3x3
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.respace import respace_body, swap_axes
+from tilefit.ir.reindex import reindex_body, splice_axes
 from tilefit.ir.scalar import Apply, Scalar, Within
 from tilefit.ir.term import Term, find, rewrite, substitute, with_fields
 
 
 @with_fields
-class Also(Scalar):
+class ExtraStore(Scalar):
     """`value`, at the root of a body. Whatever stores it also stores `other` in `place`."""
 
     value: Scalar
@@ -43,12 +43,12 @@ class Also(Scalar):
 
     def rebuild(self, children: Sequence[Any]) -> Scalar:
         value, other, place = children
-        return Also(value, place, other)
+        return ExtraStore(value, place, other)
 
 
 def stores_of(place: Read, value: Scalar) -> list[tuple[Read, Scalar]]:
     """Each place with its value. The first is this one."""
-    if not isinstance(value, Also):
+    if not isinstance(value, ExtraStore):
         return [(place, value)]
     return [*stores_of(place, value.value), (value.place, value.other)]
 
@@ -80,7 +80,7 @@ class Nest:
     def storing(self, stores: Sequence[tuple[Read, Scalar]]) -> Nest:
         (store, body), *others = stores
         for place, value in others:
-            body = Also(body, place, value)
+            body = ExtraStore(body, place, value)
         return replace(self, store=store, body=body)
 
     @cached_property
@@ -160,7 +160,7 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
         node.panel,
         node.allows_winograd,
     )
-    if nest.family == "contraction" and sliding(packed_contraction(body, nest.axes)):
+    if nest.family == "contraction" and match_conv3x3(packed_contraction(body, nest.axes)):
         return nest, tensors  # merging would hide its taps
     return _merge_axes(nest), tensors
 
@@ -189,9 +189,9 @@ def _merge_axes(nest: Nest) -> Nest:
                 old: dict[Axis, Index] = {outer: 0, inner: both}
                 merged = replace(
                     nest,
-                    axes=swap_axes(nest.axes, old, [both]),
+                    axes=splice_axes(nest.axes, old, [both]),
                     store=substitute(nest.store, old),
-                    body=respace_body(nest.body, old, [both]),
+                    body=reindex_body(nest.body, old, [both]),
                 )
                 return _merge_axes(merged)
     return nest

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Candidate
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 
@@ -18,7 +18,7 @@ class Planner(Protocol):
     def chip(self) -> Target:
         """The target before the user's limits."""
 
-    def cases(self, nest: Nest) -> list[Nest]:
+    def specialize(self, nest: Nest) -> list[Nest]:
         """The nest, or one for each range of its extents that deserves a plan, with that guard."""
 
     def ranked(self, nest: Nest) -> Iterator[Candidate[Any]]:
@@ -27,13 +27,13 @@ class Planner(Protocol):
         Only the binary can tell stack and registers, so the caller goes on if those are over.
         """
 
-    def withheld(self, nest: Nest) -> Iterator[Candidate[Any]]:
+    def beyond_limits(self, nest: Nest) -> Iterator[Candidate[Any]]:
         """The chip's better plans, if the user's limits keep them out of `ranked`."""
 
-    def offered(self, nest: Nest) -> Iterator[Candidate[Any]]:
+    def search_space(self, nest: Nest) -> Iterator[Candidate[Any]]:
         """Every plan that a tuning file may name, fitting or not."""
 
-    def rivals(self, nest: Nest) -> Iterator[Candidate[Any]]:
+    def tuning_candidates(self, nest: Nest) -> Iterator[Candidate[Any]]:
         """The plans that are worth measuring."""
 
 

@@ -15,7 +15,7 @@ from tilefit.ir.reduction import SOFTMAX, Reduce, softmax_shift
 from tilefit.ir.scalar import Apply, Scalar, apply, bitcast, cast, const, index_value, select
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.elementary import power_of_two
+from tilefit.schedule.math.elementary import power_of_two
 
 START = SOFTMAX.identity(F32)[:2]
 

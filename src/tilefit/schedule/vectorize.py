@@ -27,10 +27,10 @@ from tilefit.ir.scalar import (
     undecided,
 )
 from tilefit.ir.term import Term, free, rewrite, substitute
-from tilefit.schedule.builder import KernelBuilder, holds
-from tilefit.schedule.expansions import EXPANSIONS
+from tilefit.schedule.builder import KernelBuilder, in_bounds
+from tilefit.schedule.math.expansions import EXPANSIONS
+from tilefit.schedule.math.sine import SINES, sines
 from tilefit.schedule.nest import stores_of
-from tilefit.schedule.sine import SINES, sines
 
 Bounds = tuple[Bound, ...]
 _TRUE, _FALSE = const(True, BOOL), const(False, BOOL)
@@ -105,7 +105,7 @@ class Lowering:
     def mask(self, bounds: Bounds | None) -> Scalar:
         if bounds is None:
             return _FALSE
-        uniform = holds([(self.index(i), n) for i, n in bounds if not self.varies(i)])
+        uniform = in_bounds([(self.index(i), n) for i, n in bounds if not self.varies(i)])
         masks = [] if uniform is _TRUE else [uniform]
         for index, extent in bounds:
             if self.stride(index) == 1:
@@ -134,7 +134,7 @@ class Lowering:
         slack = [self.count - 1 if self.varies(index) else 0 for index, _ in bounds]
         wide = [(self.index(i) + s, n + s) for (i, n), s in zip(bounds, slack, strict=True)]
         nonempty = [(0, extent) for index, extent in bounds if self.varies(index)]
-        return holds([*wide, *nonempty])
+        return in_bounds([*wide, *nonempty])
 
     def value(self, scalar: Scalar) -> Scalar:
         if self.bounds is None:
@@ -200,7 +200,7 @@ class Lowering:
         along, same = (read.buffer.at(address) for address in (first + lane, first))
         moves = self.lanes.lowering((*(self.bounds or ()), (0, stride)))
         stays = self.lanes.lowering((*(self.bounds or ()), (stride, 1)))
-        return select(holds([(0, stride)]), moves.value(along), stays.value(same))
+        return select(in_bounds([(0, stride)]), moves.value(along), stays.value(same))
 
     def _guarded(self, guard: Within) -> Scalar:
         inner = self.lanes.lowering((*(self.bounds or ()), *guard.bounds))

@@ -12,7 +12,7 @@ from tilefit.ir.address import axes_in, permute, points, typical_stride
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.patterns.accesses import main_load
 from tilefit.ir.patterns.attention import Attention, is_attention
-from tilefit.ir.patterns.contraction import contraction
+from tilefit.ir.patterns.contraction import match_contraction
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, rewrite
 
@@ -22,7 +22,9 @@ Order = tuple[int, ...]
 def _preferred_order(node: Compute) -> Order:
     moving = [axes_in(index) for index in node.indices]
     dimensions = range(node.result.rank)
-    found = Attention.of(node.body, node.axes) if is_attention(node.body) else contraction(node)
+    found = (
+        Attention.of(node.body, node.axes) if is_attention(node.body) else match_contraction(node)
+    )
     if found:
         return tuple(sorted(dimensions, key=lambda d: not moving[d].isdisjoint(found.columns)))
     access = main_load(node.body)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tilefit.ir.graph import Compute, Graph
 from tilefit.ir.patterns.attention import is_attention
-from tilefit.ir.patterns.contraction import contraction
+from tilefit.ir.patterns.contraction import match_contraction
 from tilefit.ir.patterns.rows import as_row_or_map
 
 
@@ -17,4 +17,4 @@ def classify(graph: Graph) -> Graph:
 def _classified(node: Compute) -> Compute:
     if is_attention(node.body):
         return replace(node, kind="attention")
-    return replace(node, kind="contraction") if contraction(node) else as_row_or_map(node)
+    return replace(node, kind="contraction") if match_contraction(node) else as_row_or_map(node)

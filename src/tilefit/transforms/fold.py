@@ -21,7 +21,7 @@ from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, Scalar, Within, const, is_costly
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.transforms.inline_views import element_at, is_view
-from tilefit.transforms.simplify_levels import simplified
+from tilefit.transforms.simplify_quantized import simplified
 
 _ALWAYS_WORTH_STORING = 1024
 _MOST_DECODING_OPS = 32

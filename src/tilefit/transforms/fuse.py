@@ -17,13 +17,13 @@ from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.index import Axis, Division
 from tilefit.ir.patterns.attention import is_attention
-from tilefit.ir.patterns.contraction import contraction
+from tilefit.ir.patterns.contraction import match_contraction
 from tilefit.ir.reduction import Reduce
-from tilefit.ir.respace import respace_body
+from tilefit.ir.reindex import reindex_body
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.transforms.inline_views import element_at
-from tilefit.transforms.simplify_levels import BYTES
+from tilefit.transforms.simplify_quantized import BYTES
 from tilefit.transforms.split_axes import becomes_affine, split_node
 
 _MOST_DIVISIONS = 12
@@ -103,7 +103,9 @@ class _Fuser:
         if not uses and node.result not in self.stored:
             return None
         reduces = bool(find(Reduce, node.body))
-        contracts = reduces and (is_attention(node.body) or bool(contraction(split_node(node))))
+        contracts = reduces and (
+            is_attention(node.body) or bool(match_contraction(split_node(node)))
+        )
         if not self._may_inline(node, uses, reduces=reduces, contracts=contracts):
             row = frozenset(node.axes) if reduces else None
             group = _Group(node, row=row, contracts=contracts)
@@ -207,7 +209,7 @@ def _rename_reductions(body: Scalar, prefix: str) -> Scalar:
     bound = dict.fromkeys(axis for each in find(Reduce, body) for axis in each.axes)
     for number, old in enumerate(bound):
         new = Axis(f"{prefix}{number}", old.extent)
-        body = respace_body(body, {old: new}, [new])
+        body = reindex_body(body, {old: new}, [new])
     return body
 
 

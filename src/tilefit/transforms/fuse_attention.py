@@ -15,9 +15,9 @@ from tilefit.ir.address import points, volume
 from tilefit.ir.dtypes import BOOL, F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor
 from tilefit.ir.index import Axis, at_most
-from tilefit.ir.patterns.attention import Attention, factors_of
+from tilefit.ir.patterns.attention import Attention, product_operands
 from tilefit.ir.reduction import MAX, MAX_NUMBER, MIN, PRODUCT, SOFTMAX, SUM, Reduce
-from tilefit.ir.respace import respace_body
+from tilefit.ir.reindex import reindex_body
 from tilefit.ir.scalar import Apply, Scalar, apply, cast, const, index_value, is_nan, select
 from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.ops.program.extents import equal_when
@@ -30,7 +30,7 @@ _HALVES = ("round_f16", "round_bf16")
 
 def _product_in(node: Node) -> Reduce | None:
     reductions = find(Reduce, node.body) if isinstance(node, Compute) else []
-    is_one = len(reductions) == 1 and reductions[0].dtype is F32 and factors_of(reductions[0])
+    is_one = len(reductions) == 1 and reductions[0].dtype is F32 and product_operands(reductions[0])
     return reductions[0] if is_one else None
 
 
@@ -59,7 +59,7 @@ class _Finder:
 
     def fused(self, node: Compute) -> Compute:
         total = _product_in(node)
-        factors = None if total is None else factors_of(total)
+        factors = None if total is None else product_operands(total)
         if total is None or factors is None:
             return node
         for weights, value in (factors, factors[::-1]):
@@ -98,7 +98,7 @@ def _inline(weights: Scalar, path: dict[Tensor, Compute], keys: tuple[Axis, ...]
                     if not same or not term.free.isdisjoint(keys):
                         return term
                     new = keys
-                body = respace_body(body, dict(zip(old, new, strict=True)), new)
+                body = reindex_body(body, dict(zip(old, new, strict=True)), new)
             done[term] = rewrite(element_at(node, body, term.indices), step)
         return done[term]
 

@@ -25,9 +25,9 @@ from tilefit.ir.graph import (
 from tilefit.ir.index import Axis, Index, Shape, in_range
 from tilefit.ir.scalar import Dynamic, Scalar, Within, keeping_checks
 from tilefit.ir.term import Term, find, rewrite, substitute
+from tilefit.transforms.constant_pool import ConstantPool
 from tilefit.transforms.fold import is_layout
 from tilefit.transforms.inline_views import element_at
-from tilefit.transforms.originals import Originals
 
 _FEWEST_ELEMENTS = 4096
 _MOST_REPEATED = 0.03  # of the weights. For less, it is not worth copying them all at load
@@ -97,13 +97,13 @@ class _Whole:
         return keeping_checks(substitute(value, at), access.indices)
 
 
-def share_layouts(graphs: list[Graph], originals: Originals) -> tuple[list[Graph], set[Tensor]]:
+def share_layouts(graphs: list[Graph], pool: ConstantPool) -> tuple[list[Graph], set[Tensor]]:
     """Also gives the constants that are to be made at load."""
     constants = constants_of(graphs)
     groups: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
     for tensor in (x for x in constants if estimate(x.size) >= _FEWEST_ELEMENTS):
-        groups[originals.of(root_of(tensor))].append(tensor)
-    shared = {root: x for root, x in groups.items() if len(set(map(originals.of, x))) > 1}
+        groups[pool.canonical(root_of(tensor))].append(tensor)
+    shared = {root: x for root, x in groups.items() if len(set(map(pool.canonical, x))) > 1}
     if not shared:
         return graphs, set()
     swept, pinned = _swept_and_pinned(graphs)
@@ -112,22 +112,22 @@ def share_layouts(graphs: list[Graph], originals: Originals) -> tuple[list[Graph
     for root, layouts in shared.items():
         best_first = sorted(layouts, key=lambda x: (x not in pinned, x not in swept))
         if kept := next(filter(None, (_Whole.of(x, root.shape) for x in best_first)), None):
-            needed = {originals.of(x) for x in layouts if x in swept}
+            needed = {pool.canonical(x) for x in layouts if x in swept}
             for x in layouts:
-                if x in pinned or originals.of(x) is originals.of(kept.tensor):
+                if x in pinned or pool.canonical(x) is pool.canonical(kept.tensor):
                     continue
-                if originals.of(x) not in needed:
+                if pool.canonical(x) not in needed:
                     gathered[x] = kept
                 elif not x.needs_parameters:
                     repeated[x] = kept
-    if _bytes(list(repeated), originals) <= _MOST_REPEATED * _bytes(constants, originals):
+    if _bytes(list(repeated), pool) <= _MOST_REPEATED * _bytes(constants, pool):
         repeated = {}
     late = {x: _made_from(x, kept) for x, kept in repeated.items()}
     return [_redirected(graph, gathered, late) for graph in graphs], set(late.values())
 
 
-def _bytes(tensors: Sequence[Tensor], originals: Originals) -> int:
-    return sum(estimate(x.bytes) for x in set(map(originals.of, tensors)))
+def _bytes(tensors: Sequence[Tensor], pool: ConstantPool) -> int:
+    return sum(estimate(x.bytes) for x in set(map(pool.canonical, tensors)))
 
 
 def _swept_and_pinned(graphs: list[Graph]) -> tuple[set[Tensor], set[Tensor]]:

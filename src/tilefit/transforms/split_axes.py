@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilefit.ir.address import axis, only_axes
 from tilefit.ir.graph import Compute, Graph
 from tilefit.ir.index import Axis, Division, Index, exact_quotient
-from tilefit.ir.respace import respace
+from tilefit.ir.reindex import reindex
 from tilefit.ir.term import Term, find, free, substitute
 
 
@@ -31,7 +31,7 @@ def becomes_affine(indices: Sequence[Index]) -> bool:
 
 def split_node(node: Compute) -> Compute:
     while split := _split(node.body):
-        node = respace(node, *split)
+        node = reindex(node, *split)
     return node
 
 

@@ -94,7 +94,7 @@ class Trial:
             if self.random.random() < 0.4:
                 self.facts["plans"] = "by chance"
                 for kind, plans in (
-                    (CpuPlanner, CpuPlanner.offered),
+                    (CpuPlanner, CpuPlanner.search_space),
                     (GpuPlanner, GpuPlanner.ranked),
                 ):
                     shuffled = _by_chance(kind.ranked, plans, self.random)

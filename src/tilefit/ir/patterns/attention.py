@@ -31,7 +31,7 @@ class Attention:
     def of(body: Scalar, axes: Sequence[Axis]) -> Attention:
         dot, total, *_ = find(Reduce, body)
         score, _, value = total.values
-        factors = factors_of(dot)
+        factors = product_operands(dot)
         assert factors
         query, key = factors if factors[0].free.isdisjoint(total.axes) else factors[::-1]
         columns = tuple(axis for axis in axes if axis not in score.free)
@@ -52,7 +52,7 @@ def is_attention(body: Scalar) -> bool:
     return any(total.reducer is SOFTMAX for total in find(Reduce, body))
 
 
-def factors_of(total: Reduce) -> tuple[Scalar, ...] | None:
+def product_operands(total: Reduce) -> tuple[Scalar, ...] | None:
     term = total.values[0]
     is_product = total.reducer is SUM and isinstance(term, Apply) and term.op == "mul"
     return term.operands if is_product and isinstance(term, Apply) else None

@@ -52,7 +52,7 @@ def packed_contraction(body: Scalar, axes: Sequence[Axis]) -> Contraction:
     return Contraction.of(total, lhs, rhs, axes)
 
 
-def lies_in_panels(factor: Scalar, other: Scalar, depth: Sequence[Axis]) -> bool:
+def is_prepacked(factor: Scalar, other: Scalar, depth: Sequence[Axis]) -> bool:
     """Whether a factor comes packed, as in a kernel's own model: (panel, depth, lane, group).
 
     A single panel shows only by its groups of bytes, or by being wider than its columns.
@@ -82,7 +82,7 @@ def lies_in_panels(factor: Scalar, other: Scalar, depth: Sequence[Axis]) -> bool
     return width in _PANEL_WIDTHS and (panels < rows or has_groups or overhangs)
 
 
-def contraction(node: Compute) -> Contraction | None:
+def match_contraction(node: Compute) -> Contraction | None:
     """The node as a contraction, turned so that its columns suit vector lanes."""
     reductions = find(Reduce, node.body)
     if len(reductions) != 1 or not reductions[0].free.issuperset(node.axes):
@@ -99,7 +99,7 @@ def contraction(node: Compute) -> Contraction | None:
     # Weights go in the lanes, since packing them is free. Failing that, the stored rows do.
     is_free = is_constant(lhs), is_constant(rhs)
     if not any(is_free):
-        is_free = lies_in_panels(lhs, rhs, total.axes), lies_in_panels(rhs, lhs, total.axes)
+        is_free = is_prepacked(lhs, rhs, total.axes), is_prepacked(rhs, lhs, total.axes)
     swap = is_free[0] if is_free[0] != is_free[1] else axes[-1] not in rhs.free
     found = Contraction.of(total, *((rhs, lhs) if swap else (lhs, rhs)), axes)
     enough_columns = points(found.columns) >= (_FEWEST_GROUP_COLUMNS if found.batch else 2)

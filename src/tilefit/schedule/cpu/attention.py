@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilefit.ir.address import spread, volume
+from tilefit.ir.address import unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
@@ -21,14 +21,13 @@ from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, const
 from tilefit.ir.term import substitute
 from tilefit.schedule.builder import KernelBuilder, less
-from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu import cost
 from tilefit.schedule.cpu.one_query import OneQuery, exp, suits_one_query
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.register_tile import add_products
-from tilefit.schedule.cpu.sweep import Vector, sweep
+from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Parameters
+from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.softmax import START, RunningSoftmax, halvings, larger, with_state
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
@@ -92,7 +91,7 @@ class AttentionPlan(CpuPlan):
     def emit(self, builder: KernelBuilder) -> None:
         found, rows = self.found, volume(self.found.rows)
         batch, block = builder.parallel(volume(found.batch), ceildiv(rows, self.width))
-        at, first = spread(batch, found.batch), block * self.width
+        at, first = unravel(batch, found.batch), block * self.width
 
         def whole() -> None:
             _Queries(self, builder, at, first, self.vectors, self.heights).attend()
@@ -144,7 +143,7 @@ class _Queries:
     def attend(self) -> None:
         builder, block = self.builder, self.plan.block
         for query in builder.loop("query", self.width):
-            sweep(self.lanes, self.head, 1, partial(self._transpose_query, query))
+            vector_loop(self.lanes, self.head, 1, partial(self._transpose_query, query))
         for vector in builder.loop("v", self.vectors):
             for buffer, value in zip((self.largest, self.totals), START, strict=True):
                 builder.add(Write(self._vector(buffer, 0, vector), value))
@@ -161,18 +160,18 @@ class _Queries:
             for tile in builder.loop("tile", ceil_div(self.columns, self.heights[1])):
                 self._weigh(start, count, tile * self.heights[1])
         for query in builder.loop("query", self.width, stop=self.rows - self.first):
-            sweep(self.lanes, self.columns, 1, partial(self._write_result, query))
+            vector_loop(self.lanes, self.columns, 1, partial(self._write_result, query))
 
     def _transpose_query(self, query: Index, vectors: Sequence[Vector]) -> None:
         """Lanes beyond the last query repeat it."""
-        at = self.at | spread(minimum(self.first + query, self.rows - 1), self.found.rows)
+        at = self.at | unravel(minimum(self.first + query, self.rows - 1), self.found.rows)
         for vector in vectors:
-            value = substitute(self.found.query, at | spread(vector.position, self.found.dot.axes))
+            value = substitute(self.found.query, at | unravel(vector.position, self.found.dot.axes))
             place = self.queries.at(vector.position * self.width + query)
             self.lanes.write(place, value, vector.bounds)
 
     def _key_at(self, key: Index) -> dict[Axis, Index]:
-        return self.at | spread(key, self.found.keys)
+        return self.at | unravel(key, self.found.keys)
 
     def _store(self, sums: list[list[Register]], buffer: Buffer, first: Index) -> None:
         for i, row in enumerate(sums):
@@ -188,7 +187,7 @@ class _Queries:
         ]
 
         def key(i: int, k: Index) -> Scalar:
-            return self.single.value(substitute(found.key, keys[i] | spread(k, found.dot.axes)))
+            return self.single.value(substitute(found.key, keys[i] | unravel(k, found.dot.axes)))
 
         add_products(
             builder, sums, key, lambda j, k: self._vector(self.queries, k, j), self.head, self.head
@@ -204,7 +203,7 @@ class _Queries:
         for key in builder.loop("key", size, stop=count):
             place = self._vector(self.scores, key, vector)
             score = found.score_from(builder.let("dot", place))
-            score = substitute(score, self._key_at(start + key) | spread(row, found.rows))
+            score = substitute(score, self._key_at(start + key) | unravel(row, found.rows))
             score = builder.let("score", lanes.value(score, ((row, self.rows),)), lanes.count)
             builder.add(Write(place, score))
             builder.assign(largest, larger(largest, score))
@@ -226,7 +225,7 @@ class _Queries:
     def _weigh(self, start: Index, count: Index, first: Index) -> None:
         builder, found, height = self.builder, self.found, self.heights[1]
         columns = [
-            spread(minimum(first + i, self.columns - 1), found.columns) for i in range(height)
+            unravel(minimum(first + i, self.columns - 1), found.columns) for i in range(height)
         ]
         factors = [
             builder.let("factor", self._vector(self.factors, 0, j)) for j in range(self.vectors)
@@ -263,8 +262,8 @@ class _Queries:
             state = self.largest.at(query), self.totals.at(query), sums
             at = (
                 self.at
-                | spread(self.first + query, found.rows)
-                | spread(vector.position, found.columns)
+                | unravel(self.first + query, found.rows)
+                | unravel(vector.position, found.columns)
             )
             body = substitute(with_state(nest.body, state, halvings(found)), at)
             self.lanes.write(substitute(nest.store, at), body, vector.bounds)

@@ -12,11 +12,10 @@ from tilefit.ir.scalar import cast, const, index_value, within
 from tilefit.ir.serial import Compact
 from tilefit.ir.term import substitute
 from tilefit.schedule.builder import KernelBuilder, offset
-from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
-from tilefit.schedule.cpu.sweep import Vector, sweep
+from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Parameters
+from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -60,7 +59,7 @@ class CompactionPlan(CpuPlan):
                 builder.add(Write(Read(result, offset(count), self.lanes, room), found))
                 builder.assign(count, count + CountTrue(mask))
 
-        sweep(lanes, position.extent, 1, step, (block, Compact.BLOCK))
+        vector_loop(lanes, position.extent, 1, step, (block, Compact.BLOCK))
 
 
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilefit.ir.address import delinearize, spread, stride_along, volume
+from tilefit.ir.address import delinearize, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.evaluation import estimate
@@ -24,11 +24,11 @@ from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, Within, const
 from tilefit.ir.term import rewrite, substitute
-from tilefit.schedule.builder import KernelBuilder, holds, less
-from tilefit.schedule.cpu.factors import Factors
+from tilefit.schedule.builder import KernelBuilder, in_bounds, less
+from tilefit.schedule.cpu.operands import Factors
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products, depth_steps
-from tilefit.schedule.cpu.sweep import Vector, op_cycles, sweep
+from tilefit.schedule.cpu.vector_loop import Vector, op_cycles, vector_loop
 from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 
@@ -147,7 +147,7 @@ class _Emitter:
             batch, self.across, self.down = builder.parallel(volume(self.found.batch), across, down)
         else:
             batch, self.down, self.across = builder.parallel(volume(self.found.batch), down, across)
-        self.batch = spread(batch, self.found.batch)
+        self.batch = unravel(batch, self.found.batch)
 
     def task(self) -> None:
         plan, builder = self.plan, self.builder
@@ -202,7 +202,7 @@ class _Emitter:
             yield segment % plan.segments, start, length
 
     def _at_row(self, row: Index) -> dict[Axis, Index]:
-        return self.batch | spread(row, self.found.rows)
+        return self.batch | unravel(row, self.found.rows)
 
     def _staged_at(self, row: Index, slot: Index) -> Index:
         plan = self.plan
@@ -229,7 +229,9 @@ class _Emitter:
             return view, 1
         at, read = self._at_row(row) | start, plan.direct.value
         assert isinstance(read, Read)
-        inside = holds([(substitute(index, at), extent) for index, extent in plan.direct.bounds])
+        inside = in_bounds(
+            [(substitute(index, at), extent) for index, extent in plan.direct.bounds]
+        )
         guard = (inside, plan.rows) if plan.direct.bounds else ()
         self.builder.add(View(view, read.buffer, substitute(read.address, at), *guard))
         return view, stride_along(read.address, self.inner) or 0
@@ -358,7 +360,7 @@ class _Emitter:
                         )
 
                 if isinstance(columns, int):
-                    sweep(lanes, columns, plan.width // plan.lanes, step)
+                    vector_loop(lanes, columns, plan.width // plan.lanes, step)
                     continue
                 for v in builder.loop(
                     "v", plan.width // plan.lanes, stop=ceildiv(columns, plan.lanes)

@@ -11,18 +11,18 @@ from tilefit.ir.evaluation import estimate
 from tilefit.ir.guard import guards
 from tilefit.ir.index import ceildiv
 from tilefit.ir.patterns.contraction import packed_contraction
-from tilefit.ir.patterns.sliding import sliding
+from tilefit.ir.patterns.conv3x3 import match_conv3x3
 from tilefit.ir.rounding import ceil_div, even_part, round_up
 from tilefit.ir.term import substitute
-from tilefit.schedule.candidates import PLAIN, Candidate, in_turn
 from tilefit.schedule.cpu import cost, winograd_tiles
 from tilefit.schedule.cpu.contraction import ContractionPlan
-from tilefit.schedule.cpu.factors import Factors
 from tilefit.schedule.cpu.map import plain_plan
+from tilefit.schedule.cpu.operands import Factors
 from tilefit.schedule.cpu.plan import CpuCandidate
-from tilefit.schedule.cpu.sweep import op_cycles
+from tilefit.schedule.cpu.vector_loop import op_cycles
 from tilefit.schedule.cpu.winograd import WinogradPlan
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import PLAIN, Candidate, round_robin
 from tilefit.targets.cpu import CpuTarget
 
 _MOST_STAGED_DEPTH = 512
@@ -39,7 +39,7 @@ _TASK_SCALES = (
 )
 
 
-def cases(nest: Nest) -> list[Nest]:
+def specialize(nest: Nest) -> list[Nest]:
     """One row, as when a model decodes, becomes a nest without rows."""
     rows = packed_contraction(nest.body, nest.axes).rows
     both = None if nest.has_taps or nest.allows_winograd else guards(volume(rows), 1)
@@ -116,7 +116,7 @@ class _Direct:
 
 
 def _winograd(nest: Nest, direct: _Direct, target: CpuTarget) -> Iterator[CpuCandidate]:
-    if nest.allows_winograd and (window := sliding(direct.factors.found)):
+    if nest.allows_winograd and (window := match_conv3x3(direct.factors.found)):
         for cycles, plan in winograd_tiles.ranked(nest, window, target):
             yield Candidate(plan, _TIER, cycles)
 
@@ -152,4 +152,4 @@ def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     plans = [direct.plan(height, depth) for height in heights for depth in depths]
     resized = (direct.resized(plan, *scales) for plan in plans for scales in _TASK_SCALES)
     winograd = _winograd(nest, direct, target)
-    return in_turn(winograd, map(direct.candidate, plans), map(direct.candidate, resized))
+    return round_robin(winograd, map(direct.candidate, plans), map(direct.candidate, resized))

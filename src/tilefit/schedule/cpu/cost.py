@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from tilefit.ir.address import points, volume
 from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.rounding import ceil_div, even_part
-from tilefit.schedule.candidates import Excess, over
+from tilefit.schedule.plan import Excess, over
 from tilefit.targets.cpu import CpuTarget
 
 HEIGHTS = range(1, 9)  # of a tile, each of whose rows needs an address register

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilefit.ir.address import axes_in, points, spread, stride_along, typical_stride, volume
+from tilefit.ir.address import axes_in, points, stride_along, typical_stride, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Axis, Index, bounds, ceildiv, minimum
@@ -21,17 +21,16 @@ from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Bound, Checked, Dynamic, Scalar, Within, is_costly, within
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, start_state
-from tilefit.schedule.builder import KernelBuilder, holds
-from tilefit.schedule.candidates import PLAIN, Candidate
+from tilefit.schedule.builder import KernelBuilder, in_bounds
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
-from tilefit.schedule.cpu.sweep import (
+from tilefit.schedule.cpu.vector_loop import (
     Vector,
     lane_count,
     nest_cycles,
-    sweep,
+    vector_loop,
 )
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Parameters
+from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -92,13 +91,13 @@ class MapPlan(CpuPlan):
         ):
             # A last tile that would overhang moves back, and computes some rows again.
             first = minimum(tile * self.height, self.second.extent - self.height)
-            rows = [spread(position, outer) | {self.second: first + n} for n in range(self.height)]
+            rows = [unravel(position, outer) | {self.second: first + n} for n in range(self.height)]
             inside, unguarded = self._interior
             corners = [
                 (substitute(index, at), n) for index, n in inside for at in (rows[0], rows[-1])
             ]
             builder.branch(
-                holds(corners),
+                in_bounds(corners),
                 partial(self._sweep, lanes, unguarded, rows, chunk),
                 partial(self._sweep, lanes, self.nest.body, rows, chunk),
             )
@@ -110,7 +109,7 @@ class MapPlan(CpuPlan):
             places = [at | {self.vector: vector.position} for at in rows for vector in vectors]
             self._elements(lanes, body, places, [*vectors] * len(rows))
 
-        sweep(lanes, self.vector.extent, self.unroll, step, (chunk, self.chunk))
+        vector_loop(lanes, self.vector.extent, self.unroll, step, (chunk, self.chunk))
 
     @cached_property
     def _interior(self) -> tuple[list[Bound], Scalar]:

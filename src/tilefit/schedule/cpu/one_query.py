@@ -6,16 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tilefit.ir.address import contiguous_run, spread, volume
+from tilefit.ir.address import contiguous_run, unravel, volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Shuffle
 from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.scalar import Scalar, apply, const, within
 from tilefit.ir.term import substitute
-from tilefit.schedule.cpu.sweep import Vector, sweep
-from tilefit.schedule.elementary import exp_of_negative
-from tilefit.schedule.expansions import EXPANSIONS
+from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
+from tilefit.schedule.math.elementary import exp_of_negative
+from tilefit.schedule.math.expansions import EXPANSIONS
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.softmax import RunningSoftmax, halvings, larger, with_state
 from tilefit.schedule.vectorize import Lanes
@@ -62,21 +62,21 @@ class OneQuery:
                 self.single.write(self.scores.at(key), self._dot(start + key))
             factor = self._softmax(start, count, softmax)
             weigh = partial(self._weigh, start, count, block, factor)
-            sweep(self.lanes, self.columns, _UNROLL, weigh)
-        sweep(
+            vector_loop(self.lanes, self.columns, _UNROLL, weigh)
+        vector_loop(
             self.lanes, self.columns, 1, partial(self._write_result, softmax.largest, softmax.total)
         )
 
     def _fill(self, buffer: Buffer, size: int, value: Scalar, axes: Sequence[Axis]) -> None:
         def step(vectors: Sequence[Vector]) -> None:
             for vector in vectors:
-                element = substitute(value, self.at | spread(vector.position, axes))
+                element = substitute(value, self.at | unravel(vector.position, axes))
                 self.lanes.write(buffer.at(vector.position), element, vector.bounds)
 
-        sweep(self.lanes, size, 1, step)
+        vector_loop(self.lanes, size, 1, step)
 
     def _of_key(self, value: Scalar, key: Index, more: dict[Axis, Index]) -> Scalar:
-        return substitute(value, self.at | spread(key, self.found.keys) | more)
+        return substitute(value, self.at | unravel(key, self.found.keys) | more)
 
     def _across(self, combine: Callable[[Scalar, Scalar], Scalar], vector: Scalar) -> Scalar:
         while half := vector.lanes // 2:
@@ -90,13 +90,13 @@ class OneQuery:
 
         def step(vectors: Sequence[Vector]) -> None:
             for vector in vectors:  # a masked read gives zeros
-                element = self._of_key(found.key, key, spread(vector.position, found.dot.axes))
+                element = self._of_key(found.key, key, unravel(vector.position, found.dot.axes))
                 pair = (
                     lanes.value(x, vector.bounds) for x in (self.query.at(vector.position), element)
                 )
                 self.builder.assign(dot, apply("fma", *pair, dot))
 
-        sweep(lanes, self.head, _UNROLL, step)
+        vector_loop(lanes, self.head, _UNROLL, step)
         return self._across(Scalar.__add__, dot)
 
     def _softmax(self, start: Index, count: Index, softmax: RunningSoftmax) -> Scalar:
@@ -114,7 +114,7 @@ class OneQuery:
                 lanes.write(place, value, vector.bounds)
                 builder.assign(most, larger(most, value))
 
-        sweep(lanes, count, 1, score)
+        vector_loop(lanes, count, 1, score)
         factor = softmax.rebase(self._across(larger, most))
         weights = builder.let("weights", const(0, F32), lanes.count)
 
@@ -126,7 +126,7 @@ class OneQuery:
                 lanes.write(place, weight, vector.bounds)
                 builder.assign(weights, weights + weight)
 
-        sweep(lanes, count, 1, weigh)
+        vector_loop(lanes, count, 1, weigh)
         softmax.add(self._across(Scalar.__add__, weights))
         return factor
 
@@ -144,7 +144,7 @@ class OneQuery:
             weight = builder.let("weight", self.scores.at(key), lanes.count)
             for vector, total in sums.items():
                 value = self._of_key(
-                    found.value, start + key, spread(vector.position, found.columns)
+                    found.value, start + key, unravel(vector.position, found.columns)
                 )
                 builder.assign(
                     total, apply("fma", weight, lanes.value(value, vector.bounds), total)
@@ -156,6 +156,6 @@ class OneQuery:
         for vector in vectors:
             sums = self.lanes.value(self.sums.at(vector.position), vector.bounds)
             state = largest, total, self.builder.let("sums", sums)
-            at = self.at | spread(vector.position, self.found.columns)
+            at = self.at | unravel(vector.position, self.found.columns)
             body = substitute(with_state(self.nest.body, state, halvings(self.found)), at)
             self.lanes.write(substitute(self.nest.store, at), body, vector.bounds)

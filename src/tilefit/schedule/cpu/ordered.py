@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.term import substitute
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
-from tilefit.schedule.cpu.sweep import Vector, lane_count, nest_cycles, sweep
+from tilefit.schedule.cpu.vector_loop import Vector, lane_count, nest_cycles, vector_loop
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Parameters
+from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -49,7 +48,7 @@ class OrderedPlan(CpuPlan):
                 lanes.write(store, body, vector.bounds)
 
         for position in builder.loop("step", ordered.extent):  # noqa: B007  (`step` reads it)
-            sweep(lanes, inner.extent, 1, step, (chunk, _CHUNK))
+            vector_loop(lanes, inner.extent, 1, step, (chunk, _CHUNK))
 
 
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:

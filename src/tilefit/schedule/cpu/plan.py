@@ -6,8 +6,7 @@ from typing import TypeAlias
 
 from tilefit.ir.kernel import Kernel
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.candidates import Candidate
-from tilefit.schedule.plan import Plan
+from tilefit.schedule.plan import Candidate, Plan
 
 
 class CpuPlan(Plan[KernelBuilder]):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from tilefit.schedule.candidates import PLAIN, in_turn, over
 from tilefit.schedule.cpu import (
     attention,
     compaction,
@@ -18,6 +17,7 @@ from tilefit.schedule.cpu import (
 )
 from tilefit.schedule.cpu.plan import CpuCandidate
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import PLAIN, over, round_robin
 from tilefit.targets.cpu import CpuTarget
 
 _FAMILIES = {
@@ -42,7 +42,7 @@ _FAR_BEHIND = 1.6  # times the cycles of the best
 def _all(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     """Variants differ in what the cost model cannot tell apart, so only measuring picks one."""
     variants = _VARIANTS[nest.family](nest, target) if nest.family in _VARIANTS else ()
-    return in_turn(_FAMILIES[nest.family](nest, target), variants)
+    return round_robin(_FAMILIES[nest.family](nest, target), variants)
 
 
 @dataclass(frozen=True)
@@ -61,22 +61,22 @@ class CpuPlanner:
             excess = over("scratch", each.plan.scratch_bytes, self.target.scratch_limit)
             yield replace(each, excess=each.excess + excess) if excess else each
 
-    def cases(self, nest: Nest) -> list[Nest]:
-        return contraction_tiles.cases(nest) if nest.family == "contraction" else [nest]
+    def specialize(self, nest: Nest) -> list[Nest]:
+        return contraction_tiles.specialize(nest) if nest.family == "contraction" else [nest]
 
     def ranked(self, nest: Nest) -> Iterator[CpuCandidate]:
         return self._budgeted(_FAMILIES[nest.family](nest, self.target))
 
-    def withheld(self, nest: Nest) -> Iterator[CpuCandidate]:
+    def beyond_limits(self, nest: Nest) -> Iterator[CpuCandidate]:
         return iter(())
 
-    def offered(self, nest: Nest) -> Iterator[CpuCandidate]:
+    def search_space(self, nest: Nest) -> Iterator[CpuCandidate]:
         own = self.target.l2_bytes
         for size in dict.fromkeys([own, self.other_l2_bytes or own]):
             yield from self._budgeted(_all(nest, replace(self.target, l2_bytes=size)))
 
-    def rivals(self, nest: Nest) -> Iterator[CpuCandidate]:
+    def tuning_candidates(self, nest: Nest) -> Iterator[CpuCandidate]:
         best = next(each for each in self.ranked(nest) if not each.excess)
-        for each in self.offered(nest):
+        for each in self.search_space(nest):
             if each.tier != PLAIN and (each.cycles or 0) <= _FAR_BEHIND * (best.cycles or 0):
                 yield each

@@ -18,7 +18,7 @@ from tilefit.ir.term import substitute
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
 from tilefit.schedule.builder import KernelBuilder, less, offset
 from tilefit.schedule.cpu.bitonic import Network
-from tilefit.schedule.cpu.sweep import Vector, sweep
+from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.vectorize import Lanes
 
 _BITS = 31
@@ -81,7 +81,7 @@ class Keys:
                 masked = within(vector.bounds, term, total.identities[0])
                 accumulate(lanes, total, state, (lanes.value(masked),))
 
-        sweep(lanes, self.position.extent, 1, step)
+        vector_loop(lanes, self.position.extent, 1, step)
         count, below, rest = (
             across_lanes(self.builder, *each)[0] for each in zip(totals, states, strict=True)
         )
@@ -115,7 +115,7 @@ class Keys:
             builder.assign(best, select(wins, keys, best))
             builder.assign(place, select(wins, at, place))
 
-        sweep(lanes, self.position.extent, 1, step)
+        vector_loop(lanes, self.position.extent, 1, step)
         (least,) = across_lanes(builder, total, [best])
         tied = builder.let("tied", select(apply("eq", best, least), place, none))
         return least, across_lanes(builder, total, [tied])[0]

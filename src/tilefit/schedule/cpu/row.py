@@ -8,23 +8,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilefit.ir.address import axes_in, points, spread, volume
+from tilefit.ir.address import axes_in, points, unravel, volume
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Scalar, is_costly, within
 from tilefit.ir.term import Term, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
-from tilefit.schedule.cpu.sweep import (
+from tilefit.schedule.cpu.vector_loop import (
     Vector,
     lane_count,
     nest_cycles,
-    sweep,
+    vector_loop,
 )
-from tilefit.schedule.nest import Also, Nest
-from tilefit.schedule.plan import Parameters
+from tilefit.schedule.nest import ExtraStore, Nest
+from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -52,7 +51,7 @@ class RowPlan(CpuPlan):
     def emit(self, builder: KernelBuilder) -> None:
         lanes = Lanes(builder, self.lanes)
         (row,) = builder.parallel(volume(self.nest.row_axes))
-        at = spread(row, self.nest.row_axes)
+        at = unravel(row, self.nest.row_axes)
         known: dict[Term, Scalar] = {}
         kept = self._kept()
         for total in self.nest.reductions:
@@ -72,7 +71,7 @@ class RowPlan(CpuPlan):
                     point = {**at, **place, last: vector.position}
                     lanes.write(substitute(store, point), substitute(body, point), vector.bounds)
 
-            sweep(lanes, last.extent, 1, step)
+            vector_loop(lanes, last.extent, 1, step)
 
     def _onto_row(self, total: Reduce) -> dict[Axis, Axis]:
         return dict(zip(total.axes, self.nest.axes_in_row, strict=True))
@@ -81,7 +80,7 @@ class RowPlan(CpuPlan):
         """A costly value that a reduction and the result both need. It waits in the result."""
 
         def unconditional(value: Scalar) -> list[Term]:
-            return list(walk(value, prune=lambda term: not isinstance(term, Apply | Also)))
+            return list(walk(value, prune=lambda term: not isinstance(term, Apply | ExtraStore)))
 
         final = set(unconditional(self.nest.body))
         for total in self.nest.reductions:
@@ -125,7 +124,7 @@ class RowPlan(CpuPlan):
                 accumulate(lanes, total, state, tuple(map(lanes.value, masked)))
 
         for place in lanes.builder.loops(outer):  # noqa: B007  (`step` reads it)
-            sweep(lanes, last.extent, unroll, step)
+            vector_loop(lanes, last.extent, unroll, step)
         for other in states[1:]:
             accumulate(lanes, total, states[0], tuple(other))
         return across_lanes(lanes.builder, total, states[0])[total.pick]

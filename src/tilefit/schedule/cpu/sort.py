@@ -14,13 +14,12 @@ from tilefit.ir.kernel import Buffer, Write
 from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select
 from tilefit.ir.term import substitute
 from tilefit.schedule.builder import KernelBuilder, less, offset
-from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu.bitonic import Network
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.ranking import LONGEST_ROW, Keys, position_of, room_for, signed
 from tilefit.schedule.heap import heap_sort
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Parameters
+from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 

@@ -15,13 +15,12 @@ from tilefit.ir.kernel import Buffer, Read, Register, Write
 from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select
 from tilefit.ir.term import Term, rewrite, substitute, walk
 from tilefit.schedule.builder import KernelBuilder, offset
-from tilefit.schedule.candidates import PLAIN, Candidate
 from tilefit.schedule.cpu.bitonic import Network
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.ranking import Keys, position_of, room_for
 from tilefit.schedule.cpu.sort import network_for
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import Parameters
+from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.serial_nests import suppression_parts
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget

@@ -15,16 +15,16 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from math import inf
 
-from tilefit.ir.address import delinearize, spread, volume
+from tilefit.ir.address import delinearize, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, F32
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, Write
-from tilefit.ir.patterns.sliding import TAPS, Sliding
+from tilefit.ir.patterns.conv3x3 import TAPS, Conv3x3
 from tilefit.ir.scalar import Scalar, apply, const, select, within
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.accumulating import across_lanes
-from tilefit.schedule.builder import KernelBuilder, holds, less
+from tilefit.schedule.builder import KernelBuilder, in_bounds, less
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products
 from tilefit.schedule.cpu.winograd_transforms import Filtering
@@ -41,7 +41,7 @@ _MOST_ENERGY = 256
 class WinogradPlan(CpuPlan):
     family = "winograd"
 
-    window: Sliding
+    window: Conv3x3
     filters: tuple[Filtering, Filtering]  # down, and across
     lanes: int
     height: int  # patches in a register tile
@@ -139,7 +139,7 @@ class _Emitter:
             ceildiv(self.panel_count, plan.panels),
         )
         batch, self.across, self.down = builder.parallel(volume(self.found.batch), across, down)
-        self.batch = spread(batch, self.found.batch)
+        self.batch = unravel(batch, self.found.batch)
         self.own = minimum(plan.patches, self.patch_count - self.down * plan.patches)
 
     def task(self) -> None:
@@ -202,7 +202,7 @@ class _Emitter:
 
     def _corner(self, patch: Index) -> tuple[dict[Axis, Index], Index, Index]:
         other, down, across = delinearize(self.down * self.plan.patches + patch, self.grid)
-        return self.batch | spread(other, self.window.others), down * self.size, across * self.size
+        return self.batch | unravel(other, self.window.others), down * self.size, across * self.size
 
     def _zeros(self, stem: str, count: int) -> list[Register]:
         return [self.builder.let(stem, const(0, F32), self.plan.lanes) for _ in range(count)]
@@ -267,10 +267,10 @@ class _Emitter:
     def _transform_weights(self, panel: Index, block: Index, row: Index) -> None:
         """The first and last rows each take one tap. Those between evaluate them at a point."""
         builder, rows = self.builder, self.plan.filters[0].taps
-        is_between = holds([(row - 1, len(rows) - 2)])
+        is_between = in_bounds([(row - 1, len(rows) - 2)])
         point: Scalar = const(rows[1][1], F32)
         for number, factors in list(enumerate(rows))[2:-1]:
-            point = select(holds([(row - number, 1)]), const(factors[1], F32), point)
+            point = select(in_bounds([(row - number, 1)]), const(factors[1], F32), point)
         point = builder.let("point", point, self.plan.lanes)
 
         def evaluated(tap: Callable[[Index], Scalar]) -> Scalar:

@@ -11,7 +11,7 @@ from tilefit.ir.address import points
 from tilefit.ir.dtypes import F32
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Axis, Index, ceildiv
-from tilefit.ir.patterns.sliding import TAPS, Sliding
+from tilefit.ir.patterns.conv3x3 import TAPS, Conv3x3
 from tilefit.ir.rounding import ceil_div
 from tilefit.schedule.cpu import cost
 from tilefit.schedule.cpu.winograd import WinogradPlan
@@ -29,7 +29,7 @@ _MANY_COLUMNS = 256
 _WORTH_THE_ERROR = 0.9  # of the direct method's time
 
 
-def _filters(window: Sliding, base: Filtering) -> tuple[Filtering, Filtering]:
+def _filters(window: Conv3x3, base: Filtering) -> tuple[Filtering, Filtering]:
     """An image that was upsampled repeats its pixels, which makes some products zero."""
 
     def along(axis: int) -> Filtering:
@@ -43,7 +43,7 @@ def _filters(window: Sliding, base: Filtering) -> tuple[Filtering, Filtering]:
     return along(0), along(1)
 
 
-def _patch_count(window: Sliding, size: int) -> int:
+def _patch_count(window: Conv3x3, size: int) -> int:
     counts = (ceil_div(estimate(step.extent), size) for step in window.steps)
     return max(points(window.others) * math.prod(counts), 1)
 
@@ -65,7 +65,7 @@ def _cycles(plan: WinogradPlan, sizes: cost.Sizes) -> float:
     return work * cost.imbalance(sizes.batch * (1 if may_be_small else down) * across)
 
 
-def _plans(nest: Nest, window: Sliding, width: int, target: CpuTarget) -> Iterator[WinogradPlan]:
+def _plans(nest: Nest, window: Conv3x3, width: int, target: CpuTarget) -> Iterator[WinogradPlan]:
     lanes, channels = target.lanes(F32), estimate(window.channel.extent)
     panels = ceil_div(points(window.found.columns), width)
     heights = cost.fitting_heights(width // lanes, target)
@@ -85,7 +85,7 @@ def _plans(nest: Nest, window: Sliding, width: int, target: CpuTarget) -> Iterat
             yield WinogradPlan(nest, window, filters, lanes, height, width, *blocking)
 
 
-def ranked(nest: Nest, window: Sliding, target: CpuTarget) -> list[tuple[float, WinogradPlan]]:
+def ranked(nest: Nest, window: Conv3x3, target: CpuTarget) -> list[tuple[float, WinogradPlan]]:
     """Its cycles count for more than the direct method's, since it also rounds more."""
     width, sizes = nest.panel, cost.Sizes.of(window.found)
     assert width is not None

@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tilefit.ir.address import spread, volume
+from tilefit.ir.address import unravel, volume
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Scalar, apply, within
 from tilefit.ir.term import substitute
-from tilefit.schedule.elementary import power_of_two
 from tilefit.schedule.gpu.plan import (
     GpuPlan,
     Workgroup,
 )
 from tilefit.schedule.gpu.vectors import ThreadLanes
+from tilefit.schedule.math.elementary import power_of_two
 from tilefit.schedule.softmax import RunningSoftmax, halvings, with_state
 
 
@@ -43,8 +43,8 @@ class AttentionPlan(GpuPlan):
     def score(self, dot: Scalar, at: dict[Axis, Index], row: Index, key: Index) -> Scalar:
         """Minus infinity beyond the last key. Rows beyond the last repeat it."""
         found = self.found
-        place = at | spread(minimum(row, volume(found.rows) - 1), found.rows)
-        value = substitute(found.score_from(dot), place | spread(key, found.keys))
+        place = at | unravel(minimum(row, volume(found.rows) - 1), found.rows)
+        value = substitute(found.score_from(dot), place | unravel(key, found.keys))
         return within([(key, volume(found.keys))], value, -math.inf)
 
     def write_result(
@@ -56,7 +56,7 @@ class AttentionPlan(GpuPlan):
         state: tuple[Scalar, Scalar, Scalar],
     ) -> None:
         found = self.found
-        place = at | spread(row, found.rows) | spread(column, found.columns)
+        place = at | unravel(row, found.rows) | unravel(column, found.columns)
         bounds = (row, volume(found.rows)), (column, volume(found.columns))
         body = substitute(with_state(self.nest.body, state, self.halved), place)
         lanes.write(substitute(self.nest.store, place), body, bounds)
@@ -68,7 +68,7 @@ class AttentionPlan(GpuPlan):
         found = self.found
         counts = ceildiv(volume(found.rows), rows), ceildiv(volume(found.columns), columns)
         batch, down, across = group.parallel(volume(found.batch), *counts)
-        return spread(batch, found.batch), down * rows, across * columns
+        return unravel(batch, found.batch), down * rows, across * columns
 
     def groups(self, rows: int, columns: int) -> int:
         batch, queries, _, _, values = self.found.sizes

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from tilefit.ir.address import points, spread, volume
+from tilefit.ir.address import points, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Axis, Index, ceildiv
 from tilefit.ir.kernel import Buffer
@@ -88,11 +88,11 @@ class _TiledPlan(GpuPlan):
         batch, down, across = group.parallel(
             volume(found.batch), ceildiv(rows, tiling.rows), ceildiv(columns, tiling.columns)
         )
-        at, corner = spread(batch, found.batch), (down * tiling.rows, across * tiling.columns)
+        at, corner = unravel(batch, found.batch), (down * tiling.rows, across * tiling.columns)
         for row, column, values in self._multiply(group, at, corner).pieces():
             lanes = group.lanes(values.lanes)
             row, column = corner[0] + row, corner[1] + column + lanes.lane
-            place = at | spread(row, found.rows) | spread(column, found.columns)
+            place = at | unravel(row, found.rows) | unravel(column, found.columns)
             total = group.let("total", cast(values, found.total.dtype))
             body = substitute(rewrite(self.nest.body, {found.total: total}.get), place)
             lanes.write(substitute(self.nest.store, place), body, ((row, rows), (column, columns)))

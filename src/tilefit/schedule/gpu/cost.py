@@ -16,7 +16,7 @@ from tilefit.ir.address import volume
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Axis
 from tilefit.ir.rounding import ceil_div
-from tilefit.schedule.candidates import Excess, over
+from tilefit.schedule.plan import Excess, over
 from tilefit.targets.gpu import GpuTarget
 
 MEMORY_LATENCY = 500
@@ -82,13 +82,13 @@ def _busy_cycles(target: GpuTarget, rounds: Rounds) -> float:
 
 def least_cycles(target: GpuTarget, groups: int, *work: Rounds) -> int:
     """What `launch_cycles` gives at the least, for any footprint and for this much work or more."""
-    in_turn = max(ceil_div(groups, target.machine.units), 1)
-    return int(in_turn * sum(rounds.times * _busy_cycles(target, rounds) for rounds in work))
+    round_robin = max(ceil_div(groups, target.machine.units), 1)
+    return int(round_robin * sum(rounds.times * _busy_cycles(target, rounds) for rounds in work))
 
 
 def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: Rounds) -> int:
-    in_turn = max(ceil_div(groups, target.machine.units), 1)
-    resident = min(footprint.occupancy(target), in_turn)
+    round_robin = max(ceil_div(groups, target.machine.units), 1)
+    resident = min(footprint.occupancy(target), round_robin)
     alone = together = 0.0
     for rounds in work:
         busy = _busy_cycles(target, rounds)
@@ -104,7 +104,7 @@ def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: R
         footprint.threads * resident, _THREADS_TO_FILL_A_UNIT
     )
     wave = math.cbrt(alone**3 + together**3)  # a maximum with a soft knee
-    return round(wave * in_turn / resident)
+    return round(wave * round_robin / resident)
 
 
 def planned_size(axes: Iterable[Axis]) -> int:

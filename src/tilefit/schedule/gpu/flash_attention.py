@@ -16,7 +16,7 @@ from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.reduction import MAX, SUM
 from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, apply
-from tilefit.schedule.builder import holds
+from tilefit.schedule.builder import in_bounds
 from tilefit.schedule.gpu.attention import AttentionPlan
 from tilefit.schedule.gpu.cost import (
     BARRIER_LATENCY,
@@ -180,7 +180,7 @@ class FlashPlan(AttentionPlan):
         scoring = Pipeline(group, self._stagings[0], at, volume(found.dot.axes))
         weighing = Pipeline(group, self._stagings[1], at, block)
         blocks = ceildiv(volume(found.keys), block)
-        for _ in group.when(holds([(0, volume(found.keys))])):  # or there is none to ask for
+        for _ in group.when(in_bounds([(0, volume(found.keys))])):  # or there is none to ask for
             scoring.begin((top, 0)[self.keeps_queries :])
             for number in group.loop("block", blocks):
                 first, following = number * block, minimum(number + 1, blocks - 1) * block
@@ -210,7 +210,7 @@ class FlashPlan(AttentionPlan):
 
     def _publish(self, group: Workgroup, values: tuple[Scalar, ...]) -> None:
         row, member = self._teams.place(group.thread)
-        for _ in group.when(holds([(member, 1)])):
+        for _ in group.when(in_bounds([(member, 1)])):
             for buffer, value in zip(self._row_buffers, values, strict=False):
                 group.add(Write(buffer.at(row), value))
 

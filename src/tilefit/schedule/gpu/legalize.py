@@ -13,13 +13,13 @@ from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.scalar import Apply, Scalar, apply, select
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.elementary import exp
-from tilefit.schedule.expansions import EXPANSIONS
 from tilefit.schedule.gpu.emulation.division import quotient, root
 from tilefit.schedule.gpu.emulation.floats import F32_ONLY, demote_f64
 from tilefit.schedule.gpu.emulation.integers import emulate_i64
 from tilefit.schedule.gpu.narrow_indices import narrow_indices
-from tilefit.schedule.sine import SINES, sines
+from tilefit.schedule.math.elementary import exp
+from tilefit.schedule.math.expansions import EXPANSIONS
+from tilefit.schedule.math.sine import SINES, sines
 from tilefit.targets.gpu import GpuTarget
 
 

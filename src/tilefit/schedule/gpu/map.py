@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from tilefit.ir.address import points, spread, typical_stride, volume
+from tilefit.ir.address import points, typical_stride, unravel, volume
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.kernel import Read
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.term import find, substitute
-from tilefit.schedule.builder import holds
+from tilefit.schedule.builder import in_bounds
 from tilefit.schedule.gpu.cost import LOADS_IN_FLIGHT, Rounds, launch_cycles, moved_bytes
 from tilefit.schedule.gpu.plan import BASE_REGISTERS, GpuPlan, Workgroup, most_threads
 from tilefit.schedule.gpu.reducing import with_reductions_done
@@ -77,18 +77,18 @@ class MapPlan(GpuPlan):
         first = (block * self.threads + group.thread) * self.width
         whole = partial(self._vector, group, self.width, first)
         if divides(self.width, size):
-            group.branch(holds([(first, size)]), whole)
+            group.branch(in_bounds([(first, size)]), whole)
             return
 
         def tail() -> None:
             for position in group.loop("tail", size, first):
                 self._vector(group, 1, position)
 
-        group.branch(holds([(first + self.width - 1, size)]), whole, tail)
+        group.branch(in_bounds([(first + self.width - 1, size)]), whole, tail)
 
     def _vector(self, group: Workgroup, width: int, first: Index) -> None:
         lanes = group.lanes(width)
-        at = spread(first + lanes.lane, self.nest.axes)
+        at = unravel(first + lanes.lane, self.nest.axes)
         body = with_reductions_done(lanes, substitute(self.nest.body, at))
         lanes.write(substitute(self.nest.store, at), body)
 

@@ -12,10 +12,9 @@ from tilefit.ir.index import Axis, Index
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.workgroup import Barrier
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.gpu.cost import Footprint
 from tilefit.schedule.gpu.vectors import ThreadLanes, powers_of_two
-from tilefit.schedule.plan import Plan
+from tilefit.schedule.plan import Candidate, Plan
 from tilefit.targets.gpu import GpuTarget
 
 BASE_REGISTERS = 24  # addresses, counters and temporaries

@@ -11,7 +11,6 @@ from tilefit.errors import InternalError
 from tilefit.ir.address import volume
 from tilefit.ir.guard import guards
 from tilefit.ir.patterns.contraction import packed_contraction
-from tilefit.schedule.candidates import PLAIN, Candidate, in_turn, over
 from tilefit.schedule.gpu import (
     contraction,
     flash_attention,
@@ -24,6 +23,7 @@ from tilefit.schedule.gpu.cost import Footprint
 from tilefit.schedule.gpu.plan import GpuCandidate, GpuPlan, Tier, Variants
 from tilefit.schedule.gpu.serial import OrderedPlan, SortPlan
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import PLAIN, Candidate, over, round_robin
 from tilefit.targets.gpu import GpuTarget
 
 _FEW_ROWS = 16  # as many as the smallest matrix instruction has
@@ -112,7 +112,7 @@ class GpuPlanner:
     target: GpuTarget
     chip: GpuTarget
 
-    def cases(self, nest: Nest) -> list[Nest]:
+    def specialize(self, nest: Nest) -> list[Nest]:
         """Tiles for many rows would leave most of the chip idle while a model decodes."""
         if nest.family != "contraction" or nest.has_taps:
             return [nest]
@@ -128,16 +128,16 @@ class GpuPlanner:
         if target.thread_limit < chip.thread_limit or target.subgroup < chip.subgroup:
             yield from _ranked(nest, chip)
 
-    def withheld(self, nest: Nest) -> Iterator[GpuCandidate]:
+    def beyond_limits(self, nest: Nest) -> Iterator[GpuCandidate]:
         for each in self._of_the_chip(nest):
             yield from _left_out(each, self.target)
             if not each.excess:
                 return  # the chip's own choice
 
-    def offered(self, nest: Nest) -> Iterator[GpuCandidate]:
+    def search_space(self, nest: Nest) -> Iterator[GpuCandidate]:
         yield from self.ranked(nest)
         for each in self._of_the_chip(nest):
             yield from _left_out(each, self.target)
 
-    def rivals(self, nest: Nest) -> Iterator[GpuCandidate]:
-        return in_turn(*(_spread(tier, self.target) for tier in _tiers(nest, self.target)))
+    def tuning_candidates(self, nest: Nest) -> Iterator[GpuCandidate]:
+        return round_robin(*(_spread(tier, self.target) for tier in _tiers(nest, self.target)))

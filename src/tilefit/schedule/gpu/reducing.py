@@ -14,7 +14,7 @@ from tilefit.ir.scalar import Scalar, bitcast, cast
 from tilefit.ir.term import Term, find, rewrite, substitute
 from tilefit.ir.workgroup import Exchange
 from tilefit.schedule.accumulating import accumulate, start_state
-from tilefit.schedule.builder import holds
+from tilefit.schedule.builder import in_bounds
 from tilefit.schedule.gpu.cost import BARRIER_LATENCY, EXCHANGE_LATENCY
 from tilefit.schedule.gpu.plan import Workgroup
 from tilefit.schedule.gpu.vectors import ThreadLanes, powers_of_two
@@ -132,12 +132,12 @@ class Teams:
             for slot, value in zip(slots(part), state, strict=True):
                 group.add(Write(slot, cast(value, slot.dtype)))
 
-        for _ in group.when(holds([(member % reach, 1)])):
+        for _ in group.when(in_bounds([(member % reach, 1)])):
             put(member // reach, state)
         group.barrier()
         left = self._parts
         for left in self._levels:
-            for _ in group.when(holds([(member, left)])):
+            for _ in group.when(in_bounds([(member, left)])):
                 own = member % left
                 put(own, reduce(combined, [get(own + n * left) for n in range(_FAN_IN)]))
             group.barrier()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilefit.ir.address import contiguous_run, points, spread, volume
+from tilefit.ir.address import contiguous_run, points, unravel, volume
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer
 from tilefit.ir.reduction import Reduce
@@ -93,7 +93,7 @@ class RowPlan(InTeams, GpuPlan):
         (block,) = group.parallel(ceildiv(rows, self.teams.count))
         row = block * self.teams.count + group.thread // span
         # Teams beyond the last row repeat it, since they must still reach each barrier.
-        at = spread(minimum(row, rows - 1), self.nest.row_axes)
+        at = unravel(minimum(row, rows - 1), self.nest.row_axes)
         known: dict[Term, Scalar] = {}
         for number, total in enumerate(self.nest.reductions):
             known[total] = self._reduce(group, f"parts{number}", total, at, known)
@@ -111,7 +111,7 @@ class RowPlan(InTeams, GpuPlan):
         is_short = isinstance(count, int) and count <= _WRITTEN_OUT and not self.stands_in
         for step in range(count) if isinstance(count, int) and is_short else group.loop("v", count):
             position = (step * span + group.thread % span) * lanes.count + lanes.lane
-            yield spread(position, axes), ((position, size),)
+            yield unravel(position, axes), ((position, size),)
 
     def _reduce(
         self,

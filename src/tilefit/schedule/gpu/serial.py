@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilefit.ir.address import points
 from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.term import substitute
-from tilefit.schedule.builder import holds
+from tilefit.schedule.builder import in_bounds
 from tilefit.schedule.gpu.cost import MEMORY_LATENCY
 from tilefit.schedule.gpu.plan import GpuPlan, Workgroup, most_threads
 from tilefit.schedule.heap import heap_sort
@@ -28,7 +28,7 @@ class _LinePlan(GpuPlan):
         """Gives this thread's line, under the condition that it has one."""
         (block,) = group.parallel(ceildiv(lines, self.threads))
         line = block * self.threads + group.thread
-        for _ in group.when(holds([(line, lines)])):
+        for _ in group.when(in_bounds([(line, lines)])):
             yield line
 
 

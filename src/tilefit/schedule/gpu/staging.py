@@ -12,7 +12,7 @@ from tilefit.ir.kernel import Buffer, Read, Register
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.workgroup import AwaitCopies, EndCopyGroup, StartCopy
-from tilefit.schedule.builder import holds
+from tilefit.schedule.builder import in_bounds
 from tilefit.schedule.gpu.cost import (
     BARRIER_LATENCY,
     BARRIER_SLOTS,
@@ -170,7 +170,7 @@ class Pipeline:
     def _request(self, feeds: Sequence[Feed], step: Index) -> None:
         group, inside = self._group, minimum(step, self._steps - 1) if step != 0 else 0
         if self._staging.is_asynchronous:
-            for _ in group.when(holds([(step, self._steps)])):
+            for _ in group.when(in_bounds([(step, self._steps)])):
                 for feed in feeds:
                     feed.start_copies(inside, step % self._staging.stages)
             group.add(EndCopyGroup())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilefit.ir.address import spread, volume
+from tilefit.ir.address import unravel, volume
 from tilefit.ir.dtypes import F32
 from tilefit.ir.index import ceildiv, minimum
 from tilefit.ir.patterns.attention import Attention
@@ -58,17 +58,17 @@ class StreamedPlan(InTeams, AttentionPlan):
         found, span, lanes = self.found, self.teams.span, group.lanes(min(self.own, _VECTOR))
         at, top, left = self.begin(group, self.teams.count, span * self.own)
         row, member = top + group.thread // span, group.thread % span
-        query = at | spread(minimum(row, volume(found.rows) - 1), found.rows)
+        query = at | unravel(minimum(row, volume(found.rows) - 1), found.rows)
         vectors = range(self.own // lanes.count)
         columns = [left + (n * span + member) * lanes.count + lanes.lane for n in vectors]
         softmax = self.softmax(group)
         sums = [group.let("acc", const(0, F32), lanes.count) for _ in vectors]
         for key in group.loop("key", volume(found.keys)):
-            place, head = query | spread(key, found.keys), volume(found.dot.axes)
+            place, head = query | unravel(key, found.keys), volume(found.dot.axes)
             state = start_state(lanes, found.dot)
             for step in group.loop("step", ceildiv(head, span * lanes.count)):
                 depth = (step * span + member) * lanes.count + lanes.lane
-                term = substitute(found.query * found.key, place | spread(depth, found.dot.axes))
+                term = substitute(found.query * found.key, place | unravel(depth, found.dot.axes))
                 accumulate(
                     lanes, found.dot, state, (lanes.value(within([(depth, head)], term, 0)),)
                 )
@@ -78,7 +78,7 @@ class StreamedPlan(InTeams, AttentionPlan):
             weight = softmax.weight(score)
             softmax.add(weight)
             for column, partial in zip(columns, sums, strict=True):
-                value = substitute(found.value, place | spread(column, found.columns))
+                value = substitute(found.value, place | unravel(column, found.columns))
                 value = lanes.value(within([(column, volume(found.columns))], value, 0))
                 group.assign(partial, apply("fma", weight, value, partial * factor))
         for column, partial in zip(columns, sums, strict=True):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilefit.ir.address import spread, typical_stride, volume
+from tilefit.ir.address import typical_stride, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import DType
 from tilefit.ir.evaluation import estimate
@@ -134,7 +134,7 @@ class Factor:
             outer = minimum(which, vectors - 1) * width + lane
         else:
             outer = minimum(outer, size - 1)
-        place = {**at, **spread(outer, self.outer), **spread(depth, self.depth)}
+        place = {**at, **unravel(outer, self.outer), **unravel(depth, self.depth)}
         return within([(depth, volume(self.depth))], substitute(self.value, place), 0)
 
     def from_corner(self, at: Mapping[Axis, Index], first: Index, start: Index) -> Element:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tilefit.ir.address import axes_in, contiguous_run, points, spread, volume
+from tilefit.ir.address import axes_in, contiguous_run, points, unravel, volume
 from tilefit.ir.index import Axis, Index, ceildiv
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.rounding import ceil_div
@@ -15,7 +15,7 @@ from tilefit.schedule.gpu.cost import BARRIER_LATENCY, Rounds, launch_cycles, mo
 from tilefit.schedule.gpu.plan import GpuPlan, Tier, Workgroup, most_threads
 from tilefit.schedule.gpu.reducing import word_type
 from tilefit.schedule.gpu.vectors import main_read
-from tilefit.schedule.nest import Also, Nest
+from tilefit.schedule.nest import ExtraStore, Nest
 from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
@@ -77,9 +77,9 @@ class TransposePlan(GpuPlan):
                 slow, fast = number // side, number % side
                 a, b = (fast, slow) if by_reads else (slow, fast)
                 read, written = tile[0] * side + a, tile[1] * side + b
-                at = spread(other, self._others) | spread(read, self.read_axes)
+                at = unravel(other, self._others) | unravel(read, self.read_axes)
                 for _ in lanes.where(((read, across), (written, along))):
-                    yield at | spread(written, self.write_axes), b * (side + 1) + a
+                    yield at | unravel(written, self.write_axes), b * (side + 1) + a
 
         for at, slot in elements(by_reads=True):
             for value, buffer in tiles.items():
@@ -95,7 +95,7 @@ def tiers(nest: Nest, target: GpuTarget) -> Iterator[Tier]:
     if nest.reductions or len(nest.axes) < 2:
         return
     runs: dict[Scalar, tuple[Axis, ...]] = {}
-    for value in walk(nest.body, prune=lambda term: not isinstance(term, Apply | Also)):
+    for value in walk(nest.body, prune=lambda term: not isinstance(term, Apply | ExtraStore)):
         read = main_read(value) if isinstance(value, Read | Within) else None
         if isinstance(value, Scalar) and read is not None and nest.axes[-1] in axes_in(read):
             run = contiguous_run(read.address, nest.axes[:-1])

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tilefit.ir.address import spread, stride_along, volume
+from tilefit.ir.address import stride_along, unravel, volume
 from tilefit.ir.index import Axis, Index, exact_quotient
 from tilefit.ir.kernel import Read, Shuffle, Stack, Write
 from tilefit.ir.patterns.accesses import main_access
 from tilefit.ir.scalar import Apply, Bound, IndexValue, Scalar, Within
 from tilefit.ir.term import find, free, substitute
-from tilefit.schedule.builder import holds
+from tilefit.schedule.builder import in_bounds
 from tilefit.schedule.vectorize import Bounds, Lanes, Lowering
 
 WIDEST_BYTES = 16
@@ -69,7 +69,7 @@ def widest_vector(value: Scalar, axes: Sequence[Axis], most: int) -> int:
         if count is None:
             continue
         lane = Axis("lane", width)
-        moved = substitute(value, spread(Axis("vector", count) * width + lane, axes))
+        moved = substitute(value, unravel(Axis("vector", count) * width + lane, axes))
         read = main_read(moved)
         guards = [_for_all_lanes(b, lane) for guard in find(Within, moved) for b in guard.bounds]
         if read is None or any(lane in free(index) for index, _ in guards):
@@ -91,7 +91,7 @@ class ThreadLanes(Lanes):
         """Branches on the bounds that all lanes share. Gives the others."""
         bounds = tuple(_for_all_lanes(bound, self.lane) for bound in bounds)
         own = tuple(bound for bound in bounds if self.lane in free(bound[0]))
-        for _ in self.builder.when(holds([bound for bound in bounds if bound not in own])):
+        for _ in self.builder.when(in_bounds([bound for bound in bounds if bound not in own])):
             yield own
 
 

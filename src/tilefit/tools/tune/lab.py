@@ -23,8 +23,8 @@ from tilefit.runtime.cpu import CpuModule
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
 from tilefit.runtime.resources import cpu_allowance
-from tilefit.schedule.candidates import Candidate
 from tilefit.schedule.nest import Nest
+from tilefit.schedule.plan import Candidate
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.tools.timing import sample_for, time_on_device

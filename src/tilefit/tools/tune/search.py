@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tilefit.artifact.tuning import Entry
 from tilefit.errors import Error, InternalError
 from tilefit.ir.cached import cached_property
-from tilefit.schedule.candidates import Candidate, distinct
-from tilefit.schedule.plan import Plan
+from tilefit.schedule.plan import Candidate, Plan, distinct
 from tilefit.schedule.planner import Planner, planner_for
 from tilefit.tools.tune.judging import FEWEST_SAMPLES, contest, same_results
 from tilefit.tools.tune.lab import Lab, Runner
@@ -63,7 +62,7 @@ class Standing:
     @cached_property
     def rivals(self) -> deque[Candidate[Any]]:
         """Those that are still to be tried."""
-        listed = distinct(self.planner.rivals(self.subject.nest))
+        listed = distinct(self.planner.tuning_candidates(self.subject.nest))
         others = [x for x in listed if x.plan.key != self.first_plan.key and not x.excess]
         return deque(others[:_MOST_RIVALS])
 

@@ -20,8 +20,8 @@ from tilefit.ir.address import axes_over, outermost_first, points
 from tilefit.ir.dtypes import F32, U32, Array
 from tilefit.ir.graph import Compute, Graph, Load, Tensor, plain_compute
 from tilefit.ir.patterns.accesses import is_constant, main_address
-from tilefit.ir.patterns.contraction import Contraction, contraction
-from tilefit.ir.patterns.sliding import has_window, sliding
+from tilefit.ir.patterns.contraction import Contraction, match_contraction
+from tilefit.ir.patterns.conv3x3 import has_3x3_taps, match_conv3x3
 from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, SUM, Reduce, reduce
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Apply, Const, Scalar, apply, bitcast, cast
@@ -50,8 +50,8 @@ class _Need(IntEnum):
 def allow_winograd(graph: Graph) -> Graph:
     computes = (node for node in graph.nodes if isinstance(node, Compute))
     tiled = (node for node in computes if node.kind == "contraction")
-    products = {node: found for node in tiled if (found := contraction(node))}
-    if not any(map(has_window, products.values())):
+    products = {node: found for node in tiled if (found := match_contraction(node))}
+    if not any(map(has_3x3_taps, products.values())):
         return graph
     needs: dict[Term | Tensor, _Need] = defaultdict(lambda: _Need.NOTHING)
     if not graph.is_last:  # its readers are out of sight
@@ -68,10 +68,10 @@ def allow_winograd(graph: Graph) -> Graph:
         inner = _needs_within(node, need, found)
         for access in node.loads:
             needs[access.tensor] = max(needs[access.tensor], inner[access])
-        if not found or not has_window(found) or inner[found.total]:
+        if not found or not has_3x3_taps(found) or inner[found.total]:
             continue
         if is_constant(found.rhs) and any(x.tensor.needs_parameters for x in find(Load, found.rhs)):
-            if sliding(found) and (test := _test_of_weights(found, node.origins)):
+            if match_conv3x3(found) and (test := _test_of_weights(found, node.origins)):
                 allowed[node] = replace(node, allows_winograd=True, winograd_if=test)
         elif _has_plain_weights(found):
             allowed[node] = replace(node, allows_winograd=True)

@@ -20,7 +20,7 @@ from tilefit.ir.reduction import SUM, Reduce
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast, const, within
 from tilefit.ir.term import find, substitute
 from tilefit.transforms.outline import Outliner
-from tilefit.transforms.simplify_levels import simplified, widened_byte
+from tilefit.transforms.simplify_quantized import simplified, widened_byte
 
 _MANY_CHANNELS = 16
 

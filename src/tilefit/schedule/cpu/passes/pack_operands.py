@@ -13,42 +13,41 @@ from tilefit.ir.address import (
     contiguous_run,
     outermost_first,
     points,
-    spread,
+    unravel,
     volume,
 )
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
 from tilefit.ir.patterns.accesses import main_address, main_load
-from tilefit.ir.patterns.contraction import Contraction, contraction
+from tilefit.ir.patterns.contraction import Contraction, match_contraction
 from tilefit.ir.reduction import SUM, reduce
-from tilefit.ir.respace import respace
+from tilefit.ir.reindex import reindex
 from tilefit.ir.scalar import Scalar, cast
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.cpu.passes.pack_bytes import in_groups
-from tilefit.schedule.cpu.passes.panel_widths import PanelWidths
-from tilefit.schedule.cpu.passes.panels import Panels, stays_narrow
+from tilefit.schedule.cpu.passes.panels import Panels, PanelWidths, stays_narrow
 from tilefit.targets.cpu import CpuTarget
-from tilefit.transforms.depth_innermost import GOOD_RUN, with_depth_innermost
+from tilefit.transforms.k_innermost import GOOD_RUN, with_k_innermost
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 
 
 def pack_operands(graph: Graph, target: CpuTarget, widths: PanelWidths) -> Graph:
     def pack(node: Compute, outliner: Outliner) -> Compute:
-        found = contraction(node) if node.kind == "contraction" else None
+        found = match_contraction(node) if node.kind == "contraction" else None
         if found is None:
             return node
         found = _facing_the_store(found, node)
         grouped = target.dot and in_groups(found, target.dot, outliner)
         width = widths.choose(grouped or found, points(grouped.total.axes[-1:]) if grouped else 1)
         column = Axis("n", volume(found.columns))
-        merge = spread(column, found.columns)
+        merge = unravel(column, found.columns)
         if grouped:
             lhs, depth = grouped.lhs, grouped.total.axes
             panels = Panels(found.batch, column, depth, width, outliner)
             rhs = panels.whole(substitute(grouped.rhs, merge), depth[-1:])
         else:
-            lhs, rhs = with_depth_innermost(found, outliner), substitute(found.rhs, merge)
+            lhs, rhs = with_k_innermost(found, outliner), substitute(found.rhs, merge)
             depth = outermost_first(found.total.axes, main_address(lhs))
             panels = Panels(found.batch, column, depth, width, outliner)
             if stays_narrow(rhs, column):
@@ -57,7 +56,7 @@ def pack_operands(graph: Graph, target: CpuTarget, widths: PanelWidths) -> Graph
                 rhs = panels.whole(rhs)
         term = cast(lhs, found.total.dtype) * cast(rhs, found.total.dtype)
         body = rewrite(node.body, {found.total: reduce(SUM, depth, (term,))}.get)
-        return respace(replace(node, body=body, panel=width), merge, [column])
+        return reindex(replace(node, body=body, panel=width), merge, [column])
 
     return rewrite_nodes(graph, pack)
 
@@ -71,7 +70,7 @@ def _with_blocks_joined(
     if seen <= {0, len(run)} or depth[-len(run) :] != run:
         return lhs, rhs, depth
     joined = Axis(run[-1].name, volume(run))
-    at = spread(joined, run)
+    at = unravel(joined, run)
     return substitute(lhs, at), substitute(rhs, at), (*depth[: -len(run)], joined)
 
 

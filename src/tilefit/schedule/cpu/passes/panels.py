@@ -7,23 +7,61 @@ expression that decodes them is left for the kernel.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from tilefit.ir.address import axes_in, axis, only_axes, points
 from tilefit.ir.dtypes import BF16, F16, I32, U8, DType
+from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Load
 from tilefit.ir.index import Axis, ceildiv
-from tilefit.ir.patterns.accesses import is_constant
+from tilefit.ir.patterns.accesses import is_constant, main_load
+from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.scalar import Dynamic, IndexValue, Scalar, Within, cast, const, within
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.ops.quantized.affine import bit_field
+from tilefit.schedule.cpu.cost import panel_width
+from tilefit.targets.cpu import CpuTarget
+from tilefit.transforms.constant_pool import ConstantPool
 from tilefit.transforms.outline import Outliner, coarsened
-from tilefit.transforms.simplify_levels import simplified
+from tilefit.transforms.share_layouts import root_of
+from tilefit.transforms.simplify_quantized import simplified
 
 _FEWEST_NARROW_WEIGHTS = 4096
 _MOST_NARROW_SHARE = 0.6  # of the size of the widened weights
+
+
+_FEWEST_ELEMENTS = 4096
+
+
+class PanelWidths:
+    def __init__(self, target: CpuTarget, pool: ConstantPool) -> None:
+        self._target, self._pool = target, pool
+        self._wishes: defaultdict[Hashable, set[tuple[int, int]]] = defaultdict(set)
+
+    def choose(self, found: Contraction, group: int) -> int:
+        """The product with the most rows decides, of those that have asked so far.
+
+        One instruction takes `group` elements of the reduction.
+        """
+        width, access = panel_width(found, group, self._target), main_load(found.rhs)
+        if access is None or not is_constant(found.rhs):
+            return width
+        if estimate(access.tensor.size) < _FEWEST_ELEMENTS:
+            return width
+        sizes = points(found.batch), points(found.columns), points(found.total.axes), group
+        wishes = self._wishes[
+            self._pool.canonical(root_of(access.tensor)), found.total.dtype, sizes
+        ]
+        wishes.add((points(found.rows), width))
+        return max(wishes)[1]
+
+    @property
+    def have_differed(self) -> bool:
+        """If so, packing again gives each weight one width."""
+        return any(len({width for _, width in x}) > 1 for x in self._wishes.values())
 
 
 def stays_narrow(rhs: Scalar, column: Axis) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.scalar import Const, Scalar, apply, const, select
-from tilefit.schedule.compensated import excess
+from tilefit.schedule.math.compensated import excess
 
 _STEPS = {F32: 1, F64: 3}  # f64 is only promised the precision of f32
 

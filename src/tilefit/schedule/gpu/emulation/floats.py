@@ -12,7 +12,7 @@ from tilefit.ir.term import Term
 from tilefit.schedule.gpu.emulation.pairs import Pair
 from tilefit.schedule.gpu.emulation.retyping import Retyping
 from tilefit.schedule.gpu.emulation.sine import sine
-from tilefit.schedule.power import compensated_power
+from tilefit.schedule.math.power import compensated_power
 
 # The expansions that otherwise borrow f64.
 F32_ONLY: dict[str, Callable[..., Scalar]] = {

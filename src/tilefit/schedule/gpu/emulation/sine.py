@@ -7,11 +7,11 @@ from itertools import pairwise
 
 from tilefit.ir.dtypes import F32, I32, U32
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
-from tilefit.schedule.compensated import Sum, exact_sum, multiply, split
-from tilefit.schedule.elementary import polynomial
 from tilefit.schedule.gpu.emulation import pairs
 from tilefit.schedule.gpu.emulation.pairs import ZERO, Pair
-from tilefit.schedule.sine import two_over_pi
+from tilefit.schedule.math.compensated import Sum, exact_sum, multiply, split
+from tilefit.schedule.math.elementary import polynomial
+from tilefit.schedule.math.sine import two_over_pi
 
 _TWO_OVER_PI = two_over_pi(198)  # the exponent of the largest f32 needs the lowest 96 bits
 

@@ -11,12 +11,12 @@ from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
 from tilefit.ir.patterns.accesses import is_constant, main_address
-from tilefit.ir.patterns.contraction import Contraction, contraction
+from tilefit.ir.patterns.contraction import Contraction, match_contraction
 from tilefit.ir.patterns.rows import as_row_or_map
 from tilefit.ir.reduction import SUM, reduce
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, Within, cast
 from tilefit.ir.term import find, rewrite
-from tilefit.transforms.depth_innermost import with_depth_innermost
+from tilefit.transforms.k_innermost import with_k_innermost
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 
 _VECTOR = 4
@@ -27,7 +27,7 @@ def arrange_factors(graph: Graph, matrix_types: Collection[DType]) -> Graph:
     """`matrix_types` are those that matrix instructions take, which like the depth innermost."""
 
     def arrange(node: Compute, outliner: Outliner) -> Compute:
-        found = contraction(node) if node.kind == "contraction" else None
+        found = match_contraction(node) if node.kind == "contraction" else None
         if found is None:
             return node
         if found.rows and _window(found.rhs, found.columns, found.total.axes):
@@ -74,7 +74,7 @@ def _left(found: Contraction, outliner: Outliner) -> Scalar:
     if points(channels) < _LONG_RUN or (not window and _lies_along(access, found.rows)):
         return found.lhs
     inner = replace(found, lhs=_uncast(found.lhs))
-    return cast(with_depth_innermost(inner, outliner, access.tensor.dtype), found.lhs.dtype)
+    return cast(with_k_innermost(inner, outliner, access.tensor.dtype), found.lhs.dtype)
 
 
 def _right(

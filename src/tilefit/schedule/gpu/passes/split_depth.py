@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilefit.ir.address import outermost_first, points, spread, volume
+from tilefit.ir.address import outermost_first, points, unravel, volume
 from tilefit.ir.graph import Compute, Graph
 from tilefit.ir.index import Axis
 from tilefit.ir.patterns.contraction import packed_contraction
@@ -38,7 +38,7 @@ def split_depth(graph: Graph, units: int) -> Graph:
         length = ceil_div(depth, next(exact, count) * _STEP) * _STEP
         part, step = Axis("part", ceil_div(depth, length)), Axis("step", length)
         position = part * length + step
-        at = spread(position, found.total.axes)
+        at = unravel(position, found.total.axes)
         lhs, rhs = (
             within([(position, depth)], substitute(x, at), 0) for x in (found.lhs, found.rhs)
         )

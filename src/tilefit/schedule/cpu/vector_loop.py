@@ -24,7 +24,7 @@ class Vector:
     bounds: Bounds = ()
 
 
-def sweep(
+def vector_loop(
     lanes: Lanes,
     extent: Index,
     unroll: int,

@@ -16,7 +16,7 @@ _FEWEST_CHANNELS = 16
 
 
 @dataclass(frozen=True)
-class Sliding:
+class Conv3x3:
     """`image` is the left operand in terms of `spots`: each is a step plus a tap."""
 
     found: Contraction
@@ -38,16 +38,16 @@ class Sliding:
         return within(bounds, substitute(self.image, at | places), 0)
 
 
-def has_window(found: Contraction) -> bool:
+def has_3x3_taps(found: Contraction) -> bool:
     """Whether it sums f32 over 3x3 taps, and more. That shows before its operands are packed."""
     extents = [axis.extent for axis in found.total.axes]
     return extents.count(TAPS) == 2 and len(extents) > 2 and found.total.dtype is F32
 
 
-def sliding(found: Contraction) -> Sliding | None:
+def match_conv3x3(found: Contraction) -> Conv3x3 | None:
     taps = [axis for axis in found.total.axes if axis.extent == TAPS]
     channels = [axis for axis in found.total.axes if axis not in taps]
-    if not has_window(found) or len(channels) != 1:
+    if not has_3x3_taps(found) or len(channels) != 1:
         return None
     extent = channels[0].extent
     if not isinstance(extent, int) or extent < _FEWEST_CHANNELS or find(Dynamic, found.lhs):
@@ -62,4 +62,4 @@ def sliding(found: Contraction) -> Sliding | None:
         return None
     taps.sort(key=lambda tap: found.rows.index(pairs[tap][0]))
     steps, spots = zip(*(pairs[tap] for tap in taps), strict=True)
-    return Sliding(found, image, steps, tuple(taps), spots, channels[0])
+    return Conv3x3(found, image, steps, tuple(taps), spots, channels[0])

@@ -10,9 +10,9 @@ from fractions import Fraction
 
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.scalar import Scalar, apply, cast, const, select
-from tilefit.schedule import elementary
-from tilefit.schedule.compensated import Sum, add, divide, exact_sum, multiply, single, split
-from tilefit.schedule.elementary import polynomial, power_of_two, with_sign
+from tilefit.schedule.math import elementary
+from tilefit.schedule.math.compensated import Sum, add, divide, exact_sum, multiply, single, split
+from tilefit.schedule.math.elementary import polynomial, power_of_two, with_sign
 
 _LN2 = sum((Fraction(2, n * 3**n) for n in range(1, 80, 2)), Fraction())  # 2 atanh(1 / 3)
 _LOG_TERMS, _EXP_TERMS = {F32: 7, F64: 14}, {F32: 9, F64: 15}

@@ -26,7 +26,7 @@ _TIE_BITS = 12
 Range = tuple[float, float]
 
 
-def simplify_levels(graph: Graph, *, reorder: bool) -> Graph:
+def simplify_quantized(graph: Graph, *, reorder: bool) -> Graph:
     """With `reorder`, the scales between a sum of products and its quantisation merge."""
 
     def visit(node: Compute) -> Compute:

@@ -21,9 +21,7 @@ from tilefit.transforms.outline import Outliner
 GOOD_RUN = 16
 
 
-def with_depth_innermost(
-    found: Contraction, outliner: Outliner, dtype: DType | None = None
-) -> Scalar:
+def with_k_innermost(found: Contraction, outliner: Outliner, dtype: DType | None = None) -> Scalar:
     """The left operand, copied if that gives the inner loop a longer run of memory to walk."""
     lhs, depth = found.lhs, set(found.total.axes)
     guard = found.guarded_lhs

@@ -8,8 +8,8 @@ from functools import partial
 from tilefit.ir.dtypes import NARROW, DType
 from tilefit.ir.narrow_floats import from_bits, to_bits
 from tilefit.ir.scalar import Scalar
-from tilefit.schedule.elementary import erf, exp, log, tanh
-from tilefit.schedule.power import power
+from tilefit.schedule.math.elementary import erf, exp, log, tanh
+from tilefit.schedule.math.power import power
 
 
 def _rounded(x: Scalar, dtype: DType) -> Scalar:

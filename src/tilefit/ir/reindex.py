@@ -1,4 +1,4 @@
-"""Changes of a node's iteration space."""
+"""Replaces a node's axes with new ones, as splitting and fusing loops does."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, rewrite, substitute
 
 
-def swap_axes(
+def splice_axes(
     axes: Sequence[Axis], old: Mapping[Axis, Index], new: Sequence[Axis]
 ) -> tuple[Axis, ...]:
     first = next((at for at, item in enumerate(axes) if item in old), None)
@@ -21,22 +21,22 @@ def swap_axes(
     return (*axes[:first], *new, *(item for item in axes[first:] if item not in old))
 
 
-def respace_body(body: Scalar, old: Mapping[Axis, Index], new: Sequence[Axis]) -> Scalar:
+def reindex_body(body: Scalar, old: Mapping[Axis, Index], new: Sequence[Axis]) -> Scalar:
     """Give each `old` axis its value in terms of the `new` ones, even where it is bound."""
 
     def step(term: Term) -> Term | int | None:
         if isinstance(term, Reduce):
             values = tuple(rewrite(value, step) for value in term.values)
-            return reduce(term.reducer, swap_axes(term.axes, old, new), values, term.pick)
+            return reduce(term.reducer, splice_axes(term.axes, old, new), values, term.pick)
         return old.get(term) if isinstance(term, Axis) else None
 
     return rewrite(body, step)
 
 
-def respace(node: Compute, old: Mapping[Axis, Index], new: Sequence[Axis]) -> Compute:
+def reindex(node: Compute, old: Mapping[Axis, Index], new: Sequence[Axis]) -> Compute:
     return replace(
         node,
-        axes=swap_axes(node.axes, old, new),
+        axes=splice_axes(node.axes, old, new),
         indices=tuple(substitute(index, old) for index in node.indices),
-        body=respace_body(node.body, old, new),
+        body=reindex_body(node.body, old, new),
     )

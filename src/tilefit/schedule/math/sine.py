@@ -10,7 +10,7 @@ from tilefit.ir.dtypes import F32, F64, I32, I64, U64
 from tilefit.ir.kernel import Shuffle, Stack
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
 from tilefit.schedule.builder import KernelBuilder
-from tilefit.schedule.elementary import nearest_multiple, polynomial
+from tilefit.schedule.math.elementary import nearest_multiple, polynomial
 
 SINES = ("sin", "cos")
 # π/2 in parts. All but the last have 33 bits, so their multiples are exact up to `_LARGE`.

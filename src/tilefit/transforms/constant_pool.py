@@ -1,4 +1,4 @@
-"""Tells which constants are equal. Each graph folds and packs a shared weight for itself."""
+"""Constant deduplication. Graphs fold and pack a shared weight separately, which leaves copies."""
 
 from __future__ import annotations
 
@@ -17,21 +17,21 @@ _SAMPLES = 61
 _MOST_COMPARED = 8  # masks that differ in a few places would otherwise take quadratic time
 
 
-class Originals:
+class ConstantPool:
     def __init__(self) -> None:
-        self._originals: dict[Tensor, Tensor] = {}
+        self._canonical: dict[Tensor, Tensor] = {}
         self._alike: defaultdict[Hashable, list[Tensor]] = defaultdict(list)
         self._by_source: dict[Hashable, Tensor] = {}
         self._stand_ins: dict[Hashable, Tensor] = {}
 
-    def of(self, tensor: Tensor) -> Tensor:
+    def canonical(self, tensor: Tensor) -> Tensor:
         """The first constant that is known to have the same bytes. Its shape may differ."""
-        if tensor not in self._originals:
+        if tensor not in self._canonical:
             if tensor.data is not None:
-                self._originals[tensor] = self._with_bits(tensor)
-            for each in deferred_behind(tensor, self._originals):
-                self._originals[each] = self._with_source(each)
-        return self._originals[tensor]
+                self._canonical[tensor] = self._with_bits(tensor)
+            for each in deferred_behind(tensor, self._canonical):
+                self._canonical[each] = self._with_source(each)
+        return self._canonical[tensor]
 
     def _with_bits(self, tensor: Tensor) -> Tensor:
         bits = _bits(tensor)
@@ -51,16 +51,18 @@ class Originals:
         if isinstance(node.body, Load) and is_layout(node):
             source = node.body.tensor
             if (source.size, node.body.address) == (tensor.size, node.address):
-                return self.of(source)
+                return self.canonical(source)
 
         def step(term: Term) -> Load | None:
             if not isinstance(term, Load):
                 return None
             type_ = term.tensor.dtype, term.tensor.shape
-            stand_in = self._stand_ins.setdefault((self.of(term.tensor), type_), Tensor(*type_))
+            stand_in = self._stand_ins.setdefault(
+                (self.canonical(term.tensor), type_), Tensor(*type_)
+            )
             return Load(stand_in, tuple(rewrite(index, step) for index in term.indices))
 
-        base = node.base and self.of(node.base)
+        base = node.base and self.canonical(node.base)
         key = tensor.dtype, tensor.shape, node.indices, rewrite(node.body, step), base
         return self._by_source.setdefault(key, tensor)
 

@@ -1,0 +1,1 @@
+"""Mathematical functions, expanded into ops that every target has."""
