@@ -69,7 +69,7 @@ def optimize_unit(
 
     unpacked = run(unit.graphs, 0, packing)
     graphs = run(unpacked, packing, None)
-    if widths and widths.have_differed:
+    if widths and widths.conflict:
         graphs = run(unpacked, packing, None)
     unit = hoist_all(replace(unit, graphs=graphs))
     return donate(unit if isinstance(target, CpuTarget) else compute_on_host(unit))

@@ -13,19 +13,26 @@ from tilefit.ir.kernel import Assign, Buffer, For, If, Register, Statement, View
 from tilefit.ir.limits import MOST_ELEMENTS
 from tilefit.ir.scalar import Bound, Const, Scalar, cast, const, dynamic, index_value, undecided
 
+TRUE, FALSE = const(True, BOOL), const(False, BOOL)
+
 
 def in_bounds(bounds: Sequence[Bound]) -> Scalar:
     """The condition that `0 <= index < extent` for every bound."""
     open_bounds = undecided(bounds)
+    if open_bounds is None:
+        return FALSE
     if not open_bounds:
-        return const(open_bounds is not None, BOOL)
+        return TRUE
     tests = (cast(index_value(i), U64) < cast(index_value(n), U64) for i, n in open_bounds)
     return reduce(Scalar.__and__, tests)
 
 
 def less(left: Index, right: Index) -> Scalar:
-    if at_most(right, left) or at_most(left + 1, right):
-        return const(not at_most(right, left), BOOL)
+    """The condition `left < right`, which is a constant where that can be proved."""
+    if at_most(right, left):
+        return FALSE
+    if at_most(left + 1, right):
+        return TRUE
     return index_value(left) < index_value(right)
 
 
@@ -134,7 +141,8 @@ class KernelBuilder:
     def when(self, condition: Scalar) -> Iterator[None]:
         """`for _ in when(...)` emits its body under the condition, if that can hold."""
         if isinstance(condition, Const):
-            yield from [None] * bool(condition.value)
+            if condition.value:
+                yield
             return
         with self._inside(self._if(condition).body):
             yield

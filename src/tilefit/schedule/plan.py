@@ -1,4 +1,4 @@
-"""What every schedule offers the planner."""
+"""Plans, which schedules offer, and candidates, which are plans as a planner has ranked them."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Plan(ABC, Generic[Builder]):
 
     @abstractmethod
     def parameters(self) -> Parameters:
-        """What tells it from its family's other plans for the nest. Tuning files hold the names."""
+        """What distinguishes it within its family. Tuning files store the keys, so they stay."""
 
     @property
     def key(self) -> PlanKey:
@@ -54,7 +54,7 @@ class Plan(ABC, Generic[Builder]):
 
     @property
     def label(self) -> str:
-        return self.describe() + " (fallback)" * self.is_fallback
+        return f"{self.describe()} (fallback)" if self.is_fallback else self.describe()
 
     @abstractmethod
     def cycles(self) -> Index:
@@ -94,6 +94,7 @@ class Excess(NamedTuple):
 
 
 def over(budget: str, need: int | None, limit: int) -> tuple[Excess, ...]:
+    """The excess, or nothing if the need fits."""
     return (Excess(budget, need, limit),) if need and need > limit else ()
 
 
@@ -108,12 +109,12 @@ class Candidate(Generic[AnyPlan]):
 
 
 def round_robin(*streams: Iterable[Candidate[AnyPlan]]) -> Iterator[Candidate[AnyPlan]]:
-    """One of each, round and round, so that a search that ends early has seen every kind."""
+    """Interleaves the streams, so that a search that ends early has seen every kind."""
     return filter(None, chain.from_iterable(zip_longest(*streams)))
 
 
 def distinct(candidates: Iterable[Candidate[AnyPlan]]) -> Iterator[Candidate[AnyPlan]]:
-    """A key means the first plan that has it."""
+    """The first candidate of each key."""
     keys = set()
     for each in candidates:
         if (key := each.plan.key) not in keys:

@@ -19,7 +19,7 @@ class Planner(Protocol):
         """The target before the user's limits."""
 
     def specialize(self, nest: Nest) -> list[Nest]:
-        """The nest, or one for each range of its extents that deserves a plan, with that guard."""
+        """Guarded versions of the nest, for ranges of a dynamic extent. Or just the nest."""
 
     def ranked(self, nest: Nest) -> Iterator[Candidate[Any]]:
         """Best first, fitting or not. The last is a plain one, which needs next to nothing.
@@ -38,7 +38,7 @@ class Planner(Protocol):
 
 
 def planner_for(target: Target, chip: Target | None = None, l2_bytes: int | None = None) -> Planner:
-    """`l2_bytes` is the cache of another CPU, whose plans are offered too.
+    """`l2_bytes` is the cache of another CPU, whose plans join the search space.
 
     Only the schedules that are needed are imported.
     """

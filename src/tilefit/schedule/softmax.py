@@ -1,7 +1,7 @@
-"""The running softmax of every attention schedule, and what keeps it in range.
+"""The online softmax of every attention schedule.
 
-Its weights are at most 1, so their sum of values may overflow where the mean would not. Halving
-them, once for each bit in the count of keys, prevents that and changes no digit.
+Each weight is at most 1, so the weighted sum of values may overflow where their mean would not.
+To prevent that, the weights are divided by a power of two above the count of keys, which is exact.
 """
 
 from __future__ import annotations
@@ -20,11 +20,13 @@ from tilefit.schedule.math.elementary import power_of_two
 START = SOFTMAX.identity(F32)[:2]
 
 
-def halvings(found: Attention) -> Scalar:
-    keys = volume(found.keys)
+def halvings(attention: Attention) -> Scalar:
+    """How often the weights are halved: the bit length of the count of keys."""
+    keys = volume(attention.keys)
     if isinstance(keys, int):
         return const(keys.bit_length(), I32)
-    return (bitcast(cast(cast(index_value(keys + 1), I32), F32), I32) >> 23) - 126
+    as_float = cast(cast(index_value(keys + 1), I32), F32)
+    return (bitcast(as_float, I32) >> 23) - 126  # its exponent, plus 1
 
 
 def larger(a: Scalar, b: Scalar) -> Scalar:
@@ -32,7 +34,7 @@ def larger(a: Scalar, b: Scalar) -> Scalar:
     return select(a < b, b, a)
 
 
-class RunningSoftmax:
+class OnlineSoftmax:
     """The largest score so far, and the sum of the weights relative to it.
 
     For each block of keys, a schedule calls `rebase`, takes each score's `weight`, and calls `add`.
@@ -74,7 +76,7 @@ def _is_normalized(term: Term) -> bool:
 def with_state(body: Scalar, state: Sequence[Scalar], halved: Scalar | None) -> Scalar:
     """The body in terms of the state, whose weights were `halved` so many times, if at all.
 
-    It is proportional to the weighted sum up to where that is normalised, and is restored there.
+    The halving of the weighted sum is undone only after its division by the total.
     """
     largest, total, weighted = state
 

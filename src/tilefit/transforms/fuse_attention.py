@@ -15,7 +15,8 @@ from tilefit.ir.address import points, volume
 from tilefit.ir.dtypes import BOOL, F32, F64
 from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor
 from tilefit.ir.index import Axis, at_most
-from tilefit.ir.patterns.attention import Attention, product_operands
+from tilefit.ir.patterns.attention import Attention
+from tilefit.ir.patterns.contraction import product_operands
 from tilefit.ir.reduction import MAX, MAX_NUMBER, MIN, PRODUCT, SOFTMAX, SUM, Reduce
 from tilefit.ir.reindex import reindex_body
 from tilefit.ir.scalar import Apply, Scalar, apply, cast, const, index_value, is_nan, select

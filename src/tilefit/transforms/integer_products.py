@@ -1,8 +1,8 @@
-"""Makes a product of two dequantised factors a product of bytes, summed in i32.
+"""Turns a product of two dequantised operands into a product of bytes, summed in i32.
 
-The scales move behind the sum, and so do the zero points:
+The scales move outside the sum, and so do the zero points p and q:
 `Σ(a - p)(b - q) = Σab - qΣa - pΣ(b - q)`, which holds even if the sums wrap.
-What is left is what dot and matrix instructions compute.
+`Σab` is what dot and matrix instructions compute. A max pool likewise compares bytes.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from tilefit.ir.dtypes import F32, F64, I8, I32, I64, U8, DType
 from tilefit.ir.graph import Compute, Graph, Load, Tensor
 from tilefit.ir.index import Axis, at_most
 from tilefit.ir.patterns.accesses import is_constant
-from tilefit.ir.patterns.contraction import match_contraction
+from tilefit.ir.patterns.contraction import match_contraction, product_operands
 from tilefit.ir.reduction import MAX, SUM, Reduce, reduce
 from tilefit.ir.scalar import (
     Apply,
@@ -37,17 +37,17 @@ from tilefit.transforms.outline import Outliner, rewrite_nodes
 from tilefit.transforms.simplify_quantized import BYTES, simplified
 from tilefit.transforms.split_axes import split_node
 
-NO_ZERO = const(0, I32)
+_NO_ZERO = const(0, I32)
 _EXACT = (I32, I64, F32, F64)  # for the difference of two bytes
-_MOST_STEPS = 12
+_MOST_OPS = 12  # between the byte and the product
 
 
-def flipped(byte: Scalar) -> Scalar:
-    """A byte of the other signedness, in the same place of its range."""
-    return cast(cast(byte, I32) + _shift(byte.dtype), other_byte(byte.dtype))
+def _flipped(byte: Scalar) -> Scalar:
+    """An i8 as a u8 by adding 128, or a u8 as an i8 by subtracting it."""
+    return cast(cast(byte, I32) + _shift(byte.dtype), _other_byte(byte.dtype))
 
 
-def other_byte(dtype: DType) -> DType:
+def _other_byte(dtype: DType) -> DType:
     return U8 if dtype is I8 else I8
 
 
@@ -56,18 +56,18 @@ def _shift(dtype: DType) -> int:
 
 
 @dataclass(frozen=True)
-class Levels:
-    """`level - zero`, scaled, inside the bounds. `zero` is an i32."""
+class _Quantized:
+    """`(byte - zero) * scales` inside the bounds, and padding outside. `zero` is an i32."""
 
-    level: Scalar
-    zero: Scalar = NO_ZERO
+    byte: Scalar
+    zero: Scalar = _NO_ZERO
     scales: tuple[tuple[str, Scalar], ...] = ()  # each a "mul" or a "div", in order
     bounds: tuple[Bound, ...] = ()
 
     @property
-    def reach(self) -> int | None:
-        """The most that a level can differ from the zero point, if that is a level too."""
-        dtype = self.level.dtype
+    def magnitude(self) -> int | None:
+        """The largest `abs(byte - zero)`, if the zero point lies in the range of the byte."""
+        dtype = self.byte.dtype
         match self.zero:
             case Const(zero) if dtype.lowest <= zero <= dtype.highest:
                 return int(max(zero - dtype.lowest, dtype.highest - zero))
@@ -75,60 +75,66 @@ class Levels:
                 return 255
         return None
 
-    def as_type(self, dtype: DType) -> Levels:
-        if self.level.dtype is dtype:
+    def as_type(self, dtype: DType) -> _Quantized:
+        if self.byte.dtype is dtype:
             return self
-        zero = simplified(self.zero + _shift(self.level.dtype))
-        return replace(self, level=_flipped_inside(self.level), zero=zero)
+        zero = simplified(self.zero + _shift(self.byte.dtype))
+        return replace(self, byte=_flipped_inside(self.byte), zero=zero)
 
     @property
     def padded(self) -> Scalar:
-        """The level, which is the zero point outside the bounds."""
-        return within(self.bounds, self.level, simplified(cast(self.zero, self.level.dtype)))
+        """The byte, padded with the zero point."""
+        return within(self.bounds, self.byte, simplified(cast(self.zero, self.byte.dtype)))
 
 
-def _flipped_inside(level: Scalar) -> Scalar:
-    if isinstance(level, Within):
-        return within(level.bounds, _flipped_inside(level.value), simplified(flipped(level.fill)))
-    return flipped(level)
+def _flipped_inside(byte: Scalar) -> Scalar:
+    if isinstance(byte, Within):
+        return within(byte.bounds, _flipped_inside(byte.value), simplified(_flipped(byte.fill)))
+    return _flipped(byte)
 
 
 @dataclass(frozen=True)
-class LevelFinder:
-    """Looks through producers for a zero point and a scale that `depth` leaves alone."""
+class _Matcher:
+    """Looks through producers for a byte, whose zero point and scales do not vary along K."""
 
     producers: Mapping[Tensor, Compute]
-    depth: Collection[Axis]
-    fill: float = 0  # the only one that padding may have
+    k_axes: Collection[Axis]
+    fill: float = 0  # the only padding value that matches
 
-    def find(self, value: Scalar, steps: int = _MOST_STEPS) -> Levels | None:
+    def match(self, value: Scalar, ops_left: int = _MOST_OPS) -> _Quantized | None:
         if value.dtype in BYTES:
-            return None if find(Reduce, value) else Levels(value)
-        if not steps or value.dtype not in _EXACT:
+            return None if find(Reduce, value) else _Quantized(value)
+        if not ops_left or value.dtype not in _EXACT:
             return None
         match value:
             case Load(tensor, indices) if node := self.producers.get(tensor):
                 if node.is_plain and not find(Reduce, node.body) and not find(Dynamic, value):
-                    return self.find(element_at(node, node.body, indices), steps - 1)
+                    return self.match(element_at(node, node.body, indices), ops_left - 1)
             case Apply("cast", (source,)) if source.dtype.is_integer:
-                return self.find(source, steps - 1)
-            case Apply("sub" | "add" as op, (x, offset)) if self._is_fixed(offset):
-                return _less(self.find(x, steps - 1), offset, negate=op == "add")
+                return self.match(source, ops_left - 1)
+            case Apply("sub" | "add" as op, (x, offset)) if self._is_invariant(offset):
+                return _with_zero_point(self.match(x, ops_left - 1), offset, negate=op == "add")
             case Apply("mul", (x, y)) if value.dtype.is_float:
-                x, y = (y, x) if self._is_fixed(x) else (x, y)
-                return _scaled(self.find(x, steps - 1), "mul", y) if self._is_fixed(y) else None
-            case Apply("div", (x, y)) if value.dtype.is_float and self._is_fixed(y):
-                return _scaled(self.find(x, steps - 1), "div", y)
+                x, y = (y, x) if self._is_invariant(x) else (x, y)
+                return (
+                    _with_scale(self.match(x, ops_left - 1), "mul", y)
+                    if self._is_invariant(y)
+                    else None
+                )
+            case Apply("div", (x, y)) if value.dtype.is_float and self._is_invariant(y):
+                return _with_scale(self.match(x, ops_left - 1), "div", y)
             case Within(bounds, inner, Const(self.fill)):
-                return _guarded(self.find(inner, steps - 1), bounds)
+                return _with_bounds(self.match(inner, ops_left - 1), bounds)
         return None
 
-    def _is_fixed(self, value: Scalar) -> bool:
-        return value.free.isdisjoint(self.depth) and not find(Reduce, value)
+    def _is_invariant(self, value: Scalar) -> bool:
+        return value.free.isdisjoint(self.k_axes) and not find(Reduce, value)
 
 
-def _less(found: Levels | None, offset: Scalar, *, negate: bool) -> Levels | None:
-    if found is None or found != Levels(found.level):
+def _with_zero_point(
+    quantized: _Quantized | None, offset: Scalar, *, negate: bool
+) -> _Quantized | None:
+    if quantized is None or quantized != _Quantized(quantized.byte):
         return None
     zero = simplified(-offset if negate else offset)
     match zero:
@@ -136,26 +142,26 @@ def _less(found: Levels | None, offset: Scalar, *, negate: bool) -> Levels | Non
             zero = const(number, I32)
         case Apply("cast", (byte,)) if byte.dtype in BYTES:
             zero = cast(byte, I32)
-    return replace(found, zero=zero) if zero.dtype is I32 else None
+    return replace(quantized, zero=zero) if zero.dtype is I32 else None
 
 
-def _scaled(found: Levels | None, op: str, scale: Scalar) -> Levels | None:
-    return found and replace(found, scales=(*found.scales, (op, scale)))
+def _with_scale(quantized: _Quantized | None, op: str, scale: Scalar) -> _Quantized | None:
+    return quantized and replace(quantized, scales=(*quantized.scales, (op, scale)))
 
 
-def _guarded(found: Levels | None, bounds: tuple[Bound, ...]) -> Levels | None:
-    if found is None or found.reach is None:
+def _with_bounds(quantized: _Quantized | None, bounds: tuple[Bound, ...]) -> _Quantized | None:
+    if quantized is None or quantized.magnitude is None:
         return None
     # The zero point and the scale leave the guard, so it must not be what keeps them in range.
     guarded = frozenset().union(*(free(index) for index, _ in bounds))
-    outside = [found.zero, *(scale for _, scale in found.scales)]
+    outside = [quantized.zero, *(scale for _, scale in quantized.scales)]
     if not all(guarded.isdisjoint(x.free) for x in outside):
         return None
-    return replace(found, bounds=(*bounds, *found.bounds))
+    return replace(quantized, bounds=(*bounds, *quantized.bounds))
 
 
 def use_integer_products(graph: Graph, types: tuple[DType, DType]) -> Graph:
-    """`types` are the bytes that the target likes for activations and for weights."""
+    """`types` are the target's preferred byte types for activations and for weights."""
     producers = {node.result: node for node in graph.nodes if isinstance(node, Compute)}
     to_flip: set[Tensor] = set()
 
@@ -164,46 +170,51 @@ def use_integer_products(graph: Graph, types: tuple[DType, DType]) -> Graph:
             return node
         (total,) = totals
         if total.reducer is MAX:
-            value = _largest(total, producers)
-        elif (factors := _factors(total, producers)) and match_contraction(split_node(node)):
-            pairs = list(zip(factors, types, strict=True))
-            others = [x.level for x, dtype in pairs if x.level.dtype is not dtype]
+            value = _max_of_bytes(total, producers)
+        elif (operands := _quantized_operands(total, producers)) and match_contraction(
+            split_node(node)
+        ):
+            pairs = list(zip(operands, types, strict=True))
+            others = [x.byte for x, dtype in pairs if x.byte.dtype is not dtype]
             to_flip.update(x.tensor for x in find(Load, *others) if x.dtype in BYTES)
-            lhs, rhs = (factor.as_type(dtype) for factor, dtype in pairs)
-            value = _product(total, lhs, rhs, node, outliner)
+            lhs, rhs = (operand.as_type(dtype) for operand, dtype in pairs)
+            value = _product_of_bytes(total, lhs, rhs, node, outliner)
         else:
             return node
         return replace(node, body=rewrite(node.body, {total: value}.get))
 
     graph = rewrite_nodes(graph, visit)
-    return _with_flipped(graph, to_flip) if to_flip else graph
+    return _store_flipped(graph, to_flip) if to_flip else graph
 
 
-def _factors(total: Reduce, producers: Mapping[Tensor, Compute]) -> tuple[Levels, Levels] | None:
-    """With the weights last."""
-    term, finder = total.values[0], LevelFinder(producers, total.axes)
-    if total.reducer is not SUM or not isinstance(term, Apply) or term.op != "mul":
+def _quantized_operands(
+    total: Reduce, producers: Mapping[Tensor, Compute]
+) -> tuple[_Quantized, _Quantized] | None:
+    """The two operands with the weights last, if an i32 can hold the sum of their products."""
+    if (operands := product_operands(total)) is None:
         return None
-    lhs, rhs = map(finder.find, term.operands)
+    lhs, rhs = map(_Matcher(producers, total.axes).match, operands)
     if lhs is None or rhs is None or total.dtype in BYTES:
         return None
-    if total.dtype is not I32:  # whose sums would wrap anyway
-        if lhs.reach is None or rhs.reach is None:
+    if total.dtype is not I32:  # an i32 sum wraps in the model too
+        if lhs.magnitude is None or rhs.magnitude is None:
             return None
-        if not at_most(volume(total.axes) * lhs.reach * rhs.reach, int(I32.highest)):
+        if not at_most(volume(total.axes) * lhs.magnitude * rhs.magnitude, int(I32.highest)):
             return None
-    return (rhs, lhs) if is_constant(lhs.level) and not is_constant(rhs.level) else (lhs, rhs)
+    return (rhs, lhs) if is_constant(lhs.byte) and not is_constant(rhs.byte) else (lhs, rhs)
 
 
-def _product(total: Reduce, lhs: Levels, rhs: Levels, node: Compute, outliner: Outliner) -> Scalar:
+def _product_of_bytes(
+    total: Reduce, lhs: _Quantized, rhs: _Quantized, node: Compute, outliner: Outliner
+) -> Scalar:
     def summed(term: Scalar) -> Scalar:
         return outliner.looked_up(reduce(SUM, total.axes, (simplified(term),)), node.axes)
 
     left, right = cast(lhs.padded, I32), cast(rhs.padded, I32)
     value = reduce(SUM, total.axes, (left * right,))
-    if rhs.zero is not NO_ZERO:
+    if rhs.zero is not _NO_ZERO:
         value -= rhs.zero * summed(left)
-    if lhs.zero is not NO_ZERO:
+    if lhs.zero is not _NO_ZERO:
         value -= lhs.zero * summed(right - rhs.zero)
     value = cast(value, total.dtype)
     for op in ("mul", "div"):  # a reciprocal would make 41 / 41 less than 1
@@ -212,30 +223,30 @@ def _product(total: Reduce, lhs: Levels, rhs: Levels, node: Compute, outliner: O
     return value
 
 
-def _largest(total: Reduce, producers: Mapping[Tensor, Compute]) -> Scalar:
+def _max_of_bytes(total: Reduce, producers: Mapping[Tensor, Compute]) -> Scalar:
     """Dequantising keeps the order, so a pool can compare the bytes."""
-    found = LevelFinder(producers, total.axes, total.dtype.lowest).find(total.values[0])
-    if found is None or not found.scales or found.reach is None:
+    quantized = _Matcher(producers, total.axes, total.dtype.lowest).match(total.values[0])
+    if quantized is None or not quantized.scales or quantized.magnitude is None:
         return total
-    scales = [(op, simplified(scale)) for op, scale in found.scales]
+    scales = [(op, simplified(scale)) for op, scale in quantized.scales]
     if not all(isinstance(scale, Const) and 0 < scale.value < math.inf for _, scale in scales):
         return total
-    level = within(found.bounds, found.level, found.level.dtype.lowest)
-    value = cast(cast(reduce(MAX, total.axes, (level,)), I32) - found.zero, total.dtype)
+    byte = within(quantized.bounds, quantized.byte, quantized.byte.dtype.lowest)
+    value = cast(cast(reduce(MAX, total.axes, (byte,)), I32) - quantized.zero, total.dtype)
     for op, scale in scales:
         value = apply(op, value, scale)
     return value
 
 
-def _with_flipped(graph: Graph, wanted: set[Tensor]) -> Graph:
-    """These tensors are stored in the other signedness. Those that must stay get a copy."""
+def _store_flipped(graph: Graph, wanted: set[Tensor]) -> Graph:
+    """Stores these tensors in the other signedness. One whose type is fixed gets a copy."""
     movable = {
         node.result
         for node in graph.nodes
         if isinstance(node, Compute) and node.is_plain and node.result.dtype in BYTES
     }
     movable -= {*graph.pinned, *(node.base for node in graph.nodes)}
-    moved = {x: Tensor(other_byte(x.dtype), x.shape) for x in wanted & movable}
+    moved = {x: Tensor(_other_byte(x.dtype), x.shape) for x in wanted & movable}
 
     def visit(node: Compute, outliner: Outliner) -> Compute:
         def read_flipped(access: Load) -> Scalar:
@@ -243,21 +254,22 @@ def _with_flipped(graph: Graph, wanted: set[Tensor]) -> Graph:
             if source in moved:
                 return moved[source][indices]
             at = axes_over("i", source.shape)
-            copy = outliner.store(flipped(source[at]), only_axes(at))
+            copy = outliner.store(_flipped(source[at]), only_axes(at))
             return copy[[i for i, extent in zip(indices, source.shape, strict=True) if extent != 1]]
 
-        flips: dict[Term, Load] = {flipped(x): x for x in node.loads if x.tensor in wanted}
+        flips: dict[Term, Load] = {_flipped(x): x for x in node.loads if x.tensor in wanted}
 
         @cache
         def step(term: Term) -> Scalar | None:
             if term in flips:
                 return read_flipped(flips[term])
-            is_moved = isinstance(term, Load) and term.tensor in moved
-            return flipped(read_flipped(term)) if isinstance(term, Load) and is_moved else None
+            if isinstance(term, Load) and term.tensor in moved:
+                return _flipped(read_flipped(term))
+            return None
 
         body = rewrite(node.body, step) if flips else node.body
         if node.result in moved:
-            return replace(node, result=moved[node.result], body=flipped(body))
+            return replace(node, result=moved[node.result], body=_flipped(body))
         return replace(node, body=body)
 
     return rewrite_nodes(graph, visit)

@@ -1,4 +1,4 @@
-"""Copies the left factor of a contraction, so that its depth lies along memory."""
+"""Copies the left operand of a contraction, so that K is contiguous in memory."""
 
 from __future__ import annotations
 
@@ -19,31 +19,35 @@ from tilefit.ir.term import find
 from tilefit.transforms.outline import Outliner
 
 GOOD_RUN = 16
+_OUTER, _WINDOW, _CHANNEL = range(3)  # the roles of dimensions, in the order of the copy
 
 
-def with_k_innermost(found: Contraction, outliner: Outliner, dtype: DType | None = None) -> Scalar:
+def with_k_innermost(
+    contraction: Contraction, outliner: Outliner, dtype: DType | None = None
+) -> Scalar:
     """The left operand, copied if that gives the inner loop a longer run of memory to walk."""
-    lhs, depth = found.lhs, set(found.total.axes)
-    guard = found.guarded_lhs
+    lhs, k_axes = contraction.lhs, set(contraction.k_axes)
+    guard = contraction.guarded_lhs
     access, fill = guard.value, guard.fill
     if not isinstance(access, Load) or not isinstance(fill, Const) or find(Dynamic, lhs):
         return lhs
-    unguarded = [a for a in found.total.axes if not any(a in axes_in(i) for i, _ in guard.bounds)]
-    if points(contiguous_run(access.address, unguarded)) >= min(GOOD_RUN, points(depth)):
+    unguarded = [a for a in contraction.k_axes if not any(a in axes_in(i) for i, _ in guard.bounds)]
+    if points(contiguous_run(access.address, unguarded)) >= min(GOOD_RUN, points(k_axes)):
         return lhs
 
-    def innerness(dimension: int) -> int:
+    def role(dimension: int) -> int:
         moving = axes_in(access.indices[dimension])
-        if moving.isdisjoint(depth):
-            return 0
-        return 2 if moving.isdisjoint(found.rows) and moving & depth <= set(unguarded) else 1
+        if moving.isdisjoint(k_axes):
+            return _OUTER
+        is_channel = moving.isdisjoint(contraction.rows) and moving & k_axes <= set(unguarded)
+        return _CHANNEL if is_channel else _WINDOW
 
     source = access.tensor
-    dimensions = [d for d in range(source.rank) if source.shape[d] != 1 or innerness(d)]
-    order = sorted(dimensions, key=innerness)
-    # With few channels, padding that is really there lets a window's taps join their run.
+    dimensions = [d for d in range(source.rank) if source.shape[d] != 1 or role(d) != _OUTER]
+    order = sorted(dimensions, key=role)
+    # With few channels, storing the padding makes a window's taps contiguous with them.
     sides = list(zip(access.indices, source.shape, strict=True))
-    channels = [a for d in order if innerness(d) == 2 for a in axes_in(access.indices[d])]
+    channels = [a for d in order if role(d) == _CHANNEL for a in axes_in(access.indices[d])]
     pads = points(channels) < GOOD_RUN and set(sides).issuperset(guard.bounds)
     padded = [d for d in order if pads and sides[d] in guard.bounds]
     if order == dimensions and not padded:

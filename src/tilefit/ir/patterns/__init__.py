@@ -1,1 +1,1 @@
-"""Tells what a node is by its structure, whichever ops it came from. Nothing here rewrites."""
+"""Pattern matchers. They recognise a node by its structure, whichever ops it came from."""

@@ -19,12 +19,12 @@ def is_constant(value: Scalar) -> bool:
 
 
 def main_access(accesses: Iterable[_Access]) -> _Access | None:
-    """The first of those that move the most data, which decides the best order to walk in."""
+    """The access that touches the most elements, and so decides the best loop order."""
     return max(accesses, key=lambda access: points(axes_in(access)), default=None)
 
 
 def main_load(value: Scalar) -> Load | None:
-    """Among equals, constants come last."""
+    """The `main_access` among its loads. In a tie, a load that is not of a constant wins."""
     return main_access(sorted(find(Load, value), key=lambda load: load.tensor.is_constant))
 
 

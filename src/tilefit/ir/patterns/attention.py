@@ -8,14 +8,18 @@ from dataclasses import dataclass
 from tilefit.ir.address import points
 from tilefit.ir.cached import cached_property
 from tilefit.ir.index import Axis
-from tilefit.ir.reduction import SOFTMAX, SUM, Reduce
-from tilefit.ir.scalar import Apply, Scalar
+from tilefit.ir.patterns.contraction import product_operands
+from tilefit.ir.reduction import SOFTMAX, Reduce
+from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import find, rewrite
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Only the query sees `rows`, and only the value sees `columns`."""
+    """`softmax(score) @ value`, where `score` is a function of `dot = query · key`.
+
+    Only the query depends on `rows`, and only the value on `columns`.
+    """
 
     score: Scalar
     dot: Reduce
@@ -31,9 +35,11 @@ class Attention:
     def of(body: Scalar, axes: Sequence[Axis]) -> Attention:
         dot, total, *_ = find(Reduce, body)
         score, _, value = total.values
-        factors = product_operands(dot)
-        assert factors
-        query, key = factors if factors[0].free.isdisjoint(total.axes) else factors[::-1]
+        operands = product_operands(dot)
+        assert operands
+        query, key = operands
+        if not query.free.isdisjoint(total.axes):
+            query, key = key, query
         columns = tuple(axis for axis in axes if axis not in score.free)
         rows = tuple(axis for axis in axes if axis in score.free - key.free - value.free)
         batch = tuple(axis for axis in axes if axis not in (*rows, *columns))
@@ -44,15 +50,9 @@ class Attention:
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
-        """Typical ones: batch, queries, keys, head and columns."""
+        """The typical sizes of the batch, queries, keys, head and columns."""
         return tuple(map(points, (self.batch, self.rows, self.keys, self.dot.axes, self.columns)))
 
 
 def is_attention(body: Scalar) -> bool:
     return any(total.reducer is SOFTMAX for total in find(Reduce, body))
-
-
-def product_operands(total: Reduce) -> tuple[Scalar, ...] | None:
-    term = total.values[0]
-    is_product = total.reducer is SUM and isinstance(term, Apply) and term.op == "mul"
-    return term.operands if is_product and isinstance(term, Apply) else None

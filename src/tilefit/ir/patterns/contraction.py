@@ -1,4 +1,4 @@
-"""Tells contractions: sums of products in which each factor is used again."""
+"""Matches contractions: sums of products that reuse their operands, as a matmul does."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ from tilefit.ir.scalar import Apply, Scalar, Within, const
 from tilefit.ir.term import find
 
 _FEWEST_GROUP_COLUMNS = 4
-_GROUPS = ((2,), (4,))
+_GROUP_SHAPES = ((2,), (4,))
 _PANEL_WIDTHS = range(4, 257, 4)
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """A sum of `lhs * rhs`. Only `lhs` sees `rows`, only `rhs` sees `columns`, both see `batch`."""
+    """`total` is the sum of `lhs * rhs` over the K axes.
+
+    Only `lhs` depends on `rows` (M), and only `rhs` on `columns` (N). Both depend on `batch`.
+    """
 
     total: Reduce
     lhs: Scalar
@@ -29,6 +32,10 @@ class Contraction:
     batch: tuple[Axis, ...]
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
+
+    @property
+    def k_axes(self) -> tuple[Axis, ...]:
+        return self.total.axes
 
     @property
     def guarded_lhs(self) -> Within:
@@ -44,63 +51,75 @@ class Contraction:
         return Contraction(total, lhs, rhs, batch, rows, columns)
 
 
+def product_operands(total: Reduce) -> tuple[Scalar, ...] | None:
+    """`a` and `b`, if the reduction is a sum of `a * b`."""
+    match total.values[0]:
+        case Apply("mul", operands) if total.reducer is SUM:
+            return operands
+    return None
+
+
 def packed_contraction(body: Scalar, axes: Sequence[Axis]) -> Contraction:
-    """That of a node whose operands have been packed, and so keep their sides."""
+    """The contraction in a node that has been packed, so its operands must not be swapped."""
     (total,) = find(Reduce, body)
     assert isinstance(total.values[0], Apply)
     lhs, rhs = total.values[0].operands
     return Contraction.of(total, lhs, rhs, axes)
 
 
-def is_prepacked(factor: Scalar, other: Scalar, depth: Sequence[Axis]) -> bool:
-    """Whether a factor comes packed, as in a kernel's own model: (panel, depth, lane, group).
+def is_prepacked(operand: Scalar, other: Scalar, k_axes: Sequence[Axis]) -> bool:
+    """Whether an input is laid out as (panel, K, lane, group) already, as in a kernel's model.
 
-    A single panel shows only by its groups of bytes, or by being wider than its columns.
+    If it is a single panel, only its groups of bytes or its padded columns show that.
     """
-    access = main_load(factor)
+    access = main_load(operand)
     if access is None or access.tensor.is_constant:
         return False
-    columns, steps = axes_in(access).difference(axes_in(other), depth), frozenset(depth)
-    has_groups = access.dtype.size == 1 and access.tensor.shape[-1:] in _GROUPS
-    rank = access.tensor.rank - has_groups
+    columns, k = axes_in(access).difference(axes_in(other), k_axes), frozenset(k_axes)
+    has_groups = access.dtype.size == 1 and access.tensor.shape[-1:] in _GROUP_SHAPES
+    rank = access.tensor.rank - 1 if has_groups else access.tensor.rank
     moving = [axes_in(index) for index in access.indices[:rank]]
 
     def run_before(end: int, own: Set[Axis], foreign: Set[Axis]) -> int:
-        """Where the dimensions start that `own` axes move, and no `foreign` ones."""
+        """The first of the dimensions before `end` that depend on `own` axes and no `foreign`."""
         while end and moving[end - 1] & own and not moving[end - 1] & foreign:
             end -= 1
         return end
 
-    lanes = run_before(rank, columns, steps)
-    rows = run_before(lanes, steps, columns)
-    panels = run_before(rows, columns, steps)
-    is_ordered = lanes == rank - 1 and rows < lanes and panels >= rows - 1
-    if not is_ordered or any(axes & (columns | steps) for axes in moving[:panels]):
+    lane_start = run_before(rank, columns, k)
+    k_start = run_before(lane_start, k, columns)
+    panel_start = run_before(k_start, columns, k)
+    is_ordered = lane_start == rank - 1 and k_start < lane_start and panel_start >= k_start - 1
+    if not is_ordered or any(axes & (columns | k) for axes in moving[:panel_start]):
         return False
-    lane, width = access.indices[lanes], access.tensor.shape[lanes]
-    overhangs = isinstance(lane, Axis) and lane.extent != width
-    return width in _PANEL_WIDTHS and (panels < rows or has_groups or overhangs)
+    lane, width = access.indices[lane_start], access.tensor.shape[lane_start]
+    is_padded = isinstance(lane, Axis) and lane.extent != width
+    return width in _PANEL_WIDTHS and (panel_start < k_start or has_groups or is_padded)
 
 
 def match_contraction(node: Compute) -> Contraction | None:
-    """The node as a contraction, turned so that its columns suit vector lanes."""
+    """The node as a contraction, with the operand that best suits vector lanes on the right."""
     reductions = find(Reduce, node.body)
-    if len(reductions) != 1 or not reductions[0].free.issuperset(node.axes):
+    if len(reductions) != 1 or not node.axes:
         return None
-    total, term = reductions[0], reductions[0].values[0]
-    if total.reducer is not SUM or total.dtype is BOOL or not isinstance(term, Apply):
+    (total,) = reductions
+    operands = product_operands(total)
+    if operands is None or total.dtype is BOOL or not total.free.issuperset(node.axes):
         return None
-    if term.op != "mul" or not node.axes:
-        return None
-    if not all(factor.free.issuperset(total.axes) for factor in term.operands):
+    if not all(operand.free.issuperset(total.axes) for operand in operands):
         return None
     axes = outermost_first(node.axes, node.address)
-    lhs, rhs = term.operands
-    # Weights go in the lanes, since packing them is free. Failing that, the stored rows do.
-    is_free = is_constant(lhs), is_constant(rhs)
-    if not any(is_free):
-        is_free = is_prepacked(lhs, rhs, total.axes), is_prepacked(rhs, lhs, total.axes)
-    swap = is_free[0] if is_free[0] != is_free[1] else axes[-1] not in rhs.free
-    found = Contraction.of(total, *((rhs, lhs) if swap else (lhs, rhs)), axes)
-    enough_columns = points(found.columns) >= (_FEWEST_GROUP_COLUMNS if found.batch else 2)
-    return found if enough_columns and (found.rows or any(is_free)) else None
+    lhs, rhs = operands
+    # The right operand is packed, which costs nothing for weights or for a prepacked input.
+    lhs_is_free, rhs_is_free = is_constant(lhs), is_constant(rhs)
+    if not (lhs_is_free or rhs_is_free):
+        lhs_is_free = is_prepacked(lhs, rhs, total.axes)
+        rhs_is_free = is_prepacked(rhs, lhs, total.axes)
+    # If that does not decide, the lanes run along the result's innermost axis.
+    swap = lhs_is_free if lhs_is_free != rhs_is_free else axes[-1] not in rhs.free
+    if swap:
+        lhs, rhs = rhs, lhs
+    contraction = Contraction.of(total, lhs, rhs, axes)
+    if points(contraction.columns) < (_FEWEST_GROUP_COLUMNS if contraction.batch else 2):
+        return None
+    return contraction if contraction.rows or lhs_is_free or rhs_is_free else None

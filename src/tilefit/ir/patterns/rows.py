@@ -1,4 +1,4 @@
-"""Tells the reductions that run along rows."""
+"""Matches row reductions, such as a softmax or a normalisation."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def reduces_along_memory(node: Compute) -> bool:
 
 
 def as_row_or_map(node: Compute) -> Compute:
-    """A row reduces along memory, or spreads what it has reduced over a row again."""
+    """It is a row if it reduces along memory, or broadcasts a reduction back over its row."""
     reduces = bool(find(Reduce, node.body))
     is_row = reduces and (reduces_along_memory(node) or row_axes(node) != node.axes)
     kind: Kind = "row" if is_row else "map"

@@ -1,8 +1,8 @@
-"""Sorts 64-bit integers in place with a bitonic network, whose steps no data can lengthen.
+"""Sorts 64-bit integers in place with a bitonic network, whose time does not depend on the data.
 
-Every step puts the lesser item at the lower place, so any count is as good as the next power of
-two with the greatest items left out. Items move in tiles of a few vectors, and merges go depth
-first, which suits every level of cache.
+Every step puts the smaller item at the lower index. So the count need not be a power of two: the
+missing items act as infinities. Items move in tiles of a few vectors, and merges go depth first,
+which suits every level of cache.
 """
 
 from __future__ import annotations
@@ -82,7 +82,7 @@ class Network:
         return [Read(tile, n * self.lanes, self.lanes, None) for n in range(self.vectors)]
 
     def _steps(self, builder: KernelBuilder, places: list[Read], steps: Sequence[int]) -> None:
-        """A step orders each two items whose numbers differ in just its bits."""
+        """A step compares and exchanges the items at `i` and `i ^ step`, for every `i`."""
         values = [builder.let("items", place) for place in places]
         for step in steps:
             across, within = divmod(step, self.lanes)

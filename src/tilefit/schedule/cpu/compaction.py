@@ -12,26 +12,17 @@ from tilefit.ir.scalar import cast, const, index_value, within
 from tilefit.ir.serial import Compact
 from tilefit.ir.term import substitute
 from tilefit.schedule.builder import KernelBuilder, offset
-from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
+from tilefit.schedule.cpu.plan import CpuCandidate, LanesPlan
 from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import PLAIN, Candidate, Parameters
+from tilefit.schedule.plan import PLAIN, Candidate
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
 
 @dataclass(frozen=True)
-class CompactionPlan(CpuPlan):
+class CompactionPlan(LanesPlan):
     family = "compaction"
-
-    lanes: int
-
-    @property
-    def is_fallback(self) -> bool:
-        return self.lanes == 2
-
-    def parameters(self) -> Parameters:
-        return {"lanes": self.lanes}
 
     def describe(self) -> str:
         return f"compaction: {self.lanes} lanes"
@@ -64,4 +55,4 @@ class CompactionPlan(CpuPlan):
 
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     yield Candidate(CompactionPlan(nest, target.lanes(I32)), "vectors")
-    yield Candidate(CompactionPlan(nest, 2), PLAIN)
+    yield Candidate(CompactionPlan(nest, LanesPlan.PLAIN_LANES), PLAIN)

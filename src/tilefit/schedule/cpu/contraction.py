@@ -1,10 +1,12 @@
 """The contraction family: matrix products and convolutions, as register tiles over packed panels.
 
 A tile broadcasts scalars from `height` rows of the left operand against one panel of the right.
-The depth falls into segments: stretches of its innermost axis, one for each tap of a window. In a
-segment each row is a plain pointer, aimed at a row of fill values if the tap lies in the padding.
-A left operand that is more than a load is first computed into scratch. Narrow weights are
-decoded in registers if one tile holds all the rows, and else into scratch, once for a task's tiles.
+K is cut into segments: stretches of its innermost axis, at least one for each tap of a window.
+Within a segment each row is a plain pointer, as in an indirect convolution. If the tap lies in the
+padding, it points to a row of fill values.
+
+A left operand that is more than a load is first computed into scratch ("staged"). Narrow weights
+are decoded in registers if one tile holds all the rows, and otherwise into scratch, once per task.
 """
 
 from __future__ import annotations
@@ -16,7 +18,6 @@ from functools import partial
 
 from tilefit.ir.address import delinearize, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import BOOL
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Axis, Index, ceildiv, clamp, maximum, minimum, product
 from tilefit.ir.kernel import Buffer, Prefetch, Read, View, Write
@@ -24,11 +25,12 @@ from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, Within, const
 from tilefit.ir.term import rewrite, substitute
-from tilefit.schedule.builder import KernelBuilder, in_bounds, less
-from tilefit.schedule.cpu.operands import Factors
+from tilefit.schedule.builder import FALSE, TRUE, KernelBuilder, in_bounds, less
+from tilefit.schedule.cpu.cost import op_cycles
+from tilefit.schedule.cpu.operands import Operands
 from tilefit.schedule.cpu.plan import CpuPlan
-from tilefit.schedule.cpu.register_tile import UNROLL, add_products, depth_steps
-from tilefit.schedule.cpu.vector_loop import Vector, op_cycles, vector_loop
+from tilefit.schedule.cpu.register_tile import UNROLL, add_products, k_loop
+from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 
@@ -37,12 +39,12 @@ from tilefit.schedule.vectorize import Lanes
 class ContractionPlan(CpuPlan):
     family = "contraction"
 
-    factors: Factors
+    operands: Operands
     lanes: int
     height: int  # rows in a tile
     width: int  # columns in a panel
-    segment: int  # the most depth in a segment
-    segments: int  # in a block of depth
+    segment: int  # the most of K in a segment
+    segments: int  # in a block of K
     tiles: int  # in a task
     panels: int  # in a task
     prefetch: bool
@@ -58,38 +60,46 @@ class ContractionPlan(CpuPlan):
         }
 
     def describe(self) -> str:
-        block = (self.tiles * self.height, self.panels * self.width, self.segment * self.segments)
-        group = self.factors.group
+        block = self.tiles * self.height, self.panels * self.width, self.segment * self.segments
         tile = f"{self.height}x{self.span * self.width}"
-        text = f"tiles of {tile}, blocks of {'x'.join(map(str, block))}"
-        text += ", staged" * self.is_staged + ", narrow weights" * self.factors.is_decoded
-        return f"contraction: {text}" + f", dots of {group}" * (group > 1)
+        text = f"contraction: tiles of {tile}, blocks of {'x'.join(map(str, block))}"
+        if self.is_staged:
+            text += ", staged"
+        if self.operands.is_decoded:
+            text += ", narrow weights"
+        if self.operands.group > 1:
+            text += f", dots of {self.operands.group}"
+        return text
 
     def cycles(self) -> Index:
-        """With few rows, most of them go to waiting for the right operand."""
-        found, depth = self.found, volume(self.found.total.axes)
-        work = volume(self.nest.axes) * (depth + 2 * op_cycles(self.nest.body))
-        waiting = volume((*found.batch, *found.columns)) * depth  # a cycle for each vector
+        """With few rows, most cycles go to waiting for the right operand."""
+        contraction, k_size = self.contraction, volume(self.contraction.k_axes)
+        work = volume(self.nest.axes) * (k_size + 2 * op_cycles(self.nest.body))
+        waiting = (
+            volume((*contraction.batch, *contraction.columns)) * k_size
+        )  # a cycle for each vector
         return (work + 2 * waiting) // (2 * self.lanes)
 
     @property
-    def found(self) -> Contraction:
-        return self.factors.found
+    def contraction(self) -> Contraction:
+        return self.operands.contraction
 
     @property
     def direct(self) -> Within | None:
-        return self.factors.direct
+        return self.operands.direct
 
     @cached_property
     def shares_weights(self) -> Scalar:
         """The condition under which several tiles use the weights that are decoded."""
-        is_shared = less(self.height, volume(self.found.rows))
-        return is_shared if self.factors.is_decoded else const(False, BOOL)
+        is_shared = less(self.height, volume(self.contraction.rows))
+        return is_shared if self.operands.is_decoded else FALSE
 
     @cached_property
     def widened(self) -> Buffer:
-        """A panel of decoded weights, in one block of depth."""
-        return Buffer("widened", self.found.total.dtype, self.segments * self.segment * self.width)
+        """A panel of decoded weights, in one block of K."""
+        return Buffer(
+            "widened", self.contraction.total.dtype, self.segments * self.segment * self.width
+        )
 
     @property
     def is_staged(self) -> bool:
@@ -101,7 +111,7 @@ class ContractionPlan(CpuPlan):
 
     @cached_property
     def segment_shape(self) -> list[Index]:
-        *taps, inner = self.found.total.axes
+        *taps, inner = self.contraction.k_axes
         return [*(tap.extent for tap in taps), ceildiv(inner.extent, self.segment)]
 
     @cached_property
@@ -110,24 +120,29 @@ class ContractionPlan(CpuPlan):
 
     @cached_property
     def sums(self) -> Buffer:
-        """One tile on its way to the epilogue, or a task's tiles between blocks of depth."""
+        """One tile on its way to the epilogue, or a task's tiles between blocks of K."""
         count = self.span if self.blocks == 1 else self.tiles * self.panels
-        return Buffer("sums", self.found.total.dtype, count * self.height * self.width)
+        return Buffer("sums", self.contraction.total.dtype, count * self.height * self.width)
 
     @cached_property
     def rows(self) -> Buffer:
         """A task's share of the left operand if that is staged, and else one row of padding."""
         count = self.tiles * self.height * self.segments if self.is_staged else 1
-        return Buffer("rows", self.found.lhs.dtype, count * self.row_pitch * self.factors.group)
+        return Buffer(
+            "rows", self.contraction.lhs.dtype, count * self.row_pitch * self.operands.group
+        )
 
     @property
     def row_pitch(self) -> int:
         return round_up(self.segment, self.lanes)
 
     def scratch(self) -> tuple[Buffer, ...]:
-        rows = [self.rows] * (self.is_staged or self.is_padded)
-        widened = [self.widened] * (self.shares_weights is not const(False, BOOL))
-        return self.sums, *rows, *widened
+        buffers = [self.sums]
+        if self.is_staged or self.is_padded:
+            buffers.append(self.rows)
+        if self.shares_weights is not FALSE:
+            buffers.append(self.widened)
+        return tuple(buffers)
 
     def emit(self, builder: KernelBuilder) -> None:
         _Emitter(self, builder).task()
@@ -135,24 +150,28 @@ class ContractionPlan(CpuPlan):
 
 class _Emitter:
     def __init__(self, plan: ContractionPlan, builder: KernelBuilder) -> None:
-        self.plan, self.builder, self.found = plan, builder, plan.found
-        self.factors, self.lanes = plan.factors, Lanes(builder, plan.lanes)
-        (self.column,), self.inner = self.found.columns, self.found.total.axes[-1]
-        self.row_count = volume(self.found.rows)
+        self.plan, self.builder, self.contraction = plan, builder, plan.contraction
+        self.operands, self.lanes = plan.operands, Lanes(builder, plan.lanes)
+        (self.column,), self.inner = self.contraction.columns, self.contraction.k_axes[-1]
+        self.row_count = volume(self.contraction.rows)
         self.tile_count = ceildiv(self.row_count, plan.height)
         self.panel_count = ceildiv(self.column.extent, plan.width)
         down, across = ceildiv(self.tile_count, plan.tiles), ceildiv(self.panel_count, plan.panels)
-        # Neighbouring tasks go to one thread, which so reads only its part of the larger operand.
+        # A thread gets neighbouring tasks, so it reads only its own part of the larger operand.
         if estimate(self.row_count) < estimate(self.column.extent):
-            batch, self.across, self.down = builder.parallel(volume(self.found.batch), across, down)
+            batch, self.across, self.down = builder.parallel(
+                volume(self.contraction.batch), across, down
+            )
         else:
-            batch, self.down, self.across = builder.parallel(volume(self.found.batch), down, across)
-        self.batch = unravel(batch, self.found.batch)
+            batch, self.down, self.across = builder.parallel(
+                volume(self.contraction.batch), down, across
+            )
+        self.batch = unravel(batch, self.contraction.batch)
 
     def task(self) -> None:
         plan, builder = self.plan, self.builder
         if plan.direct is not None and plan.is_padded:
-            fill, count = self.lanes.value(plan.direct.fill), plan.lanes * self.factors.group
+            fill, count = self.lanes.value(plan.direct.fill), plan.lanes * self.operands.group
             for vector in builder.loop("v", plan.row_pitch // plan.lanes):
                 builder.add(Write(Read(plan.rows, vector * count, count, None), fill))
         for block in builder.loop("block", plan.blocks):
@@ -187,22 +206,22 @@ class _Emitter:
     ) -> None:
         shortest, *taller = heights
         self.builder.branch(
-            less(self.row_count - tile * self.plan.height, shortest + 1) if taller else less(0, 1),
+            less(self.row_count - tile * self.plan.height, shortest + 1) if taller else TRUE,
             partial(self._tile, block, panel, tile, shortest, is_widened=is_widened),
             partial(self._tile_of_any_height, block, panel, tile, taller, is_widened=is_widened),
         )
 
     def _segments(self, block: Index) -> Iterator[tuple[Index, dict[Axis, Index], Index]]:
-        """For each segment of a block: its slot, where in the depth it starts, and its length."""
+        """For each segment of a block: its slot, where in K it starts, and its length."""
         plan, shape = self.plan, self.plan.segment_shape
         for segment in self.builder.block_of("segment", product(shape), block, plan.segments):
             *taps, piece = delinearize(segment, shape)
-            start = dict(zip(self.found.total.axes, (*taps, piece * plan.segment), strict=True))
+            start = dict(zip(self.contraction.k_axes, (*taps, piece * plan.segment), strict=True))
             length = minimum(plan.segment, self.inner.extent - piece * plan.segment)
             yield segment % plan.segments, start, length
 
     def _at_row(self, row: Index) -> dict[Axis, Index]:
-        return self.batch | unravel(row, self.found.rows)
+        return self.batch | unravel(row, self.contraction.rows)
 
     def _staged_at(self, row: Index, slot: Index) -> Index:
         plan = self.plan
@@ -216,14 +235,14 @@ class _Emitter:
                 for vector in builder.loop("v", vectors, stop=ceildiv(length, plan.lanes)):
                     k = vector * plan.lanes + lanes.lane
                     at = self._at_row(row) | start | {self.inner: start[self.inner] + k}
-                    value = lanes.value(substitute(self.found.lhs, at), ((k, length),))
+                    value = lanes.value(substitute(self.contraction.lhs, at), ((k, length),))
                     lanes.write(Read(plan.rows, self._staged_at(row, slot) + k, 1, None), value)
 
     def _row_pointer(
         self, row: Index, slot: Index, start: dict[Axis, Index]
     ) -> tuple[Buffer, Index]:
         """A view of one row of the left operand in one segment, and its stride."""
-        plan, view = self.plan, Buffer(self.builder.name("row"), self.found.lhs.dtype)
+        plan, view = self.plan, Buffer(self.builder.name("row"), self.contraction.lhs.dtype)
         if plan.direct is None:
             self.builder.add(View(view, plan.rows, self._staged_at(row, slot)))
             return view, 1
@@ -245,7 +264,7 @@ class _Emitter:
     def _tile(
         self, block: Index, panel: Index, tile: Index, height: int, *, is_widened: bool
     ) -> None:
-        plan, builder, zero = self.plan, self.builder, const(0, self.found.total.dtype)
+        plan, builder, zero = self.plan, self.builder, const(0, self.contraction.total.dtype)
         columns = [(n, c) for n in range(plan.span) for c in range(0, plan.width, plan.lanes)]
         sums = [[builder.let("sum", zero, plan.lanes) for _ in columns] for _ in range(height)]
         places = {
@@ -265,8 +284,8 @@ class _Emitter:
         rows = [minimum(tile * plan.height + r, self.row_count - 1) for r in range(height)]
         for slot, start, length in self._segments(block):
             left = partial(self._left, [self._row_pointer(row, slot, start) for row in rows])
-            operands = [self._right_operand(x, slot, start, is_widened=is_widened) for x in panels]
-            right = partial(self._right, operands)
+            readers = [self._right_operand(x, slot, start, is_widened=is_widened) for x in panels]
+            right = partial(self._right, readers)
             prefetch = self._prefetcher(block, panel, tile, start)
             add_products(builder, sums, left, right, length, plan.segment, prefetch)
         for total, place in places.items():
@@ -274,31 +293,33 @@ class _Emitter:
 
     def _left(self, pointers: Sequence[tuple[Buffer, Index]], row: int, k: Index) -> Scalar:
         view, stride = pointers[row]
-        return Read(view, k * stride, self.factors.group, None)
+        return Read(view, k * stride, self.operands.group, None)
 
     def _right(
-        self, operands: Sequence[Callable[[int, Index], Scalar]], vector: int, k: Index
+        self, readers: Sequence[Callable[[int, Index], Scalar]], vector: int, k: Index
     ) -> Scalar:
         panel, vector = divmod(vector, self.plan.width // self.plan.lanes)
-        return operands[panel](vector, k)
+        return readers[panel](vector, k)
 
     def _right_operand(
         self, panel: Index, slot: Index, start: dict[Axis, Index], *, is_widened: bool
     ) -> Callable[[int, Index], Scalar]:
         """Gives a vector of a segment, by its number in the panel and its step."""
-        plan, group = self.plan, self.factors.group
+        plan, group = self.plan, self.operands.group
         at = self.batch | start | {self.column: panel * plan.width}
         first = slot * plan.segment * plan.width
-        rhs = plan.widened.at(first) if is_widened else substitute(self.found.rhs, at)
+        rhs = plan.widened.at(first) if is_widened else substitute(self.contraction.rhs, at)
 
         def read(vector: int, k: Index) -> Scalar:
             column = vector * plan.lanes
             if isinstance(rhs, Read):
                 address = rhs.address + (k * plan.width + column) * group
-                return self.factors.ready(Read(rhs.buffer, address, plan.lanes * group, None))
+                return self.operands.widen_pairs(
+                    Read(rhs.buffer, address, plan.lanes * group, None)
+                )
             lane = at[self.column] + column + self.lanes.lane
             place = at | {self.inner: at[self.inner] + k, self.column: lane}
-            return self.lanes.value(substitute(self.found.rhs, place))
+            return self.lanes.value(substitute(self.contraction.rhs, place))
 
         return read
 
@@ -306,7 +327,7 @@ class _Emitter:
         plan = self.plan
         for slot, start, length in self._segments(block):
             right = self._right_operand(panel, slot, start, is_widened=False)
-            for k in depth_steps(self.builder, length, plan.segment):
+            for k in k_loop(self.builder, length, plan.segment):
                 for vector in range(plan.width // plan.lanes):
                     address = (slot * plan.segment + k) * plan.width + vector * plan.lanes
                     place = Read(plan.widened, address, plan.lanes, None)
@@ -315,17 +336,17 @@ class _Emitter:
     def _prefetcher(
         self, block: Index, panel: Index, tile: Index, start: dict[Axis, Index]
     ) -> Callable[[Index], None]:
-        """The tiles of a task share out the next panel, which hides the wait for memory."""
-        plan, weights, pitch = self.plan, self.factors.weights, self.factors.pitch
+        """Each tile of a task prefetches its share of the next panel."""
+        plan, weights, pitch = self.plan, self.operands.weights, self.operands.pitch
         if weights is None or not plan.prefetch or plan.span > 1:
             return lambda _: None
         step = min(math.ceil(pitch * UNROLL / plan.tiles), 64 // weights.dtype.size)
-        panel_size = volume(self.found.total.axes) * pitch.numerator // pitch.denominator
+        panel_size = volume(self.contraction.k_axes) * pitch.numerator // pitch.denominator
         block_size = int(plan.segments * plan.segment * pitch)
-        # After a task's last panel comes its first, in the next block of depth.
-        wraps = clamp(panel % plan.panels + 2 - plan.panels, 0, 1) * clamp(
-            plan.blocks - 1 - block, 0, 1
-        )
+        # After a task's last panel comes its first, in the next block of K.
+        is_last_panel = clamp(panel % plan.panels + 2 - plan.panels, 0, 1)
+        has_next_block = clamp(plan.blocks - 1 - block, 0, 1)
+        wraps = is_last_panel * has_next_block  # an index, 0 or 1, since addresses cannot branch
         here = substitute(weights.address, self.batch | start | {self.column: panel * plan.width})
         ahead = here + panel_size + wraps * (block_size - plan.panels * panel_size)
         ahead += tile % plan.tiles * (plan.segment // UNROLL) * step
@@ -333,43 +354,34 @@ class _Emitter:
 
     def _epilogues(self, first: Index, tile: Index) -> None:
         span = self.plan.span
-        for n in (
-            self.builder.loop("part", span, stop=self.panel_count - first) if span > 1 else [0]
-        ):
+        if span == 1:
+            self._epilogue(first, tile)
+            return
+        for n in self.builder.loop("part", span, stop=self.panel_count - first):
             self._epilogue(first + n, tile)
 
     def _epilogue(self, panel: Index, tile: Index) -> None:
         plan, builder, lanes = self.plan, self.builder, self.lanes
         first_row, first_column = tile * plan.height, panel * plan.width
+        vectors_in_panel = plan.width // plan.lanes
+
+        def write(row: Index, vectors: Sequence[Vector]) -> None:
+            for vector in vectors:
+                at = self._at_row(first_row + row) | {self.column: first_column + vector.position}
+                address = self._sums_at(panel, tile) + row * plan.width + vector.position
+                total = builder.let("sum", lanes.value(plan.sums.at(address)))
+                body = rewrite(plan.nest.body, {self.contraction.total: total}.get)
+                lanes.write(substitute(plan.nest.store, at), substitute(body, at), vector.bounds)
 
         def store(columns: Index) -> None:
-            for r in builder.loop("row", plan.height, stop=self.row_count - first_row):
-
-                def step(vectors: Sequence[Vector], r: Index = r) -> None:
-                    for vector in vectors:
-                        at = self._at_row(first_row + r) | {
-                            self.column: first_column + vector.position
-                        }
-                        waiting = self._sums_at(panel, tile) + r * plan.width + vector.position
-                        total = lanes.value(plan.sums.at(waiting))
-                        body = rewrite(
-                            plan.nest.body, {self.found.total: builder.let("sum", total)}.get
-                        )
-                        lanes.write(
-                            substitute(plan.nest.store, at), substitute(body, at), vector.bounds
-                        )
-
+            for row in builder.loop("row", plan.height, stop=self.row_count - first_row):
                 if isinstance(columns, int):
-                    vector_loop(lanes, columns, plan.width // plan.lanes, step)
+                    vector_loop(lanes, columns, vectors_in_panel, partial(write, row))
                     continue
-                for v in builder.loop(
-                    "v", plan.width // plan.lanes, stop=ceildiv(columns, plan.lanes)
-                ):
+                for v in builder.loop("v", vectors_in_panel, stop=ceildiv(columns, plan.lanes)):
                     position = v * plan.lanes + lanes.lane
-                    step([Vector(position, ((position, columns),))])
+                    write(row, [Vector(position, ((position, columns),))])
 
         rest = self.column.extent % plan.width
-        is_whole = (
-            less(first_column + plan.width - 1, self.column.extent) if rest != 0 else less(0, 1)
-        )
+        is_whole = TRUE if rest == 0 else less(first_column + plan.width - 1, self.column.extent)
         builder.branch(is_whole, partial(store, plan.width), partial(store, rest))

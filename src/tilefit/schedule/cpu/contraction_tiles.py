@@ -16,16 +16,16 @@ from tilefit.ir.rounding import ceil_div, even_part, round_up
 from tilefit.ir.term import substitute
 from tilefit.schedule.cpu import cost, winograd_tiles
 from tilefit.schedule.cpu.contraction import ContractionPlan
+from tilefit.schedule.cpu.cost import op_cycles
 from tilefit.schedule.cpu.map import plain_plan
-from tilefit.schedule.cpu.operands import Factors
+from tilefit.schedule.cpu.operands import Operands
 from tilefit.schedule.cpu.plan import CpuCandidate
-from tilefit.schedule.cpu.vector_loop import op_cycles
 from tilefit.schedule.cpu.winograd import WinogradPlan
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import PLAIN, Candidate, round_robin
 from tilefit.targets.cpu import CpuTarget
 
-_MOST_STAGED_DEPTH = 512
+_MOST_STAGED_K = 512
 _TIER = "register tiles"
 _TASK_SCALES = (
     (2, 1),
@@ -42,36 +42,36 @@ _TASK_SCALES = (
 def specialize(nest: Nest) -> list[Nest]:
     """One row, as when a model decodes, becomes a nest without rows."""
     rows = packed_contraction(nest.body, nest.axes).rows
-    both = None if nest.has_taps or nest.allows_winograd else guards(volume(rows), 1)
-    if both is None:
+    if nest.has_taps or nest.allows_winograd or (both := guards(volume(rows), 1)) is None:
         return [nest]
+    many_rows, one_row = both
     first = dict.fromkeys(rows, 0)
     store, body = substitute(nest.store, first), substitute(nest.body, first)
     axes = tuple(axis for axis in nest.axes if axis not in rows)
-    one = replace(nest, axes=axes, store=store, body=body, guard=both[1])
-    return [replace(nest, guard=both[0]), one]
+    one = replace(nest, axes=axes, store=store, body=body, guard=one_row)
+    return [replace(nest, guard=many_rows), one]
 
 
-class _Direct:
-    """Makes the plans of the direct method."""
+class _DirectPlans:
+    """Makes the plans that multiply directly, without Winograd's method."""
 
     def __init__(self, nest: Nest, target: CpuTarget) -> None:
-        self.steps, self.factors = Factors.of(nest)
-        found = self.factors.found
+        self.nest, self.operands = Operands.of(nest)
+        contraction = self.operands.contraction
         assert nest.panel is not None
-        self.width, self.lanes = nest.panel, target.lanes(found.total.dtype)
-        self.vectors, self.sizes = self.width // self.lanes, cost.Sizes.of(found)
-        if self.factors.is_decoded:
-            self.sizes = replace(self.sizes, decoding=(1 + op_cycles(found.rhs)) / self.lanes)
-        self.target = cost.for_groups(target, self.factors.group)
+        self.width, self.lanes = nest.panel, target.lanes(contraction.total.dtype)
+        self.vectors, self.sizes = self.width // self.lanes, cost.Sizes.of(contraction)
+        if self.operands.is_decoded:
+            self.sizes = replace(self.sizes, decoding=(1 + op_cycles(contraction.rhs)) / self.lanes)
+        self.target = cost.for_groups(target, self.operands.group)
         self.span = 1
-        if nest.most_rows == 1 and not self.factors.is_decoded:  # its panels were cut for many
+        if nest.most_rows == 1 and not self.operands.is_decoded:  # its panels were cut for many
             self.span = cost.panels_for_one_row(
                 self.vectors, ceil_div(self.sizes.columns, self.width)
             )
-        self.depth = cost.depth_block(self.sizes, self.width, target)
-        if self.factors.direct is None:
-            self.depth = min(self.depth, _MOST_STAGED_DEPTH)
+        self.k_block = cost.k_block(self.sizes, self.width, target)
+        if self.operands.direct is None:
+            self.k_block = min(self.k_block, _MOST_STAGED_K)
 
     def _panel_cycles(self, height: int) -> float:
         return cost.panel_cycles(self.sizes, height, self.vectors) * self.sizes.batch
@@ -79,30 +79,30 @@ class _Direct:
     def cycles(self, height: int) -> float:
         return self._panel_cycles(height) * ceil_div(self.sizes.columns, self.width)
 
-    def _segments(self, depth: int) -> tuple[int, int]:
-        *taps, inner = self.factors.found.total.axes
-        segment = depth
+    def _segments(self, k_block: int) -> tuple[int, int]:
+        *taps, inner = self.operands.contraction.k_axes
+        segment = k_block
         if isinstance(inner.extent, int):
-            segment = even_part(inner.extent, depth)
+            segment = even_part(inner.extent, k_block)
             segment = segment if segment == inner.extent else round_up(segment, self.lanes)
         count = max(estimate(volume(taps) * ceildiv(inner.extent, segment)), 1)
-        return segment, even_part(count, max(depth // segment, 1))
+        return segment, even_part(count, max(k_block // segment, 1))
 
-    def plan(self, height: int, depth: int) -> ContractionPlan:
-        sizes, width, (segment, segments) = self.sizes, self.width, self._segments(depth)
+    def plan(self, height: int, k_block: int) -> ContractionPlan:
+        sizes, width, (segment, segments) = self.sizes, self.width, self._segments(k_block)
         work = self._panel_cycles(height) * sizes.columns / width
         span = self.span
         tiles, across = cost.task_shape(
             sizes, height, span * width, segment * segments, work, self.target
         )
-        prefetch = sizes.depth * sizes.columns * sizes.element_bytes > self.target.l2_bytes // 4
+        prefetch = sizes.k * sizes.columns * sizes.element_bytes > self.target.l2_bytes // 4
         blocks = segment, segments, tiles, across * span
         return ContractionPlan(
-            self.steps, self.factors, self.lanes, height, width, *blocks, prefetch, span
+            self.nest, self.operands, self.lanes, height, width, *blocks, prefetch, span
         )
 
     def resized(self, plan: ContractionPlan, down: float, across: float) -> ContractionPlan:
-        """With so many times the tiles and the panels in a task."""
+        """The plan with a task's tiles scaled by `down`, and its panels by `across`."""
         rows = max(sizes.rows for sizes in self.sizes.likely())
         tall = even_part(ceil_div(rows, plan.height), max(int(plan.tiles * down), 1))
         wide = even_part(
@@ -115,41 +115,41 @@ class _Direct:
         return Candidate(plan, _TIER, self.cycles(plan.height), excess)
 
 
-def _winograd(nest: Nest, direct: _Direct, target: CpuTarget) -> Iterator[CpuCandidate]:
-    if nest.allows_winograd and (window := match_conv3x3(direct.factors.found)):
-        for cycles, plan in winograd_tiles.ranked(nest, window, target):
+def _winograd(nest: Nest, direct: _DirectPlans, target: CpuTarget) -> Iterator[CpuCandidate]:
+    if nest.allows_winograd and (conv := match_conv3x3(direct.operands.contraction)):
+        for cycles, plan in winograd_tiles.ranked(nest, conv, target):
             yield Candidate(plan, _TIER, cycles)
 
 
 def _best_of_each_size(ranked: Iterable[CpuCandidate], target: CpuTarget) -> Iterator[CpuCandidate]:
-    """The others have much the same stack frame, so they would fare no better."""
+    """Stops at the first that fits, for each patch size. Later ones need as much stack."""
     settled: set[int] = set()
     for each in ranked:
         assert isinstance(each.plan, WinogradPlan)
-        if (size := each.plan.filters[0].size) not in settled:
+        if (size := each.plan.patch_size) not in settled:
             yield each
             if each.plan.scratch_bytes <= target.scratch_limit:
                 settled.add(size)
 
 
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
-    direct = _Direct(nest, target)
+    direct = _DirectPlans(nest, target)
     winograd = deque(_best_of_each_size(_winograd(nest, direct, target), target))
     for height in sorted(cost.HEIGHTS, key=direct.cycles):
         while winograd and (winograd[0].cycles or 0) < direct.cycles(height):
             yield winograd.popleft()
-        yield direct.candidate(direct.plan(height, direct.depth))
+        yield direct.candidate(direct.plan(height, direct.k_block))
     yield Candidate(plain_plan(nest), PLAIN)
 
 
 def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
-    """Other blocks of depth, other shapes of a task, and all of Winograd's plans."""
-    direct = _Direct(nest, target)
+    """Other blocks of K, other shapes of a task, and all of Winograd's plans."""
+    direct = _DirectPlans(nest, target)
     heights = sorted(cost.fitting_heights(direct.vectors, direct.target), key=direct.cycles)[:2]
-    whole = min(direct.depth, direct.sizes.depth)
+    whole = min(direct.k_block, direct.sizes.k)
     shorter = (round_up(max(whole // parts, 1), 2 * direct.lanes) for parts in (2, 4))
-    depths = [direct.depth, *shorter, 2 * direct.depth]
-    plans = [direct.plan(height, depth) for height in heights for depth in depths]
+    k_blocks = [direct.k_block, *shorter, 2 * direct.k_block]
+    plans = [direct.plan(height, k_block) for height in heights for k_block in k_blocks]
     resized = (direct.resized(plan, *scales) for plan in plans for scales in _TASK_SCALES)
     winograd = _winograd(nest, direct, target)
     return round_robin(winograd, map(direct.candidate, plans), map(direct.candidate, resized))

@@ -1,4 +1,4 @@
-"""The cost model that ranks register tiles and cache blocks for contractions.
+"""The CPU's cost model. Most of it ranks register tiles and cache blocks for contractions.
 
 Costs are cycles on a core that, each cycle, starts two vector multiply-adds and two loads.
 """
@@ -8,9 +8,15 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from tilefit.ir import index as ix
 from tilefit.ir.address import points, volume
+from tilefit.ir.index import Index
 from tilefit.ir.patterns.contraction import Contraction
+from tilefit.ir.reduction import Reduce
 from tilefit.ir.rounding import ceil_div, even_part
+from tilefit.ir.scalar import Scalar, is_costly
+from tilefit.ir.term import walk
+from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Excess, over
 from tilefit.targets.cpu import CpuTarget
 
@@ -32,25 +38,39 @@ class Sizes:
     batch: int
     rows: int
     columns: int
-    depth: int
+    k: int
     element_bytes: int
     decoding: float = 0  # cycles for a weight, which each task pays
     rows_vary: bool = False
 
     @staticmethod
-    def of(found: Contraction) -> Sizes:
-        spaces = (found.batch, found.rows, found.columns, found.total.axes)
-        batch, rows, columns, depth = (max(points(axes), 1) for axes in spaces)
-        rows_vary = not isinstance(volume(found.rows), int)
-        return Sizes(batch, rows, columns, depth, found.total.dtype.size, rows_vary=rows_vary)
+    def of(contraction: Contraction) -> Sizes:
+        spaces = (contraction.batch, contraction.rows, contraction.columns, contraction.k_axes)
+        batch, rows, columns, k = (max(points(axes), 1) for axes in spaces)
+        rows_vary = not isinstance(volume(contraction.rows), int)
+        return Sizes(batch, rows, columns, k, contraction.total.dtype.size, rows_vary=rows_vary)
 
     def likely(self) -> list[Sizes]:
         """The sizes that one plan has to serve."""
         return [replace(self, rows=rows) for rows in _LIKELY_ROWS] if self.rows_vary else [self]
 
 
+def op_cycles(value: Scalar) -> int:
+    """Rough cycles for one vector of a value, leaving out the reductions in it."""
+    terms = walk(value, prune=lambda term: isinstance(term, Reduce))
+    return 1 + sum(16 if is_costly(term) else 1 for term in terms if isinstance(term, Scalar)) // 2
+
+
+def nest_cycles(nest: Nest, lanes: int) -> Index:
+    work = [volume(nest.axes) * op_cycles(nest.body)]
+    for each in nest.reductions:
+        rows = [axis for axis in nest.axes if axis in each.free]
+        work.append(volume((*rows, *each.axes)) * op_cycles(each.values[0]))
+    return ix.total(work) // lanes
+
+
 def imbalance(tasks: int) -> float:
-    """What few equal tasks lose to idle threads, on average over small and larger machines."""
+    """The slowdown from idle threads with so few equal tasks, averaged over 2 and 8 threads."""
     return sum(ceil_div(tasks, n) * n / tasks * share for n, share in ((2, 0.85), (8, 0.15)))
 
 
@@ -68,16 +88,16 @@ def register_excess(height: int, vectors: int, target: CpuTarget) -> tuple[Exces
     return over("vector registers", _registers(height, vectors, target), target.vector_registers)
 
 
-def tile_cycles(height: int, vectors: int, depth: int) -> float:
+def tile_cycles(height: int, vectors: int, k: int) -> float:
     step = max(height * vectors / 2, (height + vectors) / 2, _FMA_LATENCY)
     # A load is never quite free, and one from the panel may miss the first cache.
-    return depth * (step + 0.04 * height + 0.16 * vectors) + _TILE_OVERHEAD + height * vectors
+    return k * (step + 0.04 * height + 0.16 * vectors) + _TILE_OVERHEAD + height * vectors
 
 
 def panel_cycles(sizes: Sizes, height: int, vectors: int) -> float:
     whole, rest = divmod(sizes.rows, height)
-    last = tile_cycles(rest, vectors, sizes.depth) if rest else 0
-    return whole * tile_cycles(height, vectors, sizes.depth) + last
+    last = tile_cycles(rest, vectors, sizes.k) if rest else 0
+    return whole * tile_cycles(height, vectors, sizes.k) + last
 
 
 def for_groups(target: CpuTarget, group: int) -> CpuTarget:
@@ -85,9 +105,9 @@ def for_groups(target: CpuTarget, group: int) -> CpuTarget:
     return replace(target, has_fma=False) if group == 2 else target
 
 
-def panel_width(found: Contraction, group: int, target: CpuTarget) -> int:
-    sizes, lanes = Sizes.of(found), target.lanes(found.total.dtype)
-    sizes, target = replace(sizes, depth=ceil_div(sizes.depth, group)), for_groups(target, group)
+def panel_width(contraction: Contraction, group: int, target: CpuTarget) -> int:
+    sizes, lanes = Sizes.of(contraction), target.lanes(contraction.total.dtype)
+    sizes, target = replace(sizes, k=ceil_div(sizes.k, group)), for_groups(target, group)
 
     def cycles(vectors: int) -> float:
         best = min(panel_cycles(sizes, h, vectors) for h in fitting_heights(vectors, target))
@@ -97,30 +117,30 @@ def panel_width(found: Contraction, group: int, target: CpuTarget) -> int:
 
 
 def panels_for_one_row(vectors: int, panels: int) -> int:
-    """How many a tile should span. With fewer sums, each multiply-add waits for the last one."""
+    """How many panels a tile should span, for enough accumulators to hide the FMA's latency."""
     return even_part(panels, ceil_div(_FMA_LATENCY, vectors))
 
 
-def depth_block(sizes: Sizes, width: int, target: CpuTarget) -> int:
-    """How much of the depth to take at a time, so that a panel of it stays in the cache."""
+def k_block(sizes: Sizes, width: int, target: CpuTarget) -> int:
+    """How much of K to take at a time, so that a panel of it stays in the cache."""
     return target.l2_bytes // 4 // (width * sizes.element_bytes)
 
 
 def task_shape(
-    sizes: Sizes, height: int, width: int, depth: int, cycles: float, target: CpuTarget
+    sizes: Sizes, height: int, width: int, k: int, cycles: float, target: CpuTarget
 ) -> tuple[int, int]:
     """The tiles and panels in a task. Large tasks reread less; small ones share out more evenly."""
     likely, panels = sizes.likely(), ceil_div(sizes.columns, width)
-    depth_bytes, row_cycles = sizes.depth * sizes.element_bytes, cycles / sizes.rows
+    k_bytes, row_cycles = sizes.k * sizes.element_bytes, cycles / sizes.rows
 
     def cost(shape: tuple[int, int], sizes: Sizes) -> float:
         tiles, cycles = ceil_div(sizes.rows, height), row_cycles * sizes.rows
         down, across = ceil_div(tiles, shape[0]), ceil_div(panels, shape[1])
         rows, columns = shape[0] * height, shape[1] * width
-        rows_fit = rows * min(depth, sizes.depth) * sizes.element_bytes <= target.l2_bytes // 2
+        rows_fit = rows * min(k, sizes.k) * sizes.element_bytes <= target.l2_bytes // 2
         rereads = sizes.rows * (across if rows_fit else panels) + sizes.columns * down
-        traffic = sizes.batch * rereads * depth_bytes / _OUTER_CACHE_BYTES_PER_CYCLE
-        traffic += sizes.batch * sizes.columns * down * sizes.depth * sizes.decoding
+        traffic = sizes.batch * rereads * k_bytes / _OUTER_CACHE_BYTES_PER_CYCLE
+        traffic += sizes.batch * sizes.columns * down * sizes.k * sizes.decoding
         tasks = sizes.batch * down * across
         idle = cycles / tasks * _THREADS_TO_FEED / 2  # at the end, each waits for half a task
         sums_fit = rows * columns * sizes.element_bytes <= target.l2_bytes // 4

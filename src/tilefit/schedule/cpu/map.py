@@ -22,13 +22,9 @@ from tilefit.ir.scalar import Bound, Checked, Dynamic, Scalar, Within, is_costly
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, start_state
 from tilefit.schedule.builder import KernelBuilder, in_bounds
+from tilefit.schedule.cpu.cost import nest_cycles
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
-from tilefit.schedule.cpu.vector_loop import (
-    Vector,
-    lane_count,
-    nest_cycles,
-    vector_loop,
-)
+from tilefit.schedule.cpu.vector_loop import Vector, lane_count, vector_loop
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.vectorize import Lanes
@@ -60,19 +56,23 @@ class MapPlan(CpuPlan):
     def is_fallback(self) -> bool:
         return self.lanes == 1 and self.taps == 1 and self.vector.extent != 1
 
+    @property
+    def _is_unrolled(self) -> bool:
+        return self.taps > 1 and bool(self.nest.reductions)
+
     def parameters(self) -> Parameters:
         return {
             "tile_rows": self.height,
             "tile_columns": self.unroll * self.lanes,
             "task_rows": self.rows * self.height,
             "task_columns": self.chunk,
-            "unrolled": int(self.taps > 1 and bool(self.nest.reductions)),
+            "unrolled": int(self._is_unrolled),
         }
 
     def describe(self) -> str:
         tile = f"{self.height}x{self.unroll * self.lanes}"
         text = f"map: tiles of {tile}, tasks of {self.rows * self.height}x{self.chunk}"
-        return text + ", unrolled" * (self.taps > 1 and bool(self.nest.reductions))
+        return f"{text}, unrolled" if self._is_unrolled else text
 
     def cycles(self) -> Index:
         return nest_cycles(self.nest, self.lanes)
@@ -98,11 +98,11 @@ class MapPlan(CpuPlan):
             ]
             builder.branch(
                 in_bounds(corners),
-                partial(self._sweep, lanes, unguarded, rows, chunk),
-                partial(self._sweep, lanes, self.nest.body, rows, chunk),
+                partial(self._emit_rows, lanes, unguarded, rows, chunk),
+                partial(self._emit_rows, lanes, self.nest.body, rows, chunk),
             )
 
-    def _sweep(
+    def _emit_rows(
         self, lanes: Lanes, body: Scalar, rows: list[dict[Axis, Index]], chunk: Index
     ) -> None:
         def step(vectors: Sequence[Vector]) -> None:
@@ -113,7 +113,7 @@ class MapPlan(CpuPlan):
 
     @cached_property
     def _interior(self) -> tuple[list[Bound], Scalar]:
-        """Where a window meets no padding, and the body for there."""
+        """The bounds within which a window meets no padding, and the body without those guards."""
         taps = [axis for total in self.nest.reductions for axis in total.axes]
         conditions: dict[Bound, list[Bound]] = {}
         for guard in find(Within, *self.nest.reductions) if self.taps > 1 else []:
@@ -211,15 +211,15 @@ def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
         lanes //= 2
     others = [axis for axis in nest.axes if axis is not vector]
     second = others[-1] if others else _NO_AXIS
-    depth = max((points(total.axes) for total in nest.reductions), default=1)
+    terms = max((points(total.axes) for total in nest.reductions), default=1)
     is_looped = any(not isinstance(volume(total.axes), int) for total in nest.reductions)
     unroll, taps, height = 1, _MOST_UNROLLED_TAPS, 1
-    if is_looped or depth > _MOST_UNROLLED_TAPS:
+    if is_looped or terms > _MOST_UNROLLED_TAPS:
         unroll, taps = 4, _MOST_UNROLLED_TAPS // 3
-        if _slides(nest, second) and isinstance(second.extent, int):
+        if _windows_overlap(nest, second) and isinstance(second.extent, int):
             unroll, height = 2, min(_WINDOW_ROWS, second.extent)
     step = lanes * unroll
-    task = max(_TASK_ELEMENTS // max(depth, 1), 8 * step)
+    task = max(_TASK_ELEMENTS // max(terms, 1), 8 * step)
     chunk = task
     # An access that strides along the vectors is walked in tiles, so that its lines are reused.
     for access in (nest.store, *find(Read, nest.body)):
@@ -237,7 +237,7 @@ def _only_gathers(nest: Nest, axis: Axis) -> bool:
     return checks and not nest.reductions and not any(map(is_costly, walk(nest.body)))
 
 
-def _slides(nest: Nest, axis: Axis) -> bool:
+def _windows_overlap(nest: Nest, axis: Axis) -> bool:
     """Whether neighbours along `axis` read some of the same elements, as windows do."""
     taps = [total.axes[-1] for total in nest.reductions]
     strides = (

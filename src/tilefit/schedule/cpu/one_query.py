@@ -17,17 +17,20 @@ from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.math.elementary import exp_of_negative
 from tilefit.schedule.math.expansions import EXPANSIONS
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.softmax import RunningSoftmax, halvings, larger, with_state
+from tilefit.schedule.softmax import OnlineSoftmax, halvings, larger, with_state
 from tilefit.schedule.vectorize import Lanes
 
 _UNROLL = 4
 
 
-def suits_one_query(found: Attention) -> bool:
-    """Whether each key and each value is a run of memory."""
+def suits_one_query(attention: Attention) -> bool:
+    """Whether each key and each value is contiguous in memory."""
     return all(
-        isinstance(factor, Read) and contiguous_run(factor.address, axes) == axes
-        for factor, axes in ((found.key, found.dot.axes), (found.value, found.columns))
+        isinstance(operand, Read) and contiguous_run(operand.address, axes) == axes
+        for operand, axes in (
+            (attention.key, attention.dot.axes),
+            (attention.value, attention.columns),
+        )
     )
 
 
@@ -41,27 +44,27 @@ class OneQuery:
     def __init__(
         self,
         nest: Nest,
-        found: Attention,
+        attention: Attention,
         lanes: Lanes,
         at: dict[Axis, Index],
         scratch: Sequence[Buffer],
     ) -> None:
-        self.nest, self.found, self.lanes, self.at = nest, found, lanes, at
+        self.nest, self.attention, self.lanes, self.at = nest, attention, lanes, at
         self.builder, self.single = lanes.builder, Lanes(lanes.builder, 1)
         self.query, self.scores, self.sums = scratch
-        *_, self.head, self.columns = found.sizes
+        *_, self.head, self.columns = attention.sizes
 
     def attend(self, block: int) -> None:
-        builder, keys = self.builder, volume(self.found.keys)
-        self._fill(self.query, self.head, self.found.query, self.found.dot.axes)
-        self._fill(self.sums, self.columns, const(0, F32), self.found.columns)
-        softmax = RunningSoftmax(builder, exp, halvings(self.found))
+        builder, keys = self.builder, volume(self.attention.keys)
+        self._fill(self.query, self.head, self.attention.query, self.attention.dot.axes)
+        self._fill(self.sums, self.columns, const(0, F32), self.attention.columns)
+        softmax = OnlineSoftmax(builder, exp, halvings(self.attention))
         for number in builder.loop("block", ceildiv(keys, block)):
             start, count = number * block, minimum(block, keys - number * block)
             for key in builder.loop("key", block, stop=count):
                 self.single.write(self.scores.at(key), self._dot(start + key))
             factor = self._softmax(start, count, softmax)
-            weigh = partial(self._weigh, start, count, block, factor)
+            weigh = partial(self._multiply_values, start, count, block, factor)
             vector_loop(self.lanes, self.columns, _UNROLL, weigh)
         vector_loop(
             self.lanes, self.columns, 1, partial(self._write_result, softmax.largest, softmax.total)
@@ -76,46 +79,48 @@ class OneQuery:
         vector_loop(self.lanes, size, 1, step)
 
     def _of_key(self, value: Scalar, key: Index, more: dict[Axis, Index]) -> Scalar:
-        return substitute(value, self.at | unravel(key, self.found.keys) | more)
+        return substitute(value, self.at | unravel(key, self.attention.keys) | more)
 
-    def _across(self, combine: Callable[[Scalar, Scalar], Scalar], vector: Scalar) -> Scalar:
+    def _reduce_lanes(self, combine: Callable[[Scalar, Scalar], Scalar], vector: Scalar) -> Scalar:
         while half := vector.lanes // 2:
             low, high = (Shuffle(vector, tuple(range(n, n + half))) for n in (0, half))
             vector = self.builder.let("half", combine(low, high))
         return vector
 
     def _dot(self, key: Index) -> Scalar:
-        lanes, found = self.lanes, self.found
+        lanes, attention = self.lanes, self.attention
         dot = self.builder.let("dot", const(0, F32), lanes.count)
 
         def step(vectors: Sequence[Vector]) -> None:
             for vector in vectors:  # a masked read gives zeros
-                element = self._of_key(found.key, key, unravel(vector.position, found.dot.axes))
+                element = self._of_key(
+                    attention.key, key, unravel(vector.position, attention.dot.axes)
+                )
                 pair = (
                     lanes.value(x, vector.bounds) for x in (self.query.at(vector.position), element)
                 )
                 self.builder.assign(dot, apply("fma", *pair, dot))
 
         vector_loop(lanes, self.head, _UNROLL, step)
-        return self._across(Scalar.__add__, dot)
+        return self._reduce_lanes(Scalar.__add__, dot)
 
-    def _softmax(self, start: Index, count: Index, softmax: RunningSoftmax) -> Scalar:
+    def _softmax(self, start: Index, count: Index, softmax: OnlineSoftmax) -> Scalar:
         """Turns a block's dots into weights. Gives the factor for the sums so far."""
-        builder, lanes, found = self.builder, self.lanes, self.found
+        builder, lanes, attention = self.builder, self.lanes, self.attention
         most = builder.let("most", softmax.largest, lanes.count)
 
         def score(vectors: Sequence[Vector]) -> None:
             for vector in vectors:
                 place = self.scores.at(vector.position)
                 dot = builder.let("dot", lanes.value(place, vector.bounds))
-                value = self._of_key(found.score_from(dot), start + vector.position, {})
+                value = self._of_key(attention.score_from(dot), start + vector.position, {})
                 value = lanes.value(within(vector.bounds, value, -math.inf))
                 value = builder.let("score", value, lanes.count)
                 lanes.write(place, value, vector.bounds)
                 builder.assign(most, larger(most, value))
 
         vector_loop(lanes, count, 1, score)
-        factor = softmax.rebase(self._across(larger, most))
+        factor = softmax.rebase(self._reduce_lanes(larger, most))
         weights = builder.let("weights", const(0, F32), lanes.count)
 
         def weigh(vectors: Sequence[Vector]) -> None:
@@ -127,13 +132,13 @@ class OneQuery:
                 builder.assign(weights, weights + weight)
 
         vector_loop(lanes, count, 1, weigh)
-        softmax.add(self._across(Scalar.__add__, weights))
+        softmax.add(self._reduce_lanes(Scalar.__add__, weights))
         return factor
 
-    def _weigh(
+    def _multiply_values(
         self, start: Index, count: Index, block: int, factor: Scalar, vectors: Sequence[Vector]
     ) -> None:
-        builder, lanes, found = self.builder, self.lanes, self.found
+        builder, lanes, attention = self.builder, self.lanes, self.attention
         sums = {
             v: builder.let(
                 "sum", lanes.value(self.sums.at(v.position), v.bounds) * factor, lanes.count
@@ -144,7 +149,7 @@ class OneQuery:
             weight = builder.let("weight", self.scores.at(key), lanes.count)
             for vector, total in sums.items():
                 value = self._of_key(
-                    found.value, start + key, unravel(vector.position, found.columns)
+                    attention.value, start + key, unravel(vector.position, attention.columns)
                 )
                 builder.assign(
                     total, apply("fma", weight, lanes.value(value, vector.bounds), total)
@@ -156,6 +161,6 @@ class OneQuery:
         for vector in vectors:
             sums = self.lanes.value(self.sums.at(vector.position), vector.bounds)
             state = largest, total, self.builder.let("sums", sums)
-            at = self.at | unravel(vector.position, self.found.columns)
-            body = substitute(with_state(self.nest.body, state, halvings(self.found)), at)
+            at = self.at | unravel(vector.position, self.attention.columns)
+            body = substitute(with_state(self.nest.body, state, halvings(self.attention)), at)
             self.lanes.write(substitute(self.nest.store, at), body, vector.bounds)

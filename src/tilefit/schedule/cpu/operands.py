@@ -1,4 +1,4 @@
-"""How the inner loop of a contraction reads its two factors."""
+"""How the inner loop of a contraction reads its two operands."""
 
 from __future__ import annotations
 
@@ -16,34 +16,33 @@ from tilefit.schedule.nest import Nest
 
 
 @dataclass(frozen=True)
-class Factors:
-    """A step along the depth takes `group` elements. In `found` the first stands for them all."""
+class Operands:
+    """A step along K takes `group` elements. `contraction` reads only the first of each group."""
 
-    found: Contraction
+    contraction: Contraction
     group: int = 1
 
     @staticmethod
-    def of(nest: Nest) -> tuple[Nest, Factors]:
-        """The nest comes back with a sum over steps."""
-        found = packed_contraction(nest.body, nest.axes)
-        *steps, member = found.total.axes
-        match found.lhs, found.rhs:
+    def of(nest: Nest) -> tuple[Nest, Operands]:
+        """Also gives the nest with its sum over whole groups."""
+        contraction = packed_contraction(nest.body, nest.axes)
+        *steps, member = contraction.k_axes
+        match contraction.lhs, contraction.rhs:
             case Apply("cast", (lhs,)), Apply("cast", (Read() as rhs,)):
                 if stride_along(rhs.address, member) == 1 and isinstance(member.extent, int):
                     first = {member: 0}
-                    term = substitute(found.total.values[0], first)
-                    total = Reduce(found.total.reducer, tuple(steps), (term,), 0)
-                    nest = replace(nest, body=rewrite(nest.body, {found.total: total}.get))
+                    term = substitute(contraction.total.values[0], first)
+                    total = Reduce(contraction.total.reducer, tuple(steps), (term,), 0)
+                    nest = replace(nest, body=rewrite(nest.body, {contraction.total: total}.get))
                     lhs, rhs = substitute(lhs, first), substitute(rhs, first)
-                    return nest, Factors(
-                        replace(found, total=total, lhs=lhs, rhs=rhs), member.extent
-                    )
-        return nest, Factors(found)
+                    grouped = replace(contraction, total=total, lhs=lhs, rhs=rhs)
+                    return nest, Operands(grouped, member.extent)
+        return nest, Operands(contraction)
 
     @cached_property
     def direct(self) -> Within | None:
         """The left operand as a guarded read, if a pointer can walk it through a segment."""
-        guard, inner = self.found.guarded_lhs, self.found.total.axes[-1]
+        guard, inner = self.contraction.guarded_lhs, self.contraction.k_axes[-1]
         if not isinstance(guard.value, Read) or axes_in(guard.fill) or find(Dynamic, guard):
             return None
         stride = stride_along(guard.value.address, inner)
@@ -54,12 +53,12 @@ class Factors:
     @property
     def is_decoded(self) -> bool:
         """Whether the right operand has to be computed from what its panels hold."""
-        return not isinstance(self.found.rhs, Read)
+        return not isinstance(self.contraction.rhs, Read)
 
     @cached_property
     def weights(self) -> Read | None:
-        """The most data that the right operand reads."""
-        reads = find(Read, self.found.rhs)
+        """The read of the right operand that moves the most data."""
+        reads = find(Read, self.contraction.rhs)
         return max(reads, key=lambda read: self._pitch(read) * points(axes_in(read)), default=None)
 
     @cached_property
@@ -68,10 +67,10 @@ class Factors:
         return Fraction(0) if self.weights is None else self._pitch(self.weights)
 
     def _pitch(self, read: Read) -> Fraction:
-        inner, steps = self.found.total.axes[-1], 256
+        inner, steps = self.contraction.k_axes[-1], 256
         distance = substitute(read.address, {inner: steps}) - substitute(read.address, {inner: 0})
         return Fraction(distance if isinstance(distance, int) else 0, steps)
 
-    def ready(self, right: Scalar) -> Scalar:
+    def widen_pairs(self, right: Scalar) -> Scalar:
         """Pairs are multiplied as 16-bit values."""
-        return cast(right, self.found.lhs.dtype) if self.group == 2 else right
+        return cast(right, self.contraction.lhs.dtype) if self.group == 2 else right

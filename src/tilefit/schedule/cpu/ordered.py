@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.term import substitute
 from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.cpu.cost import nest_cycles
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
-from tilefit.schedule.cpu.vector_loop import Vector, lane_count, nest_cycles, vector_loop
+from tilefit.schedule.cpu.vector_loop import Vector, lane_count, vector_loop
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.vectorize import Lanes

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tilefit.schedule.cpu import (
     attention,
@@ -20,29 +21,28 @@ from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import PLAIN, over, round_robin
 from tilefit.targets.cpu import CpuTarget
 
-_FAMILIES = {
-    "map": map.candidates,
-    "row": row.candidates,
-    "contraction": contraction_tiles.candidates,
-    "attention": attention.candidates,
-    "ordered": ordered.candidates,
-    "sort": sort.candidates,
-    "compaction": compaction.candidates,
-    "suppression": suppression.candidates,
-}
-_VARIANTS = {
-    "map": map.variants,
-    "row": row.variants,
-    "contraction": contraction_tiles.variants,
-    "attention": attention.variants,
-}
 _FAR_BEHIND = 1.6  # times the cycles of the best
 
 
-def _all(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
-    """Variants differ in what the cost model cannot tell apart, so only measuring picks one."""
-    variants = _VARIANTS[nest.family](nest, target) if nest.family in _VARIANTS else ()
-    return round_robin(_FAMILIES[nest.family](nest, target), variants)
+class _Family(NamedTuple):
+    candidates: Callable[[Nest, CpuTarget], Iterable[CpuCandidate]]  # best first
+    # Further plans for the tuner. The cost model cannot tell them apart.
+    variants: Callable[[Nest, CpuTarget], Iterable[CpuCandidate]] = lambda nest, target: ()
+    specialize: Callable[[Nest], list[Nest]] = lambda nest: [nest]
+
+
+_FAMILIES = {
+    "map": _Family(map.candidates, map.variants),
+    "row": _Family(row.candidates, row.variants),
+    "contraction": _Family(
+        contraction_tiles.candidates, contraction_tiles.variants, contraction_tiles.specialize
+    ),
+    "attention": _Family(attention.candidates, attention.variants),
+    "ordered": _Family(ordered.candidates),
+    "sort": _Family(sort.candidates),
+    "compaction": _Family(compaction.candidates),
+    "suppression": _Family(suppression.candidates),
+}
 
 
 @dataclass(frozen=True)
@@ -62,18 +62,20 @@ class CpuPlanner:
             yield replace(each, excess=each.excess + excess) if excess else each
 
     def specialize(self, nest: Nest) -> list[Nest]:
-        return contraction_tiles.specialize(nest) if nest.family == "contraction" else [nest]
+        return _FAMILIES[nest.family].specialize(nest)
 
     def ranked(self, nest: Nest) -> Iterator[CpuCandidate]:
-        return self._budgeted(_FAMILIES[nest.family](nest, self.target))
+        return self._budgeted(_FAMILIES[nest.family].candidates(nest, self.target))
 
     def beyond_limits(self, nest: Nest) -> Iterator[CpuCandidate]:
         return iter(())
 
     def search_space(self, nest: Nest) -> Iterator[CpuCandidate]:
-        own = self.target.l2_bytes
+        family, own = _FAMILIES[nest.family], self.target.l2_bytes
         for size in dict.fromkeys([own, self.other_l2_bytes or own]):
-            yield from self._budgeted(_all(nest, replace(self.target, l2_bytes=size)))
+            target = replace(self.target, l2_bytes=size)
+            both = round_robin(family.candidates(nest, target), family.variants(nest, target))
+            yield from self._budgeted(both)
 
     def tuning_candidates(self, nest: Nest) -> Iterator[CpuCandidate]:
         best = next(each for each in self.ranked(nest) if not each.excess)

@@ -9,21 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilefit.ir.dtypes import BOOL, I32, I64, U64
+from tilefit.ir.dtypes import I32, I64, U64
 from tilefit.ir.index import Axis, Index, ceildiv
 from tilefit.ir.kernel import Buffer, Compress, CountTrue, LanesBelow, Read, Register, Write
 from tilefit.ir.reduction import MAX, MIN, SUM, Reduce
 from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select, within
 from tilefit.ir.term import substitute
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
-from tilefit.schedule.builder import KernelBuilder, less, offset
+from tilefit.schedule.builder import FALSE, TRUE, KernelBuilder, less, offset
 from tilefit.schedule.cpu.bitonic import Network
 from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.vectorize import Lanes
 
 _BITS = 31
 LONGEST_ROW = (1 << _BITS) - 1
-_SLACK = 48  # so that the least few are not sorted for every new item
+_SLACK = 48  # spare items, so that not every new one causes a sort
 
 Test = Callable[[Scalar, Scalar], Scalar]  # of keys and their positions
 
@@ -40,7 +40,7 @@ def position_of(item: Scalar) -> Scalar:
 
 
 def room_for(count: int, lanes: int) -> int:
-    """How many items `Keys.least` holds while it looks for so many."""
+    """How many items `Keys.smallest` holds while it looks for so many."""
     return 2 * count + _SLACK + lanes
 
 
@@ -63,7 +63,7 @@ class Keys:
     def _at(self, position: Index) -> Scalar:
         return substitute(self.key, {self.position: position})
 
-    def tally(self, bound: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    def partition(self, bound: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         """How many keys are below the bound, the greatest of those, and the least of the rest."""
         lanes, dtype = self.lanes, self.key.dtype
         totals = [Reduce(each, (self.position,), (self.key,), 0) for each in (SUM, MAX, MIN)]
@@ -87,19 +87,19 @@ class Keys:
         )
         return cast(count, I64), below, rest
 
-    def of_rank(self, rank: Scalar, low: Scalar, high: Scalar) -> Scalar:
+    def nth_smallest(self, rank: Scalar, low: Scalar, high: Scalar) -> Scalar:
         """The key that sorting would put there, by bisection. It lies from `low` to `high`."""
         builder = self.builder
         least, most = builder.let("least", low), builder.let("most", high)
         for _ in builder.repeat(least < most):
             middle = builder.let("middle", (least | most) - ((least ^ most) >> 1))
-            count, below, rest = self.tally(middle)
+            count, below, rest = self.partition(middle)
             builder.assign(least, select(count <= rank, rest, least))
             builder.assign(most, select(count < rank, most, select(count > rank, below, rest)))
         return least
 
-    def following(self, key: Scalar, position: Scalar) -> tuple[Scalar, Scalar]:
-        """The key and the position that come next after these in sorted order. There is one."""
+    def successor(self, key: Scalar, position: Scalar) -> tuple[Scalar, Scalar]:
+        """The key and position that follow these in sorted order. They must not be the last."""
         lanes, builder, none = self.lanes, self.builder, self.key.dtype.highest
         total = Reduce(MIN, (self.position,), (self.key,), 0)
         (best,), (place,) = start_state(lanes, total), start_state(lanes, total)
@@ -120,7 +120,7 @@ class Keys:
         tied = builder.let("tied", select(apply("eq", best, least), place, none))
         return least, across_lanes(builder, total, [tied])[0]
 
-    def gather(
+    def collect(
         self,
         items: Buffer,
         count: Register,
@@ -130,9 +130,9 @@ class Keys:
         cursor: Register | None = None,
         test: Test | None = None,
     ) -> None:
-        """Appends the items whose keys lie from one end to the other, until there are `enough`.
+        """Appends the items whose keys lie within `ends`, inclusive, until there are `enough`.
 
-        With a `cursor`, which counts vectors, it takes the last one whole and can go on from there.
+        A `cursor` counts the vectors read. With one, it stops only between vectors, and can resume.
         """
         builder, lanes, length = self.builder, self.lanes, self.position.extent
         start = 0 if cursor is None else offset(cursor)
@@ -140,11 +140,11 @@ class Keys:
             position = n * lanes.count + lanes.lane
             keys = builder.let("keys", const(0, self.key.dtype), lanes.count)
             is_whole = less(n, length // lanes.count)
-            for holds, bounds in (
+            for condition, bounds in (
                 (is_whole, ()),
                 (less(length // lanes.count, n + 1), ((position, length),)),
             ):
-                for _ in builder.when(holds):
+                for _ in builder.when(condition):
                     builder.assign(keys, lanes.value(self._at(position), bounds))
             fits = (ends[0] <= keys) & (keys <= ends[1])
             for _ in builder.when(CountTrue(fits) > 0):
@@ -163,19 +163,19 @@ class Keys:
             if cursor is not None:
                 builder.assign(cursor, index_value(n + 1))
 
-    def least(
+    def smallest(
         self, items: Buffer, wanted: Scalar, low: Scalar, high: Scalar, test: Test | None = None
     ) -> Scalar:
-        """Puts up to `wanted` least items in order, of the keys from `low` to `high`. Counts them.
+        """Sorts the `wanted` smallest keys from `low` to `high` into `items`. Gives their count.
 
-        Whenever the room is full it keeps the least, whose last is a tighter bound for the rest.
+        Whenever `items` is full, it keeps the smallest. The last of those bounds the rest.
         """
         builder, end = self.builder, index_value(ceildiv(self.position.extent, self.lanes.count))
         count, cursor = (builder.let(name, const(0, I64)) for name in ("count", "cursor"))
         bound = builder.let("bound", high)
         for _ in builder.repeat(cursor < end):
-            self.gather(items, count, (low, bound), wanted * 2 + _SLACK, cursor=cursor, test=test)
-            self.order(items, count)
+            self.collect(items, count, (low, bound), wanted * 2 + _SLACK, cursor=cursor, test=test)
+            self.sort(items, count)
             for _ in builder.when(count >= wanted):
                 last = builder.let("last", self.at(position_of(items.at(offset(wanted - 1)))))
                 builder.assign(count, wanted)
@@ -183,14 +183,14 @@ class Keys:
                 builder.assign(cursor, select(last > low, cursor, end))
         return count
 
-    def order(self, items: Buffer, count: Scalar) -> None:
+    def sort(self, items: Buffer, count: Scalar) -> None:
         """Wide keys are sorted by their high digits, and then each run of ties by the low ones."""
         if self.key.dtype is I32:
-            self._sort(items, count)
+            self._sort_items(items, count)
             return
         builder = self.builder
         first, size = builder.let("first", const(0, I64)), builder.let("size", count)
-        is_high = builder.let("is_high", const(True, BOOL))
+        is_high = builder.let("is_high", TRUE)
         for _ in builder.repeat(size > 1):
             run = builder.view(items, offset(first))
             for n in builder.counted("item", size):
@@ -198,11 +198,11 @@ class Keys:
                 key = self.at(position)
                 digit = select(is_high, key & ~LONGEST_ROW, (key & LONGEST_ROW) << _BITS)
                 builder.add(Write(run.at(offset(n)), digit | position))
-            self._sort(run, size)
+            self._sort_items(run, size)
             builder.assign(first, select(is_high, 0, first + size))
-            builder.assign(is_high, const(False, BOOL))
+            builder.assign(is_high, FALSE)
             builder.assign(size, const(1, I64))
-            goes_on = builder.let("goes_on", const(True, BOOL))
+            goes_on = builder.let("goes_on", TRUE)
             for n in builder.counted("item", count, first + 1, condition=goes_on):
                 ties = builder.let(
                     "ties", cast(items.at(offset(n)) ^ items.at(offset(first)), U64) <= LONGEST_ROW
@@ -211,10 +211,10 @@ class Keys:
                 builder.assign(first, select(ties | (size > 1), first, n))
                 builder.assign(size, size + cast(ties, I64))
 
-    def _sort(self, items: Buffer, count: Scalar) -> None:
+    def _sort_items(self, items: Buffer, count: Scalar) -> None:
         builder = self.builder
-        rises = builder.let("rises", const(True, BOOL))
-        for n in builder.counted("item", count, const(1, I64), condition=rises):
-            builder.assign(rises, items.at(offset(n) - 1) < items.at(offset(n)))
-        for _ in builder.when(~rises):
+        is_sorted = builder.let("rises", TRUE)
+        for n in builder.counted("item", count, const(1, I64), condition=is_sorted):
+            builder.assign(is_sorted, items.at(offset(n) - 1) < items.at(offset(n)))
+        for _ in builder.when(~is_sorted):
             self.network.sort(builder, items, count)

@@ -1,4 +1,4 @@
-"""The innermost loop of a product whose operands are at hand: scalars broadcast against vectors."""
+"""The microkernel of a product: scalars of one operand, broadcast against vectors of the other."""
 
 from __future__ import annotations
 
@@ -17,41 +17,40 @@ def add_products(
     sums: Sequence[Sequence[Register]],
     left: Callable[[int, Index], Scalar],
     right: Callable[[int, Index], Scalar],
-    depth: Index,
-    most: int,
-    each_group: Callable[[Index], None] = lambda group: None,
+    k_size: Index,
+    k_bound: int,
+    before_unrolled: Callable[[Index], None] = lambda number: None,
     unroll: int = UNROLL,
 ) -> None:
-    """`sums[i][j] += left(i, k) * right(j, k)` for each k below `depth`, at most `most`.
+    """`sums[i][j] += left(i, k) * right(j, k)` for each k below `k_size`, which is <= `k_bound`.
 
     Where `left` gives a group of narrow integers, `right` gives one for each lane.
     """
     lanes = sums[0][0].lanes
-    for k in depth_steps(builder, depth, most, unroll if lanes > 1 else 1, each_group):
+    for k in k_loop(builder, k_size, k_bound, unroll if lanes > 1 else 1, before_unrolled):
         values = (right(j, k) for j in range(len(sums[0])))
         vectors = [builder.let("right", value, max(value.lanes, lanes)) for value in values]
         for i, row in enumerate(sums):
             value = left(i, k)
             is_group = value.dtype is not row[0].dtype
-            factor = builder.let("left", value, value.lanes if is_group else lanes)
-            for total, vector in zip(row, vectors, strict=True):
-                new = (
-                    Dot(total, factor, vector) if is_group else apply("fma", factor, vector, total)
-                )
+            lhs = builder.let("left", value, value.lanes if is_group else lanes)
+            for total, rhs in zip(row, vectors, strict=True):
+                new = Dot(total, lhs, rhs) if is_group else apply("fma", lhs, rhs, total)
                 builder.assign(total, new)
 
 
-def depth_steps(
+def k_loop(
     builder: KernelBuilder,
-    depth: Index,
-    most: int,
+    k_size: Index,
+    k_bound: int,
     unroll: int = UNROLL,
-    each_group: Callable[[Index], None] = lambda group: None,
+    before_unrolled: Callable[[Index], None] = lambda number: None,
 ) -> Iterator[Index]:
-    for group in builder.loop("k", most // unroll, stop=depth // unroll):
-        each_group(group)
-        yield from (group * unroll + n for n in range(unroll))
-    if isinstance(depth, int):
-        yield from range(depth - depth % unroll, depth)
+    """An unrolled loop over K, and then its remainder."""
+    for number in builder.loop("k", k_bound // unroll, stop=k_size // unroll):
+        before_unrolled(number)
+        yield from (number * unroll + n for n in range(unroll))
+    if isinstance(k_size, int):
+        yield from range(k_size - k_size % unroll, k_size)
     else:
-        yield from builder.loop("k", most, depth // unroll * unroll, depth)
+        yield from builder.loop("k", k_bound, k_size // unroll * unroll, k_size)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tilefit.ir.address import axes_in, points, unravel, volume
 from tilefit.ir.index import Axis, Index
@@ -15,13 +16,9 @@ from tilefit.ir.scalar import Apply, Scalar, is_costly, within
 from tilefit.ir.term import Term, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
 from tilefit.schedule.builder import KernelBuilder
+from tilefit.schedule.cpu.cost import nest_cycles
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
-from tilefit.schedule.cpu.vector_loop import (
-    Vector,
-    lane_count,
-    nest_cycles,
-    vector_loop,
-)
+from tilefit.schedule.cpu.vector_loop import Vector, lane_count, vector_loop
 from tilefit.schedule.nest import ExtraStore, Nest
 from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.vectorize import Lanes
@@ -53,12 +50,11 @@ class RowPlan(CpuPlan):
         (row,) = builder.parallel(volume(self.nest.row_axes))
         at = unravel(row, self.nest.row_axes)
         known: dict[Term, Scalar] = {}
-        kept = self._kept()
+        cached = self._cached()
         for total in self.nest.reductions:
-            keep = kept[1] if kept and kept[0] is total else None
-            known[total] = self._reduce(lanes, total, at, known, keep)
-        if kept:
-            known[substitute(kept[1], self._onto_row(kept[0]))] = self.nest.store
+            known[total] = self._reduce(lanes, total, at, known, cached.get(total))
+        for total, value in cached.items():
+            known[substitute(value, self._onto_row(total))] = self.nest.store
         body, store = substitute(rewrite(self.nest.body, known.get), at), self.nest.store
         if not self.nest.axes_in_row:
             Lanes(builder, 1).write(substitute(store, at), body)
@@ -76,8 +72,11 @@ class RowPlan(CpuPlan):
     def _onto_row(self, total: Reduce) -> dict[Axis, Axis]:
         return dict(zip(total.axes, self.nest.axes_in_row, strict=True))
 
-    def _kept(self) -> tuple[Reduce, Scalar] | None:
-        """A costly value that a reduction and the result both need. It waits in the result."""
+    def _cached(self) -> dict[Reduce, Scalar]:
+        """A costly value that a reduction and the result both need, as a softmax needs `exp`.
+
+        The reduction caches it in the result's memory.
+        """
 
         def unconditional(value: Scalar) -> list[Term]:
             return list(walk(value, prune=lambda term: not isinstance(term, Apply | ExtraStore)))
@@ -93,8 +92,8 @@ class RowPlan(CpuPlan):
                         and axes_in(term).issuperset(total.axes)
                         and substitute(term, self._onto_row(total)) in final
                     ):
-                        return total, term
-        return None
+                        return {total: term}
+        return {}
 
     def _reduce(
         self,
@@ -102,7 +101,7 @@ class RowPlan(CpuPlan):
         total: Reduce,
         at: dict[Axis, Index],
         known: dict[Term, Scalar],
-        keep: Scalar | None,
+        cache: Scalar | None,
     ) -> Scalar:
         *outer, last = total.axes
         unroll = 1 if any(map(is_costly, walk(*total.values))) else self.unroll
@@ -112,15 +111,15 @@ class RowPlan(CpuPlan):
         def step(vectors: Sequence[Vector]) -> None:
             for vector, state in zip(vectors, states, strict=False):
                 point, ready = {**at, **place, last: vector.position}, dict(known)
-                if keep is not None:
-                    value = substitute(rewrite(keep, known.get), point)
-                    ready[keep] = lanes.builder.let("kept", lanes.value(value, vector.bounds))
-                    waits_at = substitute(
+                if cache is not None:
+                    value = substitute(rewrite(cache, known.get), point)
+                    ready[cache] = lanes.builder.let("kept", lanes.value(value, vector.bounds))
+                    cache_place = substitute(
                         self.nest.store, {v: k for k, v in self._onto_row(total).items()}
                     )
-                    lanes.write(substitute(waits_at, point), ready[keep], vector.bounds)
+                    lanes.write(substitute(cache_place, point), ready[cache], vector.bounds)
                 terms = (substitute(rewrite(value, ready.get), point) for value in total.values)
-                masked = map(within, [vector.bounds] * len(state), terms, total.identities)
+                masked = map(partial(within, vector.bounds), terms, total.identities)
                 accumulate(lanes, total, state, tuple(map(lanes.value, masked)))
 
         for place in lanes.builder.loops(outer):  # noqa: B007  (`step` reads it)

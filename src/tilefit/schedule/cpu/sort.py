@@ -1,5 +1,7 @@
-"""The sort family. A row's least keys are picked one by one, or sorted in scratch if they are
-few, or else in the result.
+"""The sort family, for sorts and top-k.
+
+A few keys of a short row are found by selection. Up to `_FEW` are sorted in scratch. More are
+sorted in the result, by a sample sort whose parts are tasks.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from tilefit.ir.index import Axis, Index, ceildiv, clamp, interval
 from tilefit.ir.kernel import Buffer, Write
 from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select
 from tilefit.ir.term import substitute
-from tilefit.schedule.builder import KernelBuilder, less, offset
+from tilefit.schedule.builder import FALSE, KernelBuilder, less, offset
 from tilefit.schedule.cpu.bitonic import Network
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.ranking import LONGEST_ROW, Keys, position_of, room_for, signed
@@ -23,7 +25,7 @@ from tilefit.schedule.plan import PLAIN, Candidate, Parameters
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
-_MOST_SWEPT = 32  # vectors, which take as long as the shortest sort
+_MOST_SCANNED = 32  # vectors, which take as long as the shortest sort
 _FEW = 1 << 14
 _PART, _MOST_PARTS = 1 << 15, 8  # each part reads the whole row
 _SAMPLE = Axis("sample", 1024)
@@ -74,7 +76,7 @@ class NetworkPlan(CpuPlan):
 
     @property
     def _few(self) -> int:
-        """Up to which count the scratch serves."""
+        """The most results that are sorted in scratch."""
         _, ranks, positions = (axis.extent for axis in self.nest.axes)
         least, most = interval(ranks)
         return 0 if ranks == positions or least > _FEW else min(most, _FEW)
@@ -88,7 +90,8 @@ class NetworkPlan(CpuPlan):
         return Buffer("sample", signed(self.nest.body).dtype, interval(_SAMPLE.extent)[1])
 
     def scratch(self) -> tuple[Buffer, ...]:
-        return self.network.spare, self._items, *[self._sample] * (self._parts != 1)
+        buffers = self.network.spare, self._items
+        return buffers if self._parts == 1 else (*buffers, self._sample)
 
     def cycles(self) -> Index:
         rows, ranks, positions = (axis.extent for axis in self.nest.axes)
@@ -104,7 +107,7 @@ class NetworkPlan(CpuPlan):
 
         def by_network() -> None:
             builder.branch(
-                less(ranks.extent if self._few else 1, self._few + 1),
+                less(ranks.extent, self._few + 1) if self._few else FALSE,
                 partial(self._take_few, keys, result),
                 partial(self._take_many, keys, result, part),
             )
@@ -117,27 +120,27 @@ class NetworkPlan(CpuPlan):
 
         vectors = ranks.extent * (ceildiv(position.extent, self.lanes) + 2)
         builder.branch(
-            less(vectors, _MOST_SWEPT + 1), partial(self._pick, keys, result), by_sorting
+            less(vectors, _MOST_SCANNED + 1), partial(self._pick, keys, result), by_sorting
         )
 
     def _pick(self, keys: Keys, result: Buffer) -> None:
-        """A sweep of the row for each rank."""
+        """A selection sort: one scan of the row for each result."""
         builder, dtype = keys.builder, keys.key.dtype
         key, position = (builder.let("last", const(x, dtype)) for x in (dtype.lowest, -1))
         for rank in builder.loop("rank", self.nest.axes[1].extent):
-            for register, value in zip((key, position), keys.following(key, position), strict=True):
+            for register, value in zip((key, position), keys.successor(key, position), strict=True):
                 builder.assign(register, value)
             builder.add(Write(result.at(rank), cast(position, I64)))
 
     def _take_few(self, keys: Keys, result: Buffer) -> None:
         builder, dtype = keys.builder, keys.key.dtype
         _, ranks, positions = (axis.extent for axis in self.nest.axes)
-        # Any so many keys bound the least. Taking the last ones disarms a row that falls.
+        # The largest of any k keys bounds the k smallest. The last k suit a descending row too.
         bound = builder.let("bound", const(dtype.lowest, dtype))
         for n in builder.loop("key", ranks):
             builder.assign(bound, apply("max", bound, keys.at(index_value(positions - 1 - n))))
         items = builder.view(self._items)
-        keys.least(items, index_value(ranks), const(dtype.lowest, dtype), bound)
+        keys.smallest(items, index_value(ranks), const(dtype.lowest, dtype), bound)
         _unpack(builder, items, result, index_value(ranks))
 
     def _take_many(self, keys: Keys, result: Buffer, part: Index) -> None:
@@ -150,8 +153,8 @@ class NetworkPlan(CpuPlan):
             for side in builder.loop("side", 2):
                 for _ in builder.when(less(0, part + side) & less(part + side, self._parts)):
                     share = (part + side) * ranks * _SAMPLE.extent // (self._parts * positions)
-                    pivot = sample.of_rank(index_value(share), low, high)
-                    below, greatest, _least = keys.tally(pivot)
+                    pivot = sample.nth_smallest(index_value(share), low, high)
+                    below, greatest, _least = keys.partition(pivot)
                     is_first = less(side, 1)
                     builder.assign(start, select(is_first, below, start))
                     builder.assign(low, select(is_first, pivot, low))
@@ -159,17 +162,17 @@ class NetworkPlan(CpuPlan):
                     builder.assign(high, select(is_first, high, greatest))
         size = builder.let("size", apply("min", stop, index_value(ranks)) - start)
         for _ in builder.when(size > 0):
-            is_cut = stop > index_value(ranks) if ranks != positions else less(0, 0)
+            is_cut = stop > index_value(ranks) if ranks != positions else FALSE
             for _ in builder.when(is_cut):
-                builder.assign(high, keys.of_rank(index_value(ranks), low, high))
+                builder.assign(high, keys.nth_smallest(index_value(ranks), low, high))
             items, count = builder.view(result, offset(start)), builder.let("count", const(0, I64))
             # Where the result ends, the keys equal to the last come second, as far as they fit.
             last = builder.let("last", select(is_cut & (low < high), high - 1, high))
             for _ in builder.repeat(count < size):
-                keys.gather(items, count, (low, last), size)
+                keys.collect(items, count, (low, last), size)
                 builder.assign(low, high)
                 builder.assign(last, high)
-            keys.order(items, size)
+            keys.sort(items, size)
             _unpack(builder, items, items, size)
 
     def _sampled(self, keys: Keys) -> Keys:

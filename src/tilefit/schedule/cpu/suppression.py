@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import BOOL, I32, I64
+from tilefit.ir.dtypes import I32, I64
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
 from tilefit.ir.kernel import Buffer, Read, Register, Write
 from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select
 from tilefit.ir.term import Term, rewrite, substitute, walk
-from tilefit.schedule.builder import KernelBuilder, offset
+from tilefit.schedule.builder import TRUE, KernelBuilder, offset
 from tilefit.schedule.cpu.bitonic import Network
-from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
+from tilefit.schedule.cpu.plan import CpuCandidate, LanesPlan
 from tilefit.schedule.cpu.ranking import Keys, position_of, room_for
 from tilefit.schedule.cpu.sort import network_for
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.plan import PLAIN, Candidate, Parameters
+from tilefit.schedule.plan import PLAIN, Candidate
 from tilefit.schedule.serial_nests import suppression_parts
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
@@ -29,18 +29,10 @@ _LARGEST_BATCH = 4096
 
 
 @dataclass(frozen=True)
-class SuppressionPlan(CpuPlan):
+class SuppressionPlan(LanesPlan):
     family = "suppression"
 
-    lanes: int
     network: Network
-
-    @property
-    def is_fallback(self) -> bool:
-        return self.lanes == 2
-
-    def parameters(self) -> Parameters:
-        return {"lanes": self.lanes}
 
     def describe(self) -> str:
         return f"suppression: sorted batches, tested in {self.lanes} lanes"
@@ -55,7 +47,7 @@ class SuppressionPlan(CpuPlan):
         return suppression_parts(self.nest)[2]
 
     def _parts(self, item: Axis, *, without: Axis) -> list[Scalar]:
-        """The largest parts of the conflict in which one of its two items has no say."""
+        """The largest subexpressions of the conflict that depend on only one of its two items."""
         terms = walk(self._conflict, prune=lambda term: without not in term.free)
         apart = (x for x in terms if without not in x.free and item in x.free)
         return [x for x in apart if isinstance(x, Scalar)]
@@ -88,11 +80,11 @@ class SuppressionPlan(CpuPlan):
         start = substitute(self.nest.store.address, {**row, rank: 0})
         result, most = builder.view(self.nest.store.buffer, start), index_value(rank.extent)
         bound = builder.let("bound", greatest)
-        kept, goes_on = builder.let("kept", const(0, I64)), builder.let("more", const(True, BOOL))
+        kept, goes_on = builder.let("kept", const(0, I64)), builder.let("more", TRUE)
         last_key, last = (builder.let("last", const(x, I32)) for x in (I32.lowest, -1))
         size = builder.let("size", index_value(minimum(rank.extent * 5 // 4 + 16, _LARGEST_BATCH)))
         for _ in builder.repeat(goes_on & (kept < most)):
-            count = keys.least(
+            count = keys.smallest(
                 items, size, last_key, bound, lambda x, at: (x > last_key) | (at > last)
             )
             builder.assign(goes_on, apply("eq", count, size))
@@ -124,7 +116,7 @@ class SuppressionPlan(CpuPlan):
             builder.add(Write(alive.at(offset(n)), const(1, I32)))
             for part, column in columns.items():
                 builder.add(Write(column.at(offset(n)), single.value(substitute(part, at))))
-        # Those that earlier batches kept strike first, and then this one's, while they are alive.
+        # The items that earlier batches kept suppress first. Then do those of this batch that live.
         earlier = builder.let("earlier", kept)
         has_room = kept < index_value(rank.extent)
         for step in builder.counted("winner", earlier + count, condition=has_room):
@@ -149,4 +141,5 @@ class SuppressionPlan(CpuPlan):
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     network = network_for(nest.axes[3].extent, target)
     yield Candidate(SuppressionPlan(nest, target.lanes(I32), network), "vectors")
-    yield Candidate(SuppressionPlan(nest, 2, Network(2, 1)), PLAIN)
+    lanes = LanesPlan.PLAIN_LANES
+    yield Candidate(SuppressionPlan(nest, lanes, Network(lanes, 1)), PLAIN)

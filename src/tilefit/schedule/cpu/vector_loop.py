@@ -1,16 +1,14 @@
-"""What the CPU schedules share: walking an axis in vectors, and accumulating along the way."""
+"""A vectorised, unrolled loop over one axis, with a masked tail."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilefit.ir.address import volume
-from tilefit.ir.index import Index, ceildiv, total
-from tilefit.ir.reduction import Reduce
-from tilefit.ir.scalar import Scalar, is_costly
-from tilefit.ir.term import find, walk
-from tilefit.schedule.builder import less
+from tilefit.ir.index import Index, ceildiv
+from tilefit.ir.scalar import Scalar
+from tilefit.ir.term import find
+from tilefit.schedule.builder import TRUE, less
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.vectorize import Bounds, Lanes
 from tilefit.targets.cpu import CpuTarget
@@ -55,23 +53,9 @@ def vector_loop(
             body([masked(vector)])
 
     if extent % step != 0:
-        builder.branch(less(extent - 1, (which + 1) * size) if chunk else less(0, 1), tail)
+        builder.branch(less(extent - 1, (which + 1) * size) if chunk else TRUE, tail)
 
 
 def lane_count(nest: Nest, target: CpuTarget) -> int:
     """As many lanes as a register holds of the narrowest type that the nest computes in."""
     return max(target.lanes(term.dtype) for term in find(Scalar, nest.body, nest.store))
-
-
-def op_cycles(value: Scalar) -> int:
-    """Rough cycles for one vector of a value, leaving out the reductions in it."""
-    terms = walk(value, prune=lambda term: isinstance(term, Reduce))
-    return 1 + sum(16 if is_costly(term) else 1 for term in terms if isinstance(term, Scalar)) // 2
-
-
-def nest_cycles(nest: Nest, lanes: int) -> Index:
-    work = [volume(nest.axes) * op_cycles(nest.body)]
-    for each in nest.reductions:
-        rows = [axis for axis in nest.axes if axis in each.free]
-        work.append(volume((*rows, *each.axes)) * op_cycles(each.values[0]))
-    return total(work) // lanes

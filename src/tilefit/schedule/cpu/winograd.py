@@ -1,6 +1,6 @@
-"""3x3 convolutions by Winograd's method, which multiplies up to four times less.
+"""3x3 convolutions by Winograd's method, which needs as little as a quarter of the products.
 
-The image falls into patches of results. A task transforms the inputs of its patches into scratch.
+The result is cut into patches. A task transforms the inputs of its patches into scratch.
 Then, panel by panel, it transforms the weights a row of products at a time, multiplies, and turns
 the sums into results. Transformed weights are four times the size, so they are never stored.
 
@@ -27,7 +27,7 @@ from tilefit.schedule.accumulating import across_lanes
 from tilefit.schedule.builder import KernelBuilder, in_bounds, less
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products
-from tilefit.schedule.cpu.winograd_transforms import Filtering
+from tilefit.schedule.cpu.winograd_transforms import Transform
 from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 
@@ -41,8 +41,8 @@ _MOST_ENERGY = 256
 class WinogradPlan(CpuPlan):
     family = "winograd"
 
-    window: Conv3x3
-    filters: tuple[Filtering, Filtering]  # down, and across
+    conv: Conv3x3
+    transforms: tuple[Transform, Transform]  # down, and across
     lanes: int
     height: int  # patches in a register tile
     width: int  # columns in a panel
@@ -53,7 +53,7 @@ class WinogradPlan(CpuPlan):
 
     def parameters(self) -> Parameters:
         return {
-            "patch": self.filters[0].size,
+            "patch": self.patch_size,
             "tile_rows": self.height,
             "tile_columns": self.width,
             "task_rows": self.patches,
@@ -62,7 +62,7 @@ class WinogradPlan(CpuPlan):
         }
 
     def describe(self) -> str:
-        size, task = self.filters[0].size, f"{self.patches}x{self.panels * self.width}x{self.block}"
+        size, task = self.patch_size, f"{self.patches}x{self.panels * self.width}x{self.block}"
         method = f"Winograd {size}x{size} in {self.products} products"
         return f"contraction: {method}, tiles of {self.height}x{self.width}, blocks of {task}"
 
@@ -70,15 +70,19 @@ class WinogradPlan(CpuPlan):
         return volume(self.nest.axes) * self.block * self.blocks // self.lanes
 
     @property
+    def patch_size(self) -> int:
+        return self.transforms[0].size
+
+    @property
     def products(self) -> int:
-        return self.filters[0].products * self.filters[1].products
+        return self.transforms[0].products * self.transforms[1].products
 
     @property
     def patches(self) -> int:
         return self.tiles * self.height
 
     def _buffer(self, name: str, count: int, size: int) -> Buffer:
-        """A line between its parts keeps them out of one another's cache sets."""
+        """`count` parts, each padded by a cache line so that they map to different cache sets."""
         return Buffer(name, F32, count * (size + _LINE))
 
     @cached_property
@@ -87,7 +91,7 @@ class WinogradPlan(CpuPlan):
 
     @cached_property
     def weights(self) -> Buffer:
-        return self._buffer("weights", self.filters[1].products, self.block * self.width)
+        return self._buffer("weights", self.transforms[1].products, self.block * self.width)
 
     @cached_property
     def sums(self) -> Buffer:
@@ -96,26 +100,26 @@ class WinogradPlan(CpuPlan):
     @cached_property
     def halfway(self) -> Buffer:
         """One patch, transformed along one axis."""
-        side = self.filters[0].size + TAPS - 1
+        side = self.patch_size + TAPS - 1
         return self._buffer("halfway", side * side, max(self.block, self.width))
 
     @cached_property
     def results(self) -> Buffer:
-        return Buffer("results", F32, self.filters[0].size * self.width)
+        return Buffer("results", F32, self.patch_size * self.width)
 
     @cached_property
     def energies(self) -> Buffer:
         """A vector for each pixel of one patch. Its lanes add up to the pixel's energy."""
-        return Buffer("energies", F32, (self.filters[0].size + TAPS - 1) ** 2 * self.lanes)
+        return Buffer("energies", F32, (self.patch_size + TAPS - 1) ** 2 * self.lanes)
 
     @cached_property
-    def is_even(self) -> Buffer:
+    def is_stable(self) -> Buffer:
         """For each patch, whether the method suits it."""
-        return Buffer("is_even", BOOL, self.patches)
+        return Buffer("is_stable", BOOL, self.patches)
 
     def scratch(self) -> tuple[Buffer, ...]:
         transformed = self.inputs, self.weights, self.sums, self.halfway
-        return *transformed, self.results, self.energies, self.is_even
+        return *transformed, self.results, self.energies, self.is_stable
 
     def emit(self, builder: KernelBuilder) -> None:
         _Emitter(self, builder).task()
@@ -128,18 +132,20 @@ def _total(terms: Iterable[Scalar]) -> Scalar:
 class _Emitter:
     def __init__(self, plan: WinogradPlan, builder: KernelBuilder) -> None:
         self.plan, self.builder, self.lanes = plan, builder, Lanes(builder, plan.lanes)
-        self.window, self.found, self.size = plan.window, plan.window.found, plan.filters[0].size
-        (self.column,), self.side = self.found.columns, self.size + TAPS - 1
-        counts = (ceildiv(step.extent, self.size) for step in self.window.steps)
-        self.grid = [volume(self.window.others), *counts]
+        self.conv, self.contraction, self.size = plan.conv, plan.conv.contraction, plan.patch_size
+        (self.column,), self.side = self.contraction.columns, self.size + TAPS - 1
+        counts = (ceildiv(step.extent, self.size) for step in self.conv.outputs)
+        self.grid = [volume(self.conv.other_rows), *counts]
         self.patch_count = self.grid[0] * self.grid[1] * self.grid[2]
         self.panel_count = ceildiv(self.column.extent, plan.width)
         down, across = (
             ceildiv(self.patch_count, plan.patches),
             ceildiv(self.panel_count, plan.panels),
         )
-        batch, self.across, self.down = builder.parallel(volume(self.found.batch), across, down)
-        self.batch = unravel(batch, self.found.batch)
+        batch, self.across, self.down = builder.parallel(
+            volume(self.contraction.batch), across, down
+        )
+        self.batch = unravel(batch, self.contraction.batch)
         self.own = minimum(plan.patches, self.patch_count - self.down * plan.patches)
 
     def task(self) -> None:
@@ -147,13 +153,13 @@ class _Emitter:
         for patch in builder.loop("patch", plan.patches, stop=self.own):
             for block in builder.loop("block", plan.blocks):
                 self._transform_inputs(patch, block)
-            builder.add(Write(plan.is_even.at(patch), self._is_even(patch)))
+            builder.add(Write(plan.is_stable.at(patch), self._is_stable(patch)))
         for panel in builder.block_of("panel", self.panel_count, self.across, plan.panels):
             for block in builder.loop("block", plan.blocks):
-                for row in builder.loop("row", plan.filters[0].products):
+                for row in builder.loop("row", plan.transforms[0].products):
                     self._transform_weights(panel, block, row)
-                    for column in builder.loop("column", plan.filters[1].products):
-                        self._multiply(block, row * plan.filters[1].products + column, column)
+                    for column in builder.loop("column", plan.transforms[1].products):
+                        self._multiply(block, row * plan.transforms[1].products + column, column)
             for patch in builder.loop("patch", plan.patches, stop=self.own):
                 self._finish(patch, panel)
 
@@ -181,7 +187,7 @@ class _Emitter:
     def _weight(self, column: Index, channel: Index, offset: Index) -> Read:
         plan = self.plan
         return self._vector(
-            plan.weights, column, plan.filters[1].products, channel * plan.width + offset
+            plan.weights, column, plan.transforms[1].products, channel * plan.width + offset
         )
 
     def _sum(self, point: Index, patch: Index, offset: Index) -> Read:
@@ -202,20 +208,24 @@ class _Emitter:
 
     def _corner(self, patch: Index) -> tuple[dict[Axis, Index], Index, Index]:
         other, down, across = delinearize(self.down * self.plan.patches + patch, self.grid)
-        return self.batch | unravel(other, self.window.others), down * self.size, across * self.size
+        return (
+            self.batch | unravel(other, self.conv.other_rows),
+            down * self.size,
+            across * self.size,
+        )
 
     def _zeros(self, stem: str, count: int) -> list[Register]:
         return [self.builder.let(stem, const(0, F32), self.plan.lanes) for _ in range(count)]
 
     def _pixel(self, at: dict[Axis, Index], first: Index, row: Index, column: Index) -> Scalar:
         """A vector of channels, from the `first` on."""
-        window, channel = self.window, first + self.lanes.lane
-        pixel = window.pixel(at | {window.channel: channel}, row, column)
-        return self.lanes.value(within(((channel, window.channel.extent),), pixel, 0))
+        conv, channel = self.conv, first + self.lanes.lane
+        pixel = conv.pixel(at | {conv.channel: channel}, row, column)
+        return self.lanes.value(within(((channel, conv.channel.extent),), pixel, 0))
 
     def _transform_inputs(self, patch: Index, block: Index) -> None:
         plan, builder, side = self.plan, self.builder, self.side
-        (down, across), (at, top, left) = plan.filters, self._corner(patch)
+        (down, across), (at, top, left) = plan.transforms, self._corner(patch)
         for column in builder.loop("column", side):
             energies = self._zeros("energy", side)
             for _ in builder.when(less(0, block)):
@@ -239,13 +249,14 @@ class _Emitter:
                 ]
                 self._store(places, across.of_inputs(values))
 
-    def _is_even(self, patch: Index) -> Scalar:
-        """Each lane finds its own weakest window, so their sum errs on the safe side.
+    def _is_stable(self, patch: Index) -> Scalar:
+        """Whether no window's energy is far below the patch's.
 
+        Each lane finds its own weakest window, so their sum errs on the safe side.
         A value so large that a transform might overflow has an infinite square, and fails too.
         """
         builder, lanes = self.builder, self.plan.lanes
-        (_, top, left), (rows, columns) = self._corner(patch), self.window.steps
+        (_, top, left), (rows, columns) = self._corner(patch), self.conv.outputs
         (whole,), weakest = self._zeros("whole", 1), builder.let("weakest", const(inf, F32), lanes)
         for row in builder.loop("row", self.side):
             builder.assign(whole, whole + _total(self._energy(row, n) for n in range(self.side)))
@@ -261,16 +272,16 @@ class _Emitter:
                 is_weaker = less(left + column, columns.extent) & (energy < weakest)
                 builder.assign(weakest, select(is_weaker, energy, weakest))
         margins = builder.let("margins", weakest - whole * (1 / _MOST_ENERGY))
-        (margin,) = across_lanes(builder, self.found.total, [margins])
+        (margin,) = across_lanes(builder, self.contraction.total, [margins])
         return margin > 0
 
     def _transform_weights(self, panel: Index, block: Index, row: Index) -> None:
         """The first and last rows each take one tap. Those between evaluate them at a point."""
-        builder, rows = self.builder, self.plan.filters[0].taps
+        builder, rows = self.builder, self.plan.transforms[0].taps
         is_between = in_bounds([(row - 1, len(rows) - 2)])
         point: Scalar = const(rows[1][1], F32)
-        for number, factors in list(enumerate(rows))[2:-1]:
-            point = select(in_bounds([(row - number, 1)]), const(factors[1], F32), point)
+        for number, powers in list(enumerate(rows))[2:-1]:
+            point = select(in_bounds([(row - number, 1)]), const(powers[1], F32), point)
         point = builder.let("point", point, self.plan.lanes)
 
         def evaluated(tap: Callable[[Index], Scalar]) -> Scalar:
@@ -285,22 +296,22 @@ class _Emitter:
     def _transform_across(
         self, panel: Index, block: Index, down: Callable[[Callable[[Index], Scalar]], Scalar]
     ) -> None:
-        plan, window, across = self.plan, self.window, self.plan.filters[1]
+        plan, conv, across = self.plan, self.conv, self.plan.transforms[1]
 
         def tap(rhs: Scalar, j: int, i: Index) -> Scalar:
-            return self.lanes.value(substitute(rhs, dict(zip(window.taps, (i, j), strict=True))))
+            return self.lanes.value(substitute(rhs, dict(zip(conv.taps, (i, j), strict=True))))
 
         for channel in self.builder.loop("channel", plan.block, stop=self._channels(block)):
             for offset in self._offsets(plan.width):
-                at = self.batch | {window.channel: block * plan.block + channel}
+                at = self.batch | {conv.channel: block * plan.block + channel}
                 at[self.column] = panel * plan.width + offset + self.lanes.lane
-                rhs = substitute(self.found.rhs, at)
+                rhs = substitute(self.contraction.rhs, at)
                 columns = [down(partial(tap, rhs, j)) for j in range(TAPS)]
                 slots = [self._weight(n, channel, offset) for n in range(across.products)]
                 self._store(slots, across.of_taps(self._loaded(columns)))
 
     def _channels(self, block: Index) -> Index:
-        return minimum(self.plan.block, self.window.channel.extent - block * self.plan.block)
+        return minimum(self.plan.block, self.conv.channel.extent - block * self.plan.block)
 
     def _multiply(self, block: Index, point: Index, column: Index) -> None:
         """Patches beyond the task's own hold leftovers, whose sums no one reads."""
@@ -344,12 +355,12 @@ class _Emitter:
         self._store(places, totals)
 
     def _finish(self, patch: Index, panel: Index) -> None:
-        builder, (rows, columns) = self.builder, self.window.steps
+        builder, (rows, columns) = self.builder, self.conv.outputs
         at, top, left = self._corner(patch)
         self._transform_sums_down(patch)
         for row in builder.loop("row", self.size, stop=rows.extent - top):
             builder.branch(
-                self.plan.is_even.at(patch),
+                self.plan.is_stable.at(patch),
                 partial(self._transform_sums_across, row),
                 partial(self._convolve, at, top + row, left, panel),
             )
@@ -357,7 +368,7 @@ class _Emitter:
                 self._epilogue(at | {rows: top + row, columns: left + column}, column, panel)
 
     def _transform_sums_down(self, patch: Index) -> None:
-        plan, builder, (down, across) = self.plan, self.builder, self.plan.filters
+        plan, builder, (down, across) = self.plan, self.builder, self.plan.transforms
         for column in builder.loop("column", across.products):
             for offset in self._offsets(plan.width):
                 sums = (
@@ -368,7 +379,7 @@ class _Emitter:
                 self._store(places, down.of_products(self._loaded(list(sums))))
 
     def _transform_sums_across(self, row: Index) -> None:
-        across = self.plan.filters[1]
+        across = self.plan.transforms[1]
         for offset in self._offsets(self.plan.width):
             values = self._loaded([self._halfway(row, n, offset) for n in range(across.products)])
             places = [self._result(n, offset) for n in range(self.size)]
@@ -376,7 +387,7 @@ class _Emitter:
 
     def _convolve(self, at: dict[Axis, Index], row: Index, left: Index, panel: Index) -> None:
         """One row of a patch's results, by the direct method. Its pixels wait in `halfway`."""
-        plan, builder, window = self.plan, self.builder, self.window
+        plan, builder, conv = self.plan, self.builder, self.conv
         offsets = range(0, plan.width, plan.lanes)
         sums = [self._zeros("sum", len(offsets)) for _ in range(self.size)]
 
@@ -384,10 +395,10 @@ class _Emitter:
             return plan.halfway.at(self._halfway(0, n + j, channel).address)
 
         def weight(block: Index, taps: tuple[Index, Index], n: int, channel: Index) -> Scalar:
-            place = self.batch | dict(zip(window.taps, taps, strict=True))
-            place[window.channel] = block * plan.block + channel
+            place = self.batch | dict(zip(conv.taps, taps, strict=True))
+            place[conv.channel] = block * plan.block + channel
             place[self.column] = panel * plan.width + offsets[n] + self.lanes.lane
-            return self.lanes.value(substitute(self.found.rhs, place))
+            return self.lanes.value(substitute(self.contraction.rhs, place))
 
         for i in builder.loop("i", TAPS):
             for block in builder.loop("block", plan.blocks):
@@ -409,7 +420,7 @@ class _Emitter:
             position = panel * plan.width + offset + self.lanes.lane
             total = self.builder.let("sum", self._result(pixel, offset))
             place = at | {self.column: position}
-            body = substitute(rewrite(plan.nest.body, {self.found.total: total}.get), place)
+            body = substitute(rewrite(plan.nest.body, {self.contraction.total: total}.get), place)
             self.lanes.write(
                 substitute(plan.nest.store, place), body, ((position, self.column.extent),)
             )

@@ -12,7 +12,7 @@ Matrix = tuple[tuple[float, ...], ...]
 
 
 @dataclass(frozen=True)
-class Filtering:
+class Transform:
     """`outputs @ ((inputs @ d) * (taps @ g))` correlates `d` with `g`. Each row is one product."""
 
     inputs: Matrix
@@ -28,8 +28,8 @@ class Filtering:
     def products(self) -> int:
         return len(self.inputs)
 
-    def knowing(self, inputs: Sequence[object]) -> Filtering:
-        """Without the products that are zero because some of these inputs are one and the same."""
+    def without_zero_products(self, inputs: Sequence[object]) -> Transform:
+        """Drops the products that cancel because some of these inputs are the same object."""
 
         def vanishes(row: Sequence[float]) -> bool:
             pairs = list(zip(row, inputs, strict=True))
@@ -37,7 +37,7 @@ class Filtering:
 
         ends = (0, self.products - 1)  # schedules count on these
         kept = [n for n, row in enumerate(self.inputs) if n in ends or not vanishes(row)]
-        return Filtering(
+        return Transform(
             *(tuple(m[n] for n in kept) for m in (self.inputs, self.taps, self.outputs))
         )
 
@@ -52,14 +52,16 @@ class Filtering:
 
 
 def _combination(row: Sequence[float], values: Sequence[Scalar]) -> Scalar | None:
-    """None if every factor is zero."""
+    """None if every coefficient is zero."""
     terms = sorted(((k, x) for k, x in zip(row, values, strict=True) if k), key=lambda t: t[0] != 1)
     if not terms:
         return None
 
     def add(total: Scalar, term: tuple[float, Scalar]) -> Scalar:
         k, x = term
-        return total + x if k == 1 else total - x if k == -1 else apply("fma", x, k, total)
+        if k == 1:
+            return total + x
+        return total - x if k == -1 else apply("fma", x, k, total)
 
     (k, first), *rest = terms
     return reduce(add, rest, first if k == 1 else first * k)
@@ -69,7 +71,8 @@ def _times(matrix: Matrix, values: Sequence[Scalar]) -> list[Scalar]:
     """Rows for the points p and -p differ only in the sign of their odd part, so share work."""
     results = []
     for row in matrix:
-        even, odd = ([k * (n % 2 == parity) for n, k in enumerate(row)] for parity in (0, 1))
+        even = [0 if n % 2 else k for n, k in enumerate(row)]
+        odd = [k if n % 2 else 0 for n, k in enumerate(row)]
         mirrored = tuple(a - b for a, b in zip(even, odd, strict=True))
         sign = 1 if odd > [-k for k in odd] else -1
         parts = _combination(even, values), _combination([k * sign for k in odd], values)
@@ -84,13 +87,13 @@ def _times(matrix: Matrix, values: Sequence[Scalar]) -> list[Scalar]:
 
 # At the points 0, 1, -1 and infinity. The usual fractions stand among the outputs, so that a row of
 # `taps` is the powers of its point.
-F2 = Filtering(
+F2 = Transform(
     ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, -1, 0, 1)),
     ((1, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 1)),
     ((1, 0), (0.5, 0.5), (0.5, -0.5), (0, 1)),
 )
 # Also at 2 and -2.
-F4 = Filtering(
+F4 = Transform(
     (
         (4, 0, -5, 0, 1, 0),
         (0, -4, -4, 1, 1, 0),

@@ -17,7 +17,7 @@ from tilefit.schedule.gpu.plan import (
 )
 from tilefit.schedule.gpu.vectors import ThreadLanes
 from tilefit.schedule.math.elementary import power_of_two
-from tilefit.schedule.softmax import RunningSoftmax, halvings, with_state
+from tilefit.schedule.softmax import OnlineSoftmax, halvings, with_state
 
 
 def _exp(x: Scalar, halved: Scalar | None) -> Scalar:
@@ -37,8 +37,8 @@ class AttentionPlan(GpuPlan):
         """How often the weights are."""
         return halvings(self.found)
 
-    def softmax(self, group: Workgroup) -> RunningSoftmax:
-        return RunningSoftmax(group, _exp, self.halved)
+    def softmax(self, group: Workgroup) -> OnlineSoftmax:
+        return OnlineSoftmax(group, _exp, self.halved)
 
     def score(self, dot: Scalar, at: dict[Axis, Index], row: Index, key: Index) -> Scalar:
         """Minus infinity beyond the last key. Rows beyond the last repeat it."""

@@ -40,7 +40,7 @@ from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Factor, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Parameters
-from tilefit.schedule.softmax import RunningSoftmax, larger
+from tilefit.schedule.softmax import OnlineSoftmax, larger
 from tilefit.targets.gpu import GpuTarget
 
 _SOFTMAX_OPS = 12  # for each score
@@ -220,7 +220,7 @@ class FlashPlan(AttentionPlan):
         at: dict[Axis, Index],
         top: Index,
         first: Index,
-        softmax: RunningSoftmax,
+        softmax: OnlineSoftmax,
     ) -> None:
         """A team has a row. Each member sums its own weights, and only the maximum is shared."""
         (scores, weights), (row, member) = self._scores, self._teams.place(group.thread)

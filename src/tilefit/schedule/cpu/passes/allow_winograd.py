@@ -1,9 +1,8 @@
 """Marks the convolutions that may use Winograd's method.
 
-Its error is small against a window's terms, if they are all of much the same size. But it leaves
-nothing exact: no whole number stays whole, and no two equal sums stay equal. This pass looks at the
-weights and the readers. The kernel looks at the image. Weights that are parameters are looked at
-when the module is loaded.
+Its error is small if the terms of a window are of similar size. But it is never exact: whole
+numbers do not stay whole, and equal sums do not stay equal. So this pass checks the weights and
+the readers, and the kernel checks the image. Parameters are checked when the module is loaded.
 """
 
 from __future__ import annotations
@@ -35,7 +34,7 @@ _GRID_BITS = 12  # weights with no more, counted from the top of the largest, gi
 _SMALL = 2.0**-8  # of a filter's largest weight
 _MOST_SMALL, _MOST_ZERO = 1 / 2, 1 / 16  # of its weights
 _EXPONENT = 0x7F800000
-_GLANCE = 32
+_SAMPLE = 32
 _CHUNK = 1 << 16  # weights, which stay in the cache
 
 
@@ -50,11 +49,11 @@ class _Need(IntEnum):
 def allow_winograd(graph: Graph) -> Graph:
     computes = (node for node in graph.nodes if isinstance(node, Compute))
     tiled = (node for node in computes if node.kind == "contraction")
-    products = {node: found for node in tiled if (found := match_contraction(node))}
+    products = {node: contraction for node in tiled if (contraction := match_contraction(node))}
     if not any(map(has_3x3_taps, products.values())):
         return graph
     needs: dict[Term | Tensor, _Need] = defaultdict(lambda: _Need.NOTHING)
-    if not graph.is_last:  # its readers are out of sight
+    if not graph.is_last:  # its readers are in other graphs
         needs |= dict.fromkeys(graph.outputs, _Need.EXACTNESS)
     allowed: dict[Compute, Compute] = {}
     for node in reversed(graph.nodes):
@@ -64,33 +63,38 @@ def allow_winograd(graph: Graph) -> Graph:
             continue
         if node.base:
             needs[node.base] = max(needs[node.base], need)
-        found = products.get(node)
-        inner = _needs_within(node, need, found)
+        contraction = products.get(node)
+        inner = _needs_within(node, need, contraction)
         for access in node.loads:
             needs[access.tensor] = max(needs[access.tensor], inner[access])
-        if not found or not has_3x3_taps(found) or inner[found.total]:
+        if (
+            not contraction
+            or not has_3x3_taps(contraction)
+            or inner[contraction.total] is not _Need.NOTHING
+        ):
             continue
-        if is_constant(found.rhs) and any(x.tensor.needs_parameters for x in find(Load, found.rhs)):
-            if match_conv3x3(found) and (test := _test_of_weights(found, node.origins)):
+        if is_constant(contraction.rhs) and any(
+            x.tensor.needs_parameters for x in find(Load, contraction.rhs)
+        ):
+            if match_conv3x3(contraction) and (test := _check_at_load(contraction, node.origins)):
                 allowed[node] = replace(node, allows_winograd=True, winograd_if=test)
-        elif _has_plain_weights(found):
+        elif _weights_tolerate_winograd(contraction):
             allowed[node] = replace(node, allows_winograd=True)
     return graph.map(lambda node: allowed.get(node, node))
 
 
-def _needs_within(node: Compute, need: _Need, found: Contraction | None) -> dict[Term, _Need]:
-    """Needs end at the next contraction, which rounds as much on its own."""
+def _needs_within(node: Compute, need: _Need, contraction: Contraction | None) -> dict[Term, _Need]:
+    """What each term must preserve. A contraction passes no need on, as it rounds as much."""
     needs: dict[Term, _Need] = defaultdict(lambda: _Need.NOTHING, {node.body: need})
     for term in reversed(list(walk(node.body))):
-        if found is None or term is not found.total:
-            for child, wanted in _passed_on(term, needs[term]):
+        if contraction is None or term is not contraction.total:
+            for child, wanted in _needs_of_children(term, needs[term]):
                 if isinstance(child, Term):
                     needs[child] = max(needs[child], wanted)
     return needs
 
 
-def _passed_on(term: Term, need: _Need) -> Iterable[tuple[Term | int, _Need]]:
-    """What a term needs of its children."""
+def _needs_of_children(term: Term, need: _Need) -> Iterable[tuple[Term | int, _Need]]:
     match term:
         case Apply("select", (test, *choices)):
             wanted = need if _is_activation(test, choices) else _Need.EXACTNESS
@@ -122,28 +126,28 @@ def _is_activation(test: Scalar, choices: Sequence[Scalar]) -> bool:
     return limits <= set(find(Const, test)) and set(find(Load, test)) <= set(find(Load, *choices))
 
 
-def _has_plain_weights(found: Contraction) -> bool:
-    outer, depth = (*found.batch, *found.columns), found.total.axes
-    axes = *outer, *outermost_first(depth, main_address(found.rhs))
+def _weights_tolerate_winograd(contraction: Contraction) -> bool:
+    outer, k_axes = (*contraction.batch, *contraction.columns), contraction.k_axes
+    axes = *outer, *outermost_first(k_axes, main_address(contraction.rhs))
     shape = tuple(axis.extent for axis in axes)
-    body = substitute(found.rhs, dict(zip(axes, axes_over("i", shape), strict=True)))
+    body = substitute(contraction.rhs, dict(zip(axes, axes_over("i", shape), strict=True)))
     node = plain_compute(Tensor(F32, shape), body, ())
     weights = evaluate(node)
     if weights is None or weights.size == 0:
         return False
-    filters = weights.reshape(-1, points(depth))
+    filters = weights.reshape(-1, points(k_axes))
     step = ceil_div(_CHUNK, filters.shape[1])
-    return all(_are_plain(filters[n : n + step]) for n in range(0, len(filters), step))
+    return all(_tolerate_winograd(filters[n : n + step]) for n in range(0, len(filters), step))
 
 
 def _exceeds(marks: Array, share: float) -> bool:
-    """Whether some row has more than this share of marks. A count of all is much the faster."""
+    """Whether some row has more than this share of marks. The fast total count goes first."""
     most = share * marks.shape[1]
     return bool(np.count_nonzero(marks) > most and marks.sum(1).max() > most)
 
 
-def _are_plain(filters: Array) -> bool:
-    """Whether each is all zeros, or else has weights of like sizes that are not round numbers."""
+def _tolerate_winograd(filters: Array) -> bool:
+    """Whether each filter is all zeros, or has weights of similar size that are not round."""
     sizes = np.abs(filters)
     largest = sizes.max(1, keepdims=True)
     if not largest.max() < _LARGEST_WEIGHT:
@@ -153,31 +157,35 @@ def _are_plain(filters: Array) -> bool:
         return False
     shifts = np.maximum(_GRID_BITS - np.frexp(largest)[1], 0)
     is_round = largest[:, 0] > 0
-    for part in (sizes[:, :_GLANCE], sizes):  # the first few mostly tell
+    for part in (sizes[:, :_SAMPLE], sizes):  # the first few usually decide
         scaled = np.ldexp(part[is_round], shifts[is_round])
         is_round[is_round] = (scaled == np.floor(scaled)).all(1)
     return not is_round.any()
 
 
-def _test_of_weights(found: Contraction, origins: tuple[Location, ...]) -> Tensor | None:
-    """`_are_plain` for all filters, as a deferred constant."""
-    outer, depth, size = (*found.batch, *found.columns), found.total.axes, abs(found.rhs)
+def _check_at_load(contraction: Contraction, origins: tuple[Location, ...]) -> Tensor | None:
+    """`_tolerate_winograd` for all filters, as a deferred constant."""
+    outer, k_axes, size = (
+        (*contraction.batch, *contraction.columns),
+        contraction.k_axes,
+        abs(contraction.rhs),
+    )
     outliner = Outliner()
     outliner.origins = origins
 
     def count(mark: Scalar) -> Scalar:
-        return reduce(SUM, depth, (cast(mark, F32),))
+        return reduce(SUM, k_axes, (cast(mark, F32),))
 
-    largest = outliner.store(reduce(MAX, depth, (size,)), outer)[outer]
+    largest = outliner.store(reduce(MAX, k_axes, (size,)), outer)[outer]
     is_small = size < largest * _SMALL
     top = bitcast(bitcast(largest, U32) & _EXPONENT, F32)  # the power of two at or below it
     scaled = size / clip(top, 2.0**-126, 2.0 ** (_GRID_BITS - 1)) * 2.0 ** (_GRID_BITS - 1)
-    is_plain = (
+    tolerates = (
         (largest < _LARGEST_WEIGHT)
-        & (count(is_small) <= _MOST_SMALL * points(depth))
-        & (count(is_small & (size <= 0)) <= _MOST_ZERO * points(depth))
+        & (count(is_small) <= _MOST_SMALL * points(k_axes))
+        & (count(is_small & (size <= 0)) <= _MOST_ZERO * points(k_axes))
         & ((largest <= 0) | (count(apply("floor", scaled) < scaled) > 0))
     )
-    faults = outliner.store(cast(~is_plain, F32), outer)[outer]
+    faults = outliner.store(cast(~tolerates, F32), outer)[outer]
     test = outliner.store(reduce(SUM, outer, (faults,)) <= 0, ())
     return test if test.is_constant else None

@@ -22,28 +22,32 @@ def arrange_attention(graph: Graph) -> Graph:
 def _arrange(node: Compute, outliner: Outliner) -> Compute:
     if node.kind != "attention":
         return node
-    found = Attention.of(node.body, node.axes)
+    attention = Attention.of(node.body, node.axes)
 
     def stored(value: Scalar, *inner: Axis) -> Scalar:
-        axes = [axis for axis in (*found.batch, *inner) if axis in axes_in(value)]
+        axes = [axis for axis in (*attention.batch, *inner) if axis in axes_in(value)]
         return outliner.store(value, axes)[axes]
 
-    def factor(value: Scalar, inner: tuple[Axis, ...]) -> Scalar:
+    def as_plain_f32(value: Scalar, inner: tuple[Axis, ...]) -> Scalar:
         is_plain = (
             isinstance(value, Load) and value.tensor.dtype is F32 and not find(Dynamic, value)
         )
-        return value if is_plain else stored(value, *found.keys, *inner)
+        return value if is_plain else stored(value, *attention.keys, *inner)
 
     def mask(term: Term) -> Scalar | None:
-        if term is found.dot:
-            return rewrite(found.dot, {found.key: factor(found.key, found.dot.axes)}.get)
+        if term is attention.dot:
+            return rewrite(
+                attention.dot, {attention.key: as_plain_f32(attention.key, attention.dot.axes)}.get
+            )
         if not isinstance(term, Scalar) or find(Reduce, term):
             return None
-        moving = (x for x in find(Load, term) if not x.free.isdisjoint(found.rows))
-        is_crosswise = any(contiguous_run(x.address, found.rows) != found.rows for x in moving)
-        return stored(term, *found.keys, *found.rows) if is_crosswise else term
+        moving = (x for x in find(Load, term) if not x.free.isdisjoint(attention.rows))
+        is_strided = any(
+            contiguous_run(x.address, attention.rows) != attention.rows for x in moving
+        )
+        return stored(term, *attention.keys, *attention.rows) if is_strided else term
 
-    score, value = rewrite(found.score, mask), factor(found.value, found.columns)
+    score, value = rewrite(attention.score, mask), as_plain_f32(attention.value, attention.columns)
 
     def step(term: Term) -> Scalar | None:
         return term.rebuild([score, term.values[1], value]) if isinstance(term, Reduce) else None

@@ -1,7 +1,7 @@
-"""Lays out the operands of contractions as their inner loop reads them.
+"""Packs the operands of contractions in the order in which the inner loop reads them.
 
-The right operand becomes panels. Weights are packed now, and
-anything else by a kernel of its own, which also computes any prologue that was fused there.
+The right operand becomes panels. Weights are packed at compile time. Anything else is packed by a
+kernel of its own, which also computes any prologue that was fused into the operand.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from tilefit.ir.reduction import SUM, reduce
 from tilefit.ir.reindex import reindex
 from tilefit.ir.scalar import Scalar, cast
 from tilefit.ir.term import find, rewrite, substitute
-from tilefit.schedule.cpu.passes.pack_bytes import in_groups
+from tilefit.schedule.cpu.passes.pack_bytes import group_bytes
 from tilefit.schedule.cpu.passes.panels import Panels, PanelWidths, stays_narrow
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.k_innermost import GOOD_RUN, with_k_innermost
@@ -34,61 +34,65 @@ from tilefit.transforms.outline import Outliner, rewrite_nodes
 
 def pack_operands(graph: Graph, target: CpuTarget, widths: PanelWidths) -> Graph:
     def pack(node: Compute, outliner: Outliner) -> Compute:
-        found = match_contraction(node) if node.kind == "contraction" else None
-        if found is None:
+        contraction = match_contraction(node) if node.kind == "contraction" else None
+        if contraction is None:
             return node
-        found = _facing_the_store(found, node)
-        grouped = target.dot and in_groups(found, target.dot, outliner)
-        width = widths.choose(grouped or found, points(grouped.total.axes[-1:]) if grouped else 1)
-        column = Axis("n", volume(found.columns))
-        merge = unravel(column, found.columns)
+        contraction = _swap_if_transposed(contraction, node)
+        grouped = target.dot and group_bytes(contraction, target.dot, outliner)
+        group = points(grouped.k_axes[-1:]) if grouped else 1
+        width = widths.choose(grouped or contraction, group)
+        column = Axis("n", volume(contraction.columns))
+        merge = unravel(column, contraction.columns)
         if grouped:
-            lhs, depth = grouped.lhs, grouped.total.axes
-            panels = Panels(found.batch, column, depth, width, outliner)
-            rhs = panels.whole(substitute(grouped.rhs, merge), depth[-1:])
+            lhs, k_axes = grouped.lhs, grouped.k_axes
+            panels = Panels(contraction.batch, column, k_axes, width, outliner)
+            rhs = panels.pack(substitute(grouped.rhs, merge), k_axes[-1:])
         else:
-            lhs, rhs = with_k_innermost(found, outliner), substitute(found.rhs, merge)
-            depth = outermost_first(found.total.axes, main_address(lhs))
-            panels = Panels(found.batch, column, depth, width, outliner)
+            lhs, rhs = with_k_innermost(contraction, outliner), substitute(contraction.rhs, merge)
+            k_axes = outermost_first(contraction.k_axes, main_address(lhs))
+            panels = Panels(contraction.batch, column, k_axes, width, outliner)
             if stays_narrow(rhs, column):
-                lhs, rhs, depth = _with_blocks_joined(lhs, panels.piece_by_piece(rhs), depth)
+                lhs, rhs, k_axes = _merge_k_axes(lhs, panels.pack_narrow(rhs), k_axes)
             else:
-                rhs = panels.whole(rhs)
-        term = cast(lhs, found.total.dtype) * cast(rhs, found.total.dtype)
-        body = rewrite(node.body, {found.total: reduce(SUM, depth, (term,))}.get)
+                rhs = panels.pack(rhs)
+        term = cast(lhs, contraction.total.dtype) * cast(rhs, contraction.total.dtype)
+        body = rewrite(node.body, {contraction.total: reduce(SUM, k_axes, (term,))}.get)
         return reindex(replace(node, body=body, panel=width), merge, [column])
 
     return rewrite_nodes(graph, pack)
 
 
-def _with_blocks_joined(
-    lhs: Scalar, rhs: Scalar, depth: tuple[Axis, ...]
+def _merge_k_axes(
+    lhs: Scalar, rhs: Scalar, k_axes: tuple[Axis, ...]
 ) -> tuple[Scalar, Scalar, tuple[Axis, ...]]:
-    """Blocks that share a scale, and fields that share a byte, would cut the inner loop short."""
-    run = contiguous_run(main_address(lhs), depth)
+    """Merges the K axes of quantisation blocks and bit fields, for a longer inner loop."""
+    run = contiguous_run(main_address(lhs), k_axes)
     seen = {len(access.free.intersection(run)) for access in find(Load, rhs)}
-    if seen <= {0, len(run)} or depth[-len(run) :] != run:
-        return lhs, rhs, depth
+    if seen <= {0, len(run)} or k_axes[-len(run) :] != run:
+        return lhs, rhs, k_axes
     joined = Axis(run[-1].name, volume(run))
     at = unravel(joined, run)
-    return substitute(lhs, at), substitute(rhs, at), (*depth[: -len(run)], joined)
+    return substitute(lhs, at), substitute(rhs, at), (*k_axes[: -len(run)], joined)
 
 
-def _facing_the_store(found: Contraction, node: Compute) -> Contraction:
-    """Swap the operands if both the result and the left one lie in memory along the rows.
+def _swap_if_transposed(contraction: Contraction, node: Compute) -> Contraction:
+    """Swaps the operands if the result and the left operand are both contiguous along the rows.
 
-    That is so where the caller fixes their layouts. Packing then beats transposing both.
+    That happens where the caller fixes their layouts. Packing then beats transposing both.
     """
-    along_rows = contiguous_run(node.address, found.rows)
-    read = main_load(found.lhs)
+    along_rows = contiguous_run(node.address, contraction.rows)
+    read = main_load(contraction.lhs)
     if (
         read is None
         or points(along_rows) < GOOD_RUN
         or points(axes_in(read)) > estimate(read.tensor.size)
     ):
-        return found
+        return contraction
     if points(contiguous_run(read.address, along_rows)) < GOOD_RUN:
-        return found
+        return contraction
     return Contraction.of(
-        found.total, found.rhs, found.lhs, outermost_first(node.axes, node.address)
+        contraction.total,
+        contraction.rhs,
+        contraction.lhs,
+        outermost_first(node.axes, node.address),
     )

@@ -1,4 +1,4 @@
-"""The right operand of a contraction as panels: (batch, panel, depth, column).
+"""The right operand of a contraction as panels: (batch, panel, K, column).
 
 Narrow weights stay narrow. Each tensor that they are made of gets panels of its own, and the
 expression that decodes them is left for the kernel.
@@ -37,34 +37,43 @@ _FEWEST_ELEMENTS = 4096
 
 
 class PanelWidths:
+    """One panel width for each weight, so that all products with it share one packed copy."""
+
     def __init__(self, target: CpuTarget, pool: ConstantPool) -> None:
         self._target, self._pool = target, pool
-        self._wishes: defaultdict[Hashable, set[tuple[int, int]]] = defaultdict(set)
+        self._requests: defaultdict[Hashable, set[tuple[int, int]]] = defaultdict(set)
 
-    def choose(self, found: Contraction, group: int) -> int:
-        """The product with the most rows decides, of those that have asked so far.
+    def choose(self, contraction: Contraction, group: int) -> int:
+        """The best width for the product with the most rows, of those seen so far with this weight.
 
-        One instruction takes `group` elements of the reduction.
+        One instruction takes `group` elements of K.
         """
-        width, access = panel_width(found, group, self._target), main_load(found.rhs)
-        if access is None or not is_constant(found.rhs):
+        width, access = panel_width(contraction, group, self._target), main_load(contraction.rhs)
+        if access is None or not is_constant(contraction.rhs):
             return width
         if estimate(access.tensor.size) < _FEWEST_ELEMENTS:
             return width
-        sizes = points(found.batch), points(found.columns), points(found.total.axes), group
-        wishes = self._wishes[
-            self._pool.canonical(root_of(access.tensor)), found.total.dtype, sizes
+        sizes = (
+            points(contraction.batch),
+            points(contraction.columns),
+            points(contraction.k_axes),
+            group,
+        )
+        requests = self._requests[
+            self._pool.canonical(root_of(access.tensor)), contraction.total.dtype, sizes
         ]
-        wishes.add((points(found.rows), width))
-        return max(wishes)[1]
+        requests.add((points(contraction.rows), width))
+        _most_rows, width = max(requests)
+        return width
 
     @property
-    def have_differed(self) -> bool:
-        """If so, packing again gives each weight one width."""
-        return any(len({width for _, width in x}) > 1 for x in self._wishes.values())
+    def conflict(self) -> bool:
+        """Whether one weight was asked for in two widths. Packing again then settles on one."""
+        return any(len({width for _, width in x}) > 1 for x in self._requests.values())
 
 
 def stays_narrow(rhs: Scalar, column: Axis) -> bool:
+    """Whether the weights are so much smaller encoded that the kernel should decode them."""
     count = points(axes_in(rhs))
     if count < _FEWEST_NARROW_WEIGHTS or not is_constant(rhs) or find(Dynamic, rhs):
         return False
@@ -83,49 +92,51 @@ def stays_narrow(rhs: Scalar, column: Axis) -> bool:
 class Panels:
     batch: tuple[Axis, ...]
     column: Axis
-    depth: tuple[Axis, ...]
+    k_axes: tuple[Axis, ...]
     width: int
     outliner: Outliner
 
-    def whole(self, value: Scalar, group: Sequence[Axis] = ()) -> Scalar:
-        """The members of a group, which is part of the depth, lie together."""
-        depth = [each for each in self.depth if each not in group]
-        return self._stored(value, self.batch, depth, group)
+    def pack(self, value: Scalar, group: Sequence[Axis] = ()) -> Scalar:
+        """`group` are the K axes that go innermost, for a dot instruction."""
+        k_axes = [each for each in self.k_axes if each not in group]
+        return self._stored(value, self.batch, k_axes, group)
 
-    def piece_by_piece(self, value: Scalar) -> Scalar:
+    def pack_narrow(self, value: Scalar) -> Scalar:
+        """Packs each tensor that `value` reads, and keeps the expression that decodes them."""
+
         def step(term: Term) -> Scalar | None:
             if not isinstance(term, Load | Within):
                 return None
             if self.column not in term.free:
                 return term
             dtype = _stored_type(term)
-            is_dense = self.depth[-1] in coarsened(term, self.depth)[1]
+            is_dense = self.k_axes[-1] in coarsened(term, self.k_axes)[1]
             if dtype.is_integer and dtype.width < 8 and is_dense:
-                return self._in_fields(term, dtype)
-            return self._own_panels(term, dtype)
+                return self._pack_bit_fields(term, dtype)
+            return self._pack_piece(term, dtype)
 
         return simplified(rewrite(value, step))
 
-    def _own_panels(self, value: Scalar, dtype: DType) -> Scalar:
-        """Over only the axes that change it, such as the blocks that share a scale."""
-        value, keys = coarsened(value, self.depth)
+    def _pack_piece(self, value: Scalar, dtype: DType) -> Scalar:
+        """Packs each distinct value once: a scale is stored for each block, not for each weight."""
+        value, keys = coarsened(value, self.k_axes)
         batch = [each for each in self.batch if each in value.free]
         return substitute(self._stored(value, batch, list(keys), (), dtype), keys)
 
-    def _in_fields(self, value: Scalar, dtype: DType) -> Scalar:
-        """Neighbours along the depth share a byte."""
-        inner, each, lowest = self.depth[-1], 8 // dtype.width, int(dtype.lowest)
+    def _pack_bit_fields(self, value: Scalar, dtype: DType) -> Scalar:
+        """Neighbours along K share a byte."""
+        inner, each, lowest = self.k_axes[-1], 8 // dtype.width, int(dtype.lowest)
         places = [inner // each * each + n for n in range(each)]
         values = (within([(k, inner.extent)], substitute(value, {inner: k}), 0) for k in places)
         fields = (cast(x, I32) - lowest << n * dtype.width for n, x in enumerate(values))
-        octet = self._own_panels(cast(reduce(operator.or_, fields), U8), U8)
-        return cast(bit_field(octet, inner % each, dtype.width) + lowest, dtype.compute)
+        byte = self._pack_piece(cast(reduce(operator.or_, fields), U8), U8)
+        return cast(bit_field(byte, inner % each, dtype.width) + lowest, dtype.compute)
 
     def _stored(
         self,
         value: Scalar,
         batch: Sequence[Axis],
-        depth: Sequence[Axis],
+        k_axes: Sequence[Axis],
         group: Sequence[Axis],
         dtype: DType | None = None,
     ) -> Scalar:
@@ -134,8 +145,8 @@ class Panels:
         position = panel * width + lane
         padded = within([(position, column.extent)], substitute(value, {column: position}), 0)
         which = [column // width] if isinstance(panel, Axis) else []
-        axes = only_axes((*batch, panel, *depth, lane, *group))
-        at = (*batch, *which, *depth, column % width, *group)
+        axes = only_axes((*batch, panel, *k_axes, lane, *group))
+        at = (*batch, *which, *k_axes, column % width, *group)
         if isinstance(value, Load) and not value.tensor.is_constant:
             shape = tuple(each.extent for each in axes)
             if (value.tensor.shape, value.indices) == (shape, at):
