@@ -8,8 +8,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from runtime.test_dlpack import Lender
 
+from support.dlpack import Lender
 from tilefit.ir.dtypes import BY_NAME
 from tilefit.runtime.streams import dlpack
 

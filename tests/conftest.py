@@ -35,3 +35,12 @@ def load_anywhere(request):
     elif request.param == "rocm":
         target, device = "rocm:gfx942", "simulator"
     return lambda model, **options: tilefit.load(tilefit.compile(model, target, **options), device)
+
+
+@pytest.fixture(scope="session")
+def supervisor():
+    """Runs commands in a worker whose time and memory are capped."""
+    from support.fuzz.supervisor import Supervisor
+
+    with Supervisor(seconds=20) as running:
+        yield running

@@ -7,6 +7,7 @@ from onnx import helper
 import tilefit
 from support.models import Net
 from tilefit import onnx_backend
+from tilefit.compiler.options import resolve_target
 
 X, NODE = np.zeros(3, np.float32), helper.make_node("Relu", ["x"], ["y"])
 WRONG = [2.5, [(64,)], {1: 2}, object(), np.zeros((2, 2)), len, "a\0b"]
@@ -65,3 +66,7 @@ def test_none_and_other_near_misses(compiled):
     assert_refused(onnx_backend.run_model, model, {0: X})
     for shape in (None, 3, np.array(3), {3}, b"\3"):
         assert_refused(tilefit.compile, model, shapes={"x": shape})
+
+
+def test_precise_reaches_the_target():
+    assert resolve_target("cpu", {}, True).precise and not resolve_target("cpu", {}).precise

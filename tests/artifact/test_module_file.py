@@ -6,10 +6,10 @@ import sys
 
 import onnx
 import pytest
-from models.test_dynamic_shapes import encoder
 
 import tilefit
 from support.models import assert_close, onnx_runtime
+from support.networks import encoder
 from tilefit.artifact.file import read_module
 
 

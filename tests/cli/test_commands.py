@@ -19,9 +19,7 @@ from support.models import Net
 from tilefit.cli import main as cli
 from tilefit.compiler import scheduled
 from tilefit.errors import Error
-from tilefit.ir.dtypes import F32, I64
 from tilefit.runtime import devices
-from tilefit.tools.values import format_value, parse_value
 
 
 @pytest.fixture
@@ -215,20 +213,10 @@ def test_a_terminal_shows_progress(command):
     assert b"Generating code" in shown
 
 
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("2x3xf32", np.zeros((2, 3), np.float32)),
-        ("2x3xf32=7", np.full((2, 3), 7, np.float32)),
-        ("3xf32=-1 2 3", np.float32([-1, 2, 3])),
-        ("3xf16=nan, -inf, 1e-3", np.float16([np.nan, -np.inf, 1e-3])),
-        ("2x2xi32=[[1 2][3 4]]", np.int32([[1, 2], [3, 4]])),
-        ("3xi1=1 false True", np.array([True, False, True])),
-        ("0x2xi8", np.zeros((0, 2), np.int8)),
-        ("f32=2", np.array(2, np.float32)),
-        ("9007199254740993", np.array(9007199254740993)),
-    ],
-)
-def test_values_parse_and_print_back(text, expected):
-    np.testing.assert_array_equal(parse_value(text, I64), expected, strict=True)
-    np.testing.assert_array_equal(parse_value(format_value(expected), F32), expected, strict=True)
+@pytest.mark.parametrize("redirect", ["> /dev/full", ">&-"])
+def test_a_full_or_closed_output_is_a_plain_error(redirect):
+    command = ["sh", "-c", f'"$0" -m tilefit --help {redirect}', sys.executable]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.returncode == 2
+    assert ended.stderr.startswith("error: cannot write to standard output: ")
+    assert ended.stderr.count("\n") == 1

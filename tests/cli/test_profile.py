@@ -1,14 +1,12 @@
-"""`benchmark --profile`, and what the compiler learns of this machine."""
+"""`benchmark --profile`: the time and the work of each kernel."""
 
 import numpy as np
 import onnx
 import pytest
 
-from support.models import HOST, Net
+from support.models import Net
 from tilefit import api
 from tilefit.cli.main import main
-from tilefit.compiler.options import resolve_target
-from tilefit.runtime import host
 
 
 def product():
@@ -39,18 +37,3 @@ def test_the_command_lists_kernels_and_refuses_a_gpu(tmp_path, capsys):
     assert min(shares) > 0 and sum(shares) == pytest.approx(100, abs=0.2)
     assert main([*command, "--target", "vulkan:rdna3", "--device", "simulator"]) == 2
     assert "--profile is for CPU modules" in capsys.readouterr().err
-
-
-def test_caches_are_the_machines_own(tmp_path):
-    assert host.with_own_caches(HOST, tmp_path) == HOST
-    for number, (level, size) in enumerate([("1", "48K"), ("2", "1280K"), ("3", "24576K")]):
-        folder = tmp_path / f"sys/devices/system/cpu/cpu0/cache/index{number}"
-        folder.mkdir(parents=True)
-        (folder / "level").write_text(level + "\n")
-        (folder / "size").write_text(size + "\n")
-    target = host.with_own_caches(HOST, tmp_path)
-    assert (target.l2_bytes, target.l3_bytes) == (1280 << 10, 24 << 20)
-
-
-def test_precise_reaches_the_target():
-    assert resolve_target("cpu", {}, True).precise and not resolve_target("cpu", {}).precise

@@ -7,31 +7,14 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
 
 import tilefit
+from support.control_flow import loop, parsed
 from support.models import as_list, assert_close, onnx_runtime
 from tilefit.runtime.blocks import Blocks
 
 RNG = np.random.default_rng(0)
 WEIGHTS = (RNG.standard_normal((200, 200)) / 14).astype(np.float32)
-
-
-def parsed(text, **constants):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {text}')
-    model.graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in constants.items())
-    return model
-
-
-def loop(signature, initial, carried, results, body, after="", **constants):
-    return parsed(
-        f"""g {signature} {{
-            {results[0]} = Loop (n, "", {initial}) <body = round (int64 i, bool on, {carried})
-                => (bool again, {results[1]}) {{ again = Identity (on) {body} }}>
-            {after}
-        }}""",
-        **constants,
-    )
 
 
 def launches(model, *inputs):

@@ -1,30 +1,15 @@
 """Models past each limit are refused, and large ones within them compile, in capped workers."""
 
-import json
-import subprocess
-import sys
-import zlib
-
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
 
 import tilefit
-from support.fuzz.cases import Case, Corpus, module_parts, sealed, with_note
-from support.fuzz.supervisor import Supervisor
-from support.fuzz.trial import complaint
+from support.fuzz.cases import Case
 from support.models import Net, check
 
-SAMPLE = {"mlir": 250, "onnx": 200, "types": 20, "sizes": 20}
-SAMPLE |= {"module": 40, "value": 200, "stored": 15, "parameters": 60}
 T, HUGE = "tensor<2xf32>", 2**62
-
-
-@pytest.fixture(scope="module")
-def supervisor():
-    with Supervisor(seconds=20) as running:
-        yield running
 
 
 def mlir(body, before="", argument=T):
@@ -211,12 +196,6 @@ def test_a_shape_flag_has_the_same_limit(supervisor):
     assert "2^48" in outcome(supervisor, model, "--shape", "x=99999999999x99999999999").text
 
 
-def test_a_deeply_nested_npy_header_is_refused(supervisor):
-    header = b"{'shape': " + b"(2, " * 2000 + b"\n"
-    files = {"x.npy": b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header}
-    assert supervisor.judge(Case(files, [["value", "@x.npy"]])).kind == "refused"
-
-
 def test_a_result_too_large_for_memory_is_an_error():
     model = tilefit.load(tilefit.compile(one("Expand", "x", [2**22, 2**22, 4])))
     with pytest.raises(tilefit.Error, match="not enough memory"):
@@ -248,58 +227,3 @@ def test_graphs_nested_too_deeply_are_refused():
     for source in (model, model.SerializeToString()):
         with pytest.raises(tilefit.Error, match="nested more than 30"):
             tilefit.compile(source)
-
-
-@pytest.fixture(scope="module")
-def corpus():
-    return Corpus()
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda h: h["code"].update(objects={"../up.o": sum(h["code"]["objects"].values())}), "up"),
-        (lambda h: h["module"]["graphs"][0].update(arena_bytes="print(1)"), "arena_bytes"),
-        (lambda h: h["module"]["graphs"][0].update(input_count=2**30), "does not match its graph"),
-        (lambda h: h["module"]["limits"].clear(), "lacks the stack limit"),
-        (lambda h: h["module"].update(formulas=[{"op": "mul"}]), "a formula lacks parts"),
-    ],
-)
-def test_a_senseless_header_is_refused(supervisor, corpus, change, cause):
-    header, code, weights = module_parts(corpus.module()[0][0])
-    change(header)
-    commands = [["inspect", "m.tfit", "--extract", "inside/objects"], ["load", "m.tfit"]]
-    kind, text, _ = supervisor.judge(Case({"m.tfit": sealed(header, code, weights)}, commands))
-    assert kind == "refused" and cause in text, text
-
-
-def test_a_senseless_note_is_refused(supervisor, corpus):
-    header, code, weights = module_parts(corpus.module()[0][0])
-    note = zlib.compress(json.dumps({"kernels": [], "less_fused": None}).encode())
-    data = sealed(header, with_note(header, code, "choices", lambda _: note), weights)
-    command = ["inspect", "m.tfit", "--kernel", header["module"]["kernels"][0]["name"]]
-    assert "$.kernels" in supervisor.judge(Case({"m.tfit": data}, [command])).text
-
-
-@pytest.mark.parametrize(("kind", "count"), SAMPLE.items())
-def test_mutated_files_succeed_or_get_a_short_error(supervisor, corpus, kind, count):
-    outcomes = {n: supervisor.judge(corpus.case(kind, n)) for n in range(count)}
-    assert {n: each for n, each in outcomes.items() if each.kind == "failed"} == {}
-    assert {each.kind for each in outcomes.values()} == {"accepted", "refused"}
-
-
-@pytest.mark.parametrize(
-    "errors",
-    ["error: m\x1b", "error: m" + "\n " * 13, "error: m" + "x" * 3000, "error: ", "oh\nerror: m"],
-)
-def test_the_judge_notices_a_bad_message(errors):
-    assert complaint(2, "", errors, "m") and not complaint(2, "", "error: m: cause\n", "m")
-
-
-@pytest.mark.parametrize("redirect", ["> /dev/full", ">&-"])
-def test_a_full_or_closed_output_is_a_plain_error(redirect):
-    command = ["sh", "-c", f'"$0" -m tilefit --help {redirect}', sys.executable]
-    ended = subprocess.run(command, capture_output=True, text=True)
-    assert ended.returncode == 2
-    assert ended.stderr.startswith("error: cannot write to standard output: ")
-    assert ended.stderr.count("\n") == 1

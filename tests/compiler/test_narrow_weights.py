@@ -3,13 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from frontends.onnx.test_quantization import reference, scales
 from onnx import TensorProto
 
 import tilefit
 from support.arm_harness import run_on_arm
 from support.mlir import sample
-from support.models import HOST, SCHEDULE_TARGETS, Net, assert_close, check, kernels
+from support.models import HOST, SCHEDULE_TARGETS, Net, assert_close, check, kernels, reference
+from support.quantized import scales
 from tilefit.ops.quantized import gguf
 
 ROWS = [{"n": 1}, {"n": 4}, {"n": 23}]

@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from frontends.onnx.test_microsoft_ops import MicrosoftNet
 from onnx import helper
 from onnxruntime import quantization
 
@@ -16,6 +15,7 @@ import tilefit
 from support.iree_tools import ours
 from support.mlir import refusal, sample
 from support.models import Net, as_list, assert_close, interpret, onnx_runtime
+from support.quantized import MicrosoftNet
 
 NCHWC = "com.microsoft.nchwc"
 LEVELS = onnxruntime.GraphOptimizationLevel

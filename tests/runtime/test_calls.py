@@ -1,19 +1,18 @@
 """Calling a model: its arguments, its threads and its memory."""
 
 import gc
-import os
 import subprocess
 import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import tilefit
 from support.models import Net, assert_close
-from tilefit.runtime.resources import cpu_allowance
 
 WEIGHTS = np.random.default_rng(0).standard_normal((96, 80)).astype(np.float32) / 10
 
@@ -151,31 +150,6 @@ def test_running_a_module_needs_no_compiler(module, tmp_path):
     assert run_script(script, module, tmp_path) == ["False"] * 3
 
 
-@pytest.mark.parametrize(
-    ("files", "allowed"),
-    [
-        ({"cgroup": "0::/a/b", "a/b/cpu.max": "max 100000", "a/cpu.max": "350000 100000"}, 3),
-        ({"cgroup": "0::/", "cpu.max": "50000 100000"}, 1),
-        ({"cgroup": "0::/", "cpu.max": "max 100000"}, 16),
-        (
-            {
-                "cgroup": "3:cpu,cpuacct:/x",
-                "cpu,cpuacct/cpu.cfs_quota_us": "400000",
-                "cpu,cpuacct/cpu.cfs_period_us": "100000",
-            },
-            4,
-        ),
-    ],
-)
-def test_a_containers_quota_limits_the_threads(files, allowed, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
-    for name, content in files.items():
-        path = tmp_path / ("proc/self" if name == "cgroup" else "sys/fs/cgroup") / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(content + "\n")
-    assert cpu_allowance(tmp_path) == allowed
-
-
 def test_large_results_reuse_only_memory_that_nothing_sees():
     net = Net()
     model = tilefit.load(tilefit.compile(net.model(net.Neg(net.input("x", ("n", 1024))))))
@@ -188,3 +162,29 @@ def test_large_results_reuse_only_memory_that_nothing_sees():
     del view
     third = model(3 * ones)
     assert third.ctypes.data == place and (third == -3).all() and (second == -2).all()
+
+
+def identity(dtype):
+    net = Net(21)
+    return net.model(net.Identity(net.input("x", ("n", 2), dtype)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "beyond"),
+    [
+        (np.uint8, 255, 256),
+        (np.uint8, 0, -1),
+        (np.int32, -(2**31), 2**31),
+        (np.uint64, 2**63 - 1, -1),
+        (ml_dtypes.int4, -8, 8),
+        (np.float16, 65504, 70000),
+        (np.float32, -np.inf, 1e39),
+        (ml_dtypes.float8_e4m3fn, 448.0, 1000.0),
+    ],
+)
+def test_a_list_is_converted_only_if_its_numbers_fit(dtype, fitting, beyond):
+    model = tilefit.load(tilefit.compile(identity(dtype)))
+    for row in (list, np.array):
+        assert_close([model([row([1, fitting])])], [np.array([[1, fitting]], dtype)], 0)
+        with pytest.raises(tilefit.Error, match=r"input 'x'.* does not fit"):
+            model([row([1, beyond])])

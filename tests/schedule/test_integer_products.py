@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from frontends.onnx.test_quantization import FullRangeNet, reference, scales
 
 import tilefit
 from support.arm_harness import run_on_arm
-from support.mlir import f32, sample
+from support.mlir import sample
 from support.models import (
     ALL_SCHEDULE_TARGETS,
     HOST,
@@ -16,9 +15,10 @@ from support.models import (
     kernels,
     onnx_runtime,
     optimized,
+    reference,
 )
+from support.quantized import BYTES, FullRangeNet, QdqNet, scales
 
-BYTES = {"i8": np.int8, "ui8": np.uint8}
 each_target = pytest.mark.parametrize("target", ALL_SCHEDULE_TARGETS, ids=lambda x: x.name)
 
 
@@ -113,29 +113,6 @@ def test_convolutions_of_any_shape(channels, shape, attributes, target):
     result = net.ConvInteger(x, sample(*shape, element="i8"), zero, np.int8(-9), **attributes)
     sizes = [{"n": 1, "h": 6}, {"n": 2, "h": 11}]
     assert_uses_dots(check(net, result, sizes=sizes, target=target), target)
-
-
-class QdqNet(FullRangeNet):
-    """Scales are powers of two, so the sums are exact in f32 too and every level must be equal."""
-
-    def __init__(self, element):
-        super().__init__(21)
-        self.element, self.byte = element, BYTES[element]
-
-    def level(self, x, scale, zero):
-        zero = self.byte(zero + np.iinfo(self.byte).min)
-        return self.DequantizeLinear(self.QuantizeLinear(x, scale, zero), scale, zero)
-
-    def dequantized(self, *shape, axis=0):
-        each = f32(2.0 ** self.rng.integers(-9, -7, shape[axis]))
-        zeros = self.byte(self.rng.integers(125, 131, shape[axis]) + np.iinfo(self.byte).min)
-        return self.DequantizeLinear(sample(*shape, element=self.element), each, zeros, axis=axis)
-
-    def conv(self, x, shape, scale, zero, **attributes):
-        bias = f32(self.rng.integers(-9, 9, shape[0]) / 8)
-        pads = [shape[-1] // 2] * 4
-        y = self.Conv(x, self.dequantized(*shape), bias, pads=pads, **attributes)
-        return self.level(y, scale, zero)
 
 
 def residual_network(element):

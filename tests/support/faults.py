@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -120,3 +120,19 @@ def reproduce(line, plant):
     assert first == second
     run(report.command, 0)
     return report
+
+
+DEVICES = {"cpu": [], "simulator": ["--target", "rocm:gfx942", "--device", "simulator"]}
+
+
+def plant(monkeypatch, op_name, change):
+    """The kernel for the op gets another body, while the graph stays right."""
+    flatten = scheduled.flatten
+
+    def wrong(node):
+        nest, tensors = flatten(node)
+        if any(origin.name == op_name for origin in node.origins):
+            nest = replace(nest, body=change(nest))
+        return nest, tensors
+
+    monkeypatch.setattr(scheduled, "flatten", wrong)

@@ -1,8 +1,8 @@
 """Models that come in any number of layers, inputs or branches. Each comes with calls."""
 
 import numpy as np
-from frontends.onnx.test_control_flow import graph
 
+from support.control_flow import graph
 from support.models import Net
 
 

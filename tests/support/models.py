@@ -11,6 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import tilefit
 from tilefit.compiler.observer import Observer
@@ -191,3 +192,9 @@ def tool(name):
     if path is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{name} is not installed")
     return path
+
+
+def reference(model, inputs):
+    names = (value.name for value in model.graph.input)
+    with np.errstate(all="ignore"):
+        return ReferenceEvaluator(model).run(None, dict(zip(names, inputs, strict=True)))

@@ -7,17 +7,12 @@ import sys
 
 import numpy as np
 import pytest
-from models.test_dynamic_shapes import encoder
-from schedule.cpu.test_schedules import mixed_model
 
 import tilefit
 from support.arm_harness import run_on_arm
-from support.models import Net, assert_close, onnx_runtime, tool
+from support.models import assert_close, onnx_runtime, tool
+from support.networks import encoder, mixed_model
 from support.random_graphs import RandomGraph
-from tilefit.backends.cpu.codegen import assemble, llvm_module
-from tilefit.backends.cpu.link import link
-from tilefit.backends.cpu.objects import read_object
-from tilefit.errors import InternalError
 from tilefit.runtime import host
 from tilefit.targets.cpu import TARGETS
 
@@ -76,37 +71,3 @@ def test_a_target_loads_exactly_where_it_runs(name):
     else:
         with pytest.raises(tilefit.Error, match=f"the module is for {re.escape(name)}, and this"):
             tilefit.load(module)
-
-
-def function_with_stack(size, target, body="store volatile i8 1, ptr %array"):
-    text = f"define hidden void @f() #0 {{\n%array = alloca [{size} x i8]\n{body}\nret void\n}}"
-    return read_object(
-        assemble(llvm_module(f"{text}\ndeclare hidden void @g()", target), target).result()
-    )
-
-
-@pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize("size", [100, 40_000])
-def test_stack_frames_are_read_from_the_binary(name, size):
-    assert size <= function_with_stack(size, TARGETS[name]).frames["f"] <= size + 32
-
-
-def test_an_undefined_symbol_is_caught_before_it_is_called():
-    with pytest.raises(InternalError, match="calls g, which nothing defines"):
-        link([function_with_stack(8, host.best_target(), "call void @g()")])
-
-
-def test_a_fault_in_llvm_ends_only_its_worker():
-    target = host.best_target()
-    for _ in range(9):
-        with pytest.raises(InternalError, match="LLVM stopped"):
-            assemble("this is no IR", target).result()
-    assert function_with_stack(64, target).frames["f"] >= 64
-
-
-def test_a_relative_of_a_listed_chip_compiles_without_the_device():
-    net = Net()
-    model = net.model(net.MatMul(net.input("x", (20, 32)), net.weights(32, 24)))
-    module, inputs = tilefit.compile(model, "rocm:gfx1151"), net.feed()
-    assert all(b"amdhsa--gfx1151" in code for code in module._contents.objects.values())
-    assert_close([tilefit.load(module, "simulator")(*inputs)], onnx_runtime(model, inputs))

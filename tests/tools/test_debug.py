@@ -7,14 +7,13 @@ import onnx
 import pytest
 from onnx import TensorProto
 
+from support.faults import DEVICES, plant
 from support.gpu import lavapipe
 from support.models import Net
 from support.random_graphs import RandomGraph
 from tilefit.cli import main as cli
 from tilefit.compiler import passes, scheduled
 from tilefit.ir.scalar import Within
-
-DEVICES = {"cpu": [], "simulator": ["--target", "rocm:gfx942", "--device", "simulator"]}
 
 
 @pytest.fixture
@@ -36,19 +35,6 @@ def debug(tmp_path, monkeypatch, capsys):
         return captured.out + captured.err
 
     return run
-
-
-def plant(monkeypatch, op_name, change):
-    """The kernel for the op gets another body, while the graph stays right."""
-    flatten = scheduled.flatten
-
-    def wrong(node):
-        nest, tensors = flatten(node)
-        if any(origin.name == op_name for origin in node.origins):
-            nest = replace(nest, body=change(nest))
-        return nest, tensors
-
-    monkeypatch.setattr(scheduled, "flatten", wrong)
 
 
 def three_layers():

@@ -7,17 +7,16 @@ import tempfile
 import numpy as np
 import onnx
 import pytest
-from compiler.test_control_flow import WEIGHTS, loop
-from frontends.mlir.test_state import CONTROL, OVERWRITING
-from ops.test_in_place import program
-from tools.test_debug import DEVICES, plant
 
 import tilefit
-from support.faults import has, in_schedule, reproduce
+from support.control_flow import loop
+from support.faults import DEVICES, has, in_schedule, plant, reproduce
 from support.models import as_list, assert_close, kernels, onnx_runtime
+from support.stateful import CONTROL, OVERWRITING, program
 from tilefit.cli.main import main
 from tilefit.compiler import pipeline
 
+WEIGHTS = (np.random.default_rng(0).standard_normal((200, 200)) / 14).astype(np.float32)
 RECURRENT = loop(
     "(int64 n, float[9, 200] x, float[9, p] past) => (float[9, 200] y, float[9, t] present)",
     "x, past",

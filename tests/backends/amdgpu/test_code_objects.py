@@ -10,6 +10,7 @@ import msgpack
 import pytest
 from elftools.elf.elffile import ELFFile
 
+import tilefit
 from support.llvm_kernels import (
     ROCM,
     every_op_kernel,
@@ -18,7 +19,7 @@ from support.llvm_kernels import (
     shared_kernel,
     start,
 )
-from support.models import tool
+from support.models import Net, assert_close, onnx_runtime, tool
 from tilefit.backends.amdgpu.codegen import assemble
 from tilefit.backends.amdgpu.dialect import AmdEmitter
 from tilefit.backends.amdgpu.link import link
@@ -111,3 +112,11 @@ def test_spills_are_read_back_under_a_register_limit(target):
     limited = start(hungry_kernel(20), replace(target, register_limit=64))()
     assert limited.registers <= 64
     assert limited.spill_bytes >= 4 * (80 - 64)
+
+
+def test_a_relative_of_a_listed_chip_compiles_without_the_device():
+    net = Net()
+    model = net.model(net.MatMul(net.input("x", (20, 32)), net.weights(32, 24)))
+    module, inputs = tilefit.compile(model, "rocm:gfx1151"), net.feed()
+    assert all(b"amdhsa--gfx1151" in code for code in module._contents.objects.values())
+    assert_close([tilefit.load(module, "simulator")(*inputs)], onnx_runtime(model, inputs))

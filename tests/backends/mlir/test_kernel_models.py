@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from models.test_random_quantized import Chain
 
 import tilefit
 from support.kernel_models import check_model, check_node
 from support.models import Net, kernels, tool
+from support.quantized import Chain
 from support.random_graphs import RandomGraph
 from support.random_layers import MAKERS, Layer
 from tilefit.backends.mlir.model import model_of

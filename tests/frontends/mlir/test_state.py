@@ -6,6 +6,7 @@ import pytest
 import tilefit
 from support.mlir import aten_text, f32, refusal, sample
 from support.models import assert_close
+from support.stateful import CONTROL, OVERWRITING
 from tilefit.cli.main import main
 
 COUNTER = """!t = tensor<3xf32>
@@ -52,60 +53,6 @@ def test_functions_share_globals_and_sessions_do_not(load_anywhere):
     assert other([1, 0, 0]).tolist() == [2, 2, 3]
     with pytest.raises(tilefit.Error, match="'@total' is unknown"):
         model([1, 1, 1], **{"@total": f32([0, 0, 0])})
-
-
-CONTROL = """
-util.global private mutable @log : tensor<2x?xf32>
-util.global private mutable @steps : i32
-util.global private @first : f32
-util.initializer {
-  %c0 = arith.constant 0 : index
-  %c1 = arith.constant 1 : index
-  %c20 = arith.constant 20 : index
-  scf.for %i = %c0 to %c20 step %c1 { func.call @step() : () -> () }
-  %half = arith.constant 0.5 : f32
-  util.global.store %half, @first : f32
-  %start = tensor.splat %half : tensor<2x1xf32>
-  %any = tensor.cast %start : tensor<2x1xf32> to tensor<2x?xf32>
-  util.global.store %any, @log : tensor<2x?xf32>
-  util.return
-}
-func.func private @step() {
-  %one = arith.constant 1 : i32
-  %old = util.global.load @steps : i32
-  %new = arith.addi %old, %one : i32
-  util.global.store %new, @steps : i32
-  return
-}
-func.func @main(%x: tensor<2x1xf32>, %n: index, %limit: i32) -> (tensor<2x?xf32>, i32, f32) {
-  %c0 = arith.constant 0 : index
-  %c1 = arith.constant 1 : index
-  %c2 = arith.constant 2 : index
-  scf.for %i = %c0 to %n step %c1 {
-    %rest = arith.remui %i, %c2 : index
-    %even = arith.cmpi eq, %rest, %c0 : index
-    scf.if %even {
-      %old = util.global.load @log : tensor<2x?xf32>
-      %new = tensor.concat dim(1) %old, %x : (tensor<2x?xf32>, tensor<2x1xf32>) -> tensor<2x?xf32>
-      util.global.store %new, @log : tensor<2x?xf32>
-    } else {
-      func.call @step() : () -> ()
-    }
-  }
-  scf.while : () -> () {
-    func.call @step() : () -> ()
-    %steps = util.global.load @steps : i32
-    %more = arith.cmpi slt, %steps, %limit : i32
-    scf.condition(%more)
-  } do {
-    func.call @step() : () -> ()
-    scf.yield
-  }
-  %log = util.global.load @log : tensor<2x?xf32>
-  %steps = util.global.load @steps : i32
-  %first = util.global.load @first : f32
-  return %log, %steps, %first : tensor<2x?xf32>, i32, f32
-}"""
 
 
 def test_globals_pass_through_initializers_calls_branches_and_loops(load_anywhere):
@@ -184,26 +131,6 @@ def test_a_dynamic_global_starts_with_the_extents_of_its_value(definition, start
 def test_a_wrong_store_is_explained(definition, message):
     body = "util.global.store %x, @g : tensor<2xf32>\nreturn"
     assert message in refusal(f"{definition}\nfunc.func @f(%x: tensor<2xf32>) {{\n{body}\n}}")
-
-
-OVERWRITING = """!v = !torch.vtensor<[?],f32>
-!m = !torch.tensor<[?],f32>
-func.func private @scale(%sum: !m, %x: !v) {
-  %old = torch.copy.to_vtensor %sum : !v
-  %new = torch.aten.mul.Tensor %old, %x : !v, !v -> !v
-  torch.overwrite.tensor.contents %new overwrites %sum : !v, !m
-  return
-}
-func.func @main(%arg0: !m, %arg1: !v) -> (!v, !v) {
-  %before = torch.copy.to_vtensor %arg0 : !v
-  func.call @scale(%arg0, %arg1) : (!m, !v) -> ()
-  %after = torch.copy.to_vtensor %arg0 : !v
-  return %before, %after : !v, !v
-}
-func.func @other(%arg0: !torch.tensor<[],si64>, %arg1: !torch.vtensor<[],si64>) {
-  torch.overwrite.tensor.contents %arg1 overwrites %arg0 : !torch.vtensor<[],si64>, !torch.tensor
-  return
-}"""
 
 
 def test_an_overwritten_argument_is_state_that_may_be_given(load_anywhere):

@@ -1,6 +1,4 @@
-"""Branches, loops, sequences and functions in ONNX models, and ONNX's own runner."""
-
-import unittest
+"""Branches, loops, sequences and functions in ONNX models."""
 
 import numpy as np
 import onnx
@@ -9,31 +7,10 @@ from onnx import helper
 
 import tilefit
 import tilefit.onnx_backend
+from support.control_flow import BOOL, F32, I64, graph
 from support.models import Net, as_list, assert_close, onnx_runtime
 from support.onnx_cases import DEVICE, TARGET
 from tilefit.cli.main import main
-
-F32, I64, BOOL = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.BOOL
-
-
-def graph(net, body, **inputs):
-    """What `body` adds to the net, as a subgraph. Inputs are element types, or whole types."""
-    start = len(net.nodes)
-    results = [net.Identity(name) for name in body(*inputs)]
-    nodes = net.nodes[start:]
-    # Names come from the count of nodes, so stand-ins keep the places.
-    net.nodes[start:] = [
-        helper.make_node("Constant", [], [f"{n.name}_"], value_int=0) for n in nodes
-    ]
-    declared = [
-        helper.make_tensor_value_info(name, kind, None if kind == F32 else [])
-        if isinstance(kind, int)
-        else helper.make_value_info(name, kind)
-        for name, kind in inputs.items()
-    ]
-    return helper.make_graph(
-        nodes, "body", declared, [onnx.ValueInfoProto(name=n) for n in results]
-    )
 
 
 def compare(model, *calls, source=None):
@@ -228,21 +205,6 @@ def test_what_cannot_work_is_refused(build, message):
     net = Net()
     with pytest.raises(tilefit.Error, match=message):
         tilefit.compile(net.model(build(net, net.input("x", ("n",)))))
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_onnx_runner_drives_the_backend():
-    from onnx.backend.test import BackendTest
-
-    tests = BackendTest(tilefit.onnx_backend).test_cases["OnnxBackendNodeModelTest"]
-    names = ["test_add_bcast_cpu", "test_loop11_cpu", "test_top_k_cpu"]
-    result = unittest.TestSuite(map(tests, names)).run(unittest.TestResult())
-    assert (result.testsRun, result.errors, result.failures, result.skipped) == (3, [], [], [])
-
-
-def test_the_backend_runs_one_node():
-    node = helper.make_node("Sub", ["a", "b"], ["c"])
-    assert tilefit.onnx_backend.run_node(node, [np.int32([5, 7]), np.int32(2)]).c.tolist() == [3, 5]
 
 
 @pytest.mark.parametrize("form", ["onnx", "mlir"])

@@ -1,15 +1,13 @@
-"""Operators at the edges of their types and attributes, and the conversion of arguments."""
+"""Operators at the edges of their types and attributes."""
 
 from fractions import Fraction
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 import tilefit
-from support.models import Net, assert_close, interpret, onnx_runtime
+from support.models import Net, interpret, onnx_runtime
 from support.onnx_cases import DEVICE, TARGET
-from tilefit.cli.main import main
 
 
 def results(net, result, *inputs):
@@ -81,36 +79,3 @@ def test_a_negative_base_in_local_response_normalization():
 def test_valid_windows_have_no_padding(op):
     x = np.arange(12, dtype=np.float32).reshape(1, 1, 3, 4)
     compare(op, x, kernel_shape=[2, 2], auto_pad="VALID", pads=[1, 1, 1, 1])
-
-
-def identity(dtype):
-    net = Net(21)
-    return net.model(net.Identity(net.input("x", ("n", 2), dtype)))
-
-
-@pytest.mark.parametrize(
-    ("dtype", "fitting", "beyond"),
-    [
-        (np.uint8, 255, 256),
-        (np.uint8, 0, -1),
-        (np.int32, -(2**31), 2**31),
-        (np.uint64, 2**63 - 1, -1),
-        (ml_dtypes.int4, -8, 8),
-        (np.float16, 65504, 70000),
-        (np.float32, -np.inf, 1e39),
-        (ml_dtypes.float8_e4m3fn, 448.0, 1000.0),
-    ],
-)
-def test_a_list_is_converted_only_if_its_numbers_fit(dtype, fitting, beyond):
-    model = tilefit.load(tilefit.compile(identity(dtype)))
-    for row in (list, np.array):
-        assert_close([model([row([1, fitting])])], [np.array([[1, fitting]], dtype)], 0)
-        with pytest.raises(tilefit.Error, match=r"input 'x'.* does not fit"):
-            model([row([1, beyond])])
-
-
-def test_a_float_on_the_command_line_must_fit(tmp_path):
-    path = tmp_path / "m.onnx"
-    path.write_bytes(identity(np.float16).SerializeToString())
-    assert main(["run", str(path), "--input", "1x2xf16=65504 inf"]) == 0
-    assert main(["run", str(path), "--input", "1x2xf16=1 70000"]) == 2

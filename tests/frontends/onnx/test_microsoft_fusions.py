@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
-from frontends.onnx.test_microsoft_ops import MicrosoftNet
-from frontends.onnx.test_quantization import scales
 from onnx import helper
 
 import tilefit
 from support.mlir import f32, i32, sample
 from support.models import as_list, assert_close, onnx_runtime
+from support.quantized import MicrosoftNet, scales
 
 FIRST, LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 

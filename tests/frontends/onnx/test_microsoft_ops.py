@@ -2,22 +2,11 @@
 
 import numpy as np
 import pytest
-from frontends.onnx.test_quantization import FullRangeNet, scales
-from onnx import helper
 
 import tilefit
 from support.mlir import f32, i32, refusal, sample
 from support.models import assert_close, check, interpret, onnx_runtime
-
-
-class MicrosoftNet(FullRangeNet):
-    def ms(self, op, *inputs, **attributes):
-        return getattr(self, op)(*inputs, domain="com.microsoft", **attributes)
-
-    def model(self, *outputs):
-        model = super().model(*outputs)
-        model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-        return model
+from support.quantized import MicrosoftNet, scales
 
 
 @pytest.fixture

@@ -4,31 +4,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto
-from onnx.reference import ReferenceEvaluator
 
 import tilefit
 from support.mlir import f32, refusal, sample
-from support.models import Net, as_list, assert_close, check, fenced, onnx_runtime
+from support.models import Net, as_list, assert_close, check, fenced, onnx_runtime, reference
+from support.quantized import FullRangeNet, scales
 from tilefit.ops.quantized import gguf
-
-
-class FullRangeNet(Net):
-    def feed(self, **extents):
-        """Bytes take any value."""
-        return [
-            np.asarray(self.rng.integers(0, 256, x.shape)).astype(x.dtype) if x.itemsize == 1 else x
-            for x in super().feed(**extents)
-        ]
-
-
-def reference(model, inputs):
-    names = (value.name for value in model.graph.input)
-    with np.errstate(all="ignore"):
-        return ReferenceEvaluator(model).run(None, dict(zip(names, inputs, strict=True)))
-
-
-def scales(*shape, size=0.02):
-    return f32(size * (0.5 + np.abs(sample(*shape))))
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16])

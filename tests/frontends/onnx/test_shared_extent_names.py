@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from frontends.onnx.test_control_flow import graph
 
 import tilefit
+from support.control_flow import graph
 from support.growing_models import caches
 from support.models import Net, as_list, assert_close, onnx_runtime
 

@@ -7,7 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.models import SCHEDULE_TARGETS, Net, check, interpret, kernels
+import tilefit
+from support.models import (
+    SCHEDULE_TARGETS,
+    Net,
+    check,
+    interpret,
+    kernels,
+)
+from support.networks import mixed_model
 from tilefit.schedule.cpu.planner import CpuPlanner
 
 extents = st.sampled_from([0, 1, 2, 3, 7, 8, 13, 16, 31, 64, 257])
@@ -113,14 +121,6 @@ def test_long_reductions(shape):
     check(net, *results, oracle=interpret)
 
 
-def mixed_model():
-    net = Net()
-    x = net.Conv(net.input("x", ("n", 5, 9, 11)), net.weights(20, 5, 3, 3), pads=[1] * 4)
-    x = net.Conv(net.Relu(x), net.weights(20, 1, 3, 3), group=20, pads=[1] * 4)
-    x = net.Softmax(net.MatMul(net.Tanh(x), net.weights(11, 37)))
-    return net, net.LayerNormalization(x, net.weights(37), epsilon=0.1)
-
-
 @pytest.mark.parametrize("skipped", [1, 2, 100])
 def test_lesser_plans_are_right_too(skipped, monkeypatch):
     def later_plans(planner, nest, ranked=CpuPlanner.ranked):
@@ -187,3 +187,10 @@ def test_a_kernel_that_no_plan_fits_is_fused_less():
     assert len(kernels(check(net, x, sizes=[sizes], target=SCHEDULE_TARGETS[0]))) == 1
     tight = replace(SCHEDULE_TARGETS[0], stack_limit=448)
     assert len(kernels(check(net, x, sizes=[sizes], target=tight))) > 1
+
+
+def test_a_dynamic_row_count_spills_no_sums():
+    net = Net()
+    result = net.MatMul(net.input("x", ("n", 512)), net.weights(512, 2048))
+    many, one = kernels(tilefit.compile(net.model(result), "cpu:x86-64-v4"))
+    assert max(many.stack_bytes, one.stack_bytes) < 8 * 64

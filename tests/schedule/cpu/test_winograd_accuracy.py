@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from frontends.onnx.test_control_flow import graph
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import TensorProto
 
 import tilefit
+from support.control_flow import graph
 from support.models import SCHEDULE_TARGETS, Net, compile_for, fenced, kernels
 
 SHAPE = (1, 64, 26, 27)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilefit
+from support.dlpack import Lender
 from support.fake_drivers.objects import Stream
 from support.fake_drivers.tensors import ForeignTensor
 from tilefit.ir.dtypes import BY_NAME
@@ -16,18 +17,6 @@ from tilefit.runtime.streams import dlpack
 
 NUMPY_TYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 X = np.arange(30, dtype=np.float32).reshape(5, 6)
-
-
-class Lender:
-    def __init__(self, array, is_old=False):
-        self.view = dlpack.View(array.ctypes.data, dlpack.HOST, array.shape, array.dtype, array)
-        self.is_old = is_old
-
-    def __dlpack_device__(self):
-        return dlpack.HOST
-
-    def __dlpack__(self, max_version=None, **_):
-        return dlpack.lend(self.view, None if self.is_old else max_version)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 1, 3)])

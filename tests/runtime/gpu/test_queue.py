@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from compiler.test_control_flow import loop, parsed
 
 import tilefit
+from support.control_flow import loop, parsed
 from support.gpu import lavapipe
 from support.models import assert_close, onnx_runtime
 

@@ -14,12 +14,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from files.test_parameters import MODEL as MODEL_WITH_PARAMETERS
 from onnx import helper, numpy_helper
 
 import tilefit
 from support.faults import fail, has, in_llvm, in_lowering, in_pass, in_schedule, reproduce, run
 from support.models import Net, onnx_runtime
+from support.parameter_models import MODEL as MODEL_WITH_PARAMETERS
 from tilefit.compiler import scheduled
 from tilefit.compiler.driver import read_request
 from tilefit.compiler.request import Request
