@@ -17,7 +17,7 @@ from tilefit.files.ledger import Entry, new_ledger, will_read
 from tilefit.ir.cached import cached_property
 from tilefit.ir.control import UNUSUAL
 from tilefit.ir.program import default_function, function_number
-from tilefit.runtime.cpu import CpuModule
+from tilefit.runtime.cpu.module import CpuModule
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING, Initializers
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters

@@ -11,7 +11,7 @@ import pytest
 import tilefit
 from support.control_flow import loop, parsed
 from support.models import as_list, assert_close, onnx_runtime
-from tilefit.runtime.blocks import Blocks
+from tilefit.runtime.cpu.allocator import Allocator
 
 RNG = np.random.default_rng(0)
 WEIGHTS = (RNG.standard_normal((200, 200)) / 14).astype(np.float32)
@@ -26,8 +26,8 @@ def launches(model, *inputs):
 @pytest.fixture
 def taken(monkeypatch):
     """The sizes for which calls on a CPU take memory."""
-    sizes, take = [], Blocks.take
-    monkeypatch.setattr(Blocks, "take", lambda *x: sizes.append(x[1]) or take(*x))
+    sizes, take = [], Allocator.take
+    monkeypatch.setattr(Allocator, "take", lambda *x: sizes.append(x[1]) or take(*x))
     return sizes
 
 

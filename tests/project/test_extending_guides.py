@@ -13,7 +13,7 @@ import pytest
 
 import tilefit
 from support.paths import ROOT
-from tilefit.runtime import host
+from tilefit.runtime.os import processor
 
 _, *SECTIONS = re.split(r"^## ", (ROOT / "docs" / "extending.md").read_text(), flags=re.M)
 GUIDES = dict(section.split("\n", 1) for section in SECTIONS)
@@ -82,7 +82,7 @@ def test_adding_a_chip(tmp_path):
     expected = a.astype(np.float64) @ b
     simulated = ["layer.mlir", "--target", "cuda:sm_87", "--device", "simulator"]
     check_run(tmp_path, simulated, [a, b], expected)
-    if "avx" in host.features():
+    if "avx" in processor.features():
         check_run(tmp_path, ["cpu.tfit"], [a, b], expected)
 
 

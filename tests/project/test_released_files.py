@@ -17,7 +17,7 @@ from support.models import assert_close, kernels, onnx_runtime
 from support.paths import RELEASED
 from tilefit.artifact import file, tuning
 from tilefit.cli.main import main
-from tilefit.runtime import host
+from tilefit.runtime.os import processor
 from tilefit.tools.suite import records
 
 FIRST = RELEASED / "1"
@@ -55,7 +55,7 @@ def modules(request):
 @pytest.mark.parametrize("is_first", [True, False])
 def test_a_cpu_module_runs(modules, is_first, tmp_path):
     """The thread pool's code comes with whichever module is loaded first."""
-    if host.architecture() != "x86_64":
+    if processor.architecture() != "x86_64":
         missing("the module is for x86-64")
     new = tmp_path / "new.tfit"
     tilefit.compile(MODEL).save(new)

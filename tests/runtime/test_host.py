@@ -6,7 +6,7 @@ import pytest
 
 from support.models import HOST
 from tilefit.runtime import host
-from tilefit.runtime.resources import cpu_allowance
+from tilefit.runtime.os.limits import cpu_allowance
 
 
 def test_caches_are_the_machines_own(tmp_path):

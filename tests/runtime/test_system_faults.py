@@ -17,8 +17,8 @@ import tilefit
 from support.gpu import lavapipe
 from support.models import Net, assert_close
 from tilefit.files import reading
-from tilefit.runtime import system
-from tilefit.runtime.resources import memory_allowance
+from tilefit.runtime.os import memory
+from tilefit.runtime.os.limits import memory_allowance
 
 PRELUDE = "import gc, os, signal, sys, time, numpy as np, tilefit\n"
 
@@ -229,10 +229,10 @@ def test_idle_workers_yield_their_cores_and_then_sleep(tmp_path):
     layer(tmp_path / "m.tfit", 256, 1)
     script = """
         import ctypes, threading
-        from tilefit.runtime import system
-        yields, (sleep, wake, _) = [], system.waiting_functions()
+        from tilefit.runtime.os import threads
+        yields, (sleep, wake, _) = [], threads.waiting_functions()
         note = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: yields.append(threading.get_native_id()) or 0)
-        system.waiting_functions = lambda: (sleep, wake, ctypes.cast(note, ctypes.c_void_p).value)
+        threads.waiting_functions = lambda: (sleep, wake, ctypes.cast(note, ctypes.c_void_p).value)
         def state(thread):
             return open(f"/proc/self/task/{thread}/stat").read().rpartition(")")[2].split()[0]
         tilefit.load("m.tfit", threads=4)(np.ones((96, 256), "f"))
@@ -251,9 +251,9 @@ def test_idle_workers_yield_their_cores_and_then_sleep(tmp_path):
 def test_a_call_does_not_wait_for_workers_that_get_no_core(tmp_path):
     layer(tmp_path / "m.tfit", 256, 1)
     script = """
-        from tilefit.runtime import system
+        from tilefit.runtime.os import threads
         starved = []
-        system.start_thread = lambda *thread: starved.append(thread) or True
+        threads.start_thread = lambda *thread: starved.append(thread) or True
         signal.alarm(60)
         model, x = tilefit.load("m.tfit", threads=4), np.ones((96, 256), "f")
         print(all(np.allclose(model(x * n), 256 * n) for n in range(1, 4)), len(starved))
@@ -349,7 +349,7 @@ def test_a_result_too_large_for_memory_is_an_error(monkeypatch):
     with pytest.raises(tilefit.Error, match="not enough memory for 4000000x4000000xf32"):
         model(np.ones((4_000_000, 1), np.float32))
     # Within a container the system would grant this, and kill the process as it fills it.
-    monkeypatch.setattr(system, "memory_allowance", lambda: 100 << 20)
+    monkeypatch.setattr(memory, "memory_allowance", lambda: 100 << 20)
     with pytest.raises(tilefit.Error, match="not enough memory for 6000x6000xf32"):
         model(np.ones((6000, 1), np.float32))
     assert model(np.ones((3, 1), np.float32)).sum() == 18

@@ -8,7 +8,7 @@ import numpy as np
 from support.models import tool
 from tilefit.artifact import abi
 from tilefit.artifact.abi import Context, Frame, Pool, Slot, Status
-from tilefit.runtime.extents import Extents
+from tilefit.runtime.shapes import Extents
 
 BASE, PAGE = 0x400000, 4096
 CLONE, WRITE, EXIT_GROUP = 220, 64, 94

@@ -14,7 +14,7 @@ from tilefit.cli.profile import Figures, figures_of, print_profile
 from tilefit.errors import Error
 from tilefit.files.atomic import write_atomically
 from tilefit.files.ledger import will_write
-from tilefit.runtime.cpu import CpuModule
+from tilefit.runtime.cpu.module import CpuModule
 
 _SECONDS = 1.0
 _FEWEST_RUNS = 3

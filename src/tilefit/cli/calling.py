@@ -21,7 +21,7 @@ from tilefit.files.ledger import will_write
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.program import Port, Signature, function_number
 from tilefit.runtime.arguments import describe_ports
-from tilefit.runtime.cpu import CpuModule
+from tilefit.runtime.cpu.module import CpuModule
 from tilefit.runtime.devices import GPU_BACKENDS
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters

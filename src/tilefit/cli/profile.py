@@ -9,7 +9,7 @@ from tilefit.artifact.contents import Header
 from tilefit.cli.summary import plan_text, sources_text
 from tilefit.cli.tables import print_table
 from tilefit.runtime import host
-from tilefit.runtime.profile import Profile
+from tilefit.runtime.cpu.profile import Profile
 from tilefit.targets.cpu import TARGETS
 from tilefit.wording import counted
 

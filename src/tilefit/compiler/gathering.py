@@ -11,8 +11,8 @@ import numpy as np
 from tilefit.artifact.contents import Streamed
 from tilefit.interpreter.deferred import slabs_of
 from tilefit.ir.graph import Tensor
-from tilefit.runtime import system
-from tilefit.runtime.resources import cpu_allowance
+from tilefit.runtime.os.limits import cpu_allowance
+from tilefit.runtime.os.memory import allocate
 from tilefit.schedule.memory import Weights
 
 _MOST_GATHERED = 256 << 20
@@ -26,7 +26,7 @@ def gather(weights: Weights, start: int) -> memoryview | Streamed:
 
 
 def _whole(offsets: dict[Tensor, int], size: int) -> memoryview:
-    memory = system.allocate(size)
+    memory = allocate(size)
 
     def copy(tensor: Tensor, offset: int) -> None:
         for slab in slabs_of(tensor):

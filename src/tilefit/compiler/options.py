@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from tilefit.errors import Error
-from tilefit.runtime import host, system
+from tilefit.runtime import host
 from tilefit.runtime.devices import GPU_BACKENDS, open_device
+from tilefit.runtime.os.system import check_supported
 from tilefit.targets import Target, cpu, gpu
 from tilefit.targets.gpu import GpuTarget
 from tilefit.targets.matrix import AMPERE, TF32
@@ -61,7 +62,7 @@ def _named_target(name: str) -> Target:
 
 def resolve_target(name: str, limits: Mapping[str, int], precise: bool = False) -> Target:
     """A limit on something that the target does not have is met by every kernel."""
-    system.check_supported()
+    check_supported()
     target = _named_target(name)
     for key in limits:
         if key not in LEAST_LIMITS:

@@ -7,7 +7,7 @@ import warnings
 
 from tilefit.errors import Error
 from tilefit.iree.flags import Given, choose
-from tilefit.runtime import host
+from tilefit.runtime.os import processor
 from tilefit.targets.cpu import TARGETS, CpuTarget
 from tilefit.wording import quote
 
@@ -57,7 +57,7 @@ _IMPLIED = (
 
 def _architecture(triple: str) -> str:
     if not triple:
-        return host.architecture()
+        return processor.architecture()
     name = triple.partition("-")[0]
     return _ARCHITECTURES[choose(f"the architecture of --{_TRIPLE}", name, _ARCHITECTURES)]
 
@@ -65,9 +65,11 @@ def _architecture(triple: str) -> str:
 def _features_of(cpu: str, candidates: list[CpuTarget]) -> set[str]:
     architecture = candidates[0].architecture
     if cpu in ("host", "native"):
-        if architecture != host.architecture():
-            raise Error(f"the host is {host.architecture()}, and --{_TRIPLE} is {architecture}")
-        return set(host.features())
+        if architecture != processor.architecture():
+            raise Error(
+                f"the host is {processor.architecture()}, and --{_TRIPLE} is {architecture}"
+            )
+        return set(processor.features())
     if architecture == "x86_64" and cpu != "generic":
         return set(_X86_CPUS[choose(f"--{_CPU}", cpu, ["host", "generic", *_X86_CPUS])])
     if cpu in _X86_CPUS:

@@ -21,8 +21,8 @@ from tilefit.iree.values import IGNORED, read_values
 from tilefit.runtime import devices
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.runtime.loading import open_module
+from tilefit.runtime.os.limits import cpu_allowance
 from tilefit.runtime.parameters import Parameters
-from tilefit.runtime.resources import cpu_allowance
 from tilefit.wording import quote
 
 LOADING_FLAGS = (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,10 +10,10 @@ import numpy as np
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array, DType, type_text
 from tilefit.ir.program import Port, Signature
-from tilefit.runtime.resources import memory_allowance
+from tilefit.runtime.os.memory import check_fits
 from tilefit.wording import quote, reason
 
-_SURELY_FITS = 64 << 20
+_CHEAP_TO_COPY = 16 << 10  # which is faster than finding the address of a read-only array
 
 
 def describe_ports(ports: Sequence[Port]) -> str:
@@ -64,9 +63,13 @@ def converted(numbers: Array, dtype: DType) -> Array:
 def as_array(port: Port, value: Any) -> Array:
     """The value as compiled code reads it. An array's type is never converted silently."""
     dtype = port.dtype.numpy
-    is_plain = type(value) is np.ndarray and value.dtype == dtype
-    if is_plain and (flags := value.flags).c_contiguous and flags.aligned:
-        return value  # type: ignore[no-any-return]
+    if type(value) is np.ndarray and (value.dtype is dtype or value.dtype == dtype):
+        if value.flags.carray:
+            return value
+        if value.nbytes <= _CHEAP_TO_COPY:
+            return value.copy()
+        if value.flags.c_contiguous and value.flags.aligned:
+            return value
     subject = f"input {quote(port.name)} must be {port.type_text}"
     try:
         only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
@@ -86,9 +89,3 @@ def as_array(port: Port, value: Any) -> Array:
     if not array.flags.c_contiguous:  # a broadcast costs nothing yet
         check_fits(array.nbytes, f"input {quote(port.name)}")
     return np.require(array, dtype, ("C", "A"))
-
-
-def check_fits(size: int, subject: str) -> None:
-    """Before memory is asked for: Linux grants too much, and kills whoever then uses it."""
-    if size > _SURELY_FITS and size > (memory := memory_allowance() or sys.maxsize):
-        raise Error(f"{subject} takes {size:,} bytes, and there are {memory:,} of memory")

@@ -1,107 +1,31 @@
-"""The CPU that we run on: its instructions and caches."""
+"""The targets that this machine's CPU can run."""
 
 from __future__ import annotations
 
-import ctypes
-import platform
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from tilefit.errors import Error
-from tilefit.runtime.resources import read_setting
-from tilefit.runtime.system import Executable
-from tilefit.targets.cpu import KIB, TARGETS, CpuTarget
-
-# void cpuid(uint32_t leaf, uint32_t out[4]), where out[0] is the subleaf at first:
-#   push rbx; mov eax, edi; mov ecx, [rsi]; cpuid; mov [rsi], eax; mov [rsi+4], ebx;
-#   mov [rsi+8], ecx; mov [rsi+12], edx; pop rbx; ret
-_CPUID = bytes.fromhex("53 89f8 8b0e 0fa2 8906 895e04 894e08 89560c 5b c3")
-# uint32_t saved_registers(void): xor ecx, ecx; xgetbv; ret
-_XGETBV = bytes.fromhex("31c9 0f01d0 c3")
-
-_EAX, _EBX, _ECX = 0, 1, 2
-_SUBLEAF = 1 << 32
-_AT_HWCAP, _HAS_DOTPROD = 16, 20
-_HAS_XGETBV = 27
-_YMM, _ZMM = 0x06, 0xE6  # the registers that the system must save for the feature to be usable
-_FEATURES = {  # leaf, register, bit, saved registers
-    "sse3": (1, _ECX, 0, 0),
-    "ssse3": (1, _ECX, 9, 0),
-    "fma": (1, _ECX, 12, _YMM),
-    "sse4.1": (1, _ECX, 19, 0),
-    "sse4.2": (1, _ECX, 20, 0),
-    "movbe": (1, _ECX, 22, 0),
-    "popcnt": (1, _ECX, 23, 0),
-    "avx": (1, _ECX, 28, _YMM),
-    "f16c": (1, _ECX, 29, _YMM),
-    "bmi": (7, _EBX, 3, 0),
-    "avx2": (7, _EBX, 5, _YMM),
-    "bmi2": (7, _EBX, 8, 0),
-    "avx512f": (7, _EBX, 16, _ZMM),
-    "avx512dq": (7, _EBX, 17, _ZMM),
-    "avx512cd": (7, _EBX, 28, _ZMM),
-    "avx512bw": (7, _EBX, 30, _ZMM),
-    "avx512vl": (7, _EBX, 31, _ZMM),
-    "avx512vnni": (7, _ECX, 11, _ZMM),
-    "avxvnni": (7 + _SUBLEAF, _EAX, 4, _YMM),
-    "lzcnt": (0x80000001, _ECX, 5, 0),
-}
-
-
-def architecture() -> str:
-    name = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
-
-
-@cache
-def features() -> frozenset[str]:
-    """Asks the CPU itself, since /proc describes the wrong one under an emulator."""
-    if architecture() == "aarch64" and platform.system() == "Linux":
-        capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
-        return frozenset(["dotprod"] if capabilities >> _HAS_DOTPROD & 1 else [])
-    if architecture() != "x86_64":
-        return frozenset()
-    code = Executable(_CPUID + _XGETBV)
-
-    def cpuid(leaf: int) -> list[int]:
-        registers = (ctypes.c_uint32 * 4)(leaf // _SUBLEAF)
-        ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_void_p)(code.address)(leaf, registers)
-        return list(registers)
-
-    leaves = {leaf: cpuid(leaf) for leaf in (1, 7, 0x80000001) if leaf <= cpuid(leaf & 1 << 31)[0]}
-    if 7 in leaves and leaves[7][_EAX]:
-        leaves[7 + _SUBLEAF] = cpuid(7 + _SUBLEAF)
-    saved = 0
-    if leaves[1][_ECX] >> _HAS_XGETBV & 1:
-        saved = ctypes.CFUNCTYPE(ctypes.c_uint32)(code.address + len(_CPUID))()
-    return frozenset(
-        name
-        for name, (leaf, register, bit, needed) in _FEATURES.items()
-        if leaf in leaves and leaves[leaf][register] >> bit & 1 and saved & needed == needed
-    )
+from tilefit.runtime.os import processor
+from tilefit.targets.cpu import TARGETS, CpuTarget
 
 
 def runs(target: CpuTarget) -> bool:
-    return target.architecture == architecture() and features().issuperset(target.features)
+    return target.architecture == processor.architecture() and processor.features().issuperset(
+        target.features
+    )
 
 
 def best_target() -> CpuTarget:
     usable = [target for target in TARGETS.values() if runs(target)]
     if not usable:
-        raise Error(f"no target suits this {architecture()} CPU; see `tilefit targets`")
+        raise Error(f"no target suits this {processor.architecture()} CPU; see `tilefit targets`")
     return usable[-1]
 
 
 def with_own_caches(target: CpuTarget, root: Path = Path("/")) -> CpuTarget:
     """The target with this machine's caches, as far as the system tells them."""
-    sizes = {}
-    for folder in root.glob("sys/devices/system/cpu/cpu0/cache/index*"):
-        level, size = (
-            read_setting(folder / name).strip().removesuffix("K") for name in ("level", "size")
-        )
-        if size.isdigit() and int(size):
-            sizes[level] = int(size) * KIB
+    sizes = processor.cache_sizes(root)
     return replace(
         target, l2_bytes=sizes.get("2", target.l2_bytes), l3_bytes=sizes.get("3", target.l3_bytes)
     )

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from tilefit.artifact import abi
 from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
-from tilefit.runtime import devices, system
-from tilefit.runtime.cpu import CpuModule
+from tilefit.runtime import devices
+from tilefit.runtime.cpu.module import CpuModule
+from tilefit.runtime.os.system import check_supported
 from tilefit.runtime.parameters import Parameters
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def open_module(
     keep_on_device: bool = False,
     parameters: Parameters | None = None,
 ) -> CpuModule | GpuModule:
-    system.check_supported()
+    check_supported()
     header = contents.header
     if not 1 <= header.abi <= abi.VERSION:
         raise Error(f"the module is from {header.producer}, which is too new; upgrade tilefit")

@@ -18,7 +18,7 @@ from tilefit.ir.dtypes import BOOL, BY_NUMPY_NAME, I8, U8, Array, DType, type_te
 from tilefit.ir.graph import Parameter
 from tilefit.ir.packing import packed_size, unpack
 from tilefit.ir.program import Packing
-from tilefit.runtime.arguments import check_fits
+from tilefit.runtime.os.memory import check_fits
 from tilefit.wording import bare, counted, quote, reason, some_of
 
 

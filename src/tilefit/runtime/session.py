@@ -14,7 +14,7 @@ import numpy as np
 
 from tilefit.artifact.contents import Header
 from tilefit.errors import Blame, Error
-from tilefit.ir.control import UNUSUAL, Function
+from tilefit.ir.control import RANK_OF, UNUSUAL, Function
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
@@ -22,9 +22,7 @@ from tilefit.ir.names import as_declared, is_placeholder
 from tilefit.ir.program import Port
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.runtime.control import Value
-from tilefit.runtime.extents import Extents, refuse_shapes
-from tilefit.runtime.ranks import with_ranks
-from tilefit.runtime.sizes import new_result
+from tilefit.runtime.shapes import Extents, new_result, refuse_shapes
 
 # Takes the borrowed parameters, the values of the given symbols, and the state, and gives the
 # outputs. It leaves the new state in the list, or nothing if it fails after writing over the old.
@@ -110,6 +108,27 @@ def run_once(module: Loaded, number: int, arguments: Sequence[Array]) -> list[Ar
     return [np.asarray(value) for value in (*outputs, *state)]
 
 
+def _with_ranks(function: Function, program: Program) -> Program:
+    """The program with its outputs as the caller sees them, if a call decides their ranks."""
+    names, visible = function.output_names, len(function.visible_outputs)
+    if visible == len(names):
+        return program
+    places = {name: place for place, name in enumerate(names)}
+    ranks = [places.get(RANK_OF + name) for name in names[:visible]]
+
+    def run(inputs: Sequence[Value], extents: Sequence[int], state: list[Value]) -> list[Value]:
+        outputs = program(inputs, extents, state)
+        pairs = zip(outputs, ranks, strict=False)
+        return [x if at is None else _trimmed(x, outputs[at].shape[0]) for x, at in pairs]
+
+    return run
+
+
+def _trimmed(x: Value, rank: int) -> Value:
+    shape = x.shape[len(x.shape) - rank :]
+    return x.reshape(shape) if isinstance(x, np.ndarray) else x._reshaped(shape)
+
+
 class Session:
     def __init__(self, module: Loaded) -> None:
         self.module = module
@@ -150,15 +169,18 @@ class Session:
         function, signature = header.functions[number], header.signatures[number]
         ports, program, find = signature.inputs, self.module.program(number), Extents(function).find
         settable = set(function.argument_names).intersection(function.state_names)
-        program = with_ranks(function, program)
+        program = _with_ranks(function, program)
 
         def call(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
             if named or len(inputs) != len(ports):
                 inputs = in_order(signature, inputs, named)
-            values = list(map(accept, ports, inputs))
+            values, shapes = [], []
+            for port, given in zip(ports, inputs):  # noqa: B905 (a keyword would slow each call)
+                values.append(value := accept(port, given))
+                shapes.append(value.shape)
             if function.draws:
                 values.append(new_key(next(self._calls)))
-            shapes = [value.shape for value in values]
+                shapes.append(values[-1].shape)
             if (extents := find(shapes)) is None:
                 refuse_shapes(ports, shapes[: len(ports)])
             return program(values, extents, [])

@@ -8,9 +8,9 @@ import numpy as np
 
 from support.models import fenced, forbid
 from tilefit.artifact.abi import Frame
-from tilefit.runtime.blocks import Blocks
-from tilefit.runtime.machine import Machine
-from tilefit.runtime.system import address_of
+from tilefit.runtime.cpu.allocator import Allocator
+from tilefit.runtime.cpu.instance import Instance
+from tilefit.runtime.os.memory import address_of
 
 _JUNK = 0xFF  # NaN in every float type
 
@@ -28,23 +28,23 @@ def guarded(at_end):
     """Models that are loaded and called within have a page after each buffer, or else before."""
     page = mmap.PAGESIZE
 
-    def take(blocks, size, roomy):
+    def take(allocator, size, roomy):
         return _junk(max(size, 1), at_end)
 
-    def fill_frame(machine, words, frame, fill=Machine.fill_frame):
-        fill(machine, words, frame)
-        size = machine.header.scratch_bytes
+    def fill_frame(instance, words, frame, fill=Instance.fill_frame):
+        fill(instance, words, frame)
+        size = instance.header.scratch_bytes
         stride = (-(-size // page) + 1) * page
-        scratch = _junk(machine.threads * stride, True)
-        for thread in range(machine.threads):
+        scratch = _junk(instance.threads * stride, True)
+        for thread in range(instance.threads):
             forbid(address_of(scratch) + thread * stride)
-        weights = np.zeros(_aligned(machine.weights.size), np.uint8)
-        weights[: machine.weights.size] = machine.weights
+        weights = np.zeros(_aligned(instance.weights.size), np.uint8)
+        weights[: instance.weights.size] = instance.weights
         weights = fenced(weights, at_end)
         words[frame + Frame.SCRATCH] = address_of(scratch) + (stride - size if at_end else page)
         words[frame + Frame.SCRATCH_BYTES] = stride
         words[frame + Frame.WEIGHTS] = address_of(weights)
         return scratch, weights
 
-    with patch.object(Blocks, "take", take), patch.object(Machine, "fill_frame", fill_frame):
+    with patch.object(Allocator, "take", take), patch.object(Instance, "fill_frame", fill_frame):
         yield

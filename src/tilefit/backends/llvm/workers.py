@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Literal
 
 from tilefit.errors import InternalError
-from tilefit.runtime.resources import cpu_allowance
+from tilefit.runtime.os.limits import cpu_allowance
 
 _MOST_WORKERS = 8
 _LENGTH = struct.Struct("<Q")

@@ -16,7 +16,7 @@ import onnx
 from tilefit.errors import Error, Location
 from tilefit.frontends.onnx.functions import all_nodes
 from tilefit.frontends.onnx.reader import Source
-from tilefit.runtime import host
+from tilefit.runtime.os import processor
 
 DOMAIN = "com.microsoft.nchwc"
 _SMALL, _LARGE = 8, 16
@@ -118,7 +118,9 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 def _local_size(name: str) -> int:
     """What ONNX Runtime would take the model to have on this machine."""
     size = (
-        _SMALL if host.architecture() == "x86_64" and "avx512f" not in host.features() else _LARGE
+        _SMALL
+        if processor.architecture() == "x86_64" and "avx512f" not in processor.features()
+        else _LARGE
     )
     warnings.warn(
         f"{name}: its NCHWc weights are read in blocks of {size}, as ONNX Runtime reads them on "

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.runtime.gpu.lifetime import check_process
-from tilefit.runtime.sizes import new_result
+from tilefit.runtime.shapes import new_result
 
 if TYPE_CHECKING:  # every user of the package imports this file
     from tilefit.runtime.gpu.device import Device, Stored

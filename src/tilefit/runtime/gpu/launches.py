@@ -11,7 +11,7 @@ from tilefit.ir.index import Symbol
 from tilefit.ir.program import Entry, Place
 from tilefit.runtime.gpu.allocator import reach
 from tilefit.runtime.gpu.device import Span
-from tilefit.runtime.sizes import resolve_sizes
+from tilefit.runtime.shapes import resolve_sizes
 
 _OPERATIONS_PER_BYTE = 16  # what a small GPU computes while a byte moves
 _FILLING_GROUPS = 256

@@ -15,7 +15,7 @@ from tilefit.artifact.contents import Header
 from tilefit.compiler.options import resolve_target
 from tilefit.errors import Error
 from tilefit.runtime import devices, host
-from tilefit.runtime.resources import cpu_allowance
+from tilefit.runtime.os.limits import cpu_allowance
 from tilefit.targets import cpu
 from tilefit.tools.suite.records import Settings
 from tilefit.wording import quote

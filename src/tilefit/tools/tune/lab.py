@@ -19,10 +19,10 @@ from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Graph
 from tilefit.ir.index import Symbol
 from tilefit.runtime import devices, host
-from tilefit.runtime.cpu import CpuModule
+from tilefit.runtime.cpu.module import CpuModule
 from tilefit.runtime.loading import open_module
+from tilefit.runtime.os.limits import cpu_allowance
 from tilefit.runtime.parameters import Parameters
-from tilefit.runtime.resources import cpu_allowance
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Candidate
 from tilefit.targets import Target

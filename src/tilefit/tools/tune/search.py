@@ -19,7 +19,7 @@ from tilefit.tools.tune.workload import Subject
 from tilefit.wording import reason
 
 if TYPE_CHECKING:
-    from tilefit.runtime.cpu import CpuModule
+    from tilefit.runtime.cpu.module import CpuModule
     from tilefit.runtime.gpu.module import GpuModule
 
 _MOST_RIVALS = 48

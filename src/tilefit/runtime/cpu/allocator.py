@@ -13,25 +13,25 @@ import numpy as np
 
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
-from tilefit.runtime import system
+from tilefit.runtime.os.memory import address_of, allocate
 
 LARGE_BYTES = 64 << 10
 _ALIGNMENT = 64
 
 
-class _Lease:
+class _Loan:
     """The base of a result and of all its views. When they are gone, the memory is spare."""
 
     def __init__(self, block: Array, size: int, spare: deque[Array]) -> None:
         self._block, self._spare = block, spare
-        data = system.address_of(block), False
+        data = address_of(block), False
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
 
     def __del__(self) -> None:
         self._spare.append(self._block)
 
 
-class Blocks:
+class Allocator:
     def __init__(self, most_kept: int) -> None:
         self._spare: deque[Array] = deque(maxlen=most_kept)
 
@@ -40,13 +40,13 @@ class Blocks:
 
     def lend(self, block: Array, size: int) -> Array:
         """Its first bytes, as an array that may outlive the model."""
-        return np.asarray(_Lease(block, size, self._spare))
+        return np.asarray(_Loan(block, size, self._spare))
 
     def take(self, size: int, roomy: int) -> Array:
         """At least `size` bytes, and `roomy` if they are new. Room is free until it is used."""
         if roomy < LARGE_BYTES:
             block = np.empty(roomy + 2 * _ALIGNMENT, np.uint8)
-            return block[-system.address_of(block) % _ALIGNMENT :][: max(roomy, _ALIGNMENT)]
+            return block[-address_of(block) % _ALIGNMENT :][: max(roomy, _ALIGNMENT)]
         for _ in range(len(self._spare)):
             try:  # other threads take and give too, so a block is looked at only once it is out
                 block = self._spare.popleft()
@@ -56,5 +56,5 @@ class Blocks:
                 return block
             self._spare.append(block)
         with contextlib.suppress(Error):
-            return system.allocate(roomy)
-        return system.allocate(size)
+            return allocate(roomy)
+        return allocate(size)

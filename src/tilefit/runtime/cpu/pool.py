@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from functools import cache
 
 import numpy as np
 
 from tilefit.artifact.abi import MOST_THREADS, Pool, Slot
-from tilefit.runtime import system
+from tilefit.runtime.os import threads as native
+from tilefit.runtime.os.memory import Executable, address_of, allocate
 
 
 class ThreadPool:
     def __init__(self) -> None:
-        self.words = system.allocate(8 * (Pool.SLOTS + MOST_THREADS * Slot.WORDS)).view(np.uint64)
-        self.address = system.address_of(self.words)
-        self.words[[Pool.SLEEP, Pool.WAKE, Pool.YIELD]] = system.waiting_functions()
-        self.words[Pool.CLOCK] = system.clock_function()
+        self.words = allocate(8 * (Pool.SLOTS + MOST_THREADS * Slot.WORDS)).view(np.uint64)
+        self.address = address_of(self.words)
+        self.words[[Pool.SLEEP, Pool.WAKE, Pool.YIELD]] = native.waiting_functions()
+        self.words[Pool.CLOCK] = native.clock_function()
         self.reset()
-        system.keep_forever(self.words)
-        os.register_at_fork(after_in_child=self.reset)
+        native.keep_forever(self.words)
+        native.after_fork(self.reset)
 
     def reset(self) -> None:
         """A forked child has none of the workers. It starts its own at its next call."""
@@ -28,18 +28,15 @@ class ThreadPool:
         self.threads = 1
         self.lock = threading.Lock()
 
-    def grow(self, threads: int, code: system.Executable, worker: int) -> None:
+    def grow(self, threads: int, code: Executable, worker: int) -> None:
         with self.lock:
             for number in range(self.threads, threads):
                 slot = self.words[Pool.SLOTS + number * Slot.WORDS :]
-                slot[[Slot.SIGNAL, Slot.POOL, Slot.NUMBER]] = (
-                    system.new_signal(),
-                    self.address,
-                    number,
-                )
-                system.keep_forever(code)
+                slot[Slot.SIGNAL] = native.new_signal()
+                slot[Slot.POOL], slot[Slot.NUMBER] = self.address, number
+                native.keep_forever(code)
                 # If this fails, the other threads take the missing one's share.
-                system.start_thread(code.address + worker, system.address_of(slot))
+                native.start_thread(code.address + worker, address_of(slot))
                 self.threads = number + 1
 
 

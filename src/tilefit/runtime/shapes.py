@@ -1,19 +1,26 @@
-"""Checks the shapes of a call's arguments, and finds the values of their dynamic extents."""
+"""Checks the shapes of a call's arguments, and finds the sizes that follow from their extents."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from operator import gt, lt
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from tilefit.artifact.abi import given_symbols
-from tilefit.errors import Blame
+from tilefit.errors import Blame, Error
 from tilefit.ir.control import Function
-from tilefit.ir.dtypes import type_text
+from tilefit.ir.dtypes import Array, type_text
+from tilefit.ir.evaluation import evaluate
+from tilefit.ir.graph import Requirement
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.names import as_declared
-from tilefit.ir.program import Port
+from tilefit.ir.program import Entry, Port
+from tilefit.ir.term import find
+from tilefit.runtime.os.memory import check_fits
 from tilefit.wording import quote
 
 Shapes = Sequence[tuple[int, ...]]
@@ -81,3 +88,32 @@ def refuse_shapes(ports: Sequence[Port], shapes: Shapes, kept: Sequence[Port] = 
             else:
                 source.setdefault(extent, port)
     raise AssertionError("the shapes are right")
+
+
+class Sizes(NamedTuple):
+    outputs: Shapes
+    arena_bytes: int
+
+
+def resolve_sizes(entry: Entry, extents: Sequence[int]) -> Sizes:
+    """What follows from the values of the entry's symbols, once they meet its requirements."""
+    values = dict(zip(entry.symbols, extents, strict=True))
+    for need in entry.requirements:
+        if evaluate(need.violation, values):
+            _refuse(need, values)
+    shapes = (tuple([evaluate(n, values) for n in tensor.shape]) for tensor in entry.outputs)
+    return Sizes(tuple(shapes), evaluate(entry.arena_bytes, values))
+
+
+def _refuse(need: Requirement, values: Mapping[Symbol, int]) -> NoReturn:
+    sizes = ", ".join(f"{symbol} = {values[symbol]}" for symbol in find(Symbol, need.violation))
+    problem = need.describe(evaluate(extent, values) for extent in need.extents)
+    raise Blame.EXTENTS.error(f"the model cannot run with {sizes or 'these inputs'}\n  {problem}")
+
+
+def new_result(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    try:
+        check_fits(math.prod(shape) * dtype.itemsize, "a result")
+        return np.empty(shape, dtype)
+    except (Error, MemoryError, ValueError):
+        raise Error(f"there is not enough memory for {type_text(shape, dtype)}") from None

@@ -1,9 +1,8 @@
-"""The CPU device."""
+"""A module on a CPU."""
 
 from __future__ import annotations
 
 import ctypes
-import time
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -18,20 +17,19 @@ from tilefit.ir.control import Block
 from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.ir.index import Symbol
-from tilefit.runtime import host
 from tilefit.runtime.arguments import as_array
 from tilefit.runtime.control import Run, run_function
-from tilefit.runtime.interrupts import LONG_CYCLES, call_interruptibly
-from tilefit.runtime.machine import Machine
-from tilefit.runtime.native import Held, NativeFunction
+from tilefit.runtime.cpu.instance import LONG_CYCLES, Instance, Words
+from tilefit.runtime.cpu.native import Held, NativeFunction
+from tilefit.runtime.os import processor
+from tilefit.runtime.os.limits import cpu_allowance
+from tilefit.runtime.os.memory import address_of
 from tilefit.runtime.parameters import Value, packings
-from tilefit.runtime.resources import cpu_allowance
 from tilefit.runtime.session import Program
-from tilefit.runtime.sizes import new_result, resolve_sizes
-from tilefit.runtime.system import address_of
+from tilefit.runtime.shapes import new_result, resolve_sizes
 
 if TYPE_CHECKING:
-    from tilefit.runtime.profile import Profile
+    from tilefit.runtime.cpu.profile import Profile
 
 
 def _check_runs_here(header: Header) -> None:
@@ -39,32 +37,33 @@ def _check_runs_here(header: Header) -> None:
     for name in (abi.WORKER, *map(abi.entry_name, graphs), *map(abi.function_name, functions)):
         if name not in header.symbols:
             raise Error(f"the module's header makes no sense: it lacks the symbol {name}")
+    if header.architecture != processor.architecture():
+        problem = f"is {processor.architecture()}"
+    elif missing := [name for name in header.features if name not in processor.features()]:
+        problem = f"lacks {', '.join(missing)}"
+    else:
+        return
     remedy = "compile the model again with --target cpu"
-    if header.architecture != host.architecture():
-        raise Error(
-            f"the module is for {header.target}, and this CPU is {host.architecture()}; {remedy}"
-        )
-    if missing := [name for name in header.features if name not in host.features()]:
-        raise Error(
-            f"the module is for {header.target}, and this CPU lacks {', '.join(missing)}; {remedy}"
-        )
+    raise Error(f"the module is for {header.target}, and this CPU {problem}; {remedy}")
 
 
-class _Graphs:
+class _GraphRunner:
     """Runs one graph at a time: for the tools, and for modules that have no code for functions."""
 
-    def __init__(self, machine: Machine) -> None:
-        self._machine, self._entry_point = machine, cache(machine.entry_point)
-        self._idle: list[tuple[ctypes.Array[ctypes.c_int64], Array, Array]] = []
+    def __init__(self, instance: Instance) -> None:
+        self._instance, self._entry_point = instance, cache(instance.entry_point)
+        self._idle: list[tuple[Words, Array, Array]] = []
 
-    def _workspace(self, arena_bytes: int) -> tuple[ctypes.Array[ctypes.c_int64], Array, Array]:
+    def _workspace(self, arena_bytes: int) -> tuple[Words, Array, Array]:
         try:
             frame, scratch, arena = self._idle.pop()
         except IndexError:
-            frame = (ctypes.c_int64 * self._machine.frame_words)()
-            scratch, arena = self._machine.fill_frame(frame, 0), np.empty(0, np.uint8)
+            frame = (ctypes.c_int64 * self._instance.frame_words)()
+            scratch, arena = self._instance.fill_frame(frame, 0), np.empty(0, np.uint8)
         if len(arena) < arena_bytes:
-            arena = self._machine.blocks.take(arena_bytes, max(arena_bytes, len(arena) * 3 // 2))
+            arena = self._instance.allocator.take(
+                arena_bytes, max(arena_bytes, len(arena) * 3 // 2)
+            )
         frame[Frame.ARENA] = address_of(arena)
         return frame, scratch, arena
 
@@ -75,8 +74,8 @@ class _Graphs:
         symbols: Mapping[Symbol, int],
         into: list[Array] | None = None,
     ) -> list[Array]:
-        machine, profile = self._machine, self._machine.profile
-        entry, native = machine.header.entries[number], self._entry_point(abi.entry_name(number))
+        instance, profile = self._instance, self._instance.profile
+        entry, native = instance.header.entries[number], self._entry_point(abi.entry_name(number))
         extents = [symbols[symbol] for symbol in entry.symbols]
         shapes, arena_bytes = resolve_sizes(entry, extents)
         results = into or [
@@ -85,19 +84,11 @@ class _Graphs:
         frame, *_ = workspace = self._workspace(arena_bytes)
         words: list[Any] = [*extents, *map(address_of, (*operands, *results))]
         frame[Frame.WORDS : Frame.WORDS + len(words)] = words
-        if machine.pool.threads < machine.threads:
-            machine.start_threads()
+        if instance.pool.threads < instance.threads:
+            instance.start_threads()
         if profile:
             profile.start_graph(number, extents)
-            frame[Frame.LOG] = profile.position
-        start = time.perf_counter()
-        if evaluate(entry.cycles, symbols) < LONG_CYCLES:
-            native(frame)
-        else:
-            call_interruptibly(native, frame, Frame.FAULT, (machine, workspace))
-        if profile:
-            profile.native_seconds += time.perf_counter() - start
-            profile.position, frame[Frame.LOG] = frame[Frame.LOG], 0
+        instance.call(native, frame, 0, evaluate(entry.cycles, symbols) >= LONG_CYCLES, workspace)
         if frame[Frame.FAULT]:
             raise Error(ctypes.string_at(frame[Frame.FAULT]).decode())
         self._idle.append(workspace)
@@ -107,20 +98,20 @@ class _Graphs:
         return run_function(body, inputs, self.run)
 
 
-def _pack(machine: Machine, values: Sequence[Value]) -> None:
-    graphs = _Graphs(machine)
-    for (graph, _, offset, size), arrays in packings(machine.header, values):
-        place = machine.weights[offset : offset + size]
+def _pack(instance: Instance, values: Sequence[Value]) -> None:
+    graphs = _GraphRunner(instance)
+    for (graph, _, offset, size), arrays in packings(instance.header, values):
+        place = instance.weights[offset : offset + size]
         if graph is None:
             place[:] = arrays[0].reshape(-1).view(np.uint8)
         else:
             graphs.run(graph, arrays, {}, [place])
 
 
-def _program(machine: Machine, graphs: _Graphs, number: int) -> Program:
-    if machine.header.layouts:
-        return NativeFunction(machine, number).call
-    return partial(graphs.interpret, machine.header.functions[number].body)
+def _program(instance: Instance, graphs: _GraphRunner, number: int) -> Program:
+    if instance.header.layouts:
+        return NativeFunction(instance, number).call
+    return partial(graphs.interpret, instance.header.functions[number].body)
 
 
 class CpuModule:
@@ -135,10 +126,10 @@ class CpuModule:
         self.header = contents.header
         _check_runs_here(self.header)
         self.threads = min(threads or cpu_allowance(), abi.MOST_THREADS)
-        self._machine = Machine(contents, self.threads)
-        _pack(self._machine, values)
-        self._graphs = _Graphs(self._machine)
-        self.program = cache(partial(_program, self._machine, self._graphs))
+        self._instance = Instance(contents, self.threads)
+        _pack(self._instance, values)
+        self._graphs = _GraphRunner(self._instance)
+        self.program = cache(partial(_program, self._instance, self._graphs))
 
     def graph(self, number: int) -> Run:
         """It takes contiguous arrays of the right types, and the value of each symbol."""
@@ -149,13 +140,13 @@ class CpuModule:
         return value
 
     def hold(self, array: Array) -> Held:
-        block = self._machine.blocks.take(array.nbytes, array.nbytes * 3 // 2)
+        block = self._instance.allocator.take(array.nbytes, array.nbytes * 3 // 2)
         np.ndarray(array.shape, array.dtype, block)[...] = array
         return Held(block, array.shape, array.dtype)
 
     def start_profile(self) -> Profile:
         """Later calls add to it."""
-        from tilefit.runtime.profile import Profile
+        from tilefit.runtime.cpu.profile import Profile
 
-        self._machine.profile = Profile(self.header, self._machine.code.address)
-        return self._machine.profile
+        self._instance.profile = Profile(self.header, self._instance.code.address)
+        return self._instance.profile

@@ -8,7 +8,6 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,14 +16,15 @@ import numpy as np
 from tilefit.artifact import abi
 from tilefit.artifact.abi import Context, Frame, Status
 from tilefit.errors import Error
-from tilefit.ir.dtypes import Array, type_text
+from tilefit.ir.dtypes import F16, Array, type_text
 from tilefit.ir.graph import Tensor
-from tilefit.runtime.blocks import LARGE_BYTES
 from tilefit.runtime.control import extent_error
-from tilefit.runtime.interrupts import LONG_CYCLES, call_interruptibly
-from tilefit.runtime.machine import Machine
-from tilefit.runtime.sizes import Sizes, resolve_sizes
-from tilefit.runtime.system import address_of
+from tilefit.runtime.cpu.allocator import LARGE_BYTES
+from tilefit.runtime.cpu.instance import LONG_CYCLES, Instance, Words
+from tilefit.runtime.os.memory import address_of, address_of_bytes
+from tilefit.runtime.shapes import Sizes, resolve_sizes
+
+_copy = np.ndarray.copy
 
 
 class Held(NamedTuple):
@@ -47,10 +47,12 @@ class _Result(NamedTuple):
 class _Workspace:
     """The memory of one call at a time: its context, its slots and each thread's scratch."""
 
-    def __init__(self, machine: Machine, at: abi.ContextLayout, results: Sequence[Tensor]) -> None:
+    def __init__(
+        self, instance: Instance, at: abi.ContextLayout, results: Sequence[Tensor]
+    ) -> None:
         self._at = at
-        words = self.words = (ctypes.c_int64 * (at.frame + machine.frame_words))()
-        self._scratch = machine.fill_frame(words, at.frame)
+        words = self.words = (ctypes.c_int64 * (at.frame + instance.frame_words))()
+        self._scratch = instance.fill_frame(words, at.frame)
         for word in at.capacity:
             words[word] = -1
         for word, extent in zip(at.extents, (n for x in results for n in x.shape), strict=True):
@@ -79,9 +81,9 @@ class _Workspace:
 class NativeFunction:
     """`call` is a `session.Program`."""
 
-    def __init__(self, machine: Machine, number: int) -> None:
-        function, layout = machine.header.functions[number], machine.header.layouts[number]
-        self._machine, self._native = machine, machine.entry_point(abi.function_name(number))
+    def __init__(self, instance: Instance, number: int) -> None:
+        function, layout = instance.header.functions[number], instance.header.layouts[number]
+        self._instance, self._native = instance, instance.entry_point(abi.function_name(number))
         at = self._at = abi.context_layout(function, layout.symbols, layout.slots)
         self._tensors, borrowed = function.body.results, len(function.borrowed)
         given = len(abi.given_symbols(function))
@@ -94,29 +96,31 @@ class NativeFunction:
             results.append(_Result(slot, tensor.dtype.numpy, slice(word, word + tensor.rank)))
             word += tensor.rank
         self._outputs, self._state = results[: len(layout.results)], results[len(layout.results) :]
+        has_ml_dtypes = any(x.dtype.is_narrow and x.dtype is not F16 for x in function.borrowed)
+        self._address_of = address_of_bytes if has_ml_dtypes else address_of
         self._idle: list[_Workspace] = []
 
     def call(
         self, inputs: Sequence[Array], extents: Sequence[int], state: list[Held]
     ) -> list[Array]:
-        machine = self._machine
-        if machine.pool.threads < machine.threads:
-            machine.start_threads()
+        instance = self._instance
+        if instance.pool.threads < instance.threads:
+            instance.start_threads()
         try:
             space = self._idle.pop()
         except IndexError:
-            space = _Workspace(machine, self._at, self._tensors)
+            space = _Workspace(instance, self._at, self._tensors)
         words = space.words
         while space.emptied:
             slot, size = space.emptied.pop()
-            space.put(slot, machine.blocks.take(size, size + size // 4))
-        self._fill(words, 0, LONG_CYCLES, 0, *extents, *map(address_of, inputs))
-        if state or machine.profile:
+            space.put(slot, instance.allocator.take(size, size + size // 4))
+        self._fill(words, 0, LONG_CYCLES, 0, *extents, *map(self._address_of, inputs))
+        if state or instance.profile:
             self._run_with_state(space, state)
         elif status := self._native(words):
             self._serve(space, status)
         if space.outcome.tobytes() == space.last_outcome:
-            results = list(map(np.ndarray.copy, space.last_views))
+            results = [*map(_copy, space.last_views)]
         else:
             results = self._results(space)
         self._idle.append(space)  # not after an error, which leaves it in any state
@@ -134,7 +138,7 @@ class NativeFunction:
             else:
                 space.take(slot)
                 space.emptied.append((slot, size))
-                lent = self._machine.blocks.lend(block, size)
+                lent = self._instance.allocator.lend(block, size)
                 results.append(lent.view(dtype).reshape(view.shape))
         space.last_outcome = None if space.emptied else space.outcome.tobytes()
         space.last_views = views
@@ -155,18 +159,10 @@ class NativeFunction:
             raise
 
     def _resume(self, space: _Workspace) -> int:
-        words, frame, profile = space.words, self._at.frame, self._machine.profile
-        if profile:
-            words[frame + Frame.LOG], words[Context.LOG_END] = profile.position, profile.end
-            start = time.perf_counter()
-        if words[Context.BUDGET] < 0:
-            status = call_interruptibly(self._native, words, frame + Frame.FAULT, (self, space))
-        else:
-            status = self._native(words)
-        if profile:
-            profile.native_seconds += time.perf_counter() - start
-            profile.position, words[frame + Frame.LOG] = words[frame + Frame.LOG], 0
-        return status
+        words, instance = space.words, self._instance
+        if instance.profile:
+            words[Context.LOG_END] = instance.profile.end
+        return instance.call(self._native, words, self._at.frame, words[Context.BUDGET] < 0, space)
 
     def _serve(self, space: _Workspace, status: int) -> None:
         while status:
@@ -174,8 +170,8 @@ class NativeFunction:
                 self._allocate(space, keeps=status == Status.GROW)
             elif status == Status.LONG:
                 space.words[Context.BUDGET] = -1
-            elif status == Status.LOG_FULL and self._machine.profile:
-                self._machine.profile.add_up()
+            elif status == Status.LOG_FULL and self._instance.profile:
+                self._instance.profile.add_up()
             else:
                 self._fail(space.words, status)
             status = self._resume(space)
@@ -190,27 +186,27 @@ class NativeFunction:
             del space.outgrown[slot]
         roomy = max(size + size // 4, 2 * before if keeps else before * 3 // 2)
         try:
-            space.put(slot, self._machine.blocks.take(size, roomy))
+            space.put(slot, self._instance.allocator.take(size, roomy))
         except Error:
-            entry = self._machine.header.entries[space.words[Context.GRAPH]]
+            entry = self._instance.header.entries[space.words[Context.GRAPH]]
             for tensor, shape in zip(entry.outputs, self._sizes(space.words).outputs, strict=True):
                 if math.prod(shape) * tensor.dtype.size == size:
                     problem = f"there is not enough memory for {type_text(shape, tensor.dtype)}"
                     raise Error(problem) from None
             raise
 
-    def _sizes(self, words: ctypes.Array[ctypes.c_int64]) -> Sizes:
+    def _sizes(self, words: Words) -> Sizes:
         """Of the graph that is next. It raises the error for a requirement that is not met."""
-        entry = self._machine.header.entries[words[Context.GRAPH]]
+        entry = self._instance.header.entries[words[Context.GRAPH]]
         start = self._at.frame + Frame.WORDS
         return resolve_sizes(entry, words[start : start + len(entry.symbols)])
 
-    def _fail(self, words: ctypes.Array[ctypes.c_int64], status: int) -> NoReturn:
+    def _fail(self, words: Words, status: int) -> NoReturn:
         if status == Status.FAULT:
             raise Error(ctypes.string_at(words[self._at.frame + Frame.FAULT]).decode())
         if status == Status.NO_EXTENT:
             place = ctypes.string_at(words[Context.SUBJECT]).decode()
             raise extent_error(place, words[Context.AMOUNT])
-        if self._machine.header.entries:
+        if self._instance.header.entries:
             self._sizes(words)
         raise Error("there is not enough memory for these extents: a size does not fit 62 bits")

@@ -16,7 +16,7 @@ from tilefit.ir.evaluation import evaluate
 from tilefit.ir.index import Symbol
 from tilefit.ir.program import Entry
 from tilefit.ir.term import find
-from tilefit.runtime.system import address_of
+from tilefit.runtime.os.memory import address_of
 
 _RECORDS = 1 << 17
 
@@ -83,13 +83,9 @@ class Profile:
             symbols = find(Symbol, work.operations, work.bytes, work.condition)
             columns = np.array([1 + entry.symbols.index(symbol) for symbol in symbols], int)
             extents = log.reshape(-1)[starts[:, None] * Record.WORDS + columns]
-            use, (distinct, runs) = (
-                self._uses[work.kernel],
-                np.unique(extents, return_counts=True, axis=0),
-            )
-            for sizes, count in zip(
-                distinct.tolist(), (runs * work.launches).tolist(), strict=True
-            ):
+            distinct, runs = np.unique(extents, return_counts=True, axis=0)
+            use, counts = self._uses[work.kernel], runs * work.launches
+            for sizes, count in zip(distinct.tolist(), counts.tolist(), strict=True):
                 values = dict(zip(symbols, sizes, strict=True))
                 if not evaluate(work.condition, values):
                     continue

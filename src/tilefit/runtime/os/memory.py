@@ -1,0 +1,69 @@
+"""Pages of memory, for data and for code."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import sys
+from ctypes import addressof
+
+import numpy as np
+
+from tilefit.errors import Error
+from tilefit.ir.dtypes import Array
+from tilefit.runtime.os.limits import memory_allowance
+from tilefit.runtime.os.system import libc
+
+_HUGE_PAGE = 2 << 20
+_SURELY_FITS = 64 << 20
+_view_of = (ctypes.c_char * 0).from_buffer
+
+
+def address_of(array: Array) -> int:
+    """The buffer protocol is four times as fast as `array.ctypes`, but wants a writable array."""
+    try:
+        return addressof(_view_of(array))
+    except (TypeError, ValueError):
+        return array.ctypes.data
+
+
+def address_of_bytes(array: Array) -> int:
+    """As fast as can be for the types of `ml_dtypes`, which the buffer protocol cannot name."""
+    return address_of(np.frombuffer(array, np.uint8))
+
+
+def check_fits(size: int, subject: str) -> None:
+    """Before memory is asked for: Linux grants too much, and kills whoever then uses it."""
+    if size > _SURELY_FITS and size > (memory := memory_allowance() or sys.maxsize):
+        raise Error(f"{subject} takes {size:,} bytes, and there are {memory:,} of memory")
+
+
+def allocate(size: int) -> Array:
+    """Zeroed, page-aligned bytes, which go back to the system with the array."""
+    check_fits(size, "there is not enough memory: a buffer")
+    is_large = size >= _HUGE_PAGE
+    length = max(size, 1) + (2 * _HUGE_PAGE if is_large else 0)
+    try:
+        memory = mmap.mmap(-1, length, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError):
+        raise Error(f"there is not enough memory for {size:,} bytes") from None
+    data = np.frombuffer(memory, np.uint8)
+    if not is_large:
+        return data[:size]
+    with contextlib.suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return data[-address_of(data) % _HUGE_PAGE :][:size]
+
+
+class Executable:
+    """Machine code in memory. It can run for as long as this object lives."""
+
+    def __init__(self, image: bytes) -> None:
+        self._memory = allocate(len(image))
+        self._memory[:] = np.frombuffer(image, np.uint8)
+        self.address = address_of(self._memory)
+        # Making pages executable also brings the instruction cache up to date.
+        extent = ctypes.c_void_p(self.address), ctypes.c_size_t(len(image))
+        if libc().mprotect(*extent, mmap.PROT_READ | mmap.PROT_EXEC):
+            raise Error(f"the system forbids executable memory (errno {ctypes.get_errno()})")
