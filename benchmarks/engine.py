@@ -2,6 +2,7 @@
 
 Run as `python engine.py ENGINE MODEL INPUTS.npz OUTPUT.npy`. It loads the model, runs it once and
 prints its peak memory. Then for each line of input, a number of seconds, it prints a call's time.
+It has its own timing loop, since importing tilefit's would add to a peer's start and memory.
 """
 
 from __future__ import annotations

@@ -12,10 +12,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
-from collections.abc import Callable
-from itertools import pairwise
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -29,6 +27,7 @@ from models import Example, to_onnx
 
 import tilefit
 from tilefit.runtime import devices
+from tilefit.tools.timing import sample_for, time_calls, time_on_device
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 # How far an answer may be from PyTorch's in f32, over the largest value.
@@ -58,15 +57,6 @@ def conforms(options: argparse.Namespace) -> bool:
     return subprocess.run(command, cwd=TESTS, env=environment, check=False).returncode == 0
 
 
-def time_turn(call: Callable[[], Any], seconds: float) -> list[float]:
-    times, end = [], time.perf_counter() + seconds
-    while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return times
-
-
 def compare(example: Example, dtype: torch.dtype, options: argparse.Namespace) -> Figures:
     place, (model, named) = options.torch_device, example
     named = {k: x.to(place, dtype if x.is_floating_point() else x.dtype) for k, x in named.items()}
@@ -85,10 +75,7 @@ def compare(example: Example, dtype: torch.dtype, options: argparse.Namespace) -
     if not is_shared:
         our_inputs = [compiled._module.keep(x.cpu().numpy()) for x in our_inputs]
 
-    clock: list[float | None] = []
-
     def ours() -> Any:
-        clock.append(compiled._module.device_seconds)
         return compiled(*our_inputs)
 
     def theirs() -> Any:
@@ -104,13 +91,17 @@ def compare(example: Example, dtype: torch.dtype, options: argparse.Namespace) -
         ours(), theirs()
     our_times, their_times = [], []
     for _ in range(options.rounds):
-        our_times += time_turn(ours, options.seconds)
-        their_times += time_turn(theirs, options.seconds)
+        our_times += sample_for(options.seconds, partial(time_on_device, compiled._module, ours))
+        their_times += sample_for(options.seconds, partial(time_calls, theirs))
     answer = torch.from_dlpack(ours()) if is_shared else torch.from_numpy(ours().numpy())
-    steps = [end - start for start, end in pairwise(clock[WARM_UP_CALLS:]) if start and end]
-    kernels = statistics.median(steps) if steps else None
-    medians = statistics.median(our_times), statistics.median(their_times)
-    return Figures(medians[0], kernels, medians[1], distance(answer), distance(theirs()))
+    on_device = [each.device for each in our_times if each.device is not None]
+    return Figures(
+        statistics.median(each.wall for each in our_times),
+        statistics.median(on_device) if on_device else None,
+        statistics.median(their_times),
+        distance(answer),
+        distance(theirs()),
+    )
 
 
 def benchmark(options: argparse.Namespace) -> bool:

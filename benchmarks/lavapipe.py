@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from parts import IREE_TARGETS
 
 import tilefit
 from tilefit.runtime.devices import list_devices
+from tilefit.tools.timing import time_calls
 
 OPERATORS = {
     "matmul": """(float[16384,512] x, float[512,512] w, float[512] b) => (float[16384,512] y) {
@@ -85,7 +85,7 @@ def compare_runs(base: Path, device: int, rounds: int) -> tuple[list[object], fl
         calls.append(lambda: module.main_graph(*inputs.values()))
         calls[1]()
         errors.append(distance(iree_answer(base, inputs), expected))
-    turns = [[timeit.timeit(call, number=1) for call in calls] for _ in range(rounds)]
+    turns = [[time_calls(call) for call in calls] for _ in range(rounds)]
     ours, *theirs = (statistics.median(times) * 1e3 for times in zip(*turns, strict=True))
     against = (
         [f"{theirs[0]:.0f}", f"{theirs[0] / ours:.1f}x"] if theirs else ["does not compile", ""]

@@ -6,7 +6,6 @@ import argparse
 import os
 import statistics
 import sys
-import timeit
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -269,6 +268,7 @@ def _sizes(bench: Bench) -> Figures:
 def _mlir(bench: Bench) -> Figures:
     """Modules share one thread pool, so the forms can take turns call by call in one process."""
     import tilefit
+    from tilefit.tools.timing import time_calls
 
     rows: list[list[object]] = []
     figures, options = {}, bench.options
@@ -281,7 +281,7 @@ def _mlir(bench: Bench) -> Figures:
         error = max(distance(model(*inputs), expected) for model in models)
         turns: list[list[float]] = []
         while len(turns) < options.rounds or np.sum(turns) < options.rounds * options.seconds:
-            turns.append([timeit.timeit(partial(model, *inputs), number=1) for model in models])
+            turns.append([time_calls(partial(model, *inputs)) for model in models])
         times = np.array(turns)
         ratios = np.median(times[:, 1:] / times[:, :1], axis=0)
         figures[name] = float(ratios.max())

@@ -102,20 +102,18 @@ class Function:
 
     def _call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
         if self._initializers and self._initializers.are_given(len(inputs), named):
-            state = {x.name: named[x.name] for x in self._signature.state if x.name in named}
-            others = {name: value for name, value in named.items() if name not in state}
-            overriding, inputs = self._overriding(inputs, others)
-            return overriding._call(inputs, state)
+            return self._call_with_initializers(self._initializers, inputs, named)
         outputs = self._run(inputs, named)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _overriding(
-        self, inputs: Sequence[Any], named: Mapping[str, Any]
-    ) -> tuple[Function, Sequence[Any]]:
-        """The function for a call that gives a value for an initializer, and all of its inputs."""
-        assert self._initializers
+    def _call_with_initializers(
+        self, initializers: Initializers, inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> Any:
+        """Another function serves the calls that give a value for an initializer."""
+        state = {x.name: named[x.name] for x in self._signature.state if x.name in named}
+        others = {name: value for name, value in named.items() if name not in state}
         function, defaults = self._for_initializers
-        return function, self._initializers.complete(inputs, named, defaults)
+        return function._call(initializers.complete(inputs, others, defaults), state)
 
     @cached_property
     def _for_initializers(self) -> tuple[Function, Sequence[Any]]:

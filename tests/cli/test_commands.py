@@ -64,6 +64,39 @@ def test_benchmark_makes_up_missing_inputs(command):
     )
 
 
+def test_benchmark_assumes_a_batch_of_one(command):
+    assert command("benchmark m.onnx").startswith("input 'x': random 1x2xf32\nmedian ")
+
+
+@pytest.mark.parametrize("line", ["benchmark i.onnx", "tune i.onnx -o t.json"])
+def test_timing_asks_for_the_extents_that_it_cannot_know(line, command):
+    net = Net()
+    onnx.save(net.model(net.Relu(net.input("image", ("n", 3, "h", "w")))), "i.onnx")
+    message = command(line, 2)
+    assert "'image'" in message and "--input" in message
+    (advice,) = re.findall(r"--shape \S+", message)
+    assert "x3x64x64xf32\nmedian " in command(f"benchmark i.onnx {advice}")
+
+
+TWO_FUNCTIONS = """
+func.func @twice(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = arith.addf %x, %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+func.func @square(%x: tensor<3xf32>) -> tensor<3xf32> {
+  %y = arith.mulf %x, %x : tensor<3xf32>
+  return %y : tensor<3xf32>
+}
+"""
+
+
+@pytest.mark.parametrize("name", ["benchmark", "debug", "tune -o t.json --time 5"])
+def test_each_command_that_calls_takes_a_function(name, command):
+    Path("two.mlir").write_text(TWO_FUNCTIONS)
+    assert "--function: 'twice', 'square'" in command(f"{name} two.mlir", 2)
+    assert "random 3xf32" in command(f"{name} two.mlir --function square")
+
+
 def test_inspect(command):
     command("compile m.onnx -o m.tfit --shape x=9x2 --limit stack=2048 --target cpu:aarch64")
     report = json.loads(command("inspect m.tfit --json --verify --extract objects"))

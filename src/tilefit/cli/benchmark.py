@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import statistics
-import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
-from tilefit.cli.calling import add_call_flags, conclude, prepare, with_random_inputs
+from tilefit.cli.calling import ResultHandler, add_call_flags, call_of, load, with_random_inputs
 from tilefit.cli.profile import Figures, figures_of, print_profile
 from tilefit.errors import Error
 from tilefit.files.atomic import write_atomically
 from tilefit.files.ledger import will_write
+from tilefit.ir.dtypes import Array
+from tilefit.ir.program import Port
 from tilefit.runtime.cpu.module import CpuModule
+from tilefit.tools.inputs import require_extents
+from tilefit.tools.timing import sample_for
 
 _SECONDS = 1.0
 _FEWEST_RUNS = 3
@@ -29,33 +31,34 @@ def configure(parser: ArgumentParser) -> None:
     )
 
 
-def _summary(times: list[float]) -> str:
+def _complete(ports: Sequence[Port], given: list[Array]) -> list[Array]:
+    require_extents(ports, given, "timing", assume_batch=True)
+    return with_random_inputs(ports, given)
+
+
+def _summary(seconds: Sequence[float]) -> str:
+    times = [each * 1e3 for each in seconds]
     spread = f"min {min(times):.4g}, max {max(times):.4g}, {len(times)} runs"
     return f"median {statistics.median(times):.4g} ms ({spread})"
 
 
 def execute(options: Namespace) -> int:
     will_write(options.html)
-    call = prepare(options)
-    module = call.module if isinstance(call.module, CpuModule) else None
-    if options.profile and module is None:
+    contents, module = load(options)
+    if options.profile and not isinstance(module, CpuModule):
         raise Error("--profile is for CPU modules; without it, a GPU's kernels are timed together")
-    inputs = with_random_inputs(call.signature, call.inputs)
-    results = call.run(inputs)  # pages in the weights and starts the threads
-    times: list[float] = []
-    clock = [call.module.device_seconds]
-    deadline = time.perf_counter() + _SECONDS
-    while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
-        times.append(call.timed(inputs) * 1e3)
-        clock.append(call.module.device_seconds)
-    lines = [_summary(times)]
-    if readings := [seconds for seconds in clock if seconds is not None]:
-        lines.append(f"kernels alone, on the device: {_summary(list(np.diff(readings) * 1e3))}")
+    call = call_of(module, options, _complete)
+    handler = ResultHandler(options, call.signature.outputs)
+    results = call.run()  # pages in the weights and starts the threads
+    times = sample_for(_SECONDS, call.time, fewest=_FEWEST_RUNS)
+    lines = [_summary([each.wall for each in times])]
+    if on_device := [each.device for each in times if each.device is not None]:
+        lines.append(f"kernels alone, on the device: {_summary(on_device)}")
     print(*lines, sep="\n")
     figures = Figures((), {})
-    if module and (options.profile or options.html):
+    if isinstance(module, CpuModule) and (options.profile or options.html):
         profile, calls = module.start_profile(), min(len(times), _MOST_PROFILED_RUNS)
-        seconds = sum(call.timed(inputs) for _ in range(calls)) - profile.own_seconds
+        seconds = sum(call.time().wall for _ in range(calls)) - profile.own_seconds
         figures = figures_of(module.header, profile, calls, seconds, module.threads)
         if options.profile:
             print_profile(module.header, figures)
@@ -63,6 +66,6 @@ def execute(options: Namespace) -> int:
         from tilefit.tools.report.page import module_page
 
         measured = (*lines, *figures.totals)
-        page = module_page(call.contents, options.model.name, figures.kernels, measured)
+        page = module_page(contents, options.model.name, figures.kernels, measured)
         write_atomically(options.html, [page.encode()])
-    return conclude(call, results, options)
+    return handler.conclude(results)

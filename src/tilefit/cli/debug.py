@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 from tilefit.cli.calling import (
     add_input_flags,
-    parse_values,
-    settle_target,
+    call_of,
+    infer_target,
     tolerance,
     with_random_inputs,
 )
 from tilefit.cli.compiling import add_compiler_flags, names_a_module, request_of
 from tilefit.errors import Error
-from tilefit.ir.program import function_number
 from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import will_read_values
 from tilefit.tools.faults import reproducing
@@ -59,20 +58,17 @@ def execute(options: Namespace) -> int:
         raise Error(f"{options.model}: debugging needs the source model, and this is a module")
     will_read_values(options.input)
     parameters = Parameters.of_flags(options.parameters)
-    settle_target(options)
+    infer_target(options)
     request = request_of(options)
     with reproducing(request), progress_bar() as progress, compiling():
         unit, target = read_request(request)
         subject = Subject(unit, target, steering_of(request), Observer(progress, options.dump_ir))
     subject.load(options.device, options.threads, parameters)
-    signatures = subject.module.header.signatures
-    number = function_number(signatures, options.function)
-    signature = signatures[number].taking(len(options.input))
-    inputs = with_random_inputs(signature, parse_values("--input", options.input, signature.inputs))
+    call = call_of(subject.module, options, with_random_inputs)
     allowed = ScaledTolerance(options.rtol, options.atol)
     try:
         with progress_bar() as progress:
-            search = Search(subject, number, inputs, allowed, progress)
+            search = Search(subject, call.function, call.inputs, allowed, progress)
             search.run()
     except FindingError as finding:
         _print_finding(finding)

@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,9 @@ from typing import TYPE_CHECKING
 from tilefit.artifact.tuning import KIND, write_tuning
 from tilefit.cli.calling import (
     add_input_flags,
+    call_of,
     checked_number,
-    parse_values,
-    settle_target,
+    infer_target,
     with_random_inputs,
 )
 from tilefit.cli.compiling import add_compiler_flags, names_a_module, request_of
@@ -24,10 +25,11 @@ from tilefit.cli.tables import print_table
 from tilefit.errors import Error
 from tilefit.files.ledger import will_write
 from tilefit.ir.dtypes import Array
-from tilefit.ir.program import Signature
+from tilefit.ir.program import Port
 from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import will_read_values
 from tilefit.tools.faults import reproducing
+from tilefit.tools.inputs import require_extents
 from tilefit.tools.progress import progress_bar
 from tilefit.tools.tune.deadline import Deadline, OutOfTime
 
@@ -69,13 +71,9 @@ def _check(options: Namespace) -> None:
         raise Error(f"{output}: cannot write a file there")
 
 
-def _inputs(options: Namespace, signature: Signature) -> list[Array]:
-    from tilefit.tools.tune.tuner import check_sizes_are_known
-
-    signature = signature.taking(len(options.input))
-    given = parse_values("--input", options.input, signature.inputs)
-    check_sizes_are_known(signature, len(given))
-    return with_random_inputs(signature, given)
+def _complete(ports: Sequence[Port], given: list[Array]) -> list[Array]:
+    require_extents(ports, given, "tuning")
+    return with_random_inputs(ports, given)
 
 
 def _print_outcome(standings: list[Standing]) -> None:
@@ -116,7 +114,7 @@ def _conclude(tuner: Tuner, options: Namespace, *, is_interrupted: bool = False)
 def execute(options: Namespace) -> int:
     deadline = Deadline(options.time)
     _check(options)
-    settle_target(options)
+    infer_target(options)
     from tilefit.tools.tune.tuner import Tuner
 
     with ExitStack() as bar:
@@ -131,7 +129,7 @@ def execute(options: Namespace) -> int:
 
         try:
             with reproducing(request), suppress(OutOfTime), deadline.enforced(conclude):
-                tuner.run(options.function, partial(_inputs, options), options.dump_ir)
+                tuner.run(lambda module: call_of(module, options, _complete), options.dump_ir)
         except KeyboardInterrupt:
             bar.close()
             _conclude(tuner, options, is_interrupted=True)

@@ -20,10 +20,11 @@ from tilefit.ir.dtypes import Array
 from tilefit.ir.evaluation import evaluate
 from tilefit.iree.benchmark_report import FORMATS, UNITS, Record, Timing, make_records
 from tilefit.iree.flags import Flag, Given, Ignored, Refused, Syntax
-from tilefit.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
+from tilefit.iree.loading import LOADING_FLAGS, Loaded, list_devices
 from tilefit.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
 from tilefit.runtime.gpu.array import DeviceArray
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING
+from tilefit.tools.calling import Call
 from tilefit.tools.timing import time_calls
 from tilefit.wording import quote, reason
 
@@ -73,18 +74,16 @@ class _Plan:
 
 
 class _Benchmark:
-    def __init__(self, loaded: Loaded, function: str, inputs: Sequence[Array]) -> None:
-        self.name = f"BM_{function}/process_time/real_time"
-        self.function = function
+    def __init__(self, function: str, call: Call) -> None:
+        self.name, self.call = f"BM_{function}/process_time/real_time", call
         self.results: Sequence[Array | DeviceArray] = ()
-        self._loaded, self._inputs = loaded, loaded.place(inputs)
 
-    def _call(self) -> None:
-        self.results = self._loaded.call(self.function, self._inputs)
+    def _run(self) -> None:
+        self.results = self.call.run()
 
     def _time(self, calls: int) -> Timing:
         cpu = time.process_time()
-        real = time_calls(self._call, calls)
+        real = time_calls(self._run, calls)
         return Timing(calls, real, time.process_time() - cpu)
 
     def _time_at_least(self, seconds: float, calls: int, batch_size: int) -> Timing:
@@ -102,11 +101,10 @@ class _Benchmark:
 
 def _benchmarks(given: Given, loaded: Loaded) -> list[_Benchmark]:
     if given.text("function") or given.every("input"):
-        name, signature = loaded.find(given.text("function"))
-        return [_Benchmark(loaded, name, read_inputs(given, signature))]
+        return [_Benchmark(*loaded.call_of(given))]
     # A dumped dispatch is timed without inputs in IREE, and its bindings are inputs here.
     benchmarks = []
-    for signature in loaded.signatures:
+    for function, signature in enumerate(loaded.signatures):
         if signature.names[0] in (OVERRIDING, DEFAULTS):
             continue
         if not all(isinstance(extent, int) for port in signature.inputs for extent in port.shape):
@@ -118,7 +116,7 @@ def _benchmarks(given: Given, loaded: Loaded) -> list[_Benchmark]:
         ]
         if zeros:
             print(f"note: no --input is given, so {quote(name)} runs on zeros", file=sys.stderr)
-        benchmarks.append(_Benchmark(loaded, name, zeros))
+        benchmarks.append(_Benchmark(name, loaded.call(function, zeros)))
     if not benchmarks:
         raise Error("the inputs have dynamic shapes, so each needs an --input")
     return benchmarks
@@ -136,12 +134,10 @@ def _filtered(benchmarks: list[_Benchmark], pattern: str) -> list[_Benchmark]:
     return kept
 
 
-def _handlers(
-    given: Given, loaded: Loaded, benchmarks: list[_Benchmark]
-) -> dict[_Benchmark, ResultHandler]:
+def _handlers(given: Given, benchmarks: list[_Benchmark]) -> dict[_Benchmark, ResultHandler]:
     if given.switch("enable_output_processing"):
         will_write_results(given.every("output") * len(benchmarks))
-        return {each: ResultHandler(given, loaded.find(each.function)[1]) for each in benchmarks}
+        return {each: ResultHandler(given, each.call.signature.outputs) for each in benchmarks}
     if given.every("output") or given.every("expected_output"):
         problem = "--output and --expected_output have no effect without --enable_output_processing"
         warnings.warn(problem, stacklevel=1)
@@ -167,7 +163,7 @@ def execute(given: Given) -> int:
     if given.switch("benchmark_list_tests"):
         print("\n".join(benchmark.name for benchmark in benchmarks))
         return 0
-    handlers = _handlers(given, loaded, benchmarks)
+    handlers = _handlers(given, benchmarks)
     records: list[Record] = []
     for family, benchmark in enumerate(benchmarks):
         records += make_records(benchmark.name, family, benchmark.measure(plan), unit)

@@ -6,23 +6,23 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from tilefit import api
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import decode_module
 from tilefit.errors import Error
 from tilefit.files.reading import read_file
 from tilefit.ir.dtypes import F32, F64, Array
-from tilefit.ir.program import Signature, default_function, function_number
+from tilefit.ir.program import Signature, default_function
 from tilefit.iree import streams
 from tilefit.iree.flags import Flag, Given, Ignored, Refused, choose, note_ignored
 from tilefit.iree.values import IGNORED, read_values
 from tilefit.runtime import devices
-from tilefit.runtime.arguments import as_array, in_order
+from tilefit.runtime.arguments import in_order
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.os.limits import cpu_allowance
 from tilefit.runtime.parameters import Parameters
+from tilefit.runtime.session import Session
+from tilefit.tools.calling import Call, choose_function
 from tilefit.wording import quote
 
 LOADING_FLAGS = (
@@ -118,36 +118,29 @@ class Loaded:
         self.signatures = contents.header.signatures
         parameters = Parameters.of_flags(given.every("parameters"))
         self._module = open_module(contents, device, threads, keep_on_device, parameters)
-        self._model = api.Model(self._module)
+        self._session, self._keeps_on_device = Session(self._module), keep_on_device
         note_ignored(given.ignored, "tune IREE's runtime")
 
-    def find(self, name: str) -> tuple[str, Signature]:
-        """A function with the name to print for it. An empty name asks for the default."""
-        wanted = name or default_function(self.signatures)
-        known = [each for signature in self.signatures for each in signature.names]
-        if not name and wanted not in known:
-            listed = ", ".join(map(quote, known))
-            raise Error(f"choose one of the module's functions with --function: {listed}")
-        return wanted, self.signatures[function_number(self.signatures, wanted)]
+    def call(self, function: int, inputs: Sequence[Array]) -> Call:
+        """As in IREE, all functions of the module have one state."""
+        on_device = self._keeps_on_device
+        return Call(self._module, function, inputs, self._session, inputs_on_device=on_device)
 
-    def place(self, inputs: Sequence[Array]) -> list[Any]:
-        return list(map(self._module.keep, inputs))
-
-    def call(self, name: str, inputs: Sequence[Any]) -> tuple[Any, ...]:
-        results = self._model[name](*inputs)
-        return results if isinstance(results, tuple) else (results,)
+    def call_of(self, given: Given) -> tuple[str, Call]:
+        """What `--function` and `--input` ask for, with the name to print for it."""
+        name = given.text("function") or None
+        function = choose_function(self.signatures, name)
+        inputs = _read_inputs(given.every("input"), self.signatures[function])
+        return name or default_function(self.signatures), self.call(function, inputs)
 
 
-def read_inputs(given: Given, signature: Signature) -> list[Array]:
-    """Laid out as compiled code reads them, so that a timed call copies nothing."""
-    signature = signature.taking(len(given.every("input")))
-    values = in_order(signature, read_values(given.every("input"), signature.inputs), {})
-    inputs = []
+def _read_inputs(texts: Sequence[str], signature: Signature) -> list[Array]:
+    signature = signature.taking(len(texts))
+    values = in_order(signature, read_values(texts, signature.inputs), {})
     for port, value in zip(signature.inputs, values, strict=True):
         if value is None:
             raise Error(f"input {quote(port.name)} cannot be {IGNORED}")
         if port.dtype is F32 and value.dtype == F64.numpy:
             hint = "iree-compile turns f64 into f32, unless --iree-input-demote-f64-to-f32=false"
             raise Error(f"input {quote(port.name)} must be {port.type_text}, not f64\n  {hint}")
-        inputs.append(as_array(port, value))
-    return inputs
+    return list(values)

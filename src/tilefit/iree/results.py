@@ -12,7 +12,7 @@ from tilefit.errors import Error
 from tilefit.files.atomic import write_atomically
 from tilefit.files.ledger import new_ledger, will_write
 from tilefit.ir.dtypes import BF16, F16, F32, F64, Array
-from tilefit.ir.program import Signature
+from tilefit.ir.program import Port
 from tilefit.iree.flags import Flag, Given
 from tilefit.iree.tensors import format_element, format_tensor
 from tilefit.iree.values import read_values
@@ -82,8 +82,8 @@ def _describe(mismatch: Mismatch) -> str:
 class ResultHandler:
     """Reads its flags before the call, so that a slip in them costs no run."""
 
-    def __init__(self, given: Given, signature: Signature) -> None:
-        ports = self._ports = signature.outputs
+    def __init__(self, given: Given, ports: Sequence[Port]) -> None:
+        self._ports = ports
         self._outputs = given.every("output")
         if self._outputs and len(self._outputs) != len(ports):
             counts = f"{len(ports)} results, and {len(self._outputs)} --output flags"

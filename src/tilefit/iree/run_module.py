@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilefit.iree.flags import Given, Syntax
-from tilefit.iree.loading import LOADING_FLAGS, Loaded, list_devices, read_inputs
+from tilefit.iree.loading import LOADING_FLAGS, Loaded, list_devices
 from tilefit.iree.results import RESULT_FLAGS, ResultHandler, will_write_results
 
 SYNTAX = Syntax("run-module", "", (*LOADING_FLAGS, *RESULT_FLAGS))
@@ -13,8 +13,7 @@ def execute(given: Given) -> int:
     if list_devices(given):
         return 0
     will_write_results(given.every("output"))
-    loaded = Loaded(given)
-    name, signature = loaded.find(given.text("function"))
-    inputs, handler = read_inputs(given, signature), ResultHandler(given, signature)
+    name, call = Loaded(given).call_of(given)
+    handler = ResultHandler(given, call.signature.outputs)
     print(f"EXEC @{name}", flush=True)
-    return handler.conclude(loaded.call(name, inputs))
+    return handler.conclude(call.run())

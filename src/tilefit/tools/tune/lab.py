@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilefit.artifact import abi
+from tilefit.artifact.contents import Contents
 from tilefit.compiler.driver import compiling
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import compile_optimized
@@ -69,6 +70,9 @@ class Lab:
         observer = Observer(lambda step, fraction: self.deadline.check())
         with compiling():
             contents = compile_optimized(graphs, self.target, steering, observer)
+        return self.open(contents)
+
+    def open(self, contents: Contents) -> CpuModule | GpuModule:
         return open_module(contents, self.device, self.threads, parameters=self.parameters)
 
 

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tilefit.artifact.tuning import Tuning, read_tuning
 from tilefit.compiler.driver import compile_with_graphs, resolve_targets
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.request import Request
-from tilefit.errors import Error
-from tilefit.ir.dtypes import Array
-from tilefit.ir.program import Signature, function_number
 from tilefit.runtime.parameters import Parameters
 from tilefit.targets.cpu import CpuTarget
+from tilefit.tools.calling import Call
 from tilefit.tools.tune.deadline import Deadline
 from tilefit.tools.tune.lab import Lab
 from tilefit.tools.tune.search import Search
 from tilefit.tools.tune.workload import subjects_of
 from tilefit.version import __version__
-from tilefit.wording import quote
+
+if TYPE_CHECKING:
+    from tilefit.runtime.cpu.module import CpuModule
+    from tilefit.runtime.gpu.module import GpuModule
 
 
 class Tuner:
@@ -45,15 +47,12 @@ class Tuner:
 
     def run(
         self,
-        function: str | None,
-        inputs_for: Callable[[Signature], list[Array]],
+        call_of: Callable[[CpuModule | GpuModule], Call],
         dump_folder: Path | None = None,
     ) -> None:
         """However it ends, `tuning` gives what was found."""
         compiled = compile_with_graphs(self._request, Observer(self._step, dump_folder))
-        signatures = compiled.contents.header.signatures
-        number = function_number(signatures, function)
-        subjects = subjects_of(compiled, self._lab, number, inputs_for(signatures[number]))
+        subjects = subjects_of(compiled, self._lab, call_of(self._lab.open(compiled.contents)))
         del compiled  # with its packed weights
         self.search.run(subjects)
 
@@ -67,12 +66,3 @@ class Tuner:
             timed = {standing.subject.digest for standing in standings}
             entries += tuple(x for x in self._earlier.kernels if x.digest not in timed)
         return Tuning(f"tilefit {__version__}", target.name, entries, cache, self._conditions)
-
-
-def check_sizes_are_known(signature: Signature, given: int) -> None:
-    """A plan that is fastest for a guessed size would be no use."""
-    known = {extent for port in signature.inputs[:given] for extent in port.shape}
-    for port in signature.inputs[given:]:
-        if any(not isinstance(n, int) and n not in known for n in port.shape):
-            problem = f"input {quote(port.name)} is {port.type_text}, and tuning needs its size"
-            raise Error(f"{problem}; give a typical value with --input, or fix it with --shape")

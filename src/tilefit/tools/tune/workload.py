@@ -21,16 +21,16 @@ from tilefit.ir.index import Symbol
 from tilefit.ir.scalar import Checked, Dynamic
 from tilefit.ir.term import find
 from tilefit.runtime.control import run_function
-from tilefit.runtime.loading import open_module
 from tilefit.runtime.session import checked_arguments
 from tilefit.schedule.digest import digest
 from tilefit.schedule.nest import Nest
+from tilefit.tools.calling import Call
 from tilefit.tools.tune.lab import Lab, Symbols
 
 _PATTERN = 65_521  # random values repeat after so many, which no extent is likely to divide
 
 
-class _Call(NamedTuple):
+class _GraphCall(NamedTuple):
     operands: Sequence[Any]
     symbols: Symbols
 
@@ -71,21 +71,20 @@ def _unconditional(node: Node) -> Node:
     return replace(node, winograd_if=None) if isinstance(node, Compute) else node
 
 
-def _run_once(
-    compiled: Compiled, lab: Lab, function: int, inputs: Sequence[Array]
-) -> tuple[dict[int, _Call], Counter[int]]:
+def _run_once(call: Call, lab: Lab) -> tuple[dict[int, _GraphCall], Counter[int]]:
     """The last call of each graph, and how many there were."""
-    header, calls, counts = compiled.contents.header, dict[int, _Call](), Counter[int]()
-    module = open_module(compiled.contents, lab.device, lab.threads, parameters=lab.parameters)
+    module, header = call.module, call.module.header
+    calls: dict[int, _GraphCall] = {}
+    counts: Counter[int] = Counter()
 
     def run_graph(number: int, operands: Sequence[Any], known: Mapping[Symbol, int]) -> Any:
         lab.deadline.check()
-        calls[number] = _Call(operands, dict(known))
+        calls[number] = _GraphCall(operands, dict(known))
         counts[number] += 1
         return module.graph(number)(operands, calls[number].symbols)
 
-    arrays = checked_arguments(header, function, inputs)
-    run_function(header.functions[function].body, arrays, run_graph)
+    arrays = checked_arguments(header, call.function, call.inputs)
+    run_function(header.functions[call.function].body, arrays, run_graph)
     return calls, counts
 
 
@@ -93,7 +92,7 @@ def _computed(subject: Subject) -> list[Tensor]:
     return [x for x in operands_of(subject.nodes) if x.data is None]
 
 
-def _fetch_operands(graph: Graph, call: _Call, subjects: list[Subject], lab: Lab) -> None:
+def _fetch_operands(graph: Graph, call: _GraphCall, subjects: list[Subject], lab: Lab) -> None:
     """Runs the graph as far as these kernels, with a copy of each operand as a result."""
     copies = {
         each.nodes[0]: [copy_of(x, each.nodes[0].origins) for x in _computed(each)]
@@ -114,11 +113,9 @@ def _takes_indices(step: Step) -> bool:
     return bool(find(Dynamic, nest.store, nest.body) or find(Checked, nest.store, nest.body))
 
 
-def subjects_of(
-    compiled: Compiled, lab: Lab, function: int, inputs: Sequence[Array]
-) -> list[Subject]:
+def subjects_of(compiled: Compiled, lab: Lab, whole: Call) -> list[Subject]:
     """Kernels that take indices from data get their real operands. Any values serve the rest."""
-    calls, counts = _run_once(compiled, lab, function, inputs)
+    calls, counts = _run_once(whole, lab)
     digests = {job: digest(job.nest) for job in compiled.first_steps}
     subjects: dict[str, Subject] = {}
     for number, call in calls.items():
@@ -130,7 +127,8 @@ def subjects_of(
                 graph = isolated(list(map(_unconditional, step.nodes)))
                 nest = step.nest.with_pages([x.is_paged for x in step.job.nest.buffers])
                 subjects[key] = Subject(key, step.job, nest, step.nodes, graph, call.symbols)
-                gathers += [subjects[key]] * _takes_indices(step)
+                if _takes_indices(step):
+                    gathers.append(subjects[key])
             subjects[key].launches += counts[number]
         _fetch_operands(scheduled.graph, call, gathers, lab)
     return list(subjects.values())
