@@ -22,6 +22,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--refresh", action="store_true", help="write the golden files again")
+
+
 @pytest.fixture(params=["cpu", "vulkan", "cuda", "rocm"])
 def load_anywhere(request):
     """Compiles and loads a model on each back end. The simulator stands in for AMD's chips."""

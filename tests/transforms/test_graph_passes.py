@@ -9,7 +9,6 @@ from tilefit.compiler.passes import graph_passes
 from tilefit.compiler.source import read_model
 from tilefit.frontends.options import ImportOptions
 from tilefit.interpreter.evaluate import run_graph
-from tilefit.ir.printer import format_graph
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Dynamic
 from tilefit.ir.term import find
@@ -119,21 +118,6 @@ def test_every_pass_keeps_the_meaning(groups):
         graph = run_pass(graph)
         assert_close(run_graph(graph, inputs, {}), expected)
     check(net, result)
-
-
-def test_the_printed_graph():
-    net = Net()
-    result = net.Relu(net.MatMul(net.input("x", ("rows", 40)), net.weights(40, 32)))
-    assert format_graph(optimized(net.model(result))) == (
-        "graph\n"
-        "  %0: (rows)x40xf32 = input\n"
-        "  %1: 2x40x16xf32 = constant\n"
-        "  %2: (rows)x32xf32 = compute($i0 < rows, $n < 32) as contraction in panels of 16"
-        "  # MatMul 'n0', Relu 'n1'\n"
-        "    [$i0, $n] = max(add[$r0_0 < 40]"
-        "((%0[$i0, $r0_0] * %1[floordiv($n, 16), $r0_0, mod($n, 16)])), 0)\n"
-        "  output %2\n"
-    )
 
 
 def test_a_factor_for_each_channel_is_computed_once():

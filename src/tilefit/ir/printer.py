@@ -119,6 +119,9 @@ def format_graph(graph: Graph) -> str:
         kind = f" as {node.kind}" * (node.kind != "map")
         panel = f" in panels of {node.panel}" if node.panel else ""
         head = f"{define(node.result)} = compute({_space(node.axes)}){base}{kind}{panel}"
+        if node.allows_winograd:
+            head += ", Winograd allowed"
+            head += f" if {names[node.winograd_if]}" if node.winograd_if else ""
         lines += [head + _origins(node.origins), *_compute_body(node, names)]
     lines += [f"  output {names[tensor]}" for tensor in graph.outputs]
     return "\n".join(lines) + "\n"
