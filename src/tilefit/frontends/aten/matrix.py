@@ -11,7 +11,8 @@ from tilefit.frontends.aten.promotion import (
 from tilefit.frontends.aten.table import Number, Op, aten
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Scalar
-from tilefit.ops.attention import attention, share_heads
+from tilefit.ops.attention.dot_product import CAUSAL, attention
+from tilefit.ops.attention.heads import share_heads
 from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import broadcast_to, full
 from tilefit.ops.matrix import matmul, transpose_matrices
@@ -65,4 +66,5 @@ def scaled_attention(
     if shares_heads:
         key, value = (share_heads(x, query.shape[-3], x.rank - 3) for x in (key, value))
     factor = None if scale is None else number(scale, query.dtype)
-    return attention(query, key, value, mask, factor, is_causal=bool(is_causal))
+    band = CAUSAL if is_causal else None
+    return attention(query, key, value, scale=factor, mask=mask, band=band).result

@@ -23,7 +23,7 @@ from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
 from tilefit.ir.scalar import Scalar, apply, const
 from tilefit.ops import reductions as ops
 from tilefit.ops import serial
-from tilefit.ops.attention import masked_softmax
+from tilefit.ops.attention.dot_product import masked_softmax
 from tilefit.ops.builder import normalize_axes, normalize_axis, require
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.movement import reshape, squeeze

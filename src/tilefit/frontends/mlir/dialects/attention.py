@@ -10,14 +10,13 @@ from typing import Any
 from tilefit.frontends.mlir.affine import affine_map
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
-from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, product
 from tilefit.ir.reduction import MAX, SUM
-from tilefit.ir.scalar import Scalar, apply, cast, const, select
+from tilefit.ir.scalar import Scalar, apply, cast, const
 from tilefit.ir.serial import Argument
 from tilefit.ops import movement
-from tilefit.ops.attention import attention
+from tilefit.ops.attention.dot_product import CAUSAL, attention, scaled_scores, with_mask
 from tilefit.ops.builder import compute, fail
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.matrix import matmul, transpose_matrices
@@ -56,9 +55,9 @@ class _Layout:
         self.batch = [loop for loop in out if loop in k]
         self.rows = [loop for loop in out if loop in q and loop not in k]
         self.columns = [loop for loop in out if loop not in q and loop not in k]
-        depth = [loop for loop in k if loop in q and loop not in out]
+        features = [loop for loop in k if loop in q and loop not in out]
         keys = [loop for loop in k if loop not in q and loop not in out]
-        self.query, self.key = self.read(0, self.rows, depth), self.read(1, keys, depth)
+        self.query, self.key = self.read(0, self.rows, features), self.read(1, keys, features)
         self.value = self.read(2, keys, self.columns)
         has_mask = len(self.tensors) > 3 + op.result_count
         self.mask = self.read(3, self.rows, keys) if has_mask else None
@@ -100,10 +99,11 @@ def attention_(op: Op) -> Tensor:
     if not op.get("indexing_maps"):
         mask = next((x for x in rest if isinstance(x, Tensor)), None)
         value = transpose_matrices(value) if op.switch("transpose_v") else value
-        return attention(query, key, value, mask, _scale(op), is_causal=op.switch("is_causal"))
+        band = CAUSAL if op.switch("is_causal") else None
+        return attention(query, key, value, scale=_scale(op), mask=mask, band=band).result
     layout = _Layout(op)
-    result = attention(layout.query, layout.key, layout.value, layout.mask, _scale(op))
-    return layout.written(-1, result, layout.columns)
+    attended = attention(layout.query, layout.key, layout.value, scale=_scale(op), mask=layout.mask)
+    return layout.written(-1, attended.result, layout.columns)
 
 
 @lowers("iree_linalg_ext.online_attention", takes=f"{_INPUTS} tensor tensor tensor")
@@ -115,12 +115,8 @@ def online_attention(op: Op) -> tuple[Tensor, ...]:
     if re.search(r"use_exp2\W+false", str(op.get("decomposition_config", "")).lower()):
         fail("`use_exp2 = false` is not supported")
     unit = math.log(2)  # the maxima are exponents of 2
-    query, key, value = (convert(x, real) for x in (layout.query, layout.key, layout.value))
-    scores = elementwise(
-        lambda x: x if scale is None else x * scale, matmul(query, transpose_matrices(key))
-    )
-    if layout.mask:
-        scores = elementwise(_masked, scores, layout.mask)
+    scores, value = scaled_scores(layout.query, layout.key, scale), convert(layout.value, real)
+    scores = with_mask(scores, layout.mask) if layout.mask else scores
     old = convert(layout.read(-3, layout.rows, layout.columns), real)
     old_top, old_total = (convert(layout.read(n, layout.rows, []), real) for n in (-2, -1))
     top = elementwise(lambda x, y: apply("max", x, y / unit), old_top, reduce(MAX, scores, [-1]))
@@ -130,9 +126,3 @@ def online_attention(op: Op) -> tuple[Tensor, ...]:
     total = elementwise(lambda x, y, z: x * y + z, old_total, decay, reduce(SUM, weights, [-1]))
     statistics = (layout.written(n, x, []) for n, x in ((-2, top), (-1, total)))
     return layout.written(-3, result, layout.columns), *statistics
-
-
-def _masked(score: Scalar, mask: Scalar) -> Scalar:
-    if mask.dtype.is_float:
-        return score + cast(mask, score.dtype)
-    return select(cast(mask, BOOL), score, score.dtype.lowest)

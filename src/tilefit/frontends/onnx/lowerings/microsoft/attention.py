@@ -1,23 +1,27 @@
-"""The forms of attention. Each arranges its operands and its mask for ONNX's own operator."""
+"""The forms of attention. Each arranges its operands and its mask for the op library's."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial, reduce
 from itertools import accumulate
 
 from tilefit.frontends.onnx.attributes import one_extent, positive
 from tilefit.frontends.onnx.lowerings.microsoft.layers import plus
-from tilefit.frontends.onnx.lowerings.microsoft.positions import rotated, rotated_from
+from tilefit.frontends.onnx.lowerings.microsoft.positions import look_up_angles, rotated_from
 from tilefit.frontends.onnx.lowerings.microsoft.quantized import integer_matmul_to_float
-from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, standard
+from tilefit.frontends.onnx.lowerings.microsoft.signature import operator
 from tilefit.frontends.onnx.table import Node
-from tilefit.ir.dtypes import BOOL, F32, I32, I64
+from tilefit.ir.dtypes import F32, I32
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, is_empty, maximum, minimum
-from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, select, within
-from tilefit.ops.attention import merge_heads, split_heads
-from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal, updated
-from tilefit.ops.checks import checked_index, extents_of, require_shape
+from tilefit.ir.scalar import Scalar, apply, const, index_value, select, within
+from tilefit.ops.attention.cache import append_to_cache
+from tilefit.ops.attention.dot_product import Band, attention
+from tilefit.ops.attention.heads import merge_heads, share_heads, split_heads
+from tilefit.ops.attention.rotary import rotate
+from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal
+from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full, number
 from tilefit.ops.matrix import matmul
 from tilefit.ops.movement import (
@@ -31,7 +35,6 @@ from tilefit.ops.movement import (
     unsqueeze,
 )
 from tilefit.ops.reductions import rms_normalize, scale_and_shift
-from tilefit.ops.scalars.formulas import clip
 
 _COMMON = {"num_heads": int, "scale": float, "unidirectional": int, "mask_filter_value": float}
 _SELF = _COMMON | {"do_rotary": int, "past_present_share_buffer": 0, "rotary_embedding_dim": int}
@@ -66,17 +69,22 @@ def _attend(
     low = const(node.get("mask_filter_value", -10000.0), F32)
     if mask:
         terms.append(elementwise(lambda x: select(x, 0, low), visible(mask, batch, queries, keys)))
-    if node.get("unidirectional"):
-        surplus = maximum(keys - past - queries, 0)  # in ONNX Runtime the last query sees these too
+    band, surplus = None, maximum(keys - past - queries, 0)
+    if node.get("unidirectional") and surplus == 0:
+        band = Band(after=0, start=past)
+    elif node.get("unidirectional"):  # in ONNX Runtime the last query sees the surplus keys too
 
         def ahead(query: Index, key: Index) -> Scalar:
             last = query + past + is_empty(queries - 1 - query) * surplus
             return select(index_value(last - key) < 0, const(F32.lowest, F32), 0)
 
         terms.append(compute((queries, keys), ahead))
-    total = standard(node, "Sum", *terms) if terms else None
+    total = reduce(partial(elementwise, Scalar.__add__), terms) if terms else None
+    query, key, value = operands
+    require_shape(key, (*query.shape[:2], keys, query.shape[3]), "key")
+    require_shape(value, (*key.shape[:3], value.shape[3]), "value")
     scale = node.get("scale") or None
-    return merge_heads(standard(node, "Attention", *operands, total, scale=scale))
+    return merge_heads(attention(query, key, value, scale=scale, mask=total, band=band).result)
 
 
 def _self_attention(
@@ -106,7 +114,7 @@ def _self_attention(
     _SELF | {"qkv_hidden_sizes": [int]},
     limit=_SELF_LIMIT,
 )
-def attention(node: Node) -> list[Tensor]:
+def projected_attention(node: Node) -> list[Tensor]:
     packed = convert(plus(matmul(node[0], node[1]), node.optional(2)), node[0].dtype)
     return _self_attention(node, packed, *map(node.optional, (3, 4, 5)))
 
@@ -154,38 +162,6 @@ def multi_head_attention(node: Node) -> list[Tensor]:
     return [_attend(node, given, node.optional(4), node.optional(5), past), *given[1:]]
 
 
-def _cached(past: Tensor | None, new: Tensor, starts: Tensor, length: Index) -> Tensor:
-    """Each item's new tokens follow the `starts` that it already has. Zeros follow them.
-
-    Where that is written in place, what follows them stays. No query sees it.
-    """
-    batch, heads, tokens, features = new.shape
-    if past:
-        require_shape(past, (batch, heads, extents_of(past, 4, "past")[2], features), "past")
-    require(is_empty(tokens), "there are no new tokens")
-
-    def element(item: Index, head: Index, place: Index, feature: Index) -> Scalar:
-        token = number(place, I32) - starts[item]
-        nearest = clip(token, 0, number(tokens - 1, I32))
-        value = new[item, head, dynamic(cast(nearest, I64), tokens), feature]
-        value = select(apply("eq", token, nearest), value, 0)
-        if past is None:
-            return value
-        old = within([(place, past.shape[2])], past[item, head, place, feature], 0)
-        return select(token < 0, old, value)
-
-    def spot(item: Index, head: Index, token: Index, feature: Index) -> tuple[Index, ...]:
-        start = checked_index(cast(starts[item], I64), length - tokens + 1)
-        return item, head, start + token, feature
-
-    shape = batch, heads, length, features
-    if past is None:
-        return compute(shape, element, new.dtype)
-    require_at_most(tokens, length, "there are more new tokens than tokens in all")
-    room = full((batch, heads, length - past.shape[2], features), 0, new.dtype)
-    return updated(concatenate([past, room], 2), new, spot, element)
-
-
 def _grouped_operands(node: Node) -> list[Tensor]:
     readers, writers = (positive(node, name, None) for name in ("num_heads", "kv_num_heads"))
     counts = [readers, writers, writers]
@@ -213,20 +189,29 @@ def _positions(given: Tensor | None, starts: Tensor, tokens: Index, total: Index
     )
 
 
-def _grouped_mask(node: Node, starts: Tensor, queries: Index, keys: Index) -> Tensor:
-    window, bias = node.get("local_window_size", -1), node.optional(10)
+def _grouped_band(node: Node, starts: Tensor) -> Band:
+    window = node.get("local_window_size", -1)  # it counts the query's own key
+    return Band(
+        before=window - 1 if window >= 0 else None,
+        after=0 if node.get("causal", 1) else None,
+        start=starts,
+        lengths=elementwise(lambda last: last + 1, node[5]),
+    )
 
-    def sees(item: Index, _head: Index, query: Index, key: Index) -> Scalar:
-        lag, result = starts[item] + number(query - key, I32), number(key, I32) <= node[5][item]
-        result = result & (lag >= 0) if node.get("causal", 1) else result
-        return result & (lag < min(window, I32.highest)) if window >= 0 else result
 
-    mask = compute((starts.shape[0], 1, queries, keys), sees)
-    if bias is None:
-        return mask
+def _grouped_bias(node: Node, keys: Index) -> Tensor | None:
+    """It need not cover the unused end of the cache."""
+    if (bias := node.optional(10)) is None:
+        return None
     given = extents_of(bias, 4, "attention_bias")[3]
-    bias = pad(bias, [0] * 4, [0, 0, 0, keys - given], "constant", const(0, F32))
-    return elementwise(lambda seen, x: select(seen, x, F32.lowest), mask, bias)
+    return pad(bias, [0] * 4, [0, 0, 0, keys - given], "constant", const(0, F32))
+
+
+def _sinks(node: Node, heads: Index) -> Tensor | None:
+    if sinks := node.optional(11):
+        require_shape(sinks, [heads], "head_sink")
+        return unsqueeze(sinks, [1, 2])
+    return full((), 0, F32) if node.get("smooth_softmax", 0) > 0 else None
 
 
 @operator(
@@ -249,24 +234,24 @@ def group_query_attention(node: Node) -> list[Tensor]:
     total = one_extent(node, 6, "total_sequence_length")
     if node.get("do_rotary"):
         positions = _positions(node.optional(9), starts, tokens, total)
-        interleaved = node.get("rotary_interleaved", 0)
-        query, key = (rotated(node, x, positions, 7, interleaved=interleaved) for x in (query, key))
+        angles = look_up_angles(node[7], node[8], positions)
+        interleaved = bool(node.get("rotary_interleaved"))
+        query, key = (rotate(x, *angles, interleaved=interleaved) for x in (query, key))
     held = extents_of(node[3], 4, "past_key")[2] if node.optional(3) or node.optional(4) else 0
     length = maximum(total, held)
     key, value = (
-        _cached(node.optional(3 + n), x, starts, length) for n, x in enumerate((key, value))
+        append_to_cache(node.optional(3 + n), x, starts, length) for n, x in enumerate((key, value))
     )
-    mask, operands = _grouped_mask(node, starts, tokens, length), [key, value]
-    if node.optional(11) or node.get("smooth_softmax", 0) > 0:
-        # A sink is one more key, which has only a score and a value of zero.
-        sinks = node.optional(11) or full([heads], 0, F32)
-        require_shape(sinks, [heads], "head_sink")
-        if mask.dtype is BOOL:
-            mask = elementwise(lambda seen: select(seen, const(0, F32), F32.lowest), mask)
-        rows, sinks = (batch, heads, tokens), unsqueeze(convert(sinks, F32), [1, 2])
-        mask = concatenate(
-            [broadcast_to(mask, (*rows, length)), broadcast_to(sinks, (*rows, 1))], 3
-        )
-        operands = [pad(x, [0] * 4, [0, 0, 1, 0], "constant", const(0, F32)) for x in operands]
-    options = {"scale": node.get("scale") or None, "softcap": node.get("softcap", 0.0)}
-    return [merge_heads(standard(node, "Attention", query, *operands, mask, **options)), key, value]
+    require_shape(key, (batch, key.shape[1], length, query.shape[3]), "key")
+    require_shape(value, (*key.shape[:3], value.shape[3]), "value")
+    attended = attention(
+        query,
+        share_heads(key, heads),
+        share_heads(value, heads),
+        scale=node.get("scale") or None,
+        softcap=node.get("softcap", 0.0),
+        mask=_grouped_bias(node, length),
+        band=_grouped_band(node, starts),
+        sinks=_sinks(node, heads),
+    )
+    return [merge_heads(attended.result), key, value]

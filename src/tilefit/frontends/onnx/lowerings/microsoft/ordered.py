@@ -11,8 +11,9 @@ from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, passe
 from tilefit.frontends.onnx.table import Node
 from tilefit.ir.dtypes import F32, I8
 from tilefit.ir.graph import Tensor
-from tilefit.ir.scalar import apply, select
-from tilefit.ops.attention import masked_softmax, merge_heads, split_heads
+from tilefit.ir.scalar import apply
+from tilefit.ops.attention.dot_product import masked_softmax, with_mask
+from tilefit.ops.attention.heads import merge_heads, split_heads
 from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import convert, elementwise, number
 from tilefit.ops.matrix import matmul, transpose_matrices
@@ -94,7 +95,6 @@ def ordered_attention(node: Node) -> Tensor:
     products = _rounded(matmul(query, transpose_matrices(key)), node.optional(14))
     scores = elementwise(lambda x: x / apply("sqrt", number(query.shape[3], F32)), products)
     if node.optional(17):
-        mask = visible(node[17], batch, tokens, tokens)
-        scores = elementwise(lambda seen, x: select(seen, x, F32.lowest), mask, scores)
+        scores = with_mask(scores, visible(node[17], batch, tokens, tokens))
     weights = _rounded(masked_softmax(scores, -1), node.optional(15))
     return _quantized(merge_heads(matmul(weights, value)), node[16])

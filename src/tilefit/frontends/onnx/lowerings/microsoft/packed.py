@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilefit.frontends.onnx.lowerings.microsoft.attention import attention, multi_head_attention
+from tilefit.frontends.onnx.lowerings.microsoft.attention import (
+    multi_head_attention,
+    projected_attention,
+)
 from tilefit.frontends.onnx.lowerings.microsoft.signature import operator
 from tilefit.frontends.onnx.table import Node
 from tilefit.ir.dtypes import I32
@@ -79,7 +82,7 @@ def _lengths(starts: Tensor, offsets: Tensor) -> Tensor:
 def packed_attention(node: Node) -> Tensor:
     offsets, lengths = node[3], _lengths(node[4], node[3])
     inputs = [_padded(node[0], offsets), node[1], node[2], lengths, None, node.optional(5)]
-    return _packed(attention(replace(node, inputs=inputs))[0], offsets, node[0].shape[0])
+    return _packed(projected_attention(replace(node, inputs=inputs))[0], offsets, node[0].shape[0])
 
 
 @operator(

@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from tilefit.frontends.onnx.attributes import one_extent, positive
-from tilefit.frontends.onnx.lowerings.microsoft.signature import operator, passed_on, standard
+from tilefit.frontends.onnx.lowerings.microsoft.signature import operator
 from tilefit.frontends.onnx.table import Node
 from tilefit.ir.dtypes import F32, I64
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Index, clamp, maximum
 from tilefit.ir.scalar import apply, cast, index_value
-from tilefit.ops.attention import merge_heads, split_heads
+from tilefit.ops.attention.heads import merge_heads, split_heads
+from tilefit.ops.attention.rotary import rotate
 from tilefit.ops.builder import compute, fail, require_at_most
 from tilefit.ops.checks import extents_of, only_value, require_shape
 from tilefit.ops.elementwise import elementwise, number
@@ -24,17 +25,16 @@ _BASE = 10000.0  # of the wavelengths, where an operator has no tables
 _LONGEST_TABLE = 1 << 20
 
 
-def rotated(node: Node, x: Tensor, positions: Tensor, tables: int, **attributes: int) -> Tensor:
-    """The cosines are the input at `tables`, and the sines the next."""
-    cosines, sines = node[tables], node[tables + 1]
-    half = extents_of(cosines, 2, "cos_cache")[1]
-    if attributes.get("rotary_embedding_dim"):
-        wanted = attributes["rotary_embedding_dim"] // 2
-        require_at_most(wanted, half, "`cos_cache` is too narrow")
-        require_shape(sines, cosines.shape, "sin_cache")
-        cosines, sines = (narrow(table, 1, 0, wanted) for table in (cosines, sines))
-    given = {"rotary_embedding_dim": 2 * cosines.shape[1]}
-    return standard(node, "RotaryEmbedding", x, cosines, sines, positions, **attributes | given)
+def look_up_angles(
+    cosines: Tensor, sines: Tensor, positions: Tensor, features: int = 0
+) -> list[Tensor]:
+    """The tables' rows at `positions`, for so many `features` or else for all that they cover."""
+    pairs = extents_of(cosines, 2, "cos_cache")[1]
+    require_shape(sines, cosines.shape, "sin_cache")
+    if features:
+        require_at_most(features // 2, pairs, "`cos_cache` is too narrow")
+        cosines, sines = (narrow(table, 1, 0, features // 2) for table in (cosines, sines))
+    return [take(table, positions, 0) for table in (cosines, sines)]
 
 
 @operator(
@@ -44,10 +44,10 @@ def rotated(node: Node, x: Tensor, positions: Tensor, tables: int, **attributes:
     | {"scale": 1.0, "is_packed_batching": 0},
 )
 def rotary_embedding(node: Node) -> Tensor:
-    x, positions = node[0], node[1]
+    x, positions, heads = node[0], node[1], node.get("num_heads")
     if x.rank != 4:
         size = 2 * extents_of(node[2], 2, "cos_cache")[1]
-        heads = node.get("num_heads") or extents_of(x, 3, "input")[2] // maximum(size, 1)
+        heads = heads or extents_of(x, 3, "input")[2] // maximum(size, 1)
         if not isinstance(heads, int) or heads < 1:
             fail("`num_heads` must be given")
         return merge_heads(
@@ -56,7 +56,8 @@ def rotary_embedding(node: Node) -> Tensor:
     if positions.rank < 2:
         first = cast(only_value(positions, "position_ids"), I64)
         positions = compute((1, x.shape[2]), lambda _, token: first + index_value(token))
-    return rotated(node, x, positions, 2, **passed_on(node, "num_heads"))
+    angles = look_up_angles(node[2], node[3], positions, node.get("rotary_embedding_dim", 0))
+    return rotate(x, *angles, interleaved=bool(node.get("interleaved")))
 
 
 def rotated_from(node: Node, x: Tensor, first: Index) -> Tensor:
@@ -70,7 +71,7 @@ def rotated_from(node: Node, x: Tensor, first: Index) -> Tensor:
     )
     cosines = elementwise(lambda angle: apply("cos", angle), angles)
     sines = elementwise(lambda angle: apply("sin", angle), angles)
-    return standard(node, "RotaryEmbedding", x, cosines, sines, rotary_embedding_dim=features)
+    return rotate(x, cosines, sines)
 
 
 def _buckets(count: int, farthest: int, distances: np.ndarray) -> np.ndarray:
