@@ -12,7 +12,7 @@ from support.models import Net, compile_for, kernels, optimized
 from tilefit.backends.spirv import codegen
 from tilefit.cli import main as cli
 from tilefit.cli.choice import choice_as_json
-from tilefit.compiler.choosing import Chooser
+from tilefit.compiler.chooser import Chooser
 from tilefit.compiler.options import resolve_target
 from tilefit.schedule.nest import flatten
 from tilefit.schedule.plan import Candidate

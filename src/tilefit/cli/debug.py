@@ -48,7 +48,7 @@ def _print_finding(finding: FindingError) -> None:
 
 
 def execute(options: Namespace) -> int:
-    from tilefit.compiler.driver import compiling, read_request, steering_of
+    from tilefit.compiler.driver import build_options, compiling, read_request
     from tilefit.compiler.observer import Observer
     from tilefit.tools.debug.agreement import ScaledTolerance
     from tilefit.tools.debug.search import FindingError, Search
@@ -62,7 +62,7 @@ def execute(options: Namespace) -> int:
     request = request_of(options)
     with reproducing(request), progress_bar() as progress, compiling():
         unit, target = read_request(request)
-        subject = Subject(unit, target, steering_of(request), Observer(progress, options.dump_ir))
+        subject = Subject(unit, target, build_options(request), Observer(progress, options.dump_ir))
     subject.load(options.device, options.threads, parameters)
     call = call_of(subject.module, options, with_random_inputs)
     allowed = ScaledTolerance(options.rtol, options.atol)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tilefit.artifact.contents import Contents, Streamed
-from tilefit.compiler.choosing import Chooser
-from tilefit.compiler.sharing import NestPool
+from tilefit.compiler.chooser import Chooser
+from tilefit.compiler.nest_pool import NestPool
 from tilefit.errors import Error
-from tilefit.ir.cached import cached_property
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Graph, Requirement, Tensor
 from tilefit.ir.kernel import Kernel
 from tilefit.ir.program import Launch, Program
 from tilefit.schedule.nest import Nest
-from tilefit.schedule.planner import Planner
+from tilefit.schedule.plan import Candidate
+from tilefit.schedule.planner import planner_for
+from tilefit.targets import Target
 
 _MOST_SOURCES = 32
 
@@ -44,13 +46,28 @@ class Job(Protocol):
         """Reads the binary back, and takes later plans until one fits. `kernel` is then final."""
 
 
+@dataclass(frozen=True)
+class BuildOptions:
+    """What a build is told beyond its target."""
+
+    chip: Target  # the target before the user's limits
+    tuned: Callable[[Nest], Candidate[Any] | None] = lambda nest: None  # a plan to try first
+    review: Callable[[Iterable[Job]], None] = lambda jobs: None  # once the module is complete
+    explains: bool = True  # whether the notes tell of each kernel's choice and model
+    # Whether the parts of a nest with several results should be kernels of their own.
+    prefers: Callable[[Sequence[Nest], Nest], bool] = lambda parts, whole: False
+
+
 class Build(ABC):
     alignment: int  # of tensors in the arena and among the weights
-    planner: Planner
 
-    @cached_property
-    def nest_pool(self) -> NestPool:
-        return NestPool()
+    def __init__(self, target: Target, options: BuildOptions) -> None:
+        self.options = options
+        self.planner = planner_for(target, options.chip)
+        self.nest_pool = NestPool()
+
+    def chooser(self, nest: Nest) -> Chooser[Any]:
+        return Chooser(self.planner, nest, self.options.tuned(nest))
 
     def check(self, unit: Unit) -> None:  # noqa: B027  (most targets take any)
         """Refuses a model whose signature the target cannot take, before any work is done."""

@@ -18,10 +18,16 @@ from tilefit.backends.cpu.codegen import (
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import read_object
 from tilefit.backends.cpu.program import native_function
-from tilefit.compiler.build import Build, OverLimitError, guard_text, launches_by_kernel, sources
-from tilefit.compiler.choosing import Chooser
+from tilefit.compiler.build import (
+    Build,
+    BuildOptions,
+    OverLimitError,
+    guard_text,
+    launches_by_kernel,
+    sources,
+)
+from tilefit.compiler.chooser import Chooser
 from tilefit.compiler.observer import Observer
-from tilefit.compiler.steering import Steering
 from tilefit.compiler.work import bytes_touched, operations, stall_cycles, with_work
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Tensor
@@ -30,7 +36,6 @@ from tilefit.ir.printer import format_kernel
 from tilefit.ir.program import Launch, Program
 from tilefit.ir.verifier import verify_kernel
 from tilefit.schedule.cpu.plan import CpuPlan
-from tilefit.schedule.cpu.planner import CpuPlanner
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import over
 from tilefit.targets.cpu import CpuTarget
@@ -44,10 +49,10 @@ def _over_limit(name: str, frame: int, target: CpuTarget) -> OverLimitError:
 
 class _Job:
     def __init__(
-        self, name: str, nest: Nest, target: CpuTarget, observer: Observer, steering: Steering
+        self, name: str, chooser: Chooser[CpuPlan], target: CpuTarget, observer: Observer
     ) -> None:
-        self.nest, self._name, self._target, self._observer = nest, name, target, observer
-        self.chooser = Chooser[CpuPlan](CpuPlanner(target), nest, steering.tuned(nest))
+        self.nest, self.chooser = chooser.nest, chooser
+        self._name, self._target, self._observer = name, target, observer
         self._start()
 
     def _start(self) -> None:
@@ -91,9 +96,9 @@ def _report(name: str, frame: int, launches: list[Launch] | None, is_tuned: bool
 class CpuBuild(Build):
     alignment = 64
 
-    def __init__(self, target: CpuTarget, observer: Observer, steering: Steering) -> None:
-        self._target, self._observer, self._steering = target, observer, steering
-        self.planner = CpuPlanner(target)
+    def __init__(self, target: CpuTarget, observer: Observer, options: BuildOptions) -> None:
+        super().__init__(target, options)
+        self._target, self._observer = target, observer
         self._jobs: dict[Nest, _Job] = {}
         self._work: dict[str, tuple[Index, Index]] = {}
         self._delays: dict[str, Index] = {}  # in cycles, beyond those of the plan
@@ -102,7 +107,7 @@ class CpuBuild(Build):
     def job(self, nest: Nest, tensors: Sequence[Tensor]) -> _Job:
         if nest not in self._jobs:
             name = f"{nest.family}_{len(self._jobs)}"
-            self._jobs[nest] = _Job(name, nest, self._target, self._observer, self._steering)
+            self._jobs[nest] = _Job(name, self.chooser(nest), self._target, self._observer)
             self._work[name] = operations(nest), bytes_touched(nest, tensors)
             self._delays[name] = self._work[name][1] + stall_cycles(nest)
         return self._jobs[nest]

@@ -19,8 +19,8 @@ from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 
 if TYPE_CHECKING:
+    from tilefit.compiler.build import BuildOptions
     from tilefit.compiler.pipeline import Compiled
-    from tilefit.compiler.steering import Steering
 
 _RECURSION_LIMIT = 6000
 
@@ -61,27 +61,27 @@ def read_request(request: Request) -> tuple[Unit, Target]:
         return read_model(request.source, options), target
 
 
-def steering_of(request: Request) -> Steering:
-    from tilefit.compiler.steering import Steering
+def build_options(request: Request) -> BuildOptions:
+    from tilefit.compiler.build import BuildOptions
 
     target, chip = resolve_targets(request)
     if request.tuning is None:
-        return Steering(chip)
+        return BuildOptions(chip)
     from tilefit.compiler.tuned import Tuned
 
     tuned = Tuned(request.tuning, target, chip)
-    return Steering(chip, tuned.plan_for, tuned.warn, prefers=tuned.prefers)
+    return BuildOptions(chip, tuned.plan_for, tuned.warn, prefers=tuned.prefers)
 
 
 def compile_with_graphs(request: Request, observer: Observer) -> Compiled:
     observer.progress("Reading the model", 0)
     unit, target = read_request(request)
-    from tilefit.compiler.pipeline import compile_steered
+    from tilefit.compiler.pipeline import compile_to_fit
 
     with compiling():
-        steering = steering_of(request)
+        options = build_options(request)
     with naming(request.file), compiling():
-        return compile_steered(unit, target, observer, steering)
+        return compile_to_fit(unit, target, observer, options)
 
 
 def compile_request(request: Request, observer: Observer) -> Contents:

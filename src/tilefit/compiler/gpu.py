@@ -11,10 +11,16 @@ from functools import partial
 from tilefit.artifact import abi
 from tilefit.artifact.contents import Contents, Header, KernelReport, Streamed
 from tilefit.backends.binary import Binary
-from tilefit.compiler.build import Build, OverLimitError, guard_text, launches_by_kernel, sources
-from tilefit.compiler.choosing import Chooser
+from tilefit.compiler.build import (
+    Build,
+    BuildOptions,
+    OverLimitError,
+    guard_text,
+    launches_by_kernel,
+    sources,
+)
+from tilefit.compiler.chooser import Chooser
 from tilefit.compiler.observer import Observer
-from tilefit.compiler.steering import Steering
 from tilefit.compiler.work import bytes_touched, operations, with_work
 from tilefit.errors import Error, InternalError
 from tilefit.ir import index as ix
@@ -31,7 +37,6 @@ from tilefit.schedule.gpu.legalize import legalize
 from tilefit.schedule.gpu.plan import GpuPlan
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import over
-from tilefit.schedule.planner import planner_for
 from tilefit.targets.gpu import BUFFER_ALIGNMENT, GpuTarget
 from tilefit.version import __version__
 from tilefit.wording import quote
@@ -45,16 +50,14 @@ class _Job:
     def __init__(
         self,
         name: str,
-        nest: Nest,
+        chooser: Chooser[GpuPlan],
         index_bits: int,
         target: GpuTarget,
         observer: Observer,
-        steering: Steering,
     ) -> None:
-        self.nest, self._name, self._index_bits, self._target = nest, name, index_bits, target
-        self._observer = observer
-        planner = planner_for(target, steering.chip)
-        self.chooser = Chooser[GpuPlan](planner, nest, steering.tuned(nest))
+        self.nest, self.chooser = chooser.nest, chooser
+        self._name, self._index_bits = name, index_bits
+        self._target, self._observer = target, observer
         self._start()
 
     def _dump(self, suffix: str, text: Callable[[], str]) -> None:
@@ -121,9 +124,9 @@ def _report(job: _Job, launches: list[Launch], target: GpuTarget) -> KernelRepor
 class GpuBuild(Build):
     alignment = BUFFER_ALIGNMENT
 
-    def __init__(self, target: GpuTarget, observer: Observer, steering: Steering) -> None:
-        self._target, self._observer, self._steering = target, observer, steering
-        self.planner = planner_for(target, steering.chip)
+    def __init__(self, target: GpuTarget, observer: Observer, options: BuildOptions) -> None:
+        super().__init__(target, options)
+        self._target, self._observer = target, observer
         self._jobs: dict[tuple[Nest, int], _Job] = {}
         self._work: dict[str, tuple[ix.Index, ix.Index]] = {}
 
@@ -136,10 +139,14 @@ class GpuBuild(Build):
         if large and self._target.backend == "vulkan":
             most = f"{MOST_NARROW_ELEMENTS:,} elements"
             raise Error(f"a tensor of {large[0]} is too large for Vulkan, which indexes {most}")
-        key = nest.with_pages(list(map(self._is_paged, tensors))), 64 if large else 32
+        paged = nest.with_pages([self._is_paged(tensor) for tensor in tensors])
+        index_bits = 64 if large else 32
+        key = paged, index_bits
         if key not in self._jobs:
             name = f"{nest.family}_{len(self._jobs)}"
-            self._jobs[key] = _Job(name, *key, self._target, self._observer, self._steering)
+            self._jobs[key] = _Job(
+                name, self.chooser(paged), index_bits, self._target, self._observer
+            )
             self._work[name] = operations(nest), bytes_touched(nest, tensors)
         return self._jobs[key]
 

@@ -1,18 +1,18 @@
-"""The graph passes, in order."""
+"""The graph passes, in order. A new one is one row here."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
 
-from tilefit.ir.dtypes import I8, U8
+from tilefit.ir.dtypes import I8, U8, DType
 from tilefit.ir.graph import Graph
 from tilefit.schedule.cpu.passes.allow_winograd import allow_winograd
 from tilefit.schedule.cpu.passes.arrange_attention import arrange_attention
 from tilefit.schedule.cpu.passes.pack_operands import pack_operands
 from tilefit.schedule.cpu.passes.panels import PanelWidths
-from tilefit.schedule.gpu.passes.arrange_factors import arrange_factors
-from tilefit.schedule.gpu.passes.split_depth import split_depth
+from tilefit.schedule.gpu.passes.arrange_operands import arrange_operands
+from tilefit.schedule.gpu.passes.split_k import split_k
 from tilefit.schedule.gpu.passes.split_serial import split_serial
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
@@ -22,7 +22,7 @@ from tilefit.transforms.choose_layouts import choose_layouts
 from tilefit.transforms.classify import classify
 from tilefit.transforms.constant_pool import ConstantPool
 from tilefit.transforms.fold import fold
-from tilefit.transforms.fuse import NO_CUTBACKS, Cutbacks, Fusion, fuse
+from tilefit.transforms.fuse import NO_CAPS, Fusion, FusionCaps, fuse
 from tilefit.transforms.fuse_attention import fuse_attention
 from tilefit.transforms.inline_views import inline_views
 from tilefit.transforms.integer_products import use_integer_products
@@ -43,62 +43,57 @@ def panel_widths(target: Target, pool: ConstantPool) -> PanelWidths | None:
     return PanelWidths(target, pool)
 
 
-def fusion_limits(target: Target, cutbacks: Cutbacks) -> Fusion:
-    limits = Fusion(cutbacks=cutbacks, narrow_factors=isinstance(target, CpuTarget))
+def fusion_limits(target: Target, caps: FusionCaps) -> Fusion:
+    limits = Fusion(caps=caps, narrow_operands=isinstance(target, CpuTarget))
     if isinstance(target, GpuTarget) and target.binding_count:
         return limits._replace(loads=min(limits.loads, target.binding_count - _OTHER_BINDINGS))
     return limits
 
 
 def graph_passes(
-    target: Target, cutbacks: Cutbacks = NO_CUTBACKS, widths: PanelWidths | None = None
+    target: Target, caps: FusionCaps = NO_CAPS, widths: PanelWidths | None = None
 ) -> Passes:
     """The graphs of a module share `widths`."""
-    fusion = fusion_limits(target, cutbacks)
-    if isinstance(target, GpuTarget):
-        return _for_gpu(target, fusion)
-    return _for_cpu(target, fusion, widths)
-
-
-def _for_cpu(target: CpuTarget, fusion: Fusion, shared: PanelWidths | None) -> Passes:
-    byte_types = (U8, I8) if target.dot == (U8, I8) else (I8, I8)
-    widths = shared or PanelWidths(target, ConstantPool())
+    largest_head = _LARGEST_CPU_HEAD if isinstance(target, CpuTarget) else None
+    may_reorder = isinstance(target, CpuTarget) and not target.precise
     return {
         "fold": fold,
         "regular-indices": find_regular_indices,
         "inline-views": inline_views,
-        "fuse-attention": partial(fuse_attention, largest_head=_LARGEST_CPU_HEAD),
-        "integer-products": partial(use_integer_products, types=byte_types),
-        "fuse": partial(fuse, limits=fusion),
-        "simplify-quantized": partial(simplify_quantized, reorder=not target.precise),
+        "fuse-attention": partial(fuse_attention, largest_head=largest_head),
+        "integer-products": partial(use_integer_products, types=_byte_types(target)),
+        "fuse": partial(fuse, limits=fusion_limits(target, caps)),
+        "simplify-quantized": partial(simplify_quantized, reorder=may_reorder),
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
         "classify": classify,
-        "arrange-attention": arrange_attention,
-        "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
-        **({} if target.precise else {"allow-winograd": allow_winograd}),
-        "pack-operands": partial(pack_operands, target=target, widths=widths),
+        **(_for_cpu(target, widths) if isinstance(target, CpuTarget) else _for_gpu(target)),
         "align-small-operands": align_small_operands,
     }
 
 
-def _for_gpu(target: GpuTarget, fusion: Fusion) -> Passes:
+def _byte_types(target: Target) -> tuple[DType, DType]:
+    if isinstance(target, CpuTarget) and target.dot == (U8, I8):
+        return U8, I8
+    return I8, I8
+
+
+def _for_cpu(target: CpuTarget, shared: PanelWidths | None) -> Passes:
+    widths = shared or PanelWidths(target, ConstantPool())
+    return {
+        "arrange-attention": arrange_attention,
+        "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
+        **({} if target.precise else {"allow-winograd": allow_winograd}),
+        "pack-operands": partial(pack_operands, target=target, widths=widths),
+    }
+
+
+def _for_gpu(target: GpuTarget) -> Passes:
     units = target.machine.units
     matrix_types = {instruction.operand for instruction in target.matrices}
     return {
-        "fold": fold,
-        "regular-indices": find_regular_indices,
-        "inline-views": inline_views,
-        "fuse-attention": fuse_attention,
-        "integer-products": partial(use_integer_products, types=(I8, I8)),
-        "fuse": partial(fuse, limits=fusion),
-        "simplify-quantized": partial(simplify_quantized, reorder=False),
-        "split-axes": split_axes,
-        "choose-layouts": choose_layouts,
-        "classify": classify,
-        "arrange-factors": partial(arrange_factors, matrix_types=matrix_types),
+        "arrange-operands": partial(arrange_operands, matrix_types=matrix_types),
         "split-serial": partial(split_serial, many_lines=units * 128),
-        "split-depth": partial(split_depth, units=units),
+        "split-k": partial(split_k, units=units),
         "split-reductions": partial(split_reductions, sizes=for_gpu(units)),
-        "align-small-operands": align_small_operands,
     }

@@ -11,7 +11,7 @@ from tilefit.artifact.choices import Choices
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.notes import encode_note
 from tilefit.backends.mlir.model import model_of
-from tilefit.compiler.build import Build, Job, OverLimitError
+from tilefit.compiler.build import Build, BuildOptions, Job, OverLimitError
 from tilefit.compiler.dataflow import dataflow
 from tilefit.compiler.gathering import gather
 from tilefit.compiler.observer import Observer
@@ -19,7 +19,6 @@ from tilefit.compiler.packing import Packer
 from tilefit.compiler.passes import Passes, fusion_limits, graph_passes, panel_widths
 from tilefit.compiler.scheduled import Scheduled, Step, origins_of
 from tilefit.compiler.splitting import Splits, UnfitError
-from tilefit.compiler.steering import Steering
 from tilefit.errors import working_on
 from tilefit.ir.control import Unit
 from tilefit.ir.graph import Graph, Tensor
@@ -31,7 +30,7 @@ from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.compute_on_host import compute_on_host
 from tilefit.transforms.constant_pool import ConstantPool
 from tilefit.transforms.donate import donate
-from tilefit.transforms.fuse import NO_CUTBACKS, Cutbacks
+from tilefit.transforms.fuse import NO_CAPS, FusionCaps
 from tilefit.transforms.hoist import hoist_all, hoist_costly
 from tilefit.transforms.share_layouts import share_layouts
 
@@ -49,28 +48,32 @@ def _run_passes(
     return graph
 
 
-def optimize(
-    graph: Graph, target: Target, observer: Observer, cutbacks: Cutbacks = NO_CUTBACKS
-) -> Graph:
-    return _run_passes(graph, graph_passes(target, cutbacks), observer)
+def optimize(graph: Graph, target: Target, observer: Observer, caps: FusionCaps = NO_CAPS) -> Graph:
+    return _run_passes(graph, graph_passes(target, caps), observer)
 
 
 def optimize_unit(
-    unit: Unit, target: Target, observer: Observer, cutbacks: Cutbacks, pool: ConstantPool
+    unit: Unit, target: Target, observer: Observer, caps: FusionCaps, pool: ConstantPool
 ) -> Unit:
-    unit, widths = hoist_costly(unit), panel_widths(target, pool)
-    passes, count = graph_passes(target, cutbacks, widths), len(unit.graphs)
-    packing = list(passes).index("pack-operands") + 1 if widths else len(passes) + 1
+    unit = hoist_costly(unit)
+    widths = panel_widths(target, pool)
+    passes = graph_passes(target, caps, widths)
 
     def run(graphs: list[Graph], start: int, stop: int | None) -> list[Graph]:
-        span = (0.35, 0.05) if start else (0.2, 0.15)
-        parts = (_part(observer, number, count, *span) for number in range(count))
-        return [_run_passes(x, passes, next(parts), start, stop) for x in graphs]
+        progress = (0.35, 0.05) if start else (0.2, 0.15)
+        return [
+            _run_passes(graph, passes, _part(observer, number, len(graphs), *progress), start, stop)
+            for number, graph in enumerate(graphs)
+        ]
 
-    unpacked = run(unit.graphs, 0, packing)
-    graphs = run(unpacked, packing, None)
-    if widths and widths.conflict:
+    if widths is None:
+        graphs = run(unit.graphs, 0, None)
+    else:
+        packing = ["import", *passes].index("pack-operands")
+        unpacked = run(unit.graphs, 0, packing)
         graphs = run(unpacked, packing, None)
+        if widths.conflict:  # products wanted different panels of one weight, and now agree
+            graphs = run(unpacked, packing, None)
     unit = hoist_all(replace(unit, graphs=graphs))
     return donate(unit if isinstance(target, CpuTarget) else compute_on_host(unit))
 
@@ -83,48 +86,50 @@ class Compiled(NamedTuple):
     contents: Contents
     unit: Unit  # as it was optimised
     graphs: list[Scheduled]
-    cutbacks: Cutbacks
+    caps: FusionCaps
 
     @property
     def first_steps(self) -> dict[Job, Step]:
         return _first_steps(self.graphs)
 
 
-def compile_steered(unit: Unit, target: Target, observer: Observer, steering: Steering) -> Compiled:
+def compile_to_fit(
+    unit: Unit, target: Target, observer: Observer, options: BuildOptions
+) -> Compiled:
     """Where no plan makes a kernel fit, that kernel is split, and the others stay as they are."""
     splits = Splits()
     while True:
         try:
-            return _compile(unit, target, observer, steering, splits)
+            return _compile(unit, target, observer, options, splits)
         except UnfitError as unfit:
             splits.add(unfit)
 
 
 def compile_unit(unit: Unit, target: Target, observer: Observer) -> Contents:
-    return compile_steered(unit, target, observer, Steering(target)).contents
+    return compile_to_fit(unit, target, observer, BuildOptions(target)).contents
 
 
 def compile_optimized(
     graphs: list[Graph],
     target: Target,
-    steering: Steering | None = None,
+    options: BuildOptions | None = None,
     observer: Observer | None = None,
 ) -> Contents:
     """A module of these graphs just as they are, with no function that calls them."""
     return _compile(
-        Unit([], graphs), target, observer or Observer(), steering or Steering(target)
+        Unit([], graphs), target, observer or Observer(), options or BuildOptions(target)
     ).contents
 
 
-def _new_build(target: Target, observer: Observer, steering: Steering) -> Build:
+def _new_build(target: Target, observer: Observer, options: BuildOptions) -> Build:
     """Only the schedules that are needed are imported."""
     if isinstance(target, CpuTarget):
         from tilefit.compiler.cpu import CpuBuild
 
-        return CpuBuild(target, observer, steering)
+        return CpuBuild(target, observer, options)
     from tilefit.compiler.gpu import GpuBuild
 
-    return GpuBuild(target, observer, steering)
+    return GpuBuild(target, observer, options)
 
 
 def _first_steps(graphs: list[Scheduled]) -> dict[Job, Step]:
@@ -138,33 +143,33 @@ def _compile(
     unit: Unit,
     target: Target,
     observer: Observer,
-    steering: Steering,
+    options: BuildOptions,
     splits: Splits | None = None,
 ) -> Compiled:
     """Without `splits`, the graphs have been optimised already."""
-    cutbacks = splits.cutbacks if splits else {}
-    build = _new_build(target, observer, steering)
+    caps = splits.caps if splits else {}
+    build = _new_build(target, observer, options)
     build.check(unit)
     pool, late = ConstantPool(), set[Tensor]()
     if splits:
-        unit = optimize_unit(unit, target, observer, cutbacks, pool)
+        unit = optimize_unit(unit, target, observer, caps, pool)
         graphs, late = share_layouts(unit.graphs, pool)
         unit = replace(unit, graphs=graphs)
     observer.dump("functions.txt", lambda: "".join(map(format_function, unit.functions)))
     weights = Weights(build.alignment, pool)
-    packer = Packer(weights, unit.graphs, lambda x: optimize(x, target, Observer(), cutbacks))
+    packer = Packer(weights, unit.graphs, lambda x: optimize(x, target, Observer(), caps))
     packer.pack(late)
     packed_bytes = weights.size
-    limits, count = fusion_limits(target, cutbacks), len(packer.graphs)
+    limits, count = fusion_limits(target, caps), len(packer.graphs)
     scheduled = [
-        Scheduled(graph, build, weights, _part(observer, number, count, 0.4, 0.3), limits, steering)
+        Scheduled(graph, build, weights, _part(observer, number, count, 0.4, 0.3), limits)
         for number, graph in enumerate(packer.graphs)
     ]
     observer.progress("Packing weights", 0.7)
     stored = gather(weights, packed_bytes)
     first_steps = _first_steps(scheduled)
     # Made now, while the workers generate code.
-    explained = first_steps if steering.explains else {}
+    explained = first_steps if options.explains else {}
     models = {job.kernel.name: model_of(*step.nodes) for job, step in explained.items()}
     choices: Choices = {"kernels": {}, "less_fused": None}
     errors: dict[Job, OverLimitError] = {}
@@ -191,7 +196,7 @@ def _compile(
         packings=tuple(packer.packings),
         packed_bytes=packed_bytes,
     )
-    steering.review(first_steps)
+    options.review(first_steps)
     notes = {"choices": choices, "dataflow": dataflow(scheduled), "models": models}
     encoded = {topic: encode_note(note) for topic, note in notes.items()}
-    return Compiled(replace(contents, header=header, notes=encoded), unit, scheduled, cutbacks)
+    return Compiled(replace(contents, header=header, notes=encoded), unit, scheduled, caps)

@@ -8,9 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from tilefit.compiler.build import Build, Job
+from tilefit.compiler.nest_pool import Renaming
 from tilefit.compiler.observer import Observer
-from tilefit.compiler.sharing import Renaming
-from tilefit.compiler.steering import Steering
 from tilefit.errors import Location, working_on
 from tilefit.ir.address import volume
 from tilefit.ir.evaluation import evaluate
@@ -63,7 +62,6 @@ class Scheduled:
         weights: Weights,
         observer: Observer,
         limits: Fusion,
-        steering: Steering,
     ) -> None:
         self.observer = observer
         self.requirements = (*graph.requirements, *build.requirements(graph))
@@ -71,12 +69,12 @@ class Scheduled:
         def may_join(node: Node) -> bool:
             if not isinstance(node, Compute) or node.winograd_if or node in graph.donations:
                 return False
-            return limits.cutbacks.keys().isdisjoint(node.origins)
+            return limits.caps.keys().isdisjoint(node.origins)
 
         groups: list[Group] = []
         for group in join(graph, map(_alone, graph.nodes), limits, may_join):
             parts = [part.nest for part in group.parts]
-            groups += group.parts if parts and steering.prefers(parts, group.nest) else [group]
+            groups += group.parts if parts and build.options.prefers(parts, group.nest) else [group]
         self.launches = [group.nodes for group in groups]
         self.graph = replace(graph, nodes=[node for nodes in self.launches for node in nodes])
         self.steps: list[Step] = []

@@ -24,20 +24,21 @@ class Splits:
     """They are kept by the source's ops, which last from one compilation to the next."""
 
     def __init__(self) -> None:
-        self.cutbacks: dict[Location, int] = {}
+        self.caps: dict[Location, int] = {}
         self._causes: dict[Location, str] = {}
 
     def add(self, unfit: UnfitError) -> None:
         """Raises the error of a kernel that has no parts left."""
-        before = dict(self.cutbacks)
+        before = dict(self.caps)
         for step, error in unfit.launches:
             origins = origins_of(step.nodes)
             now = max((before.get(x, _STEPS[0] + 1) for x in origins), default=0)
-            smaller = [most for most in _STEPS[len(step.nodes) == 1 :] if most < now]
+            steps = _STEPS if len(step.nodes) > 1 else _STEPS[1:]
+            smaller = [most for most in steps if most < now]
             if not smaller:
                 raise error from None
             for origin in origins:
-                self.cutbacks[origin] = min(self.cutbacks.get(origin, smaller[0]), smaller[0])
+                self.caps[origin] = min(self.caps.get(origin, smaller[0]), smaller[0])
                 self._causes.setdefault(origin, str(error))
 
     def cause(self, step: Step) -> str | None:

@@ -69,8 +69,8 @@ class Tuned:
         found = self._found[job.nest]
         if found is None:
             is_precise = isinstance(self._target, CpuTarget) and self._target.precise
-            problem = f"the tuned plan does not fit {self._target.name}"
-            problem += " with --precise" * is_precise + ", or is none of its candidates"
+            target = f"{self._target.name} with --precise" if is_precise else self._target.name
+            problem = f"the tuned plan does not fit {target}, or is none of its candidates"
             return problem, f"names {quote(str(self._plans[digest(job.nest)]), 160)}"
         subject = "the tuned plan" if found.excess else "the tuned plan's binary"
         excess = (found.excess or job.chooser.dropped[0].excess)[0]

@@ -52,27 +52,27 @@ _VOLTA_MMA = MatrixInstruction(
 )
 
 
-def _amd(kind: str, k: int, operand: DType, factor: Layout, result: Layout) -> MatrixInstruction:
+def _amd(kind: str, k: int, operand: DType, layout: Layout, result: Layout) -> MatrixInstruction:
     name = f"{kind}.16x16x{k}.{operand}"
     accumulator = _accumulator(operand)
-    return MatrixInstruction(name, 16, 16, k, operand, accumulator, factor, factor, result)
+    return MatrixInstruction(name, 16, 16, k, operand, accumulator, layout, layout, result)
 
 
 def _mfma(k: int, operand: DType) -> MatrixInstruction:
-    factor = _layout([_down(16), _across(4, k // 4)], [_across(k // 4)])
-    return _amd("mfma", k, operand, factor, _layout([_across(16), _down(4, 4)], [_down(4)]))
+    layout = _layout([_down(16), _across(4, k // 4)], [_across(k // 4)])
+    return _amd("mfma", k, operand, layout, _layout([_across(16), _down(4, 4)], [_down(4)]))
 
 
 def _rdna3_wmma(operand: DType) -> MatrixInstruction:
-    factor = _layout([_down(16), _down(2, 0)], [_across(16)])
-    return _amd("wmma", 16, operand, factor, _layout([_across(16), _down(2)], [_down(8, 2)]))
+    layout = _layout([_down(16), _down(2, 0)], [_across(16)])
+    return _amd("wmma", 16, operand, layout, _layout([_across(16), _down(2)], [_down(8, 2)]))
 
 
 def _rdna4_wmma(operand: DType) -> MatrixInstruction:
     # AMD numbers k in runs of four for 16-bit types. Any order that both operands share gives the
     # same sum, and this one lets a thread read its part at once.
-    factor = _layout([_down(16), _across(2, 8)], [_across(8)])
-    return _amd("wmma", 16, operand, factor, _layout([_across(16), _down(2, 8)], [_down(8)]))
+    layout = _layout([_down(16), _across(2, 8)], [_across(8)])
+    return _amd("wmma", 16, operand, layout, _layout([_across(16), _down(2, 8)], [_down(8)]))
 
 
 def cooperative(m: int, n: int, k: int, subgroup: int) -> MatrixInstruction:
@@ -106,7 +106,7 @@ def cooperatives(shapes: Iterable[tuple[int, int, int]], subgroup: int) -> list[
 VOLTA = (_VOLTA_MMA,)
 TURING = (_mma(16, 8, F16), _mma(8, 16, I8))
 AMPERE = (_mma(16, 16, F16), _mma(16, 16, BF16), _mma(16, 32, I8))
-TF32 = _mma(16, 8, F32)  # keeps 10 bits of each factor, so it is used only when asked for
+TF32 = _mma(16, 8, F32)  # keeps 10 bits of each operand, so it is used only when asked for
 CDNA1 = (_mfma(16, F16), _mfma(8, BF16), _mfma(16, I8), _mfma(4, F32))
 CDNA2 = (_mfma(16, F16), _mfma(16, BF16), _mfma(16, I8), _mfma(4, F32))
 CDNA3 = (_mfma(16, F16), _mfma(16, BF16), _mfma(32, I8), _mfma(4, F32))

@@ -5,12 +5,21 @@ A recurrent cell's product with its input is one. For one row, it waits for its 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Set
+from collections.abc import Set
 from dataclasses import replace
 
 from tilefit.ir.address import axes_over, only_axes, points
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor, needed_by, plain_compute
+from tilefit.ir.graph import (
+    Compute,
+    Graph,
+    Load,
+    Node,
+    Tensor,
+    needed_by,
+    plain_compute,
+    symbols_of,
+)
 from tilefit.ir.index import Index, Symbol, at_most
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Scalar
@@ -25,17 +34,18 @@ def batch_rounds(
     counter: Symbol,
     count: Index,
     changing: Set[Tensor],
-    is_outer: Callable[[Node], bool],
+    invariant: Set[Symbol],
 ) -> Graph:
-    """`changing` are the inputs that differ between rounds. `is_outer` must allow the counter.
+    """`changing` are the inputs that differ between rounds, and `invariant` symbols do not.
 
     The new nodes are the same in every round, so hoisting then takes them out.
     """
     if any(counter in find(Symbol, need.violation) for need in graph.requirements):
         return graph  # it may be what keeps a row in range
     varying, counted = {x for x in graph.inputs if x in changing}, dict[Tensor, Compute]()
+    allowed = {counter, *invariant}
     for node in graph.nodes:
-        if not varying.isdisjoint(node.operands) or not is_outer(node):
+        if not varying.isdisjoint(node.operands) or not allowed.issuperset(symbols_of(node)):
             varying.add(node.result)
         elif not counted.keys().isdisjoint(node.operands) or _mentions(node, counter):
             if isinstance(node, Compute) and node.is_plain and not _sized_by(node, counter):
@@ -69,9 +79,9 @@ def _sized_by(node: Node, counter: Symbol) -> bool:
 
 
 def _pays(node: Compute, counted: dict[Tensor, Compute], count: Index) -> bool:
-    depth = max((points(x.axes) for x in find(Reduce, node.body)), default=0)
+    k = max((points(x.axes) for x in find(Reduce, node.body)), default=0)
     rows = [x for x in node.operands if x in counted]
-    if not depth or len(node.loads) < 2 or any(estimate(x.size) > _MOST_ROWS * depth for x in rows):
+    if not k or len(node.loads) < 2 or any(estimate(x.size) > _MOST_ROWS * k for x in rows):
         return False
     sources = (
         x for each in needed_by([node.result], list(counted.values())) for x in each.operands

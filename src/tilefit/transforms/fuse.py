@@ -31,8 +31,8 @@ _MOST_COPIES = 3
 _CHEAP_OPS = 4
 
 # The source's ops that were in a kernel that did not fit, and the most ops that may now join them.
-Cutbacks: TypeAlias = Mapping[Location, int]
-NO_CUTBACKS: Cutbacks = {}
+FusionCaps: TypeAlias = Mapping[Location, int]
+NO_CAPS: FusionCaps = {}
 
 
 class Fusion(NamedTuple):
@@ -40,12 +40,12 @@ class Fusion(NamedTuple):
 
     ops: int = 80
     loads: int = 32
-    # Whether a product may compute its narrow factors. Matrix instructions need them stored.
-    narrow_factors: bool = True
-    cutbacks: Cutbacks = NO_CUTBACKS
+    # Whether a product may compute its narrow operands. Matrix instructions need them stored.
+    narrow_operands: bool = True
+    caps: FusionCaps = NO_CAPS
 
     def ops_with(self, node: Compute) -> int:
-        return min([self.ops, *(self.cutbacks.get(x, self.ops) for x in node.origins)])
+        return min([self.ops, *(self.caps.get(x, self.ops) for x in node.origins)])
 
 
 @dataclass(eq=False)
@@ -159,10 +159,10 @@ class _Fuser:
     def _may_inline_elementwise(self, node: Compute, uses: list[_Use], copies: int) -> bool:
         size = estimate(node.result.size)
         has_other_host = node.result in self.after_reduction
-        is_kept = node.result.dtype.size < 4 and not self.limits.narrow_factors
+        is_kept = node.result.dtype.size < 4 and not self.limits.narrow_operands
         for use in uses:
-            is_factor = use.group.contracts and use.in_reduction
-            if is_factor and (has_other_host or copies > 1 or is_kept):
+            is_operand = use.group.contracts and use.in_reduction
+            if is_operand and (has_other_host or copies > 1 or is_kept):
                 return False
             is_byte = node.result.dtype in BYTES and has_other_host
             if is_byte and self.latest[node.result] < self.latest[use.group.root.result]:

@@ -60,10 +60,10 @@ class _Finder:
 
     def fused(self, node: Compute) -> Compute:
         total = _product_in(node)
-        factors = None if total is None else product_operands(total)
-        if total is None or factors is None:
+        operands = None if total is None else product_operands(total)
+        if total is None or operands is None:
             return node
-        for weights, value in (factors, factors[::-1]):
+        for weights, value in (operands, operands[::-1]):
             loads = find(Load, weights)
             path = self.path_from_scores(loads[0].tensor) if len(loads) == 1 else {}
             is_private = all(self.readers[x] <= {*path, node.result} for x in path)

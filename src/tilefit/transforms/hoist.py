@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Set
 from dataclasses import replace
-from functools import partial
 
 from tilefit.ir.control import Block, Call, Measure, Repeat, Step, Unit, While, blocks_of
 from tilefit.ir.graph import Compute, Graph, Node, Tensor, graph_of, symbols_of
@@ -56,8 +55,9 @@ class _Hoister:
         return replace(block, steps=[self._step(step, depth) for step in block.steps])
 
     def _step(self, step: Step, depth: int) -> Step:
-        inner = depth + isinstance(step, Repeat | While)
+        inner = depth
         if isinstance(step, Repeat | While):
+            inner += 1
             self._define([step.counter], inner)
         self._define([step.symbol] if isinstance(step, Measure) else _extents(step.results), depth)
         if blocks := {name: self._block(x, inner) for name, x in blocks_of(step).items()}:
@@ -66,6 +66,7 @@ class _Hoister:
 
     def _loop(self, loop: Repeat | While, depth: int) -> Step:
         changing, prologue, steps = set(loop.body.defined), list(loop.prologue), []
+        invariant = {symbol for symbol, defined in self._depths.items() if defined <= depth}
         for step in loop.body.steps:
             if isinstance(step, Call):
                 graph = self._graphs[step.graph]
@@ -74,9 +75,8 @@ class _Hoister:
                     and isinstance(loop, Repeat)
                     and isinstance(loop.count, int | Expr)
                 ):
-                    is_outer = partial(self._is_outer, loop.counter, depth)
-                    graph = batch_rounds(graph, loop.counter, loop.count, changing, is_outer)
-                once, each = self._split(graph, changing, depth)
+                    graph = batch_rounds(graph, loop.counter, loop.count, changing, invariant)
+                once, each = self._split(graph, changing, invariant)
                 if once.nodes or once.requirements:
                     prologue.append(Call(len(self._graphs), once.inputs, once.outputs))
                     self._graphs.append(once)
@@ -86,18 +86,15 @@ class _Hoister:
             steps.append(step)
         return replace(loop, body=replace(loop.body, steps=steps), prologue=prologue)
 
-    def _is_outer(self, counter: Symbol, depth: int, node: Node) -> bool:
-        return all(x is counter or self._depths[x] <= depth for x in symbols_of(node))
-
-    def _split(self, graph: Graph, changing: Set[Tensor], depth: int) -> tuple[Graph, Graph]:
-        def are_outer(symbols: Iterable[Symbol]) -> bool:
-            return all(self._depths[symbol] <= depth for symbol in symbols)
-
+    def _split(
+        self, graph: Graph, changing: Set[Tensor], invariant: set[Symbol]
+    ) -> tuple[Graph, Graph]:
+        """The part that runs once, and the part that runs in each round."""
         varying = {x for x in graph.inputs if x in changing}
         computed = set(graph.inputs)  # what is not, is for folding
         for node in graph.nodes:
             symbols = symbols_of(node)
-            if not varying.isdisjoint(node.operands) or not are_outer(symbols):
+            if not varying.isdisjoint(node.operands) or not invariant.issuperset(symbols):
                 varying.add(node.result)
             if symbols or not computed.isdisjoint(node.operands):
                 computed.add(node.result)
@@ -105,7 +102,11 @@ class _Hoister:
         shared = computed - varying - bases
         moved = {x.result for x in graph.nodes if x.result in shared and self._is_worth(x)}
         outputs = (x for x in graph.outputs if x not in moved)
-        fixed = [x for x in graph.requirements if are_outer(find(Symbol, x.violation, *x.extents))]
+        fixed = [
+            x
+            for x in graph.requirements
+            if invariant.issuperset(find(Symbol, x.violation, *x.extents))
+        ]
         rest = [x for x in graph.requirements if x not in fixed]
         each = graph_of(outputs, [x for x in graph.nodes if x.result not in moved], rest)
         exported = dict.fromkeys(x for x in (*each.inputs, *graph.outputs) if x in moved)

@@ -67,8 +67,8 @@ def prepare(folder):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
 
 
-def _compiler(stop, whole=pipeline.compile_steered):
-    def partly(unit, target, observer, steering):
+def _compiler(stop, whole=pipeline.compile_to_fit):
+    def partly(unit, target, observer, options):
         for graph in unit.graphs if stop == "passes" else ():
             pipeline.optimize(graph, target, observer)
         raise _Stop
@@ -110,7 +110,7 @@ def _run(case, command, folder, seconds):
         os.ftruncate(stream, 0)
     signal.setitimer(signal.ITIMER_PROF, seconds, 1)  # by the CPU's time, so load does not matter
     try:
-        with mock.patch.object(pipeline, "compile_steered", _compiler(case.stop)):
+        with mock.patch.object(pipeline, "compile_to_fit", _compiler(case.stop)):
             status = cli.main(command)
     except _Stop:
         status = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilefit.backends.llvm.gpu.kernel import GLOBAL, GpuEmitter
-from tilefit.backends.llvm.text import Scope, Value, integer, mangled, type_of
+from tilefit.backends.llvm.text import Region, Value, integer, mangled, type_of
 from tilefit.ir import index as ix
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import I32
@@ -23,7 +23,7 @@ class AmdMemory(GpuEmitter):
         super().__init__(kernel, target)
         self.is_cdna = target.chip.startswith("gfx9")
         self._uniform: set[Term] = {kernel.task}  # the axes that all threads agree on
-        self._loading: Scope | None = None  # where global loads have just begun
+        self._loading: Region | None = None  # where global loads have just begun
         self._ahead = 0  # bytes of shared memory read since the last scheduling barrier
         self._is_reading = False
 
@@ -36,7 +36,7 @@ class AmdMemory(GpuEmitter):
 
     def read(self, read: k.Read) -> Value:
         if read.buffer in self.offsets:
-            if self._loading is self.function.scope:
+            if self._loading is self.function.region:
                 # LLVM would put off the next tile's loads to save registers, and then wait.
                 self._keep_order(_SCALAR | _VECTOR)
             elif self._ahead >= _MOST_BYTES_AHEAD and not self._is_reading:
@@ -66,7 +66,7 @@ class AmdMemory(GpuEmitter):
     def load_operand(self, read: k.Read, type_: str) -> Value:
         function = self.function
         if function.depth:
-            self._loading = function.scope
+            self._loading = function.region
         if (function.depth or read.mask is not None) and (parts := self._buffer_offsets(read)):
             return self.as_type(self._buffer_load(read, *parts), type_)
         if read.mask is None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from tilefit.artifact.abi import Frame, FrameLayout, frame_layout
-from tilefit.backends.llvm.text import Function, Value, integer
+from tilefit.backends.llvm.text import LlvmFunction, Value, integer
 from tilefit.backends.llvm.values import Values
 from tilefit.errors import InternalError
 from tilefit.ir.index import Symbol
@@ -19,7 +19,7 @@ _FRAME = Value("ptr", "%frame")
 
 
 def entry_functions(program: Program, name: str) -> str:
-    entry = Function()
+    entry = LlvmFunction()
     declared = dict.fromkeys(
         f"declare hidden void @{k.name}(ptr, i64, i64, ptr)" for k in program.kernels
     )
@@ -40,7 +40,7 @@ class _Part(Values):
     def __init__(
         self, layout: FrameLayout, slots: Mapping[Symbol, int], launches: Sequence[Launch]
     ) -> None:
-        super().__init__(Function())
+        super().__init__(LlvmFunction())
         self.slots, self.layout = slots, layout
         self.arguments = self.function.offset(_FRAME, "i64", integer(self.layout.arguments.start))
         self.function.line(f"store {_FRAME}, {self.arguments}")
@@ -71,7 +71,7 @@ class _Part(Values):
 
     def _launch(self, launch: Launch) -> None:
         function, kernel = self.function, launch.kernel
-        function.scope.known.clear()  # a value kept across a call would need a stack slot
+        function.region.known.clear()  # a value kept across a call would need a stack slot
         words = chain(map(self._address, launch.arguments), map(self.symbol, launch.symbols))
         for position, word in enumerate(words, 1):
             function.line(

@@ -60,7 +60,7 @@ class _Emitter(Polling):
         if value.ref[0] != "%":
             return value
         zero = function.recall(_HIDDEN_ZERO) or function.emit("i32", _HIDDEN_ZERO, depth=0)
-        function.scopes[0].known[_HIDDEN_ZERO] = zero
+        function.regions[0].known[_HIDDEN_ZERO] = zero
         zeros = self.splat(zero, mask.lanes)
         never = function.binary("icmp slt", zeros, literal(0, I32, mask.lanes), value.type)
         return function.binary("xor", value, never)

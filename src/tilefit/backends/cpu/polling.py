@@ -11,7 +11,7 @@ from abc import ABC
 from tilefit.artifact.abi import Frame
 from tilefit.backends.cpu.values import CpuValues
 from tilefit.backends.llvm.control import RARE
-from tilefit.backends.llvm.text import Scope, Value
+from tilefit.backends.llvm.text import Region, Value
 from tilefit.ir import kernel as k
 from tilefit.ir.index import Min, interval
 
@@ -32,7 +32,7 @@ class Polling(CpuValues, ABC):
         super().loop(loop, start, stop)
         self._repeated += earlier
 
-    def strip(self, loop: k.For, body: Scope) -> int | None:
+    def strip(self, loop: k.For, body: Region) -> int | None:
         size = len(body.lines) + self._repeated + 1
         whole = size * _most_rounds(loop)
         self._repeated = min(whole, _MOST_UNPOLLED)
@@ -45,9 +45,9 @@ class Polling(CpuValues, ABC):
         body.lines.append(f"{body.label}:")
         return None
 
-    def poll(self, resume: str, scope: Scope) -> None:
+    def poll(self, resume: str, region: Region) -> None:
         at = self.function.fresh("poll")
-        scope.lines += [
+        region.lines += [
             f"%{at}.frame = load ptr, ptr %arguments",
             f"%{at}.word = getelementptr i64, ptr %{at}.frame, i64 {Frame.FAULT:d}",
             f"%{at}.fault = load atomic i64, ptr %{at}.word monotonic, align 8",

@@ -14,8 +14,7 @@ from itertools import count
 
 from tilefit.artifact import abi
 from tilefit.artifact.abi import Context, Frame, Status
-from tilefit.backends.llvm.text import Function as Code
-from tilefit.backends.llvm.text import Value, integer
+from tilefit.backends.llvm.text import LlvmFunction, Value, integer
 from tilefit.backends.llvm.values import Values
 from tilefit.errors import InternalError
 from tilefit.ir import control
@@ -66,7 +65,7 @@ class _Parts(Values):
     """Writes the chain, and evaluates extents in it."""
 
     def __init__(self, name: str, symbols: Mapping[Symbol, int]) -> None:
-        super().__init__(Code())
+        super().__init__(LlvmFunction())
         self._name, self.symbols = name, symbols
         self._labels = count(1)
         self._definitions: list[str] = []
@@ -88,8 +87,8 @@ class _Parts(Values):
         code.line(last_line)
         self._definitions.append(code.definition(f"i64 @{self._name}_{self._label}({_CONTEXT})"))
         self._globals |= code.globals
-        code.scope.lines.clear()
-        code.scope.known.clear()
+        code.region.lines.clear()
+        code.region.known.clear()
         self._label, self._actions, self._is_repeatable = label, 0, True
 
     def jump(self, target: int, then: int | None = None) -> None:
@@ -103,12 +102,12 @@ class _Parts(Values):
             self._pauses[self._label] = None
         self._actions += 1
         self._is_repeatable &= is_repeatable
-        self.function.scope.known.clear()
+        self.function.region.known.clear()
 
     def aside(self, condition: Value, lines: Iterable[str]) -> None:
         """The lines leave the part."""
         code, side, rest = self.function, self.function.fresh("side"), self.function.fresh("on")
-        code.scope.lines += [f"br {condition}, label %{side}, label %{rest}", f"{side}:", *lines]
+        code.region.lines += [f"br {condition}, label %{side}, label %{rest}", f"{side}:", *lines]
         code.line(f"{rest}:")
 
     def jump_if(self, condition: Value, target: int) -> None:
@@ -168,7 +167,7 @@ class _Parts(Values):
         self.start(0, f"ret i64 {Status.DONE:d}")
         code, cases = self.function, [f"i64 {n}, label %part{n}" for n in self._pauses]
         code.line(f"switch {self.load(Context.RESUME)}, label %part0 [{' '.join(cases)}]")
-        code.scope.lines += [f"part{n}:\n{self._go(n)}" for n in self._pauses]
+        code.region.lines += [f"part{n}:\n{self._go(n)}" for n in self._pauses]
         entry = code.definition(
             f"i64 @{self._name}({_CONTEXT})", traits='#0 "no-jump-tables"="true"'
         )

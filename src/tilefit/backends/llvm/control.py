@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from tilefit.backends.llvm.text import Function, Scope, Value
+from tilefit.backends.llvm.text import LlvmFunction, Region, Value
 from tilefit.backends.llvm.values import Values
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import BOOL
@@ -19,7 +19,7 @@ class Control(Values):
     hoists_from_branches = False
 
     def __init__(self, kernel: k.Kernel) -> None:
-        super().__init__(Function(), kernel.index_bits)
+        super().__init__(LlvmFunction(), kernel.index_bits)
         self.kernel = kernel
         self.unchanging = set(kernel.parameters[kernel.results :])
 
@@ -36,13 +36,13 @@ class Control(Values):
         return [register for register in dict.fromkeys(assigned) if register in self.bound]
 
     def _nested(
-        self, block: Sequence[k.Statement], scope: Scope, bound: dict[Term, Value]
+        self, block: Sequence[k.Statement], region: Region, bound: dict[Term, Value]
     ) -> dict[Term, Value]:
-        """Emit a block into its own scope. Returns what is bound at its end."""
+        """Emit a block into its own region. Returns what is bound at its end."""
         outer, self.bound = self.bound, self.bound | bound
-        self.function.scopes.append(scope)
+        self.function.regions.append(region)
         self.block(block)
-        self.function.scopes.pop()
+        self.function.regions.pop()
         inner, self.bound = self.bound, outer
         return inner
 
@@ -50,24 +50,24 @@ class Control(Values):
         self, label: str, changed: list[Term], *arrivals: tuple[str, dict[Term, Value]]
     ) -> None:
         self.function.line(f"{label}:")
-        self.function.scope.label = label
+        self.function.region.label = label
         for register in changed:
             type_ = self.bound[register].type
             sources = ", ".join(f"[{bound[register].ref}, %{source}]" for source, bound in arrivals)
             self.bound[register] = self.function.emit(type_, f"phi {type_} {sources}")
 
-    def strip(self, loop: k.For, body: Scope) -> int | None:
+    def strip(self, loop: k.For, body: Region) -> int | None:
         """After how many rounds the loop must `poll`, if it must. Its body has been emitted."""
         return None
 
-    def poll(self, resume: str, scope: Scope) -> None:
-        """Ends the scope's block: the kernel either stops here, or goes on at that label."""
+    def poll(self, resume: str, region: Region) -> None:
+        """Ends the region's block: the kernel either stops here, or goes on at that label."""
         raise NotImplementedError
 
     def loop(self, loop: k.For, start: Value, stop: Value) -> None:
         function, axis, changed = self.function, loop.axis, self._changed_by(loop.body)
         head, after, following = map(function.fresh, ("loop", "after", "%next"))
-        before, first = function.scope.label, self.bound | {axis: start}
+        before, first = function.region.label, self.bound | {axis: start}
         depth, body = function.depth + 1, loop.body
         if loop.condition is not None:
             first[_GOES_ON] = self.scalar(loop.condition)
@@ -91,12 +91,12 @@ class Control(Values):
                 function.line(f"{value.ref} = phi {value.type} {sources}")
 
         # What is hoisted out of a loop may need a stack slot, so a fallback hoists nothing.
-        scope, carried = (
-            Scope(head, depth if self.kernel.fallback else function.scope.floor),
+        region, carried = (
+            Region(head, depth if self.kernel.fallback else function.region.floor),
             fresh(),
         )
-        last = self._nested(body, scope, carried) | {axis: Value(start.type, following)}
-        rounds, entry, end = self.strip(loop, scope), (before, first), stop
+        last = self._nested(body, region, carried) | {axis: Value(start.type, following)}
+        rounds, entry, end = self.strip(loop, region), (before, first), stop
         outer, check = (f"{head}.strip", f"{head}.check") if rounds else (head, after)
         function.line(f"br {test('slt', first, stop)}, label %{outer}, label %{after}")
         if rounds:  # a loop around it polls, so the rounds themselves cost no more
@@ -105,8 +105,8 @@ class Control(Values):
             far = function.emit(stop.type, f"add {entry[1][axis]}, {rounds}")
             end = function.emit(stop.type, function.call_text("i64", "llvm.smin.i64", far, stop))
             function.line(f"br label %{head}")
-        enter(head, carried, entry, (scope.label, last))
-        function.scope.lines += scope.lines
+        enter(head, carried, entry, (region.label, last))
+        function.region.lines += region.lines
         function.line(f"{following} = add nsw {carried[axis]}, 1")
         function.line(f"br {test('ne', last, end)}, label %{head}, label %{check}")
         if rounds:
@@ -115,19 +115,19 @@ class Control(Values):
                 f"br {test('ne', last, stop)}, label %{head}.poll, label %{after}, {RARE}"
             )
             function.line(f"{head}.poll:")
-            self.poll(outer, function.scope)
-        self._join(after, changed, (before, first), (check if rounds else scope.label, last))
+            self.poll(outer, function.region)
+        self._join(after, changed, (before, first), (check if rounds else region.label, last))
 
     def branch(self, branch: k.If) -> None:
         function, after = self.function, self.function.fresh("after")
         labels = function.fresh("then"), function.fresh("else")
         lines = [f"br {self.scalar(branch.condition)}, label %{labels[0]}, label %{labels[1]}"]
-        floor = function.scope.floor if self.hoists_from_branches else function.depth + 1
+        floor = function.region.floor if self.hoists_from_branches else function.depth + 1
         arrivals = []
         for label, block in zip(labels, (branch.body, branch.otherwise), strict=True):
-            scope = Scope(label, floor)
-            bound = self._nested(block, scope, {})
-            lines += [f"{label}:", *scope.lines, f"br label %{after}"]
-            arrivals.append((scope.label, bound))
-        function.scope.lines += lines
+            region = Region(label, floor)
+            bound = self._nested(block, region, {})
+            lines += [f"{label}:", *region.lines, f"br label %{after}"]
+            arrivals.append((region.label, bound))
+        function.region.lines += lines
         self._join(after, self._changed_by([branch]), *arrivals)

@@ -17,7 +17,7 @@ from tilefit.ir.dtypes import BOOL, F32, U8, DType
 class Value(NamedTuple):
     type: str
     ref: str
-    depth: int = 0  # of the scope that defines it
+    depth: int = 0  # of the region that defines it
 
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
@@ -52,7 +52,7 @@ def integer(value: int, bits: int = 64) -> Value:
 
 
 @dataclass
-class Scope:
+class Region:
     """The body of a function, loop or branch."""
 
     label: str  # of the block that is being written
@@ -61,35 +61,35 @@ class Scope:
     known: dict[Hashable, Value] = field(default_factory=dict)
 
 
-class Function:
+class LlvmFunction:
     def __init__(self) -> None:
-        self.scopes = [Scope("entry", 0)]
+        self.regions = [Region("entry", 0)]
         self.globals: dict[str, None] = {}
         self._names = 0
 
     @property
     def depth(self) -> int:
-        return len(self.scopes) - 1
+        return len(self.regions) - 1
 
     @property
-    def scope(self) -> Scope:
-        return self.scopes[-1]
+    def region(self) -> Region:
+        return self.regions[-1]
 
     def fresh(self, stem: str) -> str:
         self._names += 1
         return f"{stem}{self._names}"
 
     def line(self, text: str) -> None:
-        self.scope.lines.append(text)
+        self.region.lines.append(text)
 
     def recall(self, key: Hashable) -> Value | None:
-        return next((scope.known[key] for scope in self.scopes if key in scope.known), None)
+        return next((region.known[key] for region in self.regions if key in region.known), None)
 
     def emit(self, type_: str, instruction: str, depth: int | None = None) -> Value:
         """An instruction whose place in the order matters."""
         depth = self.depth if depth is None else depth
         value = Value(type_, self.fresh("%v"), depth)
-        self.scopes[depth].lines.append(f"{value.ref} = {instruction}")
+        self.regions[depth].lines.append(f"{value.ref} = {instruction}")
         return value
 
     def pure(self, type_: str, instruction: str, *operands: Value) -> Value:
@@ -99,8 +99,8 @@ class Function:
             variables = [operand.depth for operand in operands if operand.ref[0] == "%"]
             # A vector of i1 that crosses blocks is packed and unpacked at some cost.
             stays = not variables or type_.endswith("x i1>")
-            depth = self.depth if stays else max(self.scope.floor, *variables)
-            value = self.scopes[depth].known[instruction] = self.emit(type_, instruction, depth)
+            depth = self.depth if stays else max(self.region.floor, *variables)
+            value = self.regions[depth].known[instruction] = self.emit(type_, instruction, depth)
         return value
 
     def binary(self, op: str, left: Value, right: Value, type_: str | None = None) -> Value:
@@ -138,4 +138,4 @@ class Function:
 
     def definition(self, header: str, linkage: str = "hidden", traits: str = "#0") -> str:
         opening = f"define {linkage} {header} {traits} {{"
-        return "\n".join([opening, "entry:", *self.scope.lines, "}\n"])
+        return "\n".join([opening, "entry:", *self.region.lines, "}\n"])

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from tilefit.backends.llvm.text import Function, Value, integer, literal, mangled, type_of
+from tilefit.backends.llvm.text import LlvmFunction, Value, integer, literal, mangled, type_of
 from tilefit.errors import InternalError
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I32, DType
@@ -22,7 +22,7 @@ _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 
 
 class Values(ABC):
-    def __init__(self, function: Function, index_bits: int = 64) -> None:
+    def __init__(self, function: LlvmFunction, index_bits: int = 64) -> None:
         self.function, self.index_bits = function, index_bits
         self.bound: dict[Term, Value] = {}  # loop axes and registers
         self.evaluated: dict[Term, Value] = {}  # within one statement
@@ -43,7 +43,7 @@ class Values(ABC):
         if value is None:
             value = self._index(index)
             if not any(isinstance(variable, Dynamic) for variable in index.free):
-                self.function.scopes[value.depth].known[index] = value
+                self.function.regions[value.depth].known[index] = value
         return value
 
     def parts(self, index: Index) -> list[Value]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tilefit.backends.spirv.codes import Glsl, Op
-from tilefit.backends.spirv.function import Function
+from tilefit.backends.spirv.function import SpirvFunction
 from tilefit.backends.spirv.module import Id
 from tilefit.errors import InternalError
 from tilefit.ir.dtypes import BOOL, F64, U32, DType
@@ -47,7 +47,7 @@ _STAYING_IN_RANGE: dict[str, tuple[Op | Glsl, Op | Glsl]] = {
 }
 
 
-def compute(function: Function, term: Apply, values: Sequence[Id]) -> Id:
+def compute(function: SpirvFunction, term: Apply, values: Sequence[Id]) -> Id:
     op, source, module = term.op, term.operands[0].dtype, function.module
     if op == "select":
         return function.select(*values)
@@ -72,7 +72,7 @@ def compute(function: Function, term: Apply, values: Sequence[Id]) -> Id:
     return result if op in _INTEGER_TESTS else cast(function, result, U32, BOOL)
 
 
-def _float(function: Function, term: Apply, values: Sequence[Id]) -> Id:
+def _float(function: SpirvFunction, term: Apply, values: Sequence[Id]) -> Id:
     op, x, y, module = term.op, values[0], values[-1], function.module
     if op == "fma":
         return function.exact(Op.ExtInst, module.types[x], module.glsl, Glsl.Fma, *values)
@@ -104,7 +104,7 @@ def _float(function: Function, term: Apply, values: Sequence[Id]) -> Id:
     raise InternalError(f"no SPIR-V instruction for {op}")
 
 
-def _divide_with_zero(function: Function, dtype: DType, x: Id, y: Id, zero: Id) -> Id:
+def _divide_with_zero(function: SpirvFunction, dtype: DType, x: Id, y: Id, zero: Id) -> Id:
     """Lavapipe takes a quotient for 0 if either side is the constant 0."""
     type_, infinity = function.module.types[x], function.module.constant(math.inf, dtype)
     if y == zero:
@@ -116,7 +116,7 @@ def _divide_with_zero(function: Function, dtype: DType, x: Id, y: Id, zero: Id) 
     return function.select(is_number, signed, function.module.constant(math.nan, dtype))
 
 
-def _round_f64(function: Function, x: Id) -> Id:
+def _round_f64(function: SpirvFunction, x: Id) -> Id:
     """Lavapipe's own instruction rounds 1.5 to 1, and leaves large numbers as they are."""
     type_, half = function.module.types[x], function.module.constant(0.5, F64)
     low = function.apply(Glsl.Floor, x)
@@ -126,7 +126,7 @@ def _round_f64(function: Function, x: Id) -> Id:
     return function.select(function.select(is_odd, *tests), function.apply(Glsl.Ceil, x), low)
 
 
-def _integer(function: Function, term: Apply, dtype: DType, values: Sequence[Id]) -> Id:
+def _integer(function: SpirvFunction, term: Apply, dtype: DType, values: Sequence[Id]) -> Id:
     op, signed = term.op, dtype.kind == "signed"
     if op in _INTEGER_TESTS:
         return function.test(_INTEGER_TESTS[op][signed], *values)
@@ -145,7 +145,7 @@ def _integer(function: Function, term: Apply, dtype: DType, values: Sequence[Id]
     return _wrap(function, result, dtype)
 
 
-def _divide(function: Function, term: Apply, dtype: DType, x: Id, y: Id) -> Id:
+def _divide(function: SpirvFunction, term: Apply, dtype: DType, x: Id, y: Id) -> Id:
     """A divisor of 0 or -1 counts as 1, and then the quotient is the product."""
     signed, divisor, is_special = dtype.kind == "signed", y, None
     known = term.operands[1]
@@ -164,17 +164,17 @@ def _divide(function: Function, term: Apply, dtype: DType, x: Id, y: Id) -> Id:
     return function.select(is_special, function.apply(Op.IMul, x, y), quotient)
 
 
-def field(function: Function, word: Id, offset: Id, dtype: DType) -> Id:
+def field(function: SpirvFunction, word: Id, offset: Id, dtype: DType) -> Id:
     """The narrow integer at this bit of a word."""
     op = Op.BitFieldSExtract if dtype.kind == "signed" else Op.BitFieldUExtract
     return function.apply(op, word, offset, function.module.number(8 * dtype.size))
 
 
-def _wrap(function: Function, value: Id, dtype: DType) -> Id:
+def _wrap(function: SpirvFunction, value: Id, dtype: DType) -> Id:
     return value if dtype.size >= 4 else field(function, value, function.module.number(0), dtype)
 
 
-def cast(function: Function, value: Id, source: DType, target: DType) -> Id:
+def cast(function: SpirvFunction, value: Id, source: DType, target: DType) -> Id:
     module, signed = function.module, source.kind == "signed"
     type_ = module.scalar(target)
     if source is target:
@@ -197,7 +197,7 @@ def cast(function: Function, value: Id, source: DType, target: DType) -> Id:
     return value if fits else _wrap(function, value, target)
 
 
-def _saturate(function: Function, value: Id, source: DType, target: DType) -> Id:
+def _saturate(function: SpirvFunction, value: Id, source: DType, target: DType) -> Id:
     constant = function.module.constant
     below = function.test(Op.FOrdLessThanEqual, value, constant(target.lowest, source))
     above = function.test(Op.FOrdLessThanEqual, constant(target.highest, source), value)

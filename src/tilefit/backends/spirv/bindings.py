@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TypeAlias
 
 from tilefit.backends.spirv.codes import Capability, Decoration, Op, Scope, Semantics, Storage
-from tilefit.backends.spirv.function import Function
+from tilefit.backends.spirv.function import SpirvFunction
 from tilefit.backends.spirv.module import Id, Module
 
 # What is done at a pointer to a unit of some size. With no operands it is a load, and gives one.
-_Action: TypeAlias = Callable[[Function, Id, int, Sequence[Id]], list[Id]]
+_Action: TypeAlias = Callable[[SpirvFunction, Id, int, Sequence[Id]], list[Id]]
 
 
 def _atomic_operands(module: Module) -> tuple[Id, Id]:
@@ -22,14 +22,14 @@ def _atomic_operands(module: Module) -> tuple[Id, Id]:
     return module.number(scope), module.number(Semantics.Relaxed)
 
 
-def _store(function: Function, pointer: Id, size: int, operands: Sequence[Id]) -> list[Id]:
+def _store(function: SpirvFunction, pointer: Id, size: int, operands: Sequence[Id]) -> list[Id]:
     if size < 4:
         operands = [function.pure(Op.UConvert, function.module.unit(size), *operands)]
     function.do(Op.Store, pointer, *operands)
     return []
 
 
-def _replace_bits(function: Function, pointer: Id, _: int, operands: Sequence[Id]) -> list[Id]:
+def _replace_bits(function: SpirvFunction, pointer: Id, _: int, operands: Sequence[Id]) -> list[Id]:
     mask, bits = operands
     common = function.module.word, pointer, *_atomic_operands(function.module)
     function.emit(Op.AtomicAnd, *common, function.apply(Op.Not, mask))
@@ -64,48 +64,52 @@ class Binding:
             module.decorate(view, Decoration.Aliased if self.is_written else Decoration.NonWritable)
         return self._views[size]
 
-    def _pointer(self, function: Function, size: int, unit: Id, *page: Id) -> Id:
+    def _pointer(self, function: SpirvFunction, size: int, unit: Id, *page: Id) -> Id:
         type_ = self.module.pointer(Storage.StorageBuffer, self.module.unit(size))
         path = *page, self.module.number(0), unit
         return function.pure(Op.AccessChain, type_, self._view(size), *path)
 
-    def load(self, function: Function, size: int, unit: Id) -> Id:
+    def load(self, function: SpirvFunction, size: int, unit: Id) -> Id:
         return self._access(function, self._load, size, unit, ())[0]
 
-    def _load(self, function: Function, pointer: Id, size: int, _: Sequence[Id]) -> list[Id]:
+    def _load(self, function: SpirvFunction, pointer: Id, size: int, _: Sequence[Id]) -> list[Id]:
         emit = function.emit if self.is_written else function.pure
         return [emit(Op.Load, self.module.unit(size), pointer)]
 
-    def store(self, function: Function, size: int, unit: Id, value: Id) -> None:
+    def store(self, function: SpirvFunction, size: int, unit: Id, value: Id) -> None:
         """A value of one or two bytes comes in the low bits of a word."""
         self._access(function, _store, size, unit, (value,))
 
-    def replace_bits(self, function: Function, word: Id, mask: Id, bits: Id) -> None:
+    def replace_bits(self, function: SpirvFunction, word: Id, mask: Id, bits: Id) -> None:
         """Writes part of a word, whose other parts other threads may be writing."""
         self._access(function, _replace_bits, 4, word, (mask, bits))
 
-    def report(self, function: Function, code: int) -> None:
+    def report(self, function: SpirvFunction, code: int) -> None:
         """Sets the first word, which any number of threads may do."""
         module = self.module
         pointer = self._pointer(function, 4, module.number(0))
         function.do(Op.AtomicStore, pointer, *_atomic_operands(module), module.number(code))
 
     def _access(
-        self, function: Function, action: _Action, size: int, unit: Id, operands: Sequence[Id]
+        self, function: SpirvFunction, action: _Action, size: int, unit: Id, operands: Sequence[Id]
     ) -> list[Id]:
         if not self.page_bytes:
             return action(function, self._pointer(function, size, unit), size, operands)
         module = self.module
         type_ = module.void if operands else module.unit(size)
         if (action, size) not in self._accessors:
-            accessor = Function(module, type_, module.word, *(module.types[x] for x in operands))
+            accessor = SpirvFunction(
+                module, type_, module.word, *(module.types[x] for x in operands)
+            )
             results = self._find_page(accessor, action, size, self.page_bytes // size)
             self._accessors[action, size] = accessor.finish(*results)
         call = function.emit if self.is_written else function.pure
         result = call(Op.FunctionCall, type_, self._accessors[action, size], unit, *operands)
         return [] if operands else [result]
 
-    def _find_page(self, function: Function, action: _Action, size: int, count: int) -> list[Id]:
+    def _find_page(
+        self, function: SpirvFunction, action: _Action, size: int, count: int
+    ) -> list[Id]:
         """Threads must agree on a descriptor, so all of them visit each page in turn.
 
         With one page, only the plain access is left once the driver has the constant.

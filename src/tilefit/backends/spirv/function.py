@@ -13,7 +13,7 @@ from tilefit.backends.spirv.module import Id, Module, instruction
 _DECORATE = instruction(Op.Decorate, 0, 0)[0]
 
 
-class Function:
+class SpirvFunction:
     def __init__(self, module: Module, result: Id, *parameters: Id) -> None:
         self.module = module
         self.known: dict[Hashable, Id] = {}  # the values that reach this point

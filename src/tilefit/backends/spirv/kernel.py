@@ -12,7 +12,7 @@ from itertools import islice
 from tilefit.backends.spirv import matrices
 from tilefit.backends.spirv.bindings import Binding
 from tilefit.backends.spirv.codes import BuiltIn, Decoration, Op, Storage
-from tilefit.backends.spirv.function import Function
+from tilefit.backends.spirv.function import SpirvFunction
 from tilefit.backends.spirv.memory import Memory
 from tilefit.backends.spirv.module import Id, Module
 from tilefit.backends.spirv.values import Lanes, Values
@@ -34,7 +34,7 @@ def kernel_module(kernel: k.Kernel, target: GpuTarget) -> bytes:
 class _Emitter(Values):
     def __init__(self, kernel: k.Kernel, target: GpuTarget) -> None:
         module = Module()
-        super().__init__(Function(module, module.void))
+        super().__init__(SpirvFunction(module, module.void))
         self.kernel = kernel
         terms = list(walk(*kernel.roots))
         if any(isinstance(term, ReadMatrix) for term in terms):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from tilefit.backends.spirv.arithmetic import cast, field
 from tilefit.backends.spirv.codes import Op
-from tilefit.backends.spirv.function import Function
+from tilefit.backends.spirv.function import SpirvFunction
 from tilefit.backends.spirv.module import Id
 from tilefit.ir.dtypes import BOOL, U8, DType
 
 
-def unpack(function: Function, words: Sequence[Id], dtype: DType, count: int) -> list[Id]:
+def unpack(function: SpirvFunction, words: Sequence[Id], dtype: DType, count: int) -> list[Id]:
     module = function.module
     type_ = module.scalar(dtype)
     if dtype.size == 8:
@@ -26,7 +26,7 @@ def unpack(function: Function, words: Sequence[Id], dtype: DType, count: int) ->
     return [cast(function, x, U8, BOOL) for x in values] if dtype is BOOL else values
 
 
-def pack(function: Function, values: Sequence[Id], dtype: DType) -> list[Id]:
+def pack(function: SpirvFunction, values: Sequence[Id], dtype: DType) -> list[Id]:
     """Where the values do not fill a word, its other bits are arbitrary."""
     module = function.module
     if dtype.size == 8:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tilefit.backends.spirv.arithmetic import compute
 from tilefit.backends.spirv.codes import Capability, Glsl, Op, Scope
-from tilefit.backends.spirv.function import Function
+from tilefit.backends.spirv.function import SpirvFunction
 from tilefit.backends.spirv.module import Id
 from tilefit.errors import InternalError
 from tilefit.ir import index as ix
@@ -23,7 +23,7 @@ Lanes: TypeAlias = tuple[Id, ...]
 
 
 class Values(ABC):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: SpirvFunction) -> None:
         self.function, self.module = function, function.module
         self.registers: dict[Term, Lanes] = {}
         self.evaluated: dict[Term, Lanes] = {}  # within one statement

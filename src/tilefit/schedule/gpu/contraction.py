@@ -19,8 +19,8 @@ from tilefit.ir.patterns.contraction import Contraction, packed_contraction
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import cast
 from tilefit.ir.term import rewrite, substitute
+from tilefit.schedule.gpu.arithmetic import Arithmetic, arithmetics, tile_sizes
 from tilefit.schedule.gpu.cost import Rounds, launch_cycles, least_cycles, moved_bytes, planned_size
-from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
 from tilefit.schedule.gpu.plan import (
     BASE_REGISTERS,
     GpuPlan,

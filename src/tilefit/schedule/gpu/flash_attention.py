@@ -17,6 +17,7 @@ from tilefit.ir.reduction import MAX, SUM
 from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, apply
 from tilefit.schedule.builder import in_bounds
+from tilefit.schedule.gpu.arithmetic import Arithmetic, arithmetics, tile_sizes
 from tilefit.schedule.gpu.attention import AttentionPlan
 from tilefit.schedule.gpu.cost import (
     BARRIER_LATENCY,
@@ -24,7 +25,6 @@ from tilefit.schedule.gpu.cost import (
     Rounds,
     launch_cycles,
 )
-from tilefit.schedule.gpu.factors import Arithmetic, arithmetics, tile_sizes
 from tilefit.schedule.gpu.plan import (
     BASE_REGISTERS,
     GpuPlan,

@@ -14,9 +14,9 @@ from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import apply, const, within
 from tilefit.ir.term import substitute
 from tilefit.schedule.accumulating import accumulate, across_lanes, start_state
+from tilefit.schedule.gpu.arithmetic import tile_sizes
 from tilefit.schedule.gpu.attention import AttentionPlan
 from tilefit.schedule.gpu.cost import Rounds, launch_cycles, moved_bytes
-from tilefit.schedule.gpu.factors import tile_sizes
 from tilefit.schedule.gpu.plan import BASE_REGISTERS, Workgroup, most_threads, usable_subgroup
 from tilefit.schedule.gpu.reducing import InTeams, Teams
 from tilefit.schedule.gpu.vectors import powers_of_two

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilefit.compiler.build import BuildOptions
 from tilefit.compiler.isolate import isolated
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.passes import graph_passes
-from tilefit.compiler.pipeline import compile_optimized, compile_steered
+from tilefit.compiler.pipeline import compile_optimized, compile_to_fit
 from tilefit.compiler.scheduled import Step
-from tilefit.compiler.steering import Steering
 from tilefit.interpreter.deferred import value_of
 from tilefit.interpreter.evaluate import Arrays, RunNode, Symbols
 from tilefit.ir.control import Unit
@@ -26,9 +26,11 @@ from tilefit.targets import Target
 class Subject:
     """A nest always gives the same code, so a kernel alone is the one that the module has."""
 
-    def __init__(self, unit: Unit, target: Target, steering: Steering, observer: Observer) -> None:
-        whole = compile_steered(unit, target, observer, steering)
-        self.imported, self.passes = unit, graph_passes(target, whole.cutbacks)
+    def __init__(
+        self, unit: Unit, target: Target, options: BuildOptions, observer: Observer
+    ) -> None:
+        whole = compile_to_fit(unit, target, observer, options)
+        self.imported, self.passes = unit, graph_passes(target, whole.caps)
         called = whole.graphs[: len(whole.unit.graphs)]  # the others pack parameters
         self.optimized = replace(whole.unit, graphs=[each.graph for each in called])
         # A node that has no elements has no kernel.
@@ -39,7 +41,7 @@ class Subject:
             for node in step.nodes:
                 self._steps.setdefault(node, []).append(step)
         graphs = [graph for _, graph in self._alone.values()]
-        quiet = replace(steering, review=lambda jobs: None, explains=False)
+        quiet = replace(options, review=lambda jobs: None, explains=False)
         self._contents = whole.contents, compile_optimized(graphs, target, quiet)
 
     def load(self, device: str | None, threads: int | None, parameters: Parameters) -> None:

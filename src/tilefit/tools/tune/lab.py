@@ -11,10 +11,10 @@ import numpy as np
 
 from tilefit.artifact import abi
 from tilefit.artifact.contents import Contents
+from tilefit.compiler.build import BuildOptions
 from tilefit.compiler.driver import compiling
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.pipeline import compile_optimized
-from tilefit.compiler.steering import Steering
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Graph
@@ -66,10 +66,10 @@ class Lab:
     def load(
         self, graphs: list[Graph], plans: Mapping[Nest, Candidate[Any]]
     ) -> CpuModule | GpuModule:
-        steering = Steering(self.chip, plans.get, explains=False)
+        options = BuildOptions(self.chip, plans.get, explains=False)
         observer = Observer(lambda step, fraction: self.deadline.check())
         with compiling():
-            contents = compile_optimized(graphs, self.target, steering, observer)
+            contents = compile_optimized(graphs, self.target, options, observer)
         return self.open(contents)
 
     def open(self, contents: Contents) -> CpuModule | GpuModule:

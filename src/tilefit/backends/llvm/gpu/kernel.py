@@ -65,7 +65,7 @@ class GpuEmitter(GpuValues):
         self.bound[kernel.task] = self._widened(task)
         has_work = function.binary("icmp ult", task, _GROUPS, "i1")
         function.line(f"br {has_work}, label %work, label %idle\nidle:\nret void\nwork:")
-        function.scope.label = "work"
+        function.region.label = "work"
         self.block(kernel.body)
         function.line("ret void")
         buffers = (

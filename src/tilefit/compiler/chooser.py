@@ -21,7 +21,7 @@ class Chooser(Generic[AnyPlan]):
     """A `tuned` plan goes before all that the planner ranks."""
 
     def __init__(self, planner: Planner, nest: Nest, tuned: Candidate[AnyPlan] | None) -> None:
-        self._planner, self._nest, self._tuned = planner, nest, tuned
+        self._planner, self.nest, self._tuned = planner, nest, tuned
         self._ranked: Iterator[Candidate[AnyPlan]] = planner.ranked(nest)
         self._too_large: list[Candidate[AnyPlan]] = []
         self._passed_over = 0
@@ -56,27 +56,33 @@ class Chooser(Generic[AnyPlan]):
     def choice(self) -> Choice:
         """Call this once."""
         chosen, chip = self.current, self._planner.chip
-        beyond_limits = self._planner.beyond_limits(self._nest)
+        beyond_limits = self._planner.beyond_limits(self.nest)
         # What a tuned plan displaced is the planner's own choice, with what was better than that.
         own = [next(self._fitting())] if chosen is self._tuned else []
         rest = chain([chosen], own, (each for each in self._ranked if not each.excess))
         others = list(islice(distinct(rest), 1, 1 + _RUNNERS_UP))
-        reason: Reason = "tuned" if self.is_tuned else "only" if not others else "tier"
-        if reason == "tier" and others[0].tier == chosen.tier and chosen.cycles is not None:
-            reason = "cycles"
         return {
-            "reason": reason,
+            "reason": self._reason(others),
             "chosen": _option(chosen, chip),
             "runners_up": [_option(each, chip) for each in others],
             "too_large": [
-                _option(each, chip) for each in _front([*beyond_limits, *self._too_large])
+                _option(each, chip) for each in _pareto_front([*beyond_limits, *self._too_large])
             ],
             "dropped": [_option(each, chip) for each in distinct(self.dropped)],
             "passed_over": self._passed_over,
         }
 
+    def _reason(self, runners_up: Sequence[Candidate[AnyPlan]]) -> Reason:
+        if self.is_tuned:
+            return "tuned"
+        if not runners_up:
+            return "only"
+        if runners_up[0].tier == self.current.tier and self.current.cycles is not None:
+            return "cycles"
+        return "tier"
 
-def _front(ranked: Sequence[Candidate[Any]]) -> list[Candidate[Any]]:
+
+def _pareto_front(ranked: Sequence[Candidate[Any]]) -> list[Candidate[Any]]:
     """The plans that some larger limits would choose: no better one needs as little."""
     kept: list[Candidate[Any]] = []
     for candidate in ranked:

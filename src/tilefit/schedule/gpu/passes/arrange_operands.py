@@ -23,7 +23,7 @@ _VECTOR = 4
 _LONG_RUN = 8
 
 
-def arrange_factors(graph: Graph, matrix_types: Collection[DType]) -> Graph:
+def arrange_operands(graph: Graph, matrix_types: Collection[DType]) -> Graph:
     """`matrix_types` are those that matrix instructions take, which like the depth innermost."""
 
     def arrange(node: Compute, outliner: Outliner) -> Compute:

@@ -20,7 +20,7 @@ _STEP = 64  # no plan steps further along the depth
 _SHORTEST_PART = 256
 
 
-def split_depth(graph: Graph, units: int) -> Graph:
+def split_k(graph: Graph, units: int) -> Graph:
     """The parts' sums are stored. A map adds them up, and applies the epilogue."""
 
     def split(node: Compute, outliner: Outliner) -> Compute:

@@ -40,8 +40,9 @@ def _form(nest: Nest) -> tuple[Hashable, list[Symbol]]:
             return part
         if part not in places:
             names: tuple[str, ...] = part.__match_args__  # type: ignore[attr-defined]
-            is_symbol = isinstance(part, Symbol)
-            table.append(tuple([entry(getattr(part, name)) for name in names[is_symbol:]]))
+            if isinstance(part, Symbol):
+                names = names[1:]  # all but its name
+            table.append(tuple([entry(getattr(part, name)) for name in names]))
             places[part] = type(part), len(places)
         return places[part]
 
