@@ -83,14 +83,16 @@ class DType:
     def highest(self) -> float:
         if self.is_float:
             return np.inf
-        return (1 << self.width - (self.kind == "signed")) - 1
+        magnitude_bits = self.width - 1 if self.kind == "signed" else self.width
+        return (1 << magnitude_bits) - 1
 
     @property
     def largest_code(self) -> int:
         """The pattern of a narrow float's largest number."""
         assert self.encoding
         lost = {"ieee": 1 << self.encoding.fraction, "nan": 1}.get(self.encoding.specials, 0)
-        return (1 << self.width - (self is not F8E8M0)) - 1 - lost
+        magnitude_bits = self.width if self is F8E8M0 else self.width - 1  # that one has no sign
+        return (1 << magnitude_bits) - 1 - lost
 
     @property
     def largest(self) -> float:

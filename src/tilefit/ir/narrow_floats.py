@@ -174,7 +174,7 @@ def to_bits(value: Scalar, dtype: DType) -> Scalar:
         exponent = select(bits <= _HALF_STEP, 0, bits + _HALF_STEP >> _FRACTION)
         return cast(select(bits - 1 < _INFINITY, exponent, 0xFF), dtype.bits)
     code, sign_bit = dtype.encoding, 1 << dtype.width - 1
-    overflow = dtype.largest_code + (code.specials != "none")
+    overflow = dtype.largest_code if code.specials == "none" else dtype.largest_code + 1
     magnitude = apply("min", _rounded_magnitude(abs(value), code), overflow)
     sign = bits >> 32 - dtype.width & sign_bit
     if code.specials == "ieee":

@@ -116,7 +116,7 @@ def format_graph(graph: Graph) -> str:
             lines.append(f"{define(node.result)} = {_serial(node, names)}{_origins(node.origins)}")
             continue
         base = f" over {names[node.base]}" if node.base else ""
-        kind = f" as {node.kind}" * (node.kind != "map")
+        kind = "" if node.kind == "map" else f" as {node.kind}"
         panel = f" in panels of {node.panel}" if node.panel else ""
         head = f"{define(node.result)} = compute({_space(node.axes)}){base}{kind}{panel}"
         if node.allows_winograd:
@@ -155,7 +155,8 @@ def format_function(function: control.Function) -> str:
         return listed(value) if isinstance(value, Tensor) else str(value)
 
     def once(prologue: Sequence[control.Call], indent: str) -> Iterator[str]:
-        yield from [f"{indent}once"] * bool(prologue)
+        if prologue:
+            yield f"{indent}once"
         for call in prologue:
             yield from lines(call, indent + "  ")
 

@@ -98,7 +98,7 @@ def _is_plain(nest: Nest) -> bool:
 def _joined(earlier: Group, later: Group) -> Group | None:
     if volume(earlier.nest.axes) != volume(later.nest.axes) or volume(later.nest.axes) == 0:
         return None
-    sides = [(earlier, later)] * _is_plain(later.nest)
+    sides = [(earlier, later)] if _is_plain(later.nest) else []
     if _is_plain(earlier.nest) and (_is_plain(later.nest) or later.nest.family == "row"):
         sides.append((later, earlier))
     for host, guest in sides:

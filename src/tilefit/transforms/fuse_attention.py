@@ -50,7 +50,8 @@ class _Finder:
         for tensor in met:
             node = self.producers[tensor]
             if _product_in(node) is not None:
-                scores += [tensor] * bool(equal_when(tensor.size, weights.size))
+                if equal_when(tensor.size, weights.size):
+                    scores.append(tensor)
             elif len(met) < _MOST_NODES:
                 met += [x for x in node.operands if x in self.producers and x not in met]
         path = scores[:1]

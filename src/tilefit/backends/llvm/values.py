@@ -57,10 +57,8 @@ class Values(ABC):
             part = reduce(lambda a, b: function.binary("mul", b, a), factors)
             earlier = by_depth.get(part.depth)
             by_depth[part.depth] = function.binary("add", earlier, part) if earlier else part
-        return [
-            *(by_depth[depth] for depth in sorted(by_depth)),
-            *[self.integer(offset)] * bool(offset),
-        ]
+        parts = [by_depth[depth] for depth in sorted(by_depth)]
+        return [*parts, self.integer(offset)] if offset else parts
 
     def _index(self, index: ix.Expr) -> Value:
         function, type_ = self.function, f"i{self.index_bits}"

@@ -44,12 +44,12 @@ class Matrices:
                 pointer, layout = self._place(scalar)
                 return function.emit(Op.CooperativeMatrixLoadKHR, type_, pointer, *layout)
             case MatrixProduct(_, lhs, rhs, total):
-                multiplied = (
+                a, b = (
                     self.value(lhs, instruction, "lhs"),
                     self.value(rhs, instruction, "rhs"),
                 )
                 addend = self.value(total, instruction)
-                return function.emit(Op.CooperativeMatrixMulAddKHR, type_, *multiplied, addend)
+                return function.emit(Op.CooperativeMatrixMulAddKHR, type_, a, b, addend)
             case Register() if self.module.types[self.values.scalar(scalar)[0]] == type_:
                 return self.values.scalar(scalar)[0]
             case _ if scalar.lanes == 1:

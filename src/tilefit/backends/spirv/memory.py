@@ -81,7 +81,8 @@ class Memory:
         if element_size != 4:
             byte = function.apply(Op.IMul, element, number(element_size))
             element = function.apply(Op.ShiftRightLogical, byte, number(2))
-        words = [element] + [function.apply(Op.IAdd, element, number(1))] * (size == 8)
+        following = function.apply(Op.IAdd, element, number(1))
+        words = [element, following] if size == 8 else [element]
         return [self.shared_pointer(buffer, unit, word) for word in words]
 
     def _bit(self, place: Read, element: Id) -> Id:

@@ -53,7 +53,8 @@ class Module:
     def declare(self, op: Op, type_: Id, *operands: int) -> Id:
         """Something new: a value of this type, or a type if that is 0."""
         result = self.fresh(type_)
-        self._declarations += instruction(op, *[type_] * bool(type_), result, *operands)
+        ids = (type_, result) if type_ else (result,)
+        self._declarations += instruction(op, *ids, *operands)
         return result
 
     def once(self, op: Op, type_: Id, *operands: int) -> Id:
@@ -101,7 +102,8 @@ class Module:
             bits = int.from_bytes(struct.pack("<d" if dtype is F64 else "<f", value), "little")
         else:
             bits = int(value)
-        words = (bits & 0xFFFFFFFF, bits >> 32 & 0xFFFFFFFF)[: 1 + (dtype.size == 8)]
+        low, high = bits & 0xFFFFFFFF, bits >> 32 & 0xFFFFFFFF
+        words = (low, high) if dtype.size == 8 else (low,)
         return self.once(Op.Constant, self.scalar(dtype), *words)
 
     def variable(self, storage: Storage, type_: Id, name: str) -> Id:

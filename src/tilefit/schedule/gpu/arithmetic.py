@@ -1,4 +1,4 @@
-"""The ways to multiply two factors: the type they are staged in, and the tilings that take it."""
+"""The ways to multiply two operands: the type they are staged in, and the tilings that take it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tilefit.ir.scalar import Apply, Const, Scalar, Within, cast, const
 from tilefit.schedule.gpu.matrix_product import matrix_tilings
 from tilefit.schedule.gpu.product import Tiling, register_tilings
 from tilefit.schedule.gpu.reducing import word_type
-from tilefit.schedule.gpu.tiles import Factor
+from tilefit.schedule.gpu.tiles import Operand
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.targets.gpu import GpuTarget
 
@@ -47,7 +47,7 @@ class Arithmetic:
     """Plain multiply-adds in `dtype`, or else a matrix instruction that accumulates in it."""
 
     dtype: DType
-    factors: tuple[Factor, ...]
+    operands: tuple[Operand, ...]
     instruction: MatrixInstruction | None
 
     @property
@@ -60,22 +60,24 @@ class Arithmetic:
         return register_tilings(rows, columns, threads, self.dtype)
 
     def staged(self, value: Scalar) -> Scalar:
-        """A computed value as a factor."""
-        operand = self.instruction.operand if self.instruction else self.dtype
-        return narrow(value, operand) if operand.is_narrow else value
+        """A computed value as an operand."""
+        dtype = self.instruction.operand if self.instruction else self.dtype
+        return narrow(value, dtype) if dtype.is_narrow else value
 
 
-def arithmetics(factors: tuple[Factor, ...], target: GpuTarget) -> Iterator[Arithmetic]:
-    """A matrix instruction if one takes these factors as they are; then always the plain way."""
-    dtype = factors[0].value.dtype
+def arithmetics(operands: tuple[Operand, ...], target: GpuTarget) -> Iterator[Arithmetic]:
+    """A matrix instruction if one takes these operands as they are; then always the plain way."""
+    dtype = operands[0].value.dtype
     for instruction in target.matrices:
-        values = [_exactly_as(factor.value, instruction.operand) for factor in factors]
-        exact = [replace(f, value=x) for f, x in zip(factors, values, strict=True) if x is not None]
-        if instruction.accumulator is dtype and len(exact) == len(factors):
+        values = [_exactly_as(operand.value, instruction.operand) for operand in operands]
+        exact = [
+            replace(f, value=x) for f, x in zip(operands, values, strict=True) if x is not None
+        ]
+        if instruction.accumulator is dtype and len(exact) == len(operands):
             yield Arithmetic(dtype, tuple(exact), instruction)
             break
     word = word_type(dtype)  # narrow integers wrap around alike in any width
-    yield Arithmetic(word, tuple(replace(f, value=cast(f.value, word)) for f in factors), None)
+    yield Arithmetic(word, tuple(replace(f, value=cast(f.value, word)) for f in operands), None)
 
 
 def tile_sizes(extent: int, least: int, most: int) -> list[int]:

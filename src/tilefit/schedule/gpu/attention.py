@@ -1,4 +1,4 @@
-"""What the attention schedules share. They walk the keys with a running softmax."""
+"""What the attention schedules share. They walk the keys with an online softmax."""
 
 from __future__ import annotations
 
@@ -30,22 +30,22 @@ def _exp(x: Scalar, halved: Scalar | None) -> Scalar:
 class AttentionPlan(GpuPlan):
     family = "attention"
 
-    found: Attention
+    attention: Attention
 
     @property
     def halved(self) -> Scalar | None:
-        """How often the weights are."""
-        return halvings(self.found)
+        """How many times the weights are halved, so that their sums cannot overflow."""
+        return halvings(self.attention)
 
     def softmax(self, group: Workgroup) -> OnlineSoftmax:
         return OnlineSoftmax(group, _exp, self.halved)
 
     def score(self, dot: Scalar, at: dict[Axis, Index], row: Index, key: Index) -> Scalar:
         """Minus infinity beyond the last key. Rows beyond the last repeat it."""
-        found = self.found
-        place = at | unravel(minimum(row, volume(found.rows) - 1), found.rows)
-        value = substitute(found.score_from(dot), place | unravel(key, found.keys))
-        return within([(key, volume(found.keys))], value, -math.inf)
+        attention = self.attention
+        place = at | unravel(minimum(row, volume(attention.rows) - 1), attention.rows)
+        value = substitute(attention.score_from(dot), place | unravel(key, attention.keys))
+        return within([(key, volume(attention.keys))], value, -math.inf)
 
     def write_result(
         self,
@@ -55,9 +55,9 @@ class AttentionPlan(GpuPlan):
         column: Index,
         state: tuple[Scalar, Scalar, Scalar],
     ) -> None:
-        found = self.found
-        place = at | unravel(row, found.rows) | unravel(column, found.columns)
-        bounds = (row, volume(found.rows)), (column, volume(found.columns))
+        attention = self.attention
+        place = at | unravel(row, attention.rows) | unravel(column, attention.columns)
+        bounds = (row, volume(attention.rows)), (column, volume(attention.columns))
         body = substitute(with_state(self.nest.body, state, self.halved), place)
         lanes.write(substitute(self.nest.store, place), body, bounds)
 
@@ -65,11 +65,11 @@ class AttentionPlan(GpuPlan):
         self, group: Workgroup, rows: int, columns: int
     ) -> tuple[dict[Axis, Index], Index, Index]:
         """The batch, first row and first column of a workgroup that has so many."""
-        found = self.found
-        counts = ceildiv(volume(found.rows), rows), ceildiv(volume(found.columns), columns)
-        batch, down, across = group.parallel(volume(found.batch), *counts)
-        return unravel(batch, found.batch), down * rows, across * columns
+        attention = self.attention
+        counts = ceildiv(volume(attention.rows), rows), ceildiv(volume(attention.columns), columns)
+        batch, down, across = group.parallel(volume(attention.batch), *counts)
+        return unravel(batch, attention.batch), down * rows, across * columns
 
     def groups(self, rows: int, columns: int) -> int:
-        batch, queries, _, _, values = self.found.sizes
+        batch, queries, _, _, values = self.attention.sizes
         return batch * ceil_div(queries, rows) * ceil_div(values, columns)

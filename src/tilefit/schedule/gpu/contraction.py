@@ -1,7 +1,7 @@
 """The contraction family: matrix products, and convolutions as implicit ones.
 
-A workgroup has a tile of the result in registers. It steps along the depth through staged tiles of
-both factors, and then applies the epilogue.
+A workgroup has a tile of the result in registers. It steps along K through staged tiles of
+both operands, and then applies the epilogue.
 """
 
 from __future__ import annotations
@@ -29,24 +29,28 @@ from tilefit.schedule.gpu.plan import (
     Workgroup,
     most_threads,
 )
-from tilefit.schedule.gpu.product import RegisterTiling, Step, Tiling, Totals
+from tilefit.schedule.gpu.product import Accumulators, RegisterTiling, Step, Tiling
 from tilefit.schedule.gpu.staging import Pipeline, Staging
-from tilefit.schedule.gpu.tiles import Factor
+from tilefit.schedule.gpu.tiles import Operand
 from tilefit.schedule.gpu.vectors import powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Parameters
 from tilefit.targets.gpu import GpuTarget
 
-_DIRECT_DEPTH = 4
+_DIRECT_K = 4
 
 
 @dataclass(frozen=True)
 class _Problem:
     """The columns are the side that the result lies along in memory."""
 
-    found: Contraction
+    contraction: Contraction
     arithmetic: Arithmetic
-    sizes: tuple[int, ...]  # that it is planned for: batch, rows, columns and depth
+    sizes: tuple[int, ...]  # that it is planned for: batch, rows, columns and K
+
+    @property
+    def k(self) -> int:
+        return self.sizes[3]
 
 
 def _groups_and_stores(nest: Nest, problem: _Problem, tiling: Tiling) -> tuple[int, Rounds]:
@@ -83,37 +87,40 @@ class _TiledPlan(GpuPlan):
         return launch_cycles(self.target, self.footprint, groups, steps, stores)
 
     def emit(self, group: Workgroup) -> None:
-        found, tiling = self.problem.found, self.tiling
-        rows, columns = volume(found.rows), volume(found.columns)
+        contraction, tiling = self.problem.contraction, self.tiling
+        rows, columns = volume(contraction.rows), volume(contraction.columns)
         batch, down, across = group.parallel(
-            volume(found.batch), ceildiv(rows, tiling.rows), ceildiv(columns, tiling.columns)
+            volume(contraction.batch), ceildiv(rows, tiling.rows), ceildiv(columns, tiling.columns)
         )
-        at, corner = unravel(batch, found.batch), (down * tiling.rows, across * tiling.columns)
+        at, corner = (
+            unravel(batch, contraction.batch),
+            (down * tiling.rows, across * tiling.columns),
+        )
         for row, column, values in self._multiply(group, at, corner).pieces():
             lanes = group.lanes(values.lanes)
             row, column = corner[0] + row, corner[1] + column + lanes.lane
-            place = at | unravel(row, found.rows) | unravel(column, found.columns)
-            total = group.let("total", cast(values, found.total.dtype))
-            body = substitute(rewrite(self.nest.body, {found.total: total}.get), place)
+            place = at | unravel(row, contraction.rows) | unravel(column, contraction.columns)
+            total = group.let("total", cast(values, contraction.total.dtype))
+            body = substitute(rewrite(self.nest.body, {contraction.total: total}.get), place)
             lanes.write(substitute(self.nest.store, place), body, ((row, rows), (column, columns)))
 
     @abstractmethod
     def _multiply(
         self, group: Workgroup, at: dict[Axis, Index], corner: tuple[Index, Index]
-    ) -> Totals: ...
+    ) -> Accumulators: ...
 
 
 @dataclass(frozen=True)
 class StagedPlan(_TiledPlan):
-    depth: int
+    tile_k: int
     stages: int
 
     @cached_property
     def _staging(self) -> Staging:
-        tiling, (lhs, rhs) = self.tiling, self.problem.arithmetic.factors
+        tiling, (lhs, rhs) = self.tiling, self.problem.arithmetic.operands
         tiles = (
-            tiling.laid_out(lhs.tile("lhs", tiling.rows, self.depth, self.stages)),
-            tiling.laid_out(rhs.tile("rhs", tiling.columns, self.depth, self.stages)),
+            tiling.laid_out(lhs.tile("lhs", tiling.rows, self.tile_k, self.stages)),
+            tiling.laid_out(rhs.tile("rhs", tiling.columns, self.tile_k, self.stages)),
         )
         return Staging((lhs, rhs), tiles, self.target)
 
@@ -125,33 +132,33 @@ class StagedPlan(_TiledPlan):
         return BASE_REGISTERS + self.tiling.registers + self._staging.registers(self.threads)
 
     def parameters(self) -> Parameters:
-        return super().parameters() | {"depth": self.depth, "stages": self.stages}
+        return super().parameters() | {"depth": self.tile_k, "stages": self.stages}
 
     def describe(self) -> str:
-        tile = f"{self.tiling.rows}x{self.tiling.columns}x{self.depth}"
+        tile = f"{self.tiling.rows}x{self.tiling.columns}x{self.tile_k}"
         return f"contraction: {tile} tiles, {self._staging.describe()}, {self.tiling.describe()}"
 
     def cycles(self) -> int:
-        steps = ceil_div(self.problem.sizes[3], self.depth)
-        work = self.tiling.work(self.depth, self.target)
+        steps = ceil_div(self.problem.k, self.tile_k)
+        work = self.tiling.work(self.tile_k, self.target)
         return self._launch_cycles(self._staging.rounds(steps, work, self.threads))
 
     def _multiply(
         self, group: Workgroup, at: dict[Axis, Index], corner: tuple[Index, Index]
-    ) -> Totals:
+    ) -> Accumulators:
         staging = self._staging
         lhs, rhs = staging.tiles
-        totals = self.tiling.start(group, lhs.is_transposed, rhs.is_transposed)
-        pipeline = Pipeline(group, staging, at, volume(self.problem.found.total.axes))
+        accumulators = self.tiling.start(group, lhs.is_transposed, rhs.is_transposed)
+        pipeline = Pipeline(group, staging, at, volume(self.problem.contraction.k_axes))
         pipeline.begin(corner)
         for _, stage in pipeline.steps(corner):
-            totals.add_product(Step(lhs, stage), Step(rhs, stage), self.depth)
-        return totals
+            accumulators.add_product(Step(lhs, stage), Step(rhs, stage), self.tile_k)
+        return accumulators
 
 
 @dataclass(frozen=True)
 class DirectPlan(_TiledPlan):
-    """Each thread reads its own factors from global memory."""
+    """Each thread reads its own operands from global memory."""
 
     tiling: RegisterTiling
 
@@ -168,42 +175,49 @@ class DirectPlan(_TiledPlan):
         return f"contraction: {tile} tiles, not staged, {self.tiling.describe()}"
 
     def cycles(self) -> int:
-        work = self.tiling.work(_DIRECT_DEPTH, self.target)
-        steps = ceil_div(self.problem.sizes[3], _DIRECT_DEPTH)
+        work = self.tiling.work(_DIRECT_K, self.target)
+        steps = ceil_div(self.problem.k, _DIRECT_K)
         # The first cache takes the place of shared memory, and keeps less well.
-        moved = (
-            2 * (self.tiling.rows + self.tiling.columns) * _DIRECT_DEPTH * self.tiling.dtype.size
-        )
+        moved = 2 * (self.tiling.rows + self.tiling.columns) * _DIRECT_K * self.tiling.dtype.size
         return self._launch_cycles(work._replace(times=steps, global_bytes=moved))
 
     def _multiply(
         self, group: Workgroup, at: dict[Axis, Index], corner: tuple[Index, Index]
-    ) -> Totals:
-        lhs, rhs = self.problem.arithmetic.factors
-        totals = self.tiling.start(group, lhs.is_transposed, rhs.is_transposed)
-        for step in group.loop("step", ceildiv(volume(lhs.depth), _DIRECT_DEPTH)):
-            start = step * _DIRECT_DEPTH
+    ) -> Accumulators:
+        lhs, rhs = self.problem.arithmetic.operands
+        accumulators = self.tiling.start(group, lhs.is_transposed, rhs.is_transposed)
+        for step in group.loop("step", ceildiv(volume(lhs.k), _DIRECT_K)):
+            start = step * _DIRECT_K
             elements = lhs.from_corner(at, corner[0], start), rhs.from_corner(at, corner[1], start)
-            totals.add_elements(*elements, _DIRECT_DEPTH)
-        return totals
+            accumulators.add_elements(*elements, _DIRECT_K)
+        return accumulators
 
 
 def _problems(nest: Nest, target: GpuTarget) -> list[_Problem]:
-    found = packed_contraction(nest.body, nest.axes)
-    sides = nest.most_rows or planned_size(found.rows), planned_size(found.columns)
-    if nest.axes[-1] in found.rows:
-        found, sides = Contraction.of(found.total, found.rhs, found.lhs, nest.axes), sides[::-1]
-    depth = found.total.axes
-    factors = Factor(found.lhs, found.rows, depth), Factor(found.rhs, found.columns, depth)
-    sizes = points(found.batch), *sides, planned_size(depth)
-    return [_Problem(found, arithmetic, sizes) for arithmetic in arithmetics(factors, target)]
+    contraction = packed_contraction(nest.body, nest.axes)
+    rows, columns = (
+        nest.most_rows or planned_size(contraction.rows),
+        planned_size(contraction.columns),
+    )
+    if nest.axes[-1] in contraction.rows:
+        contraction = Contraction.of(contraction.total, contraction.rhs, contraction.lhs, nest.axes)
+        rows, columns = columns, rows
+    k_axes = contraction.k_axes
+    operands = (
+        Operand(contraction.lhs, contraction.rows, k_axes),
+        Operand(contraction.rhs, contraction.columns, k_axes),
+    )
+    sizes = points(contraction.batch), rows, columns, planned_size(k_axes)
+    return [
+        _Problem(contraction, arithmetic, sizes) for arithmetic in arithmetics(operands, target)
+    ]
 
 
 def _tilings(problem: _Problem, target: GpuTarget) -> Iterator[Tiling]:
     instruction, (_, rows, columns, _) = problem.arithmetic.instruction, problem.sizes
-    least = (16, 16) if instruction else (4, 4)
+    least = 16 if instruction else 4
     threads = powers_of_two(most_threads(target, max(target.subgroup, 32)), most_threads(target))
-    sizes = tile_sizes(rows, least[0], 256), tile_sizes(columns, least[1], 256)
+    sizes = tile_sizes(rows, least, 256), tile_sizes(columns, least, 256)
     for m, n in product(*sizes):
         for count in threads:
             yield from problem.arithmetic.tilings(m, n, count, target)
@@ -212,19 +226,18 @@ def _tilings(problem: _Problem, target: GpuTarget) -> Iterator[Tiling]:
 
 
 def _staged(nest: Nest, target: GpuTarget, problem: _Problem) -> Iterator[Variants]:
-    factors, whole = problem.arithmetic.factors, problem.sizes[3]
-    stage_counts = Staging.stage_counts(factors, target)
+    operands, whole = problem.arithmetic.operands, problem.k
+    stage_counts = Staging.stage_counts(operands, target)
 
     def variants(tiling: Tiling) -> Iterator[GpuPlan]:
-        depths = tiling.depths()
-        for depth in (d for d in depths if d < 2 * whole or d == depths[0]):
+        for tile_k in tiling.k_sizes_for(whole):
             for stages in stage_counts:
-                yield StagedPlan(nest, target, problem, tiling, depth, stages)
+                yield StagedPlan(nest, target, problem, tiling, tile_k, stages)
 
     for tiling in _tilings(problem, target):
-        # However the depth is cut into steps, each of its elements is staged and multiplied.
-        sides = zip(factors, (tiling.rows, tiling.columns), strict=True)
-        staged = sum(outer * factor.value.dtype.size for factor, outer in sides)
+        # However K is cut into steps, each of its elements is staged and multiplied.
+        sides = zip(operands, (tiling.rows, tiling.columns), strict=True)
+        staged = sum(outer * operand.value.dtype.size for operand, outer in sides)
         each = tiling.work(1, target)
         steps = Rounds(whole, each.arithmetic, each.shared_bytes + staged, staged)
         groups, stores = _groups_and_stores(nest, problem, tiling)

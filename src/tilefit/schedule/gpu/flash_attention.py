@@ -36,7 +36,7 @@ from tilefit.schedule.gpu.plan import (
 from tilefit.schedule.gpu.product import Step, Tiling
 from tilefit.schedule.gpu.reducing import Teams
 from tilefit.schedule.gpu.staging import Feed, Pipeline, Staging
-from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Factor, Tile
+from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Operand, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Parameters
@@ -51,19 +51,20 @@ _MOST_SCORES = 32  # of one thread
 class FlashPlan(AttentionPlan):
     """For each block of keys: a tiled product for the scores, a softmax, and one for the result.
 
-    Both products step through their depth in staged tiles, so the head may be of any size.
+    Both products step along K in staged tiles, so the head may be of any size.
     """
 
     arithmetic: Arithmetic
-    scoring: Tiling  # queries by keys
-    weighing: Tiling  # queries by the columns of the values
-    depths: tuple[int, int]  # of a step in each
+    qk: Tiling  # queries by keys
+    pv: Tiling  # queries by the columns of the values
+    head_step: int  # along K of the first product
+    key_step: int  # and of the second
     stages: int
     keeps_queries: bool  # whole, in shared memory; otherwise they are staged beside the keys
 
     @property
     def threads(self) -> int:
-        return self.scoring.threads
+        return self.qk.threads
 
     @property
     def subgroup(self) -> int:
@@ -78,42 +79,41 @@ class FlashPlan(AttentionPlan):
     @cached_property
     def _teams(self) -> Teams:
         """Neighbouring threads have different rows, which start in different banks."""
-        span, subgroup = (
-            self.threads // self.scoring.rows,
-            usable_subgroup(self.threads, self.target),
-        )
+        span = self.threads // self.qk.rows
+        subgroup = usable_subgroup(self.threads, self.target)
         return Teams(self.threads, span, subgroup, BANK_CHUNKS)
 
     @cached_property
     def _queries(self) -> Tile:
-        depth, head = self.depths[0], self.found.sizes[3]
-        size = (round_up(head, depth), 1) if self.keeps_queries else (depth, self.stages)
-        return self.scoring.laid_out(self.arithmetic.factors[0].tile("q", self.scoring.rows, *size))
+        k, stages = self.head_step, self.stages
+        if self.keeps_queries:
+            k, stages = round_up(self.attention.sizes[3], self.head_step), 1
+        return self.qk.laid_out(self.arithmetic.operands[0].tile("q", self.qk.rows, k, stages))
 
     @cached_property
     def _stagings(self) -> tuple[Staging, Staging]:
-        (query, key, value), stages = self.arithmetic.factors, self.stages
-        keys = self.scoring.laid_out(key.tile("k", self.scoring.columns, self.depths[0], stages))
-        values = value.tile("v", self.weighing.columns, self.depths[1], stages)
-        kept = int(self.keeps_queries)
-        return (
-            Staging((query, key)[kept:], (self._queries, keys)[kept:], self.target),
-            Staging((value,), (self.weighing.laid_out(values),), self.target),
-        )
+        (query, key, value), stages = self.arithmetic.operands, self.stages
+        keys = self.qk.laid_out(key.tile("k", self.qk.columns, self.head_step, stages))
+        values = value.tile("v", self.pv.columns, self.key_step, stages)
+        if self.keeps_queries:
+            first = Staging((key,), (keys,), self.target)
+        else:
+            first = Staging((query, key), (self._queries, keys), self.target)
+        return first, Staging((value,), (self.pv.laid_out(values),), self.target)
 
     @cached_property
     def _scores(self) -> tuple[Tile, Tile]:
         """The raw products, and the weights. They are one tile where they can be."""
-        shape, (query, key, _) = (self.scoring.rows, self.scoring.columns), self.arithmetic.factors
-        scores = self.scoring.for_results(Tile("scores", F32, *shape, False), key.is_transposed)
+        shape, (query, key, _) = (self.qk.rows, self.qk.columns), self.arithmetic.operands
+        scores = self.qk.for_results(Tile("scores", F32, *shape, False), key.is_transposed)
         if self.arithmetic.instruction is None:
             return scores, scores
-        weights = self.weighing.laid_out(Tile("scores", query.value.dtype, *shape, False))
+        weights = self.pv.laid_out(Tile("scores", query.value.dtype, *shape, False))
         return scores, scores if weights == scores else weights._replace(name="weights")
 
     @cached_property
     def _row_buffers(self) -> list[Buffer]:
-        return [Buffer(name, F32, self.scoring.rows) for name in ("factors", "totals")]
+        return [Buffer(name, F32, self.qk.rows) for name in ("factors", "totals")]
 
     def scratch(self) -> tuple[Buffer, ...]:
         tiles = (self._queries, *self._stagings[0].tiles, *self._stagings[1].tiles, *self._scores)
@@ -121,84 +121,97 @@ class FlashPlan(AttentionPlan):
             *dict.fromkeys(tile.buffer for tile in tiles),
             *self._row_buffers,
             *self._teams.scratch("parts", [F32]),
-            *self.weighing.scratch(),
+            *self.pv.scratch(),
         )
 
     @property
     def registers(self) -> int:
         held = sum(staging.registers(self.threads) for staging in self._stagings)
-        busiest = max(self.scoring.registers + self.weighing.accumulators, self.weighing.registers)
+        busiest = max(self.qk.registers + self.pv.accumulators, self.pv.registers)
         return 2 * BASE_REGISTERS + held + busiest
 
     def parameters(self) -> Parameters:
         return {
-            "queries": self.scoring.rows,
-            "keys": self.scoring.columns,
-            "columns": self.weighing.columns,
-            "head_step": self.depths[0],
-            "key_step": self.depths[1],
+            "queries": self.qk.rows,
+            "keys": self.qk.columns,
+            "columns": self.pv.columns,
+            "head_step": self.head_step,
+            "key_step": self.key_step,
             "stages": self.stages,
             "keeps_queries": int(self.keeps_queries),
-            **self.weighing.parameters(),
+            **self.pv.parameters(),
         }
 
     def describe(self) -> str:
-        tile = f"{self.scoring.rows} queries x {self.scoring.columns} keys"
-        steps = f"{self.weighing.columns} columns, steps of {self.depths[0]} and {self.depths[1]}"
-        work = f"{self._stagings[1].describe()}, {self.weighing.describe()}"
-        return f"attention: {tile}, {steps}, {work}" + ", queries kept" * self.keeps_queries
+        tile = f"{self.qk.rows} queries x {self.qk.columns} keys"
+        steps = f"{self.pv.columns} columns, steps of {self.head_step} and {self.key_step}"
+        work = f"{self._stagings[1].describe()}, {self.pv.describe()}"
+        kept = ", queries kept" if self.keeps_queries else ""
+        return f"attention: {tile}, {steps}, {work}{kept}"
 
     def cycles(self) -> int:
-        target, (_, _, keys, head, _), block = self.target, self.found.sizes, self.scoring.columns
-        blocks, scores = ceil_div(keys, block), self.scoring.rows * block
-        steps = ceil_div(head, self.depths[0]), block // self.depths[1]
+        target, (_, _, keys, head, _), block = self.target, self.attention.sizes, self.qk.columns
+        blocks, scores = ceil_div(keys, block), self.qk.rows * block
+        qk_steps, pv_steps = (
+            blocks * ceil_div(head, self.head_step),
+            blocks * (block // self.key_step),
+        )
+        qk_staging, pv_staging = self._stagings
         work = [
-            staging.rounds(blocks * count, tiling.work(depth, target), self.threads)
-            for staging, count, tiling, depth in zip(
-                self._stagings, steps, (self.scoring, self.weighing), self.depths, strict=True
-            )
+            qk_staging.rounds(qk_steps, self.qk.work(self.head_step, target), self.threads),
+            pv_staging.rounds(pv_steps, self.pv.work(self.key_step, target), self.threads),
         ]
-        ops = scores * _SOFTMAX_OPS + self.weighing.rows * self.weighing.columns
+        ops = scores * _SOFTMAX_OPS + self.pv.rows * self.pv.columns
         ops += 4 * BARRIER_SLOTS * self.threads
         stall = self._teams.stall + 2 * BARRIER_LATENCY
         work.append(Rounds(blocks, ops / target.machine.multiplies, 12 * scores, 0, stall))
-        groups = self.groups(self.weighing.rows, self.weighing.columns)
+        groups = self.groups(self.pv.rows, self.pv.columns)
         return launch_cycles(target, self.footprint, groups, *work)
 
     def emit(self, group: Workgroup) -> None:
-        found, block, (scores, weights) = self.found, self.scoring.columns, self._scores
-        at, top, left = self.begin(group, self.weighing.rows, self.weighing.columns)
-        queries, keys, (values,) = (
+        attention, block, (scores, weights) = self.attention, self.qk.columns, self._scores
+        at, top, left = self.begin(group, self.pv.rows, self.pv.columns)
+        queries, keys, values = (
             self._queries,
             self._stagings[0].tiles[-1],
-            self._stagings[1].tiles,
+            self._stagings[1].tiles[0],
         )
+
+        def first_rows(key: Index) -> tuple[Index, ...]:
+            """Of the operands that the first product stages."""
+            return (key,) if self.keeps_queries else (top, key)
+
         if self.keeps_queries:
-            Feed(group, self.arithmetic.factors[0], queries, at, top).fill()
-        result = self.weighing.start(group, False, values.is_transposed)
+            Feed(group, self.arithmetic.operands[0], queries, at, top).fill()
+        result = self.pv.start(group, False, values.is_transposed)
         softmax = self.softmax(group)
-        scoring = Pipeline(group, self._stagings[0], at, volume(found.dot.axes))
-        weighing = Pipeline(group, self._stagings[1], at, block)
-        blocks = ceildiv(volume(found.keys), block)
-        for _ in group.when(in_bounds([(0, volume(found.keys))])):  # or there is none to ask for
-            scoring.begin((top, 0)[self.keeps_queries :])
+        qk = Pipeline(group, self._stagings[0], at, volume(attention.dot.axes))
+        pv = Pipeline(group, self._stagings[1], at, block)
+        blocks = ceildiv(volume(attention.keys), block)
+        for _ in group.when(
+            in_bounds([(0, volume(attention.keys))])
+        ):  # or there is none to ask for
+            qk.begin(first_rows(0))
             for number in group.loop("block", blocks):
                 first, following = number * block, minimum(number + 1, blocks - 1) * block
-                dots = self.scoring.start(group, queries.is_transposed, keys.is_transposed)
-                for step, stage in scoring.steps((top, first)[self.keeps_queries :]):
-                    where = (0, step * self.depths[0]) if self.keeps_queries else (stage, 0)
-                    dots.add_product(Step(queries, *where), Step(keys, stage), self.depths[0])
+                dots = self.qk.start(group, queries.is_transposed, keys.is_transposed)
+                for step, stage in qk.steps(first_rows(first)):
+                    if self.keeps_queries:
+                        query = Step(queries, start=step * self.head_step)
+                    else:
+                        query = Step(queries, stage)
+                    dots.add_product(query, Step(keys, stage), self.head_step)
                 dots.store(group, scores)
                 # The values, and the next keys, arrive during the softmax.
-                weighing.begin((left,), first)
-                scoring.begin((top, following)[self.keeps_queries :])
+                pv.begin((left,), first)
+                qk.begin(first_rows(following))
                 group.barrier()
                 self._softmax(group, at, top, first, softmax)
                 group.barrier()
                 result.scale_rows(self._row_buffers[0])
-                for step, stage in weighing.steps((left,), first):
-                    depth = self.depths[1]
-                    result.add_product(Step(weights, 0, step * depth), Step(values, stage), depth)
+                for step, stage in pv.steps((left,), first):
+                    weight = Step(weights, start=step * self.key_step)
+                    result.add_product(weight, Step(values, stage), self.key_step)
         (total,) = self._teams.combine(group, "parts", SUM, (softmax.total,))
         self._publish(group, (softmax.largest, total))
         group.barrier()
@@ -224,7 +237,7 @@ class FlashPlan(AttentionPlan):
     ) -> None:
         """A team has a row. Each member sums its own weights, and only the maximum is shared."""
         (scores, weights), (row, member) = self._scores, self._teams.place(group.thread)
-        own = self.scoring.columns // self._teams.span
+        own = self.qk.columns // self._teams.span
         lanes = group.lanes(min(own, WIDEST_BYTES // weights.dtype.size))
         columns = [member * own + n + lanes.lane for n in range(0, own, lanes.count)]
         values: list[Scalar] = []
@@ -247,22 +260,22 @@ class FlashPlan(AttentionPlan):
 
 
 def tiers(nest: Nest, target: GpuTarget) -> Iterator[Tier]:
-    found = Attention.of(nest.body, nest.axes)
-    factors = (
-        Factor(found.query, found.rows, found.dot.axes),
-        Factor(found.key, found.keys, found.dot.axes),
-        Factor(found.value, found.columns, found.keys),
+    attention = Attention.of(nest.body, nest.axes)
+    operands = (
+        Operand(attention.query, attention.rows, attention.dot.axes),
+        Operand(attention.key, attention.keys, attention.dot.axes),
+        Operand(attention.value, attention.columns, attention.keys),
     )
-    for arithmetic in arithmetics(factors, target):
-        yield Tier(arithmetic.name, _candidates(nest, target, found, arithmetic))
+    for arithmetic in arithmetics(operands, target):
+        yield Tier(arithmetic.name, _candidates(nest, target, attention, arithmetic))
 
 
 def _candidates(
-    nest: Nest, target: GpuTarget, found: Attention, arithmetic: Arithmetic
+    nest: Nest, target: GpuTarget, attention: Attention, arithmetic: Arithmetic
 ) -> Iterator[GpuPlan]:
-    _, queries, keys, head, columns = found.sizes
+    _, queries, keys, head, columns = attention.sizes
     least = 16 if arithmetic.instruction else 8
-    keeping = (False, True) if isinstance(volume(found.dot.axes), int) else (False,)
+    keeping = (False, True) if isinstance(volume(attention.dot.axes), int) else (False,)
     for m, n, width, threads in product(
         tile_sizes(queries, least, 128),
         [2 * least, *tile_sizes(keys, 4 * least, 128)],
@@ -272,17 +285,17 @@ def _candidates(
         if m > threads or not 2 <= m * n // threads <= _MOST_SCORES:
             continue
         tilings = (arithmetic.tilings(m, size, threads, target) for size in (n, width))
-        for scoring, weighing in product(*tilings):
-            for choices in product(_depths(scoring, weighing, head), (1, 2), keeping):
-                yield FlashPlan(nest, target, found, arithmetic, scoring, weighing, *choices)
+        for qk, pv in product(*tilings):
+            for steps, stages, keeps in product(_k_steps(qk, pv, head), (1, 2), keeping):
+                yield FlashPlan(nest, target, attention, arithmetic, qk, pv, *steps, stages, keeps)
 
 
-def _depths(scoring: Tiling, weighing: Tiling, head: int) -> set[tuple[int, int]]:
+def _k_steps(qk: Tiling, pv: Tiling, head: int) -> set[tuple[int, int]]:
     """Pairs whose staged tiles are about as large as each other."""
-    first = [d for d in scoring.depths() if d < 2 * head] or scoring.depths()[:1]
-    second = [d for d in weighing.depths() if d <= scoring.columns]
+    first = qk.k_sizes_for(head)
+    second = [size for size in pv.k_sizes() if size <= qk.columns]
     return {
-        (depth, min(second, key=lambda d: abs(d * weighing.columns - depth * scoring.columns)))
-        for depth in first
+        (k, min(second, key=lambda size: abs(size * pv.columns - k * qk.columns)))
+        for k in first
         if second
     }

@@ -14,7 +14,7 @@ from tilefit.ir.scalar import Scalar, const
 from tilefit.ir.workgroup import MatrixProduct, ReadMatrix, WriteMatrix
 from tilefit.schedule.gpu.cost import Rounds
 from tilefit.schedule.gpu.plan import Workgroup
-from tilefit.schedule.gpu.product import Piece, Step, Tiling, Totals
+from tilefit.schedule.gpu.product import Accumulators, Piece, Step, Tiling
 from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Tile
 from tilefit.schedule.gpu.vectors import WIDEST_BYTES, lanes_of, powers_of_two, stack
 from tilefit.schedule.plan import Parameters
@@ -22,6 +22,7 @@ from tilefit.targets.gpu import GpuTarget
 
 _MOST_ACCUMULATORS = 128
 _LONGEST_PIECE = 8
+_RELATIVE_RATES = {1: 2, 2: 1, 4: 1 / 8}  # by the bytes of an operand, against f16
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,11 @@ class MatrixTiling(Tiling):
     def packed(self) -> int:
         """How many instructions' operands a thread reads at once, so that it reads 16 bytes.
 
-        That deals the depth out to the lanes in another order, alike for both operands.
+        That deals K out to the lanes in another order, alike for both operands.
         """
-        return (
-            1 if self.can_load else max(WIDEST_BYTES // self._size // self.instruction.lhs.width, 1)
-        )
+        if self.can_load:
+            return 1
+        return max(WIDEST_BYTES // self._size // self.instruction.lhs.width, 1)
 
     @property
     def registers(self) -> int:
@@ -53,7 +54,7 @@ class MatrixTiling(Tiling):
         )
         return self.accumulators + 2 * elements * self.packed * self._size // 4
 
-    def depths(self) -> list[int]:
+    def k_sizes(self) -> list[int]:
         least = max(self.instruction.k * self.packed, 32 // self._size)
         return powers_of_two(least, max(least, 128 // self._size))
 
@@ -90,10 +91,10 @@ class MatrixTiling(Tiling):
         size = self.threads // self.subgroup * each.m * each.n
         return (Buffer("results", each.accumulator, size),) if each.is_opaque else ()
 
-    def work(self, depth: int, target: GpuTarget) -> Rounds:
-        rate = target.machine.matrix_multiplies * {1: 2, 2: 1, 4: 1 / 8}[self._size]
-        loads = self.threads // self.subgroup * sum(self.block) * depth * self._size
-        return Rounds(1, self.rows * self.columns * depth / rate, loads)
+    def work(self, k: int, target: GpuTarget) -> Rounds:
+        rate = target.machine.matrix_multiplies * _RELATIVE_RATES[self._size]
+        loads = self.threads // self.subgroup * sum(self.block) * k * self._size
+        return Rounds(1, self.rows * self.columns * k / rate, loads)
 
     def parameters(self) -> Parameters:
         return {
@@ -107,16 +108,18 @@ class MatrixTiling(Tiling):
         blocks = f"{self.threads // self.subgroup} subgroups of {self.block[0]}x{self.block[1]}"
         return f"{blocks} by {self.instruction.name}"
 
-    def start(self, group: Workgroup, lhs_is_transposed: bool, rhs_is_transposed: bool) -> Totals:
+    def start(
+        self, group: Workgroup, lhs_is_transposed: bool, rhs_is_transposed: bool
+    ) -> Accumulators:
         number, across = group.thread // self.subgroup, self.columns // self.block[1]
         rows = _Side(group, self, "lhs", number // across * self.block[0], lhs_is_transposed)
         columns = _Side(group, self, "rhs", number % across * self.block[1], rhs_is_transposed)
-        kind = _OpaqueTotals if self.instruction.is_opaque else _MatrixTotals
+        kind = _OpaqueAccumulators if self.instruction.is_opaque else _MatrixAccumulators
         return kind(group, self, rows, columns)
 
 
 def _run(layout: Layout) -> int:
-    """How many of a thread's elements are neighbours along the depth."""
+    """How many of a thread's elements are neighbours along K."""
     return layout.elements[0].base if layout.elements and layout.elements[0].across == 1 else 1
 
 
@@ -136,31 +139,34 @@ class _Side:
 
     @property
     def count(self) -> int:
-        return self.tiling.block[self.role == "rhs"] // self.size
+        rows, columns = self.tiling.block
+        return (rows if self.role == "lhs" else columns) // self.size
 
     @cached_property
-    def woven(self) -> int:
+    def interleaved(self) -> int:
         """So many fragments take turns row by row, so that one read has an element for each."""
         if not self.is_transposed or self.tiling.loads_whole(True):
             return 1
         return min(self.count, WIDEST_BYTES // self.tiling.instruction.operand.size)
 
     def offset(self, fragment: int, row: Index) -> Index:
-        together, turn = divmod(fragment, self.woven)
-        return (together * self.size + row) * self.woven + turn
+        together, turn = divmod(fragment, self.interleaved)
+        return (together * self.size + row) * self.interleaved + turn
 
-    def fragments(self, step: Step, depth: int) -> list[list[Scalar]]:
-        """For each of the packed instructions from `depth` on, each fragment."""
+    def fragments(self, step: Step, k: int) -> list[list[Scalar]]:
+        """For each of the packed instructions from `k` on, each fragment."""
         group, tiling, tile = self.group, self.tiling, step.tile
         if tiling.loads_whole(self.is_transposed):
             starts = (self.first + self.offset(n, 0) for n in range(self.count))
-            places = (tile.at(at, step.start + depth, step.stage).address for at in starts)
+            places = (tile.at(at, step.start + k, step.stage).address for at in starts)
             where = [(tile.buffer, at, tile.pitch, self.is_transposed) for at in places]
             reads = (ReadMatrix(tiling.instruction, self.role, *place) for place in where)
             return [[group.let(self.role, read) for read in reads]]
         layout = tiling.instruction.layout(self.role)
         row, column = layout.position(group.thread % tiling.subgroup, 0)
-        lanes = group.lanes(self.woven if self.is_transposed else _run(layout) * tiling.packed)
+        lanes = group.lanes(
+            self.interleaved if self.is_transposed else _run(layout) * tiling.packed
+        )
         vectors: dict[tuple[Index, Index], Scalar] = {}
 
         def element(fragment: int, turn: int, number: int) -> Scalar:
@@ -174,7 +180,7 @@ class _Side:
             if key not in vectors:
                 at[moving] += lanes.lane
                 outer = self.first + self.offset(0, row) + at[0]
-                value = step.element(outer, depth + column * tiling.packed + at[1], lanes.lane)
+                value = step.element(outer, k + column * tiling.packed + at[1], lanes.lane)
                 vectors[key] = group.let(self.role, lanes.value(value), lanes.count)
             return lanes_of(vectors[key], lane)
 
@@ -184,7 +190,7 @@ class _Side:
         ]
 
 
-class _MatrixTotals(Totals):
+class _MatrixAccumulators(Accumulators):
     def __init__(self, group: Workgroup, tiling: MatrixTiling, rows: _Side, columns: _Side) -> None:
         self.group, self.tiling, self.rows, self.columns = group, tiling, rows, columns
         each = self.instruction = tiling.instruction
@@ -200,8 +206,8 @@ class _MatrixTotals(Totals):
         self.group.assign(register, value)
         return register
 
-    def add_product(self, lhs: Step, rhs: Step, depth: int) -> None:
-        for first in range(0, depth, self.instruction.k * self.tiling.packed):
+    def add_product(self, lhs: Step, rhs: Step, k: int) -> None:
+        for first in range(0, k, self.instruction.k * self.tiling.packed):
             turns = self.rows.fragments(lhs, first), self.columns.fragments(rhs, first)
             for left, right in zip(*turns, strict=True):
                 for (i, j), total in self.registers.items():
@@ -223,13 +229,13 @@ class _MatrixTotals(Totals):
         places = (self._position(0, n) for n in range(self.instruction.result.width))
         return [(self.rows.offset(i, row), self.columns.offset(j, at)) for row, at in places]
 
-    def scale_rows(self, factors: Buffer) -> None:
+    def scale_rows(self, scales: Buffer) -> None:
         known: dict[Index, Scalar] = {}
         for place, total in self.registers.items():
             rows = [row for row, _ in self._offsets(*place)]
             for row in rows:
                 if row not in known:
-                    known[row] = self.group.let("factor", factors.at(self._corner[0] + row))
+                    known[row] = self.group.let("factor", scales.at(self._corner[0] + row))
             self.group.assign(total, total * stack([known[row] for row in rows]))
 
     def pieces(self) -> Iterator[Piece]:
@@ -247,7 +253,7 @@ class _MatrixTotals(Totals):
                 yield Piece(self._corner[0] + row, self._corner[1] + column, run)
 
 
-class _OpaqueTotals(_MatrixTotals):
+class _OpaqueAccumulators(_MatrixAccumulators):
     """Results get their positions by a way through shared memory."""
 
     def _place(self, buffer: Buffer, address: Index, pitch: int) -> ReadMatrix:
@@ -256,9 +262,9 @@ class _OpaqueTotals(_MatrixTotals):
     def _starts(self, i: int, j: int) -> tuple[Index, Index]:
         return self.rows.first + i * self.instruction.m, self.columns.first + j * self.instruction.n
 
-    def scale_rows(self, factors: Buffer) -> None:
+    def scale_rows(self, scales: Buffer) -> None:
         for i in range(self.rows.count):  # columns that lie 0 apart repeat each row's factor
-            factor = self._accumulator(self._place(factors, self._starts(i, 0)[0], 0))
+            factor = self._accumulator(self._place(scales, self._starts(i, 0)[0], 0))
             for j in range(self.columns.count):
                 self.group.assign(self.registers[i, j], self.registers[i, j] * factor)
 

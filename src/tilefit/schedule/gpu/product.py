@@ -22,14 +22,14 @@ _BROADCAST = 2  # threads of a subgroup that read one address share the access
 
 
 class Step(NamedTuple):
-    """Where one step's part of a factor is."""
+    """Where one step's part of an operand is."""
 
     tile: Tile
     stage: Index = 0
-    start: Index = 0  # along the depth
+    start: Index = 0  # along K
 
-    def element(self, outer: Index, depth: Index, _lane: Index) -> Scalar:
-        return self.tile.at(outer, self.start + depth, self.stage)
+    def element(self, outer: Index, k: Index, _lane: Index) -> Scalar:
+        return self.tile.at(outer, self.start + k, self.stage)
 
 
 class Piece(NamedTuple):
@@ -40,14 +40,14 @@ class Piece(NamedTuple):
     values: Scalar
 
 
-class Totals(ABC):
-    """The accumulators of one thread. They start at zero."""
+class Accumulators(ABC):
+    """One thread's share of the results. They start at zero."""
 
     @abstractmethod
-    def add_product(self, lhs: Step, rhs: Step, depth: int) -> None: ...
+    def add_product(self, lhs: Step, rhs: Step, k: int) -> None: ...
 
     @abstractmethod
-    def scale_rows(self, factors: Buffer) -> None: ...
+    def scale_rows(self, scales: Buffer) -> None: ...
 
     @abstractmethod
     def pieces(self) -> Iterator[Piece]:
@@ -76,8 +76,13 @@ class Tiling(ABC):
     def registers(self) -> int: ...
 
     @abstractmethod
-    def depths(self) -> list[int]:
-        """The depths of a step that are worth trying."""
+    def k_sizes(self) -> list[int]:
+        """The sizes of a step along K that are worth trying, smallest first."""
+
+    def k_sizes_for(self, k: int) -> list[int]:
+        """Those that a product with this K would fill by more than half, or else the smallest."""
+        sizes = self.k_sizes()
+        return [size for size in sizes if size < 2 * k] or sizes[:1]
 
     @abstractmethod
     def laid_out(self, tile: Tile) -> Tile:
@@ -85,14 +90,14 @@ class Tiling(ABC):
 
     @abstractmethod
     def for_results(self, tile: Tile, rhs_is_transposed: bool) -> Tile:
-        """The f32 tile, padded so that `Totals.store` writes it without bank conflicts."""
+        """The f32 tile, padded so that `Accumulators.store` writes it without bank conflicts."""
 
     def scratch(self) -> tuple[Buffer, ...]:
         """What `pieces` needs."""
         return ()
 
     @abstractmethod
-    def work(self, depth: int, target: GpuTarget) -> Rounds:
+    def work(self, k: int, target: GpuTarget) -> Rounds:
         """Of one step."""
 
     @abstractmethod
@@ -104,7 +109,7 @@ class Tiling(ABC):
     @abstractmethod
     def start(
         self, group: Workgroup, lhs_is_transposed: bool, rhs_is_transposed: bool
-    ) -> Totals: ...
+    ) -> Accumulators: ...
 
 
 @dataclass(frozen=True)
@@ -116,7 +121,7 @@ class RegisterTiling(Tiling):
     def registers(self) -> int:
         return (self.accumulators + 2 * sum(self.each)) * self.dtype.size // 4
 
-    def depths(self) -> list[int]:
+    def k_sizes(self) -> list[int]:
         return [4, 8, 16, 32]
 
     def laid_out(self, tile: Tile) -> Tile:
@@ -126,10 +131,10 @@ class RegisterTiling(Tiling):
         run = min(self.each[1], 4) if rhs_is_transposed else 1
         return tile.padded(min(max(32 * self.each[1] // (self.columns * run), 1), BANK_CHUNKS))
 
-    def work(self, depth: int, target: GpuTarget) -> Rounds:
-        loads = self.threads * sum(self.each) * depth
+    def work(self, k: int, target: GpuTarget) -> Rounds:
+        loads = self.threads * sum(self.each) * k
         # A load of four takes the place of one multiply-add in the instruction stream.
-        issued = (self.rows * self.columns * depth + loads / 4) * (self.dtype.size / 4) ** 2
+        issued = (self.rows * self.columns * k + loads / 4) * (self.dtype.size / 4) ** 2
         return Rounds(1, issued / target.machine.multiplies, loads * self.dtype.size / _BROADCAST)
 
     def parameters(self) -> Parameters:
@@ -144,16 +149,15 @@ class RegisterTiling(Tiling):
 
     def start(
         self, group: Workgroup, lhs_is_transposed: bool, rhs_is_transposed: bool
-    ) -> RegisterTotals:
+    ) -> RegisterAccumulators:
         across, most = self.columns // self.each[1], WIDEST_BYTES // self.dtype.size
-        places = (group.thread // across, self.threads // across), (group.thread % across, across)
-        sides = [
-            _Side(*place, count, min(count, most) if is_transposed else 1, is_transposed)
-            for place, count, is_transposed in zip(
-                places, self.each, (lhs_is_transposed, rhs_is_transposed), strict=True
-            )
-        ]
-        return RegisterTotals(group, self.dtype, *sides)
+
+        def side(thread: Index, among: int, own: int, is_transposed: bool) -> _Side:
+            return _Side(thread, among, own, min(own, most) if is_transposed else 1, is_transposed)
+
+        rows = side(group.thread // across, self.threads // across, self.each[0], lhs_is_transposed)
+        columns = side(group.thread % across, across, self.each[1], rhs_is_transposed)
+        return RegisterAccumulators(group, self.dtype, rows, columns)
 
 
 class _Side(NamedTuple):
@@ -172,22 +176,22 @@ class _Side(NamedTuple):
     def reader(
         self, group: Workgroup, element: Element, first: Index, steps: int
     ) -> Callable[[int], list[Scalar]]:
-        """Gives the thread's runs at each of the next `steps` along the depth."""
+        """Gives the thread's runs at each of the next `steps` along K."""
         if self.is_transposed:
             lanes = group.lanes(self.run)
             return lambda step: [
                 group.let("run", lanes.value(element(at + lanes.lane, first + step, lanes.lane)))
                 for at in self.starts
             ]
-        deep = group.lanes(steps)
+        along_k = group.lanes(steps)
         rows = [
-            group.let("row", deep.value(element(at, first + deep.lane, deep.lane)), steps)
+            group.let("row", along_k.value(element(at, first + along_k.lane, along_k.lane)), steps)
             for at in self.starts
         ]
         return lambda step: [lanes_of(row, step) for row in rows]
 
 
-class RegisterTotals(Totals):
+class RegisterAccumulators(Accumulators):
     def __init__(self, group: Workgroup, dtype: DType, rows: _Side, columns: _Side) -> None:
         self.group, self.rows, self.columns = group, rows, columns
         self.vector = WIDEST_BYTES // dtype.size
@@ -196,28 +200,28 @@ class RegisterTotals(Totals):
             for _ in range(rows.own)
         ]
 
-    def add_product(self, lhs: Step, rhs: Step, depth: int) -> None:
-        self.add_elements(lhs.element, rhs.element, depth)
+    def add_product(self, lhs: Step, rhs: Step, k: int) -> None:
+        self.add_elements(lhs.element, rhs.element, k)
 
-    def add_elements(self, lhs: Element, rhs: Element, depth: int) -> None:
-        group, steps = self.group, min(depth, self.vector)
-        for block in group.loop("k", depth // steps, unroll=True):
+    def add_elements(self, lhs: Element, rhs: Element, k: int) -> None:
+        group, steps = self.group, min(k, self.vector)
+        for block in group.loop("k", k // steps, unroll=True):
             left = self.rows.reader(group, lhs, block * steps, steps)
             right = self.columns.reader(group, rhs, block * steps, steps)
             for step in range(steps):
-                factors = [lanes_of(run, n) for run in left(step) for n in range(self.rows.run)]
+                scalars = [lanes_of(run, n) for run in left(step) for n in range(self.rows.run)]
                 runs = right(step)
-                for factor, totals in zip(factors, self.registers, strict=True):
+                for scalar, totals in zip(scalars, self.registers, strict=True):
                     for run, total in zip(runs, totals, strict=True):
-                        group.assign(total, apply("fma", factor, run, total))
+                        group.assign(total, apply("fma", scalar, run, total))
 
     @property
     def _own_rows(self) -> list[Index]:
         return [start + n for start in self.rows.starts for n in range(self.rows.run)]
 
-    def scale_rows(self, factors: Buffer) -> None:
+    def scale_rows(self, scales: Buffer) -> None:
         for row, totals in zip(self._own_rows, self.registers, strict=True):
-            factor = self.group.let("factor", factors.at(row))
+            factor = self.group.let("factor", scales.at(row))
             for total in totals:
                 self.group.assign(total, total * factor)
 

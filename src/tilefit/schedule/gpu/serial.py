@@ -21,6 +21,9 @@ class _LinePlan(GpuPlan):
     def threads(self) -> int:
         return most_threads(self.target, 64)
 
+    def parameters(self) -> Parameters:
+        return {}
+
     def cycles(self) -> int:
         return points(self.nest.axes[1:2]) * MEMORY_LATENCY
 
@@ -35,9 +38,6 @@ class _LinePlan(GpuPlan):
 class OrderedPlan(_LinePlan):
     family = "ordered"
 
-    def parameters(self) -> Parameters:
-        return {}
-
     def describe(self) -> str:
         return "ordered: a thread for each line"
 
@@ -51,9 +51,6 @@ class OrderedPlan(_LinePlan):
 
 class SortPlan(_LinePlan):
     family = "sort"
-
-    def parameters(self) -> Parameters:
-        return {}
 
     def describe(self) -> str:
         return "sort: a thread and a heap for each row"

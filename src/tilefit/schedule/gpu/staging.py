@@ -1,4 +1,4 @@
-"""Brings the factors of a product into shared memory, a tile at a time, ahead of their use."""
+"""Brings the operands of a product into shared memory, a tile at a time, ahead of their use."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tilefit.schedule.gpu.cost import (
     Rounds,
 )
 from tilefit.schedule.gpu.plan import Workgroup
-from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Factor, Tile
+from tilefit.schedule.gpu.tiles import BANK_CHUNKS, Operand, Tile
 from tilefit.schedule.gpu.vectors import ThreadLanes
 from tilefit.schedule.vectorize import Bounds
 from tilefit.targets.gpu import GpuTarget
@@ -27,18 +27,18 @@ from tilefit.targets.gpu import GpuTarget
 
 @dataclass(frozen=True)
 class Feed:
-    """The tiles of a factor, from row `first` on, and the part of each that this thread brings."""
+    """The tiles of an operand, from row `first` on, and this thread's part of each."""
 
     group: Workgroup
-    factor: Factor
+    operand: Operand
     tile: Tile
     at: Mapping[Axis, Index]
     first: Index
-    start: Index = 0  # along the depth
+    start: Index = 0  # along K
 
     @cached_property
     def lanes(self) -> ThreadLanes:
-        return self.group.lanes(min(self.factor.width, self.tile.shape[1]))
+        return self.group.lanes(min(self.operand.width, self.tile.shape[1]))
 
     def _position(self, number: Index) -> tuple[Index, Index, Bounds]:
         rows, length = self.tile.shape
@@ -51,33 +51,33 @@ class Feed:
             together, within_block = BANK_CHUNKS // chunks, row % BANK_CHUNKS
             block = row // BANK_CHUNKS * BANK_CHUNKS
             row = block + within_block % together * chunks + within_block // together
-        outer, depth = (column, row) if self.tile.is_transposed else (row, column)
-        return outer, depth, ((piece, rows * in_row),)
+        outer, k = (column, row) if self.tile.is_transposed else (row, column)
+        return outer, k, ((piece, rows * in_row),)
 
     @cached_property
     def _count(self) -> int:
-        return ceil_div(self.tile.outer * self.tile.depth, self.lanes.count * self.group.threads)
+        return ceil_div(self.tile.outer * self.tile.k, self.lanes.count * self.group.threads)
 
     @cached_property
     def _positions(self) -> list[tuple[Index, Index, Bounds]]:
         return list(map(self._position, range(self._count)))
 
-    def _value(self, step: Index, outer: Index, depth: Index) -> Scalar:
-        position = self.start + step * self.tile.depth + depth
-        return self.factor.element(self.at, self.first + outer, position, self.lanes.lane)
+    def _value(self, step: Index, outer: Index, k: Index) -> Scalar:
+        position = self.start + step * self.tile.k + k
+        return self.operand.element(self.at, self.first + outer, position, self.lanes.lane)
 
     def fetch(self, step: Index) -> list[Scalar]:
-        return [self.lanes.value(self._value(step, *place)) for *place, _ in self._positions]
+        return [self.lanes.value(self._value(step, outer, k)) for outer, k, _ in self._positions]
 
     def put(self, stage: Index, values: Sequence[Scalar]) -> None:
-        for (outer, depth, bounds), value in zip(self._positions, values, strict=True):
-            self.lanes.write(self.tile.at(outer, depth, stage), value, bounds)
+        for (outer, k, bounds), value in zip(self._positions, values, strict=True):
+            self.lanes.write(self.tile.at(outer, k, stage), value, bounds)
 
     def start_copies(self, step: Index, stage: Index) -> None:
-        for outer, depth, bounds in self._positions:
+        for outer, k, bounds in self._positions:
             for _ in self.lanes.where(bounds):
-                place = self.tile.at(outer, depth, stage)
-                value = self.lanes.value(self._value(step, outer, depth))
+                place = self.tile.at(outer, k, stage)
+                value = self.lanes.value(self._value(step, outer, k))
                 if isinstance(value, Read) and value.lanes == self.lanes.count:
                     first = place.address - self.lanes.lane
                     self.group.add(StartCopy(Read(place.buffer, first, value.lanes, None), value))
@@ -87,24 +87,24 @@ class Feed:
     def fill(self) -> None:
         """Brings the first tile, with no registers held for it."""
         for number in self.group.loop("piece", self._count):
-            outer, depth, bounds = self._position(number)
-            self.lanes.write(self.tile.at(outer, depth), self._value(0, outer, depth), bounds)
+            outer, k, bounds = self._position(number)
+            self.lanes.write(self.tile.at(outer, k), self._value(0, outer, k), bounds)
 
 
 class Staging(NamedTuple):
-    """Factors that step along one depth together, each with its tile."""
+    """Operands that step along K together, each with its tile."""
 
-    factors: tuple[Factor, ...]
+    operands: tuple[Operand, ...]
     tiles: tuple[Tile, ...]
     target: GpuTarget
 
     @staticmethod
-    def can_copy(factors: Sequence[Factor], target: GpuTarget) -> bool:
-        return "async_copy" in target.features and all(x.is_plain_copy for x in factors)
+    def can_copy(operands: Sequence[Operand], target: GpuTarget) -> bool:
+        return "async_copy" in target.features and all(x.is_plain_copy for x in operands)
 
     @staticmethod
-    def stage_counts(factors: Sequence[Factor], target: GpuTarget) -> tuple[int, ...]:
-        return (1, 2, 3, 4) if Staging.can_copy(factors, target) else (1, 2)
+    def stage_counts(operands: Sequence[Operand], target: GpuTarget) -> tuple[int, ...]:
+        return (1, 2, 3, 4) if Staging.can_copy(operands, target) else (1, 2)
 
     @property
     def stages(self) -> int:
@@ -113,7 +113,7 @@ class Staging(NamedTuple):
     @property
     def is_asynchronous(self) -> bool:
         """Otherwise the next tiles wait in registers."""
-        return self.stages > 1 and self.can_copy(self.factors, self.target)
+        return self.stages > 1 and self.can_copy(self.operands, self.target)
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -121,13 +121,12 @@ class Staging(NamedTuple):
 
     @property
     def _pieces(self) -> int:
-        return sum(
-            t.outer * t.depth // f.width for f, t in zip(self.factors, self.tiles, strict=True)
-        )
+        pairs = zip(self.operands, self.tiles, strict=True)
+        return sum(tile.outer * tile.k // operand.width for operand, tile in pairs)
 
     @property
     def _bytes(self) -> int:
-        return sum(tile.outer * tile.depth * tile.dtype.size for tile in self.tiles)
+        return sum(tile.outer * tile.k * tile.dtype.size for tile in self.tiles)
 
     def registers(self, threads: int) -> int:
         """Each piece has an address too."""
@@ -139,8 +138,8 @@ class Staging(NamedTuple):
 
     def rounds(self, steps: int, product: Rounds, threads: int) -> Rounds:
         """The work of the steps, given that of one step's product."""
-        sides = zip(self.factors, self.tiles, strict=True)
-        moved = sum(factor.traffic(tile.outer, tile.depth) for factor, tile in sides)
+        sides = zip(self.operands, self.tiles, strict=True)
+        moved = sum(operand.traffic(tile.outer, tile.k) for operand, tile in sides)
         barriers = 1 if self.stages > 1 else 2
         slots = (
             self._pieces * (2 if self.is_asynchronous else 4) + barriers * BARRIER_SLOTS * threads
@@ -151,21 +150,24 @@ class Staging(NamedTuple):
 
 
 class Pipeline:
-    """Steps along a depth through staged tiles, while later ones are on their way.
+    """Steps along K through staged tiles, while later ones are on their way.
 
-    `firsts` are each factor's first row, and `start` is where along the depth the steps begin.
+    `firsts` are each operand's first row, and `start` is where along K the steps begin.
     """
 
     def __init__(
-        self, group: Workgroup, staging: Staging, at: Mapping[Axis, Index], depth: Index
+        self, group: Workgroup, staging: Staging, at: Mapping[Axis, Index], k: Index
     ) -> None:
         self._group, self._staging, self._at = group, staging, at
-        self._steps = ceildiv(depth, staging.tiles[0].depth)
+        self._steps = ceildiv(k, staging.tiles[0].k)
         self._held: list[list[Register]] = []
 
     def _feeds(self, firsts: Sequence[Index], start: Index) -> list[Feed]:
-        sides = zip(self._staging.factors, self._staging.tiles, firsts, strict=True)
-        return [Feed(self._group, *side[:2], self._at, side[2], start) for side in sides]
+        sides = zip(self._staging.operands, self._staging.tiles, firsts, strict=True)
+        return [
+            Feed(self._group, operand, tile, self._at, first, start)
+            for operand, tile, first in sides
+        ]
 
     def _request(self, feeds: Sequence[Feed], step: Index) -> None:
         group, inside = self._group, minimum(step, self._steps - 1) if step != 0 else 0

@@ -47,7 +47,7 @@ class StreamedPlan(InTeams, AttentionPlan):
         return f"attention: not staged, {self.teams.span} threads of {self.own} columns for a query"
 
     def cycles(self) -> int:
-        _, _, keys, head, _ = self.found.sizes
+        _, _, keys, head, _ = self.attention.sizes
         loaded = self.threads * (2 * max(head // self.teams.span, 1) + self.own)
         moved = loaded * moved_bytes(self.teams.span * _VECTOR * 4)  # the first cache serves most
         work = Rounds(keys, loaded / self.target.machine.multiplies, 0, moved, self.teams.stall)
@@ -55,42 +55,48 @@ class StreamedPlan(InTeams, AttentionPlan):
         return launch_cycles(self.target, self.footprint, groups, work)
 
     def emit(self, group: Workgroup) -> None:
-        found, span, lanes = self.found, self.teams.span, group.lanes(min(self.own, _VECTOR))
+        attention, span, lanes = (
+            self.attention,
+            self.teams.span,
+            group.lanes(min(self.own, _VECTOR)),
+        )
         at, top, left = self.begin(group, self.teams.count, span * self.own)
         row, member = top + group.thread // span, group.thread % span
-        query = at | unravel(minimum(row, volume(found.rows) - 1), found.rows)
+        query = at | unravel(minimum(row, volume(attention.rows) - 1), attention.rows)
         vectors = range(self.own // lanes.count)
         columns = [left + (n * span + member) * lanes.count + lanes.lane for n in vectors]
         softmax = self.softmax(group)
         sums = [group.let("acc", const(0, F32), lanes.count) for _ in vectors]
-        for key in group.loop("key", volume(found.keys)):
-            place, head = query | unravel(key, found.keys), volume(found.dot.axes)
-            state = start_state(lanes, found.dot)
+        for key in group.loop("key", volume(attention.keys)):
+            place, head = query | unravel(key, attention.keys), volume(attention.dot.axes)
+            state = start_state(lanes, attention.dot)
             for step in group.loop("step", ceildiv(head, span * lanes.count)):
-                depth = (step * span + member) * lanes.count + lanes.lane
-                term = substitute(found.query * found.key, place | unravel(depth, found.dot.axes))
-                accumulate(
-                    lanes, found.dot, state, (lanes.value(within([(depth, head)], term, 0)),)
+                k = (step * span + member) * lanes.count + lanes.lane
+                term = substitute(
+                    attention.query * attention.key, place | unravel(k, attention.dot.axes)
                 )
-            (dot,) = self.teams.combine(group, "", SUM, across_lanes(group, found.dot, state))
+                accumulate(
+                    lanes, attention.dot, state, (lanes.value(within([(k, head)], term, 0)),)
+                )
+            (dot,) = self.teams.combine(group, "", SUM, across_lanes(group, attention.dot, state))
             score = group.let("score", group.lanes().value(self.score(dot, at, row, key)))
             factor = softmax.rebase(apply("max", softmax.largest, score))
             weight = softmax.weight(score)
             softmax.add(weight)
             for column, partial in zip(columns, sums, strict=True):
-                value = substitute(found.value, place | unravel(column, found.columns))
-                value = lanes.value(within([(column, volume(found.columns))], value, 0))
+                value = substitute(attention.value, place | unravel(column, attention.columns))
+                value = lanes.value(within([(column, volume(attention.columns))], value, 0))
                 group.assign(partial, apply("fma", weight, value, partial * factor))
         for column, partial in zip(columns, sums, strict=True):
             self.write_result(lanes, at, row, column, (softmax.largest, softmax.total, partial))
 
 
 def candidates(nest: Nest, target: GpuTarget) -> Iterator[StreamedPlan]:
-    found, threads = Attention.of(nest.body, nest.axes), most_threads(target, 64)
+    attention, threads = Attention.of(nest.body, nest.axes), most_threads(target, 64)
     subgroup = usable_subgroup(threads, target)
     for span in powers_of_two(1, subgroup):
-        for own in tile_sizes(ceil_div(found.sizes[4], span), 1, 64):
-            yield StreamedPlan(nest, target, found, Teams(threads, span, subgroup), own)
+        for own in tile_sizes(ceil_div(attention.sizes[4], span), 1, 64):
+            yield StreamedPlan(nest, target, attention, Teams(threads, span, subgroup), own)
 
 
 def plain(nest: Nest, target: GpuTarget) -> StreamedPlan:

@@ -1,4 +1,4 @@
-"""The factors of a product, and their tiles in shared memory."""
+"""The operands of a product, and their tiles in shared memory."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from tilefit.schedule.gpu.vectors import WIDEST_BYTES, main_read, widest_vector
 BANK_CHUNKS = 8  # of 16 bytes, in one row of banks
 
 Element = Callable[[Index, Index, Index], Scalar]
-"""A factor's value, from its position in one step's tile and the lane that runs through that."""
+"""An operand's value, from its position in one step's tile and the lane that runs through that."""
 
 
 class Tile(NamedTuple):
-    """`stages` matrices of `outer` by `depth` in shared memory.
+    """`stages` matrices of `outer` by `k` in shared memory.
 
     Padding spreads rows over the banks. It counts in chunks of 16 bytes: `padding` after each row,
     and `skew` more after every `skew_rows`.
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
     name: str
     dtype: DType
     outer: int
-    depth: int
+    k: int
     is_transposed: bool
     stages: int = 1
     padding: int = 0
@@ -45,7 +45,7 @@ class Tile(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return (self.depth, self.outer) if self.is_transposed else (self.outer, self.depth)
+        return (self.k, self.outer) if self.is_transposed else (self.outer, self.k)
 
     @property
     def chunks(self) -> int:
@@ -75,24 +75,24 @@ class Tile(NamedTuple):
     def buffer(self) -> Buffer:
         return Buffer(self.name, self.dtype, self.stages * self._stage_size)
 
-    def at(self, outer: Index, depth: Index, stage: Index = 0) -> Read:
-        row, column = (depth, outer) if self.is_transposed else (outer, depth)
+    def at(self, outer: Index, k: Index, stage: Index = 0) -> Read:
+        row, column = (k, outer) if self.is_transposed else (outer, k)
         return self.buffer.at(stage * self._stage_size + self._row_start(row) + column)
 
 
 @dataclass(frozen=True)
-class Factor:
-    """One side of a product, as a matrix of `outer` by `depth`, each flattened."""
+class Operand:
+    """One side of a product, as a matrix of `outer` by `k`, each flattened."""
 
     value: Scalar
     outer: tuple[Axis, ...]
-    depth: tuple[Axis, ...]
+    k: tuple[Axis, ...]
 
     @cached_property
     def _widths(self) -> tuple[int, int]:
         most = WIDEST_BYTES // self.value.dtype.size
         along_outer = widest_vector(self.value, self.outer, most)
-        return along_outer, widest_vector(self.value, self.depth, most)
+        return along_outer, widest_vector(self.value, self.k, most)
 
     @cached_property
     def is_transposed(self) -> bool:
@@ -100,8 +100,8 @@ class Factor:
         read = main_read(self.value)
         if self._widths[0] != self._widths[1] or read is None or not self.outer:
             return self._widths[0] > self._widths[1]
-        outer, depth = (typical_stride(read.address, a[-1]) for a in (self.outer, self.depth))
-        return 0 < outer < depth
+        outer, k = (typical_stride(read.address, a[-1]) for a in (self.outer, self.k))
+        return 0 < outer < k
 
     @cached_property
     def width(self) -> int:
@@ -117,16 +117,16 @@ class Factor:
 
     @cached_property
     def sizes(self) -> tuple[int, int]:
-        return planned_size(self.outer), planned_size(self.depth)
+        return planned_size(self.outer), planned_size(self.k)
 
-    def traffic(self, outer: int, depth: int) -> float:
+    def traffic(self, outer: int, k: int) -> float:
         """The bytes of global memory that one tile moves."""
         size = self.value.dtype.size
-        run = min(outer, self.sizes[0]) if self.is_transposed else min(depth, self.sizes[1])
-        return outer * depth * size * moved_bytes(run * size)
+        run = min(outer, self.sizes[0]) if self.is_transposed else min(k, self.sizes[1])
+        return outer * k * size * moved_bytes(run * size)
 
-    def element(self, at: Mapping[Axis, Index], outer: Index, depth: Index, lane: Index) -> Scalar:
-        """Zero beyond the depth. Results beyond `outer` are dropped, so the last row repeats."""
+    def element(self, at: Mapping[Axis, Index], outer: Index, k: Index, lane: Index) -> Scalar:
+        """Zero beyond the end of K. Results beyond `outer` are dropped, so the last row repeats."""
         size = volume(self.outer)
         width = lane.extent if isinstance(lane, Axis) and self.is_transposed else 1
         vectors, which = exact_quotient(size, width), exact_quotient(outer - lane, width)
@@ -134,11 +134,11 @@ class Factor:
             outer = minimum(which, vectors - 1) * width + lane
         else:
             outer = minimum(outer, size - 1)
-        place = {**at, **unravel(outer, self.outer), **unravel(depth, self.depth)}
-        return within([(depth, volume(self.depth))], substitute(self.value, place), 0)
+        place = {**at, **unravel(outer, self.outer), **unravel(k, self.k)}
+        return within([(k, volume(self.k))], substitute(self.value, place), 0)
 
     def from_corner(self, at: Mapping[Axis, Index], first: Index, start: Index) -> Element:
-        return lambda outer, depth, lane: self.element(at, first + outer, start + depth, lane)
+        return lambda outer, k, lane: self.element(at, first + outer, start + k, lane)
 
-    def tile(self, name: str, outer: int, depth: int, stages: int) -> Tile:
-        return Tile(name, self.value.dtype, outer, depth, self.is_transposed, stages)
+    def tile(self, name: str, outer: int, k: int, stages: int) -> Tile:
+        return Tile(name, self.value.dtype, outer, k, self.is_transposed, stages)

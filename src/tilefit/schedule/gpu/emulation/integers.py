@@ -141,7 +141,8 @@ class _Emulation(Retyping):
             case "div" | "rem":
                 if (x, y) not in self.done:
                     self.done[x, y] = self._divide(x, y)
-                result: Pair = self.done[x, y][op == "rem"]
+                quotient, remainder = self.done[x, y]
+                result: Pair = quotient if op == "div" else remainder
                 return result
         return _ARITHMETIC[op](x, y)
 

@@ -1,4 +1,4 @@
-"""Lays out the factors of contractions so that a GPU can load them in whole vectors."""
+"""Lays out the operands of contractions so that a GPU can load them in whole vectors."""
 
 from __future__ import annotations
 
@@ -24,31 +24,33 @@ _LONG_RUN = 8
 
 
 def arrange_operands(graph: Graph, matrix_types: Collection[DType]) -> Graph:
-    """`matrix_types` are those that matrix instructions take, which like the depth innermost."""
+    """`matrix_types` are those that matrix instructions take, which want K innermost."""
 
     def arrange(node: Compute, outliner: Outliner) -> Compute:
-        found = match_contraction(node) if node.kind == "contraction" else None
-        if found is None:
+        contraction = match_contraction(node) if node.kind == "contraction" else None
+        if contraction is None:
             return node
-        if found.rows and _window(found.rhs, found.columns, found.total.axes):
-            found = Contraction.of(found.total, found.rhs, found.lhs, node.axes)
-        lhs = _left(found, outliner) if found.rows else found.lhs
-        depth = outermost_first(found.total.axes, main_address(lhs))
-        rhs = _right(found, depth, matrix_types, outliner)
-        body = rewrite(node.body, {found.total: reduce(SUM, depth, (lhs * rhs,))}.get)
+        if contraction.rows and _window(contraction.rhs, contraction.columns, contraction.k_axes):
+            contraction = Contraction.of(
+                contraction.total, contraction.rhs, contraction.lhs, node.axes
+            )
+        lhs = _left(contraction, outliner) if contraction.rows else contraction.lhs
+        k_axes = outermost_first(contraction.k_axes, main_address(lhs))
+        rhs = _right(contraction, k_axes, matrix_types, outliner)
+        body = rewrite(node.body, {contraction.total: reduce(SUM, k_axes, (lhs * rhs,))}.get)
         node = replace(node, body=body)
         # A matrix times a vector reuses nothing, so it runs as any other reduction does.
-        return node if found.rows else as_row_or_map(node)
+        return node if contraction.rows else as_row_or_map(node)
 
     return rewrite_nodes(graph, arrange)
 
 
-def _uncast(factor: Scalar) -> Scalar:
-    return factor.operands[0] if isinstance(factor, Apply) and factor.op == "cast" else factor
+def _uncast(operand: Scalar) -> Scalar:
+    return operand.operands[0] if isinstance(operand, Apply) and operand.op == "cast" else operand
 
 
-def _plain_load(factor: Scalar) -> Load | None:
-    value = _uncast(factor)
+def _plain_load(operand: Scalar) -> Load | None:
+    value = _uncast(operand)
     value = value.value if isinstance(value, Within) else value
     return value if isinstance(value, Load) and not find(Dynamic, value) else None
 
@@ -58,35 +60,44 @@ def _lies_along(access: Load, axes: tuple[Axis, ...]) -> bool:
     return bool(run) and run[-1] is axes[-1] and points(run) >= min(_LONG_RUN, points(axes))
 
 
-def _window(factor: Scalar, outer: tuple[Axis, ...], depth: tuple[Axis, ...]) -> set[Axis]:
-    """The axes of the depth that share a dimension with outer ones, as a convolution's taps do."""
-    moving = [axes_in(index) for access in find(Load, factor) for index in access.indices]
-    return {axis for axis in depth for axes in moving if axis in axes and axes.intersection(outer)}
+def _window(operand: Scalar, outer: tuple[Axis, ...], k_axes: tuple[Axis, ...]) -> set[Axis]:
+    """The K axes that share a dimension with outer ones, as a convolution's taps do."""
+    moving = [axes_in(index) for access in find(Load, operand) for index in access.indices]
+    return {axis for axis in k_axes for axes in moving if axis in axes and axes.intersection(outer)}
 
 
-def _left(found: Contraction, outliner: Outliner) -> Scalar:
+def _left(contraction: Contraction, outliner: Outliner) -> Scalar:
     """An image that is not channels-last is copied, unless it has too few channels for a vector."""
-    access = _plain_load(found.lhs)
+    access = _plain_load(contraction.lhs)
     if access is None:
-        return found.lhs
-    window = _window(access, found.rows, found.total.axes)
-    channels = [axis for axis in found.total.axes if axis not in window]
-    if points(channels) < _LONG_RUN or (not window and _lies_along(access, found.rows)):
-        return found.lhs
-    inner = replace(found, lhs=_uncast(found.lhs))
-    return cast(with_k_innermost(inner, outliner, access.tensor.dtype), found.lhs.dtype)
+        return contraction.lhs
+    window = _window(access, contraction.rows, contraction.k_axes)
+    channels = [axis for axis in contraction.k_axes if axis not in window]
+    if points(channels) < _LONG_RUN or (not window and _lies_along(access, contraction.rows)):
+        return contraction.lhs
+    inner = replace(contraction, lhs=_uncast(contraction.lhs))
+    return cast(with_k_innermost(inner, outliner, access.tensor.dtype), contraction.lhs.dtype)
 
 
 def _right(
-    found: Contraction, depth: tuple[Axis, ...], matrix_types: Collection[DType], outliner: Outliner
+    contraction: Contraction,
+    k_axes: tuple[Axis, ...],
+    matrix_types: Collection[DType],
+    outliner: Outliner,
 ) -> Scalar:
-    access, columns = _plain_load(found.rhs), found.columns
+    access, columns = _plain_load(contraction.rhs), contraction.columns
     if access is None or points(axes_in(access)) > 2 * estimate(access.tensor.size):
-        return found.rhs
-    if not is_constant(found.rhs) and (_lies_along(access, depth) or _lies_along(access, columns)):
-        return found.rhs
-    by_matrices = access.tensor.dtype in matrix_types and points(depth) % _LONG_RUN == 0
-    by_columns = found.rows and not by_matrices and points(columns) % _VECTOR == 0
-    axes = (*found.batch, *((*depth, *columns) if by_columns else (*columns, *depth)))
-    copy = outliner.store(_uncast(found.rhs), axes, dtype=access.tensor.dtype)
-    return cast(copy[axes], found.rhs.dtype)
+        return contraction.rhs
+    if not is_constant(contraction.rhs) and (
+        _lies_along(access, k_axes) or _lies_along(access, columns)
+    ):
+        return contraction.rhs
+    by_matrices = access.tensor.dtype in matrix_types and points(k_axes) % _LONG_RUN == 0
+    by_columns = contraction.rows and not by_matrices and points(columns) % _VECTOR == 0
+    axes = (
+        (*contraction.batch, *k_axes, *columns)
+        if by_columns
+        else (*contraction.batch, *columns, *k_axes)
+    )
+    copy = outliner.store(_uncast(contraction.rhs), axes, dtype=access.tensor.dtype)
+    return cast(copy[axes], contraction.rhs.dtype)

@@ -1,4 +1,4 @@
-"""Split-K: shares the depth of a contraction out between workgroups where its tiles are few."""
+"""Split-K: shares a contraction's reduction out between workgroups where its tiles are few."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tilefit.ir.term import rewrite, substitute
 from tilefit.transforms.outline import Outliner, rewrite_nodes
 
 _TILE = 64  # smaller tiles would fill the chip too, but load more for each multiply-add
-_STEP = 64  # no plan steps further along the depth
+_STEP = 64  # no plan steps further along K
 _SHORTEST_PART = 256
 
 
@@ -26,27 +26,32 @@ def split_k(graph: Graph, units: int) -> Graph:
     def split(node: Compute, outliner: Outliner) -> Compute:
         if node.kind != "contraction":
             return node
-        found = packed_contraction(node.body, node.axes)
-        depth, down, across = volume(found.total.axes), points(found.rows), points(found.columns)
-        tiles = points(found.batch) * ceil_div(down, _TILE) * ceil_div(across, _TILE)
-        if not isinstance(depth, int) or not tiles:
+        contraction = packed_contraction(node.body, node.axes)
+        k, rows, columns = (
+            volume(contraction.k_axes),
+            points(contraction.rows),
+            points(contraction.columns),
+        )
+        tiles = points(contraction.batch) * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
+        if not isinstance(k, int) or not tiles:
             return node
-        count = min(units // tiles, depth // _SHORTEST_PART)
+        count = min(units // tiles, k // _SHORTEST_PART)
         if count < 2:
             return node
-        exact = (n for n in range(count, count // 2, -1) if depth % (n * _STEP) == 0)
-        length = ceil_div(depth, next(exact, count) * _STEP) * _STEP
-        part, step = Axis("part", ceil_div(depth, length)), Axis("step", length)
+        exact = (n for n in range(count, count // 2, -1) if k % (n * _STEP) == 0)
+        length = ceil_div(k, next(exact, count) * _STEP) * _STEP
+        part, step = Axis("part", ceil_div(k, length)), Axis("step", length)
         position = part * length + step
-        at = unravel(position, found.total.axes)
+        at = unravel(position, contraction.k_axes)
         lhs, rhs = (
-            within([(position, depth)], substitute(x, at), 0) for x in (found.lhs, found.rhs)
+            within([(position, k)], substitute(x, at), 0)
+            for x in (contraction.lhs, contraction.rhs)
         )
         axes = (part, *outermost_first(node.axes, node.address))
         sums = outliner.store(
             reduce(SUM, [step], (lhs * rhs,)), axes, lambda n: replace(n, kind="contraction")
         )
         total = reduce(SUM, [part], (sums[axes],))
-        return as_row_or_map(replace(node, body=rewrite(node.body, {found.total: total}.get)))
+        return as_row_or_map(replace(node, body=rewrite(node.body, {contraction.total: total}.get)))
 
     return rewrite_nodes(graph, split)
