@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from msgspec import DecodeError, Struct, ValidationError
+
 from tilefit.wording import bare, printable, quote, reason, some_of, tidy
 
+BAD_DATA = (DecodeError, UnicodeError, RecursionError)  # what msgspec and `expect` raise
 _MOST_NAMED_OPS = 3
 COMPILE_ADVICE = ("`tilefit compile` on this model saves a small one that repeats the fault",)
 
@@ -51,8 +53,7 @@ class InternalError(Error):
         return "\n  ".join([super().__str__(), *place, *self.advice])
 
 
-@dataclass(frozen=True)
-class Location:
+class Location(Struct, frozen=True):
     """Where an op stands in the user's model: under a name, or at a line of text."""
 
     file: str
@@ -88,6 +89,12 @@ def check_argument(name: str, value: object, kind: Any, wanted: str) -> None:
     """For the public functions. `kind` is as for `isinstance`."""
     if not isinstance(value, kind):
         raise Error(f"`{name}` must be {wanted}, not {type(value).__name__}")
+
+
+def expect(holds: object, problem: str) -> None:
+    """For what stored data must meet beyond its types. Its reader adds the file's name."""
+    if not holds:
+        raise ValidationError(problem)
 
 
 def describe(origins: Sequence[Location]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 _MOST_LINES, _LONGEST_LINE = 12, 1900
 
@@ -38,8 +39,19 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def all_printable(data: Any) -> Any:
+    """As `printable`, for each text within dictionaries, lists and tuples."""
+    if isinstance(data, dict):
+        return {printable(key): all_printable(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return type(data)(map(all_printable, data))
+    return printable(data) if isinstance(data, str) else data
+
+
 def reason(error: BaseException) -> str:
     """One line that says why a library or the system refused."""
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return (text.strip().splitlines() or [type(error).__name__])[0][:200]
 

@@ -22,11 +22,27 @@ def step_kernel():
     return kernel_of((out, x), thread, [k.If(w.IndexWord(i) < n, [write], [])], task=TASK)
 
 
+def header_of(target, report):
+    """Of a module that has one kernel and no function."""
+    return Header(
+        producer="",
+        target=target.name,
+        architecture=target.backend,
+        features=(),
+        limits=target.limits,
+        abi=1,
+        symbols={},
+        kernels=(report,),
+        functions=(),
+        entries=(),
+    )
+
+
 def contents_of(kernel, target):
     binary = start(kernel, target)()
     figures = {"shared_bytes": binary.shared_bytes, "workgroup": binary.workgroup}
     report = KernelReport(kernel.name, "", None, **figures)
-    header = Header("", target.name, target.backend, (), {}, 1, {}, (), (), (report,))
+    header = header_of(target, report)
     code = {f"{kernel.name}.{binary.suffix}": binary.content}
     return Contents(header, b"", code, memoryview(b""), {kernel.name: kernel})
 

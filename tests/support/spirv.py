@@ -8,8 +8,9 @@ import pytest
 
 import tilefit
 from support.gpu import lavapipe
+from support.launches import header_of
 from support.models import tool
-from tilefit.artifact.contents import Contents, Header, KernelReport
+from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.backends.spirv import codegen
 from tilefit.ir.dtypes import BY_NUMPY_NAME
 from tilefit.ir.index import Axis
@@ -65,7 +66,7 @@ def run(kernel, target, arrays, groups=1, symbols=()):
         paged=tuple(n for n, buffer in enumerate(kernel.parameters) if buffer.is_paged),
         faults=tuple(fault.message for fault in kernel.faults),
     )
-    header = Header("", target.name, "vulkan", (), target.limits, 0, {}, (), (), (report,))
+    header = header_of(target, report)
     arrays = [np.array(array, order="C") for array in (*arrays, np.zeros(1, np.uint32))]
     with ExitStack() as clean_up:
         spans = [Span(device.allocate(x.nbytes + 16), 0, x.nbytes) for x in arrays]

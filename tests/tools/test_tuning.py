@@ -208,9 +208,9 @@ SECOND = HEAD + '"version": 2, "kernels": [{"digest": "d", "name": "n", "plan": 
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("", "damaged: it is not JSON"),
-        (HEAD, "damaged: it is not JSON"),
-        ("[" * 10**5, "damaged: it is not JSON"),
+        ("", "damaged: Input data was truncated"),
+        (HEAD, "damaged: Input data was truncated"),
+        ("[" * 10**5, "damaged: it is nested too deeply"),
         ("[1]", "not a tuning file"),
         (HEAD + '"version": 3}', "upgrade tilefit"),
         (HEAD + '"version": true}', "got `bool`.*version"),

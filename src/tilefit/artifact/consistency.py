@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterable
 
 from tilefit.artifact.contents import Contents, Header, KernelReport
-from tilefit.files.typed import expect
+from tilefit.errors import expect
 from tilefit.ir.control import (
     KEY_WORDS,
     Block,

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 from msgspec.structs import asdict
 
 from tilefit.artifact import records as r
-from tilefit.artifact.contents import Header, KernelReport
-from tilefit.files.typed import expect, shown
+from tilefit.artifact.contents import Header
+from tilefit.errors import expect
 from tilefit.ir import control
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BY_NAME, DType
 from tilefit.ir.graph import Donation, Load, Parameter, Requirement, Tensor
 from tilefit.ir.program import Dispatch, Entry, Layout, Packing, Place, Work
 from tilefit.ir.scalar import Apply, Scalar, const, index_value
-from tilefit.wording import quote
+from tilefit.wording import all_printable, quote
 
 _LARGEST_NUMBER = 1 << 256  # a count of operations may pass 64 bits
 _OPS: dict[str, Callable[..., ix.Index]] = {
@@ -36,29 +35,20 @@ _OPS: dict[str, Callable[..., ix.Index]] = {
 def decode_header(module: r.Module) -> Header:
     """Text that `inspect` prints is made safe here. A fault's must stay, as its code is a hash."""
     tables = _Tables(module)
-    kernels: Iterable[dict[str, Any]] = (
-        shown(asdict(kernel)) | {"faults": kernel.faults} for kernel in module.kernels
+    facts = all_printable(module.facts())
+    facts["kernels"] = tuple(
+        r.KernelReport(**all_printable(asdict(x)) | {"faults": x.faults}) for x in module.kernels
     )
     return Header(
-        producer=shown(module.producer),
-        target=shown(module.target),
-        architecture=shown(module.architecture),
-        features=shown(module.features),
-        limits=shown(module.limits),
-        abi=module.abi,
-        symbols=shown(module.symbols),
+        **facts,
         functions=tuple(map(tables.function, module.functions)),
         entries=tuple(map(tables.graph, module.graphs)),
-        kernels=tuple(KernelReport(**fields) for fields in kernels),
-        precise=module.precise,
-        scratch_limit=module.scratch_limit,
         layouts=tuple(Layout(x.symbols, x.slots, x.results) for x in module.layouts),
         state={name: control.State(_dtype(x.type), x.order) for name, x in module.state.items()},
         parameters=tuple(
             Parameter(x.scope, x.name, _dtype(x.type), x.shape, x.offset) for x in module.parameters
         ),
         packings=tuple(Packing(x.graph, x.parameters, x.offset, x.size) for x in module.packings),
-        packed_bytes=module.packed_bytes,
     )
 
 

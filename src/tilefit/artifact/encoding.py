@@ -28,29 +28,18 @@ def encode_header(header: Header) -> r.Module:
     tables = _Tables()
     functions = tuple(map(tables.function, header.functions))
     graphs = tuple(map(tables.graph, header.entries))
-    fields = r.Kernel.__struct_fields__
     return r.Module(
-        producer=header.producer,
-        target=header.target,
-        architecture=header.architecture,
-        features=header.features,
-        limits=header.limits,
-        abi=header.abi,
-        symbols=header.symbols,
+        **header.facts(),
         formulas=tuple(tables.formulas),
         tensors=tuple(tables.tensors),
         functions=functions,
         graphs=graphs,
-        kernels=tuple(r.Kernel(**{x: getattr(k, x) for x in fields}) for k in header.kernels),
-        precise=header.precise,
-        scratch_limit=header.scratch_limit,
         layouts=tuple(r.Layout(x.symbols, x.slots, x.results) for x in header.layouts),
         state={name: r.State(x.dtype.name, x.order) for name, x in header.state.items()},
         parameters=tuple(
             r.Parameter(x.scope, x.name, x.dtype.name, x.shape, x.offset) for x in header.parameters
         ),
         packings=tuple(r.Packing(*x) for x in header.packings),
-        packed_bytes=header.packed_bytes,
     )
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import struct
 from collections.abc import Iterator
-from functools import reduce
 from itertools import chain
 from pathlib import Path
 
@@ -16,10 +14,9 @@ from tilefit.artifact import records
 from tilefit.artifact.consistency import check_contents
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.decoding import decode_header
-from tilefit.errors import Error, LimitError
+from tilefit.errors import BAD_DATA, Error, LimitError, expect
 from tilefit.files.atomic import is_special, write_atomically
 from tilefit.files.reading import read_file, starts_with
-from tilefit.files.typed import NonsenseError, expect
 from tilefit.wording import reason
 
 MAGIC = b"\x89TFIT\r\n\x1a"
@@ -35,47 +32,50 @@ _WEIGHT_ALIGNMENT = 4096
 def write_module(contents: Contents, path: Path) -> None:
     """Streamed weights are made only once, since the preamble is written after them."""
     if is_special(path):
-        return write_atomically(path, encode_module(contents))
-    header, code = _encode(contents)
-    checksum = 0
-
-    def parts() -> Iterator[bytes | memoryview]:
-        nonlocal checksum
-        yield from (bytes(_HEADER_START), header, code)
-        for piece in contents.weights_in_pieces():
-            checksum = crc32(piece, checksum)
-            yield piece
-
-    def preamble() -> bytes:
-        return _preamble(header, code, len(contents.weights), checksum)
-
-    return write_atomically(path, parts(), start=preamble)
+        write_atomically(path, encode_module(contents))
+    else:
+        encoder = _Encoder(contents)
+        write_atomically(
+            path, chain([bytes(_HEADER_START)], encoder.body()), start=encoder.preamble
+        )
 
 
 def encode_module(contents: Contents) -> Iterator[bytes | memoryview]:
-    """The file's bytes, in parts so that the weights are not copied."""
-    header, code = _encode(contents)
-    checksum = reduce(lambda total, piece: crc32(piece, total), contents.weights_in_pieces(), 0)
-    preamble = _preamble(header, code, len(contents.weights), checksum)
-    return chain((preamble, header, code), contents.weights_in_pieces())
+    """The file's bytes from its start, in parts so that the weights are not copied."""
+    encoder = _Encoder(contents)
+    for _ in encoder.body():  # for the checksum
+        pass
+    return chain([encoder.preamble()], encoder.body())
 
 
-def _preamble(header: bytes, code: bytes, weight_bytes: int, checksum: int) -> bytes:
-    numbers = len(header), len(code), weight_bytes, crc32(header), crc32(code), checksum
-    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, *numbers)
-    return preamble + _CHECKSUM.pack(crc32(preamble))
+class _Encoder:
+    def __init__(self, contents: Contents) -> None:
+        self._contents, self._weights_checksum = contents, 0
+        self._header, self._code = _encode(contents)
+
+    def body(self) -> Iterator[bytes | memoryview]:
+        yield from (self._header, self._code)
+        self._weights_checksum = 0
+        for piece in self._contents.weights_in_pieces():
+            self._weights_checksum = crc32(piece, self._weights_checksum)
+            yield piece
+
+    def preamble(self) -> bytes:
+        """It is known once the body has been gone through."""
+        lengths = len(self._header), len(self._code), len(self._contents.weights)
+        checksums = crc32(self._header), crc32(self._code), self._weights_checksum
+        preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, *lengths, *checksums)
+        return preamble + _CHECKSUM.pack(crc32(preamble))
 
 
 def _encode(contents: Contents) -> tuple[bytes, bytes]:
     """The header and the code."""
     from tilefit.artifact.encoding import encode_header  # loading does not wait for it
 
-    objects, notes = (
-        {n: len(x) for n, x in kind.items()} for kind in (contents.objects, contents.notes)
-    )
+    objects = {name: len(content) for name, content in contents.objects.items()}
+    notes = {name: len(content) for name, content in contents.notes.items()}
     sizes = records.Code(len(contents.image), objects, notes)
-    described = msgspec.to_builtins(records.File(encode_header(contents.header), sizes))
-    header = json.dumps(described, separators=(",", ":")).encode()
+    header = msgspec.json.encode(records.File(encode_header(contents.header), sizes))
     code = b"".join([contents.image, *contents.objects.values(), *contents.notes.values()])
     # The padding counts as code, so that every byte is under a checksum.
     code += bytes(-(_HEADER_START + len(header) + len(code)) % _WEIGHT_ALIGNMENT)
@@ -133,35 +133,27 @@ def _decode(data: memoryview, path: Path | str) -> Contents:
     check("weights", weights, checksums[2])
     try:
         return _contents(_parse(header, version), code, weights)
-    except (NonsenseError, LimitError, RecursionError) as error:
-        problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
-        raise Error(f"{path}: the module's header makes no sense: {problem}") from None
+    except (*BAD_DATA, LimitError) as error:
+        raise Error(f"{path}: the module's header makes no sense: {reason(error)}") from None
 
 
 def _parse(header: memoryview, version: int) -> records.File:
-    """Python's own JSON keeps names that are not Unicode, which msgspec's refuses."""
-    try:
-        data = json.loads(bytes(header))
-    except ValueError:
-        raise NonsenseError("it is not JSON") from None
-    if version < FORMAT_VERSION:
-        from tilefit.artifact import format1
+    if version == FORMAT_VERSION:
+        return msgspec.json.decode(header, type=records.File)
+    from tilefit.artifact import format1
 
-        data = format1.upgraded(data)
-    try:
-        return msgspec.convert(data, records.File)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise NonsenseError(reason(error)) from None
+    return msgspec.convert(format1.upgraded(msgspec.json.decode(header)), records.File)
 
 
 def _contents(file: records.File, code: memoryview, weights: memoryview) -> Contents:
-    kinds = file.code.objects, file.code.notes
-    lengths = [file.code.image, *(n for kind in kinds for n in kind.values())]
+    sizes = file.code
+    lengths = [sizes.image, *sizes.objects.values(), *sizes.notes.values()]
     fills = sum(lengths) <= len(code) and not any(code[sum(lengths) :])
     expect(fills, "the sizes of its objects and notes are not those of the code")
     parts = map(bytes, _cut(code, lengths))
     image = next(parts)
-    objects, notes = ({name: next(parts) for name in kind} for kind in kinds)
+    objects = {name: next(parts) for name in sizes.objects}
+    notes = {name: next(parts) for name in sizes.notes}
     contents = Contents(decode_header(file.module), image, objects, weights, notes=notes)
     check_contents(contents)
     return contents

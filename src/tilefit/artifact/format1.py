@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilefit.files.typed import NonsenseError, expect
+from msgspec import ValidationError
+
+from tilefit.errors import expect
 from tilefit.wording import quote
 
 _FORMULAS = ("add", "mul", "floordiv", "mod", "min", "max", "broadcast")
@@ -38,7 +40,7 @@ def upgraded(file: Any) -> Any:
             return file | {
                 "module": module | {"formulas": tables.formulas, "tensors": tables.tensors}
             }
-    raise NonsenseError("it lacks its functions or its graphs")
+    raise ValidationError("it lacks its functions or its graphs")
 
 
 class _Tables:
@@ -69,7 +71,7 @@ class _Tables:
             case [str(kind), *parts] if kind in _FIELDS:
                 return self._record(kind, parts)
             case [*_]:
-                raise NonsenseError(f"{quote(str(data[:1]))} is no kind, or has the wrong parts")
+                raise ValidationError(f"{quote(str(data[:1]))} is no kind, or has the wrong parts")
         return data
 
     def _record(self, kind: str, parts: list[Any]) -> dict[str, Any]:

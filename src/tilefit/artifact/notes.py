@@ -2,22 +2,67 @@
 
 from __future__ import annotations
 
-import json
 import zlib
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 import msgspec
 
-from tilefit.artifact.choices import Choices
 from tilefit.artifact.contents import Contents
-from tilefit.errors import Error
-from tilefit.files.typed import NonsenseError, expect, shown
-from tilefit.wording import printable, reason
+from tilefit.errors import BAD_DATA, Error, expect
+from tilefit.wording import all_printable, printable, reason
 
 # Why each kernel has its plan; what flows between the launches; each kernel as a model.
 Topic: TypeAlias = Literal["choices", "dataflow", "models"]
+Reason: TypeAlias = Literal["cycles", "tier", "only", "tuned"]
 
 _LONGEST_NOTE = 256 << 20  # that of a model of 100,000 ops has a few million bytes
+
+
+class Over(TypedDict):
+    budget: str
+    need: int
+    limit: int
+    chip: int | None  # the target's own limit, where the need is over that too
+    flag: str | None  # the value for --limit that admits the plan
+
+
+class Option(TypedDict):
+    plan: str
+    tier: str
+    cycles: int | None
+    over: list[Over]
+
+
+class Choice(TypedDict):
+    reason: Reason
+    chosen: Option
+    runners_up: list[Option]
+    too_large: list[Option]
+    dropped: list[Option]
+    passed_over: int
+    less_fused: NotRequired[str]  # what did not fit, if this kernel is a part of it
+
+
+class Choices(TypedDict):
+    """Why each kernel has its plan."""
+
+    kernels: dict[str, Choice]
+    less_fused: str | None  # the same for all kernels, in modules of format 1
+
+
+_UNITS = {
+    "shared": "B of shared memory",
+    "scratch": "B of scratch",
+    "stack": "B of stack",
+    "spills": "B of spills",
+    "subgroup": "threads in a subgroup",
+    "register file": "registers for its workgroup",
+}
+
+
+def excess_text(budget: str, need: int, limit: int) -> str:
+    amount = f"{need:,} {_UNITS.get(budget, budget)}"
+    return amount if budget == "spills" else f"{amount}, {need - limit:,} over {limit:,}"
 
 
 class _Dataflow(TypedDict):
@@ -32,36 +77,27 @@ _TYPES = {"choices": Choices, "dataflow": list[_Dataflow], "models": dict[str, s
 
 
 def encode_note(note: object) -> bytes:
-    return zlib.compress(json.dumps(note, separators=(",", ":")).encode(), 1)
+    return zlib.compress(msgspec.json.encode(note), 1)
 
 
 def read_note(contents: Contents, topic: Topic) -> Any:
     try:
-        note = _parse(contents.notes.get(topic, b""), _TYPES[topic])
+        expect(topic in contents.notes, "it is missing")
+        text = zlib.decompressobj().decompress(contents.notes[topic], _LONGEST_NOTE)
+        note: Any = msgspec.json.decode(text, type=_TYPES[topic])
         if topic == "dataflow":
             _check_dataflow(note, contents)
             return note  # a page sets it as text
         if topic == "models":
-            return {k: "\n".join(map(printable, text.split("\n"))) for k, text in note.items()}
+            return {k: "\n".join(map(printable, model.split("\n"))) for k, model in note.items()}
         for choice in note["kernels"].values():
-            has_rival = choice["chosen"]["cycles"] is not None and choice["runners_up"]
-            expect(choice["reason"] != "cycles" or has_rival, "a plan wins by cycles against none")
-        return shown(note)
-    except (NonsenseError, RecursionError) as error:
-        problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise Error(f"the module's note on {topic} makes no sense: {problem}") from None
-
-
-def _parse(packed: bytes, type_: Any) -> Any:
-    expect(packed, "it is missing")
-    try:
-        return msgspec.convert(
-            json.loads(zlib.decompressobj().decompress(packed, _LONGEST_NOTE)), type_
-        )
-    except msgspec.ValidationError as error:
-        raise NonsenseError(reason(error)) from None
-    except (ValueError, zlib.error):
-        raise NonsenseError("it is too long, or is not compressed JSON") from None
+            has_runner_up = choice["chosen"]["cycles"] is not None and choice["runners_up"]
+            expect(
+                choice["reason"] != "cycles" or has_runner_up, "a plan wins by cycles against none"
+            )
+        return all_printable(note)
+    except (*BAD_DATA, zlib.error) as error:
+        raise Error(f"the module's note on {topic} makes no sense: {reason(error)}") from None
 
 
 def _check_dataflow(graphs: list[_Dataflow], contents: Contents) -> None:

@@ -1,10 +1,10 @@
-"""A module's header as it is stored, in format 2. These names are the format, and no code's own.
+"""A module's header as it is stored, in format 2. These names are the format.
 
 Tensors and formulas stand in two tables, and everything else refers to them by their numbers.
 """
 
 # No postponed annotations: evaluating them would slow every start.
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -187,7 +187,9 @@ class Graph(Record):
     donations: tuple[Donation, ...] = ()
 
 
-class Kernel(Record):
+class KernelReport(Record):
+    """What a function of the binary uses. A figure that the target cannot tell is None."""
+
     name: str
     plan: str
     stack_bytes: Count | None
@@ -200,36 +202,45 @@ class Kernel(Record):
     spill_bytes: Count | None = None
     workgroup: tuple[Count, Count, Count] | None = None
     tuned: bool = False
-    subgroup: Count = 1
-    matrix: str | None = None
+    guard: str | None = None  # the extents for which it is launched, if not for all
+    results: Count = 1  # how many tensors it writes
+    # The rest is for GPUs: what the kernel needs of a device, and how it is called.
+    subgroup: Count = 1  # the fewest threads that a subgroup may have
+    matrix: str | None = None  # its matrix instruction, which needs subgroups of just that size
     features: tuple[str, ...] = ()
     parameters: Count = 0
-    paged: tuple[Count, ...] = ()
+    paged: tuple[Count, ...] = ()  # the parameters that are bound in pages of the binding limit
     faults: tuple[str, ...] = ()
-    guard: str | None = None
-    results: Count = 1
 
 
-class Module(Record):
+class Facts(Record, kw_only=True):
+    """The part of the header that is the same in the file and in memory."""
+
     producer: str
     target: str
-    architecture: str
+    architecture: str  # a CPU's, or else vulkan, cuda or rocm
     features: tuple[str, ...]
     limits: dict[str, Annotated[int, Meta(ge=0, le=(1 << 63) - 1)] | None]
     abi: Count
-    symbols: dict[str, Count]
+    symbols: dict[str, Count]  # where the runtime enters the image
+    kernels: tuple[KernelReport, ...]
+    precise: bool = False
+    scratch_limit: Count | None = None  # on a CPU: a thread's share of the caches
+    packed_bytes: Size = 0  # what packings fill of the weights' region, before the module's own
+
+    def facts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Facts.__struct_fields__}
+
+
+class Module(Facts, kw_only=True):
     formulas: tuple[Formula, ...]
     tensors: tuple[Tensor, ...]
     functions: tuple[Function, ...]
     graphs: tuple[Graph, ...]
-    kernels: tuple[Kernel, ...]
-    precise: bool = False
-    scratch_limit: Count | None = None
     layouts: tuple[Layout, ...] = ()
     state: dict[str, State] = {}
     parameters: tuple[Parameter, ...] = ()
     packings: tuple[Packing, ...] = ()
-    packed_bytes: Size = 0
 
 
 class Code(Record):

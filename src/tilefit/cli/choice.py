@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilefit.artifact.choices import Choice, Choices, Option, excess_text
 from tilefit.artifact.contents import Contents, KernelReport
-from tilefit.artifact.notes import read_note
+from tilefit.artifact.notes import Choice, Choices, Option, excess_text, read_note
 from tilefit.cli.summary import budgets, kernel_as_json, plan_text
 from tilefit.wording import some_of
 

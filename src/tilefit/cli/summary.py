@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict
 from typing import Any, NamedTuple
+
+from msgspec.structs import asdict
 
 from tilefit.artifact.contents import Contents, Header, KernelReport
 from tilefit.cli.tables import print_table

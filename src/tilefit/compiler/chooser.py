@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, Generic
 
-from tilefit.artifact.choices import Choice, Option, Over, Reason
+from tilefit.artifact.notes import Choice, Option, Over, Reason
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import AnyPlan, Candidate, Excess, distinct
 from tilefit.schedule.planner import Planner

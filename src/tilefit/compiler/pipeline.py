@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from tilefit.artifact.choices import Choices
+from msgspec import structs
+
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.notes import encode_note
+from tilefit.artifact.notes import Choices, encode_note
 from tilefit.backends.mlir.model import model_of
 from tilefit.compiler.build import Build, BuildOptions, Job, OverLimitError
 from tilefit.compiler.dataflow import dataflow
@@ -190,7 +191,7 @@ def _compile(
         unfit = UnfitError([(step, errors[step.job]) for step in steps])
         raise unfit if splits else next(iter(errors.values()))
     contents = build.package(unit, [each.program() for each in scheduled], stored)
-    header = replace(
+    header = structs.replace(
         contents.header,
         parameters=tuple(packer.parameters),
         packings=tuple(packer.packings),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tilefit.artifact.choices import excess_text
+from tilefit.artifact.notes import excess_text
 from tilefit.artifact.tuning import read_tuning
 from tilefit.compiler.build import Job
 from tilefit.schedule.digest import digest

@@ -11,15 +11,15 @@ import stat
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from msgspec import Struct
 
 from tilefit.errors import Error
 
 
-@dataclass
-class Entry:
+class Entry(Struct):
     name: Path  # as the user spelt it
     real: Path
     state: Literal["read", "announced", "written"]

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from msgspec import Struct
 
 from tilefit.ir.cached import cached_property
 
-Array = NDArray[Any]
+Array = np.ndarray[Any, np.dtype[Any]]
 
 
-@dataclass(frozen=True)
-class Encoding:
+class Encoding(Struct, frozen=True):
     """How a narrow float spends its bits.
 
     `specials` tells which patterns are no numbers: those of the top exponent ("ieee"), all ones
@@ -26,8 +24,7 @@ class Encoding:
     specials: Literal["ieee", "nan", "zero", "none"]
 
 
-@dataclass(frozen=True, eq=False)
-class DType:
+class DType(Struct, frozen=True, eq=False, dict=True):
     name: str
     kind: Literal["bool", "signed", "unsigned", "float"]
     width: int

@@ -7,6 +7,8 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from msgspec import Struct
+
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over, linearize, only_axes, recombine
 from tilefit.ir.cached import cached_property
@@ -17,8 +19,7 @@ from tilefit.ir.term import find, walk, with_fields
 from tilefit.wording import quote
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(Struct, frozen=True):
     """A weight that is found by its name when the module is loaded."""
 
     scope: str
@@ -40,8 +41,7 @@ Kind: TypeAlias = Literal["map", "row", "contraction", "attention"]
 TILED: tuple[Kind, ...] = ("contraction", "attention")
 
 
-@dataclass(frozen=True, eq=False)
-class Encoded:
+class Encoded(Struct, frozen=True, eq=False):
     """Data that stays in the model's file, and is decoded whenever it is needed."""
 
     decode: Callable[[], Array]

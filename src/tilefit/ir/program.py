@@ -140,7 +140,7 @@ class Packing(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """How a function's native code uses its context, which `runtime.abi` describes."""
+    """How a function's native code uses its context, which `artifact.abi` describes."""
 
     symbols: int
     slots: int

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 import tilefit
 from support.kernel_models import check_model, check_node
@@ -259,7 +260,7 @@ def test_the_comment_has_a_command_that_works(tmp_path, monkeypatch):
     net = Net()
     model = net.model(net.Relu(net.input("x", ("rows\nfunc", 4))))
     module = tilefit.compile(model, "vulkan:lavapipe", limits={"threads": 32})
-    kernel = replace(kernels(module)[0], sources=("Relu 'a\nb\rc\u2028'",))
+    kernel = structs.replace(kernels(module)[0], sources=("Relu 'a\nb\rc\u2028'",))
     text = kernel_model(module._contents, kernel)
     comment = text[: text.index("func.func")].splitlines()
     assert all(line.startswith("// ") for line in comment)

@@ -38,7 +38,7 @@ class _NodeParameters(ctypes.Structure):
 class FakeCuda(FakeDriver):
     backend, file, dlpack_type, node_parameters = "cuda", "libcuda.so.1", 2, _NodeParameters
     # The KiB of shared memory that a block may opt into, and those of a multiprocessor.
-    chips = {  # noqa: RUF012
+    chips = {
         "sm_80": (163, 164),
         "sm_61": (48, 96),
         "sm_70": (96, 96),

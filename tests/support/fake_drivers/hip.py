@@ -53,7 +53,7 @@ def _read_image(address):
 class FakeHip(FakeDriver):
     backend, file, dlpack_type, node_parameters = "rocm", "lib/libamdhip64.so", 10, _NodeParameters
     # KiB of LDS, the wave's size, and what follows the chip in its full name.
-    chips = {  # noqa: RUF012
+    chips = {
         "gfx942": (64, 64, ":sramecc+:xnack-"),
         "gfx906": (64, 64, ":sramecc+:xnack-"),
         "gfx908": (64, 64, ":sramecc+:xnack-"),

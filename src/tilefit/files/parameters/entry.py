@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Any, NamedTuple
 
-from tilefit.files.typed import expect
+from tilefit.errors import expect
 from tilefit.ir.dtypes import DType
 
 CUT_SHORT = "it is cut short"

@@ -7,14 +7,11 @@ from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import TypeVar
 
-import msgspec
-
-from tilefit.errors import Error
+from tilefit.errors import BAD_DATA, Error
 from tilefit.files import foreign
 from tilefit.files.parameters import gguf, irpa, safetensors
 from tilefit.files.parameters.entry import Entry
 from tilefit.files.reading import read_file
-from tilefit.files.typed import NonsenseError
 from tilefit.wording import quote, reason
 
 T = TypeVar("T")
@@ -37,7 +34,7 @@ def read_parameters(path: Path) -> dict[str, Entry]:
 def _checked(read: Callable[[memoryview], T], content: memoryview, path: Path, kind: str) -> T:
     try:
         return read(content)
-    except (NonsenseError, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except BAD_DATA as error:
         raise Error(f"{path}: cannot read this {kind}: {reason(error)}") from None
 
 

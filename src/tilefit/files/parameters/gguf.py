@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from tilefit.errors import expect
 from tilefit.files.parameters.entry import CUT_SHORT, Entry, fields, part
-from tilefit.files.typed import expect
 from tilefit.ir import dtypes as t
 from tilefit.wording import quote
 
@@ -67,7 +67,7 @@ class _Cursor:
     def string(self) -> str:
         return str(self.take(self.number("Q")), "utf-8", "replace")
 
-    def value(self, kind: int, depth: int = 0) -> object:
+    def value(self, kind: int, depth: int = 0) -> Any:
         """Only a number is kept."""
         if kind in _NUMBERS:
             return self.number(_NUMBERS[kind])
@@ -90,7 +90,6 @@ def read(content: memoryview) -> dict[str, Entry]:
     values = {cursor.string(): cursor.value(cursor.number("I")) for _ in keys}
     alignment = values.get("general.alignment", 32)
     expect(type(alignment) is int and alignment > 0, "its alignment is not a size")
-    assert isinstance(alignment, int)
     table = []
     for _ in tensors:
         name, rank = cursor.string(), cursor.number("I")

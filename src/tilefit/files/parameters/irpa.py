@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tilefit.errors import expect
 from tilefit.files.parameters.entry import Entry, fields, part
-from tilefit.files.typed import expect
 from tilefit.wording import quote
 
 _SKIP, _SPLAT, _DATA = range(3)

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import msgspec
 
+from tilefit.errors import expect
 from tilefit.files.parameters.entry import Entry, fields, part
-from tilefit.files.typed import expect
 from tilefit.ir import dtypes as t
 from tilefit.ir.packing import packed_size
 from tilefit.wording import quote

@@ -6,7 +6,9 @@ import contextlib
 import ctypes
 import mmap
 import sys
+from collections.abc import Callable
 from ctypes import addressof
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from tilefit.runtime.os.system import libc
 
 _HUGE_PAGE = 2 << 20
 _SURELY_FITS = 64 << 20
-_view_of = (ctypes.c_char * 0).from_buffer
+_view_of: Callable[[Any], Any] = (ctypes.c_char * 0).from_buffer
 
 
 def address_of(array: Array) -> int:
