@@ -2,16 +2,15 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import tilefit
+from support import manual
 from support.paths import ROOT
 from tilefit.runtime.os import processor
 
@@ -37,29 +36,17 @@ def patch(folder, diff):
         path.write_text(path.read_text().replace(old, new))
 
 
-def words(text):
-    """Without the figures that stand alone, which move with the cost model."""
-    return " ".join(re.sub(r"(?<![\w.])\d[\d,.]*\b", "N", text).split())
-
-
-def replay(folder, session):
-    for entry in re.split(r"^\$ ", session, flags=re.M)[1:]:
-        command, *shown = entry.splitlines()
-        printed = words(python(folder, "-m", *shlex.split(command)))
-        for line in shown:
-            assert line == "..." or words(line) in printed
-
-
 def follow(title, folder):
+    def command(words):
+        return python(folder, "-m", *words)
+
     shutil.copytree(Path(tilefit.__file__).parent, folder / "src" / "tilefit")
-    for language, text in re.findall(r"^```(\w+)\n(.*?)^```", GUIDES[title], flags=re.M | re.S):
-        if named := re.match(r"(?:#|//) (\S+)\n", text):
-            with (folder / named[1]).open("a") as file:
-                file.write(text[named.end() :])
-        elif language == "python":
-            python(folder, "-c", text)
-        else:
-            {"diff": patch, "console": replay}[language](folder, text)
+    runners = {
+        "python": lambda block: python(folder, "-c", block.text),
+        "diff": lambda block: patch(folder, block.text),
+        "console": lambda block: manual.replay(block.text, command),
+    }
+    manual.follow(GUIDES[title], folder, runners)
 
 
 def check_run(folder, arguments, inputs, expected):
@@ -90,10 +77,3 @@ def test_adding_a_schedule(tmp_path):
     follow("Add a schedule", tmp_path)
     x = np.random.default_rng(0).standard_normal((3, 4999), np.float32)
     check_run(tmp_path, ["tanh.mlir"], [x], np.tanh(x))
-
-
-@pytest.mark.parametrize("page", ["extending.md", "architecture.md", "from-iree.md"])
-def test_the_files_that_a_page_names_exist(page):
-    package = Path(tilefit.__file__).parent
-    for name in re.findall(r"`((?:\w+/)+\w+\.(?:py|ll))`", (ROOT / "docs" / page).read_text()):
-        assert (ROOT / name).exists() or any(package.rglob(name)), name

@@ -1,20 +1,22 @@
-"""The manual's links lead somewhere, the files that it names exist, and its commands parse."""
+"""The manual's links lead somewhere, what it names exists, and its commands parse."""
 
+import ast
+import pkgutil
 import re
 import shlex
 
 import pytest
 
-from support.paths import ROOT
+from support.manual import PAGES, blocks, prose
+from support.paths import DOCS, ROOT
 from tilefit.cli import main as cli
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def prose(page):
-    return BLOCK.sub("", page.read_text())
+FOLDERS = ("src", "tests", "benchmarks", "scripts", "examples", ".ci")
+PATHS = [x for name in FOLDERS for x in (ROOT / name).rglob("*") if "__pycache__" not in x.parts]
+CODE = "".join(x.read_text() for x in PATHS if x.suffix in (".py", ".sh"))
+each_page = pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 
 
 def anchors(page):
@@ -38,23 +40,36 @@ def test_the_readme_leads_to_every_page():
     assert {page.resolve() for page in PAGES[1:]} <= {target for target, _ in links(PAGES[0])}
 
 
-@pytest.mark.parametrize(
-    "page", [x for x in PAGES if x.name != "extending.md"], ids=lambda x: x.name
-)
+@each_page
 def test_named_files_exist(page):
-    """The guides name files that the reader is to make, and have a test of their own."""
-    folders = ("src", "tests", "benchmarks", "scripts", "examples")
-    files = [f"/{x.relative_to(ROOT)}" for name in folders for x in (ROOT / name).rglob("*.*")]
-    for name in re.findall(r"`([\w/]+\.(?:py|ll))`", prose(page)):
-        assert any(file.endswith(f"/{name}") for file in files), name
+    """A name may leave out its first folders, as `ir/limits.py` does."""
+    packages = [x.name for x in (ROOT / "src/tilefit").iterdir() if x.is_dir()]
+    folder = "|".join(map(re.escape, [*FOLDERS, *packages]))
+    names = re.findall(rf"`([\w/]+\.(?:py|ll)|(?:{folder})/[a-z\d_/.-]*)`", prose(page))
+    paths = [f"/{x.relative_to(ROOT)}" for x in PATHS] + [f"/{name}" for name in FOLDERS]
+    assert [x for x in names if not any(path.endswith(f"/{x.rstrip('/')}") for path in paths)] == []
 
 
-def test_commands_parse():
+@each_page
+def test_named_functions_and_variables_exist(page):
+    text = page.read_text()
+    for name in set(re.findall(r"(?<![\w/.])tilefit(?:\.\w+)+", text)):
+        if page != DOCS / "extending.md":  # its own test runs the names that it uses
+            pkgutil.resolve_name(name)
+    assert [x for x in re.findall(r"\bTILEFIT_\w+", text) if x not in CODE] == []
+
+
+def test_the_pages_that_the_code_names_exist():
+    assert [x for x in re.findall(r"\bdocs/[\w/-]+\.md", CODE) if not (ROOT / x).exists()] == []
+
+
+def test_commands_and_python_parse():
     count = 0
-    for page in PAGES:
-        for kind, block in BLOCK.findall(page.read_text()):
-            prompt = "" if kind == "sh" else r"\$ "
-            for line in re.findall(rf"^{prompt}tilefit (.*)", block, re.MULTILINE):
-                cli._parser().parse_args(shlex.split(line, comments=True))
-                count += 1
+    for block in (block for page in PAGES for block in blocks(page.read_text())):
+        if block.language == "python":
+            ast.parse(block.text)
+        prompt = "" if block.language == "sh" else r"\$ "
+        for line in re.findall(rf"^{prompt}tilefit (.*)", block.text, re.MULTILINE):
+            cli._parser().parse_args(shlex.split(line, comments=True))
+            count += 1
     assert count > 20
