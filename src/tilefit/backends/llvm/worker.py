@@ -1,12 +1,15 @@
 """A worker process: LLVM text in, code out. It imports nothing of tilefit.
 
-Its arguments are the parent's module path. Each message is a 64-bit length and that many bytes.
+Its arguments are the module path. Requests and answers are pickles on its standard streams.
 """
 
-import struct
+import pickle
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
+
+Request = tuple[str, str, str, str, str]  # triple, CPU, features, "object" or "assembly", module
 
 _OPTIONS = (
     "-x86-machine-combiner=false",  # it reorders integer sums until a tile has to spill
@@ -16,8 +19,8 @@ _OPTIONS = (
 )
 
 
-def main() -> None:
-    sys.path[:] = sys.argv[1:]
+def serve(receive: Callable[[], Request], send: Callable[[bytes], None]) -> None:
+    """Answers requests until `receive` raises `EOFError`."""
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()
@@ -30,19 +33,25 @@ def main() -> None:
         target = llvm.Target.from_triple(triple)
         return target.create_target_machine(cpu, features, opt=2, reloc="pic", codemodel="small")
 
-    source, sink = sys.stdin.buffer, sys.stdout.buffer
-    while header := source.read(8):
-        request = source.read(*struct.unpack("<Q", header)).decode()
-        triple, cpu, features, form, text = request.split("\n", 4)
+    while True:
+        try:
+            triple, cpu, features, form, text = receive()
+        except EOFError:
+            return
         chip = machine(triple, cpu, features)
         text = f'target triple = "{triple}"\ntarget datalayout = "{chip.target_data}"\n{text}'
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.verify()
             is_text = form == "assembly"
             code = chip.emit_assembly(module).encode() if is_text else chip.emit_object(module)
-        sink.write(struct.pack("<Q", len(code)) + code)
-        sink.flush()
+        send(code)
+
+
+def _send(code: bytes) -> None:
+    pickle.dump(code, sys.stdout.buffer)
+    sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":
-    main()
+    sys.path[:] = sys.argv[1:]
+    serve(lambda: pickle.load(sys.stdin.buffer), _send)

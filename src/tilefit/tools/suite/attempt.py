@@ -31,8 +31,8 @@ from tilefit.tools.comparing import WrongType, compare
 from tilefit.tools.inputs import complete_inputs
 from tilefit.tools.suite import timing
 from tilefit.tools.suite.discovery import Case
-from tilefit.tools.suite.forks import forked_llvm_workers
 from tilefit.tools.suite.layouts import Call, Description, describe, fingerprint, read_arrays
+from tilefit.tools.suite.llvm_workers import llvm_workers
 from tilefit.tools.suite.machine import machine_name, named_device, why_not_here
 from tilefit.tools.suite.records import Budgets, CompileTime, Record, Settings, Stage
 from tilefit.tools.suite.sketches import sketch
@@ -49,6 +49,7 @@ class Job:
     case: Case
     target: str
     settings: Settings
+    run: str  # tells this run from others on a cluster's worker
     code: str  # the digest of the code that is to run it
     earlier: Record | None = None  # of an interrupted run; it stands if the case is unchanged
 
@@ -109,7 +110,7 @@ class Attempt:
         self._enter("import")
         before, cpu, start = timing.yardstick(), timing.cpu_seconds(), time.perf_counter()
         observer = Observer(lambda step, done: self._enter("compile") if done else None)
-        with forked_llvm_workers():
+        with llvm_workers():
             contents = compile_request(self._request, observer)
             seconds = time.perf_counter() - start
         times = seconds, timing.cpu_seconds() - cpu, (before + timing.yardstick()) / 2

@@ -4,73 +4,63 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
-import threading
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Executor
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
 from tilefit.errors import Error
-from tilefit.tools.suite.attempt import Job
+from tilefit.tools.suite.isolation import stop_run
 from tilefit.tools.suite.machine import check_settings, surroundings
-from tilefit.tools.suite.records import Record, Settings
-from tilefit.tools.suite.runner import Runner
+from tilefit.tools.suite.records import Settings
 from tilefit.wording import quote, reason
 
-_SECONDS_TO_CONNECT, _SECONDS_BETWEEN_CHECKS = 10, 2
-
-_runners: dict[str, Runner] = {}  # on a worker, by the names of their slots
-
-
-class WorkerLostError(Error):
-    pass
+_SECONDS_TO_CONNECT = 10
+_RESUME = "the same command resumes the run"
 
 
-def _run_on_worker(slot: str, job: Job) -> Record:
-    return _runners.setdefault(slot, Runner()).run(job)
+class Cluster:
+    """The workers that can take part in a run.
+
+    Each gets `--jobs` units of a Dask resource that is named after the run, and a job needs one.
+    So the scheduler sends jobs to these workers alone, and a lost worker's job to another.
+    """
+
+    def __init__(self, client: Any, run: str, folder: str, code: str, settings: Settings) -> None:
+        self._client, self._run = client, run
+        self._workers = _usable_workers(client, folder, code, settings)
+        client.run(_offer, run, settings.jobs, workers=list(self._workers))
+        self.executor: Executor = client.get_executor(resources={run: 1}, pure=False)
+        self.slots = settings.jobs * len(self._workers)
+        self.surroundings = sorted({fact for facts in self._workers.values() for fact in facts})
+
+    def _workers_left(self) -> list[str]:
+        return sorted(self._workers.keys() & self._client.nthreads().keys())
+
+    def check(self) -> None:
+        """Dask would wait for ever for a worker to come back."""
+        try:
+            left = self._workers_left()
+        except Exception as error:
+            raise Error(f"the scheduler was lost: {reason(error)}\n  {_RESUME}") from None
+        if not left:
+            raise Error(f"no worker is left; {_RESUME}")
+
+    def stop(self) -> None:
+        with suppress(Exception):  # a case that is left ends at its time limit
+            if left := self._workers_left():
+                self._client.run(stop_run, self._run, workers=left, on_error="ignore")
 
 
-def _close_on_worker(run: str) -> None:
-    for slot in [slot for slot in list(_runners) if slot.startswith(run)]:
-        if runner := _runners.pop(slot, None):
-            runner.close()
+async def _offer(resource: str, units: int, dask_worker: Any) -> None:
+    await dask_worker.set_resources(**{resource: units})
 
 
 def _check_on_worker(settings: Settings) -> list[str]:
     check_settings(settings)
     return surroundings()
-
-
-class Slot:
-    """One job at a time on one worker, so that `--jobs` says how many share a machine."""
-
-    def __init__(self, client: Any, worker: str, name: str) -> None:
-        self._client, self._worker, self._name = client, worker, name
-        self._closed = threading.Event()
-
-    def run(self, job: Job) -> Record:
-        try:
-            future = self._client.submit(
-                _run_on_worker, self._name, job, workers=[self._worker], pure=False
-            )
-            while not self._closed.is_set():
-                with suppress(TimeoutError):
-                    record: Record = future.result(_SECONDS_BETWEEN_CHECKS)
-                    return record
-                if self._worker not in self._client.nthreads():
-                    future.cancel()
-                    break
-        except Error:
-            raise
-        except (Exception, CancelledError) as error:
-            raise WorkerLostError(f"worker {self._worker} was lost: {reason(error)}") from None
-        raise WorkerLostError(f"worker {self._worker} was lost")
-
-    def close(self) -> None:
-        self._closed.set()
 
 
 def _usable_workers(client: Any, folder: str, code: str, settings: Settings) -> dict[str, Any]:
@@ -85,13 +75,15 @@ def _usable_workers(client: Any, folder: str, code: str, settings: Settings) -> 
         except ImportError:
             return "it has no tilefit"
         try:
-            from tilefit.tools.suite.machine import code_digest
+            from tilefit.tools.suite.machine import code_digest, first_code_digest
 
             is_same = code_digest() == code
         except ImportError:
             is_same = False
         if not is_same:
             return f"its tilefit ({tilefit.__version__}) is not the same code as this one"
+        if first_code_digest() != code:
+            return "its tilefit has changed since it was loaded; restart the worker"
         return None if os.path.exists(folder) else "it does not have the folder at the same path"
 
     problems = {w: str(p) for w, p in client.run(probe, on_error="return").items() if p}
@@ -130,21 +122,14 @@ def _connect(address: str) -> Any:
 
 
 @contextmanager
-def cluster_slots(
-    address: str, folder: str, code: str, settings: Settings
-) -> Iterator[tuple[list[Slot], list[str]]]:
-    """Gives the slots, and all that their results depend on."""
-    run = os.urandom(8).hex()
+def open_cluster(
+    address: str, run: str, folder: str, code: str, settings: Settings
+) -> Iterator[Cluster]:
     with _connect(address) as client:
-        workers = _usable_workers(client, folder, code, settings)
-        slots = [
-            Slot(client, worker, f"{run} {worker} {number}")
-            for number in range(settings.jobs)
-            for worker in workers
-        ]
+        cluster = Cluster(client, run, folder, code, settings)
         try:
-            yield slots, sorted({fact for facts in workers.values() for fact in facts})
+            yield cluster
+        except (CancelledError, import_module("distributed").KilledWorker) as error:
+            raise Error(f"the cluster gave up a case: {reason(error)}\n  {_RESUME}") from None
         finally:
-            with suppress(Exception):  # a server that is left ends by itself
-                if left := sorted(workers.keys() & client.nthreads().keys()):
-                    client.run(_close_on_worker, run, workers=left, on_error="ignore")
+            cluster.stop()

@@ -36,6 +36,12 @@ def code_digest(package: Path = _PACKAGE) -> str:
 
 
 @cache
+def first_code_digest() -> str:
+    """A cluster's worker outlives a run, and keeps the code that it loaded for its first."""
+    return code_digest()
+
+
+@cache
 def machine_name() -> str:
     name = platform.machine()
     with suppress(OSError):

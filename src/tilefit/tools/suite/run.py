@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import hashlib
 import os
-import queue
-import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
 from tilefit.errors import Error
 from tilefit.files.ledger import will_write
 from tilefit.tools.suite.attempt import Job
-from tilefit.tools.suite.cluster import Slot, WorkerLostError, cluster_slots
+from tilefit.tools.suite.cluster import Cluster, open_cluster
 from tilefit.tools.suite.discovery import find_cases
 from tilefit.tools.suite.expectations import Expectation
+from tilefit.tools.suite.isolation import run_job, stop_run
 from tilefit.tools.suite.journal import journal_path, open_journal
 from tilefit.tools.suite.layouts import will_read_case
 from tilefit.tools.suite.machine import check_settings, code_digest, surroundings
@@ -28,56 +28,47 @@ from tilefit.tools.suite.reports import (
     report_paths,
     write_reports,
 )
-from tilefit.tools.suite.runner import Runner
 from tilefit.version import __version__
 
-Slots = Sequence[Runner | Slot]
+_SECONDS_BETWEEN_CHECKS = 2
+
+
+class _Local:
+    """This machine, in the place of a `Cluster`. A thread watches each job's process."""
+
+    def __init__(self, settings: Settings) -> None:
+        check_settings(settings)
+        self.executor = ThreadPoolExecutor(settings.jobs)
+        self.slots = settings.jobs
+        self.surroundings = surroundings()
+
+    def check(self) -> None:
+        """It has no workers to lose."""
 
 
 @contextmanager
-def _slots(
-    cluster: str | None, folder: str, code: str, settings: Settings
-) -> Iterator[tuple[Slots, list[str]]]:
-    if cluster is None:
-        check_settings(settings)
-        yield [Runner() for _ in range(settings.jobs)], surroundings()
-    else:
-        with cluster_slots(cluster, folder, code, settings) as found:
-            yield found
-
-
-def _outcomes(jobs: Sequence[Job], slots: Slots) -> Generator[tuple[Job, Record], None, None]:
-    """In the order in which they end. A lost worker's job goes to another."""
-    waiting, idle, busy = deque(jobs), list(slots), 0
-    ended: queue.SimpleQueue[tuple[Runner | Slot, Job, Record | Exception]] = queue.SimpleQueue()
-
-    def work(slot: Runner | Slot, job: Job) -> None:
+def _open_local(run: str, settings: Settings) -> Iterator[_Local]:
+    local = _Local(settings)
+    with local.executor:
         try:
-            ended.put((slot, job, slot.run(job)))
-        except Exception as error:
-            ended.put((slot, job, error))
+            yield local
+        finally:
+            stop_run(run)
 
-    try:
-        while waiting or busy:
-            while waiting and idle:
-                threading.Thread(
-                    target=work, args=(idle.pop(), waiting.popleft()), daemon=True
-                ).start()
-                busy += 1
-            slot, job, outcome = ended.get()
-            busy -= 1
-            if isinstance(outcome, WorkerLostError):
-                waiting.append(job)
-                if not idle and not busy:
-                    raise Error(f"{outcome}\n  no worker is left; the same command resumes the run")
-            elif isinstance(outcome, Exception):
-                raise outcome
-            else:
-                idle.append(slot)
-                yield job, outcome
-    finally:
-        for slot in slots:
-            slot.close()
+
+def _completed(jobs: Sequence[Job], pool: _Local | Cluster) -> Iterator[tuple[Job, Record]]:
+    """In the order in which they end. A job waits here, so that it gets the first free slot."""
+    waiting = deque(jobs)
+    running: dict[Future[Record], Job] = {}
+    while waiting or running:
+        while waiting and len(running) < pool.slots:
+            job = waiting.popleft()
+            running[pool.executor.submit(run_job, job)] = job
+        done, _ = wait(running, _SECONDS_BETWEEN_CHECKS, FIRST_COMPLETED)
+        if not done:
+            pool.check()
+        for future in done:
+            yield running.pop(future), future.result()
 
 
 def run_suite(
@@ -99,25 +90,30 @@ def run_suite(
     check_report_paths(output)
     started = datetime.now(UTC).isoformat(timespec="seconds")
     records: dict[tuple[str, str], Record] = {}
-    with _slots(cluster, folder, code, settings) as (slots, facts):
-        identity = hashlib.sha256(ascii((code, folder, settings, facts)).encode()).hexdigest()
+    run = f"tilefit-{os.urandom(8).hex()}"
+    with (
+        _open_local(run, settings)
+        if cluster is None
+        else open_cluster(cluster, run, folder, code, settings)
+    ) as pool:
+        conditions = code, folder, settings, pool.surroundings
+        identity = hashlib.sha256(ascii(conditions).encode()).hexdigest()
         with open_journal(output, identity) as journal:
             remove_reports(output)
             jobs = [
-                Job(case, target, settings, code, journal.earlier.get((case.name, target)))
+                Job(case, target, settings, run, code, journal.earlier.get((case.name, target)))
                 for case in cases
                 for target in settings.targets
             ]
             resumed = 0
-            with closing(_outcomes(jobs, slots)) as outcomes:
-                for job, record in outcomes:
-                    if record == job.earlier:
-                        resumed += 1
-                    else:
-                        journal.add(record)
-                    record.expected_failure = any(each.covers(record) for each in expectations)
-                    records[record.key] = record
-                    progress(record, len(records) / len(jobs))
+            for job, record in _completed(jobs, pool):
+                if record == job.earlier:
+                    resumed += 1
+                else:
+                    journal.add(record)
+                record.expected_failure = any(each.covers(record) for each in expectations)
+                records[record.key] = record
+                progress(record, len(records) / len(jobs))
             ordered = [records[job.case.name, job.target] for job in jobs]
             results = Results(f"tilefit {__version__}", code, started, folder, settings, ordered)
             write_reports(output, results)
