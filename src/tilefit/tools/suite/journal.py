@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import fcntl
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
+
 from tilefit.errors import Error
-from tilefit.tools.suite.records import Record, decode, is_unfinished, write_unfinished
+from tilefit.tools.suite.records import (
+    Record,
+    decode_record,
+    encode_record,
+    is_unfinished,
+    write_unfinished,
+)
 from tilefit.wording import reason
 
 
@@ -25,15 +31,15 @@ class Journal:
         first, *lines = file.read().split(b"\n")
         if may_resume and first == identity.encode():
             for line in lines:
-                with suppress(ValueError):
-                    record = decode(Record, json.loads(line))
+                with suppress(ValueError, msgspec.ValidationError):
+                    record = decode_record(line)
                     self.earlier[record.key] = record
         else:
             file.truncate(0)
             self._write(identity)
 
     def add(self, record: Record) -> None:
-        self._write("\n" + json.dumps(asdict(record)))
+        self._write("\n" + encode_record(record))
 
     def _write(self, text: str) -> None:
         try:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-import math
-import types
+import sys
 from collections.abc import Mapping
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta, Struct
 
 from tilefit.errors import Error
 from tilefit.files.atomic import write_atomically
 from tilefit.files.text import read_text
-from tilefit.wording import quote, reason
+from tilefit.files.typed import expect
+from tilefit.wording import reason
 
 FORMAT, VERSION = "tilefit-suite", 1
 KIND = "a result of `tilefit suite`"
@@ -24,26 +25,29 @@ Status = Literal["passed", "ran", "compiled", "failed"]
 Failure = Literal["refused", "mismatch", "fault", "crash", "timeout", "memory"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
+_Finite = Annotated[float, Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+_Seconds = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 
-@dataclass
-class Latency:
+
+class Latency(Struct):
     """Each round loads the model anew. It gives its best call, and the yardstick's beside that."""
 
-    seconds: float
+    seconds: _Seconds
     calls: int
-    rounds: list[float]
-    yardstick: list[float]
+    rounds: Annotated[list[_Seconds], Meta(min_length=1)]
+    yardstick: list[_Seconds]
+
+    def __post_init__(self) -> None:
+        expect(len(self.rounds) == len(self.yardstick), "each round must have its yardstick")
 
 
-@dataclass
-class CompileTime:
-    seconds: float
-    cpu_seconds: float
-    yardstick: float
+class CompileTime(Struct):
+    seconds: _Seconds
+    cpu_seconds: _Seconds
+    yardstick: _Seconds
 
 
-@dataclass
-class Budgets:
+class Budgets(Struct):
     """The most that any kernel uses. A figure that the target cannot tell is None."""
 
     limits: dict[str, int | None]
@@ -59,18 +63,16 @@ class Budgets:
     spills: list[str]
 
 
-@dataclass
-class Sketch:
+class Sketch(Struct):
     """A result in a few numbers. Where nothing is expected of it, runs are compared by these."""
 
     type: str
-    scale: float
+    scale: _Finite
     nonfinite: int
-    sums: list[float]
+    sums: list[_Finite]
 
 
-@dataclass
-class Record:
+class Record(Struct):
     case: str
     target: str
     status: Status = "failed"
@@ -79,17 +81,17 @@ class Record:
     error: str | None = None
     note: str | None = None
     expected_failure: bool = False
-    seconds: float = 0.0
+    seconds: _Finite = 0.0
     fingerprint: str | None = None
     machine: str | None = None
     device: str | None = None
     compile: CompileTime | None = None
     latency: Latency | None = None
     budgets: Budgets | None = None
-    families: list[str] = field(default_factory=list)
-    ops: list[str] = field(default_factory=list)
+    families: list[str] = msgspec.field(default_factory=list)
+    ops: list[str] = msgspec.field(default_factory=list)
     inputs: str | None = None  # a digest of those that were sketched
-    sketches: list[Sketch] = field(default_factory=list)
+    sketches: list[Sketch] = msgspec.field(default_factory=list)
 
     @property
     def key(self) -> tuple[str, str]:
@@ -104,54 +106,51 @@ class Record:
         return self.status != "failed" and self.expected_failure
 
 
-@dataclass
-class Settings:
+class Settings(Struct):
     targets: list[str]
     device: str | None
     limits: dict[str, int]
     precise: bool
     threads: int
     jobs: int
-    timeout: float
+    timeout: _Finite
 
 
-@dataclass
-class Results:
+class Results(Struct):
     producer: str
     code: str
     started: str
     folder: str
     settings: Settings
-    cases: list[Record]
+    cases: Annotated[list[Record], Meta(min_length=1)]
+
+    def __post_init__(self) -> None:
+        keys = {record.key for record in self.cases}
+        expect(len(keys) == len(self.cases), "a case is listed twice for one target")
 
 
-_hints = cache(get_type_hints)
+class _Version(Struct):
+    version: int
 
 
-def decode(kind: Any, value: Any, where: str = "") -> Any:
-    """A JSON value as one of the classes above. Later releases may add keys, which are skipped."""
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin in (Union, types.UnionType):
-        return None if value is None else decode(parts[0], value, where)
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        for each in fields(kind):
-            if each.name not in value and each.default is each.default_factory is MISSING:
-                raise ValueError(f"{each.name} is missing")
-        return kind(**{k: decode(t, value[k], k) for k, t in _hints(kind).items() if k in value})
-    if origin is list and isinstance(value, list):
-        return [decode(parts[0], item, where) for item in value]
-    if origin is dict and isinstance(value, dict):
-        return {key: decode(parts[1], item, where) for key, item in value.items()}
-    if kind is float and type(value) in (int, float) and math.isfinite(value):
-        return float(value)
-    if (origin is Literal and value in parts) or (kind is not float and type(value) is kind):
-        return value
-    raise ValueError(f"{where or 'an entry'} cannot be {quote(value, 30)}")
+class _Progress(Struct):
+    finished: bool
+
+
+# msgspec checks the values, and skips keys that later releases add. The text is left to Python's
+# JSON, which keeps file names that are not Unicode.
+def encode_record(record: Record) -> str:
+    return json.dumps(msgspec.to_builtins(record), allow_nan=False)
+
+
+def decode_record(line: bytes) -> Record:
+    """Raises `ValueError` or `msgspec.ValidationError` if the line is no record."""
+    return msgspec.convert(json.loads(line), Record)
 
 
 def _write(path: Path, head: Mapping[str, Any], cases: list[Record]) -> None:
     """A line for each case, which suits grep and diff."""
-    lines = ",\n".join(json.dumps(asdict(record), allow_nan=False) for record in cases)
+    lines = ",\n".join(map(encode_record, cases))
     opening = json.dumps({"format": FORMAT, "version": VERSION, **head}).removesuffix("}")
     write_atomically(path, [f'{opening}, "cases": [\n{lines}\n]}}\n'.encode()], again=True)
 
@@ -161,8 +160,9 @@ def write_unfinished(path: Path) -> None:
 
 
 def write_results(path: Path, results: Results) -> None:
-    head = {key: value for key, value in vars(results).items() if key != "cases"}
-    _write(path, {"finished": True, **head, "settings": asdict(results.settings)}, results.cases)
+    head = msgspec.structs.asdict(results)
+    cases = head.pop("cases")
+    _write(path, {"finished": True, **msgspec.to_builtins(head)}, cases)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -191,29 +191,11 @@ def is_unfinished(path: Path) -> bool:
 def read_results(path: Path) -> Results:
     data = _read(path)
     try:
-        if decode(int, data.get("version"), "version") > VERSION:
+        if msgspec.convert(data, _Version).version > VERSION:
             raise Error(f"{path}: the results are in a newer format; upgrade tilefit")
-        if not decode(bool, data.get("finished"), "finished"):
-            raise Error(
-                f"{path}: the run is unfinished; the same `tilefit suite` command resumes it"
-            )
-        results: Results = decode(Results, data)
-        _check(results.cases)
-    except (ValueError, OverflowError) as error:
+        if not msgspec.convert(data, _Progress).finished:
+            remedy = "the same `tilefit suite` command resumes it"
+            raise Error(f"{path}: the run is unfinished; {remedy}")
+        return msgspec.convert(data, Results)
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise Error(f"{path}: the file is damaged: {reason(error)}") from None
-    return results
-
-
-def _check(records: list[Record]) -> None:
-    if not records or len({record.key for record in records}) < len(records):
-        raise ValueError("it must have cases, and each only once")
-    for record in records:
-        times: list[float] = []
-        if latency := record.latency:
-            if not 0 < len(latency.rounds) == len(latency.yardstick):
-                raise ValueError(f"the rounds of {quote(record.case)} are incomplete")
-            times += [latency.seconds, *latency.rounds, *latency.yardstick]
-        if record.compile:
-            times += vars(record.compile).values()
-        if min(times, default=1) <= 0:
-            raise ValueError(f"the times of {quote(record.case)} must be above 0")
