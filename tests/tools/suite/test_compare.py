@@ -2,11 +2,11 @@
 
 import json
 import random
-from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
+from msgspec.structs import replace
 
 from support.models import Net
 from support.suite import X, data_set, planted, tilefit, unary

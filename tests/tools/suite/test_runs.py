@@ -34,7 +34,6 @@ from tilefit.tools.suite.journal import open_journal
 from tilefit.tools.suite.layouts import describe, fingerprint
 from tilefit.tools.suite.machine import code_digest
 from tilefit.tools.suite.records import Record
-from tilefit.tools.suite.run import _outcomes
 from tilefit.tools.values import parse_value
 
 ODD = "a|b <i>*c*\x1b[31m\n\udcff.onnx"
@@ -193,15 +192,23 @@ def call(self, *inputs, call=api.Function.__call__):
         api.Function._call = None
     return call(self, *inputs)
 
-def serve(serve=worker.main):
+def serve(*pipe, serve=worker.serve):
     if case() == "a_llvm_hangs":
         time.sleep(1000)
     if case() == "a_llvm_aborts":
         os.abort()
-    serve()
+    serve(*pipe)
 
-api.Function.__call__, worker.main = call, serve
+api.Function.__call__, worker.serve = call, serve
 """
+
+
+def test_a_system_without_a_fork_server_starts_an_interpreter(tmp_path):
+    unary(tmp_path / "cases/m.onnx")
+    code = "import multiprocessing\nmultiprocessing.get_all_start_methods = lambda: ['spawn']"
+    env, out = planted(tmp_path / "site", code), tmp_path / "r.json"
+    assert tilefit("suite", tmp_path / "cases", "-o", out, env=env)[0] == 0
+    assert outcomes(out) == {"m.onnx": "ran"}
 
 
 def test_a_fault_costs_one_case_and_leaves_no_process(tmp_path):
@@ -360,6 +367,12 @@ def test_onnx_tensors_are_values(tmp_path, monkeypatch):
             parse_value("@bad.pb", F32)
 
 
+def local_cluster(distributed):
+    local = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None}
+    quiet = {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    return distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local, **quiet)
+
+
 def test_a_cluster(tmp_path, capsys):
     distributed = pytest.importorskip("distributed")
     for name, due in (("right", X.clip(0)), ("wrong", X)):
@@ -377,12 +390,7 @@ def test_a_cluster(tmp_path, capsys):
         sys.modules["tilefit"] = None
 
     out = tmp_path / "r.json"
-    local = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None}
-    quiet = {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
-    with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local, **quiet) as running,
-        distributed.Client(running) as client,
-    ):
+    with local_cluster(distributed) as running, distributed.Client(running) as client:
         words = "suite", tmp_path / "cases", "-o", out, "--cluster", running.scheduler_address
         first, second = client.nthreads()
         client.run(remove_tilefit, workers=[first])
@@ -394,22 +402,43 @@ def test_a_cluster(tmp_path, capsys):
         assert "not the same code" in capsys.readouterr().err
 
 
-def test_a_lost_workers_case_goes_to_another():
-    class Slot:
-        def __init__(self, is_lost):
-            self.is_lost = is_lost
+def test_a_lost_workers_case_goes_to_another_until_none_is_left(tmp_path, monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    unary(tmp_path / "cases/c.onnx")
+    env, out = planted(tmp_path / "site", WATCH), tmp_path / "r.json"
+    monkeypatch.setenv("SUITE_TEST", env["SUITE_TEST"])
+    monkeypatch.syspath_prepend(tmp_path / "site")  # which workers and their cases inherit
+    log, hold = tmp_path / "site/log", tmp_path / "site/hold"
 
-        def run(self, job):
-            if self.is_lost:
-                raise cluster.WorkerLostError("lost")
-            return job.upper()
+    def run_and_interrupt(client, then):
+        log.write_text(""), hold.touch()
+        process = start(
+            "suite", tmp_path / "cases", "-o", out, "--cluster", client.scheduler.address
+        )
+        try:
+            wait_until(lambda: log.read_text() == "c")
+            (busy,) = (worker for worker, tasks in client.processing().items() if tasks)
+            then(busy)
+            hold.unlink()
+            return process.communicate(timeout=100)[1], process.returncode
+        finally:
+            process.kill()
 
-        def close(self):
-            pass
+    with local_cluster(distributed) as running, distributed.Client(running) as client:
 
-    assert dict(_outcomes("abc", [Slot(False), Slot(True)])) == {"a": "A", "b": "B", "c": "C"}
-    with pytest.raises(Error, match="no worker is left"):
-        list(_outcomes("abc", [Slot(True), Slot(True)]))
+        def kill(worker):
+            os.kill(client.run(os.getpid, workers=[worker])[worker], signal.SIGKILL)
+
+        assert run_and_interrupt(client, kill)[1] == 0
+        assert (outcomes(out), log.read_text()) == ({"c.onnx": "ran"}, "cc")
+
+        def kill_all(_):
+            for pid in client.run(os.getpid).values():
+                os.kill(pid, signal.SIGKILL)
+
+        client.wait_for_workers(2)
+        said, status = run_and_interrupt(client, kill_all)
+        assert status == 2 and "no worker is left" in said
 
 
 def test_a_scheduler_that_does_not_answer(tmp_path, monkeypatch, capsys):

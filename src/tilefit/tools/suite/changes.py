@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilefit.tools.suite import speeds
+from tilefit.tools.suite import slowdowns
 from tilefit.tools.suite.causes import Finding, by_failure, by_trait
 from tilefit.tools.suite.records import STAGES, Record, Results, Settings
 from tilefit.tools.suite.reports import duration
@@ -59,9 +59,9 @@ def _losses(old: Record, new: Record, is_timed: bool) -> Iterator[tuple[str, str
             if len(after) > len(before):
                 yield title, ", ".join(Counter(after) - Counter(before))
     if is_timed and _is_timed_alike(old, new):
-        if old.latency and new.latency and speeds.is_slower(old.latency, new.latency):
+        if old.latency and new.latency and slowdowns.is_slower(old.latency, new.latency):
             yield "slower", ""
-        if old.compile and new.compile and speeds.compiles_slower(old.compile, new.compile):
+        if old.compile and new.compile and slowdowns.compiles_slower(old.compile, new.compile):
             yield "slower to compile", ""
 
 
@@ -81,7 +81,7 @@ def _shifts(pairs: Pairs, is_timed: bool, *, better: bool) -> list[Finding]:
     findings, everything = [], [new for _, new in pairs]
     timed = [(a, b) for a, b in directed if is_timed and _is_timed_alike(a, b)]
     compiled = [(a.compile, b.compile) for a, b in timed if a.compile and b.compile]
-    if factor := speeds.all_compile_slower(compiled):
+    if factor := slowdowns.all_compile_slower(compiled):
         groups.pop(("slower to compile", ""), None)
         title = f"{factor:.2f}x {'faster' if better else 'slower'} to compile, all over"
         findings.append(Finding(title, [b for a, b in timed if a.compile and b.compile], ""))

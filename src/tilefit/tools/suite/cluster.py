@@ -13,7 +13,7 @@ from typing import Any
 
 from tilefit.errors import Error
 from tilefit.tools.suite.isolation import stop_run
-from tilefit.tools.suite.machine import check_settings, surroundings
+from tilefit.tools.suite.machine import check_settings, environment
 from tilefit.tools.suite.records import Settings
 from tilefit.wording import quote, reason
 
@@ -34,7 +34,7 @@ class Cluster:
         client.run(_offer, run, settings.jobs, workers=list(self._workers))
         self.executor: Executor = client.get_executor(resources={run: 1}, pure=False)
         self.slots = settings.jobs * len(self._workers)
-        self.surroundings = sorted({fact for facts in self._workers.values() for fact in facts})
+        self.environment = sorted({fact for facts in self._workers.values() for fact in facts})
 
     def _workers_left(self) -> list[str]:
         return sorted(self._workers.keys() & self._client.nthreads().keys())
@@ -60,11 +60,11 @@ async def _offer(resource: str, units: int, dask_worker: Any) -> None:
 
 def _check_on_worker(settings: Settings) -> list[str]:
     check_settings(settings)
-    return surroundings()
+    return environment()
 
 
 def _usable_workers(client: Any, folder: str, code: str, settings: Settings) -> dict[str, Any]:
-    """Gives the surroundings of each."""
+    """Gives the environment of each."""
 
     def probe() -> str | None:
         # Dask sends a nested function whole, so it runs where tilefit is missing too.

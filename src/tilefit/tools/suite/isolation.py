@@ -25,9 +25,9 @@ from pathlib import Path
 
 from tilefit.errors import Error
 from tilefit.tools.suite import timing
-from tilefit.tools.suite.attempt import Attempt, Job
 from tilefit.tools.suite.machine import machine_name
 from tilefit.tools.suite.records import Record
+from tilefit.tools.suite.runner import CaseRunner, Job
 from tilefit.wording import reason
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.1, 5
@@ -85,12 +85,12 @@ def _supervise(job: Job) -> tuple[Record, int | None]:
     return record, process.exitcode
 
 
-def _start(job: Job, quiet: float, writer: Connection, log: Path) -> BaseProcess:
+def _start(job: Job, best_yardstick: float, writer: Connection, log: Path) -> BaseProcess:
     try:
         with _starting, _detached_from_caller():
             context = multiprocessing.get_context("forkserver" if _has_fork_server() else "spawn")
             process: BaseProcess = context.Process(  # type: ignore[attr-defined]
-                target=_child, args=(job, quiet, writer, log)
+                target=_child, args=(job, best_yardstick, writer, log)
             )
             process.start()
     except (OSError, EOFError) as error:
@@ -122,7 +122,7 @@ def _has_fork_server() -> bool:
     # The server inherits these: Ctrl-C is for us alone, and it must import what we would.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        with _environment(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1"):
+        with _with_variables(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1"):
             forkserver.ensure_running()
     except OSError:
         return False
@@ -132,7 +132,7 @@ def _has_fork_server() -> bool:
 
 
 @contextmanager
-def _environment(**variables: str) -> Iterator[None]:
+def _with_variables(**variables: str) -> Iterator[None]:
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -191,14 +191,14 @@ def _describe_crash(exit_code: int, log: Path) -> str:
     return "\n  ".join([text, *lines[-1:]])
 
 
-def _child(job: Job, quiet: float, writer: Connection, log: Path) -> None:
+def _child(job: Job, best_yardstick: float, writer: Connection, log: Path) -> None:
     _confine(job.settings.timeout, log)
     from tilefit.tools.suite import preload
 
     if job.code != preload.CODE:
         writer.send(Error("tilefit's files have changed since the run began; start it again"))
         return
-    record = Attempt(job, lambda record: writer.send((record, False)), quiet).run()
+    record = CaseRunner(job, lambda record: writer.send((record, False)), best_yardstick).run()
     writer.send((record, True))
 
 

@@ -53,7 +53,7 @@ def machine_name() -> str:
     return f"{name}, {cpu_allowance()} cores"
 
 
-def surroundings() -> list[str]:
+def environment() -> list[str]:
     found = [machine_name(), platform.python_version()]
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):

@@ -12,7 +12,7 @@ from tilefit.runtime.devices import GPU_BACKENDS
 from tilefit.tools.suite.machine import code_digest, machine_name
 
 _PACKAGES = "frontends", "transforms", "schedule", "backends", "compiler", "interpreter"
-_MODULES = "llvmlite.binding", "tilefit.runtime.gpu.module", "tilefit.tools.suite.attempt"
+_MODULES = "llvmlite.binding", "tilefit.runtime.gpu.module", "tilefit.tools.suite.runner"
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 

@@ -13,14 +13,13 @@ from pathlib import Path
 
 from tilefit.errors import Error
 from tilefit.files.ledger import will_write
-from tilefit.tools.suite.attempt import Job
 from tilefit.tools.suite.cluster import Cluster, open_cluster
 from tilefit.tools.suite.discovery import find_cases
 from tilefit.tools.suite.expectations import Expectation
 from tilefit.tools.suite.isolation import run_job, stop_run
 from tilefit.tools.suite.journal import journal_path, open_journal
 from tilefit.tools.suite.layouts import will_read_case
-from tilefit.tools.suite.machine import check_settings, code_digest, surroundings
+from tilefit.tools.suite.machine import check_settings, code_digest, environment
 from tilefit.tools.suite.records import KIND, Record, Results, Settings, write_results
 from tilefit.tools.suite.reports import (
     check_report_paths,
@@ -28,6 +27,7 @@ from tilefit.tools.suite.reports import (
     report_paths,
     write_reports,
 )
+from tilefit.tools.suite.runner import Job
 from tilefit.version import __version__
 
 _SECONDS_BETWEEN_CHECKS = 2
@@ -40,7 +40,7 @@ class _Local:
         check_settings(settings)
         self.executor = ThreadPoolExecutor(settings.jobs)
         self.slots = settings.jobs
-        self.surroundings = surroundings()
+        self.environment = environment()
 
     def check(self) -> None:
         """It has no workers to lose."""
@@ -96,7 +96,7 @@ def run_suite(
         if cluster is None
         else open_cluster(cluster, run, folder, code, settings)
     ) as pool:
-        conditions = code, folder, settings, pool.surroundings
+        conditions = code, folder, settings, pool.environment
         identity = hashlib.sha256(ascii(conditions).encode()).hexdigest()
         with open_journal(output, identity) as journal:
             remove_reports(output)

@@ -17,7 +17,7 @@ from contextlib import suppress
 import numpy as np
 
 from tilefit.tools.suite.records import Latency
-from tilefit.tools.suite.speeds import FEWEST_ROUNDS
+from tilefit.tools.suite.slowdowns import FEWEST_ROUNDS
 from tilefit.tools.timing import sample_for, time_calls
 
 _USUAL_ROUNDS, _MOST_ROUNDS = 5, 40
@@ -83,15 +83,18 @@ def _round(call: Callable[[], object]) -> tuple[list[float], int, float]:
 
 
 def measure(
-    prepare: Callable[[], Callable[[], object]], seconds_left: float, quiet: float, is_serial: bool
+    prepare: Callable[[], Callable[[], object]],
+    seconds_left: float,
+    best_yardstick: float,
+    is_serial: bool,
 ) -> Latency:
     """`prepare` gives a call on fresh memory, since where the pages fall changes the time too.
 
-    `quiet` is the yardstick's best time so far. Rounds go on for a while until some come near it,
-    and a single thread tries a core after another, as their neighbours differ.
+    Rounds go on for a while, until the yardstick of some comes near `best_yardstick`. A single
+    thread tries one core after another, as their neighbours differ.
     """
     rounds: list[float] = []
-    sticks: list[float] = []
+    yardsticks: list[float] = []
     samples: list[float] = []
     cores = sorted(os.sched_getaffinity(0)) if is_serial else []
     calls, start = 0, time.perf_counter()
@@ -99,16 +102,20 @@ def measure(
         if cores:
             with suppress(OSError):
                 os.sched_setaffinity(0, [cores[(os.getpid() + len(rounds)) % len(cores)]])
-        own, batch, stick = _round(prepare())
-        rounds.append(rounded(min(own)))
-        sticks.append(rounded(stick))
-        samples += own
-        calls += batch * len(own)
+        times, batch, beside = _round(prepare())
+        rounds.append(rounded(min(times)))
+        yardsticks.append(rounded(beside))
+        samples += times
+        calls += batch * len(times)
         spent = time.perf_counter() - start
         if spent + 2 * spent / len(rounds) > seconds_left:
             break
-        calm = sum(each < _QUIET_FACTOR * min(quiet, *sticks) for each in sticks)
-        is_settled = len(rounds) >= _USUAL_ROUNDS and (calm >= FEWEST_ROUNDS or min(own) < _TINY)
+        quiet_rounds = sum(
+            each < _QUIET_FACTOR * min(best_yardstick, *yardsticks) for each in yardsticks
+        )
+        is_settled = len(rounds) >= _USUAL_ROUNDS and (
+            quiet_rounds >= FEWEST_ROUNDS or min(times) < _TINY
+        )
         if is_settled or (len(rounds) >= FEWEST_ROUNDS and spent > _ALL_SECONDS):
             break
-    return Latency(rounded(statistics.median(samples)), calls, rounds, sticks)
+    return Latency(rounded(statistics.median(samples)), calls, rounds, yardsticks)

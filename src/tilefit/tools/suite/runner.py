@@ -38,7 +38,7 @@ from tilefit.tools.suite.records import Budgets, CompileTime, Record, Settings, 
 from tilefit.tools.suite.sketches import sketch
 from tilefit.wording import quote, reason
 
-_DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _EXTENTS = 1, 64, 224
 _LONGEST_ERROR = 2000
 _CALLS_IN_A_ROUND = 6  # with room to spare
@@ -58,11 +58,11 @@ class _MismatchError(Exception):
     pass
 
 
-class Attempt:
-    """`tell` hears of each stage before it starts, so a crash is known by the last one."""
+class CaseRunner:
+    """`report` hears of each stage before it starts, so a crash is known by the last one."""
 
-    def __init__(self, job: Job, tell: Callable[[Record], None], quiet: float) -> None:
-        self._job, self._tell, self._quiet = job, tell, quiet
+    def __init__(self, job: Job, report: Callable[[Record], None], best_yardstick: float) -> None:
+        self._job, self._report, self._best_yardstick = job, report, best_yardstick
         self._deadline = time.monotonic() + job.settings.timeout
         self._record = Record(job.case.name, job.target, machine=machine_name())
         self._request = Request(
@@ -76,10 +76,10 @@ class Attempt:
             _fail(self._record, error)
         return self._record
 
-    def _enter(self, stage: Stage) -> None:
+    def _enter_stage(self, stage: Stage) -> None:
         if stage != self._record.stage:
             self._record.stage = stage
-            self._tell(self._record)
+            self._report(self._record)
 
     def _stages(self) -> None:
         job, record = self._job, self._record
@@ -99,7 +99,7 @@ class Attempt:
         if description.compile_only:
             record.note = "the case asks for no more"
         elif device is None:
-            self._enter("load")
+            self._enter_stage("load")
             record.note = why_not_here(contents.header)
         if record.note:
             record.status, record.stage = "compiled", "compile"
@@ -107,9 +107,9 @@ class Attempt:
             self._execute(contents, device, description)
 
     def _compile(self) -> Contents:
-        self._enter("import")
+        self._enter_stage("import")
         before, cpu, start = timing.yardstick(), timing.cpu_seconds(), time.perf_counter()
-        observer = Observer(lambda step, done: self._enter("compile") if done else None)
+        observer = Observer(lambda step, done: self._enter_stage("compile") if done else None)
         with llvm_workers():
             contents = compile_request(self._request, observer)
             seconds = time.perf_counter() - start
@@ -125,7 +125,7 @@ class Attempt:
 
     def _execute(self, contents: Contents, device: str | None, description: Description) -> None:
         record, signatures = self._record, contents.header.signatures
-        self._enter("load")
+        self._enter_stage("load")
         name = description.function or default_function(signatures)
         if not description.function and not any(name in each.names for each in signatures):
             name = signatures[0].names[0]
@@ -150,32 +150,36 @@ class Attempt:
 
         left = self._deadline - time.monotonic()
         if chosen != "simulator" and left > _CALLS_IN_A_ROUND * seconds + 1:
-            self._enter("time")
+            self._enter_stage("time")
             is_serial = chosen == "cpu" and self._job.settings.threads == 1
-            record.latency = timing.measure(prepare, left - 1, self._quiet, is_serial)
+            record.latency = timing.measure(prepare, left - 1, self._best_yardstick, is_serial)
         record.status = "passed" if any(checked for _, _, checked in outcomes) else "ran"
 
     def _call(
-        self, function: api.Function, signature: Signature, call: Call | None, about: Description
+        self,
+        function: api.Function,
+        signature: Signature,
+        call: Call | None,
+        description: Description,
     ) -> tuple[list[Array], float, bool]:
         """Gives the inputs, the time, and whether the values were checked."""
-        self._enter("data")
+        self._enter_stage("data")
         record, ports = self._record, signature.outputs
         inputs = _inputs(signature, call) if call else self._random_inputs(function, signature)
         expected = read_arrays(call.expected, ports) if call else []
         if len(expected) > len(ports):
             raise Error(f"the case expects {len(expected)} results, and the model has {len(ports)}")
-        self._enter("run")
+        self._enter_stage("run")
         start = time.perf_counter()
         returned = function(*inputs)
         seconds = time.perf_counter() - start
         results = returned if isinstance(returned, tuple) else (returned,)
-        self._enter("check")
+        self._enter_stage("check")
         is_checked = any(wanted is not None for wanted in expected)
         record.note = None if is_checked else "nothing is expected of its results"
         for port, result, wanted in zip(ports, results, expected, strict=False):
-            if wanted is not None and (problem := compare(result, wanted, about.tolerance)):
-                if isinstance(problem, WrongType) or not self._draws():
+            if wanted is not None and (problem := compare(result, wanted, description.tolerance)):
+                if isinstance(problem, WrongType) or not self._is_random():
                     raise _MismatchError(f"result {quote(port.name)} {problem}")
                 is_checked, record.note = False, "it draws random numbers, so values are unchecked"
         if not is_checked and not record.sketches:
@@ -189,7 +193,7 @@ class Attempt:
         batches = {extent for port in ports for extent in port.shape[:1]}
         free = {n for port in ports for n in port.shape if not isinstance(n, int)} - batches
         for size in _EXTENTS if free else ():
-            self._enter("run")
+            self._enter_stage("run")
             shapes = (tuple(size if n in free else n for n in port.shape) for port in ports)
             sized = [port._replace(shape=shape) for port, shape in zip(ports, shapes, strict=True)]
             inputs = complete_inputs(sized, [])
@@ -198,12 +202,12 @@ class Attempt:
                 return inputs
         return complete_inputs(ports, [])
 
-    def _draws(self) -> bool:
+    def _is_random(self) -> bool:
         """No standard says which numbers are drawn. A dropout at inference makes no random bits."""
         unit, _ = read_request(self._request)
         return any(
             isinstance(node, Compute)
-            and any(_op(origin.op).startswith(_DRAWING) for origin in node.origins)
+            and any(_op(origin.op).startswith(_RANDOM_OPS) for origin in node.origins)
             and any(term.dtype is U32 for term in find(Scalar, node.body))
             for graph in unit.graphs
             for node in graph.nodes
