@@ -6,7 +6,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from support.models import Net
 from support.suite import X, data_set, planted, tilefit, unary
@@ -188,7 +188,7 @@ def test_a_sketch_sees_one_element_and_not_rounding():
     for other in (x[::-1], x.reshape(100, 100), np.where(x > 3, np.nan, x)):
         assert change(sketch(x), sketch(other))
     for edge in (np.zeros((0, 2)), np.array(True), np.array([np.inf, 1e308, -1e308])):
-        json.dumps(vars(sketch(edge)), allow_nan=False)
+        json.dumps(asdict(sketch(edge)), allow_nan=False)
 
 
 @pytest.mark.parametrize(
