@@ -62,6 +62,15 @@ def test_adding_an_op(tmp_path):
     follow("Add an op", tmp_path)
 
 
+def test_adding_a_pass(tmp_path):
+    follow("Add a pass", tmp_path)
+    before, after = (
+        next(tmp_path.glob(f"ir/graph0/*-{name}.txt")).read_text()
+        for name in ("inline-views", "reciprocals")
+    )
+    assert "0.125" not in before and "0.125" in after
+
+
 def test_adding_a_chip(tmp_path):
     follow("Add a chip", tmp_path)
     rng = np.random.default_rng(0)

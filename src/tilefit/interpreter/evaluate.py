@@ -45,19 +45,19 @@ def run_node(node: Node, arrays: Arrays, symbols: Symbols, noise: Noise = _no_no
     if not isinstance(node, Compute):
         operands = [arrays[x] if x.data is None else x.data for x in node.operands]
         return _run_serial(node, operands, symbols, noise)
-    space = _Space(node.axes, arrays, symbols, noise, np.array(True))
+    evaluator = _Evaluator(node.axes, arrays, symbols, noise, np.array(True))
     shape = [evaluate(extent, symbols) for extent in node.result.shape]
     dtype = node.result.dtype.numpy
     with np.errstate(all="ignore"):
         if node.result.dtype.encoding:
-            values = space.spread(narrow(node.body, node.result.dtype)).view(dtype)
+            values = evaluator.broadcast(narrow(node.body, node.result.dtype)).view(dtype)
         else:
-            values = space.spread(node.body).astype(dtype, copy=False)
+            values = evaluator.broadcast(node.body).astype(dtype, copy=False)
     if node.is_plain:
         return values.reshape(shape)
-    result = np.array(space.array(node.base)) if node.base else np.zeros(shape, dtype)
+    result = np.array(evaluator.array(node.base)) if node.base else np.zeros(shape, dtype)
     if values.size:
-        result[tuple(space.spread(index) for index in node.indices)] = values
+        result[tuple(evaluator.broadcast(index) for index in node.indices)] = values
     return result
 
 
@@ -68,9 +68,9 @@ def as_view(node: Compute) -> Array | None:
         return None
     if access.tensor.dtype is not node.result.dtype or access.tensor.data is None:
         return None
-    space = _Space(node.axes, {}, {}, _no_noise, np.array(True))
-    view = space.strided_view(access.tensor.data, access.indices)
-    return None if view is None else np.broadcast_to(view, space.shape).reshape(shape)
+    evaluator = _Evaluator(node.axes, {}, {}, _no_noise, np.array(True))
+    view = evaluator.strided_view(access.tensor.data, access.indices)
+    return None if view is None else np.broadcast_to(view, evaluator.shape).reshape(shape)
 
 
 def run_graph(
@@ -106,7 +106,7 @@ def _run_serial(node: Serial, operands: list[Array], symbols: Symbols, noise: No
         known: dict[Term, Array] = {x: values[x.number] for x in find(Argument, formula)}
         own = noise if isinstance(node, Scan | Scatter) else _no_noise  # nothing is reordered
         with np.errstate(all="ignore"):
-            return _Space((), {}, symbols, own, np.array(True), known)[formula]
+            return _Evaluator((), {}, symbols, own, np.array(True), known)[formula]
 
     shape = [evaluate(extent, symbols) for extent in node.result.shape]
     if isinstance(node, Sort):
@@ -141,7 +141,7 @@ def _run_serial(node: Serial, operands: list[Array], symbols: Symbols, noise: No
 
 
 @dataclass(frozen=True)
-class _Space:
+class _Evaluator:
     """Evaluates terms at all points at once. Values broadcast to one dimension for each axis."""
 
     axes: tuple[Axis, ...]
@@ -158,7 +158,7 @@ class _Space:
     def array(self, tensor: Tensor) -> Array:
         return self.arrays[tensor] if tensor.data is None else tensor.data
 
-    def spread(self, term: Term | int) -> Array:
+    def broadcast(self, term: Term | int) -> Array:
         return np.broadcast_to(self[term], self.shape)
 
     def __getitem__(self, term: Term | int) -> Array:
@@ -284,9 +284,9 @@ class _Space:
         arguments = tuple(
             Argument(n, x.dtype) for n, x in enumerate((*term.identities, *term.values))
         )
-        space = replace(self, known=dict(zip(arguments, (*state, *values), strict=True)))
+        evaluator = replace(self, known=dict(zip(arguments, (*state, *values), strict=True)))
         combined = term.reducer.combine(arguments[: len(state)], arguments[len(state) :])
-        return [space[value] for value in combined]
+        return [evaluator[value] for value in combined]
 
 
 def _softmax_state(values: list[Array], pick: int, shape: list[int], rank: int) -> Array:
@@ -299,13 +299,16 @@ def _softmax_state(values: list[Array], pick: int, shape: list[int], rank: int) 
     return _sum_of_products([weights, values[pick]], shape, rank)
 
 
-def _sum_of_products(factors: list[Array], shape: list[int], rank: int) -> Array:
+def _sum_of_products(operands: list[Array], shape: list[int], rank: int) -> Array:
     """Sum over the first `rank` dimensions without forming the product, which can be huge."""
-    arguments: list[Any] = []
-    for factor in factors:
-        own = (1,) * (len(shape) - factor.ndim) + factor.shape
-        factor = np.broadcast_to(factor, (*shape[:rank], *own[rank:]))
-        arguments += [factor.squeeze(), [d for d, n in enumerate(factor.shape) if n != 1]]
-    kept = [d for d in range(rank, len(shape)) if any(d in dims for dims in arguments[1::2])]
-    total = np.asarray(np.einsum(*arguments, kept, optimize=True), factors[0].dtype)
+    arguments: list[Any] = []  # each operand, and then its dimensions
+    used: set[int] = set()
+    for operand in operands:
+        own = (1,) * (len(shape) - operand.ndim) + operand.shape
+        operand = np.broadcast_to(operand, (*shape[:rank], *own[rank:]))
+        dimensions = [d for d, n in enumerate(operand.shape) if n != 1]
+        arguments += [operand.squeeze(), dimensions]
+        used.update(dimensions)
+    kept = [d for d in range(rank, len(shape)) if d in used]
+    total = np.asarray(np.einsum(*arguments, kept, optimize=True), operands[0].dtype)
     return total.reshape([shape[d] if d in kept else 1 for d in range(rank, len(shape))])

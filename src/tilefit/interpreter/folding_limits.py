@@ -25,7 +25,8 @@ def largest_array(node: Node) -> int:
         steps = max([size, *(estimate(operand.size) for operand in node.operands)])
         return steps * (_SPARE_ELEMENTS // _MOST_STEPS)
     totals = find(Reduce, node.body)
-    unformed: set[Term] = {
+    # The interpreter sums these products without making an array of them.
+    contracted: set[Term] = {
         first
         for total in totals
         if total.reducer is SUM
@@ -33,11 +34,13 @@ def largest_array(node: Node) -> int:
         and first.op == "mul"
     }
     for total in totals:
-        spread = points(axes_in(total) | set(total.axes))
-        size = max(size, spread // (_PRODUCTS_FOR_AN_ELEMENT if total.values[0] in unformed else 1))
+        terms = points(axes_in(total) | set(total.axes))
+        size = max(
+            size, terms // (_PRODUCTS_FOR_AN_ELEMENT if total.values[0] in contracted else 1)
+        )
         if total.reducer.in_order:
             size = max(size, points(total.axes) * (_SPARE_ELEMENTS // _MOST_STEPS))
-    spaces = {term.free for term in walk(node.body) if term not in unformed} if totals else ()
+    spaces = {term.free for term in walk(node.body) if term not in contracted} if totals else ()
     return max([size, *(points(x for each in free for x in axes_in(each)) for free in spaces)])
 
 

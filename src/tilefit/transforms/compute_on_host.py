@@ -5,8 +5,10 @@ On a GPU that saves a wait, and it keeps `int(n * 1.15)` in f64 where the device
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import TypeVar
 
 from tilefit.ir.control import (
     Block,
@@ -30,11 +32,18 @@ from tilefit.ir.term import Term, rewrite
 from tilefit.transforms.inline_views import element_at
 
 _FIELDS = {Measure: "source", Branch: "condition", Repeat: "count"}
+_T = TypeVar("_T")
 
 
 def compute_on_host(unit: Unit) -> Unit:
     graphs = list(unit.graphs)
     return replace(unit, functions=[_function(x, graphs) for x in unit.functions], graphs=graphs)
+
+
+def _map_backwards(change: Callable[[_T], _T], steps: Sequence[_T]) -> list[_T]:
+    """The last is changed first, so each knows what those after it read."""
+    changed = [change(step) for step in reversed(steps)]
+    return changed[::-1]
 
 
 def _function(function: Function, graphs: list[Graph]) -> Function:
@@ -83,13 +92,13 @@ def _function(function: Function, graphs: list[Graph]) -> Function:
         if name := _FIELDS.get(type(old)):
             changes[name] = number(getattr(old, name))
         if isinstance(old, Repeat | While):
-            changes["prologue"] = list(map(call, reversed(old.prologue)))[::-1]
+            changes["prologue"] = _map_backwards(call, old.prologue)
         new = replace(old, **changes)  # type: ignore[arg-type]
         read.update(new.reads)
         return new
 
     def block(old: Block) -> Block:
         read.update(old.results)
-        return replace(old, steps=list(map(step, reversed(old.steps)))[::-1])
+        return replace(old, steps=_map_backwards(step, old.steps))
 
     return replace(function, body=block(function.body))

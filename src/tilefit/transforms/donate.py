@@ -142,7 +142,8 @@ def _donations(graph: Graph, dying: set[Tensor]) -> Iterator[tuple[Node, Donatio
         writes = []  # over elements of the source
         while whole in completed_by:
             position, later = completed_by[whole]
-            writes += [position] if isinstance(later, Scatter) or not is_kept else []
+            if isinstance(later, Scatter) or not is_kept:
+                writes.append(position)
             whole = later.result
         if whole in outputs and all(last_read[source] < position for position in writes):
             # What lies beyond a shorter result may be written by a later graph.

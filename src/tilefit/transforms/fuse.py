@@ -76,7 +76,7 @@ class _Fuser:
         self.stored = {*graph.pinned, *(node.base for node in graph.nodes)}
         # Tensors that come from a reduction by elementwise steps, so its kernel could compute them.
         self.after_reduction: set[Tensor] = set()
-        # Of those, the ones that spread a row's statistics back over it, as `x - mean` does.
+        # Of those, the ones that broadcast a row's statistics back over it, as `x - mean` does.
         self.normalizing: set[Tensor] = set()
         # The number of the last reduction that each tensor comes from.
         self.latest: dict[Tensor, int] = {}
@@ -93,8 +93,8 @@ class _Fuser:
         reduces = bool(find(Reduce, node.body))
         if reduces or (reduced and node.is_plain):
             self.after_reduction.add(node.result)
-        spreads = any(estimate(tensor.size) < estimate(node.result.size) for tensor in reduced)
-        if reduced and not reduces and (spreads or self.normalizing.issuperset(sources)):
+        broadcasts = any(estimate(tensor.size) < estimate(node.result.size) for tensor in reduced)
+        if reduced and not reduces and (broadcasts or self.normalizing.issuperset(sources)):
             self.normalizing.add(node.result)
 
     def visit(self, node: Compute) -> _Group | None:
@@ -167,8 +167,8 @@ class _Fuser:
             is_byte = node.result.dtype in BYTES and has_other_host
             if is_byte and self.latest[node.result] < self.latest[use.group.root.result]:
                 return False  # its reduction will be stored, and this is the smallest form of it
-            is_spread = points(axes_in(use.load)) < points(use.group.root.axes)
-            if is_spread and node.loads and not (has_other_host and copies == 1):
+            is_broadcast = points(axes_in(use.load)) < points(use.group.root.axes)
+            if is_broadcast and node.loads and not (has_other_host and copies == 1):
                 return False
         if copies == 1:
             return True

@@ -51,14 +51,14 @@ def _from_root(term: Term) -> Scalar | None:
 
 
 @dataclass(frozen=True)
-class _Whole:
+class _InvertibleLayout:
     """A layout that has each element of its root, where the address tells."""
 
     tensor: Tensor
     strides: Sequence[tuple[int, int]]  # dimensions, with their steps in the root. Longest first
 
     @staticmethod
-    def of(tensor: Tensor, shape: Shape) -> _Whole | None:
+    def of(tensor: Tensor, shape: Shape) -> _InvertibleLayout | None:
         """`shape` is the root's. The inverse is guessed, and then proved."""
         axes = axes_over("i", tensor.shape)
         value, bounds = rewrite(tensor[axes], _from_root), list[tuple[Index, Index]]()
@@ -71,7 +71,7 @@ class _Whole:
             d: stride_along(value.address, a) for d, a in enumerate(axes) if isinstance(a, Axis)
         }
         strides = [(d, step) for d, step in steps.items() if isinstance(step, int) and step > 0]
-        whole = _Whole(tensor, sorted(strides, key=lambda pair: -pair[1]))
+        whole = _InvertibleLayout(tensor, sorted(strides, key=lambda pair: -pair[1]))
         address = linearize(axes_over("e", shape), shape)
         indices = whole.indices(address)
         at = {a: index for a, index in zip(axes, indices, strict=True) if isinstance(a, Axis)}
@@ -103,16 +103,22 @@ def share_layouts(graphs: list[Graph], pool: ConstantPool) -> tuple[list[Graph],
     groups: defaultdict[Tensor, list[Tensor]] = defaultdict(list)
     for tensor in (x for x in constants if estimate(x.size) >= _FEWEST_ELEMENTS):
         groups[pool.canonical(root_of(tensor))].append(tensor)
-    shared = {root: x for root, x in groups.items() if len(set(map(pool.canonical, x))) > 1}
+    shared = {
+        root: layouts
+        for root, layouts in groups.items()
+        if len(set(map(pool.canonical, layouts))) > 1
+    }
     if not shared:
         return graphs, set()
-    swept, pinned = _swept_and_pinned(graphs)
-    gathered: dict[Tensor, _Whole] = {}
-    repeated: dict[Tensor, _Whole] = {}
+    streamed, pinned = _streamed_and_pinned(graphs)
+    gathered: dict[Tensor, _InvertibleLayout] = {}
+    repeated: dict[Tensor, _InvertibleLayout] = {}
     for root, layouts in shared.items():
-        best_first = sorted(layouts, key=lambda x: (x not in pinned, x not in swept))
-        if kept := next(filter(None, (_Whole.of(x, root.shape) for x in best_first)), None):
-            needed = {pool.canonical(x) for x in layouts if x in swept}
+        best_first = sorted(layouts, key=lambda x: (x not in pinned, x not in streamed))
+        if kept := next(
+            filter(None, (_InvertibleLayout.of(x, root.shape) for x in best_first)), None
+        ):
+            needed = {pool.canonical(x) for x in layouts if x in streamed}
             for x in layouts:
                 if x in pinned or pool.canonical(x) is pool.canonical(kept.tensor):
                     continue
@@ -130,25 +136,27 @@ def _bytes(tensors: Sequence[Tensor], pool: ConstantPool) -> int:
     return sum(estimate(x.bytes) for x in set(map(pool.canonical, tensors)))
 
 
-def _swept_and_pinned(graphs: list[Graph]) -> tuple[set[Tensor], set[Tensor]]:
+def _streamed_and_pinned(graphs: list[Graph]) -> tuple[set[Tensor], set[Tensor]]:
     """The tensors whose layout matters to a kernel, and those of them that no load reads."""
-    swept, pinned = set[Tensor](), set[Tensor]()
+    streamed, pinned = set[Tensor](), set[Tensor]()
     for node in (node for graph in graphs for node in graph.nodes):
         if isinstance(node, Compute):
-            swept.update(x.tensor for x in node.loads if node.kind in TILED or not find(Dynamic, x))
+            streamed.update(
+                x.tensor for x in node.loads if node.kind in TILED or not find(Dynamic, x)
+            )
         else:
             pinned.update(node.operands)
-    return swept | pinned, pinned
+    return streamed | pinned, pinned
 
 
-def _made_from(tensor: Tensor, kept: _Whole) -> Tensor:
+def _made_from(tensor: Tensor, kept: _InvertibleLayout) -> Tensor:
     body = kept.instead_of(Load(tensor, axes_over("i", tensor.shape)))
     origins = tensor.source.origins if isinstance(tensor.source, Compute) else ()
     return deferred(plain_compute(Tensor(tensor.dtype, tensor.shape), body, origins))
 
 
 def _redirected(
-    graph: Graph, gathered: Mapping[Tensor, _Whole], late: Mapping[Tensor, Tensor]
+    graph: Graph, gathered: Mapping[Tensor, _InvertibleLayout], late: Mapping[Tensor, Tensor]
 ) -> Graph:
     def step(term: Term) -> Scalar | None:
         if not isinstance(term, Load) or not (term.tensor in gathered or term.tensor in late):
