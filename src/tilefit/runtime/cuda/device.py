@@ -14,7 +14,7 @@ from tilefit.errors import Error
 from tilefit.ir.cached import cached_property
 from tilefit.runtime.gpu.device import Device
 from tilefit.runtime.streams.device import open_on
-from tilefit.runtime.streams.driver import Driver, DriverError, Function, Launch
+from tilefit.runtime.streams.driver import Driver, DriverError, Launch, LoadedKernel
 from tilefit.targets.gpu import TARGETS, GpuTarget
 
 _STATIC_SHARED_LIMIT = 48 * 1024
@@ -101,15 +101,15 @@ class _Cuda(Driver):
     def runs(self, chip: str, compiled_for: str) -> bool:
         return _capability(compiled_for) <= _capability(chip)
 
-    def load(self, code: bytes, kernel: KernelReport) -> Function:
+    def load(self, code: bytes, kernel: KernelReport) -> LoadedKernel:
         module, shared = self._assemble(code, kernel), kernel.shared_bytes or 0
         try:
             handle = self.call("ModuleGetFunction", module, kernel.name.encode())
             if shared <= _STATIC_SHARED_LIMIT:
-                return Function(module, code, handle, 0)
+                return LoadedKernel(module, code, handle, 0)
             limit = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             self.call("FuncSetAttribute", handle, limit, shared)
-            return Function(module, code, handle, shared)
+            return LoadedKernel(module, code, handle, shared)
         except DriverError:
             self.call("ModuleUnload", module)
             raise

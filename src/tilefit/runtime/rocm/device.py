@@ -15,7 +15,7 @@ from tilefit.errors import Error
 from tilefit.runtime.gpu.device import Device
 from tilefit.runtime.rocm.library import finding_versioned_names
 from tilefit.runtime.streams.device import open_on
-from tilefit.runtime.streams.driver import Driver, DriverError, Function, Launch
+from tilefit.runtime.streams.driver import Driver, DriverError, Launch, LoadedKernel
 from tilefit.targets.gpu import TARGETS, WITH_RELATIVES, GpuTarget
 
 _RENAMED = {
@@ -90,10 +90,12 @@ class _Hip(Driver):
     def runs(self, chip: str, compiled_for: str) -> bool:
         return compiled_for == chip
 
-    def load(self, code: bytes, kernel: KernelReport) -> Function:
+    def load(self, code: bytes, kernel: KernelReport) -> LoadedKernel:
         module = self.call("ModuleLoadData", code)
         try:
-            return Function(module, code, self.call("ModuleGetFunction", module, kernel.name), 0)
+            return LoadedKernel(
+                module, code, self.call("ModuleGetFunction", module, kernel.name), 0
+            )
         except DriverError:
             self.call("ModuleUnload", module)
             raise

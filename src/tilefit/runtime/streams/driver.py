@@ -24,7 +24,7 @@ class DriverError(Error):
         self.code, self.status = code, status
 
 
-class Function(NamedTuple):
+class LoadedKernel(NamedTuple):
     module: Any
     code: bytes  # HIP keeps a pointer to it
     handle: Any
@@ -33,7 +33,7 @@ class Function(NamedTuple):
 
 class Launch(NamedTuple):
     kernel: str
-    function: Function
+    function: LoadedKernel
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     arguments: Array  # starts with a pointer to each argument
@@ -123,7 +123,7 @@ class Driver(ABC):
     def runs(self, chip: str, compiled_for: str) -> bool: ...
 
     @abstractmethod
-    def load(self, code: bytes, kernel: KernelReport) -> Function: ...
+    def load(self, code: bytes, kernel: KernelReport) -> LoadedKernel: ...
 
     @abstractmethod
     def add_node(self, graph: Any, launch: Launch, after: Any) -> Any:

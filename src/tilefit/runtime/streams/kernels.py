@@ -11,7 +11,7 @@ from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
 from tilefit.ir.rounding import ceil_div
 from tilefit.runtime.gpu.device import Kernels, Recording, Run, Span, Wait
-from tilefit.runtime.streams.driver import DriverError, Function, Launch
+from tilefit.runtime.streams.driver import DriverError, Launch, LoadedKernel
 from tilefit.runtime.streams.stream import Stream, address
 from tilefit.targets.gpu import GRID_WIDTH
 
@@ -22,7 +22,7 @@ class StreamKernels(Kernels):
     def __init__(self, stream: Stream, contents: Contents) -> None:
         self._stream = stream
         self._blocks = {k.name: k.workgroup or (1, 1, 1) for k in contents.header.kernels}
-        self._functions: dict[str, Function] = {}
+        self._functions: dict[str, LoadedKernel] = {}
         try:
             for kernel in contents.header.kernels:
                 code = contents.objects[kernel.name + stream.driver.object_suffix]

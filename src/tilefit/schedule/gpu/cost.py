@@ -82,13 +82,15 @@ def _busy_cycles(target: GpuTarget, rounds: Rounds) -> float:
 
 def least_cycles(target: GpuTarget, groups: int, *work: Rounds) -> int:
     """What `launch_cycles` gives at the least, for any footprint and for this much work or more."""
-    round_robin = max(ceil_div(groups, target.machine.units), 1)
-    return int(round_robin * sum(rounds.times * _busy_cycles(target, rounds) for rounds in work))
+    groups_per_unit = max(ceil_div(groups, target.machine.units), 1)
+    return int(
+        groups_per_unit * sum(rounds.times * _busy_cycles(target, rounds) for rounds in work)
+    )
 
 
 def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: Rounds) -> int:
-    round_robin = max(ceil_div(groups, target.machine.units), 1)
-    resident = min(footprint.occupancy(target), round_robin)
+    groups_per_unit = max(ceil_div(groups, target.machine.units), 1)
+    resident = min(footprint.occupancy(target), groups_per_unit)
     alone = together = 0.0
     for rounds in work:
         busy = _busy_cycles(target, rounds)
@@ -104,7 +106,7 @@ def launch_cycles(target: GpuTarget, footprint: Footprint, groups: int, *work: R
         footprint.threads * resident, _THREADS_TO_FILL_A_UNIT
     )
     wave = math.cbrt(alone**3 + together**3)  # a maximum with a soft knee
-    return round(wave * round_robin / resident)
+    return round(wave * groups_per_unit / resident)
 
 
 def planned_size(axes: Iterable[Axis]) -> int:

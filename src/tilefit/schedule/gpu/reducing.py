@@ -86,7 +86,7 @@ class Teams:
     @property
     def stall(self) -> int:
         exchanges = min(self.span, self._reach**2).bit_length() - 1
-        barriers = (self._parts > 1) + len(self._levels)
+        barriers = 1 + len(self._levels) if self._parts > 1 else 0
         return exchanges * EXCHANGE_LATENCY + barriers * 2 * BARRIER_LATENCY
 
     @property
