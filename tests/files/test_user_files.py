@@ -1,6 +1,5 @@
 """Files as people have them give the clean file's result. Others are named for what they are."""
 
-import codecs
 import gzip
 import io
 import os
@@ -10,7 +9,6 @@ import struct
 import subprocess
 import sys
 import threading
-import unicodedata
 import zipfile
 from pathlib import Path
 
@@ -24,7 +22,9 @@ from support.gpu import lavapipe
 from tilefit.artifact.tuning import read_tuning
 from tilefit.cli.main import main
 from tilefit.compiler.source import read_model
+from tilefit.files.parameters.files import read_parameters
 from tilefit.files.reading import read_file
+from tilefit.frontends.mlir.text import as_mlir
 from tilefit.frontends.options import ImportOptions
 from tilefit.tools.suite.expectations import read_expectations
 from tilefit.tools.suite.records import is_unfinished, read_results
@@ -115,17 +115,10 @@ def crlf(text):
 
 SAVINGS = {
     "crlf": lambda text: crlf(text).encode(),
-    "crlf twice": lambda text: crlf(crlf(text)).encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "mark": lambda text: text.encode("utf-8-sig"),
-    "two marks": lambda text: codecs.BOM_UTF8 + text.encode("utf-8-sig"),
-    "latin-1": lambda text: text.encode("latin-1"),
-    "ctrl-z": lambda text: crlf(text).encode() + b"\x1a",
-    **{
-        name + " marked" * len(mark): lambda text, n=name, m=mark: (m + crlf(text)).encode(n)
-        for name in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-        for mark in ("", "\ufeff")
-    },
+    "utf-16-le": lambda text: crlf("\ufeff" + text).encode("utf-16-le"),
+    "utf-16-be": lambda text: crlf("\ufeff" + text).encode("utf-16-be"),
 }
 each_saving = pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
 
@@ -142,26 +135,52 @@ def test_mlir_however_it_was_saved(save):
 
 
 @pytest.mark.parametrize(
-    ("text", "line"),
-    [
-        ("\ufeff" + MLIR, 5),
-        (MLIR.replace("\n", "\r"), 5),
-        (MLIR.replace("  ", "\xa0 "), 5),
-        (MLIR.replace("func.func", "\x1b[1;32mfunc.func\x1b[0m"), 5),
-        (MLIR.replace("Adds", "Ad\0ds"), 5),
-        ("// one file\n\ufeff" + MLIR, 6),
-        (f"```mlir\n{MLIR}```", 6),
-        (f"```\n{MLIR}", 6),
-        (crlf(f"module fails:\n```sh\nls\n```\nwith\n~~~ llvm\n{MLIR}~~~\nThanks"), 11),
-    ],
+    "text", ["\ufeff" + MLIR, MLIR.replace("Adds", "Ad\0ds"), MLIR.encode("cp1252")], ids=range(3)
 )
-def test_pasted_mlir(text, line):
+def test_mlir_may_have_any_bytes_in_a_comment(text):
     assert_adds(text)
-    assert refusal(text.replace("%x, %w", "%x; %w")).startswith(f"<text>:{line}:21: ")
 
 
-def test_two_blocks_of_mlir_are_ambiguous():
-    assert "several blocks of MLIR, at lines 2 and 11" in refusal(f"```\n{MLIR}```\n" * 2)
+def test_huge_mlir_is_read_in_place():
+    content = memoryview(crlf(MLIR + "// " + "." * (16 << 20)).encode())
+    assert as_mlir(content) is content
+    assert_adds(content)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (f"```mlir\n{MLIR}```", "it starts with '```mlir'"),
+        (f"\x1b[1m{MLIR}", r'it starts with "\x1b[1m//'),
+        (MLIR.replace("  ", "\xa0 "), r"3 | \xa0 %w = "),
+        (MLIR + "\x1a", r"8 | \x1a"),
+    ],
+    ids=range(4),
+)
+def test_what_pasting_adds_is_shown(text, words):
+    assert words in refusal(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"])
+def test_other_encodings_are_named(command, encoding):
+    words = "is UTF-32, or UTF-16 without a byte-order mark; save it as UTF-8"
+    assert words in refusal(MLIR.encode(encoding))
+    write("flags.txt", "--module=m.tfit".encode(encoding))
+    assert words in command("iree run-module --flagfile=flags.txt", 1)
+
+
+def test_a_code_page_is_not_guessed(command):
+    write("flags.txt", "--module=m.tfit\n--input=@entrée.npy".encode("cp1252"))
+    said = command("iree run-module --flagfile=flags.txt", 1)
+    assert "line 2 is not valid UTF-8; save the file as UTF-8" in said
+
+
+@each_saving
+def test_an_index_of_shards_however_it_was_saved(save):
+    header = b'{"w": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}}'
+    write("é.safetensors", struct.pack("<Q", len(header)) + header + W.tobytes())
+    index = write("index.json", save('{\n"weight_map": {"w": "é.safetensors"}}\n'))
+    assert read_parameters(Path(index))["w"].data == W.tobytes()
 
 
 @pytest.mark.filterwarnings("ignore:The onnxtxt format")
@@ -181,11 +200,6 @@ def test_names(command, name, content):
     command(f"compile '{name}' -o '{name}.TFIT'")
     assert SUM in command(f"run '{name}.TFIT' --input '@{name}.NPY'")
     assert "arena" in command(f"inspect '{name}.TFIT'").lower()
-
-
-def test_accents_as_macos_spells_them():
-    write(unicodedata.normalize("NFD", "modèle.onnx"), ONNX)
-    assert_adds("modèle.onnx")
 
 
 def test_accents_in_an_ascii_locale():

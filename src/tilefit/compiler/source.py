@@ -8,7 +8,7 @@ from pathlib import Path
 from tilefit.errors import Error
 from tilefit.files.foreign import MODEL, refuse_foreign
 from tilefit.files.pipes import STANDARD, display_name
-from tilefit.files.reading import as_spelt_on_disk, read_file
+from tilefit.files.reading import read_file
 from tilefit.frontends.mlir.text import Text, as_mlir
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.control import Unit
@@ -43,7 +43,7 @@ def read_model(source: object, options: ImportOptions) -> Unit:
     if isinstance(source, bytes | bytearray | memoryview):
         return _import(memoryview(bytes(source)), options.name or "<bytes>", None, options)
     if isinstance(source, str | os.PathLike):
-        path = as_spelt_on_disk(Path(os.fsdecode(source)))
+        path = Path(os.fsdecode(source))
         if os.path.isdir(path):
             _refuse_folder(path)
         folder = None if str(path) == STANDARD else path.parent

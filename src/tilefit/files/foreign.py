@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import codecs
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tilefit.errors import Error
 
 MODEL, MODULE, ARRAY = "an ONNX or MLIR model", "a tilefit module", "an array"
 _NPZ = rb"PK\x03\x04.{26}[^\0]{0,900}?\.npy"
+_WIDE_TEXT = rb"(\xff\xfe\0\0|\0\0\xfe\xff)?\0{0,3}([\t-~]\0{1,3}){4}"
 _START, _SAMPLE = 1024, 1 << 20
 
 
-@dataclass(frozen=True)
-class _Kind:
+class _Kind(NamedTuple):
     start: bytes  # a pattern
     name: str
     advice: str = ""
@@ -103,6 +103,9 @@ def refuse_foreign(content: memoryview, name: Path | str, wanted: str) -> None:
     if kind and kind.name != wanted:
         advice = f"; {kind.advice}" if kind.advice and wanted in kind.advice_is_for else ""
         raise Error(f"{name}: the file is {kind.name}, not {wanted}{advice}")
+    if wanted != ARRAY and re.match(_WIDE_TEXT, start):  # small integers look the same
+        problem = "is UTF-32, or UTF-16 without a byte-order mark"
+        raise Error(f"{name}: the file {problem}; save it as UTF-8")
 
 
 def _is_recoded(sample: bytes, end: bytes, is_raw: bool) -> bool:

@@ -7,9 +7,7 @@ import mmap
 import os
 import stat
 import sys
-import unicodedata
 from io import BufferedReader, FileIO
-from itertools import product
 from pathlib import Path
 
 from tilefit.errors import Error
@@ -27,19 +25,6 @@ def _read(file: FileIO, size: int) -> memoryview:
     while done < size and (count := file.readinto(view[done:])):
         done += count
     return view[:done]
-
-
-def as_spelt_on_disk(path: Path) -> Path:
-    """An accent has several spellings, and a name in a file need not have the one on this disk."""
-    if str(path).isascii() or os.path.lexists(path):
-        return path
-    forms = unicodedata.normalize("NFC", str(path)), unicodedata.normalize("NFD", str(path))
-    for form, encoding in product(forms, ("utf-8", "cp1252")):
-        with contextlib.suppress(UnicodeError):
-            spelt = form.encode(encoding, "surrogateescape")
-            if os.path.lexists(spelt):
-                return Path(os.fsdecode(spelt))
-    return path
 
 
 _kept: dict[object, memoryview] = {}
@@ -85,13 +70,12 @@ def read_file(
     A small file is mapped too if it is `one_of_many`, which could fill the memory together.
     """
     try:
-        found = as_spelt_on_disk(path)
-        will_read(file_behind(sys.stdin) if str(path) == STANDARD else found, kind)
-        if _kept and _identity(found) in _kept:
-            return _kept[_identity(found)]
-        content = _read_any(found, most, one_of_many)
-        if keep and (str(path) == STANDARD or not found.is_file()):
-            _kept[_identity(found)] = content
+        will_read(file_behind(sys.stdin) if str(path) == STANDARD else path, kind)
+        if _kept and _identity(path) in _kept:
+            return _kept[_identity(path)]
+        content = _read_any(path, most, one_of_many)
+        if keep and (str(path) == STANDARD or not path.is_file()):
+            _kept[_identity(path)] = content
         return content
     except (OSError, ValueError) as error:
         raise Error(f"{path}: {reason(error)}") from None
@@ -114,7 +98,7 @@ def starts_with(path: Path, start: bytes, kind: str) -> bool:
     with contextlib.suppress(OSError, ValueError):
         if str(path) == STANDARD or path.is_fifo():
             return read_file(path, kind, keep=True)[: len(start)] == start
-        if (found := as_spelt_on_disk(path)).is_file():
-            with found.open("rb") as file:
+        if path.is_file():
+            with path.open("rb") as file:
                 return file.read(len(start)) == start
     return False

@@ -17,7 +17,7 @@ from tilefit.errors import Error
 from tilefit.files import foreign
 from tilefit.files.atomic import write_atomically
 from tilefit.files.ledger import will_read
-from tilefit.files.reading import as_spelt_on_disk, read_file
+from tilefit.files.reading import read_file
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, Array, DType, type_text
 from tilefit.ir.packing import pack, packed_size, unpack
 from tilefit.ir.program import Port
@@ -45,8 +45,8 @@ def files_of(values: Iterable[str]) -> list[str]:
 def will_read_values(values: Iterable[str]) -> None:
     """For values that can be read only once the model is compiled."""
     for name in files_of(values):
-        if os.path.exists(path := as_spelt_on_disk(Path(name))):
-            will_read(path, _KIND)
+        if os.path.exists(name):
+            will_read(Path(name), _KIND)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -12,26 +12,30 @@ from tilefit.files import foreign
 from tilefit.files.parameters import gguf, irpa, safetensors
 from tilefit.files.parameters.entry import Entry
 from tilefit.files.reading import read_file
+from tilefit.files.text import decode_text, text_start
 from tilefit.wording import quote, reason
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 _KIND = "a file of parameters"
+_SAFETENSORS = rb"(?s).{4}\0{4}\s*\{"
 _FORMATS = (
     (rb"GGUF", "GGUF file", gguf.read),
     (rb"IRPA", "parameter archive", irpa.read),
-    (rb"(?s).{4}\0{4}\s*\{", "safetensors file", safetensors.read),
+    (_SAFETENSORS, "safetensors file", safetensors.read),
 )
 
 
 def read_parameters(path: Path) -> dict[str, Entry]:
     content = read_file(path, _KIND)
-    if re.match(rb'\s*\{\s*"', content) and b"\0" not in bytes(content[:8]):
-        return _shards(_checked(safetensors.read_index, content, path, "index of shards"), path)
+    if re.match(r'\s*\{\s*"', text_start(content) or "") and not re.match(_SAFETENSORS, content):
+        index = decode_text(content, path)
+        return _shards(_checked(safetensors.read_index, index, path, "index of shards"), path)
     return _entries(content, path)
 
 
-def _checked(read: Callable[[memoryview], T], content: memoryview, path: Path, kind: str) -> T:
+def _checked(read: Callable[[S], T], content: S, path: Path, kind: str) -> T:
     try:
         return read(content)
     except BAD_DATA as error:

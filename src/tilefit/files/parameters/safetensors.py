@@ -53,6 +53,6 @@ def read(content: memoryview) -> dict[str, Entry]:
     return entries
 
 
-def read_index(content: memoryview) -> dict[str, str]:
+def read_index(text: str) -> dict[str, str]:
     """The shard that has each tensor."""
-    return msgspec.json.decode(content, type=_Index).weight_map
+    return msgspec.json.decode(text, type=_Index).weight_map

@@ -1,54 +1,38 @@
-"""MLIR source as bytes. It may be huge, so a clean file is never copied or decoded whole."""
+"""MLIR source as bytes. A huge file in UTF-8 is never copied or decoded whole."""
 
 from __future__ import annotations
 
 import bisect
 import re
 
-from tilefit.errors import Error, Location
+from tilefit.errors import Location
 from tilefit.files.pipes import display_name
-from tilefit.files.text import as_utf8, decode, is_text, pieces
+from tilefit.files.text import decode_text, text_start
+from tilefit.wording import printable
 
 _NEWLINE = re.compile(b"\n")
 _FIRST_WORD = re.compile(
     rb"(?:\s|//[^\n]*\n)*+"
     rb'(?:[#!][\w.$-]+\s*=|(?:builtin\.)?module\b|"?(?:builtin|func|util|hal|ml_program)\.\w|func\s+@|\{-#|//)'
 )
-_FENCE = re.compile(rb"^[ \t]*+(?P<fence>```++|~~~++)[\w \t+-]*+\r?\n", re.MULTILINE)
-_BLOCK = re.compile(
-    _FENCE.pattern + rb"(?P<code>(?:(?![ \t]*+(?P=fence))[^\n]*+(?:\n|\Z))*+)[^\n]*", re.MULTILINE
-)
-# Text that was copied from a web page, or joined from files with marks, has these between tokens.
-_ODD_SPACE = re.compile(b"|".join(c.encode() for c in "\xa0\u200b\u202f\ufeff"))
-_STRING_OR_ODD_SPACE = re.compile(rb'("(?:[^"\\\n]++|\\.)*+")|' + _ODD_SPACE.pattern)
-_COLOUR = re.compile(rb"\x1b\[[0-9;]*[mK]")  # in a terminal's log
-_MOST_PROSE = 1 << 16
+_LEAST_READ_IN_PLACE = 16 << 20
 _LONGEST_COUNTED = 1000  # further along a line, a column is in bytes
 _BEFORE, _AFTER = 40, 60  # how much of a line is shown around a column
 
 
-def _unfenced(text: memoryview, name: str) -> memoryview:
-    """Markdown's one block of MLIR, on the lines where it stood."""
-    blocks = [x for x in _BLOCK.finditer(text) if _FIRST_WORD.match(text, *x.span("code"))]
-    starts = [bytes(text[: block.start("code")]).count(b"\n") for block in blocks[:2]]
-    if len(blocks) > 1:
-        lines = f"at lines {starts[0] + 1} and {starts[1] + 1}"
-        raise Error(f"{name}: the Markdown has several blocks of MLIR, {lines}; keep one")
-    return memoryview(b"\n" * starts[0] + blocks[0]["code"]) if blocks else text
-
-
 def as_mlir(content: memoryview, name: str = "<text>") -> memoryview | None:
-    """The content as plain UTF-8, if it starts as MLIR text does."""
-    if not is_text(content):
+    """The content as UTF-8, if it starts as MLIR text does."""
+    if len(content) >= _LEAST_READ_IN_PLACE and _FIRST_WORD.match(content):
+        return content
+    if text_start(content) is None:
         return None
-    text = as_utf8(content)
-    if _COLOUR.search(text, 0, _MOST_PROSE):
-        text = memoryview(_COLOUR.sub(b"", text))
-    if any(not piece.isascii() and _ODD_SPACE.search(piece) for piece in pieces(text)):
-        text = memoryview(_STRING_OR_ODD_SPACE.sub(lambda match: match[1] or b" ", text))
-    if _FENCE.search(text, 0, _MOST_PROSE):
-        text = _unfenced(text, name)
-    return text if _FIRST_WORD.match(text) else None
+    # MLIR allows any bytes in comments and strings, so those that are not UTF-8 pass through.
+    text = decode_text(content, name, "surrogateescape").encode(errors="surrogateescape")
+    return memoryview(text) if _FIRST_WORD.match(text) else None
+
+
+def _characters(data: memoryview) -> str:
+    return str(data, "utf-8", "replace")
 
 
 class Text:
@@ -68,9 +52,9 @@ class Text:
         before = "..." * (first > start) + self._shown(first, offset)
         after = self._shown(offset, last).rstrip() + " ..." * (last < end)
         leading = self.data[start:offset]
-        column = len(leading if len(leading) > _LONGEST_COUNTED else decode(leading)) + 1
+        column = len(leading if len(leading) > _LONGEST_COUNTED else _characters(leading)) + 1
         return Location(self.name, op, "", line, column, before + after, len(before))
 
     def _shown(self, start: int, end: int) -> str:
-        text = decode(self.data[start:end])
-        return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+        """What cannot be seen, such as a no-break space, is spelt as an escape."""
+        return printable(re.sub(r"[\t-\r]", " ", _characters(self.data[start:end])))

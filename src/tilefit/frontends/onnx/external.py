@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 from tilefit.errors import Error
 from tilefit.files import foreign
 from tilefit.files.ledger import will_read
-from tilefit.files.reading import as_spelt_on_disk, read_file
+from tilefit.files.reading import read_file
 from tilefit.wording import quote, reason
 
 _KIND = "the model's external data"
@@ -114,7 +114,7 @@ class ExternalData:
             raise Error(f"{subject}, outside the model's folder")
         literal = self._folder / location
         named = literal if os.path.lexists(literal) else self._folder / location.replace("\\", "/")
-        path = _real(as_spelt_on_disk(named))
+        path = _real(named)
         if not path.is_relative_to(self._folder) and path.parent not in self._stores(self._folder):
             raise Error(
                 f"{subject}, a link that leads outside the model's folder; copy the file in"

@@ -18,7 +18,7 @@ from onnx import numpy_helper
 from tilefit.errors import Error
 from tilefit.files import foreign
 from tilefit.files.pipes import display_name
-from tilefit.files.text import as_utf8, decode, is_text
+from tilefit.files.text import decode_text, text_start
 from tilefit.frontends.encoded import decoded
 from tilefit.frontends.onnx.external import ExternalData
 from tilefit.frontends.onnx.table import element_type
@@ -107,12 +107,15 @@ class Source:
         return ExternalData(self.model, Path(self.name).name, self.folder)
 
 
-def _from_text(text: str, name: str) -> onnx.ModelProto | None:
+def _from_text(content: memoryview, name: str) -> onnx.ModelProto | None:
     """ONNX's own syntax, or protobuf's text or JSON."""
     from google.protobuf import json_format, text_format
     from onnx import parser
 
-    start = re.sub(r"(?m)^\s*#.*", "", text[:4096]).lstrip()
+    start = re.sub(r"(?m)^\s*#.*", "", decode_text(content[:8192], name, "replace")).lstrip()
+    if not start.startswith(("<", "ir_version", "{")):
+        return None
+    text = decode_text(content, name)
     try:
         if re.match(r"<\s*(ir_version|opset_import|producer_name)\s*:", start):
             return parser.parse_model(text)
@@ -135,6 +138,8 @@ def _refuse(content: memoryview, name: str) -> NoReturn:
     # Every writer puts the IR version, field 1, first.
     is_onnx = bytes(content[:1]) == b"\x08"
     problem = "is cut short or damaged" if is_onnx else "is neither ONNX nor MLIR text"
+    if start := (text_start(content) or "").strip():
+        problem += f": it starts with {quote(start.splitlines()[0])}"
     raise Error(f"{name}: the file {problem}")
 
 
@@ -145,7 +150,7 @@ def _announced(source: Source) -> Source:
 
 def parse(content: memoryview, name: str, folder: Path | None) -> Source:
     name = display_name(name)
-    if is_text(content) and (written := _from_text(decode(as_utf8(content)), name)):
+    if text_start(content) and (written := _from_text(content, name)):
         return _announced(Source(written, name, folder))
     model = onnx.ModelProto()
     try:
