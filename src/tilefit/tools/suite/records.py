@@ -11,10 +11,9 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from tilefit.errors import Error
+from tilefit.errors import Error, expect
 from tilefit.files.atomic import write_atomically
 from tilefit.files.text import read_text
-from tilefit.files.typed import expect
 from tilefit.wording import reason
 
 FORMAT, VERSION = "tilefit-suite", 1
