@@ -7,11 +7,12 @@ extents, which is how a loop carries a tensor that grows.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple, TypeAlias
 
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import DType
+from tilefit.ir.frozen import frozen
 from tilefit.ir.graph import Graph, Load, Tensor
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.scalar import (
@@ -64,7 +65,7 @@ def tensors_in(number: Number) -> Tensors:
     return tuple(access.tensor for access in find(Load, number))
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class Block:
     parameters: Tensors
     steps: Sequence[Step]
@@ -94,7 +95,7 @@ class Block:
         return deaths
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class Call:
     """Runs one of the module's graphs. No other step runs the same one."""
 
@@ -107,7 +108,7 @@ class Call:
         return self.operands
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class Measure:
     """Makes a number an extent with a name of its own."""
 
@@ -122,7 +123,7 @@ class Measure:
         return tensors_in(self.source)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class Branch:
     condition: Number
     then: Block
@@ -140,7 +141,7 @@ def _captured(prologue: Sequence[Call], *blocks: Block) -> Tensors:
     return tuple(tensor for tensors in read for tensor in tensors if tensor not in own)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class Repeat:
     """Runs `body` on its own results, with `counter` from 0 to below `count`.
 
@@ -163,7 +164,7 @@ class Repeat:
         return *tensors_in(self.count), *self.initial, *self.captured
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class While:
     """`test` gives a condition, then values. They go to `body`, or out once it is false.
 
@@ -226,7 +227,7 @@ class State(NamedTuple):
     order: tuple[int, ...]  # of its axes as they are stored. One that grows comes first
 
 
-@dataclass(frozen=True)
+@frozen
 class Function:
     """Its parameters are the inputs, the key if it draws random numbers, and then its state.
 
@@ -253,7 +254,7 @@ class Function:
         return self.body.parameters[: len(self.input_names) + self.draws]
 
 
-@dataclass(frozen=True)
+@frozen
 class Unit:
     """All that a front end makes of a model."""
 

@@ -13,6 +13,7 @@ from tilefit.errors import Location
 from tilefit.ir.address import axes_over, linearize, only_axes, recombine
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, DType, type_text
+from tilefit.ir.frozen import frozen
 from tilefit.ir.index import Axis, Index, Shape, Symbol, product
 from tilefit.ir.scalar import Scalar, const, keeping_checks
 from tilefit.ir.term import find, walk, with_fields
@@ -47,7 +48,7 @@ class Encoded(Struct, frozen=True, eq=False):
     decode: Callable[[], Array]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class Tensor:
     """A row-major array.
 
@@ -152,7 +153,7 @@ def _inside(index: Index, extent: int) -> bool:
     return isinstance(index, int) and 0 <= index < extent
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class Compute:
     """`result[indices] = body`, at each point of `axes`.
 

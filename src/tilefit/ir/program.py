@@ -10,6 +10,7 @@ from tilefit.errors import Error, Location
 from tilefit.ir.cached import cached_property
 from tilefit.ir.control import Function, State, Tensors
 from tilefit.ir.dtypes import DType, type_text
+from tilefit.ir.frozen import frozen
 from tilefit.ir.graph import Donation, Requirement, Tensor
 from tilefit.ir.index import Choice, Index, Shape, Symbol
 from tilefit.ir.names import as_declared
@@ -114,7 +115,7 @@ class Work(NamedTuple):
     condition: Index = 1  # 0 for the extents at which its guard keeps it from running
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """All that the runtime needs in order to call one program."""
 
@@ -170,7 +171,7 @@ class Launch(NamedTuple):
         return self.renaming.get(term) if isinstance(term, Symbol) else None
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     entry: Entry
     launches: list[Launch]

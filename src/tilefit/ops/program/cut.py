@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tilefit.ir.control import Block, Branch, Call, Measure, Number, Repeat, Step, While, blocks_of
 from tilefit.ir.evaluation import estimate
+from tilefit.ir.frozen import frozen
 from tilefit.ir.graph import (
     Compute,
     Graph,
@@ -32,7 +33,7 @@ class BasicBlock:
     checks: list[Tensor] = field(default_factory=list)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen
 class OpenBlock(Block):
     """A block whose nodes are not yet graphs. `basic_blocks[n]` comes before `steps[n]`."""
 
