@@ -3,13 +3,17 @@
 import os
 import subprocess
 import sys
+import threading
+import zlib
 
+import numpy as np
 import onnx
 import pytest
 
 import tilefit
 from support.models import assert_close, onnx_runtime
 from support.networks import encoder
+from tilefit.artifact import checksum
 from tilefit.artifact.file import read_module
 
 
@@ -56,6 +60,18 @@ def test_every_damaged_byte_is_noticed(content, tmp_path):
         )
         with pytest.raises(tilefit.Error, match=r"damaged|not a tilefit module|format version"):
             tilefit.load(path)
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_a_checksum_in_shares_is_that_of_the_whole(has_threads, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(checksum, "cpu_allowance", lambda: 3)
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+    data = np.random.default_rng(0).bytes((25 << 20) + 1)
+    assert checksum.parallel_crc32(memoryview(data)) == zlib.crc32(data)
 
 
 def test_a_newer_format_asks_for_an_upgrade(content, tmp_path):

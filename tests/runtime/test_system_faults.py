@@ -86,6 +86,22 @@ def test_a_module_overwritten_in_place_keeps_its_weights(large, way, tmp_path, m
     assert_close([model(x), tilefit.load(path)(x)], [x * 1536, x * 3072])
 
 
+def test_weights_that_loading_copies_are_in_memory_once(tmp_path):
+    net, generator = Net(), np.random.default_rng(0)
+    table, twice = (generator.standard_normal((1024, n), np.float32) for n in (24576, 1024))
+    twice = net.Identity(twice)  # loading makes its second layout, in front of the others
+    y = net.MatMul(net.MatMul(net.input("x", ("n", 1024)), twice), net.Transpose(twice))
+    tilefit.compile(net.model(net.MatMul(y, table))).save(tmp_path / "m.tfit")
+    script = """
+        peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
+        before = peak()
+        model = tilefit.load("m.tfit")
+        print(len(model._module.header.packings), peak() - before)
+    """
+    packings, growth = map(int, finish(start(script, tmp_path)))
+    assert packings and growth < 1.5 * table.nbytes
+
+
 def test_a_forked_child_keeps_its_weights_once_its_parent_is_gone(large, tmp_path):
     (tmp_path / "m.tfit").write_bytes(large[0])
     script = """

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Protocol
 
 from tilefit.artifact.records import Facts
 from tilefit.artifact.records import KernelReport as KernelReport
 from tilefit.ir.cached import cached_property
 from tilefit.ir.control import Function, State
+from tilefit.ir.frozen import frozen
 from tilefit.ir.graph import Parameter
 from tilefit.ir.program import Entry, Layout, Packing, Signature
+from tilefit.runtime.os.files import release_pages
 
 if TYPE_CHECKING:
     from tilefit.ir.kernel import Kernel
+
+_PIECE_BYTES = 16 << 20
 
 
 class Header(Facts, kw_only=True, dict=True):
@@ -45,7 +49,7 @@ class Streamed(Protocol):
     def whole(self) -> memoryview: ...
 
 
-@dataclass(frozen=True)
+@frozen
 class Contents:
     header: Header
     image: bytes  # linked code, for a CPU
@@ -58,5 +62,10 @@ class Contents:
         return self.weights if isinstance(self.weights, memoryview) else self.weights.whole()
 
     def weights_in_pieces(self) -> Iterator[memoryview]:
-        weights = self.weights
-        return iter([weights]) if isinstance(weights, memoryview) else weights.pieces()
+        """For a copy. Each piece of a mapped file leaves memory when the next is asked for."""
+        if not isinstance(self.weights, memoryview):
+            yield from self.weights.pieces()
+            return
+        for start in range(0, len(self.weights), _PIECE_BYTES):
+            yield (piece := self.weights[start : start + _PIECE_BYTES])
+            release_pages(piece)

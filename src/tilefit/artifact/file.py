@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 
 import msgspec
-from zlib_ng.zlib_ng import crc32
 
 from tilefit.artifact import records
+from tilefit.artifact.checksum import crc32, parallel_crc32
 from tilefit.artifact.consistency import check_contents
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.decoding import decode_header
@@ -112,7 +112,7 @@ def _decode(data: memoryview, path: Path | str) -> Contents:
     lengths, checksums = numbers[:3], numbers[3:]
 
     def check(name: str, part: memoryview, checksum: int) -> None:
-        if crc32(part) != checksum:
+        if parallel_crc32(part) != checksum:
             problem = f"the module is damaged: wrong checksum for its {name}"
             raise Error(f"{path}: {problem}; copy or compile it again")
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tilefit.errors import Error
 from tilefit.files.ledger import enter_write
+from tilefit.runtime.os.files import copy_permissions, link_nameless, open_nameless
 from tilefit.wording import reason
 
 
@@ -46,28 +46,19 @@ def make_folder(path: Path) -> None:
         raise Error(f"{path}: cannot make the folder: {reason(error)}") from None
 
 
-def _nameless_file(folder: Path) -> int | None:
-    """It vanishes with its process, so that even a kill leaves nothing behind."""
-    with contextlib.suppress(OSError, AttributeError):
-        if os.path.isdir("/proc/self/fd"):
-            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    return None
-
-
 def _replace(path: Path, parts: Iterable[bytes | memoryview], start: Callable[[], bytes]) -> None:
     unfinished = path.with_name(f".{os.urandom(6).hex()}.partial")
-    nameless = _nameless_file(path.parent)
+    nameless = open_nameless(path.parent)
     try:
         with unfinished.open("xb") if nameless is None else open(nameless, "wb") as file:
-            with contextlib.suppress(OSError, AttributeError):  # a private file stays private
-                os.fchmod(file.fileno(), path.stat().st_mode & 0o777)
+            copy_permissions(path, file.fileno())  # a private file stays private
             file.writelines(parts)
             file.seek(0)
             file.write(start())
             file.flush()
             os.fsync(file.fileno())
-            if nameless is not None:  # without a `dir_fd`, Python would not follow the link
-                os.link(f"/proc/self/fd/{nameless}", unfinished, src_dir_fd=nameless)
+            if nameless is not None:
+                link_nameless(nameless, unfinished)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)

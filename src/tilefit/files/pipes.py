@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from tilefit.errors import Error
+from tilefit.runtime.os.files import descriptor_path
+from tilefit.runtime.os.limits import memory_allowance
 from tilefit.wording import reason
 
 STANDARD = "-"
@@ -29,14 +31,14 @@ def display_name(name: str | os.PathLike[str]) -> str:
 def file_behind(stream: IO[Any]) -> Path:
     """A name for what a standard stream is redirected to."""
     try:
-        return Path(f"/dev/fd/{stream.fileno()}")
+        return descriptor_path(stream.fileno())
     except (AttributeError, OSError, ValueError):  # it is closed, or lies in memory
         return Path(os.devnull)
 
 
 def _most_bytes() -> int:
     """A third of the memory, since whoever asks will make something as large from them."""
-    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 3 if hasattr(os, "sysconf") else 4 << 30
+    return (memory_allowance() or 12 << 30) // 3
 
 
 def read_stream(file: BinaryIO, name: str, most: int | None = None) -> memoryview:

@@ -13,6 +13,7 @@ from pathlib import Path
 from tilefit.errors import Error
 from tilefit.files.ledger import will_read
 from tilefit.files.pipes import STANDARD, file_behind, read_standard_input, read_stream
+from tilefit.runtime.os.files import map_file
 from tilefit.wording import reason
 
 _LEAST_MAPPED = 8 << 20  # reading this much takes a millisecond or two
@@ -48,11 +49,8 @@ def _read_any(path: Path, most: int | None, one_of_many: bool) -> memoryview:
             with BufferedReader(file) as buffered:
                 return read_stream(buffered, str(path), most)
         least = _LEAST_MAPPED_OF_MANY if one_of_many else _LEAST_MAPPED
-        if status.st_size >= least and sys.platform == "linux":
-            from tilefit.files.mapping import map_under_lease
-
-            if mapping := map_under_lease(file, status.st_size):
-                return memoryview(mapping)
+        if status.st_size >= least and (mapping := map_file(file, status.st_size)):
+            return memoryview(mapping)
         return _read(file, status.st_size).toreadonly()
 
 
@@ -79,18 +77,6 @@ def read_file(
         return content
     except (OSError, ValueError) as error:
         raise Error(f"{path}: {reason(error)}") from None
-
-
-def release_pages(view: memoryview) -> None:
-    """Says that this part of what `read_file` gave need not stay in memory. It stays readable."""
-    if (
-        isinstance(view.obj, mmap.mmap)
-        and len(view.obj) >= _LEAST_MAPPED
-        and sys.platform == "linux"
-    ):
-        from tilefit.files import mapping
-
-        mapping.release_pages(view)
 
 
 def starts_with(path: Path, start: bytes, kind: str) -> bool:

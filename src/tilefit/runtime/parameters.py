@@ -13,11 +13,11 @@ import numpy as np
 from tilefit.artifact.contents import Header
 from tilefit.errors import Error
 from tilefit.files.parameters.entry import Entry
-from tilefit.files.reading import release_pages
 from tilefit.ir.dtypes import BOOL, BY_NUMPY_NAME, I8, U8, Array, DType, type_text
 from tilefit.ir.graph import Parameter
 from tilefit.ir.packing import packed_size, unpack
 from tilefit.ir.program import Packing
+from tilefit.runtime.os.files import release_pages
 from tilefit.runtime.os.memory import check_fits
 from tilefit.wording import bare, counted, quote, reason, some_of
 

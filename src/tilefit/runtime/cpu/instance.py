@@ -14,7 +14,6 @@ import numpy as np
 from tilefit.artifact import abi
 from tilefit.artifact.abi import Frame
 from tilefit.artifact.contents import Contents
-from tilefit.files.reading import release_pages
 from tilefit.ir.dtypes import Array
 from tilefit.runtime.cpu.allocator import Allocator
 from tilefit.runtime.cpu.pool import thread_pool
@@ -30,20 +29,24 @@ _INTERRUPTED = ctypes.create_string_buffer(b"the call was interrupted")
 _NATIVE = ctypes.CFUNCTYPE(ctypes.c_int)  # releases the GIL, and passes an array as its address
 
 
+def _weights(contents: Contents) -> Array:
+    """In place, unless packed weights must come before them."""
+    header = contents.header
+    if not header.packings:
+        return np.frombuffer(contents.whole_weights(), np.uint8)
+    weights, position = allocate(header.packed_bytes + len(contents.weights)), header.packed_bytes
+    for piece in contents.weights_in_pieces():
+        weights[position : position + len(piece)] = np.frombuffer(piece, np.uint8)
+        position += len(piece)
+    return weights
+
+
 class Instance:
     def __init__(self, contents: Contents, threads: int) -> None:
         header = self.header = contents.header
         self.threads, self.pool = threads, thread_pool(header.abi)
         self.code = Executable(contents.image)
-        if header.packings:
-            self.weights = allocate(header.packed_bytes + len(contents.weights))
-            start = header.packed_bytes
-            for piece in contents.weights_in_pieces():
-                self.weights[start : start + len(piece)] = np.frombuffer(piece, np.uint8)
-                start += len(piece)
-                release_pages(piece)
-        else:
-            self.weights = np.frombuffer(contents.whole_weights(), np.uint8)
+        self.weights = _weights(contents)
         most_results = max((len(x.output_names) for x in header.functions), default=0)
         self.allocator = Allocator(most_results + 1)
         self.profile: Profile | None = None

@@ -1,1 +1,1 @@
-"""All that the runtime needs of the operating system. A port to another one starts here."""
+"""All that files and the runtime need of the operating system. A port to another starts here."""

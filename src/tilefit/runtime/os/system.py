@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 from functools import cache
+from pathlib import Path
 
 from tilefit.errors import Error
+from tilefit.runtime.os.limits import read_setting
 
 
 def check_supported() -> None:
@@ -16,6 +19,11 @@ def check_supported() -> None:
         raise Error(f"tilefit needs a Linux system, and this is {system}")
     if sys.maxsize < 2**32 or sys.implementation.name != "cpython":
         raise Error("tilefit needs a 64-bit CPython")
+
+
+def loaded_libraries() -> set[str]:
+    """The paths of the shared libraries in this process, as far as the system tells them."""
+    return set(re.findall(r"/.*\.so\S*", read_setting(Path("/proc/self/maps"))))
 
 
 @cache

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from tilefit.artifact.contents import KernelReport
 from tilefit.errors import Error
 from tilefit.runtime.gpu.device import Device
+from tilefit.runtime.os.system import loaded_libraries
 from tilefit.runtime.rocm.library import finding_versioned_names
 from tilefit.runtime.streams.device import open_on
 from tilefit.runtime.streams.driver import Driver, DriverError, Launch, LoadedKernel
@@ -112,11 +111,10 @@ class _Hip(Driver):
 
     def check_shared(self) -> None:
         """Some PyTorch wheels bring their own HIP, to which this one's streams mean nothing."""
-        with suppress(OSError):
-            maps = Path("/proc/self/maps").read_text(errors="replace")
-            if len(copies := set(re.findall(r"/.*/libamdhip64\.so\S*", maps))) > 1:
-                remedy = "set ROCM_PATH to the folder above the `lib` that the other library uses"
-                raise Error(f"HIP is loaded twice, from {' and '.join(sorted(copies))}; {remedy}")
+        copies = sorted(path for path in loaded_libraries() if "/libamdhip64.so" in path)
+        if len(copies) > 1:
+            remedy = "set ROCM_PATH to the folder above the `lib` that the other library uses"
+            raise Error(f"HIP is loaded twice, from {' and '.join(copies)}; {remedy}")
 
 
 def open_device(number: int | None) -> Device:

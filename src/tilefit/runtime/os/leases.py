@@ -2,6 +2,9 @@
 
 A plain mapping would change under `cp new old`, and crash its reader while the file is short. Under
 a lease, Linux makes a writer wait and tells a thread of ours, which puts a copy in its place.
+
+Reading the file would be as safe. But that takes 0.25 to 1 ms for each MB, no two processes would
+share the weights, and compiling a model would need private memory for all of them.
 """
 
 from __future__ import annotations
@@ -11,7 +14,6 @@ import ctypes
 import fcntl
 import mmap
 import os
-import queue
 import resource
 import signal
 import struct
@@ -43,7 +45,7 @@ class _Leased(mmap.mmap):
         """Running kernels see no change: the copy takes the same addresses in one step."""
         libc, word = ctypes.CDLL(None), ctypes.c_ssize_t
         libc.mmap.restype = word
-        size, address = word(len(self)), word(np.frombuffer(self, np.uint8).ctypes.data)
+        size, address = word(len(self)), word(_address(self))
         access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         copy = libc.mmap(None, size, access, kind, -1, word(0))
         if copy != -1:
@@ -51,6 +53,17 @@ class _Leased(mmap.mmap):
             libc.mremap(word(copy), size, size, _MREMAP_TO_ADDRESS, address)
         del _mappings[id(self)]
         self.release()
+
+    def release_pages(self, view: memoryview) -> None:
+        with _lock, contextlib.suppress(OSError):
+            if view and id(self) in _mappings:  # once detached, it would lose its contents
+                start = _address(view) - _address(self)
+                first = start - start % mmap.PAGESIZE
+                self.madvise(mmap.MADV_DONTNEED, first, start + len(view) - first)
+
+
+def _address(data: mmap.mmap | memoryview) -> int:
+    return np.frombuffer(data, np.uint8).ctypes.data
 
 
 _mappings: weakref.WeakValueDictionary[int, _Leased] = weakref.WeakValueDictionary()
@@ -67,17 +80,20 @@ def _detach_the_wanted() -> None:
 @cache
 def _watcher(process: int) -> int:
     """The system's number for the thread that is told of writers."""
-    started: queue.SimpleQueue[int] = queue.SimpleQueue()
+    is_listening = threading.Event()
 
     def watch() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        started.put(threading.get_native_id())
+        is_listening.set()
         while True:
             signal.sigwait([signal.SIGURG])
             _detach_the_wanted()
 
-    threading.Thread(target=watch, name="tilefit-leases", daemon=True).start()
-    return started.get()
+    thread = threading.Thread(target=watch, name="tilefit-leases", daemon=True)
+    thread.start()
+    is_listening.wait()
+    assert thread.native_id
+    return thread.native_id
 
 
 def _after_fork() -> None:
@@ -94,15 +110,6 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
-
-
-def release_pages(view: memoryview) -> None:
-    with _lock:  # a mapping that has been detached would lose its contents
-        if isinstance(mapping := view.obj, _Leased) and id(mapping) in _mappings and view:
-            start, base = (np.frombuffer(x, np.uint8).ctypes.data for x in (view, mapping))
-            first = (start - base) // mmap.PAGESIZE * mmap.PAGESIZE
-            with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_DONTNEED, first, start - base + len(view) - first)
 
 
 def map_under_lease(file: FileIO, size: int) -> mmap.mmap | None:
