@@ -499,7 +499,7 @@ def test_weights_survive_their_file(is_external):
         from tilefit.files.reading import read_file
         from tilefit.frontends.onnx.reader import parse
         source = parse(read_file(pathlib.Path("big.onnx")), "big.onnx", pathlib.Path())
-        weights = source.initializers()["w"]
+        weights = source.constants()["w"].data
         os.truncate("big.onnx", 0), os.truncate("w.bin", 0)
         assert not weights.flags.owndata and (weights == np.arange(3 << 20)).all()
     """

@@ -1,4 +1,4 @@
-"""Reads a model from wherever the user holds it. Its content tells the format, not its name."""
+"""Reads a model from wherever the user holds it."""
 
 from __future__ import annotations
 
@@ -6,27 +6,14 @@ import os
 from pathlib import Path
 
 from tilefit.errors import Error
-from tilefit.files.foreign import MODEL, refuse_foreign
+from tilefit.files.foreign import MODEL
 from tilefit.files.pipes import STANDARD, display_name
 from tilefit.files.reading import read_file
-from tilefit.frontends.mlir.text import Text, as_mlir
+from tilefit.frontends.formats import read_tree
 from tilefit.frontends.options import ImportOptions
+from tilefit.frontends.tree import Model
 from tilefit.ir.control import Unit
 from tilefit.wording import quote
-
-
-def _import(content: memoryview, name: str, folder: Path | None, options: ImportOptions) -> Unit:
-    if not content:
-        raise Error(f"{name}: the file is empty")
-    refuse_foreign(content, name, MODEL)
-    # Each front end takes a while to load, so only the one that is needed does.
-    if (text := as_mlir(content, name)) is not None:
-        from tilefit.frontends.mlir.importer import import_mlir
-
-        return import_mlir(Text(text, name), options)
-    from tilefit.frontends.onnx import importer, reader
-
-    return importer.import_model(reader.parse(content, name, folder), options)
 
 
 def _refuse_folder(path: Path) -> None:
@@ -37,17 +24,21 @@ def _refuse_folder(path: Path) -> None:
 
 
 def read_model(source: object, options: ImportOptions) -> Unit:
+    return open_model(source, options).lower(options)
+
+
+def open_model(source: object, options: ImportOptions) -> Model:
     if isinstance(source, str) and any(c in source for c in "\n\r{") and not os.path.exists(source):
         content = memoryview(source.encode(errors="replace"))
-        return _import(content, options.name or "<text>", None, options)
+        return read_tree(content, options.name or "<text>", None)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _import(memoryview(bytes(source)), options.name or "<bytes>", None, options)
+        return read_tree(memoryview(bytes(source)), options.name or "<bytes>", None)
     if isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
         if os.path.isdir(path):
             _refuse_folder(path)
         folder = None if str(path) == STANDARD else path.parent
-        return _import(read_file(path, "the model"), display_name(path), folder, options)
+        return read_tree(read_file(path, "the model"), display_name(path), folder)
     import onnx
 
     from tilefit.frontends.onnx import importer, reader
@@ -55,4 +46,4 @@ def read_model(source: object, options: ImportOptions) -> Unit:
     if not isinstance(source, onnx.ModelProto):
         kinds = "a path, MLIR text, bytes or an onnx.ModelProto"
         raise Error(f"a model is {kinds}, not {type(source).__name__}")
-    return importer.import_model(reader.Source(source, options.name or "<model>", None), options)
+    return importer.OnnxModel(reader.Source(source, options.name or "<model>", None))

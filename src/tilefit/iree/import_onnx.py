@@ -34,7 +34,7 @@ def execute(given: Given) -> int:
     from tilefit.frontends.onnx import reader
     from tilefit.frontends.onnx.channel_blocks import with_block_sizes
     from tilefit.iree.onnx_model import TypedModel
-    from tilefit.iree.onnx_text import module_text
+    from tilefit.iree.torch_onnx import module_text
 
     name, output = given.operand, given.text("o", streams.STANDARD)
     if not name:

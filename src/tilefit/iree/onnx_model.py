@@ -11,7 +11,10 @@ import onnx
 from onnx import TensorProto, helper, inliner, numpy_helper, shape_inference, version_converter
 
 from tilefit.errors import Error
+from tilefit.frontends.onnx.parser import Parser, Stored, initializer
 from tilefit.frontends.onnx.reader import Source
+from tilefit.frontends.onnx.types import as_text
+from tilefit.frontends.tree import Region
 from tilefit.wording import quote, reason
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -42,7 +45,7 @@ class TypedModel:
     """The weights stay out of the protobuf, whose tools copy it and stop at 2 GB."""
 
     def __init__(self, source: Source, opset: int, follows_data: bool) -> None:
-        self.name, self._source = source.name, source
+        self.name, self.source = source.name, source
         model = source.model
         own_opsets = [i.version for i in model.opset_import if i.domain in DEFAULT_DOMAINS]
         if not model.graph.output or not model.opset_import:
@@ -75,7 +78,7 @@ class TypedModel:
         """Large initializers become inputs, and small ones get their data back."""
         declared = {value.name for value in graph.input}
         small = []
-        for original, raw in zip_longest(graph.initializer, self._source.raw_data):
+        for original, raw in zip_longest(graph.initializer, self.source.raw_data):
             tensor = TensorProto()
             tensor.CopyFrom(original)
             name, code, dims = tensor.name, tensor.data_type, list(tensor.dims)
@@ -92,6 +95,17 @@ class TypedModel:
                 graph.input.append(helper.make_tensor_value_info(name, code, dims))
         del graph.initializer[:]
         graph.initializer.extend(small)
+
+    def tree(self) -> Region:
+        """The graph, in which the weights are initializers again."""
+        typed = Source(self.proto, self.name, self.source.folder)
+        (graph,) = Parser(typed, reads_types=True).model()[0].regions
+        weights = [initializer(as_text(x), Stored(typed, y)) for x, y in self.weights.items()]
+        for weight in weights:
+            weight.types = [weight.attributes["value"].type]
+        small = len(self.proto.graph.initializer)
+        graph.operations[small:small] = weights
+        return graph
 
     def element_name(self, code: int) -> str:
         if code not in _ELEMENTS:
@@ -111,7 +125,7 @@ class TypedModel:
             as_bytes = TensorProto(name=tensor.name, data_type=TensorProto.UINT8, dims=[size])
             as_bytes.data_location = TensorProto.EXTERNAL
             as_bytes.external_data.extend(tensor.external_data)
-            return self._source.array(as_bytes).data
+            return self.source.array(as_bytes).data
         if raw is None and not tensor.HasField("raw_data"):
             with self._step(f"read tensor {quote(tensor.name)}"):
                 tensor = numpy_helper.from_array(numpy_helper.to_array(tensor))

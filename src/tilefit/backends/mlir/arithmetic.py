@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilefit.backends.mlir.function import Function
+from tilefit.backends.mlir.function import RETYPE, Function, operation
 from tilefit.backends.mlir.spelling import signless
+from tilefit.frontends.tree import Operation
 from tilefit.ir.dtypes import BOOL, BY_NAME, DType
 from tilefit.ir.scalar import COMPARISONS, Apply
 
@@ -15,26 +16,29 @@ _FLOAT_OPS |= {"round": "math.roundeven", "pow": "math.powf"}
 _FLOAT_TESTS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 _ON_TRUTH_VALUES = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 _SIGNED_OR_NOT = ("div", "rem", "min", "max", "shr", "lt", "le")
-_RETYPE = "builtin.unrealized_conversion_cast"
 
 
 class Arithmetic:
-    """The lines of a region. Integers are signless in it, and ops say how to read them."""
+    """The ops of a region. Integers are signless in it, and ops say how to read them."""
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.lines: list[str] = []
+        self.operations: list[Operation] = []
         self._count = 0
         self._widened: dict[tuple[str, DType], str] = {}  # what a value was before
 
-    def emit(self, op: str) -> str:
-        name = f"%{self._count}"
+    def add(self, op: Operation) -> str:
+        """Gives the name of its result."""
+        op.results = [str(self._count)]
         self._count += 1
-        self.lines.append(f"{name} = {op}")
-        return name
+        self.operations.append(op)
+        return op.results[0]
 
-    def _converted(self, op: str, value: str, source: object, target: object) -> str:
-        return value if source == target else self.emit(f"{op} {value} : {source} to {target}")
+    def emit(self, name: str, operands: Sequence[str], type_: str, **attributes: str) -> str:
+        return self.add(operation(name, operands, type_, **attributes))
+
+    def _converted(self, op: str, value: str, source: str, target: str) -> str:
+        return value if source == target else self.emit(op, [value], target)
 
     def _cast(self, value: str, source: DType, target: DType) -> str:
         if target is BOOL and source is not BOOL:
@@ -53,7 +57,7 @@ class Arithmetic:
 
     def loaded(self, element: str, dtype: DType) -> str:
         """A tensor's element, as a value to compute with."""
-        value = self._converted(_RETYPE, element, dtype.name, signless(dtype))
+        value = self._converted(RETYPE, element, dtype.name, signless(dtype))
         value = self._cast(value, dtype, dtype.compute)
         self._widened[value, dtype] = element
         return value
@@ -63,7 +67,7 @@ class Arithmetic:
         if element := self._widened.get((value, dtype)):
             return element
         value = self._cast(value, dtype.compute, dtype)
-        return self._converted(_RETYPE, value, signless(dtype), dtype.name)
+        return self._converted(RETYPE, value, signless(dtype), dtype.name)
 
     def applied(self, term: Apply, operands: Sequence[str]) -> str:
         op, source, (value, *_) = term.op, term.operands[-1].dtype, operands
@@ -90,7 +94,7 @@ class Arithmetic:
         if op == "select":
             name = "arith.select"
         elif dtype.is_float and op in COMPARISONS:
-            name = f"arith.cmpf {_FLOAT_TESTS[op]},"
+            return self.emit("arith.cmpf", operands, "i1", predicate=_FLOAT_TESTS[op])
         elif dtype.is_float:
             name = _FLOAT_OPS.get(op) or f"math.{op}"
         elif op == "neg":
@@ -107,5 +111,7 @@ class Arithmetic:
         else:
             op = _ON_TRUTH_VALUES.get(op, op) if dtype is BOOL else op
             sign = ("s" if dtype.kind == "signed" else "u") if op in _SIGNED_OR_NOT else ""
-            name = f"arith.cmpi {sign}{op}," if op in COMPARISONS else f"arith.{op}{sign}i"
-        return self.emit(f"{name} {', '.join(operands)} : {signless(dtype)}")
+            if op in COMPARISONS:
+                return self.emit("arith.cmpi", operands, "i1", predicate=sign + op)
+            name = f"arith.{op}{sign}i"
+        return self.emit(name, operands, signless(dtype))

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from tilefit.backends.mlir.accesses import Access, mapped, padded
 from tilefit.backends.mlir.arithmetic import Arithmetic
-from tilefit.backends.mlir.function import Function, affine_op
+from tilefit.backends.mlir.function import Function, affine_op, operation
 from tilefit.backends.mlir.spelling import signless
+from tilefit.frontends.tree import Operation, Region
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import BOOL, DType
+from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Load
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.scalar import Apply, Checked, Const, Dynamic, IndexValue, Scalar, Within
@@ -32,18 +33,21 @@ class Body(Arithmetic):
         self._guards = 0
         self._counted: set[int] = set()  # the loops whose indices are values
 
-    def region(self, arguments: Mapping[str, DType], end: str) -> str:
-        header = ", ".join([f"{name}: {dtype}" for name, dtype in arguments.items()])
-        counts = [f"%d{loop} = linalg.index {loop} : index" for loop in sorted(self._counted)]
-        return "\n  ".join([f"{{\n^bb0({header}):", *counts, *self.lines, end]) + "\n}"
+    def region(self, arguments: Mapping[str, DType], end: Operation) -> Region:
+        indices = [
+            Operation("linalg.index", [], [f"d{loop}"], ["index"], {"dim": loop})
+            for loop in sorted(self._counted)
+        ]
+        typed = [(name, dtype.name) for name, dtype in arguments.items()]
+        return Region(typed, [*indices, *self.operations, end])
 
-    def results(self, values: Sequence[Scalar], dtypes: Sequence[DType]) -> str:
+    def results(self, values: Sequence[Scalar], dtypes: Sequence[DType]) -> list[str]:
         """The operands of a yield."""
         names = []
         for value, dtype in zip(values, dtypes, strict=True):
             is_rounded = isinstance(value, Apply) and value.op == f"round_{dtype}"
             names.append(self.stored(self.value(value.children[0] if is_rounded else value), dtype))
-        return f"{', '.join(names)} : {', '.join(map(str, dtypes))}"
+        return names
 
     def value(self, root: Term | int) -> str:
         assert isinstance(root, Scalar)
@@ -66,32 +70,33 @@ class Body(Arithmetic):
                 access = padded(self.function, term)
                 return self._read(access) if access else self._guarded(term)
             case IndexValue(index):
-                return self.emit(f"arith.index_cast {self._index(index)} : index to i64")
+                return self.emit("arith.index_cast", [self._index(index)], "i64")
         assert isinstance(term, Checked), term
         given, zero = self._as_index(term.value), self.function.extent(0)
         inside = self._inside(given, term.extent)
-        self.lines.append(f'cf.assert {inside}, "a value is out of range"')
-        safe = self.emit(f"arith.select {inside}, {given}, {zero} : index")
-        return self.emit(f"arith.index_cast {safe} : index to i64")
+        message = {"msg": "a value is out of range"}
+        self.operations.append(Operation("cf.assert", [inside], attributes=message))
+        safe = self.emit("arith.select", [inside, given, zero], "index")
+        return self.emit("arith.index_cast", [safe], "i64")
 
     def _read(self, access: Access) -> str:
-        element = self.inputs.setdefault(access, f"%in{len(self.inputs)}")
+        element = self.inputs.setdefault(access, f"in{len(self.inputs)}")
         return self.loaded(element, access.tensor.dtype)
 
     def _as_index(self, value: Scalar) -> str:
-        return self.emit(f"arith.index_cast {self.value(value)} : {value.dtype} to index")
+        return self.emit("arith.index_cast", [self.value(value)], "index")
 
     def _index(self, index: Index) -> str:
         if isinstance(index, int) or not index.free:
             return self.function.extent(index)
         if isinstance(index, Axis):
             self._counted.add(self.loops.index(index))
-            return f"%d{self.loops.index(index)}"
+            return f"d{self.loops.index(index)}"
         if index not in self.values:
             if isinstance(index, Dynamic):
                 name = self._as_index(index.value)
             else:
-                name = self.emit(affine_op(index, self._index, self.function.has_extent))
+                name = self.add(affine_op(index, self._index, self.function.has_extent))
             self.values[index] = name
         return self.values[index]
 
@@ -102,27 +107,25 @@ class Body(Arithmetic):
                 return self._as_index(value.value)  # an extract checks that itself
             return self._index(index)
 
-        tensor, function = load.tensor, self.function
-        at = ", ".join(map(position, load.indices, tensor.shape))
-        op = f"tensor.extract {function.names[tensor]}[{at}] : {function.type(tensor)}"
-        return self.loaded(self.emit(op), tensor.dtype)
+        tensor = load.tensor
+        operands = [self.function.names[tensor], *map(position, load.indices, tensor.shape)]
+        return self.loaded(self.emit("tensor.extract", operands, tensor.dtype.name), tensor.dtype)
 
     def _inside(self, index: str, extent: Index) -> str:
         limit = self.function.extent(ix.maximum(extent, 0))
-        return self.emit(f"arith.cmpi ult, {index}, {limit} : index")
+        return self.emit("arith.cmpi", [index, limit], "i1", predicate="ult")
 
     def _guarded(self, guard: Within) -> str:
         fill, type_ = self.value(guard.fill), signless(guard.dtype)
         inside, *others = [self._inside(self._index(i), extent) for i, extent in guard.bounds]
         for other in others:
-            inside = self.emit(f"arith.andi {inside}, {other} : {BOOL}")
-        outer = self.lines, self.values
-        self.lines, self.values = [], dict(self.values)
+            inside = self.emit("arith.andi", [inside, other], "i1")
+        outer, then = (self.operations, self.values), Region()
+        self.operations, self.values = then.operations, dict(self.values)
         self._guards += 1
-        self.lines.append(f"scf.yield {self.value(guard.value)} : {type_}")
+        then.operations.append(Operation("scf.yield", [self.value(guard.value)]))
         self._guards -= 1
-        branch, (self.lines, self.values) = self.lines, outer
-        name = self.emit(f"scf.if {inside} -> ({type_}) {{")
-        self.lines += [f"  {line}" for line in branch]
-        self.lines += ["} else {", f"  scf.yield {fill} : {type_}", "}"]
-        return name
+        self.operations, self.values = outer
+        branch = operation("scf.if", [inside], type_)
+        branch.regions = [then, Region([], [Operation("scf.yield", [fill])])]
+        return self.add(branch)

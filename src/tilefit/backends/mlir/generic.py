@@ -8,6 +8,7 @@ from tilefit.backends.mlir.accesses import Access
 from tilefit.backends.mlir.body import Body
 from tilefit.backends.mlir.function import Function
 from tilefit.backends.mlir.spelling import indexing_map, signless
+from tilefit.frontends.tree import Operation
 from tilefit.ir.dtypes import BY_NAME, F32, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Axis, Expr
@@ -62,33 +63,31 @@ class Generics:
             dtype = identity.dtype
             dtype = dtype if total.reducer in (MAX, MIN) else BY_NAME[signless(dtype)]
             starts.append(self.function.filled(shape, dtype, identity.value))
-            body.values[argument] = body.loaded(f"%out{argument.number}", dtype)
+            body.values[argument] = body.loaded(f"out{argument.number}", dtype)
         updated = total.reducer.combine(state, total.values)
         results = body.results(updated, [start.dtype for start in starts])
         for pick, tensor in enumerate(self._generic(body, axes, starts, results)):
             self.apart[Reduce(total.reducer, total.axes, total.values, pick)] = Access(tensor, axes)
 
     def _generic(
-        self, body: Body, axes: tuple[Axis, ...], outputs: list[Tensor], results: str
+        self, body: Body, axes: tuple[Axis, ...], outputs: list[Tensor], results: list[str]
     ) -> list[Tensor]:
         function, inputs = self.function, body.inputs
         direct = {index for access in inputs for index in access.indices}
         if window := tuple(axis for axis in body.loops[len(axes) :] if axis not in direct):
             # As in linalg's pools, an operand that is never read gives these loops their extents.
             empty = function.empty(tuple(axis.extent for axis in window), F32)
-            inputs[Access(empty, window)] = "%window"
+            inputs[Access(empty, window)] = "window"
         loops: dict[Expr, str] = {axis: f"d{n}" for n, axis in enumerate(body.loops)}
         maps = [indexing_map(loops, access.indices) for access in inputs]
         maps += [indexing_map(loops, axes)] * len(outputs)
-        kinds = ['"parallel"'] * len(axes) + ['"reduction"'] * (len(loops) - len(axes))
+        kinds = ["parallel"] * len(axes) + ["reduction"] * (len(loops) - len(axes))
         arguments = {name: access.tensor.dtype for access, name in inputs.items()}
-        arguments |= {f"%out{n}": output.dtype for n, output in enumerate(outputs)}
-        ins = f"ins({function.typed([x.tensor for x in inputs])})\n  " if inputs else ""
-        types = ", ".join(map(function.type, outputs))
-        listed = ",\n                   ".join(maps)
-        op = (
-            f"linalg.generic {{\n  indexing_maps = [{listed}],\n"
-            f"  iterator_types = [{', '.join(kinds)}]}}\n  {ins}outs({function.typed(outputs)}) "
-            f"{body.region(arguments, f'linalg.yield {results}')} -> "
+        arguments |= {f"out{n}": output.dtype for n, output in enumerate(outputs)}
+        op = Operation(
+            "linalg.generic",
+            function.named([*(access.tensor for access in inputs), *outputs]),
+            attributes={"indexing_maps": maps, "iterator_types": kinds},
+            regions=[body.region(arguments, Operation("linalg.yield", results))],
         )
-        return function.define(op + (f"({types})" if outputs[1:] else types), *outputs)
+        return function.define(op, *outputs)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tilefit.backends.mlir.body import Body
 from tilefit.backends.mlir.function import Function
 from tilefit.backends.mlir.generic import Generics
+from tilefit.frontends.tree import Operation, Region
 from tilefit.ir.dtypes import I32, I64, DType
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Load, Serial, Tensor
@@ -16,20 +17,26 @@ from tilefit.ir.scalar import Dynamic, Scalar, apply, cast, index_value, select
 from tilefit.ir.serial import Argument, Compact, Scan, Scatter, Sort, Suppress, applied
 
 
-def _region(function: Function, value: Scalar, arguments: Sequence[Argument]) -> str:
+def _region(function: Function, value: Scalar, arguments: Sequence[Argument]) -> Region:
     body, names = Body(function), dict[str, DType]()
     for argument in arguments:
-        names[f"%in{argument.number}"] = argument.dtype
-        body.values[argument] = body.loaded(f"%in{argument.number}", argument.dtype)
-    return body.region(names, f"iree_linalg_ext.yield {body.results([value], [value.dtype])}")
+        names[f"in{argument.number}"] = argument.dtype
+        body.values[argument] = body.loaded(f"in{argument.number}", argument.dtype)
+    results = body.results([value], [value.dtype])
+    return body.region(names, Operation("iree_linalg_ext.yield", results))
 
 
 def _op(
-    function: Function, head: str, ins: list[Tensor], outs: list[Tensor], region: str
+    function: Function,
+    name: str,
+    ins: list[Tensor],
+    outs: list[Tensor],
+    region: Region,
+    **attributes: object,
 ) -> list[Tensor]:
-    operands = f"ins({function.typed(ins)})\n  outs({function.typed(outs)})"
-    types = ", ".join(map(function.type, outs))
-    return function.define(f"iree_linalg_ext.{head}\n  {operands} {region} -> {types}", *outs)
+    op = Operation(f"iree_linalg_ext.{name}", function.named([*ins, *outs]), regions=[region])
+    op.attributes = attributes
+    return function.define(op, *outs)
 
 
 def _pair(dtype: DType) -> list[Argument]:
@@ -46,7 +53,7 @@ def _scan(node: Scan) -> tuple[Function, Tensor]:
     shapes = x.shape, (*x.shape[:axis], *x.shape[axis + 1 :])
     outs = [function.empty(shapes[0], x.dtype), function.filled(shapes[1], x.dtype, 0)]
     region = _region(function, node.combine, _pair(x.dtype))
-    return function, _op(function, f"scan dimension({axis}) inclusive(true)", [x], outs, region)[0]
+    return function, _op(function, "scan", [x], outs, region, dimension=axis, inclusive=True)[0]
 
 
 def _scatter(node: Scatter) -> tuple[Function, Tensor]:
@@ -77,8 +84,8 @@ def _scatter_op(
     function: Function, node: Scatter, base: Tensor, rows: Tensor, updates: Tensor
 ) -> Tensor:
     region = _region(function, node.combine, _pair(base.dtype)[::-1])
-    head = "scatter dimension_map = [0] unique_indices(false)"
-    return _op(function, head, [updates, rows], [base], region)[0]
+    attributes = {"dimension_map": [0], "unique_indices": False}
+    return _op(function, "scatter", [updates, rows], [base], region, **attributes)[0]
 
 
 def _sort(node: Sort) -> tuple[Function, Tensor]:
@@ -96,15 +103,15 @@ def _compact(node: Compact) -> tuple[Function, Tensor]:
 
 def _least(function: Function, keys: Tensor, shape: Shape) -> Tensor:
     left, right = _pair(keys.dtype)
-    along = f"dimension({keys.rank - 1})"
+    last = keys.rank - 1
     if shape == keys.shape:
         places = Generics(function).tensor(index_value(_axes(keys)[-1]), _axes(keys), I64)
         region = _region(function, left < right, [left, right, Argument(2, I64), Argument(3, I64)])
         outs = [function.empty(shape, keys.dtype), function.empty(shape, I64)]
-        return _op(function, f"sort {along}", [keys, places], outs, region)[1]
+        return _op(function, "sort", [keys, places], outs, region, dimension=last)[1]
     outs = [function.filled(shape, keys.dtype, keys.dtype.highest), function.filled(shape, I32, 0)]
     region = _region(function, left < right, [left, right])
-    _, places = _op(function, f"topk {along}", [keys], outs, region)
+    _, places = _op(function, "topk", [keys], outs, region, dimension=last)
     widened = cast(Load(places, _axes(places)), I64)
     return Generics(function).tensor(widened, _axes(places), I64)
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 
-import numpy as np
-
-from tilefit.ir.dtypes import BOOL, F32, F64, DType
-from tilefit.ir.index import Axis, Division, Expr, Index, Mod, Shape, Sum
+from tilefit.frontends.mlir.printer import literal
+from tilefit.ir.dtypes import DType
+from tilefit.ir.index import Axis, Division, Expr, Index, Mod, Sum
 
 
 def signless(dtype: DType) -> str:
@@ -16,22 +14,12 @@ def signless(dtype: DType) -> str:
     return dtype.name.removeprefix("u")
 
 
-def tensor_type(shape: Shape, dtype: DType) -> str:
-    extents = "".join([f"{n}x" if isinstance(n, int) else "?x" for n in shape])
-    return f"tensor<{extents}{dtype.name}>"
-
-
-def literal(value: float, dtype: DType) -> str:
-    if dtype is BOOL:
-        return "true" if value else "false"
+def signless_literal(value: float, dtype: DType) -> str:
+    """An unsigned integer is written as the signed one with its bits."""
     if dtype.is_integer:
         half = 1 << dtype.width - 1
-        return f"{(int(value) + half) % (2 * half) - half} : {signless(dtype)}"
-    if not math.isfinite(value):
-        bits = np.array(value, dtype.numpy).view(f"u{dtype.size}")
-        return f"0x{int(bits):X} : {dtype}"
-    digits, e, exponent = str((F64 if dtype is F64 else F32).numpy.type(value)).partition("e")
-    return f"{digits}{'' if '.' in digits else '.0'}{e}{exponent} : {dtype}"
+        value = (int(value) + half) % (2 * half) - half
+    return literal(value, dtype)
 
 
 def is_affine(index: Index) -> bool:

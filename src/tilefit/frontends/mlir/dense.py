@@ -9,10 +9,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tilefit.frontends.mlir.forms import BadNumberError, Pattern, number
-from tilefit.frontends.mlir.parser import unquote
-from tilefit.frontends.mlir.syntax import Dense
+from tilefit.frontends.mlir.syntax import BadNumberError, Pattern, number, unquote
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.tree import Elements
 from tilefit.ir.dtypes import BOOL, Array, DType
 from tilefit.ir.packing import packed_size, unpack
 from tilefit.ops.builder import fail
@@ -37,31 +36,63 @@ def wrapped(value: int, type_: Type) -> int:
     return value - (1 << type_.bits) if is_negative else value
 
 
-def is_long(dense: Dense, resources: Mapping[str, memoryview]) -> bool:
-    """Whether it has a type, and the hexadecimal digits of more than one element."""
-    if dense.kind == "dense_resource":
-        digits = resources.get(unquote(dense.content), b"")
-    else:
-        digits = dense.content if re.match(rb'\s*"0x', dense.content) else b""
-    return bool(dense.type) and len(digits) > _LONGEST_ELEMENT
+class Dense(Elements):
+    """A tensor attribute, still as text: the content of `dense<...>`, or of another `kind`."""
 
+    __slots__ = ("_resources", "_type", "content", "kind")
 
-def read_dense(dense: Dense, resources: Mapping[str, memoryview]) -> Array | None:
-    """The elements, in one dimension: all of them, or one for all. None if they were left out."""
-    type_ = parse_type(dense.type or fail("a constant has no type"))
-    count = math.prod(static_shape(type_))
-    if dense.kind == "sparse":
-        fail("sparse constants are not supported")
-    if dense.kind != "dense":
-        blob = resources.get(unquote(dense.content)) if dense.kind == "dense_resource" else None
-        elements = None if blob is None else _from_digits(blob[_ALIGNMENT_DIGITS:], type_, count)
-    elif digits := _HEXADECIMAL.match(dense.content):
-        elements = _from_digits(dense.content[slice(*digits.span(1))], type_, count)
-    else:
-        elements = _from_words(dense.content, type_)
-    if elements is not None and elements.size not in (1, count):
-        fail(f"the constant has {elements.size} elements, and its type has {count}")
-    return elements
+    def __init__(
+        self, kind: str, content: memoryview, resources: Mapping[str, memoryview], type_: str = ""
+    ) -> None:
+        self.kind, self.content, self._resources, self._type = kind, content, resources, type_
+
+    @property
+    def type(self) -> str:
+        return self._type
+
+    def with_type(self, type_: str) -> Dense:
+        return Dense(self.kind, self.content, self._resources, self._type or type_)
+
+    def _blob(self) -> memoryview | None:
+        is_resource = self.kind == "dense_resource"
+        return self._resources.get(unquote(self.content)) if is_resource else None
+
+    @property
+    def is_elided(self) -> bool:
+        return self.kind not in ("dense", "sparse") and self._blob() is None
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it has a type, and the hexadecimal digits of more than one element."""
+        digits = self.content if re.match(rb'\s*"0x', self.content) else self._blob()
+        return bool(self.type) and len(digits or b"") > _LONGEST_ELEMENT
+
+    def array(self) -> Array:
+        type_ = parse_type(self.type or fail("a constant has no type"))
+        shape = static_shape(type_)
+        count = math.prod(shape)
+        if self.kind == "sparse":
+            fail("sparse constants are not supported")
+        if self.kind != "dense":
+            blob = self._blob()
+            assert blob is not None, "the elements are elided"
+            elements = _from_digits(blob[_ALIGNMENT_DIGITS:], type_, count)
+        elif digits := _HEXADECIMAL.match(self.content):
+            elements = _from_digits(self.content[slice(*digits.span(1))], type_, count)
+        else:
+            elements = _from_words(self.content, type_)
+        if elements.size == 1:
+            return np.broadcast_to(elements[0], shape)
+        if elements.size != count:
+            fail(f"the constant has {elements.size} elements, and its type has {count}")
+        return elements.reshape(shape)
+
+    def peek(self, most: int) -> Array | None:
+        if self.is_elided:
+            return None
+        is_short = self.kind == "dense" and len(self.content) < _LONGEST_ELEMENT  # as a splat is
+        is_small = math.prod(static_shape(parse_type(self.type))) <= most
+        return self.array() if is_short or is_small else None
 
 
 def _from_words(content: memoryview, type_: Type) -> Array:

@@ -8,28 +8,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, TypeVar
 
-import numpy as np
-
+from tilefit.frontends.mlir.dense import Dense
 from tilefit.frontends.mlir.syntax import (
     DYNAMIC,
-    Dense,
+    Form,
     Group,
     Number,
-    Operation,
     Ref,
-    Region,
     Word,
     is_word,
+    leaves,
+    number,
     split,
 )
 from tilefit.frontends.mlir.types import is_type
-from tilefit.ir.dtypes import BY_NAME
-from tilefit.ir.limits import MOST_DIGITS
-from tilefit.wording import quote
+from tilefit.frontends.tree import Operation, Region
 
 Items = Sequence[Any]
 T = TypeVar("T")
@@ -51,16 +47,6 @@ _RENAMED = {
 }
 
 
-class BadNumberError(ValueError):
-    pass
-
-
-class Pattern(float):
-    """A float that is written as its bits. `element` has them all, even those of a NaN."""
-
-    element: np.generic
-
-
 class FormError(Exception):
     """The items lack something that the op's form needs."""
 
@@ -69,29 +55,6 @@ def _needed(found: Iterable[T]) -> T:
     for first in found:
         return first
     raise FormError
-
-
-def number(text: str, type_: str = "") -> float:
-    """A hexadecimal literal of a float type gives its bits."""
-    if len(text) > MOST_DIGITS:
-        raise BadNumberError(f"a number has more than {MOST_DIGITS} digits")
-    try:
-        return _number(text, type_)
-    except (ValueError, OverflowError):
-        kind = f" of type {type_}" * (type_ in BY_NAME)
-        raise BadNumberError(f"{quote(text)} is not a number{kind}") from None
-
-
-def _number(text: str, type_: str) -> float:
-    if "x" not in text:
-        return int(text) if text.lstrip("-").isdigit() else float(text)
-    dtype = BY_NAME.get(type_)
-    if dtype is None or not dtype.is_float:
-        return int(text, 16)
-    element = np.frombuffer(int(text, 16).to_bytes(dtype.size, "little"), dtype.numpy)[0]
-    pattern = Pattern(element)
-    pattern.element = element
-    return pattern
 
 
 def attribute(items: Items) -> Any:
@@ -103,7 +66,7 @@ def attribute(items: Items) -> Any:
     if type(first) is Ref:
         return DYNAMIC
     if isinstance(first, Dense):
-        return replace(first, type=first.type or type_)
+        return first.with_type(type_)
     if len(items) > 1 and not type_:
         return tuple(items)
     if isinstance(first, Group):
@@ -116,20 +79,15 @@ def attribute(items: Items) -> Any:
     return first
 
 
-def _leaves(items: Items) -> list[Any]:
-    nested = (_leaves(item.items) if isinstance(item, Group) else [item] for item in items)
-    return [leaf for leaves in nested for leaf in leaves]
-
-
 def _types(items: Items) -> list[str]:
-    return [item for item in _leaves(items) if type(item) is Word and is_type(item)]
+    return [item for item in leaves(items) if type(item) is Word and is_type(item)]
 
 
 def _groups(items: Items, bracket: str) -> list[Group]:
     return [item for item in items if isinstance(item, Group) and item.bracket == bracket]
 
 
-def _arguments(group: Group) -> list[tuple[Ref, str]]:
+def _arguments(group: Group) -> list[tuple[str, str]]:
     parts = (part for part in split(group.items) if type(_needed(part)) is Ref)
     return [(part[0], _needed(_types(part))) for part in parts]
 
@@ -147,20 +105,25 @@ def _keywords(op: Operation, items: Items) -> list[str]:
 
 
 def sort_items(op: Operation, items: Items, *, is_generic: bool) -> None:
+    """Fills in an op that has only its name and results so far."""
+    spelt = op.name if is_generic else Word(op.name)
     op.name = _RENAMED.get(op.name, op.name)
     op.types = _types(items)
-    op.declares_results = any(is_word(item, "->") for item in items)
-    leaves, bound = _leaves(items), list[Ref]()
-    for item, following in zip(leaves, [*leaves[1:], None], strict=False):
+    flat, bound = leaves(items), list[Ref]()
+    for item, following in zip(flat, [*flat[1:], None], strict=False):
         if type(item) is Ref:
             (bound if is_word(following, "=") else op.operands).append(item)
-        elif isinstance(item, Region):
-            op.regions.append(item)
+    op.regions = tuple(item for item in flat if isinstance(item, Region))
+    op.form = form = Form(spelt, tuple(items))
     for item in items:
         if isinstance(item, dict):
             op.attributes |= item
-    if is_generic:
-        return
+    if not is_generic:
+        _sort_custom_items(op, items, bound)
+    form.operands, form.regions = op.operands, op.regions
+
+
+def _sort_custom_items(op: Operation, items: Items, bound: list[Ref]) -> None:
     for position, (key, value) in enumerate(pairwise(items)):
         if type(key) is Word and key.isidentifier():
             if is_word(value, "="):
@@ -174,7 +137,7 @@ def sort_items(op: Operation, items: Items, *, is_generic: bool) -> None:
         special(op, items)
     elif symbols := [item for item in items if type(item) is Word and item.startswith("@")]:
         op.attributes["symbol"] = symbols[0][1:]
-    op.keywords += _keywords(op, items)
+    op.form.keywords += tuple(_keywords(op, items))
 
 
 def _definition(op: Operation, items: Items) -> list[Any]:
@@ -257,9 +220,9 @@ def _for(op: Operation, items: Items) -> None:
 def _payload(op: Operation, items: Items) -> None:
     """The body's arguments stand before it, unless it is an op's name: `{ arith.addf }`."""
     if isinstance(_needed(items), Region):
-        payload = _needed(op.regions.pop(0).operations)
+        payload, op.regions = _needed(op.regions[0].operations), op.regions[1:]
         op.attributes |= {"payload": payload.name} | payload.attributes
-        op.keywords += payload.keywords
+        op.form.keywords += payload.form.keywords
     elif not op.regions:
         name = op.attributes["payload"] = _needed(items[0] if isinstance(items[0], dict) else ())
         op.attributes.pop(name)

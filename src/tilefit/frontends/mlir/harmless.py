@@ -10,7 +10,8 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from tilefit.frontends.mlir.syntax import Operation
+from tilefit.frontends.mlir.syntax import keywords
+from tilefit.frontends.tree import Operation
 from tilefit.ops.builder import fail
 from tilefit.wording import bare, some_of
 
@@ -80,7 +81,7 @@ def _is_harmless(op: str, name: str) -> bool:
 
 
 def refuse_unread(op: str, operation: Operation, read: Collection[str] = ()) -> None:
-    names = dict.fromkeys([*operation.attributes, *operation.keywords])
+    names = dict.fromkeys([*operation.attributes, *keywords(operation)])
     if unread := [name for name in names if name not in read and not _is_harmless(op, name)]:
         listed = some_of(f"`{bare(name)}`" for name in unread)
         fail(f"{listed} could change the result, and {'are' if unread[1:] else 'is'} not supported")

@@ -1,8 +1,8 @@
-"""Turns each public function of a parsed file into a function of ours."""
+"""Turns each public function of a tree of MLIR's ops into a function of ours."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,22 +21,13 @@ from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dialects.dispatch import Bindings, declare_bindings
 from tilefit.frontends.mlir.dialects.globals import GlobalState, check_size
 from tilefit.frontends.mlir.harmless import refuse_unread
-from tilefit.frontends.mlir.parser import Document, parse
-from tilefit.frontends.mlir.syntax import Dense, Operation
-from tilefit.frontends.mlir.table import (
-    LOWERINGS,
-    TERMINATORS,
-    Module,
-    Scope,
-    Watch,
-    check_type,
-    loaded,
-    table_name,
-)
-from tilefit.frontends.mlir.text import Text
+from tilefit.frontends.mlir.roles import classify, members, with_result_types
+from tilefit.frontends.mlir.syntax import table_name
+from tilefit.frontends.mlir.table import LOWERINGS, Module, Scope, Watch, check_type, loaded
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.frontends.mlir.variables import Effects, value_of
 from tilefit.frontends.options import ImportOptions
+from tilefit.frontends.tree import Elements, Model, Operation
 from tilefit.frontends.uninitialized import warn_of_uninitialized
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import BOOL, F64
@@ -47,55 +38,57 @@ from tilefit.ir.verifier import ill_typed
 from tilefit.ops.builder import GraphBuilder, builder, compute, fail
 from tilefit.ops.elementwise import convert
 
-_CONTAINERS = (
-    "builtin.module",
-    "hal.executable",
-    "hal.executable.source",
-    "hal.executable.variant",
-)
+
+class MlirModel(Model):
+    """A tree of MLIR's ops, from its text or from any other reader."""
+
+    sigil = "%"
+
+    def __init__(self, name: str, operations: Sequence[Operation]) -> None:
+        super().__init__(name, list(members(operations)))
+        for member in self.operations:
+            for operation in member.walk():
+                classify(operation)
+
+    def lower(self, options: ImportOptions, watch: Watch | None = None) -> Unit:
+        return _import(self, options, watch)
+
+    def supports(self, operation: Operation) -> bool:
+        name = table_name(operation)
+        if name.startswith("onnx.") and name not in LOWERINGS:
+            import tilefit.frontends.mlir.torch.onnx_ops  # noqa: F401  (only these need onnx)
+        return name in LOWERINGS or operation.role == "terminator"
+
+    def with_types(self, shapes: Mapping[str, Sequence[int]]) -> list[Operation]:
+        return list(map(with_result_types, self.operations))
+
+    def title(self, operation: Operation) -> str:
+        return table_name(operation)
 
 
-def members_of(operations: Sequence[Operation]) -> Iterator[Operation]:
-    for operation in operations:
-        if operation.name not in _CONTAINERS:
-            yield operation
-        for region in operation.regions if operation.name in _CONTAINERS else ():
-            yield from members_of(region.operations)
-
-
-def _is_function_with_body(operation: Operation) -> bool:
-    return operation.name == "func.func" and operation.has_body
-
-
-def import_mlir(text: Text, options: ImportOptions) -> Unit:
-    return import_document(parse(text), options)
-
-
-def import_document(document: Document, options: ImportOptions, watch: Watch | None = None) -> Unit:
-    text = document.text
-    members = list(members_of(document.operations))
+def _import(model: MlirModel, options: ImportOptions, watch: Watch | None) -> Unit:
     symbols: dict[str, Operation] = {}
-    for member in members:
+    for member in model.operations:
         # The variants of a dispatch repeat one function for several targets.
-        if "sym_name" in member.attributes and member.name.endswith((".func", ".global")):
-            symbols.setdefault(str(member.attributes["sym_name"]), member)
-    functions = [symbol for symbol in symbols.values() if _is_function_with_body(symbol)]
-    public = [f for f in functions if f.attributes.get("sym_visibility", "public") == "public"]
+        if member.symbol and member.role in ("entry", "function", "global"):
+            symbols.setdefault(member.symbol, member)
+    functions = [x for x in symbols.values() if x.name == "func.func" and x.has_body]
+    public = [function for function in functions if function.role == "entry"]
     if not public:
-        raise Error(f"{text.name}: the file has no public function")
-    initializers = [member for member in members if member.name == "util.initializer"]
-    _refuse_unsupported(document, [*functions, *initializers])
+        raise Error(f"{model.name}: the file has no public function")
+    initializers = [member for member in model.operations if member.role == "initializer"]
+    _refuse_unsupported(model, [*functions, *initializers])
     arguments = dict.fromkeys(name for f in public for name, _ in f.regions[0].arguments)
-    check_shape_names(arguments, options, text.name)
-    check_state_names(arguments, options, text.name)
+    check_shape_names(arguments, options, model.name)
+    check_state_names(arguments, options, model.name)
 
-    changing, constants = Effects.of(public, symbols).stores, dict[Dense | Parameter, Tensor]()
+    changing, constants = Effects.of(public, symbols).stores, dict[Elements | Parameter, Tensor]()
     unit, built = Unit([], []), []
     for function in public:
-        with GraphBuilder(text.location(function.offset, function.name)) as graph:
+        with GraphBuilder(function.location) as graph:
             graph.ordered_sums, graph.for_cpu = options.ordered_sums, options.for_cpu
             known = KnownValues(graph.producers)
-            module = Module(document, options, symbols, constants, known, watch)
+            module = Module(model.name, options, symbols, constants, known, watch)
             built.append(_build(Scope(module, (function,)), initializers, changing))
     _keep_unlike_state_apart(built)
     for each in built if len(built) > 1 else ():
@@ -120,7 +113,7 @@ class _Built(NamedTuple):
 
 def _build(scope: Scope, initializers: Sequence[Operation], changing: Collection[str]) -> _Built:
     (function,), module = scope.calls, scope.module
-    options, file = module.options, module.document.text.name
+    options, file = module.options, module.file
     with scope.at(function):
         check_size(function, module)
         if Effects.of([function], module.symbols).overwrites:
@@ -137,8 +130,7 @@ def _build(scope: Scope, initializers: Sequence[Operation], changing: Collection
     own = [name for name in overwritten if name not in pairs]
     pairs |= {name: f"%{name}" for name in own}
     outputs = demoted(outputs | {pairs[name]: overwritten[name] for name in own}, options)
-    name = str(function.attributes["sym_name"])
-    return _Built(builder(), name, inputs, outputs, scalars, pairs, globals_, own)
+    return _Built(builder(), function.symbol, inputs, outputs, scalars, pairs, globals_, own)
 
 
 def _keep_unlike_state_apart(functions: list[_Built]) -> None:
@@ -161,17 +153,11 @@ def _check_types(builder: GraphBuilder) -> None:
             raise node.origins[0].error(f"its element types do not suit it: {problem}")
 
 
-def _refuse_unsupported(document: Document, functions: Sequence[Operation]) -> None:
-    uses = []
-    for function in functions:
-        for operation in list(function.walk())[1:]:
-            name = table_name(operation)
-            if name.startswith("onnx.") and name not in LOWERINGS:
-                import tilefit.frontends.mlir.torch.onnx_ops  # noqa: F401  (only these need onnx)
-            if name not in LOWERINGS and not name.endswith(TERMINATORS):
-                uses.append((name, f"line {document.text.location(operation.offset).line}"))
+def _refuse_unsupported(model: Model, functions: Sequence[Operation]) -> None:
+    operations = (x for function in functions for body in function.regions for x in body.walk())
+    uses = [(table_name(x), f"line {x.location.line}") for x in operations if not model.supports(x)]
     if uses:
-        raise unsupported_error(document.text.name, uses)
+        raise unsupported_error(model.name, uses)
 
 
 def _declare(name: str, type_: Type) -> DeclaredInput:
@@ -192,9 +178,7 @@ def _run_function(
     bindings = declare_bindings(function)
     declared = [_declare(name, type_) for name, type_ in (types | bindings).items()]
     own_shapes = {name: shape for name, shape in options.shapes.items() if name in types}
-    inputs = make_inputs(
-        declared, replace(options, shapes=own_shapes), scope.module.document.text.name
-    )
+    inputs = make_inputs(declared, replace(options, shapes=own_shapes), scope.module.file)
     values = {item.name: convert(inputs[item.name], item.dtype) for item in declared}
     state = scope.module.globals[Bindings.KEY] = Bindings(values)
     arguments = {

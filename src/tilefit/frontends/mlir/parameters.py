@@ -8,9 +8,9 @@ import re
 import numpy as np
 
 from tilefit.frontends.mlir.dense import static_shape
-from tilefit.frontends.mlir.parser import unquote
-from tilefit.frontends.mlir.syntax import Dense
+from tilefit.frontends.mlir.syntax import unquote
 from tilefit.frontends.mlir.types import Type
+from tilefit.frontends.tree import Elements
 from tilefit.ir import limits
 from tilefit.ir.graph import Parameter, Tensor, constant, parameter
 from tilefit.ir.packing import packed_size
@@ -25,7 +25,7 @@ _NAMED = re.compile(
 _OPTION = re.compile(rf'(?:^|,)\s*"?(offset|length)"?\s*=\s*([^\s:,]*)|{_STRING}')
 
 
-def read_parameter(text: str, type_: Type, known: dict[Dense | Parameter, Tensor]) -> Tensor:
+def read_parameter(text: str, type_: Type, known: dict[Elements | Parameter, Tensor]) -> Tensor:
     """`known` has the module's parameters so far, so that each is one tensor."""
     match = _NAMED.fullmatch(text) or fail('expected a parameter as in <"scope"::"name">')
     scope, name = (str(unquote(memoryview((x or '""').encode()))) for x in match.group(1, 2))

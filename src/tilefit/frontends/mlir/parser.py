@@ -7,23 +7,27 @@ No op has a grammar of its own here. An op is read as the items up to where the 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+import sys
+from functools import cache
 from typing import Any, NoReturn
 
-from tilefit.frontends.mlir.forms import BadNumberError, FormError, attribute, sort_items
+from tilefit.frontends.mlir.dense import Dense
+from tilefit.frontends.mlir.forms import FormError, attribute, sort_items
 from tilefit.frontends.mlir.syntax import (
-    Dense,
+    BadNumberError,
+    Dictionary,
     Group,
     Number,
-    Operation,
     Ref,
-    Region,
     Word,
     is_parameter,
     is_word,
     split,
+    table_name,
+    unquote,
 )
 from tilefit.frontends.mlir.text import Text
+from tilefit.frontends.tree import Operation, Region
 from tilefit.ir.limits import MOST_ALIASED, MOST_NESTING, MOST_RESULTS
 from tilefit.wording import bare
 
@@ -56,8 +60,6 @@ _PROPERTY = re.compile(rb"\s*\w+\s*=")  # custom forms list these as `<key = val
 _VALUE_LIST = re.compile(rb"\s*+%[^={}]*+\}")
 # It matches every name and string, so that no search starts anew inside one.
 _RESOURCE = re.compile(rb'(%b|%b)(?:\s*+:\s*+"0x([^"]*+)")?|"[^\n]*+' % (_STRING, _NAME))
-_ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")
-_ESCAPED = {b"n": b"\n", b"t": b"\t"}
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -65,25 +67,7 @@ class _Spliced(tuple[Any, ...]):
     """An alias that stands for several items, such as a parameter with its type."""
 
 
-@dataclass(frozen=True)
-class Document:
-    text: Text
-    operations: list[Operation]
-    resources: dict[str, memoryview]  # hexadecimal digits, by name
-    aliases: dict[str, slice]  # where the text of each stands, after its `=`
-
-
-def unquote(literal: bytes | memoryview) -> str:
-    def character(match: re.Match[bytes]) -> bytes:
-        code = match[1]
-        return bytes.fromhex(code.decode()) if len(code) == 2 else _ESCAPED.get(code, code)
-
-    literal = bytes(literal).strip()
-    content = literal[1:-1] if literal[:1] == b'"' else literal
-    return _ESCAPE.sub(character, content).decode(errors="replace")
-
-
-def parse(text: Text) -> Document:
+def parse(text: Text) -> list[Operation]:
     return _Parser(text).document()
 
 
@@ -91,6 +75,8 @@ class _Parser:
     def __init__(self, text: Text) -> None:
         self.text, self.data = text, text.data
         self.aliases: dict[str, Any] = {}
+        self.resources: dict[str, memoryview] = {}  # they stand at the end of the file
+        self.word = cache(Word)  # types and signs repeat, and the tree keeps them all
         self.depth = self.deepest = 0
         # Aliases of aliases can stand for far more than the file holds.
         self.alias_sizes: dict[str, tuple[int, int]] = {}  # the items and the depth of each
@@ -120,12 +106,11 @@ class _Parser:
             self.fail(f"expected '{sign}'")
         self.jump(self.end)
 
-    def document(self) -> Document:
-        operations, resources, aliases = [], {}, {}
+    def document(self) -> list[Operation]:
+        operations = []
         while self.kind != "end":
             if self.kind == "word" and self.value[0] in "#!":
-                name = self.value
-                aliases[name] = self.alias()
+                self.alias()
             else:
                 operations.append(self.operation())
         if self.value == "{-#":
@@ -133,23 +118,22 @@ class _Parser:
             for match in _RESOURCE.finditer(self.data, end):
                 if match.start(2) >= 0:
                     name, end = unquote(match[1]), match.end()
-                    resources[name] = self.data[slice(*match.span(2))]
+                    self.resources[name] = self.data[slice(*match.span(2))]
             if not re.compile(b"#-}").search(self.data, end):
                 self.fail("the resources have no end; the file may be cut short", self.start)
-        return Document(self.text, operations, resources, aliases)
+        return operations
 
-    def alias(self) -> slice:
+    def alias(self) -> None:
         name = self.value
         self.jump(self.end)
         self.expect("=")
         before, self.deepest = self.item_count, 0
-        start, items = self.start, self.items_of_operation()
+        items = self.items_of_operation()
         self.alias_sizes[name] = self.item_count - before, self.deepest + (len(items) > 1)
         if len(items) > 1 and is_parameter(items[0]):
             self.aliases[name] = _Spliced(items)
         else:
             self.aliases[name] = items[0] if len(items) == 1 else self.attribute(items)
-        return slice(start, self.start)
 
     def count(self, items: int, depth: int = 0) -> None:
         self.item_count += items
@@ -166,7 +150,7 @@ class _Parser:
             self.fail(f"in the attribute before this, {error}", self.start)
 
     def operation(self) -> Operation:
-        start, results = self.start, list[str]()
+        results = list[str]()
         if listed := _RESULTS.match(self.data, self.start):
             for name, count in re.findall(
                 r"%([^\s,:]+)(?::(\d{1,9}))?", listed[1].decode("latin-1")
@@ -179,19 +163,20 @@ class _Parser:
         if self.kind != "string" and not (self.kind == "word" and self.value[0].isalpha()):
             self.fail("expected an operation")
         is_generic = self.kind == "string"
-        operation = Operation(unquote(self.data[self.start : self.end]), self.start, results)
+        start, name = self.start, sys.intern(unquote(self.data[self.start : self.end]))
+        operation = Operation(name, results=results)
         self.jump(self.end)
         # What these begin with would pass for the start of the next op, or of the next block.
         has_head = operation.name == "torch.operator" or operation.name.endswith(".br")
         items = [self.item()] if has_head and not is_generic else []
         items += self.items_of_operation()
-        operation.start, operation.end = start, self.start
         try:
             sort_items(operation, items, is_generic=is_generic)
         except BadNumberError as error:
-            self.fail(str(error), operation.offset)
+            self.fail(str(error), start)
         except FormError:
-            self.fail(f"this is not a form of {bare(operation.name)}", operation.offset)
+            self.fail(f"this is not a form of {bare(operation.name)}", start)
+        operation.location = self.text.location(start, table_name(operation))
         return operation
 
     def items_of_operation(self) -> list[Any]:
@@ -204,7 +189,7 @@ class _Parser:
                 break
             if self.at("<") and _PROPERTY.match(self.data, self.end):
                 self.jump(self.end)
-                items.append(self.entries(">"))
+                items.append(self.entries("<", ">"))
                 self.expect(">")
             else:
                 self.add_item(items)
@@ -243,7 +228,7 @@ class _Parser:
             return unquote(self.data[start:end])
         if value.startswith('@"'):
             return Word("@" + unquote(self.data[start + 1 : end]))
-        return Number(value) if kind == "number" else self.aliases.get(value, Word(value))
+        return Number(value) if kind == "number" else self.aliases.get(value, self.word(value))
 
     def angled(self, start: int, opening: int) -> Any:
         depth = 0
@@ -256,8 +241,8 @@ class _Parser:
                 self.jump(match.end())
                 name = bytes(self.data[start:opening]).decode()
                 if name in ("dense", "dense_resource", "sparse", "opaque"):
-                    return Dense(name, self.data[opening + 1 : match.start()])
-                return Word(str(self.data[start : match.end()], "utf-8", "replace"))
+                    return Dense(name, self.data[opening + 1 : match.start()], self.resources)
+                return self.word(str(self.data[start : match.end()], "utf-8", "replace"))
         return self.fail("this '<' is never closed; the file may be cut short", opening)
 
     def bracketed(self) -> Any:
@@ -270,7 +255,7 @@ class _Parser:
         self.jump(self.end)
         result: Any
         if is_dictionary:
-            result = self.entries("}")
+            result = self.entries(opening, "}")
         elif is_list:
             result = Group(opening, self.items_until(_CLOSING[opening]))
         else:
@@ -281,9 +266,11 @@ class _Parser:
         self.depth -= 1
         return result
 
-    def entries(self, end: str) -> dict[str, Any]:
-        entries = split(self.items_until(end))
-        return {str(entry[0]): self.attribute(entry[2:]) for entry in entries if entry}
+    def entries(self, bracket: str, end: str) -> Dictionary:
+        items = self.items_until(end)
+        entries = Dictionary({str(x[0]): self.attribute(x[2:]) for x in split(items) if x})
+        entries.bracket, entries.items_spelt = bracket, tuple(items)
+        return entries
 
     def region(self) -> Region:
         region = Region()

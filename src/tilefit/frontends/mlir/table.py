@@ -17,14 +17,14 @@ import numpy as np
 from tilefit.errors import Location, working_on
 from tilefit.frontends.encoded import decoded
 from tilefit.frontends.known_values import KnownValues
-from tilefit.frontends.mlir.dense import is_long, read_dense, static_shape
+from tilefit.frontends.mlir.dense import Dense, static_shape
 from tilefit.frontends.mlir.harmless import refuse_unread
-from tilefit.frontends.mlir.parser import Document
-from tilefit.frontends.mlir.syntax import DYNAMIC, Dense, Operation, Region
+from tilefit.frontends.mlir.syntax import DYNAMIC, declares_results, keywords, table_name
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.frontends.mlir.variables import BY_REFERENCE, Variable, value_of
 from tilefit.frontends.operands import as_extent, known_index, refuse_operands
 from tilefit.frontends.options import ImportOptions
+from tilefit.frontends.tree import Elements, Operation, Region
 from tilefit.ir.dtypes import I64, Array, DType
 from tilefit.ir.graph import Parameter, Tensor, constant
 from tilefit.ir.index import Index
@@ -36,12 +36,11 @@ from tilefit.ops.elementwise import filled, full
 from tilefit.wording import counted, quote
 
 Lowering = Callable[["Op"], Any]
-# Is told the results of each op and the arguments of each region, outside scalar bodies.
-Watch = Callable[[Operation | Region, Sequence[Any], KnownValues], None]
+# Is told each value with its name, outside scalar bodies.
+Watch = Callable[[str, Any, KnownValues], None]
 L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
-TERMINATORS = ("yield", "return", "condition", "terminator")
 _MOST_TERMS = 64
 _KINDS = {"tensor": "t", "scalar": "s", "value": "[ts]", "any": "."}
 
@@ -65,21 +64,14 @@ def lowers(*names: str, takes: str = "value*") -> Callable[[L], L]:
     return register
 
 
-def table_name(operation: Operation) -> str:
-    """The name under which an op is lowered."""
-    if operation.name == "torch.operator":
-        return str(operation.attributes.get("name"))
-    return operation.name
-
-
 @dataclass
 class Module:
     """What the ops of one function can refer to."""
 
-    document: Document
+    file: str
     options: ImportOptions
     symbols: dict[str, Operation]
-    constants: dict[Dense | Parameter, Tensor]  # shared between functions
+    constants: dict[Elements | Parameter, Tensor]  # shared between functions
     known: KnownValues
     watch: Watch | None = None
     globals: dict[str, Any] = field(default_factory=dict)
@@ -109,32 +101,28 @@ class Scope:
         """Lower a region's ops. Returns the operands of its terminator."""
         if len(arguments) != len(region.arguments):
             fail(f"a region takes {len(region.arguments)} arguments, not {len(arguments)}")
-        self.values.update(
-            (name, value) for (name, _), value in zip(region.arguments, arguments, strict=True)
-        )
-        self._tell(region, arguments)
+        self._define([name for name, _ in region.arguments], arguments)
         for operation in region.operations:
             with self.at(operation):
                 builder().count_op()
                 op = Op(operation, self, region, self._operands(operation))
-                if operation.name.endswith(TERMINATORS):
+                if operation.role == "terminator":
                     refuse_unread(operation.name, operation)
                     return op.operands
-                results = op.lower()
-                self.values.update(zip(operation.results, results, strict=False))
-                self._tell(operation, results)
+                self._define(operation.results, op.lower())
         return []
 
-    def _tell(self, subject: Operation | Region, values: Sequence[Any]) -> None:
-        if self.module.watch and self.loop is None:
-            self.module.watch(subject, list(map(value_of, values)), self.module.known)
+    def _define(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        for name, value in zip(names, values, strict=False):
+            self.values[name] = value
+            if self.module.watch and self.loop is None:
+                self.module.watch(name, value_of(value), self.module.known)
 
     @contextmanager
     def at(self, operation: Operation) -> Iterator[None]:
         outer = builder().location
-        own = self.module.document.text.location(operation.offset, table_name(operation))
-        builder().location = own
-        with working_on((own,)):
+        builder().location = operation.location
+        with working_on((operation.location,)):
             try:
                 yield
             except RecursionError:
@@ -178,7 +166,7 @@ class Op:
 
     def switch(self, *names: str) -> bool:
         """Whether a keyword is there, or an attribute is true, under one of its names."""
-        values = [self.get(name, name in self.syntax.keywords) for name in names]
+        values = [self.get(name, name in keywords(self.syntax)) for name in names]
         if not all(isinstance(value, int) for value in values):
             fail(f"`{names[0]}` must be true or false")
         return any(values)
@@ -233,7 +221,7 @@ class Op:
         results = list(results) if isinstance(results, tuple) else [results]
         if len(results) < self.result_count:
             fail(f"result {len(results)} is not supported")
-        if self.syntax.declares_results:
+        if declares_results(self.syntax):
             for result, declared in zip(results, self.result_types, strict=False):
                 # torch-mlir's ONNX importer used to print an unknown rank as rank 0.
                 is_vague = self.syntax.name == "torch.operator" and declared.extents == ()
@@ -285,23 +273,17 @@ class Op:
 
     def integers(self, *names: str) -> list[int]:
         value = self.attribute(*names)
-        if isinstance(value, Dense) and (array := self.array(value)).size <= MOST_RESULTS:
+        if isinstance(value, Elements) and (array := self.array(value)).size <= MOST_RESULTS:
             value = array.ravel().tolist()
         if not isinstance(value, list) or not all(_is_i64(n) for n in value):
             fail(f"`{names[0]}` must be a short list of 64-bit integers")
         return [int(n) for n in value]
 
-    def array(self, dense: Dense) -> Array:
-        type_, module = parse_type(dense.type), self.scope.module
-        elements = read_dense(dense, module.document.resources)
-        if elements is None:
-            return self.missing_weights(
-                f"the data of {quote(bytes(dense.content[:200]).decode(errors='replace'))}", type_
-            )
-        shape = static_shape(type_)
-        return (
-            np.broadcast_to(elements[0], shape) if elements.size == 1 else elements.reshape(shape)
-        )
+    def array(self, elements: Elements) -> Array:
+        if isinstance(elements, Dense) and elements.type and elements.is_elided:
+            name = bytes(elements.content[:200]).decode(errors="replace")
+            return self.missing_weights(f"the data of {quote(name)}", parse_type(elements.type))
+        return elements.array()
 
     def missing_weights(self, subject: str, type_: Type) -> Array:
         if not self.scope.module.options.zero_fill_elided:
@@ -311,26 +293,26 @@ class Op:
             )
         return np.broadcast_to(np.zeros((), type_.dtype.numpy), static_shape(type_))
 
-    def tensor(self, dense: Dense) -> Tensor:
+    def tensor(self, elements: Elements) -> Tensor:
         constants = self.scope.module.constants
-        if dense not in constants:
-            constants[dense] = self._constant(dense)
-        tensor = constants[dense]
-        if tensor.data is None:
+        if elements not in constants:
+            constants[elements] = self._constant(elements)
+        tensor = constants[elements]
+        if tensor.data is None or (isinstance(elements, Dense) and elements.kind != "dense"):
             return tensor
-        is_splat = dense.kind == "dense" and tensor.data.size > 1 and not any(tensor.data.strides)
+        is_splat = tensor.data.size > 1 and not any(tensor.data.strides)
         return filled(tensor.shape, tensor.data.flat[0]) if is_splat else tensor
 
-    def _constant(self, dense: Dense) -> Tensor:
+    def _constant(self, elements: Elements) -> Tensor:
         module, location = self.scope.module, builder().location
-        if not is_long(dense, module.document.resources):
-            return constant(self.array(dense))
+        if not (isinstance(elements, Dense) and elements.is_long):
+            return constant(self.array(elements))
 
         def decode() -> Array:
             with GraphBuilder(location):  # for its errors
-                return self.array(dense)
+                return elements.array()
 
-        type_ = parse_type(dense.type)
+        type_ = parse_type(elements.type)
         return decoded(type_.dtype, static_shape(type_), decode, module.constants.values())
 
     def uninitialized(self, shape: Sequence[Index], dtype: DType) -> Tensor:

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tilefit.frontends.mlir.syntax import Operation
 from tilefit.frontends.mlir.types import Type
+from tilefit.frontends.tree import Operation
 
 LOADS = ("util.global.load", "ml_program.global_load", "ml_program.global_load_const")
 STORES = ("util.global.store", "ml_program.global_store")
@@ -30,12 +30,6 @@ def value_of(value: Any) -> Any:
     return value.value if isinstance(value, Variable) else value
 
 
-def symbol_name(operation: Operation) -> str:
-    """Of the function that it calls, or the global that it loads or stores."""
-    names = (operation.attributes.get(key) for key in ("callee", "global", "symbol"))
-    return str(next(filter(None, names), "")).removeprefix("@")
-
-
 @dataclass(frozen=True)
 class Effects:
     """Of some ops, with their regions and all that they call."""
@@ -51,11 +45,10 @@ class Effects:
         while pending:
             for operation in pending.pop().walk():
                 inner.append(operation)
-                callee = operation.name == "func.call" and symbols.get(symbol_name(operation))
+                callee = operation.role == "call" and symbols.get(operation.symbol)
                 if callee and callee not in seen:
                     seen.add(callee)
                     pending.append(callee)
-        loads, stores = (
-            frozenset(symbol_name(x) for x in inner if x.name in names) for names in (LOADS, STORES)
-        )
+        loads = frozenset(x.symbol for x in inner if x.role == "load")
+        stores = frozenset(x.symbol for x in inner if x.role == "store")
         return Effects(loads, stores, any(x.name == OVERWRITE for x in inner))

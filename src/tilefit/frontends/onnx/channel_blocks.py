@@ -14,7 +14,7 @@ from dataclasses import replace
 import onnx
 
 from tilefit.errors import Error, Location
-from tilefit.frontends.onnx.functions import all_nodes
+from tilefit.frontends.onnx.parser import all_nodes
 from tilefit.frontends.onnx.reader import Source
 from tilefit.runtime.os import processor
 

@@ -11,12 +11,10 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-import onnx
-
 from tilefit.errors import Error, working_on
-from tilefit.frontends.onnx.functions import all_nodes
 from tilefit.frontends.onnx.packing import Packing
 from tilefit.frontends.onnx.values import Either, ForkError, assume
+from tilefit.frontends.tree import Operation
 from tilefit.ir import index as ix
 from tilefit.ir.graph import Tensor
 from tilefit.ir.limits import MOST_RANK
@@ -29,10 +27,8 @@ if TYPE_CHECKING:
 _FIRST_TRIAL = 32  # nodes
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
-    inside = list(all_nodes([node]))
-    results = (x.name for each in inside for item in each.attribute for x in item.g.output)
-    return {*(name for each in inside for name in each.input), *results}
+def _reads(node: Operation) -> set[str]:
+    return {name for inner in node.walk() for name in inner.operands}
 
 
 @dataclass
@@ -47,7 +43,7 @@ class _Trial:
 class Walk:
     """Goes through a graph's nodes. `wanted` are the names that are read afterwards."""
 
-    def __init__(self, nodes: Sequence[onnx.NodeProto], wanted: Collection[str]) -> None:
+    def __init__(self, nodes: Sequence[Operation], wanted: Collection[str]) -> None:
         self._nodes, self._wanted = nodes, wanted
         self._last_use: dict[str, int] = {}
 
@@ -71,8 +67,10 @@ class Walk:
             assume(fork.choice, numbers[0])
             return start
         inside, outside = self._dependents(scope, start, end)
-        Walk(outside, [name for node in outside for name in node.output]).run(scope)
-        names = [x for node in inside for x in node.output if x and self._last_use.get(x, 0) >= end]
+        Walk(outside, [name for node in outside for name in node.results]).run(scope)
+        names = [
+            x for node in inside for x in node.results if x and self._last_use.get(x, 0) >= end
+        ]
         packing = Packing(tells_lengths=True)
 
         def side(number: int) -> list[Tensor]:
@@ -119,7 +117,7 @@ class Walk:
             assume(fork.choice, number)
             self.run(inner, start, start + 1)  # the node may have more choices than this one
             while True:
-                for name in self._nodes[trial.stop].output:
+                for name in self._nodes[trial.stop].results:
                     x = inner.values.get(name)
                     trial.types[name] = _type_of(x, inner) if isinstance(x, Tensor) else x
                 trial.stop += 1
@@ -138,7 +136,7 @@ class Walk:
         """The first node from which on no value is read that differs between the sides."""
         needed = start
         for number in range(start, stop):
-            for name in filter(None, self._nodes[number].output):
+            for name in filter(None, self._nodes[number].results):
                 if len({trial.types[name] for trial in trials.values()}) > 1:
                     needed = max(needed, self._last_use.get(name, 0))
             if needed <= number:
@@ -147,15 +145,15 @@ class Walk:
 
     def _dependents(
         self, scope: Scope, start: int, end: int
-    ) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
+    ) -> tuple[list[Operation], list[Operation]]:
         """The nodes for the sides, and those that can come before, where constants stay so."""
-        inside, outside, names = [self._nodes[start]], [], set(self._nodes[start].output)
+        inside, outside, names = [self._nodes[start]], [], set(self._nodes[start].results)
         for node in self._nodes[start + 1 : end]:
             reads = _reads(node) - {""}
             is_uncertain = any(isinstance(scope.values.get(name), Either) for name in reads)
-            if is_uncertain or node.op_type in ("If", "Squeeze") or not names.isdisjoint(reads):
+            if is_uncertain or node.name in ("If", "Squeeze") or not names.isdisjoint(reads):
                 inside.append(node)
-                names.update(node.output)
+                names.update(node.results)
             else:
                 outside.append(node)
         return inside, outside

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import onnx
 
+from tilefit.frontends.onnx.parser import all_nodes
 from tilefit.frontends.onnx.table import LOWERINGS, TYPE_CODES, domain_name, table_name
 from tilefit.frontends.onnx.values import Plain
 from tilefit.ir.graph import Tensor
@@ -17,40 +18,12 @@ from tilefit.wording import reason
 _DOMAINS_WITH_BODIES = ("", "ai.onnx.preview")
 
 
-def function_key(domain: str, name: str, overload: str) -> tuple[str, str, str]:
-    return domain_name(domain), name, overload
-
-
-def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from all_nodes(attribute.g.node)
-
-
 def unknown_attributes(function: onnx.FunctionProto, call: onnx.NodeProto) -> list[str]:
     """Those of the call that the function neither declares nor refers to."""
     known = {*function.attribute, *(item.name for item in function.attribute_proto)}
     strays = [x.name for x in call.attribute if x.name not in known and x.name[:2] != "__"]
     used = (x.ref_attr_name for node in all_nodes(function.node) for x in node.attribute)
     return strays and sorted(set(strays).difference(used))
-
-
-def bound_nodes(function: onnx.FunctionProto, call: onnx.NodeProto) -> Sequence[onnx.NodeProto]:
-    """The function's nodes, with the call's attributes in place of references to them."""
-    given = {item.name: item for item in (*function.attribute_proto, *call.attribute)}
-    copy = onnx.GraphProto(node=function.node)
-    for node in list(all_nodes(copy.node)):
-        for position, attribute in reversed(list(enumerate(node.attribute))):
-            name, reference = attribute.name, attribute.ref_attr_name
-            if reference in given:
-                attribute.CopyFrom(given[reference])
-                attribute.name = name
-            elif reference:
-                del node.attribute[position]
-    return copy.node
 
 
 @cache

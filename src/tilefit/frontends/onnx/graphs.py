@@ -13,22 +13,16 @@ from collections.abc import (
     Sequence,
 )
 from dataclasses import dataclass, field, replace
-from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import onnx
 
-from tilefit.errors import Location, working_on
+from tilefit.errors import working_on
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.forks import Walk
-from tilefit.frontends.onnx.functions import (
-    bound_nodes,
-    function_key,
-    standard_body,
-    unknown_attributes,
-)
-from tilefit.frontends.onnx.order import in_order_of_use
-from tilefit.frontends.onnx.reader import Source
+from tilefit.frontends.onnx.functions import standard_body, unknown_attributes
+from tilefit.frontends.onnx.parser import Parser, Reference, is_initializer, nodes_of
 from tilefit.frontends.onnx.schema import check_schema
 from tilefit.frontends.onnx.table import (
     LOWERINGS,
@@ -36,9 +30,10 @@ from tilefit.frontends.onnx.table import (
     Subgraph,
     domain_name,
     lower,
-    table_name,
 )
+from tilefit.frontends.onnx.types import as_text
 from tilefit.frontends.onnx.values import Either, ForkError, Plain, Value, decided
+from tilefit.frontends.tree import Elements, Operation, Region, TensorType
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.limits import MOST_NESTING
 from tilefit.ops.builder import builder, refuse
@@ -46,45 +41,34 @@ from tilefit.wording import quote
 
 _MOST_COMPARED_ELEMENTS = 16
 _DRAWING = ("Random", "Bernoulli", "Multinomial", "Dropout")
-_PLAIN_ATTRIBUTES = {
-    getattr(onnx.AttributeProto, kind + plural)
-    for kind in ("INT", "FLOAT", "STRING")
-    for plural in ("", "S")
-}
-
-
-def label(node: onnx.NodeProto) -> str:
-    return node.name or next(iter(node.output), "")
 
 
 def opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_name(entry.domain): entry.version for entry in imports}
 
 
-def _identity(proto: onnx.NodeProto, operands: Sequence[Value]) -> Hashable | None:
+def _identity(op: Operation, operands: Sequence[Value]) -> Hashable | None:
     """What decides a node's results. Exporters repeat nodes, and the copies must share extents."""
 
     def operand(x: Value) -> Hashable:
         if not isinstance(x, Tensor):
             return x
-        if proto.op_type == "Shape":
+        if op.name == "Shape":
             return x.shape
         is_small = x.data is not None and x.data.size <= _MOST_COMPARED_ELEMENTS
         return (x.dtype, x.shape, x.data.tobytes()) if x.data is not None and is_small else x
 
-    is_plain = all(item.type in _PLAIN_ATTRIBUTES for item in proto.attribute)
-    if not is_plain or proto.op_type.startswith(_DRAWING):
+    has_tensor = any(isinstance(value, Elements) for value in op.attributes.values())
+    if has_tensor or op.regions or op.location.op.startswith(_DRAWING):
         return None
-    attributes = (item.SerializeToString() for item in proto.attribute)
-    return tuple(attributes), tuple(map(operand, operands)), tuple(map(bool, proto.output))
+    return repr(op.attributes), tuple(map(operand, operands)), tuple(map(bool, op.results))
 
 
 @dataclass(frozen=True)
 class Scope:
-    source: Source
+    parser: Parser  # which knows the functions that may be called
     known: KnownValues
     opsets: Mapping[str, int]
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto] = field(default_factory=dict)
     values: MutableMapping[str, Value] = field(default_factory=dict)
     depth: int = 0
     is_users: bool = True  # false in ONNX's own function bodies, whose nodes no message names
@@ -96,23 +80,23 @@ class Scope:
             refuse(f"nothing defines {quote(name)} before it is used")
         return self.values[name]
 
-    def run(self, nodes: Iterable[onnx.NodeProto], wanted: Collection[str] | None = None) -> None:
+    def run(self, nodes: Sequence[Operation], wanted: Collection[str] | None = None) -> None:
         """Defines the names that are `wanted`, or else all."""
-        outer, listed = builder().location, list(in_order_of_use(nodes))
+        outer = builder().location
         try:
-            Walk(listed, wanted or [name for node in listed for name in node.output]).run(self)
+            Walk(nodes, wanted or [name for node in nodes for name in node.results]).run(self)
         finally:
             builder().location = outer
 
-    def step(self, proto: onnx.NodeProto) -> ForkError | None:
+    def step(self, op: Operation) -> ForkError | None:
         """Lowers a node, or says what must be decided first."""
         if self.is_users:
-            builder().location = Location(self.source.name, proto.op_type, label(proto))
-        operands = [self.value(name) if name else None for name in proto.input]
+            builder().location = op.location
+        operands = [self.value(name) if name else None for name in op.operands]
         with working_on((builder().location,)):
             builder().count_op()
             try:
-                self.define(zip(proto.output, self._apply(proto, operands), strict=False))
+                self.define(zip(op.results, self._apply(op, operands), strict=False))
             except ForkError as fork:
                 return fork
         return None
@@ -123,37 +107,36 @@ class Scope:
             if self.watch and self.is_users:
                 self.watch(name, value)
 
-    def _apply(self, proto: onnx.NodeProto, given: list[Value]) -> Sequence[Value]:
-        key = function_key(proto.domain, proto.op_type, proto.overload)
-        if key in self.functions:
-            return self.call(self.functions[key], proto, given)
-        if key[:2] == ("", "Identity") and len(given) == 1 and isinstance(given[0], Either):
+    def _apply(self, op: Operation, given: list[Value]) -> Sequence[Value]:
+        if op.role == "call":
+            return self.call(self.parser.functions[op.symbol], op.form, given)
+        if op.name == "Identity" and len(given) == 1 and isinstance(given[0], Either):
             return given
-        operands = list(map(decided, given))
-        name, opset = table_name(proto.domain, proto.op_type), self.opsets.get(key[0])
-        if opset is None:
-            refuse(f"the model imports no opset for {quote(key[0] or 'ai.onnx')}")
-        check_schema(proto, operands, opset)
-        identity, lowered = _identity(proto, operands), builder().lowered
+        operands, domain = list(map(decided, given)), domain_name(op.form.domain)
+        if (opset := self.opsets.get(domain)) is None:
+            refuse(f"the model imports no opset for {quote(domain or 'ai.onnx')}")
+        check_schema(op.form, operands, opset)
+        identity, lowered = _identity(op, operands), builder().lowered
         if identity is None:
-            return self._lower(name, proto, operands, opset)
-        if (name, opset, identity) not in lowered:
-            lowered[name, opset, identity] = self._lower(name, proto, operands, opset)
-        return lowered[name, opset, identity]
+            return self._lower(op, operands, opset)
+        if (op.name, opset, identity) not in lowered:
+            lowered[op.name, opset, identity] = self._lower(op, operands, opset)
+        return lowered[op.name, opset, identity]
 
-    def _lower(
-        self, name: str, proto: onnx.NodeProto, operands: list[Plain], opset: int
-    ) -> Sequence[Value]:
-        if name not in LOWERINGS:
-            return self.expand(proto, operands, opset)
-        attributes = {item.name: self._attribute(item) for item in proto.attribute}
-        wanted = max((n + 1 for n, output in enumerate(proto.output) if output), default=0)
-        return lower(name, Node(opset, operands, attributes, wanted, self.known, self.can_fork))
+    def _lower(self, op: Operation, operands: list[Plain], opset: int) -> Sequence[Value]:
+        if op.name not in LOWERINGS:
+            return self.expand(op.form, operands, opset)
+        attributes = {name: _attribute(name, value) for name, value in op.attributes.items()}
+        attributes |= {region.name: self._subgraph(region) for region in op.regions}
+        wanted = max((n + 1 for n, result in enumerate(op.results) if result), default=0)
+        return lower(op.name, Node(opset, operands, attributes, wanted, self.known, self.can_fork))
 
     def expand(self, proto: onnx.NodeProto, operands: Sequence[Plain], opset: int) -> list[Value]:
         """Inline the function by which ONNX defines the operator."""
         body = standard_body(proto, operands, opset)
-        return replace(self, is_users=False, functions={}).call(body, proto, operands)
+        return replace(self, is_users=False, parser=Parser(self.parser.source)).call(
+            body, proto, operands
+        )
 
     def call(
         self, function: onnx.FunctionProto, proto: onnx.NodeProto, operands: Sequence[Value]
@@ -162,39 +145,40 @@ class Scope:
             refuse(f"functions call themselves, or are nested more than {MOST_NESTING} deep")
         if len(operands) > len(function.input) or len(proto.output) > len(function.output):
             refuse("it has more inputs or outputs than its function")
-        values: dict[str, Value] = dict.fromkeys(function.input)
-        values.update(zip(function.input, operands, strict=False))
+        body = self.parser.inlined(function, proto)
+        values: dict[str, Value] = dict(zip_longest(map(as_text, function.input), operands))
         versions = {**self.opsets, **opsets(function.opset_import)}
         inner = replace(self, opsets=versions, values=values, depth=self.depth + 1)
-        inner.run(bound_nodes(function, proto), function.output)
+        inner.run(nodes_of(body), body.outputs)
         if self.is_users and (strays := unknown_attributes(function, proto)):
             refuse(f"its function has no attribute {quote(strays[0])}")
-        outputs = zip(function.output, proto.output, strict=False)
+        outputs = zip(body.outputs, proto.output, strict=False)
         return [inner.value(name) if wanted else None for name, wanted in outputs]
 
-    def _subgraph(
-        self, graph: onnx.GraphProto, constants: Mapping[str, Value], *arguments: Value
-    ) -> list[Value]:
-        names = [value.name for value in graph.input]
-        if len(arguments) > len(names) or not set(names[len(arguments) :]) <= set(constants):
-            refuse(f"its graph takes {len(names)} inputs, not {len(arguments)}")
-        inner = replace(self, values=ChainMap({**constants}, self.values))
-        inner.define(zip(names, arguments, strict=False))
-        inner.run(graph.node, [value.name for value in graph.output])
-        return [inner.value(value.name) for value in graph.output]
+    def _subgraph(self, region: Region) -> Subgraph:
+        initializers = filter(is_initializer, region.operations)
+        constants = {x.results[0]: constant(x.attributes["value"].array()) for x in initializers}
+        names = [name for name, _ in region.arguments]
 
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
-        match attribute.type:
-            case onnx.AttributeProto.TENSOR:
-                return self.source.array(attribute.t)
-            case onnx.AttributeProto.SPARSE_TENSOR:
-                return self.source.dense(attribute.sparse_tensor)
-            case onnx.AttributeProto.GRAPH:
-                arrays = self.source.initializers(attribute.g)
-                constants = {name: constant(array) for name, array in arrays.items()}
-                ranks = [len(value.type.tensor_type.shape.dim) for value in attribute.g.input]
-                return Subgraph(partial(self._subgraph, attribute.g, constants), ranks)
-        if attribute.ref_attr_name:
-            refuse(f"`{attribute.name}` refers to an attribute, outside any function")
-        value = onnx.helper.get_attribute_value(attribute)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        def run(*arguments: Value) -> list[Value]:
+            if len(arguments) > len(names) or not set(names[len(arguments) :]) <= set(constants):
+                refuse(f"its graph takes {len(names)} inputs, not {len(arguments)}")
+            inner = replace(self, values=ChainMap({**constants}, self.values))
+            inner.define(zip(names, arguments, strict=False))
+            inner.run(nodes_of(region), region.outputs)
+            return list(map(inner.value, region.outputs))
+
+        types = (type_ for _, type_ in region.arguments)
+        ranks = [len(x.extents or ()) if isinstance(x, TensorType) else 0 for x in types]
+        return Subgraph(run, ranks)
+
+
+def _attribute(name: str, value: Any) -> Any:
+    """As lowerings see it."""
+    if isinstance(value, Reference):
+        refuse(f"`{name}` refers to an attribute, outside any function")
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, list):
+        return list(value)  # the tree may be lowered again
+    return value.array() if isinstance(value, Elements) else value

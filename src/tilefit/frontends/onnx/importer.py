@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,20 +21,24 @@ from tilefit.frontends.boundary import (
     unsupported_error,
 )
 from tilefit.frontends.known_values import KnownValues
+from tilefit.frontends.onnx.channel_blocks import DOMAIN as NCHWC
 from tilefit.frontends.onnx.channel_blocks import with_block_sizes
-from tilefit.frontends.onnx.functions import all_nodes, expanded_operators, function_key
-from tilefit.frontends.onnx.graphs import Scope, label, opsets
+from tilefit.frontends.onnx.functions import expanded_operators
+from tilefit.frontends.onnx.graphs import Scope, opsets
 from tilefit.frontends.onnx.packing import padded, ranks_of
+from tilefit.frontends.onnx.parser import Parser, nodes_of
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.readings import cautious_reading, settled_reading
-from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, element_type, table_name
+from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, element_type
+from tilefit.frontends.onnx.types import element_code
 from tilefit.frontends.onnx.values import TensorList, of_ranks
 from tilefit.frontends.options import ImportOptions
+from tilefit.frontends.tree import Model, Operation, TensorType
 from tilefit.ir.control import RANK_OF, UNUSUAL, Unit
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Tensor
-from tilefit.ir.limits import MOST_BYTES_TWICE, MOST_NESTED_GRAPHS, MOST_NODES_TWICE, check_shape
+from tilefit.ir.limits import MOST_BYTES_TWICE, MOST_NODES_TWICE, check_shape
 from tilefit.ir.program import Signature
 from tilefit.ops.builder import GraphBuilder, fail
 from tilefit.ops.elementwise import convert, full
@@ -45,30 +49,76 @@ from tilefit.wording import quote
 _ONLY_TENSORS = "only tensors can be a model's inputs and outputs"
 _MOST_NODES_FOR_INTEGERS = 32  # they are mostly shapes, and a chain of unknown ones compiles slowly
 _MOST_OVERRIDABLE_BYTES = 1 << 20  # more are weights, and not worth compiling a second time
+_MOST_SHAPE_BYTES = 512  # a constant that is no larger may decide a shape
 
 
-def import_model(source: Source, options: ImportOptions) -> Unit:
-    model, graph = source.model, source.model.graph
-    if not model.HasField("graph") or not graph.output:
-        raise Error(f"{source.name}: the file is cut short, or is neither ONNX nor MLIR text")
-    functions = {function_key(f.domain, f.name, f.overload): f for f in model.functions}
-    _check_structure(source, functions)
-    source = with_block_sizes(source)
-    model, graph = source.model, source.model.graph
-    nodes = _reachable_nodes(graph, functions)
-    if any(isinstance(name, bytes) for name in _names(graph, nodes)):  # protobuf's bad UTF-8
+class OnnxModel(Model):
+    def __init__(self, source: Source) -> None:
+        if not source.model.HasField("graph") or not source.model.graph.output:
+            raise Error(f"{source.name}: the file is cut short, or is neither ONNX nor MLIR text")
+        self.source, self.parser = source, Parser(source, source.model.functions)
+        super().__init__(source.name, self.parser.model())
+        (self.graph,) = self.operations[0].regions
+
+    def lower(self, options: ImportOptions) -> Unit:
+        if any(op.name.startswith(NCHWC) for op in self.graph.walk()):
+            return _import(OnnxModel(with_block_sizes(self.source)), options)
+        return _import(self, options)
+
+    def supports(self, operation: Operation) -> bool:
+        if operation.form is None or operation.role == "call":
+            return True
+        return operation.name in LOWERINGS or operation.name in expanded_operators()
+
+    def with_types(self, shapes: Mapping[str, Sequence[int]]) -> list[Operation]:
+        model = _inferred(self.source, shapes)
+        return Parser(replace(self.source, model=model), model.functions, reads_types=True).model()
+
+
+def _inferred(source: Source, shapes: Mapping[str, Sequence[int]]) -> onnx.ModelProto:
+    """A copy of the model, with the types that ONNX's own inference finds."""
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    model = onnx.ModelProto()
+    model.CopyFrom(source.model)
+    for tensor, raw in zip(model.graph.initializer, source.raw_data, strict=False):
+        if raw is not None and len(raw) <= _MOST_SHAPE_BYTES:
+            tensor.raw_data = bytes(raw)
+    named: dict[str, int] = {}
+    for value in (value for value in model.graph.input if value.name in shapes):
+        tensor_type, extents = value.type.tensor_type, shapes[value.name]
+        named |= {d.dim_param: n for d, n in zip(tensor_type.shape.dim, extents, strict=False)}
+        tensor_type.shape.ClearField("dim")
+        for extent in extents:
+            tensor_type.shape.dim.add(dim_value=extent)
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_param and dim.dim_param in named:
+                dim.dim_value = named[dim.dim_param]
+    # ONNX's inference may raise anything on a malformed model, or crash. Types are not worth that.
+    with suppress(Exception), ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(onnx.shape_inference.infer_shapes, model, data_prop=True).result()
+    return model
+
+
+def _import(model: OnnxModel, options: ImportOptions) -> Unit:
+    source, graph = model.source, model.graph
+    nodes = _reachable_nodes(model)
+    if model.parser.is_damaged:
         raise Error(f"{source.name}: the file is damaged: a name in it is not text")
-    _refuse_unsupported(source, nodes)
+    if uses := [(x.name, quote(x.location.name)) for x in nodes if not model.supports(x)]:
+        raise unsupported_error(source.name, uses)
     _check_opset(source, nodes)
     constants = source.constants()
     for name, tensor in constants.items():
         with working_on([Location(source.name, "tensor", name)]):
             check_shape(tensor.shape)
     # Before version 4 every initializer had to be listed as an input, so that says nothing.
-    listed = [x.name for x in graph.input if x.name in constants]
-    optional = [name for name in listed if model.ir_version >= 4 or name in options.shapes]
+    listed = [name for name, _ in graph.arguments if name in constants]
+    optional = [name for name in listed if source.model.ir_version >= 4 or name in options.shapes]
     unit, names = Unit([], []), list(dict.fromkeys(["main", graph.name or "main"]))
-    add = partial(_add_function, unit, source, functions, constants, options)
+    add = partial(_add_function, unit, model, constants, options)
     has_guessed = add(names, ())
     if optional:
         overridable: Collection[str] = [name for name in optional if name in options.shapes]
@@ -89,7 +139,7 @@ def import_model(source: Source, options: ImportOptions) -> Unit:
             }
             builder.finish([DEFAULTS], {}, demoted(defaults, options), unit)
     weights = sum(estimate(x.bytes) for x in constants.values())
-    size = len(nodes) + len(graph.input) - len(listed)
+    size = len(nodes) + len(graph.arguments) - len(listed)
     if has_guessed and size <= MOST_NODES_TWICE and weights <= MOST_BYTES_TWICE:
         with suppress(Error):  # the model may make sense only as it was guessed
             add([UNUSUAL], ())
@@ -110,43 +160,44 @@ def _overridable(optional: Mapping[str, Tensor], unit: Unit, node_count: int) ->
 
 def _add_function(
     unit: Unit,
-    source: Source,
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto],
+    model: OnnxModel,
     constants: Mapping[str, Tensor],
     options: ImportOptions,
     names: list[str],
     overridden: Collection[str],
 ) -> bool:
     """Tells whether the function refuses calls that the model could serve."""
-    model, graph = source.model, source.model.graph
-    fixed = {x.name for x in graph.input if x.name in constants and x.name not in overridden}
+    source, graph = model.source, model.graph
+    fixed = {name for name, _ in graph.arguments if name in constants and name not in overridden}
     declared = [
-        _declare_like(value, constants.get(value.name), source)
-        for value in graph.input
-        if value.name not in fixed
+        declare(name, type_, model.name, constants.get(name))
+        for name, type_ in graph.arguments
+        if name not in fixed
     ]
     shapes = {name: shape for name, shape in options.shapes.items() if name not in fixed}
     inputs = make_inputs(declared, replace(options, shapes=shapes), source.name)
     check_state_names(inputs, options, source.name)
-    state = state_pairs(inputs, {x.name: None for x in graph.output}, options, source.name)
+    state = state_pairs(inputs, dict.fromkeys(graph.outputs), options, source.name)
 
     def read(builder: GraphBuilder, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         builder.ordered_sums, builder.for_cpu = options.ordered_sums, options.for_cpu
-        scope = Scope(source, KnownValues(builder.producers), opsets(model.opset_import), functions)
+        scope = Scope(
+            model.parser, KnownValues(builder.producers), opsets(source.model.opset_import)
+        )
         scope.values.update(constants)
         scope.values.update({x.name: convert(inputs[x.name], x.dtype) for x in declared})
-        scope.run(graph.node, [value.name for value in graph.output])
+        scope.run(nodes_of(graph), graph.outputs)
         for name, result in state.items():
             own = range(inputs[name].rank, inputs[name].rank + 1)
             message = f"the result for state {quote(name)} has another rank"
             scope.values[result] = of_ranks(scope.value(result), own, message)
         outputs: dict[str, Tensor] = {}
         ranks: dict[str, Tensor] = {}
-        for value in graph.output:
-            name = value.name
+        for result in graph.outputs:
+            name = result
             while name in outputs:  # it is listed twice
                 name += "'"
-            outputs[name], *rank = _output(value.name, scope)
+            outputs[name], *rank = _output(result, scope)
             ranks.update(zip([RANK_OF + name], rank, strict=False))
         return demoted(outputs, options) | ranks
 
@@ -155,17 +206,6 @@ def _add_function(
     with builder:
         builder.finish(names, given, outputs, unit, state=state)
     return builder.has_guessed
-
-
-def _declare_like(
-    value: onnx.ValueInfoProto, default: Tensor | None, source: Source
-) -> DeclaredInput:
-    """What an input does not declare is as in its initializer."""
-    if default is None:
-        return declare(value, source)
-    extents = declare(value, source).extents if value.type.tensor_type.elem_type else None
-    own = list(map(estimate, default.shape))
-    return DeclaredInput(value.name, default.dtype, own if extents is None else extents)
 
 
 def _output(name: str, scope: Scope) -> Sequence[Tensor]:
@@ -177,56 +217,29 @@ def _output(name: str, scope: Scope) -> Sequence[Tensor]:
     return [value] if isinstance(value, Tensor) else padded(value)[: 1 + (len(ranks) > 1)]
 
 
-def _check_structure(
-    source: Source, functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
-) -> None:
-    graph = source.model.graph
-    level = [*graph.node, *(node for function in functions.values() for node in function.node)]
-    for _ in range(MOST_NESTED_GRAPHS + 1):
-        graphs = (x.g for node in level for x in node.attribute if x.HasField("g"))
-        level = [node for inner in graphs for node in inner.node]
-    if level:
-        raise Error(f"{source.name}: graphs are nested more than {MOST_NESTED_GRAPHS} deep")
-
-    bodies: dict[tuple[str, ...], Iterable[onnx.NodeProto]] = {(): graph.node}
-    bodies |= {key: function.node for key, function in functions.items()}
-
-    def callees(key: tuple[str, ...]) -> Iterator[tuple[str, ...] | None]:
-        for node in all_nodes(bodies[key]):
-            called = function_key(node.domain, node.op_type, node.overload)
-            yield called if called in functions else None
-
-    with working_on([Location(source.name, "graph")]):
-        check_inlined_size(next(iter(bodies)), callees)
-
-
-def _reachable_nodes(
-    graph: onnx.GraphProto, functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
-) -> list[onnx.NodeProto]:
+def _reachable_nodes(model: OnnxModel) -> list[Operation]:
     """Those of the graph and of the functions that it calls, without the calls themselves."""
-    nodes, uncalled, operators = list(all_nodes(graph.node)), dict(functions), []
+    bodies = {
+        function.symbol: [op for op in function.walk() if op.form is not None]
+        for function in model.operations
+    }
+
+    def callees(symbol: str) -> list[str | None]:
+        return [op.symbol or None for op in bodies[symbol]]
+
+    with working_on([Location(model.name, "graph")]):
+        check_inlined_size("main", callees)
+    nodes = bodies.pop("main")
     for node in nodes:
-        key = function_key(node.domain, node.op_type, node.overload)
-        if key in uncalled:
-            nodes += all_nodes(uncalled.pop(key).node)
-        elif key not in functions:
-            operators.append(node)
-    return operators
+        nodes += bodies.pop(node.symbol, ())
+    return [node for node in nodes if node.role != "call"]
 
 
-def _names(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> Iterator[object]:
-    yield graph.name
-    for value in (*graph.input, *graph.output):
-        yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
-    for node in nodes:
-        yield from (node.op_type, node.domain, *(attribute.name for attribute in node.attribute))
-
-
-def _check_opset(source: Source, nodes: list[onnx.NodeProto]) -> None:
+def _check_opset(source: Source, nodes: list[Operation]) -> None:
     if not source.model.opset_import:
         raise Error(f"{source.name}: the model names no opset; the file may be cut short")
     newest = onnx.defs.onnx_opset_version()
-    opset, ops = opsets(source.model.opset_import).get("", newest), {n.op_type for n in nodes}
+    opset, ops = opsets(source.model.opset_import).get("", newest), {n.location.op for n in nodes}
     if opset > newest or (opset < OLDEST_OPSET and not all(_is_unchanged(op, opset) for op in ops)):
         problem = f"opset {opset} is not supported, only {OLDEST_OPSET} to {newest}"
         raise Error(f"{source.name}: {problem}; onnx.version_converter can convert the model")
@@ -238,26 +251,14 @@ def _is_unchanged(op_type: str, opset: int) -> bool:
     return defined and onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version <= opset
 
 
-def _refuse_unsupported(source: Source, nodes: list[onnx.NodeProto]) -> None:
-    uses = []
-    for node in nodes:
-        op = table_name(node.domain, node.op_type)
-        if op not in LOWERINGS and op not in expanded_operators():
-            uses.append((op, quote(label(node))))
-    if uses:
-        raise unsupported_error(source.name, uses)
-
-
-def declare(value: onnx.ValueInfoProto, source: Source) -> DeclaredInput:
-    subject = f"{source.name}: input {quote(value.name)}"
-    if not value.type.HasField("tensor_type"):
-        kind = (value.type.WhichOneof("value") or "missing").removesuffix("_type")
-        raise Error(f"{subject} has {kind.replace('_', ' ')} type; {_ONLY_TENSORS}")
-    tensor = value.type.tensor_type
-    extents = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
-        for dim in tensor.shape.dim
-    ]
-    extents = [None if extent in ("?", "-1") else extent for extent in extents]
-    dtype = element_type(tensor.elem_type, subject)
-    return DeclaredInput(value.name, dtype, extents if tensor.HasField("shape") else None)
+def declare(name: str, type_: str, file: str, default: Tensor | None = None) -> DeclaredInput:
+    """What an input does not declare is as in its initializer, if it has one."""
+    subject = f"{file}: input {quote(name)}"
+    tensor = type_ if isinstance(type_, TensorType) else None
+    if default is not None:
+        extents = tensor.extents if tensor and element_code(tensor) else None
+        own = list(map(estimate, default.shape))
+        return DeclaredInput(name, default.dtype, own if extents is None else extents)
+    if tensor is None:
+        raise Error(f"{subject} has {type_.partition('<')[0] or 'missing'} type; {_ONLY_TENSORS}")
+    return DeclaredInput(name, element_type(element_code(tensor), subject), tensor.extents)

@@ -22,6 +22,7 @@ from tilefit.files.text import decode_text, text_start
 from tilefit.frontends.encoded import decoded
 from tilefit.frontends.onnx.external import ExternalData
 from tilefit.frontends.onnx.table import element_type
+from tilefit.frontends.onnx.types import as_text
 from tilefit.frontends.onnx.wire import other_message, split_weights
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import Array
@@ -40,11 +41,6 @@ class Source:
     folder: Path | None
     raw_data: Sequence[memoryview | None] = ()  # of each initializer, if it was taken out
 
-    def initializers(self, subgraph: onnx.GraphProto | None = None) -> dict[str, Array]:
-        graph, raw_data = (self.model.graph, self.raw_data) if subgraph is None else (subgraph, ())
-        arrays = {x.name: self.array(x, raw) for x, raw in zip_longest(graph.initializer, raw_data)}
-        return arrays | {x.values.name: self.dense(x) for x in graph.sparse_initializer}
-
     def constants(self) -> dict[str, Tensor]:
         """The main graph's initializers."""
         graph, constants, unpacked = self.model.graph, dict[str, Tensor](), list[Tensor]()
@@ -53,11 +49,11 @@ class Source:
             dtype = element_type(x.data_type, subject)
             if dtype.is_narrow and dtype.width < 8 and min(x.dims, default=0) > 0:
                 unpacked.append(decoded(dtype, tuple(x.dims), self._decoder(x, raw), unpacked))
-                constants[x.name] = unpacked[-1]
+                constants[as_text(x.name)] = unpacked[-1]
             else:
-                constants[x.name] = constant(self.array(x, raw))
+                constants[as_text(x.name)] = constant(self.array(x, raw))
         return constants | {
-            x.values.name: constant(self.dense(x)) for x in graph.sparse_initializer
+            as_text(x.values.name): constant(self.dense(x)) for x in graph.sparse_initializer
         }
 
     def dense(self, sparse: onnx.SparseTensorProto) -> Array:

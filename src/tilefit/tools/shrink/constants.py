@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tilefit.frontends.known_values import KnownValues
-from tilefit.ir.dtypes import BOOL, I32, I64, Array, DType
+from tilefit.frontends.tree import ArrayElements, Elements, Operation
+from tilefit.ir.dtypes import BOOL, BY_NUMPY_NAME, I32, I64, Array, DType
 from tilefit.ir.graph import Tensor
 
 MOST_LISTED = 16  # elements; the pads of eight axes are that many
@@ -18,9 +19,29 @@ _PLAIN = (0, 1, -1, 0.5, 2, 3, 6, math.inf, -math.inf)
 _QUANTISED = re.compile("quant|qlinear|qgemm|qattention|integer|nbits|^add$", re.IGNORECASE)
 # The floats that decide a result's shape, by op and operand.
 _SIZES = {"Resize": (1, 2), "Upsample": (1,), "Range": (0, 1, 2), "OneHot": (1,)}
+# The attributes in which ONNX lists the elements of a constant.
+_LISTED = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 Use = tuple[str, int]  # an op's type, and which of its operands
 AS_DATA: Use = ("quantised", 0)  # where integers of 32 bits are no sizes
+
+
+def value_of(definition: Operation) -> Elements | None:
+    """The tensor that a constant or a global holds."""
+    for name, value in definition.attributes.items():
+        if isinstance(value, Elements):
+            return value
+        if dtype := _LISTED.get(name.rpartition(".")[2]):
+            return ArrayElements(np.asarray(value, dtype))
+    return None
+
+
+def peek(elements: Elements) -> Array | None:
+    """The array, if it can be read and might be a literal."""
+    try:
+        return elements.peek(MOST_LISTED)
+    except Exception:  # the fault may be just there
+        return None
 
 
 def is_plain(array: Array) -> bool:
@@ -33,10 +54,11 @@ def is_plain(array: Array) -> bool:
     return bool(is_uniform) and float(array.flat[0]) in _PLAIN
 
 
-def is_literal(array: Array, dtype: DType, uses: Iterable[Use]) -> bool:
+def is_literal(array: Array, uses: Iterable[Use]) -> bool:
     """Whether a constant is part of the model's structure, and not something that it learnt."""
     if array.size > MOST_LISTED or array.ndim > 1:
         return is_plain(array)
+    dtype = BY_NUMPY_NAME[array.dtype.name]
     if dtype is I32:  # as the biases of quantised ops are, too
         return is_plain(array) or not any(_QUANTISED.search(op) for op, _ in uses)
     is_size = any(position in _SIZES.get(op, ()) for op, position in uses)
@@ -59,5 +81,5 @@ def step(dtype: DType) -> float:
 
 
 def made_up(shape: Sequence[int], dtype: DType) -> Array:
-    levels = np.arange(math.prod(shape)).reshape(shape) % period(dtype)
-    return np.asarray((levels + 1) * step(dtype) if dtype.is_float else levels).astype(dtype.numpy)
+    steps = np.arange(math.prod(shape)).reshape(shape) % period(dtype)
+    return np.asarray((steps + 1) * step(dtype) if dtype.is_float else steps).astype(dtype.numpy)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,20 +13,25 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 
+from tilefit import errors
 from tilefit.compiler.driver import compile_request, compiling, read_request
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.options import resolve_target
 from tilefit.compiler.pipeline import optimize
 from tilefit.compiler.request import Request
+from tilefit.compiler.source import open_model
 from tilefit.errors import Error, InternalError, Location
-from tilefit.files.reading import read_file
-from tilefit.frontends.mlir.text import Text, as_mlir
+from tilefit.frontends.mlir.importer import MlirModel
+from tilefit.frontends.tree import Model
+from tilefit.tools.shrink.format import Format
+from tilefit.tools.shrink.mlir_format import MlirFormat
 from tilefit.tools.shrink.outline import Cut, Outline
 from tilefit.tools.shrink.reducer import chosen_ops, reduce
-from tilefit.tools.shrink.signature import signature
 
 SECONDS = 30.0
 _FEW = 8  # ops
+_PACKAGE = str(Path(errors.__file__).parent)
+_MOST_WORDS = 8
 
 
 class _OutOfTime(BaseException):
@@ -42,25 +49,41 @@ class Reproducer:
     is_finished: bool = False  # false if time or the user stopped the search
 
 
+def _signature(fault: BaseException) -> tuple[object, ...]:
+    """What makes two faults the same: the first cause's type, and our last line that it passed."""
+    while isinstance(fault, InternalError) and (cause := fault.__cause__ or _restated(fault)):
+        fault = cause
+    lines = [(x.f_code.co_filename, line) for x, line in traceback.walk_tb(fault.__traceback__)]
+    ours = [place for place in lines if place[0].startswith(_PACKAGE)]
+    # One line of a verifier reports many rules. Words with digits name sizes, types and kernels.
+    message = str(fault.args[0]) if isinstance(fault, InternalError) and fault.args else ""
+    words = [word for word in message.split() if not re.search(r"\d", word)]
+    return type(fault), tuple(ours[-1:]), tuple(words[:_MOST_WORDS])
+
+
+def _restated(fault: InternalError) -> InternalError | None:
+    return fault.__context__ if isinstance(fault.__context__, InternalError) else None
+
+
 def outline_of(request: Request) -> Outline:
-    source, options = request.source, request.options
-    if isinstance(source, Path):
-        if not source.is_file():
-            raise Error("the model came through a pipe, which cannot be read again")
-        content, name, folder = read_file(source), str(source), source.parent
-    elif isinstance(source, bytes):
-        content, name, folder = memoryview(source), options.name or "<bytes>", None
-    else:
+    source = request.source
+    if not isinstance(source, Path | bytes):
         raise Error("the model came from no file")
-    if (text := as_mlir(content)) is not None:
-        from tilefit.frontends.mlir.parser import parse
-        from tilefit.tools.shrink.mlir_outline import MlirOutline
+    if isinstance(source, Path) and not source.is_file():
+        raise Error("the model came through a pipe, which cannot be read again")
+    model = open_model(source, request.options)
+    return Outline(model, _format_of(model), request.options)
 
-        return MlirOutline(parse(Text(text, name)), options)
-    from tilefit.frontends.onnx import reader
-    from tilefit.tools.shrink.onnx_outline import OnnxOutline
 
-    return OnnxOutline(reader.parse(content, name, folder), options)
+def _format_of(model: Model) -> Format:
+    if isinstance(model, MlirModel):
+        return MlirFormat(model)
+    # Only an ONNX model needs the onnx package.
+    from tilefit.frontends.onnx.importer import OnnxModel
+    from tilefit.tools.shrink.onnx_format import OnnxFormat
+
+    assert isinstance(model, OnnxModel)
+    return OnnxFormat(model)
 
 
 @contextmanager
@@ -94,7 +117,7 @@ def find_reproducer(
     may_name_target: bool = True,
 ) -> Reproducer:
     """`work` is what failed, if that was not plain compiling. `tell` hears each count of ops."""
-    wanted, found = signature(fault), None
+    wanted, found = _signature(fault), None
     is_early = False  # if the passes alone show the fault, other cuts are turned down without LLVM
 
     def candidate(cut: Cut, repeats: bool) -> Reproducer:
@@ -104,9 +127,12 @@ def find_reproducer(
         )
         ops = chosen_ops(cut, named)
         inside = {place for op in ops for place in op.places}
-        culprits = [x for x in fault.origins if x in inside] or [op.places[0] for op in ops]
+        culprits = [x for x in fault.origins if x in inside] or [
+            op.operation.location for op in ops
+        ]
         own = replace(request, source=content, options=options)
-        return Reproducer(content, outline.suffix, own, len(ops), culprits * repeats, repeats)
+        shown = culprits if repeats else []
+        return Reproducer(content, outline.format.suffix, own, len(ops), shown, repeats)
 
     def compile_it(trial: Request) -> None:
         compile_request(trial, Observer(check))
@@ -124,7 +150,7 @@ def find_reproducer(
             with compiling():
                 steps(trial)
         except Exception as error:  # a cut may be no valid model, or show another fault
-            return isinstance(error, InternalError) and signature(error) == wanted
+            return isinstance(error, InternalError) and _signature(error) == wanted
         return False
 
     def shows(cut: Cut) -> bool:

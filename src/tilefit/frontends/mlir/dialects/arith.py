@@ -11,13 +11,13 @@ import numpy as np
 
 from tilefit.frontends.mlir.affine import ON_INDICES, affine_map
 from tilefit.frontends.mlir.dense import wrapped
-from tilefit.frontends.mlir.forms import Pattern
 from tilefit.frontends.mlir.parameters import read_parameter
 from tilefit.frontends.mlir.precision import is_link_of_chain
-from tilefit.frontends.mlir.syntax import Dense, is_parameter
+from tilefit.frontends.mlir.syntax import Pattern, is_parameter
 from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.frontends.operands import primitive, with_arity
+from tilefit.frontends.tree import Elements
 from tilefit.interpreter.evaluate import run_node
 from tilefit.ir import dtypes, narrow_floats
 from tilefit.ir import index as ix
@@ -187,7 +187,7 @@ def constant(op: Op) -> Tensor | Scalar:
 
 
 def literal(op: Op, value: Any, type_: Type) -> Tensor | Scalar:
-    if isinstance(value, Dense):
+    if isinstance(value, Elements):
         return op.tensor(value)
     if is_parameter(value):
         tensor = read_parameter(value, type_, op.scope.module.constants)

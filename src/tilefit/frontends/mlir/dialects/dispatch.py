@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from tilefit.frontends.mlir.dialects.slices import slice_of
-from tilefit.frontends.mlir.syntax import DYNAMIC, Operation
+from tilefit.frontends.mlir.syntax import DYNAMIC
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.tree import Operation
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, index_value

@@ -7,8 +7,8 @@ from typing import Any
 
 from tilefit.frontends.mlir.dialects.guards import only_if
 from tilefit.frontends.mlir.harmless import refuse_unread
-from tilefit.frontends.mlir.syntax import Operation
 from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.tree import Operation
 from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Requirement, Tensor

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from tilefit.frontends.boundary import check_inlined_size
+from tilefit.frontends.mlir.dense import Dense
 from tilefit.frontends.mlir.dialects.arith import literal
 from tilefit.frontends.mlir.harmless import refuse_unread
-from tilefit.frontends.mlir.syntax import Dense, Operation, Region
+from tilefit.frontends.mlir.syntax import keywords
 from tilefit.frontends.mlir.table import Module, Op, Scope, check_type, loaded, lowers, stored
 from tilefit.frontends.mlir.types import Type, parse_type
-from tilefit.frontends.mlir.variables import LOADS, STORES, Effects, Variable, symbol_name
+from tilefit.frontends.mlir.variables import LOADS, STORES, Effects, Variable
+from tilefit.frontends.tree import Operation, Region
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Symbol
@@ -89,7 +91,7 @@ def load(op: Op) -> Any:
 @lowers(*STORES, takes="value")
 def store(op: Op) -> None:
     definition, type_ = _definition(op.scope, name := _name(op))
-    is_mutable = "mutable" in definition.keywords or definition.attributes.get("is_mutable")
+    is_mutable = "mutable" in keywords(definition) or definition.attributes.get("is_mutable")
     if not is_mutable and op.scope.calls[0].name != "util.initializer":
         fail(f"{quote('@' + name)} is not mutable, so only an initializer can set it")
     if op.scope.loop is not None:
@@ -100,10 +102,7 @@ def store(op: Op) -> None:
 
 def check_size(function: Operation, module: Module) -> None:
     def callees(caller: Operation) -> list[Operation | None]:
-        return [
-            module.symbols.get(symbol_name(x)) if x.name == "func.call" else None
-            for x in caller.walk()
-        ]
+        return [module.symbols.get(x.symbol) if x.role == "call" else None for x in caller.walk()]
 
     check_inlined_size(function, callees)
 

@@ -11,11 +11,11 @@ import onnx
 import tilefit.frontends.onnx.lowerings  # noqa: F401  (fills the table)
 from tilefit.errors import Error
 from tilefit.frontends.mlir.dialects.globals import assigned_by
-from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
 from tilefit.frontends.onnx.functions import expanded_operators
 from tilefit.frontends.onnx.graphs import Scope
+from tilefit.frontends.onnx.parser import Parser
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
 from tilefit.frontends.onnx.table import (
@@ -27,6 +27,7 @@ from tilefit.frontends.onnx.table import (
     table_name,
 )
 from tilefit.frontends.onnx.values import TensorList, Value
+from tilefit.frontends.tree import Elements
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import builder, fail
 from tilefit.ops.flow.sequences import Ragged
@@ -49,7 +50,7 @@ def _opset(op: Op, domain: str) -> int:
 
 
 def _value(op: Op, value: Any) -> Any:
-    if isinstance(value, Dense):
+    if isinstance(value, Elements):
         return op.array(value)
     return str(value) if isinstance(value, str) else value
 
@@ -121,7 +122,7 @@ def operator(op: Op) -> tuple[Value, ...]:
     for name in op.syntax.attributes:
         if name.startswith(_PREFIX):
             given[name.removeprefix(_PREFIX)] = op.get(name)
-    if op_type == "Constant" and len(given) == 1 and isinstance(given.get("value"), Dense):
+    if op_type == "Constant" and len(given) == 1 and isinstance(given.get("value"), Elements):
         return (op.tensor(given["value"]),)
     attributes = {name: _value(op, value) for name, value in given.items()}
     regions = _REGIONS.get(op_type, ["body"])
@@ -138,7 +139,7 @@ def operator(op: Op) -> tuple[Value, ...]:
         fail("it is not supported with regions")
     else:
         source = Source(onnx.ModelProto(), builder().location.file, None)
-        results = Scope(source, node.known, {}, can_fork=False).expand(
+        results = Scope(Parser(source), node.known, {}, can_fork=False).expand(
             proto, node.inputs, node.opset
         )
     return (*results[:wanted], *[None] * (op.result_count - wanted))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from tilefit.frontends.mlir.syntax import Dense
 from tilefit.frontends.mlir.table import Op, check_type, lowers
 from tilefit.frontends.mlir.variables import OVERWRITE, Variable, value_of
+from tilefit.frontends.tree import Elements
 from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import compute, fail, require_equal
 from tilefit.ops.elementwise import convert
@@ -25,9 +25,9 @@ def _constant(kind: Any, op: Op) -> Any:
 lowers("torch.constant.none", takes="")(lambda op: None)
 for _names, _kind in (("int bool", int), ("float number", int | float), ("str device", str)):
     lowers(*(f"torch.constant.{n}" for n in _names.split()), takes="")(partial(_constant, _kind))
-lowers("torch.vtensor.literal", takes="")(lambda op: op.tensor(_constant(Dense, op)))
+lowers("torch.vtensor.literal", takes="")(lambda op: op.tensor(_constant(Elements, op)))
 lowers("torch.tensor.literal", takes="")(
-    lambda op: op.scope.module.mutable(op.tensor(_constant(Dense, op)))
+    lambda op: op.scope.module.mutable(op.tensor(_constant(Elements, op)))
 )
 lowers("torch.prim.ListConstruct", "torch.prim.TupleConstruct", takes="any*")(
     lambda op: list(op.operands)
