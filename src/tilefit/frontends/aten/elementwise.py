@@ -22,22 +22,27 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Const, Scalar, apply, cast, const, is_nan, select
 from tilefit.ops.builder import compute, fail
 from tilefit.ops.elementwise import elementwise
-from tilefit.ops.scalars import formulas as ops
+from tilefit.ops.scalars import activations, formulas
 from tilefit.ops.scalars.formulas import Formula
 from tilefit.ops.scalars.remainder import floor_divide, floor_mod, remainder
 from tilefit.wording import quote
 
+
+def _softplus(x: Scalar, beta: Scalar, threshold: Scalar) -> Scalar:
+    return select(x * beta > threshold, x, activations.softplus(x * beta) / beta)
+
+
 _ON_FLOATS: dict[str, Formula] = {
-    **ops.FLOAT_FUNCTIONS,
+    **formulas.FLOAT_FUNCTIONS,
     "reciprocal": lambda x: 1 / x,
-    "sigmoid": ops.sigmoid,
-    "silu": lambda x: ops.swish(x),
-    "mish": lambda x: x * apply("tanh", ops.softplus(x)),
-    "hardsigmoid": lambda x: ops.clip(x + 3, 0, 6) / 6,
-    "hardswish": lambda x: x * ops.clip(x + 3, 0, 6) / 6,
-    "leaky_relu": lambda x, slope: select(x < 0, x * slope, x),
-    "softplus": lambda x, beta, limit: select(x * beta > limit, x, ops.softplus(x * beta) / beta),
-    "elu": lambda x, alpha, scale, inner: scale * select(x > 0, x, alpha * ops.expm1(x * inner)),
+    "sigmoid": activations.sigmoid,
+    "silu": lambda x: activations.swish(x),
+    "mish": activations.mish,
+    "hardsigmoid": lambda x: activations.hard_sigmoid(x),
+    "hardswish": activations.hard_swish,
+    "leaky_relu": activations.leaky_relu,
+    "softplus": _softplus,
+    "elu": lambda x, alpha, scale, inner: scale * activations.elu(x, alpha, x * inner),
     "div.Tensor": operator.truediv,
     "div.Scalar": operator.truediv,
 }
@@ -57,7 +62,7 @@ def _power(x: Scalar, exponent: Scalar) -> Scalar:
     """A constant half is a square root, which differs from a power at minus infinity."""
     if isinstance(exponent, Const) and abs(exponent.value) == 0.5:
         return apply("sqrt", x) if exponent.value > 0 else 1 / apply("sqrt", x)
-    return x | ~exponent if x.dtype is BOOL else ops.power(x, exponent)
+    return x | ~exponent if x.dtype is BOOL else formulas.power(x, exponent)
 
 
 def _larger(x: Scalar, y: Scalar) -> Scalar:
@@ -72,8 +77,8 @@ def _rounding(op: str) -> Formula:
     return lambda x: apply(op, x) if x.dtype.is_float else x
 
 
-def _with_tensor_or_number(formulas: dict[str, Formula]) -> dict[str, Formula]:
-    return {f"{name}.{kind}": f for name, f in formulas.items() for kind in ("Tensor", "Scalar")}
+def _with_tensor_or_number(table: dict[str, Formula]) -> dict[str, Formula]:
+    return {f"{name}.{kind}": f for name, f in table.items() for kind in ("Tensor", "Scalar")}
 
 
 _ON_ROUNDED: dict[str, Formula] = {
@@ -102,11 +107,11 @@ _ON_ANY: dict[str, Formula] = {
     "abs": abs,
     "bitwise_not": operator.invert,
     **dict.fromkeys(["floor_divide", "floor_divide.Scalar"], floor_divide),
-    "hardtanh": ops.clip,
+    "hardtanh": formulas.clip,
     "neg": operator.neg,
-    "relu": lambda x: apply("max", x, 0),
-    "relu6": lambda x: ops.clip(x, 0, 6),
-    "sign": lambda x: x if x.dtype is BOOL else select(is_nan(x), 0, ops.sign(x)),
+    "relu": activations.relu,
+    "relu6": lambda x: formulas.clip(x, 0, 6),
+    "sign": lambda x: x if x.dtype is BOOL else select(is_nan(x), 0, formulas.sign(x)),
     "square": lambda x: x * x,
 }
 _COMPARISONS: dict[str, Formula] = {
@@ -122,8 +127,8 @@ _TESTS: dict[str, Formula] = {
     },
     "logical_not": lambda x: ~cast(x, BOOL),
     "isnan": is_nan,
-    "isfinite": ops.is_finite,
-    "isinf": ops.is_infinite,
+    "isfinite": formulas.is_finite,
+    "isinf": formulas.is_infinite,
 }
 
 
@@ -181,7 +186,7 @@ def add_product(op: Op, x: Tensor, a: Tensor, b: Tensor, factor: Number) -> Tens
 def gelu(op: Op, x: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         fail(f"the approximation {quote(approximate)} is not supported")
-    return _on_floats(lambda x: ops.gelu(x, with_tanh=approximate == "tanh"), op, x)
+    return _on_floats(lambda x: activations.gelu(x, with_tanh=approximate == "tanh"), op, x)
 
 
 @aten("div.Tensor_mode", "div.Scalar_mode")

@@ -14,24 +14,10 @@ from tilefit.ir.scalar import Const, Scalar, apply, bitcast, cast, const, select
 Formula = Callable[..., Scalar]
 
 
-def sigmoid(x: Scalar) -> Scalar:
-    return 1 / (1 + apply("exp", -x))
-
-
 def log1p(x: Scalar) -> Scalar:
     """`log(1 + x)` alone would lose a small x to rounding."""
     total = 1 + x
     return apply("log", total) + select(abs(x) < 1, (x - (total - 1)) / total, 0)
-
-
-def softplus(x: Scalar) -> Scalar:
-    return apply("max", x, 0) + log1p(apply("exp", -abs(x)))
-
-
-def gelu(x: Scalar, *, with_tanh: bool) -> Scalar:
-    if with_tanh:
-        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
-    return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
 
 
 def clip(x: Scalar, low: Scalar | float, high: Scalar | float) -> Scalar:
@@ -82,10 +68,6 @@ def erfc(x: Scalar) -> Scalar:
     tail = series / (1 + 2 * size) * apply("exp", (head - size) * (head + size))
     tail *= apply("exp", -head * head)
     return select(size < 0.5, 1 - apply("erf", x), select(x < 0, 2 - tail, tail))
-
-
-def swish(x: Scalar, alpha: float = 1) -> Scalar:
-    return x * sigmoid(x if alpha == 1 else x * alpha)
 
 
 def tan(x: Scalar) -> Scalar:

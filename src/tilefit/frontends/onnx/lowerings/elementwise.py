@@ -14,7 +14,7 @@ from tilefit.ir.scalar import Scalar, apply, cast, is_nan, select
 from tilefit.ops.builder import fail
 from tilefit.ops.checks import require_shape
 from tilefit.ops.elementwise import elementwise, full
-from tilefit.ops.scalars import formulas as ops
+from tilefit.ops.scalars import activations, formulas
 from tilefit.ops.scalars.remainder import floor_mod, remainder
 
 _PRIMITIVES = {
@@ -26,26 +26,26 @@ _PRIMITIVES = {
 }  # fmt: skip
 _FORMULAS: dict[str, Callable[..., Scalar]] = {
     **{name: partial(apply, op) for name, op in _PRIMITIVES.items()},
-    "Acos": ops.acos,
-    "Acosh": ops.acosh,
-    "Asin": ops.asin,
-    "Asinh": ops.asinh,
-    "Atan": ops.atan,
-    "Atanh": ops.atanh,
-    "Cosh": ops.cosh,
-    "Expm1": lambda x: ops.copy_sign(ops.expm1(x), x),
-    "HardSwish": lambda x: x * ops.clip(x * (1 / 6) + 0.5, 0, 1),
-    "Log1p": lambda x: ops.copy_sign(ops.log1p(x), x),
-    "Mish": lambda x: x * apply("tanh", ops.softplus(x)),
-    "PRelu": lambda x, slope: select(x < 0, x * slope, x),
+    "Acos": formulas.acos,
+    "Acosh": formulas.acosh,
+    "Asin": formulas.asin,
+    "Asinh": formulas.asinh,
+    "Atan": formulas.atan,
+    "Atanh": formulas.atanh,
+    "Cosh": formulas.cosh,
+    "Expm1": lambda x: formulas.copy_sign(formulas.expm1(x), x),
+    "HardSwish": activations.hard_swish,
+    "Log1p": lambda x: formulas.copy_sign(formulas.log1p(x), x),
+    "Mish": activations.mish,
+    "PRelu": activations.leaky_relu,
     "Reciprocal": lambda x: 1 / x,
-    "Relu": lambda x: apply("max", x, 0),
-    "Sigmoid": ops.sigmoid,
-    "Sign": lambda x: select(apply("eq", x, 0), 0, ops.sign(x)),
-    "Sinh": ops.sinh,
-    "Softplus": ops.softplus,
-    "Softsign": lambda x: x / (1 + abs(x)),
-    "Tan": ops.tan,
+    "Relu": activations.relu,
+    "Sigmoid": activations.sigmoid,
+    "Sign": lambda x: select(apply("eq", x, 0), 0, formulas.sign(x)),
+    "Sinh": formulas.sinh,
+    "Softplus": activations.softplus,
+    "Softsign": activations.softsign,
+    "Tan": formulas.tan,
     "Where": select,
 }
 _TESTS: dict[str, Callable[..., Scalar]] = {
@@ -93,28 +93,24 @@ def clip(node: Node) -> Tensor:
     least = -most if x.dtype.is_float else x.dtype.lowest
     low = node.optional(1) or full((), node.attributes.get("min", least), x.dtype)
     high = node.optional(2) or full((), node.attributes.get("max", most), x.dtype)
-    return elementwise(ops.clip, x, low, high, dtype=x.dtype)
-
-
-def _elu(x: Scalar, alpha: float) -> Scalar:
-    return select(x < 0, alpha * ops.expm1(x), x)
+    return elementwise(formulas.clip, x, low, high, dtype=x.dtype)
 
 
 @lowers("Elu")
 def elu(node: Node) -> Tensor:
-    return _each(node, lambda x: _elu(x, node.get("alpha", 1.0)))
+    return _each(node, lambda x: activations.elu(x, node.get("alpha", 1.0)))
 
 
 @lowers("Selu")
 def selu(node: Node) -> Tensor:
     alpha, gamma = node.get("alpha", 1.6732632423543772), node.get("gamma", 1.0507009873554805)
-    return _each(node, lambda x: gamma * _elu(x, alpha))
+    return _each(node, lambda x: gamma * activations.elu(x, alpha))
 
 
 @lowers("Celu")
 def celu(node: Node) -> Tensor:
     alpha = node.get("alpha", 1.0)
-    return _each(node, lambda x: select(x < 0, alpha * ops.expm1(x / alpha), x))
+    return _each(node, lambda x: activations.elu(x, alpha, x / alpha))
 
 
 def _with_tanh(node: Node) -> bool:
@@ -122,7 +118,7 @@ def _with_tanh(node: Node) -> bool:
 
 
 def _swish(node: Node) -> Callable[[Scalar], Scalar]:
-    return partial(ops.swish, alpha=node.get("alpha", 1.0))
+    return partial(activations.swish, alpha=node.get("alpha", 1.0))
 
 
 def _gated(node: Node, activation: Callable[[Scalar], Scalar]) -> Tensor:
@@ -133,19 +129,19 @@ def _gated(node: Node, activation: Callable[[Scalar], Scalar]) -> Tensor:
 @lowers("GeGLU")
 def gated_gelu(node: Node) -> Tensor:
     if _with_tanh(node):
-        return _gated(node, partial(ops.gelu, with_tanh=True))
+        return _gated(node, partial(activations.gelu, with_tanh=True))
     # The value may magnify a gate that is nearly shut, whose digits `1 + erf` would lose.
-    return _gated(node, lambda x: 0.5 * x * ops.erfc(x * -math.sqrt(0.5)))
+    return _gated(node, lambda x: 0.5 * x * formulas.erfc(x * -math.sqrt(0.5)))
 
 
-lowers("Gelu")(lambda node: _each(node, partial(ops.gelu, with_tanh=_with_tanh(node))))
+lowers("Gelu")(lambda node: _each(node, partial(activations.gelu, with_tanh=_with_tanh(node))))
 lowers("Swish")(lambda node: _each(node, _swish(node)))
 lowers("SwiGLU")(lambda node: _gated(node, _swish(node)))
 
 
 @lowers("ThresholdedRelu")
 def thresholded_relu(node: Node) -> Tensor:
-    return _each(node, lambda x: select(x > node.get("alpha", 1.0), x, 0))
+    return _each(node, lambda x: activations.thresholded_relu(x, node.get("alpha", 1.0)))
 
 
 @lowers("Shrink")
@@ -163,17 +159,18 @@ def shrink(node: Node) -> Tensor:
 @lowers("BitShift")
 def bit_shift(node: Node) -> Tensor:
     left = choice(node, "direction", "LEFT", "RIGHT") == "LEFT"
-    return _each(node, partial(ops.shift_bits, left=left))
+    return _each(node, partial(formulas.shift_bits, left=left))
 
 
 @lowers("HardSigmoid")
 def hard_sigmoid(node: Node) -> Tensor:
-    return _each(node, lambda x: ops.clip(x * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1))
+    slope, offset = node.get("alpha", 0.2), node.get("beta", 0.5)
+    return _each(node, lambda x: activations.hard_sigmoid(x, slope, offset))
 
 
 @lowers("LeakyRelu")
 def leaky_relu(node: Node) -> Tensor:
-    return _each(node, lambda x: select(x < 0, x * node.get("alpha", 0.01), x))
+    return _each(node, lambda x: activations.leaky_relu(x, node.get("alpha", 0.01)))
 
 
 @lowers("IsInf")
@@ -194,4 +191,4 @@ def mod(node: Node) -> Tensor:
 def power(node: Node) -> Tensor:
     exponent = node.known.array(node[1]) if node[1].size == 1 else None
     operands = node[0], node[1] if exponent is None else constant(exponent)
-    return elementwise(ops.power, *operands, dtype=node[0].dtype)
+    return elementwise(formulas.power, *operands, dtype=node[0].dtype)

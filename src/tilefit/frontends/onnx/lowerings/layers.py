@@ -21,7 +21,8 @@ from tilefit.ops.images.warp import deformed_patches
 from tilefit.ops.images.windows import Window
 from tilefit.ops.movement import concatenate, narrow, reshape
 from tilefit.ops.reductions import per_channel, scaled_norm
-from tilefit.ops.scalars.formulas import root, swish, whole_power
+from tilefit.ops.scalars.activations import swish
+from tilefit.ops.scalars.formulas import root, whole_power
 from tilefit.ops.serial import scatter
 
 

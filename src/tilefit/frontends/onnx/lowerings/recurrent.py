@@ -18,7 +18,7 @@ from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import convert, full
 from tilefit.ops.flow.loops import recur
 from tilefit.ops.movement import concatenate, flip, move_axis, unsqueeze
-from tilefit.ops.scalars import formulas as ops
+from tilefit.ops.scalars import activations, formulas
 
 Activation = Callable[[Scalar], Scalar]
 Projection = Callable[[int, Index, Index], Scalar]  # takes a gate, a batch item and a unit
@@ -26,18 +26,22 @@ Rounding = Callable[[Tensor], Tensor]  # of what is multiplied by the weights
 
 # Each has its formula, and the defaults of the `alpha` and `beta` that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], tuple[float, ...]]] = {
-    "relu": (lambda x: apply("max", x, 0), ()),
+    "relu": (activations.relu, ()),
     "tanh": (lambda x: apply("tanh", x), ()),
-    "sigmoid": (ops.sigmoid, ()),
-    "affine": (lambda alpha, beta, x: alpha * x + beta, (1, 0)),
-    "leakyrelu": (lambda alpha, x: select(x < 0, alpha * x, x), (0.01,)),
-    "thresholdedrelu": (lambda alpha, x: select(x > alpha, x, 0), (1,)),
-    "scaledtanh": (lambda alpha, beta, x: alpha * apply("tanh", beta * x), (1, 1)),
-    "hardsigmoid": (lambda alpha, beta, x: ops.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
-    "elu": (lambda alpha, x: select(x < 0, alpha * ops.expm1(x), x), (1,)),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (ops.softplus, ()),
+    "sigmoid": (activations.sigmoid, ()),
+    "affine": (lambda x, alpha, beta: alpha * x + beta, (1, 0)),
+    "leakyrelu": (activations.leaky_relu, (0.01,)),
+    "thresholdedrelu": (activations.thresholded_relu, (1,)),
+    "scaledtanh": (lambda x, alpha, beta: alpha * apply("tanh", beta * x), (1, 1)),
+    "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
+    "elu": (activations.elu, (1,)),
+    "softsign": (activations.softsign, ()),
+    "softplus": (activations.softplus, ()),
 }
+
+
+def _with_parameters(formula: Callable[..., Scalar], *parameters: float) -> Activation:
+    return lambda x: formula(x, *parameters)
 
 
 def _activations(node: Node, defaults: list[str], directions: int) -> list[Activation]:
@@ -48,7 +52,7 @@ def _activations(node: Node, defaults: list[str], directions: int) -> list[Activ
     functions: list[Activation] = []
     for name in (n.decode(errors="replace") if isinstance(n, bytes) else str(n) for n in given):
         formula, own = _ACTIVATIONS.get(name.lower()) or fail(f"unknown activation {name[:40]!r}")
-        functions.append(partial(formula, *map(next, parameters, own)))
+        functions.append(_with_parameters(formula, *map(next, parameters, own)))
     return functions
 
 
@@ -67,7 +71,7 @@ class _Cell:
 
     def activate(self, which: int, x: Scalar) -> Scalar:
         limit = self.node.get("clip")
-        return self.activations[which](x if limit is None else ops.clip(x, -limit, limit))
+        return self.activations[which](x if limit is None else formulas.clip(x, -limit, limit))
 
     def recurrent(self, state: Tensor, first: int, gates: int) -> Projection:
         """The state times the weights of some gates, as one matrix product, plus their biases."""
@@ -203,9 +207,9 @@ def _layer(
         return compute((batch, units), lambda *at: start[direction, *at])
 
     projected, runs = compute((count, batch, *rows), project), []
-    activations = _activations(node, defaults, directions)
+    functions = _activations(node, defaults, directions)
     for direction in range(directions):
-        cell = _Cell(node, direction, activations[direction * len(defaults) :], rounded)
+        cell = _Cell(node, direction, functions[direction * len(defaults) :], rounded)
         first = [initial(direction, state) for state in range(states)]
         runs.append(
             _run(cell, step, projected, first, backwards=way == "reverse" or direction == 1)

@@ -25,7 +25,7 @@ from tilefit.ops.indexing import take
 from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.movement import move_axis, narrow, reshape, split, squeeze
 from tilefit.ops.reductions import reduce, rms_normalize, scale_and_shift, softmax, standardize
-from tilefit.ops.scalars.formulas import clip, gelu, swish
+from tilefit.ops.scalars.activations import gelu, swiglu, swish
 
 _ACTIVATIONS = {  # with the attributes that their parameters stand for
     "Relu": (),
@@ -97,15 +97,14 @@ def bias_split_gelu(node: Node) -> Tensor:
 def gated_swish(node: Node) -> Tensor:
     gates, values = (node[0], node[1]) if node.optional(1) else _halves(node[0])
     require_shape(values, gates.shape, "up")
-    limit, beta, dtype = node.get("limit", 0.0), node.get("activation_beta", 0.0), node[0].dtype
-
-    def gated(gate: Scalar, value: Scalar) -> Scalar:
-        if limit > 0:
-            gate, value = apply("min", gate, limit), clip(value, -limit, limit)
-        gate = swish(gate, alpha=node.get("activation_alpha", 1.0))
-        gate = cast(cast(gate, dtype), F32) if node.get("round_activation") else gate
-        return gate * (value + beta if beta else value)
-
+    limit, dtype = node.get("limit", 0.0), node[0].dtype
+    gated = partial(
+        swiglu,
+        alpha=node.get("activation_alpha", 1.0),
+        beta=node.get("activation_beta", 0.0),
+        limit=limit if limit > 0 else None,
+        gate_type=dtype if node.get("round_activation") else None,
+    )
     return elementwise(gated, gates, values, dtype=dtype)
 
 

@@ -19,7 +19,7 @@ from tilefit.ops.elementwise import convert, elementwise, number
 from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.movement import reshape
 from tilefit.ops.quantized import affine as ops
-from tilefit.ops.scalars.formulas import gelu
+from tilefit.ops.scalars.activations import gelu
 
 _BY_COLUMNS, _BY_ROWS = 0, 1
 _ROWS = {"order_X": _BY_ROWS, "order_Y": _BY_ROWS}
