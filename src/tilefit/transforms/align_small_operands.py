@@ -83,7 +83,7 @@ def _align(node: Compute, outliner: Outliner) -> Compute:
         others = [axis for axis in scope if axis in axes_in(term) and axis not in vector]
         axes = (*outermost_first(others, main_address(term)), *vector)
         if _is_free(term, axes) or points(axes) * _SMALL <= uses:
-            return outliner.store(term, axes, dtype=_type_of_bits(term, node))[axes]
+            return outliner.laid_out(term, axes, axes, _type_of_bits(term, node))
         return None
 
     return replace(node, body=rewrite(node.body, step))

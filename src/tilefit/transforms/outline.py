@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over
 from tilefit.ir.dtypes import DType
-from tilefit.ir.graph import Compute, Graph, Node, Tensor, plain_compute
-from tilefit.ir.index import Axis, FloorDiv, Index, Shape, ceildiv
+from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor, plain_compute
+from tilefit.ir.index import Axis, FloorDiv, Index, Shape, Symbol, ceildiv
+from tilefit.ir.patterns.accesses import is_constant
 from tilefit.ir.patterns.rows import as_row_or_map
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import find, rewrite, substitute
@@ -41,10 +42,33 @@ class Outliner:
             self._stored[body, shape] = folded or node.result
         return self._stored[body, shape]
 
+    def laid_out(
+        self, value: Scalar, axes: Sequence[Axis], at: Sequence[Index], dtype: DType | None = None
+    ) -> Scalar:
+        """`value`, stored over `axes` and read at `at`.
+
+        Where the call picks one of a stack of weights, such as an expert's, the whole stack is
+        stored. That is a constant, which the one that is picked is not.
+        """
+        stack = _stack_axes(value)
+        stored = self.store(rewrite(value, stack.get), [*stack.values(), *axes], dtype=dtype)
+        return stored[*stack, *at]
+
     def looked_up(self, value: Scalar, axes: Sequence[Axis]) -> Scalar:
         """`value`, read from a tensor that has each of its values once."""
         value, keys = coarsened(value, axes)
         return self.store(value, list(keys))[list(keys.values())]
+
+
+def _stack_axes(value: Scalar) -> dict[Symbol, Axis]:
+    """An axis for each symbol that indexes constants, if `value` has no other unknown."""
+    symbols = find(Symbol, value)
+    stack: dict[Symbol, Axis] = {}
+    for access in find(Load, value) if symbols and is_constant(value) else ():
+        for index, extent in zip(access.indices, access.tensor.shape, strict=True):
+            if isinstance(index, Symbol):
+                stack.setdefault(index, Axis(f"stack{len(stack)}", extent))
+    return stack if len(stack) == len(symbols) else {}
 
 
 def coarsened(value: Scalar, axes: Sequence[Axis]) -> tuple[Scalar, dict[Axis, Index]]:

@@ -151,7 +151,7 @@ class Panels:
             shape = tuple(each.extent for each in axes)
             if (value.tensor.shape, value.indices) == (shape, at):
                 return value  # it is packed already
-        return self.outliner.store(padded, axes, dtype=dtype)[at]
+        return self.outliner.laid_out(padded, axes, at, dtype)
 
 
 def _stored_type(term: Load | Within) -> DType:

@@ -99,5 +99,5 @@ def _right(
         if by_columns
         else (*contraction.batch, *columns, *k_axes)
     )
-    copy = outliner.store(_uncast(contraction.rhs), axes, dtype=access.tensor.dtype)
-    return cast(copy[axes], contraction.rhs.dtype)
+    copy = outliner.laid_out(_uncast(contraction.rhs), axes, axes, access.tensor.dtype)
+    return cast(copy, contraction.rhs.dtype)

@@ -3,6 +3,7 @@
 from tilefit.frontends.onnx.lowerings.microsoft import (
     attention,
     blockwise,
+    experts,
     layers,
     nchwc,
     nhwc,
@@ -15,6 +16,7 @@ from tilefit.frontends.onnx.lowerings.microsoft import (
 __all__ = [
     "attention",
     "blockwise",
+    "experts",
     "layers",
     "nchwc",
     "nhwc",
