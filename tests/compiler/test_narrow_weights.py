@@ -1,5 +1,7 @@
 """Weights of 16 bits and fewer stay so in the module, and kernels widen them."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -82,11 +84,11 @@ def test_a_table_that_is_both_gathered_from_and_multiplied():
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q8_0", "q5_k"])
-def test_gguf_weights(name):
+def test_gguf_weights_in_precise_arithmetic(name):
     net, (elements, size, _) = Net(29), gguf.FORMATS[name]
     data = sample(COLUMNS * 256 // elements * size, element="ui8") % 60  # so scales are finite
     attributes = {"format": f"gguf:{name}", "shape": [COLUMNS, 256], "output_dtype": 1}
     weights = net.Transpose(net.DequantizePacked(data, **attributes))
     result = net.MatMul(net.input("x", ("n", 256)), weights)
-    module = check(net, result, sizes=ROWS, oracle=reference)
+    module = check(net, result, sizes=ROWS, target=replace(HOST, precise=True), oracle=reference)
     assert_narrow(module, data.size, 1.1)

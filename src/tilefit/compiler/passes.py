@@ -9,6 +9,7 @@ from tilefit.ir.dtypes import I8, U8, DType
 from tilefit.ir.graph import Graph
 from tilefit.schedule.cpu.passes.allow_winograd import allow_winograd
 from tilefit.schedule.cpu.passes.arrange_attention import arrange_attention
+from tilefit.schedule.cpu.passes.pack_blocks import pack_blocks
 from tilefit.schedule.cpu.passes.pack_operands import pack_operands
 from tilefit.schedule.cpu.passes.panels import PanelWidths
 from tilefit.schedule.gpu.passes.arrange_operands import arrange_operands
@@ -79,11 +80,13 @@ def _byte_types(target: Target) -> tuple[DType, DType]:
 
 
 def _for_cpu(target: CpuTarget, shared: PanelWidths | None) -> Passes:
+    has_int8 = target.dot is not None and not target.precise
     widths = shared or PanelWidths(target, ConstantPool())
     return {
         "arrange-attention": arrange_attention,
         "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
         **({} if target.precise else {"allow-winograd": allow_winograd}),
+        **({"pack-blocks": partial(pack_blocks, target=target)} if has_int8 else {}),
         "pack-operands": partial(pack_operands, target=target, widths=widths),
     }
 

@@ -38,8 +38,9 @@ class Parameter(Struct, frozen=True):
         return type_text(self.shape, self.dtype)
 
 
-Kind: TypeAlias = Literal["map", "row", "contraction", "attention"]
-TILED: tuple[Kind, ...] = ("contraction", "attention")
+Kind: TypeAlias = Literal["map", "row", "contraction", "block_contraction", "attention"]
+PRODUCTS: tuple[Kind, ...] = ("contraction", "block_contraction")
+TILED: tuple[Kind, ...] = (*PRODUCTS, "attention")
 
 
 class Encoded(Struct, frozen=True, eq=False):
@@ -164,6 +165,8 @@ class Compute:
 
     `panel` is set on a CPU's contraction once its right operand is packed, that many columns wide.
 
+    `allows_int8` is set on a product whose model lets the left operand be rounded to 8 bits.
+
     `allows_winograd` is set on a convolution whose weights and readers can bear that method.
     If its weights are parameters, that holds only where the constant `winograd_if` is true.
     """
@@ -176,6 +179,7 @@ class Compute:
     base: Tensor | None = None
     kind: Kind = "map"
     panel: int | None = None
+    allows_int8: bool = False
     allows_winograd: bool = False
     winograd_if: Tensor | None = None
 

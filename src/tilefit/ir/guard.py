@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilefit.ir.index import COMPARISONS, Index
+from tilefit.ir.index import COMPARISONS, Index, interval
 
 
 class Guard(NamedTuple):
@@ -21,12 +21,24 @@ class Guard(NamedTuple):
     def __str__(self) -> str:
         if self.most is None:
             return f"{self.extent} >= {self.least}"
+        if 1 < self.least < self.most:
+            return f"{self.least} <= {self.extent} <= {self.most}"
         relation = "=" if self.least == self.most else "<="
         return f"{self.extent} {relation} {self.most}"
 
 
-def guards(extent: Index, few: int) -> tuple[Guard, Guard] | None:
-    """For many and for a few, if the extent can be either. With none there is nothing to run."""
-    both = Guard(extent, few + 1, None), Guard(extent, 1, few)
+def fewest(extent: Index) -> int:
+    """A lower bound on the extent, where it is not zero."""
     step = extent.items[0][1] if not isinstance(extent, int) and len(extent.items) == 1 else 1
-    return None if step > few or any(isinstance(x.condition, int) for x in both) else both
+    return max(interval(extent)[0], step)
+
+
+def guards(extent: Index, *limits: int) -> list[Guard]:
+    """The ranges that rising `limits` cut an extent into, from many to few. Empty if one would do.
+
+    None of them holds at zero, where there is nothing to run.
+    """
+    ranges = zip((0, *limits), (*limits, None), strict=True)
+    low, high = fewest(extent), interval(extent)[1]
+    possible = [Guard(extent, a + 1, b) for a, b in ranges if a < high and (b is None or b >= low)]
+    return possible[::-1] if len(possible) > 1 else []

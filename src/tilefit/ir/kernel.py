@@ -205,7 +205,11 @@ class CountTrue(Scalar):
 
 @with_fields
 class Dot(Scalar):
-    """Each i32 of `total`, plus the products of its own 4 bytes of `groups` with `group`."""
+    """Each i32 of `total`, plus the products of its own 4 bytes of `groups` with `group`.
+
+    A `total` of i16 takes 2 bytes for each lane, and the halves of `group` in turn. Nothing may
+    overflow then.
+    """
 
     total: Scalar
     group: Scalar

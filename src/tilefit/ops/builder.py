@@ -6,6 +6,7 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from tilefit.errors import Blame, Error, InternalError, LimitError, Location
@@ -315,7 +316,11 @@ def short(extent: Index) -> Index:
 
 
 def compute(
-    shape: Sequence[Index], element: Callable[..., Scalar], dtype: DType | None = None
+    shape: Sequence[Index],
+    element: Callable[..., Scalar],
+    dtype: DType | None = None,
+    *,
+    allows_int8: bool = False,
 ) -> Tensor:
     """The tensor whose element at `*indices` is `element(*indices)`."""
     limits.check_shape(shape)
@@ -324,7 +329,8 @@ def compute(
     shape = list(map(short, shape))
     body = element(*axes_over("i", shape))
     result = Tensor(dtype or body.dtype, tuple(shape))
-    return builder().add(plain_compute(result, body, (builder().location,)))
+    node = plain_compute(result, body, (builder().location,))
+    return builder().add(replace(node, allows_int8=True) if allows_int8 else node)
 
 
 def updated(

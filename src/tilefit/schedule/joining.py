@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from tilefit.ir.address import contiguous_run, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
-from tilefit.ir.graph import Graph, Node, Tensor
+from tilefit.ir.graph import PRODUCTS, Graph, Node, Tensor
 from tilefit.ir.index import Axis, Division
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.patterns.contraction import packed_contraction
@@ -157,7 +157,7 @@ def _moved(guest: Nest, own: Read, host: Nest, other: Read) -> Stores | None:
         strides = {stride_along(x.address, last) for x in find(Read, guest.store, guest.body)}
         if not strides <= {0, 1} or stride_along(at[last], lanes) != 1:
             return None
-        is_product = host.family == "contraction"
+        is_product = host.family in PRODUCTS
         if is_product and lanes not in packed_contraction(host.body, host.axes).columns:
             return None
     return [(substitute(place, at), substitute(value, at)) for place, value in guest.stores]

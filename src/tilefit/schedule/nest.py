@@ -8,11 +8,11 @@ from functools import cache
 from itertools import pairwise
 from typing import Any, Literal
 
-from tilefit.ir.address import outermost_first, stride_along
+from tilefit.ir.address import outermost_first, stride_along, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import TILED, Compute, Kind, Load, Tensor
-from tilefit.ir.guard import Guard
+from tilefit.ir.guard import Guard, guards
 from tilefit.ir.index import Axis, Expr, Index
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.narrow_floats import narrow, narrowed_type, widen
@@ -105,6 +105,20 @@ class Nest:
     @property
     def most_rows(self) -> int | None:
         return self.guard.most if self.guard else None
+
+    def by_rows(self, *limits: int) -> list[Nest]:
+        """A contraction as a guarded nest for each range of rows. That for one row has no rows."""
+        rows = packed_contraction(self.body, self.axes).rows
+        first = dict.fromkeys(rows, 0)
+
+        def guarded(guard: Guard) -> Nest:
+            if guard.most != 1:
+                return replace(self, guard=guard)
+            store, body = substitute(self.store, first), substitute(self.body, first)
+            axes = tuple(axis for axis in self.axes if axis not in rows)
+            return replace(self, axes=axes, store=store, body=body, guard=guard)
+
+        return list(map(guarded, guards(volume(rows), *limits))) or [self]
 
     def with_pages(self, paged: Sequence[bool]) -> Nest:
         """The nest with these of its buffers bound in pages."""

@@ -167,7 +167,8 @@ class Lowering:
                 if isinstance(stride, Expr) and in_range(stride, 2):
                     return self._maybe_broadcast(scalar, stride)
                 if stride not in (0, 1):
-                    return self.lane_by_lane(scalar)
+                    permuted = self._permuted(scalar)
+                    return self.lane_by_lane(scalar) if permuted is None else permuted
                 mask = self.mask(self.bounds) if stride else self._any_lane()
                 width = self.count if stride else 1
                 return Read(buffer, self.index(address), width, None if mask is _TRUE else mask)
@@ -192,6 +193,14 @@ class Lowering:
         is_wanted = _FALSE if self.bounds is None else self._any_lane()
         self.builder.branch(~inside & is_wanted, lambda: self.builder.add(Fault(message)))
         return select(inside, position, 0)
+
+    def _permuted(self, read: Read) -> Scalar | None:
+        """A read whose lanes take consecutive elements, in another order."""
+        addresses = [substitute(read.address, {self.lanes.lane: n}) for n in range(self.count)]
+        picks = tuple(n for x in addresses if isinstance(n := x - addresses[0], int))
+        if self.bounds != () or sorted(picks) != list(range(self.count)):
+            return None
+        return Shuffle(self.value(read.buffer.at(addresses[0] + self.lanes.lane)), picks)
 
     def _maybe_broadcast(self, read: Read, stride: Index) -> Scalar:
         """A dynamic extent that turns out to be 1 makes the stride 0."""

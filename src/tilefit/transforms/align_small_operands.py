@@ -10,7 +10,7 @@ from dataclasses import replace
 from tilefit.ir.address import axes_in, contiguous_run, outermost_first, points
 from tilefit.ir.dtypes import DType
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.graph import Compute, Graph, Load
+from tilefit.ir.graph import PRODUCTS, Compute, Graph, Load
 from tilefit.ir.index import Axis
 from tilefit.ir.narrow_floats import is_stored, moved, narrowed_type
 from tilefit.ir.patterns.accesses import is_constant, main_address
@@ -30,7 +30,7 @@ def align_small_operands(graph: Graph) -> Graph:
 
 def _vector_axes(node: Compute) -> tuple[Axis, ...]:
     """The axes that a kernel would like to treat as one, across its lanes."""
-    if node.kind == "contraction":
+    if node.kind in PRODUCTS:
         return packed_contraction(node.body, node.axes).columns
     run = contiguous_run(node.address, node.axes)
     while points(run[1:]) >= _GOOD_RUN:
@@ -67,7 +67,7 @@ def _type_of_bits(value: Scalar, node: Compute) -> DType | None:
 def _align(node: Compute, outliner: Outliner) -> Compute:
     if node.kind in ("row", "attention"):
         return node
-    is_tiled = node.kind == "contraction"
+    is_tiled = node.kind in PRODUCTS
     reductions = [] if is_tiled else find(Reduce, node.body)
     vector = _vector_axes(node)
     scope = list(dict.fromkeys([*node.axes, *(a for total in reductions for a in total.axes)]))

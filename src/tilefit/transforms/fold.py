@@ -164,7 +164,14 @@ def fold(graph: Graph) -> Graph:
             if node.operands:
                 return node
         base = node.base and sources.get(node.base, node.base)
-        key = (node.result.dtype, node.result.shape, node.indices, node.body, base)
+        key = (
+            node.result.dtype,
+            node.result.shape,
+            node.indices,
+            node.body,
+            base,
+            node.allows_int8,
+        )
         same = first.get(key) or (None if _only_spreads(node) else folded(replace(node, base=base)))
         if same:
             sources[node.result] = first[key] = same

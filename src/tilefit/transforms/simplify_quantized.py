@@ -10,21 +10,17 @@ import numpy as np
 
 from tilefit.ir import semantics
 from tilefit.ir.dtypes import F32, I8, I32, U8
-from tilefit.ir.graph import Compute, Graph, Load
+from tilefit.ir.graph import Compute, Graph
 from tilefit.ir.patterns.accesses import is_constant
 from tilefit.ir.patterns.contraction import product_operands
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Const, Scalar, apply, cast, const
 from tilefit.ir.term import Term, find, rewrite
-from tilefit.ops.quantized.affine import MAGIC
+from tilefit.ir.value_range import MAGIC, WHOLE, WHOLE_BITS, value_range
 from tilefit.ops.scalars.formulas import clip
 
 BYTES = (I8, U8)
-# From 2**23 to 2**24, an f32 is a whole number, and its bits count along with it.
-_WHOLE, _WHOLE_BITS = 2**23, 0x4B000000
 _TIE_BITS = 12
-
-Range = tuple[float, float]
 
 
 def simplify_quantized(graph: Graph, *, reorder: bool) -> Graph:
@@ -99,7 +95,7 @@ def _peephole_cast(term: Apply) -> Scalar:
         case Apply("add", (x, Const(c))) if source.dtype is I32:
             integer, offset = x, int(c)
         case Apply("cast", (x,)) if source.dtype in BYTES and x.dtype is I32 and dtype is I32:
-            low, high = _range(x)
+            low, high = value_range(x)
             return x if source.dtype.lowest <= low and high <= source.dtype.highest else term
     match integer:
         case Apply("cast", (byte,)) if (
@@ -109,38 +105,11 @@ def _peephole_cast(term: Apply) -> Scalar:
                 return _peephole(cast(_peephole(byte.operands[0] + offset), dtype))
             return term if offset % 256 else cast(byte, dtype)
         case Apply("bitcast", (real,)) if dtype is F32 and integer.dtype is I32:
-            if max(map(abs, _range(source))) < _WHOLE and math.isfinite(_range(integer)[0]):
-                return real + (offset + _WHOLE_BITS - _WHOLE)
+            if max(map(abs, value_range(source))) < WHOLE and math.isfinite(
+                value_range(integer)[0]
+            ):
+                return real + (offset + WHOLE_BITS - WHOLE)
     return cast(integer, dtype) if dtype in BYTES and offset % 256 == 0 else term
-
-
-def _range(value: Scalar) -> Range:
-    """Bounds on a value, where it is a byte or has been clamped."""
-    match value:
-        case Const(number):
-            return number, number
-        case _ if value.dtype in BYTES:
-            return value.dtype.lowest, value.dtype.highest
-        case Apply("cast", (x,)) if x.dtype in BYTES and value.dtype is I32:
-            return _range(x)
-        case Apply("and", (_, Const(mask))) if mask >= 0:
-            return 0, mask
-        case Apply("min" | "max" as op, (x, Const(c))):
-            low, high = _range(x)
-            return (min(low, c), min(high, c)) if op == "min" else (max(low, c), max(high, c))
-        case Apply("add", (x, Const(c))) if value.dtype in (I32, F32):
-            low, high = _range(x)
-            if low + c > -(2**31) and high + c < 2**31:
-                return math.floor(low + c), math.ceil(high + c)
-        case Apply("bitcast", (x,)) if value.dtype is I32 and x.dtype is F32:
-            low, high = _range(x)
-            if low >= _WHOLE and high < 2 * _WHOLE and not _may_read_nan(x):
-                return low - _WHOLE + _WHOLE_BITS, high - _WHOLE + _WHOLE_BITS
-    return -math.inf, math.inf
-
-
-def _may_read_nan(value: Scalar) -> bool:
-    return any(x.dtype.is_float and x.tensor.data is None for x in find(Load, value))
 
 
 def _is_foldable(value: Scalar) -> bool:

@@ -14,14 +14,17 @@ from tilefit.ir.narrow_floats import from_bits, to_bits
 from tilefit.ir.scalar import Apply, Scalar, cast
 from tilefit.targets.cpu import CpuTarget
 
-# By the two operand types and the lanes: the feature that it needs, and the intrinsic.
-_DOTS: dict[tuple[DType, DType, int], tuple[str, str]] = {
-    (U8, I8, 16): ("avx512vnni", "x86.avx512.vpdpbusd.512"),
-    (U8, I8, 8): ("avxvnni", "x86.avx512.vpdpbusd.256"),
-    (I16, I16, 16): ("avx512bw", "x86.avx512.pmaddw.d.512"),
-    (I16, I16, 8): ("avx2", "x86.avx2.pmadd.wd"),
-    (I16, I16, 4): ("sse3", "x86.sse2.pmadd.wd"),
-    (I8, I8, 4): ("dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
+# By the type and lanes of the total, and the operands' types: the feature and the intrinsic.
+_DOTS: dict[tuple[DType, int, DType, DType], tuple[str, str]] = {
+    (I32, 16, U8, I8): ("avx512vnni", "x86.avx512.vpdpbusd.512"),
+    (I32, 8, U8, I8): ("avxvnni", "x86.avx512.vpdpbusd.256"),
+    (I32, 16, I16, I16): ("avx512bw", "x86.avx512.pmaddw.d.512"),
+    (I32, 8, I16, I16): ("avx2", "x86.avx2.pmadd.wd"),
+    (I32, 4, I16, I16): ("sse3", "x86.sse2.pmadd.wd"),
+    (I16, 32, U8, I8): ("avx512bw", "x86.avx512.pmaddubs.w.512"),
+    (I16, 16, U8, I8): ("avx2", "x86.avx2.pmadd.ub.sw"),
+    (I16, 8, U8, I8): ("ssse3", "x86.ssse3.pmadd.ub.sw.128"),
+    (I32, 4, I8, I8): ("dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
 }
 
 
@@ -69,23 +72,26 @@ class CpuValues(Control, ABC):
     def _dot(self, dot: k.Dot) -> Value:
         function, lanes = self.function, dot.lanes
         types = sorted((dot.group.dtype, dot.groups.dtype), key=lambda dtype: dtype is not U8)
-        feature, name = _DOTS.get((types[0], types[1], lanes), ("", ""))
+        feature, name = _DOTS.get((dot.dtype, lanes, types[0], types[1]), ("", ""))
         if feature not in self.features:
             return self.scalar(_spelled_out(dot))
         total, groups = self.scalar(dot.total), self.scalar(dot.groups)
         word = function.convert("bitcast", self.scalar(dot.group), "i32")
-        group = function.convert("bitcast", self.splat(word, lanes), groups.type)
+        group = function.convert(
+            "bitcast", self.splat(word, lanes * dot.dtype.size // 4), groups.type
+        )
         operands = (groups, group) if dot.groups.dtype is U8 else (group, groups)
-        if dot.group.dtype is I16:
+        if I16 in (dot.group.dtype, dot.dtype):
             return function.binary("add", total, function.intrinsic(total.type, name, *operands))
         return function.intrinsic(total.type, name, total, *operands)
 
 
 def _spelled_out(dot: k.Dot) -> Scalar:
-    size = dot.group.lanes
+    size, count = dot.groups.lanes // dot.lanes, dot.group.lanes
+    places = (range(n, dot.groups.lanes, size) for n in range(size))
     products = (
-        cast(k.Shuffle(dot.group, (n,)), I32)
-        * cast(k.Shuffle(dot.groups, tuple(range(n, dot.groups.lanes, size))), I32)
-        for n in range(size)
+        cast(k.Shuffle(dot.group, tuple(n % count for n in picks)), dot.dtype)
+        * cast(k.Shuffle(dot.groups, tuple(picks)), dot.dtype)
+        for picks in places
     )
     return reduce(Scalar.__add__, products, dot.total)

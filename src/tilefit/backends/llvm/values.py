@@ -156,6 +156,8 @@ class Values(ABC):
                 return self.read(scalar)
             case Stack(items) if all(isinstance(item, Const) for item in items):
                 return _vector([self.scalar(item) for item in items])
+            case Stack(items) if len(items) > 1 and len(set(items)) == 1:
+                return self.scalar(items[0], len(items))
             case Stack(items):
                 return self.gather(map(self.scalar, items), len(items))
             case Shuffle(source, (lane,)):

@@ -61,7 +61,7 @@ def product_operands(total: Reduce) -> tuple[Scalar, ...] | None:
 
 def packed_contraction(body: Scalar, axes: Sequence[Axis]) -> Contraction:
     """The contraction in a node that has been packed, so its operands must not be swapped."""
-    (total,) = find(Reduce, body)
+    total = find(Reduce, body)[0]  # in a block contraction, the sum within a block
     assert isinstance(total.values[0], Apply)
     lhs, rhs = total.values[0].operands
     return Contraction.of(total, lhs, rhs, axes)

@@ -9,15 +9,13 @@ from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Index, ceildiv
 from tilefit.ir.reduction import MAX, MIN
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, const, select
+from tilefit.ir.value_range import MAGIC
 from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require_equal
 from tilefit.ops.checks import require_shape
 from tilefit.ops.elementwise import broadcast_to, elementwise, full, number
 from tilefit.ops.movement import reshape
 from tilefit.ops.reductions import reduce
 from tilefit.ops.scalars.formulas import clip
-
-# A sum with this is rounded to a whole number, ties to even, which its low bits then hold.
-MAGIC = 1.5 * 2.0**23
 
 
 def along(values: Tensor, x: Tensor, axis: int, block: int, name: str) -> Tensor:

@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 
 from tilefit.ir import index as ix
-from tilefit.ir.dtypes import F4E2M1, F8E4M3FN, F16, F32, I8, I32, I64, U32
+from tilefit.ir.dtypes import F4E2M1, F8E4M3FN, F16, F32, I8, I32, I64, U16, U32
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Index
-from tilefit.ir.narrow_floats import from_bits
+from tilefit.ir.narrow_floats import from_bits, widen
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, dynamic, index_value, select
 from tilefit.ops.builder import compute, fail, require_equal
 from tilefit.ops.movement import reshape
@@ -33,7 +33,7 @@ class _Block:
         return cast(cast(self[offset], I8), F32)
 
     def half(self, offset: int) -> Scalar:
-        return from_bits(self[offset] | self[offset + 1] << 8, F16)
+        return widen(cast(self[offset] | self[offset + 1] << 8, U16), F16)
 
     def field(self, offset: Index, j: Index, width: int, run: int) -> Scalar:
         """`run` bytes hold as many elements in their lowest fields, then in the next, and so on."""

@@ -42,10 +42,13 @@ def integer_convolve(
     return convolve(_centred(x, zero), _centred(weights, each), windows, groups)
 
 
-def packed_matmul(x: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, width: int) -> Tensor:
+def packed_matmul(
+    x: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, width: int, *, allows_int8: bool
+) -> Tensor:
     """With weights of 2, 4 or 8 bits, which are decoded as they are read.
 
     `weights` is (column, block, byte), and `scales` and `zeros` are (column, block).
+    With `allows_int8`, a CPU may round `x` to 8 bits, with a scale for each block.
     """
     (columns, blocks, length), each = weights.shape, 8 // width
     octets = reshape(weights, (columns, blocks * length))
@@ -60,4 +63,4 @@ def packed_matmul(x: Tensor, weights: Tensor, scales: Tensor, zeros: Tensor, wid
 
         return over(SUM, x.shape[-1:], term)
 
-    return compute((*x.shape[:-1], columns), element)
+    return compute((*x.shape[:-1], columns), element, allows_int8=allows_int8)

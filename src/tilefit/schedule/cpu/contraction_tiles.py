@@ -8,12 +8,9 @@ from dataclasses import replace
 
 from tilefit.ir.address import volume
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.guard import guards
 from tilefit.ir.index import ceildiv
-from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.ir.patterns.conv3x3 import match_conv3x3
 from tilefit.ir.rounding import ceil_div, even_part, round_up
-from tilefit.ir.term import substitute
 from tilefit.schedule.cpu import cost, winograd_tiles
 from tilefit.schedule.cpu.contraction import ContractionPlan
 from tilefit.schedule.cpu.cost import op_cycles
@@ -41,15 +38,7 @@ _TASK_SCALES = (
 
 def specialize(nest: Nest) -> list[Nest]:
     """One row, as when a model decodes, becomes a nest without rows."""
-    rows = packed_contraction(nest.body, nest.axes).rows
-    if nest.has_taps or nest.allows_winograd or (both := guards(volume(rows), 1)) is None:
-        return [nest]
-    many_rows, one_row = both
-    first = dict.fromkeys(rows, 0)
-    store, body = substitute(nest.store, first), substitute(nest.body, first)
-    axes = tuple(axis for axis in nest.axes if axis not in rows)
-    one = replace(nest, axes=axes, store=store, body=body, guard=one_row)
-    return [replace(nest, guard=many_rows), one]
+    return [nest] if nest.has_taps or nest.allows_winograd else nest.by_rows(1)
 
 
 class _DirectPlans:

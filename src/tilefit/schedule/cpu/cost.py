@@ -26,6 +26,7 @@ _FMA_LATENCY = 4
 _TILE_OVERHEAD = 40  # setting up row pointers, and leaving the inner loop
 _OUTER_CACHE_BYTES_PER_CYCLE = 16
 _THREADS_TO_FEED = 4
+_MOST_STREAMS = 8
 _TASK_OVERHEAD = 100
 _BLOCK_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _LIKELY_ROWS = (24, 144, 1200)
@@ -114,6 +115,19 @@ def panel_width(contraction: Contraction, group: int, target: CpuTarget) -> int:
         return best * ceil_div(sizes.columns, vectors * lanes)
 
     return min(range(1, 7), key=cycles) * lanes
+
+
+def stream_counts(panels: int, most: int) -> list[int]:
+    """How many panels to read side by side from memory, best first.
+
+    A core gets a quarter more bandwidth from four streams than from one, and a third from eight.
+    """
+
+    def time(count: int) -> float:
+        strips = ceil_div(panels, count)
+        return strips * (count + 0.5) * imbalance(strips)
+
+    return sorted(range(1, min(panels, most, _MOST_STREAMS) + 1), key=time)
 
 
 def panels_for_one_row(vectors: int, panels: int) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilefit.schedule.cpu import (
     attention,
+    block_tiles,
     compaction,
     contraction_tiles,
     map,
@@ -36,6 +37,9 @@ _FAMILIES = {
     "row": _Family(row.candidates, row.variants),
     "contraction": _Family(
         contraction_tiles.candidates, contraction_tiles.variants, contraction_tiles.specialize
+    ),
+    "block_contraction": _Family(
+        block_tiles.candidates, block_tiles.variants, block_tiles.specialize
     ),
     "attention": _Family(attention.candidates, attention.variants),
     "ordered": _Family(ordered.candidates),

@@ -8,9 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilefit.errors import InternalError
-from tilefit.ir.address import volume
-from tilefit.ir.guard import guards
-from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.schedule.gpu import (
     contraction,
     flash_attention,
@@ -116,8 +113,7 @@ class GpuPlanner:
         """Tiles for many rows would leave most of the chip idle while a model decodes."""
         if nest.family != "contraction" or nest.has_taps:
             return [nest]
-        both = guards(volume(packed_contraction(nest.body, nest.axes).rows), _FEW_ROWS)
-        return [replace(nest, guard=guard) for guard in both] if both else [nest]
+        return nest.by_rows(_FEW_ROWS)
 
     def ranked(self, nest: Nest) -> Iterator[GpuCandidate]:
         return _ranked(nest, self.target)

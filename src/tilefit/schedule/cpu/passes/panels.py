@@ -113,11 +113,11 @@ class Panels:
             is_dense = self.k_axes[-1] in coarsened(term, self.k_axes)[1]
             if dtype.is_integer and dtype.width < 8 and is_dense:
                 return self._pack_bit_fields(term, dtype)
-            return self._pack_piece(term, dtype)
+            return self.pack_piece(term, dtype)
 
         return simplified(rewrite(value, step))
 
-    def _pack_piece(self, value: Scalar, dtype: DType) -> Scalar:
+    def pack_piece(self, value: Scalar, dtype: DType) -> Scalar:
         """Packs each distinct value once: a scale is stored for each block, not for each weight."""
         value, keys = coarsened(value, self.k_axes)
         batch = [each for each in self.batch if each in value.free]
@@ -129,7 +129,7 @@ class Panels:
         places = [inner // each * each + n for n in range(each)]
         values = (within([(k, inner.extent)], substitute(value, {inner: k}), 0) for k in places)
         fields = (cast(x, I32) - lowest << n * dtype.width for n, x in enumerate(values))
-        byte = self._pack_piece(cast(reduce(operator.or_, fields), U8), U8)
+        byte = self.pack_piece(cast(reduce(operator.or_, fields), U8), U8)
         return cast(bit_field(byte, inner % each, dtype.width) + lowest, dtype.compute)
 
     def _stored(

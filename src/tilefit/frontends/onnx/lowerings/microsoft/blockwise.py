@@ -49,7 +49,7 @@ def _field_width(node: Node) -> int:
     "real:T ui8 real:T any? index? real:T?",
     dict.fromkeys(("K", "N", "bits", "block_size", "accuracy_level"), int)
     | {"weight_prepacked": 0},
-    limit="every `accuracy_level` computes in f32",
+    limit="an `accuracy_level` of 4 computes in int8 on a CPU, and the others in f32",
 )
 def n_bit_matmul(node: Node) -> Tensor:
     x, width, zeros = node[0], _field_width(node), node.optional(3)
@@ -77,7 +77,9 @@ def n_bit_matmul(node: Node) -> Tensor:
         )
         result = matmul(convert(x, F32), reals)
     else:
-        result = packed_matmul(x, weights, scales, zeros, width)
+        result = packed_matmul(
+            x, weights, scales, zeros, width, allows_int8=node.get("accuracy_level", 0) == 4
+        )
     return convert(plus(result, node.optional(5)), x.dtype)
 
 
