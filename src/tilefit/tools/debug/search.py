@@ -129,6 +129,8 @@ class Search:
             results = run_unit(unit, self._inputs, self._function, reference)
             if own := self._against_source(results, expected):
                 remark = "each kernel is right; --dump-ir DIR shows the graph around the pass"
+                if name == "pack-blocks":
+                    remark = "each kernel is right; this pass rounds to int8, unless --precise"
                 return FindingError(f"pass {name} changes the results", [own, remark])
         remark = "each kernel and pass is within tolerance, and their errors add up; try --precise"
         return FindingError("the results differ from the reference", [problem, remark])
