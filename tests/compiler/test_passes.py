@@ -35,6 +35,7 @@ def head_of(case):
 
 def model_and_inputs(head):
     model, net = parsed(re.sub("(?m)^target .*", "", head)), Net()
+    model.opset_import.add(domain="com.microsoft", version=1)
     net.inputs, inputs = list(model.graph.input), []
     for port, array in zip(net.inputs, net.feed(), strict=True):
         if re.fullmatch(r"w\d*", port.name):
