@@ -8,7 +8,7 @@ from tilefit.ir.index import Index, is_empty
 from tilefit.ir.scalar import Scalar, apply, cast, dynamic, select, within
 from tilefit.ops.builder import compute, require, require_at_most, updated
 from tilefit.ops.checks import checked_index, extents_of, require_shape
-from tilefit.ops.elementwise import full, number
+from tilefit.ops.elementwise import elementwise, full, number
 from tilefit.ops.movement import concatenate
 from tilefit.ops.scalars.formulas import clip
 
@@ -43,3 +43,23 @@ def append_to_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: In
     require_at_most(tokens, length, "there are more new tokens than tokens in all")
     room = full((batch, heads, length - past.shape[2], features), 0, new.dtype)
     return updated(concatenate([past, room], 2), new, spot, element)
+
+
+def evicted(counts: Tensor, window: int, capacity: Index) -> Tensor:
+    """How many of so many tokens a cache of this capacity has dropped.
+
+    Whenever it overflows, it drops all that lie before the window.
+    """
+    step = number(capacity - window + 1, I32)
+    return elementwise(lambda count: apply("max", count - window, 0) / step * step, counts)
+
+
+def without_oldest(cache: Tensor, counts: Tensor, length: Index) -> Tensor:
+    """`length` places of the cache, after each item's first `counts`."""
+    batch, heads, places, features = cache.shape
+
+    def element(item: Index, head: Index, place: Index, feature: Index) -> Scalar:
+        source = clip(cast(counts[item], I64) + number(place, I64), 0, number(places - 1, I64))
+        return cache[item, head, dynamic(source, places), feature]
+
+    return compute((batch, heads, length, features), element, cache.dtype)

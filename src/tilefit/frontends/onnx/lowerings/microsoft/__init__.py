@@ -4,6 +4,7 @@ from tilefit.frontends.onnx.lowerings.microsoft import (
     attention,
     blockwise,
     experts,
+    grouped_attention,
     layers,
     nchwc,
     nhwc,
@@ -11,12 +12,14 @@ from tilefit.frontends.onnx.lowerings.microsoft import (
     packed,
     positions,
     quantized,
+    recurrent,
 )
 
 __all__ = [
     "attention",
     "blockwise",
     "experts",
+    "grouped_attention",
     "layers",
     "nchwc",
     "nhwc",
@@ -24,4 +27,5 @@ __all__ = [
     "packed",
     "positions",
     "quantized",
+    "recurrent",
 ]

@@ -6,35 +6,30 @@ from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate
 
-from tilefit.frontends.onnx.attributes import one_extent, positive
+from tilefit.frontends.onnx.attributes import positive
 from tilefit.frontends.onnx.lowerings.microsoft.layers import plus
-from tilefit.frontends.onnx.lowerings.microsoft.positions import look_up_angles, rotated_from
+from tilefit.frontends.onnx.lowerings.microsoft.positions import rotated_from
 from tilefit.frontends.onnx.lowerings.microsoft.quantized import integer_matmul_to_float
 from tilefit.frontends.onnx.lowerings.microsoft.signature import operator
 from tilefit.frontends.onnx.table import Node
-from tilefit.ir.dtypes import F32, I32
+from tilefit.ir.dtypes import F32
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, is_empty, maximum, minimum
-from tilefit.ir.scalar import Scalar, apply, const, index_value, select, within
-from tilefit.ops.attention.cache import append_to_cache
+from tilefit.ir.scalar import Scalar, const, index_value, select, within
 from tilefit.ops.attention.dot_product import Band, attention
-from tilefit.ops.attention.heads import merge_heads, share_heads, split_heads
-from tilefit.ops.attention.rotary import rotate
+from tilefit.ops.attention.heads import merge_heads, split_heads
 from tilefit.ops.builder import compute, fail, require, require_at_most, require_equal
 from tilefit.ops.checks import extents_of, require_shape
-from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full, number
+from tilefit.ops.elementwise import broadcast_to, convert, elementwise, number
 from tilefit.ops.matrix import matmul
 from tilefit.ops.movement import (
     concatenate,
     move_axis,
     narrow,
-    pad,
-    reshape,
     split,
     squeeze,
     unsqueeze,
 )
-from tilefit.ops.reductions import rms_normalize, scale_and_shift
 
 _COMMON = {"num_heads": int, "scale": float, "unidirectional": int, "mask_filter_value": float}
 _SELF = _COMMON | {"do_rotary": int, "past_present_share_buffer": 0, "rotary_embedding_dim": int}
@@ -160,98 +155,3 @@ def multi_head_attention(node: Node) -> list[Tensor]:
         past = extents_of(node[6], 4, "past_key")[2]
         given[1:] = [concatenate([node[5 + n], given[n]], 2) for n in (1, 2)]
     return [_attend(node, given, node.optional(4), node.optional(5), past), *given[1:]]
-
-
-def _grouped_operands(node: Node) -> list[Tensor]:
-    readers, writers = (positive(node, name, None) for name in ("num_heads", "kv_num_heads"))
-    counts = [readers, writers, writers]
-    if node.optional(1) or node.optional(2):
-        operands = [split_heads(node[n], count) for n, count in enumerate(counts)]
-    else:
-        operands = split(split_heads(node[0], sum(counts)), 1, counts)
-    for n, name in enumerate("qk"):
-        if node.optional(14 + n):
-            epsilon = node.get(f"{name}_norm_epsilon", node.get("qk_norm_epsilon", 1e-6))
-            normal = rms_normalize(operands[n], [-1], epsilon)[0]
-            operands[n] = scale_and_shift(normal, node[14 + n], None, node[0].dtype)
-    return operands
-
-
-def _positions(given: Tensor | None, starts: Tensor, tokens: Index, total: Index) -> Tensor:
-    """A first prompt counts on from the first given position, and ignores the others."""
-    shape = (starts.shape[0], tokens)
-    if given is None:
-        return compute(shape, lambda item, token: starts[item] + number(token, I32))
-    require_shape(given, shape, "position_ids")
-    is_first = apply("eq", index_value(total - tokens), 0)
-    return compute(
-        shape, lambda *at: select(is_first, given[0, 0] + number(at[1], given.dtype), given[at])
-    )
-
-
-def _grouped_band(node: Node, starts: Tensor) -> Band:
-    window = node.get("local_window_size", -1)  # it counts the query's own key
-    return Band(
-        before=window - 1 if window >= 0 else None,
-        after=0 if node.get("causal", 1) else None,
-        start=starts,
-        lengths=elementwise(lambda last: last + 1, node[5]),
-    )
-
-
-def _grouped_bias(node: Node, keys: Index) -> Tensor | None:
-    """It need not cover the unused end of the cache."""
-    if (bias := node.optional(10)) is None:
-        return None
-    given = extents_of(bias, 4, "attention_bias")[3]
-    return pad(bias, [0] * 4, [0, 0, 0, keys - given], "constant", const(0, F32))
-
-
-def _sinks(node: Node, heads: Index) -> Tensor | None:
-    if sinks := node.optional(11):
-        require_shape(sinks, [heads], "head_sink")
-        return unsqueeze(sinks, [1, 2])
-    return full((), 0, F32) if node.get("smooth_softmax", 0) > 0 else None
-
-
-@operator(
-    "GroupQueryAttention",
-    "real:T real:T? real:T? real:T? real:T? i32 i32 real:T? real:T? index? real:T? real:T?"
-    " any? any? real:T? real:T?",
-    dict.fromkeys(("num_heads", "kv_num_heads", "local_window_size", "causal"), int)
-    | dict.fromkeys(("do_rotary", "rotary_interleaved", "smooth_softmax"), int)
-    | dict.fromkeys(("scale", "softcap", "q_norm_epsilon", "k_norm_epsilon"), float)
-    | {"qk_norm_epsilon": float, "qk_output": 0, "sliding_window_cache": 0}
-    | {"k_quant_type": "NONE", "v_quant_type": "NONE", "kv_cache_bit_width": 0},
-    limit="no quantised or window-sized cache, `query_seqlens` or `qk_output`",
-)
-def group_query_attention(node: Node) -> list[Tensor]:
-    query, key, value = _grouped_operands(node)
-    batch, heads, tokens, _ = query.shape
-    require_equal(node[5].size, batch, "`seqlens_k` must have a length for each item")
-    node = replace(node, inputs=[*node.inputs[:5], reshape(node[5], [batch]), *node.inputs[6:]])
-    starts = elementwise(lambda last: apply("max", last + 1 - number(tokens, I32), 0), node[5])
-    total = one_extent(node, 6, "total_sequence_length")
-    if node.get("do_rotary"):
-        positions = _positions(node.optional(9), starts, tokens, total)
-        angles = look_up_angles(node[7], node[8], positions)
-        interleaved = bool(node.get("rotary_interleaved"))
-        query, key = (rotate(x, *angles, interleaved=interleaved) for x in (query, key))
-    held = extents_of(node[3], 4, "past_key")[2] if node.optional(3) or node.optional(4) else 0
-    length = maximum(total, held)
-    key, value = (
-        append_to_cache(node.optional(3 + n), x, starts, length) for n, x in enumerate((key, value))
-    )
-    require_shape(key, (batch, key.shape[1], length, query.shape[3]), "key")
-    require_shape(value, (*key.shape[:3], value.shape[3]), "value")
-    attended = attention(
-        query,
-        share_heads(key, heads),
-        share_heads(value, heads),
-        scale=node.get("scale") or None,
-        softcap=node.get("softcap", 0.0),
-        mask=_grouped_bias(node, length),
-        band=_grouped_band(node, starts),
-        sinks=_sinks(node, heads),
-    )
-    return [merge_heads(attended.result), key, value]

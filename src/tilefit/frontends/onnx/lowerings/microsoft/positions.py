@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from tilefit.frontends.onnx.attributes import one_extent, positive
 from tilefit.frontends.onnx.lowerings.microsoft.signature import operator
 from tilefit.frontends.onnx.table import Node
-from tilefit.ir.dtypes import F32, I64
+from tilefit.ir.dtypes import F32, I32, I64
 from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.index import Index, clamp, maximum
-from tilefit.ir.scalar import apply, cast, index_value
+from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
 from tilefit.ops.attention.heads import merge_heads, split_heads
 from tilefit.ops.attention.rotary import rotate
-from tilefit.ops.builder import compute, fail, require_at_most
+from tilefit.ops.builder import compute, fail, require_at_most, require_equal
 from tilefit.ops.checks import extents_of, only_value, require_shape
 from tilefit.ops.elementwise import elementwise, number
 from tilefit.ops.indexing import take
@@ -23,6 +23,8 @@ from tilefit.ops.movement import narrow, reshape
 
 _BASE = 10000.0  # of the wavelengths, where an operator has no tables
 _LONGEST_TABLE = 1 << 20
+_ROTARY: dict[str, object] = {"interleaved": int, "num_heads": int, "rotary_embedding_dim": int}
+_ROTARY |= {"scale": 1.0, "is_packed_batching": 0}
 
 
 def look_up_angles(
@@ -37,27 +39,62 @@ def look_up_angles(
     return [take(table, positions, 0) for table in (cosines, sines)]
 
 
-@operator(
-    "RotaryEmbedding",
-    "real:T index real:T real:T",
-    dict.fromkeys(("interleaved", "num_heads", "rotary_embedding_dim"), int)
-    | {"scale": 1.0, "is_packed_batching": 0},
-)
+def _as_heads(node: Node) -> Tensor:
+    x, heads = node[0], node.get("num_heads")
+    if x.rank == 4:
+        return x
+    size = 2 * extents_of(node[2], 2, "cos_cache")[1]
+    heads = heads or extents_of(x, 3, "input")[2] // maximum(size, 1)
+    if not isinstance(heads, int) or heads < 1:
+        fail("`num_heads` must be given")
+    return split_heads(x, heads)
+
+
+def _rotated(node: Node, x: Tensor, angles: list[Tensor]) -> Tensor:
+    """In the shape of the node's input."""
+    result = rotate(x, *angles, interleaved=bool(node.get("interleaved")))
+    return result if node[0].rank == 4 else merge_heads(result)
+
+
+@operator("RotaryEmbedding", "real:T index real:T real:T", _ROTARY)
 def rotary_embedding(node: Node) -> Tensor:
-    x, positions, heads = node[0], node[1], node.get("num_heads")
-    if x.rank != 4:
-        size = 2 * extents_of(node[2], 2, "cos_cache")[1]
-        heads = heads or extents_of(x, 3, "input")[2] // maximum(size, 1)
-        if not isinstance(heads, int) or heads < 1:
-            fail("`num_heads` must be given")
-        return merge_heads(
-            rotary_embedding(replace(node, inputs=[split_heads(x, heads), *node.inputs[1:]]))
-        )
+    x, positions = _as_heads(node), node[1]
     if positions.rank < 2:
         first = cast(only_value(positions, "position_ids"), I64)
         positions = compute((1, x.shape[2]), lambda _, token: first + index_value(token))
     angles = look_up_angles(node[2], node[3], positions, node.get("rotary_embedding_dim", 0))
-    return rotate(x, *angles, interleaved=bool(node.get("interleaved")))
+    return _rotated(node, x, angles)
+
+
+@operator(
+    "MRotaryEmbedding",
+    "real:T index real:T real:T",
+    _ROTARY | {"mrope_section": [int], "mrope_layout": int},
+)
+def multimodal_rotary_embedding(node: Node) -> Tensor:
+    """A token has positions in time, height and width. Each turns a section of the pairs."""
+    x, sections, layout = (
+        _as_heads(node),
+        node.get("mrope_section", []),
+        node.get("mrope_layout", 0),
+    )
+    if len(sections) != 3 or min(sections) < 0 or layout not in (0, 1):
+        fail("it needs an `mrope_section` of three sizes, and an `mrope_layout` of 0 or 1")
+    require_shape(node[1], (3, x.shape[0], x.shape[2]), "position_ids")
+    tables = look_up_angles(node[2], node[3], node[1], node.get("rotary_embedding_dim", 0))
+    require_equal(sum(sections), tables[0].shape[3], "the sections do not cover the pairs")
+
+    def angle(table: Tensor, item: Index, token: Index, pair: Index) -> Scalar:
+        result, at = table[0, item, token, pair], number(pair, I32)
+        for axis in 1, 2:
+            if layout == 0:
+                is_own = at >= sum(sections[:axis])
+            else:
+                is_own = apply("eq", number(pair % 3, I32), axis) & (at < 3 * sections[axis])
+            result = select(is_own, table[axis, item, token, pair], result)
+        return result
+
+    return _rotated(node, x, [compute(each.shape[1:], partial(angle, each)) for each in tables])
 
 
 def rotated_from(node: Node, x: Tensor, first: Index) -> Tensor:
