@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -7,6 +8,9 @@ import tilefit
 
 pytest_plugins = ["support.fake_drivers.fixtures"]
 pytest.register_assert_rewrite("support.models", "support.gpu", "support.iree_tools")
+
+# No test reads or fills the user's cache of modules. Those that want a cache name their own.
+os.environ["TILEFIT_CACHE"] = "off"
 
 # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.file import read_module, write_module
+from tilefit.artifact.file import names_a_module, read_module, write_module
 from tilefit.errors import Error, check_argument, naming
 from tilefit.files.ledger import Entry, new_ledger, will_read
 from tilefit.ir.cached import cached_property
@@ -27,6 +27,7 @@ from tilefit.wording import bare
 if TYPE_CHECKING:
     import onnx
 
+    from tilefit.compiler.request import Request
     from tilefit.runtime.gpu.module import GpuModule
 
 
@@ -175,21 +176,51 @@ def compile(
     file that `tilefit tune` wrote. `state` names inputs, each with the result that replaces it at
     the next call: `{"past.*": "present.*"}`.
     """
-    from tilefit.compiler.driver import compile_request
-    from tilefit.compiler.observer import Observer
+    request = _request(source, target, limits, shapes, precise, tuning, state)
+    with new_ledger() as ledger:
+        return Module(_compile(request), ledger.entries)
+
+
+def _request(
+    source: object, target: Any, limits: Any, shapes: Any, precise: Any, tuning: Any, state: Any
+) -> Request:
+    from tilefit.compiler.options import resolve_shapes
     from tilefit.compiler.request import Request
     from tilefit.frontends.options import ImportOptions
 
     check_argument("target", target, str, "a name such as 'cpu'")
     limits = _mapping(limits, "limits", "{'stack': 4096}")
-    state = _mapping(state, "state", "{'past': 'present'}")
+    state = dict(_mapping(state, "state", "{'past': 'present'}"))
     for result in state.values():
         check_argument("state", result, str, "a mapping from inputs' names to results' names")
-    options = ImportOptions(_mapping(shapes, "shapes", "{'x': (1, 64)}"), state=state)
-    tuned = None if tuning is None else _path(tuning, "tuning")
-    request = Request(source, target, limits, options, _switch(precise, "precise"), tuned)
-    with new_ledger() as ledger:
-        return Module(compile_request(request, Observer()), ledger.entries)
+    shapes = resolve_shapes(_mapping(shapes, "shapes", "{'x': (1, 64)}"))
+    tuning = None if tuning is None else _path(tuning, "tuning")
+    options = ImportOptions(shapes, state=state)
+    return Request(source, target, limits, options, _switch(precise, "precise"), tuning)
+
+
+def _compile(request: Request) -> Contents:
+    from tilefit.compiler.driver import compile_request
+    from tilefit.compiler.observer import Observer
+
+    return compile_request(request, Observer())
+
+
+def _module_from_source(path: Path, device: Any, target: Any, *options: Any) -> Contents:
+    from tilefit.compiler.cache import cached_module
+    from tilefit.compiler.request import target_for
+
+    check_argument("device", device, str | None, "a name such as 'cpu'")
+    target = target_for(device, target)
+    request = _request(path, "cpu" if target is None else target, *options)
+    # The simulator runs kernel IR, which a stored module lacks.
+    return _compile(request) if device == "simulator" else cached_module(request, _compile)
+
+
+def _refuse_compiler_options(options: Sequence[Any]) -> None:
+    if any(option is not None and option is not False for option in options):
+        keywords = "`target`, `limits`, `shapes`, `precise`, `tuning` and `state`"
+        raise Error(f"the module is compiled already; {keywords} need the source model")
 
 
 def load(
@@ -199,8 +230,17 @@ def load(
     threads: int | None = None,
     keep_on_device: bool = False,
     parameters: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    target: str | None = None,
+    limits: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precise: bool = False,
+    tuning: str | os.PathLike[str] | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Model:
     """Make a module ready to run, on its target's device unless another is named.
+
+    Given the path of a source model, it compiles that, or finds the module in the cache on disk.
+    The keywords from `target` on are then those of `compile`, and the target follows the device.
 
     `threads` is for a CPU, and defaults to as many as this process may use. With `keep_on_device`,
     a GPU's results are `DeviceArray`s, which later calls take without a copy. `parameters` gives
@@ -211,11 +251,15 @@ def load(
     if threads is not None and not is_count:
         raise Error(f"threads must be a whole number from 1 up, not {bare(repr(threads))}")
     keep_on_device = _switch(keep_on_device, "keep_on_device")
-    if isinstance(module, Module):
-        path, contents = None, module._contents
-    else:
-        path = _path(module, "module", "a path or a tilefit.Module")
-        contents = read_module(path)
     threads, sources = threads and int(threads), _parameters(parameters)
+    options = target, limits, shapes, _switch(precise, "precise"), tuning, state
+    if isinstance(module, Module):
+        _refuse_compiler_options(options)
+        path, contents = None, module._contents
+    elif names_a_module(path := _path(module, "module", "a path or a tilefit.Module")):
+        _refuse_compiler_options(options)
+        contents = read_module(path)
+    else:
+        contents = _module_from_source(path, device, *options)
     with naming(path):
         return Model(open_module(contents, device, threads, keep_on_device, sources))

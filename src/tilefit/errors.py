@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import Enum
 from typing import Any
 
@@ -133,3 +135,24 @@ def naming(file: object) -> Iterator[None]:
         if file and not isinstance(error, InternalError) and tidy(str(file)) not in str(error):
             error.args = (f"{file}: {error}",)
         raise
+
+
+_warned: ContextVar[list[str] | None] = ContextVar("warned", default=None)
+
+
+def warn(message: str) -> None:
+    """`warnings.warn`, in a way that a cached module can repeat."""
+    if (messages := _warned.get()) is not None:
+        messages.append(message)
+    warnings.warn(message, stacklevel=2)  # noqa: TID251
+
+
+@contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """Those of this thread, which are shown all the same."""
+    messages: list[str] = []
+    token = _warned.set(messages)
+    try:
+        yield messages
+    finally:
+        _warned.reset(token)

@@ -86,6 +86,11 @@ def is_module(path: Path) -> bool:
     return starts_with(path, MAGIC, "the model")
 
 
+def names_a_module(path: Path) -> bool:
+    """Also if it is too damaged to look like one."""
+    return is_module(path) or path.suffix.lower() == ".tfit"
+
+
 def read_module(path: Path) -> Contents:
     return decode_module(read_file(path, "the module"), path)
 

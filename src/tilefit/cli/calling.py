@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilefit.artifact.contents import Contents
-from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module
+from tilefit.artifact.file import names_a_module
+from tilefit.cli.compiling import add_compiler_flags, module_of
+from tilefit.compiler.request import target_for
 from tilefit.errors import Error, naming
 from tilefit.files.ledger import will_write
 from tilefit.ir.dtypes import Array, type_text
 from tilefit.ir.program import Port
 from tilefit.runtime.cpu.module import CpuModule
-from tilefit.runtime.devices import GPU_BACKENDS
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import (
@@ -82,12 +83,7 @@ def add_call_flags(parser: ArgumentParser) -> None:
 
 
 def infer_target(options: Namespace) -> None:
-    """With a source model, naming a GPU is enough: the code is made for it."""
-    backend = (options.device or "").partition(":")[0]
-    if options.device == "simulator" and not options.target:
-        raise Error("the simulator needs a GPU to imitate, as in --target vulkan:rdna3")
-    if backend in GPU_BACKENDS and options.target in (None, backend):
-        options.target = options.device
+    options.target = target_for(options.device, options.target)
 
 
 def _output_paths(options: Namespace) -> list[Path]:
@@ -106,7 +102,7 @@ def load(options: Namespace) -> tuple[Contents, CpuModule | GpuModule]:
     parameters = Parameters.of_flags(options.parameters)
     if not names_a_module(options.model):
         infer_target(options)
-    contents = module_of(options)
+    contents = module_of(options, cached=options.device != "simulator")  # which needs kernel IR
     with naming(options.model):
         module = open_module(contents, options.device, options.threads, parameters=parameters)
     return contents, module

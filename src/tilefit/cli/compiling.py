@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.file import is_module, read_module
+from tilefit.artifact.file import names_a_module, read_module
 from tilefit.compiler.observer import will_dump
 from tilefit.compiler.request import Request
 from tilefit.errors import Error
@@ -70,15 +70,15 @@ def compile_model(options: Namespace) -> Contents:
     return compile_with_progress(request_of(options), options.dump_ir)
 
 
-def names_a_module(path: Path) -> bool:
-    return is_module(path) or path.suffix.lower() == ".tfit"
-
-
-def module_of(options: Namespace) -> Contents:
+def module_of(options: Namespace, cached: bool = False) -> Contents:
     """For the commands that take either a module or a source model."""
     path = options.model
     if not names_a_module(path):
-        return compile_model(options)
+        if not cached or options.dump_ir:
+            return compile_model(options)
+        from tilefit.compiler.cache import cached_module
+
+        return cached_module(request_of(options), compile_with_progress)
     contents = read_module(path)
     own = contents.header.target
     target = options.target not in (None, own, own.partition(":")[0])

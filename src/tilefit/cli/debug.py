@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tilefit.artifact.file import names_a_module
 from tilefit.cli.calling import (
     add_input_flags,
     call_of,
@@ -13,7 +14,7 @@ from tilefit.cli.calling import (
     tolerance,
     with_random_inputs,
 )
-from tilefit.cli.compiling import add_compiler_flags, names_a_module, request_of
+from tilefit.cli.compiling import add_compiler_flags, request_of
 from tilefit.errors import Error
 from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import will_read_values

@@ -8,7 +8,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tilefit.artifact.contents import Contents, KernelReport
-from tilefit.cli.compiling import add_compiler_flags, module_of, names_a_module, request_of
+from tilefit.artifact.file import names_a_module
+from tilefit.cli.compiling import add_compiler_flags, module_of, request_of
 from tilefit.errors import Error, naming
 from tilefit.files.atomic import make_folder, write_atomically
 from tilefit.files.ledger import will_write

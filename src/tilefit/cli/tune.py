@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tilefit.artifact.file import names_a_module
 from tilefit.artifact.tuning import KIND, write_tuning
 from tilefit.cli.calling import (
     add_input_flags,
@@ -20,9 +20,9 @@ from tilefit.cli.calling import (
     infer_target,
     with_random_inputs,
 )
-from tilefit.cli.compiling import add_compiler_flags, names_a_module, request_of
+from tilefit.cli.compiling import add_compiler_flags, request_of
 from tilefit.cli.tables import print_table
-from tilefit.errors import Error
+from tilefit.errors import Error, warn
 from tilefit.files.ledger import will_write
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Port
@@ -108,7 +108,7 @@ def _conclude(tuner: Tuner, options: Namespace, *, is_interrupted: bool = False)
         print("these inputs launch no kernel, so there is nothing to tune")
     if not (tuning.kernels or tuner.search.is_complete or is_interrupted):
         problem = f"--time {options.time:g} was too short to measure a rival plan"
-        warnings.warn(problem, stacklevel=1)
+        warn(problem)
 
 
 def execute(options: Namespace) -> int:

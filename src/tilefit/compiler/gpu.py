@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,7 +21,7 @@ from tilefit.compiler.build import (
 from tilefit.compiler.chooser import Chooser
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.work import bytes_touched, operations, with_work
-from tilefit.errors import Error, InternalError
+from tilefit.errors import Error, InternalError, warn
 from tilefit.ir import index as ix
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import F64
@@ -172,7 +171,7 @@ class GpuBuild(Build):
     def _warn_of_f64(self) -> None:
         name = self._target.name
         if any(x.dtype is F64 for nest, _ in self._jobs for x in find(Scalar, nest.body)):
-            warnings.warn(f"{name} has no f64, so the model's f64 steps run in f32", stacklevel=2)
+            warn(f"{name} has no f64, so the model's f64 steps run in f32")
 
     def package(
         self, unit: Unit, programs: list[Program], weights: memoryview | Streamed

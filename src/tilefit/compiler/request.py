@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tilefit.errors import Error
 from tilefit.files.pipes import display_name
 from tilefit.frontends.options import ImportOptions
+from tilefit.runtime.devices import GPU_BACKENDS
 
 
 @dataclass(frozen=True)
@@ -29,3 +31,11 @@ class Request:
             if isinstance(source, str | os.PathLike) and os.path.exists(source)
             else None
         )
+
+
+def target_for(device: str | None, target: str | None) -> str | None:
+    """With a source model, naming a GPU is enough: the code is made for it."""
+    backend = (device or "").partition(":")[0]
+    if device == "simulator" and not target:
+        raise Error("the simulator needs a GPU to imitate, as in --target vulkan:rdna3")
+    return device if backend in GPU_BACKENDS and target in (None, backend) else target

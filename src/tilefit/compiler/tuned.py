@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from tilefit.artifact.notes import excess_text
 from tilefit.artifact.tuning import read_tuning
 from tilefit.compiler.build import Job
+from tilefit.errors import warn
 from tilefit.schedule.digest import digest
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Candidate
@@ -42,7 +42,7 @@ class Tuned:
     def warn(self, jobs: Iterable[Job]) -> None:
         """Once for each kind of problem. Call this when the kernels are final."""
         for problem in self._problems([job for job in jobs if job.nest in self._found]):
-            warnings.warn(f"{self._path}: {problem}", stacklevel=2)
+            warn(f"{self._path}: {problem}")
 
     def _problems(self, jobs: list[Job]) -> Iterator[str]:
         tuning, target = self._tuning, self._target.name

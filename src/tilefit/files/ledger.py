@@ -46,6 +46,18 @@ class Ledger:
 
 
 _current: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
+_read: ContextVar[set[Path] | None] = ContextVar("read", default=None)
+
+
+@contextmanager
+def files_read() -> Iterator[set[Path]]:
+    """The real paths of those that the block reads, with or without a ledger."""
+    paths: set[Path] = set()
+    token = _read.set(paths)
+    try:
+        yield paths
+    finally:
+        _read.reset(token)
 
 
 @contextmanager
@@ -101,6 +113,8 @@ def _enter(path: Path, state: Literal["read", "announced", "written"], kind: str
 def will_read(path: Path, kind: str) -> None:
     """`kind` says what the file is, as in "the model"."""
     _enter(path, "read", kind)
+    if (paths := _read.get()) is not None and _identities(path):
+        paths.add(_real(path))
 
 
 def will_write(*paths: Path | None, updating: str = "") -> None:

@@ -8,7 +8,6 @@ may fill bit by bit, and what is written at places that come from data.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,7 +19,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from tilefit.errors import Location
+from tilefit.errors import Location, warn
 from tilefit.frontends.known_values import KnownValues
 from tilefit.interpreter.evaluate import run_node
 from tilefit.ir.address import points
@@ -88,7 +87,7 @@ def warn_of_uninitialized(
                 f"it reads the uninitialised tensor from {made.label}, and that reaches a result; "
                 "the tensor reads as zero"
             )
-            warnings.warn(str([*finding.readers, made][0].error(message)), stacklevel=2)
+            warn(str([*finding.readers, made][0].error(message)))
 
 
 def _passed_on(block: Block) -> Iterator[Tensor]:

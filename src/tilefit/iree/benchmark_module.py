@@ -6,14 +6,13 @@ import math
 import re
 import sys
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from tilefit.errors import Error
+from tilefit.errors import Error, warn
 from tilefit.files.atomic import write_atomically
 from tilefit.files.ledger import will_write
 from tilefit.ir.dtypes import Array
@@ -140,7 +139,7 @@ def _handlers(given: Given, benchmarks: list[_Benchmark]) -> dict[_Benchmark, Re
         return {each: ResultHandler(given, each.call.signature.outputs) for each in benchmarks}
     if given.every("output") or given.every("expected_output"):
         problem = "--output and --expected_output have no effect without --enable_output_processing"
-        warnings.warn(problem, stacklevel=1)
+        warn(problem)
     return {}
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-import warnings
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import partial
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from tilefit.artifact.file import encode_module
 from tilefit.compiler.request import Request
-from tilefit.errors import Error
+from tilefit.errors import Error, warn
 from tilefit.files.ledger import will_write
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import BY_NAME, F64, DType
@@ -77,7 +76,7 @@ def _warn_of_signatures(changes: set[DType], demotions: Mapping[DType, DType]) -
     made = ", ".join(f"{old} is now {new}" for old, new in demotions.items() if old in changes)
     remedy = "; --iree-input-demote-f64-to-f32=false keeps f64" * (F64 in changes)
     problem = "public function signatures changed, and callers must match the new types"
-    warnings.warn(f"{problem}: {made}{remedy}", stacklevel=1)
+    warn(f"{problem}: {made}{remedy}")
 
 
 def _report_unused(given: Given, backend: str, target: str) -> None:
@@ -87,7 +86,7 @@ def _report_unused(given: Given, backend: str, target: str) -> None:
         raise Error(f"tilefit cannot honour these flags for {target}: {listed(unread)}")
     if foreign:
         problem = f"flags for another backend have no effect on {target}"
-        warnings.warn(f"{problem}: {listed(foreign)}", stacklevel=1)
+        warn(f"{problem}: {listed(foreign)}")
     note_ignored([name for name in given.ignored if name not in foreign], "steer IREE's passes")
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-import warnings
 
-from tilefit.errors import Error
+from tilefit.errors import Error, warn
 from tilefit.iree.flags import Given, choose
 from tilefit.runtime.os import processor
 from tilefit.targets.cpu import TARGETS, CpuTarget
@@ -99,7 +98,7 @@ def cpu_target(given: Given, default_cpu: str) -> str:
         cpu = "generic" if changes or given.text(_TRIPLE) else default_cpu
         if cpu == "generic" and not changes and len(candidates) > 1:
             problem = f"no CPU is named, so the code is for {candidates[0].name}, the slowest"
-            warnings.warn(f"{problem}; --{_CPU}=host suits this machine", stacklevel=1)
+            warn(f"{problem}; --{_CPU}=host suits this machine")
     features = _features_of(cpu, candidates)
     # Removals come last, so that no implied feature brings one back.
     for change in sorted(filter(None, changes.split(",")), key=lambda text: text[0] == "-"):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import io
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tilefit.errors import Error
+from tilefit.errors import Error, warn
 from tilefit.ir.dtypes import BOOL, BY_NAME, BY_NUMPY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
 from tilefit.tools.array_files import open_for, open_value, read_array, read_typed
@@ -75,7 +74,7 @@ class _Files:
     def warn_of_unread_data(self) -> None:
         for name, file in self._open.items():
             if unread := _unread(file):
-                warnings.warn(f"{name}: the last {unread:,} bytes are not used", stacklevel=1)
+                warn(f"{name}: the last {unread:,} bytes are not used")
 
 
 def _unread(file: io.BytesIO) -> int:

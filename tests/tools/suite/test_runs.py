@@ -26,13 +26,13 @@ from support.suite import (
     wait_until,
 )
 from tilefit.cli.main import main
+from tilefit.compiler.release import code_digest
 from tilefit.errors import Error
 from tilefit.ir.dtypes import BF16, F32
 from tilefit.tools.suite import cluster
 from tilefit.tools.suite.discovery import Case, find_cases
 from tilefit.tools.suite.journal import open_journal
 from tilefit.tools.suite.layouts import describe, fingerprint
-from tilefit.tools.suite.machine import code_digest
 from tilefit.tools.suite.records import Record
 from tilefit.tools.values import parse_value
 
@@ -380,9 +380,9 @@ def test_a_cluster(tmp_path, capsys):
         data_set(tmp_path / "cases" / name, {"x": X}, {"y": due})
 
     def make_other_version():
-        from tilefit.tools.suite import machine
+        from tilefit.compiler import release
 
-        machine.code_digest = lambda: "another"
+        release.code_digest = lambda: "another"
 
     def remove_tilefit():
         import sys

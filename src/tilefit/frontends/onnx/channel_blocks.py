@@ -7,13 +7,12 @@ so the reshapes that let blocks broadcast are taken out.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx
 
-from tilefit.errors import Error, Location
+from tilefit.errors import Error, Location, warn
 from tilefit.frontends.onnx.parser import all_nodes
 from tilefit.frontends.onnx.reader import Source
 from tilefit.runtime.os import processor
@@ -122,10 +121,9 @@ def _local_size(name: str) -> int:
         if processor.architecture() == "x86_64" and "avx512f" not in processor.features()
         else _LARGE
     )
-    warnings.warn(
+    warn(
         f"{name}: its NCHWc weights are read in blocks of {size}, as ONNX Runtime reads them on "
-        "this CPU. If another kind of CPU optimised the model, save it at the extended level",
-        stacklevel=1,
+        "this CPU. If another kind of CPU optimised the model, save it at the extended level"
     )
     return size
 

@@ -1,27 +1,23 @@
-"""Tensors that lie in files beside the model. A model must not be able to read any other file."""
+"""Tensors that lie in files beside the model."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import onnx
 from google.protobuf.message import Message
 
 from tilefit.errors import Error
 from tilefit.files import foreign
+from tilefit.files.external import KIND, ModelFolder
 from tilefit.files.ledger import will_read
 from tilefit.files.reading import read_file
-from tilefit.wording import quote, reason
+from tilefit.wording import quote
 
-_KIND = "the model's external data"
 _FEW_FILES = 16
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
@@ -45,21 +41,21 @@ def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
 
 class ExternalData:
     def __init__(self, model: onnx.ModelProto, file_name: str, folder: Path | None) -> None:
-        self._model, self._file_name = model, file_name
-        self._folder = folder and _real(folder)
-        if re.fullmatch(r"/dev(/fd)?|/proc/.*/fd", str(self._folder)):  # the model is in a pipe
-            self._folder = None
+        self._model, self._folder = model, ModelFolder(folder, file_name)
         self._files: dict[str, memoryview] = {}
+
+    def locations(self) -> list[str]:
+        return sorted({_entries(x).get("location", "") for x in _tensors(self._model)} - {""})
 
     def announce(self) -> None:
         """No output may replace one of the files, even if this command needs none of it."""
-        for location in {_entries(x).get("location", "") for x in _tensors(self._model)} - {""}:
+        for location in self.locations():
             try:
-                path = self._find(location, "")
+                path = self._folder.find(location, "")
             except (Error, ValueError):  # it is reported if a tensor is read from there
                 continue
             if os.path.exists(path):
-                will_read(path, _KIND)
+                will_read(path, KIND)
 
     def read(self, tensor: onnx.TensorProto, size: int, subject: str) -> memoryview:
         entries = _entries(tensor)
@@ -77,20 +73,9 @@ class ExternalData:
         return content[offset : offset + length]
 
     def _open(self, location: str, subject: str) -> memoryview:
-        path = self._find(location, subject)
+        path = self._folder.find_file(location, subject)
         try:
-            links = path.stat().st_nlink
-        except OSError as error:
-            advice = "the model's external data is missing; copy or download it too"
-            is_missing = isinstance(error, FileNotFoundError)
-            raise Error(f"{subject}: {reason(error)}" + f"\n  {advice}" * is_missing) from None
-        if not path.is_file():
-            raise Error(f"{subject}, which is not a regular file")
-        if links > 1:  # nothing tells where its other names are, so it may be any file on the disk
-            risk = f"which has {links} hard links, and may be a file from elsewhere"
-            raise Error(f"{subject}, {risk}; replace it with a copy")
-        try:
-            content = read_file(path, _KIND, one_of_many=len(self._files) >= _FEW_FILES)
+            content = read_file(path, KIND, one_of_many=len(self._files) >= _FEW_FILES)
         except Error as error:
             raise Error(f"{subject}: {error}") from None
         problem = foreign.stand_in(content)
@@ -105,26 +90,3 @@ class ExternalData:
         tensors = (x for x in map(_entries, self._model.graph.initializer) if x)
         here = (x for x in tensors if x.get("location") == location)
         return max((_number(x, "offset") + _number(x, "length") for x in here), default=0)
-
-    def _find(self, location: str, subject: str) -> Path:
-        if self._folder is None:
-            raise Error(f"{subject}; give the model's path, so that this file can be found")
-        relative = PureWindowsPath(location)  # which takes both kinds of slash
-        if relative.root or ".." in relative.parts:
-            raise Error(f"{subject}, outside the model's folder")
-        literal = self._folder / location
-        named = literal if os.path.lexists(literal) else self._folder / location.replace("\\", "/")
-        path = _real(named)
-        if not path.is_relative_to(self._folder) and path.parent not in self._stores(self._folder):
-            raise Error(
-                f"{subject}, a link that leads outside the model's folder; copy the file in"
-            )
-        return path
-
-    def _stores(self, folder: Path) -> Iterator[Path]:
-        """Where the files of a folder of links really are."""
-        if (model := folder / self._file_name).is_symlink():
-            yield _real(model).parent
-        for level in folder.parents:  # Hugging Face keeps snapshots/REVISION/... beside blobs/
-            if level.name == "snapshots":
-                yield level.with_name("blobs")

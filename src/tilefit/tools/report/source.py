@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from tilefit.compiler.driver import compiling
 from tilefit.compiler.options import resolve_shapes
 from tilefit.compiler.request import Request
 from tilefit.compiler.source import read_model
-from tilefit.errors import Error, InternalError, Location
+from tilefit.errors import Error, InternalError, Location, warn
 from tilefit.files.reading import read_file
 from tilefit.frontends.boundary import check_shape_names
 from tilefit.frontends.formats import read_tree
@@ -189,5 +188,5 @@ def source_sheets(request: Request) -> tuple[list[Sheet], Error | None]:
     inputs = [box.title for sheet in tops for box in sheet.boxes if box.kind == "input"]
     if refusal:
         check_shape_names([name.removeprefix(model.sigil) for name in inputs], options, str(path))
-        warnings.warn(f"the model is drawn, but cannot be compiled: {refusal}", stacklevel=2)
+        warn(f"the model is drawn, but cannot be compiled: {refusal}")
     return sheets, refusal

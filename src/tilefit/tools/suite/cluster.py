@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Executor
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from tilefit.errors import Error
+from tilefit.errors import Error, warn
 from tilefit.tools.suite.isolation import stop_run
 from tilefit.tools.suite.machine import check_settings, environment
 from tilefit.tools.suite.records import Settings
@@ -75,7 +74,8 @@ def _usable_workers(client: Any, folder: str, code: str, settings: Settings) -> 
         except ImportError:
             return "it has no tilefit"
         try:
-            from tilefit.tools.suite.machine import code_digest, first_code_digest
+            from tilefit.compiler.release import code_digest
+            from tilefit.tools.suite.machine import first_code_digest
 
             is_same = code_digest() == code
         except ImportError:
@@ -97,7 +97,7 @@ def _usable_workers(client: Any, folder: str, code: str, settings: Settings) -> 
         title = "no worker can run the suite" if lines else "the cluster has no workers"
         raise Error("\n  ".join([title, *lines[:8]]))
     for line in lines:
-        warnings.warn(f"leaving out {line}", stacklevel=1)
+        warn(f"leaving out {line}")
     return usable
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import platform
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from tilefit.artifact.contents import Header
 from tilefit.compiler.options import resolve_target
+from tilefit.compiler.release import code_digest
 from tilefit.errors import Error
 from tilefit.runtime import devices, host
 from tilefit.runtime.os.limits import cpu_allowance
@@ -20,19 +20,8 @@ from tilefit.targets import cpu
 from tilefit.tools.suite.records import Settings
 from tilefit.wording import quote
 
-_PACKAGE = Path(__file__).resolve().parents[2]
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "nvidia-cuda-nvcc-cu12")
 _VARIABLES = ("TILEFIT_", "PYTHONPATH", "VK_", "CUDA_", "HIP_", "ROCM_", "ROCR_", "LD_")
-
-
-def code_digest(package: Path = _PACKAGE) -> str:
-    """Of the package's files. The version is the same for every commit of a bisection."""
-    digest = hashlib.sha256()
-    for path in sorted(package.rglob("*")):
-        name = path.relative_to(package)
-        if path.is_file() and not any(part.startswith((".", "__pycache__")) for part in name.parts):
-            digest.update(os.fsencode(name) + hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()[:16]
 
 
 @cache

@@ -8,8 +8,9 @@ import warnings
 from contextlib import suppress
 from importlib import import_module
 
+from tilefit.compiler.release import code_digest
 from tilefit.runtime.devices import GPU_BACKENDS
-from tilefit.tools.suite.machine import code_digest, machine_name
+from tilefit.tools.suite.machine import machine_name
 
 _PACKAGES = "frontends", "transforms", "schedule", "backends", "compiler", "interpreter"
 _MODULES = "llvmlite.binding", "tilefit.runtime.gpu.module", "tilefit.tools.suite.runner"

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
+from tilefit.compiler.release import code_digest
 from tilefit.errors import Error
 from tilefit.files.ledger import will_write
 from tilefit.tools.suite.cluster import Cluster, open_cluster
@@ -19,7 +20,7 @@ from tilefit.tools.suite.expectations import Expectation
 from tilefit.tools.suite.isolation import run_job, stop_run
 from tilefit.tools.suite.journal import journal_path, open_journal
 from tilefit.tools.suite.layouts import will_read_case
-from tilefit.tools.suite.machine import check_settings, code_digest, environment
+from tilefit.tools.suite.machine import check_settings, environment
 from tilefit.tools.suite.records import KIND, Record, Results, Settings, write_results
 from tilefit.tools.suite.reports import (
     check_report_paths,

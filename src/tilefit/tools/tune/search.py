@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilefit.artifact.tuning import Entry
-from tilefit.errors import Error, InternalError
+from tilefit.errors import Error, InternalError, warn
 from tilefit.ir.cached import cached_property
 from tilefit.schedule.plan import Candidate, Plan, distinct
 from tilefit.schedule.planner import Planner, planner_for
@@ -151,6 +150,4 @@ class Search:
 
 
 def _warn(standing: Standing, rival: Candidate[Any], cause: str) -> None:
-    warnings.warn(
-        f"{standing.name} will not use '{rival.plan.label}', because {cause}", stacklevel=2
-    )
+    warn(f"{standing.name} will not use '{rival.plan.label}', because {cause}")

@@ -1,0 +1,85 @@
+"""The digest of a file's content, without reading again a file that cannot have changed."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import stat
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tilefit.files.store import Store
+
+_SETTLING_SECONDS = 2
+# Those that take their times from this machine's clock, and set them for writes through a mapping
+# too, which tmpfs does not: ext4, XFS, Btrfs, ZFS, F2FS, bcachefs and overlayfs.
+_RELIABLE_FILE_SYSTEMS = (
+    0xEF53,
+    0x58465342,
+    0x9123683E,
+    0x2FC12FC1,
+    0xF2F52010,
+    0xCA451A4E,
+    0x794C7630,
+)
+
+
+class Stamp(NamedTuple):
+    device: int
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int  # every write sets it, and no program can set it back
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Stamp:
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return cls(status.st_dev, status.st_ino, status.st_size, *times)
+
+
+class Snapshot(NamedTuple):
+    digest: str
+    stamp: Stamp
+
+
+def _has_reliable_times(descriptor: int) -> bool:
+    if sys.platform != "linux":
+        return False
+    statfs = (ctypes.c_ulong * 32)()  # it starts with the file system's type
+    return not ctypes.CDLL(None).fstatfs(descriptor, statfs) and statfs[0] in _RELIABLE_FILE_SYSTEMS
+
+
+def _is_settled(stamp: Stamp) -> bool:
+    """A second write within one tick of the clock would leave the stamp as it is.
+
+    A time in whole seconds may be made up, as in an image of a file system.
+    """
+    return stamp.ctime_ns % 10**9 != 0 and time.time() - stamp.ctime_ns / 1e9 > _SETTLING_SECONDS
+
+
+def _flush(descriptor: int) -> bool:
+    """A write through a mapping sets the file's times only if the page is clean."""
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        return False
+    return True
+
+
+def snapshot(path: Path, store: Store) -> Snapshot:
+    """`store` remembers the digest for a stamp, if any later write is sure to change that."""
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would disturb its writer
+        raise OSError(f"{path} is not a regular file")
+    with path.open("rb", buffering=0) as file:
+        stamp = Stamp.of(os.fstat(file.fileno()))
+        may_remember = _is_settled(stamp) and _has_reliable_times(file.fileno())
+        if may_remember and (known := store.recall(stamp)):
+            return Snapshot(known.decode(), stamp)
+        may_remember = may_remember and _flush(file.fileno())
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if may_remember and Stamp.of(os.fstat(file.fileno())) == stamp:
+            store.remember(stamp, digest.encode())
+    return Snapshot(digest, stamp)

@@ -1,0 +1,113 @@
+"""A folder of cached files: private to the user, shared by processes, and bounded in size.
+
+An entry is named by a digest. It is put in place by renaming and never changes, so readers need no
+lock, and may map it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import mmap
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_ENTRY = re.compile(r"[0-9a-f]{64}\.[a-z0-9.]+")  # nothing else is ever deleted
+_MOST_ENTRIES = 10_000
+_BLOCK_BYTES = 4096
+_LEAST_MAPPED = 8 << 20
+
+
+def digest_of(key: object) -> str:
+    """`key` is made of strings, numbers, tuples and lists."""
+    return hashlib.sha256(ascii(key).encode()).hexdigest()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _checksum(name: str, value: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + value).digest()
+
+
+def _load(descriptor: int) -> memoryview:
+    """The bytes start at a page. A small file is copied, since a mapping keeps it open."""
+    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    if len(mapping) >= _LEAST_MAPPED:
+        return memoryview(mapping)
+    copy = mmap.mmap(-1, len(mapping), access=mmap.ACCESS_COPY)
+    copy.write(mapping)
+    return memoryview(copy).toreadonly()
+
+
+class Store:
+    def __init__(self, root: Path, limit: int) -> None:
+        """Raises `OSError` if there can be no private folder under `root`."""
+        self.folder, self.limit = root / f"modules-{os.geteuid()}", limit
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        if root.stat().st_mode & (stat.S_IWOTH | stat.S_ISVTX) == stat.S_IWOTH:
+            raise PermissionError("other users can write to it")
+        self.folder.mkdir(0o700, exist_ok=True)
+        status = self.folder.lstat()
+        if not stat.S_ISDIR(status.st_mode) or not _is_private(status):
+            raise PermissionError(f"{self.folder.name} is a link, or other users can write to it")
+        if status.st_mode & 0o077:
+            with suppress(OSError):  # on a read-only disk nothing is added for them to read
+                self.folder.chmod(0o700)
+
+    def read(self, name: str) -> memoryview | None:
+        """None if the entry is missing, or anyone else could have written it."""
+        with suppress(OSError, ValueError):
+            descriptor = os.open(self.folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            try:
+                if _is_private(os.fstat(descriptor)):
+                    with suppress(OSError):
+                        os.utime(descriptor)  # it is now the most recently used
+                    return _load(descriptor)
+            finally:
+                os.close(descriptor)
+        return None
+
+    @contextmanager
+    def adding(self, name: str) -> Iterator[Path]:
+        """The file that the block writes to this path becomes the entry, unless it raises."""
+        partial = self.folder / f"{name}.{os.urandom(6).hex()}.partial"
+        try:
+            yield partial
+            partial.chmod(0o600)
+            partial.replace(self.folder / name)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+    def remember(self, key: object, value: bytes) -> None:
+        """For a small value that is quick to find again, so a failure is no matter."""
+        name = f"{digest_of(key)}.memo"
+        with suppress(OSError), self.adding(name) as path:
+            path.write_bytes(_checksum(name, value) + value)
+            if name.startswith("0"):  # one in 16, since a model may have a file for each tensor
+                self.evict()
+
+    def recall(self, key: object) -> bytes | None:
+        name = f"{digest_of(key)}.memo"
+        content = bytes(self.read(name) or b"")
+        checksum, value = content[:32], content[32:]
+        return value if checksum == _checksum(name, value) else None
+
+    def evict(self, room: int = 0) -> None:
+        """Deletes the least recently used entries, until `room` more bytes fit the limit."""
+        entries = []
+        for name in filter(_ENTRY.fullmatch, os.listdir(self.folder)):
+            with suppress(FileNotFoundError):  # another process may be evicting too
+                status = (self.folder / name).lstat()
+                entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), name))
+        total = room
+        for count, (_, size, name) in enumerate(sorted(entries, reverse=True)):
+            total += size
+            if total > self.limit or count >= _MOST_ENTRIES:
+                with suppress(OSError):
+                    (self.folder / name).unlink()
