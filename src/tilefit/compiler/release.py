@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from functools import cache
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 from tilefit.files.digests import Stamp
@@ -47,12 +47,16 @@ def has_changed() -> bool:
 @cache
 def identity() -> str | None:
     """Of the code that this process runs, and its libraries. None if that cannot be told."""
-    try:
-        libraries = [metadata.version(name) for name in _LIBRARIES]
-    except metadata.PackageNotFoundError:
-        return None
+    libraries = [_installed_as(name) for name in _LIBRARIES]
     digest = digest_of((code_digest(), libraries, sys.version))
-    return None if has_changed() else digest
+    return digest if all(libraries) and not has_changed() else None
+
+
+def _installed_as(library: str) -> list[str]:
+    """Such as `onnx-1.19.0.dist-info`. `importlib.metadata` would add 30 ms to each start."""
+    spec = find_spec(library)
+    names = os.listdir(Path(spec.origin).parents[1]) if spec and spec.origin else []
+    return sorted(name for name in names if name.startswith(f"{library}-"))
 
 
 def assemblers() -> list[Stamp]:
