@@ -29,6 +29,7 @@ from tilefit.files.pipes import STANDARD, display_name
 from tilefit.files.reading import read_file
 from tilefit.files.store import Store, digest_of
 from tilefit.runtime.os import processor
+from tilefit.runtime.os.system import check_supported
 from tilefit.wording import quote, reason
 
 _DEFAULT_LIMIT = "10G"
@@ -51,6 +52,7 @@ class _InputsChangedError(Exception):
 
 def cached_module(request: Request, compile: Callable[[Request], Contents]) -> Contents:
     """What `compile` gives for the request, with the same warnings and errors."""
+    check_supported()
     store = _open_store() if _is_cacheable(request) else None
     if store is None:
         return compile(request)
@@ -67,6 +69,7 @@ def cached_module(request: Request, compile: Callable[[Request], Contents]) -> C
         return contents
     with recording_warnings() as warnings, files_read() as read:
         contents = compile(request)
+    # A key that leaves out any file that was read could give a stale module.
     if read <= {path.resolve() for path in key.files}:
         try:
             _add(request, key, store, contents, warnings)
@@ -140,7 +143,7 @@ def _external_locations(model: Path, seen: Snapshot, code: str, store: Store) ->
     if as_mlir(content) is None:
         from tilefit.frontends.onnx import reader
 
-        with working_on():
+        with suppress(Error), working_on():  # it may be in another format
             locations = reader.parse(content, str(model), model.parent).external.locations()
     if snapshot(model, store) != seen:
         raise OSError("the model has changed")

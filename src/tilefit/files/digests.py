@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import os
 import stat
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from tilefit.files.store import Store
+from tilefit.runtime.os.files import has_reliable_times
 
 _SETTLING_SECONDS = 2
-# Those that take their times from this machine's clock, and set them for writes through a mapping
-# too, which tmpfs does not: ext4, XFS, Btrfs, ZFS, F2FS, bcachefs and overlayfs.
-_RELIABLE_FILE_SYSTEMS = (
-    0xEF53,
-    0x58465342,
-    0x9123683E,
-    0x2FC12FC1,
-    0xF2F52010,
-    0xCA451A4E,
-    0x794C7630,
-)
 
 
 class Stamp(NamedTuple):
@@ -43,13 +31,6 @@ class Stamp(NamedTuple):
 class Snapshot(NamedTuple):
     digest: str
     stamp: Stamp
-
-
-def _has_reliable_times(descriptor: int) -> bool:
-    if sys.platform != "linux":
-        return False
-    statfs = (ctypes.c_ulong * 32)()  # it starts with the file system's type
-    return not ctypes.CDLL(None).fstatfs(descriptor, statfs) and statfs[0] in _RELIABLE_FILE_SYSTEMS
 
 
 def _is_settled(stamp: Stamp) -> bool:
@@ -75,7 +56,7 @@ def snapshot(path: Path, store: Store) -> Snapshot:
         raise OSError(f"{path} is not a regular file")
     with path.open("rb", buffering=0) as file:
         stamp = Stamp.of(os.fstat(file.fileno()))
-        may_remember = _is_settled(stamp) and _has_reliable_times(file.fileno())
+        may_remember = _is_settled(stamp) and has_reliable_times(file.fileno())
         if may_remember and (known := store.recall(stamp)):
             return Snapshot(known.decode(), stamp)
         may_remember = may_remember and _flush(file.fileno())

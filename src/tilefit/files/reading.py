@@ -28,6 +28,14 @@ def _read(file: FileIO, size: int) -> memoryview:
     return view[:done]
 
 
+def read_regular_file(file: FileIO, size: int, one_of_many: bool = False) -> memoryview:
+    """As `read_file`, for one that is open and not empty."""
+    least = _LEAST_MAPPED_OF_MANY if one_of_many else _LEAST_MAPPED
+    if size >= least and (mapping := map_file(file, size)):
+        return memoryview(mapping)
+    return _read(file, size).toreadonly()
+
+
 _kept: dict[object, memoryview] = {}
 
 
@@ -48,10 +56,7 @@ def _read_any(path: Path, most: int | None, one_of_many: bool) -> memoryview:
         if not stat.S_ISREG(status.st_mode) or not status.st_size:
             with BufferedReader(file) as buffered:
                 return read_stream(buffered, str(path), most)
-        least = _LEAST_MAPPED_OF_MANY if one_of_many else _LEAST_MAPPED
-        if status.st_size >= least and (mapping := map_file(file, status.st_size)):
-            return memoryview(mapping)
-        return _read(file, status.st_size).toreadonly()
+        return read_regular_file(file, status.st_size, one_of_many)
 
 
 def read_file(

@@ -1,24 +1,25 @@
 """A folder of cached files: private to the user, shared by processes, and bounded in size.
 
 An entry is named by a digest. It is put in place by renaming and never changes, so readers need no
-lock, and may map it.
+lock.
 """
 
 from __future__ import annotations
 
 import hashlib
-import mmap
 import os
 import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
+
+from tilefit.files.reading import read_regular_file
 
 _ENTRY = re.compile(r"[0-9a-f]{64}\.[a-z0-9.]+")  # nothing else is ever deleted
 _MOST_ENTRIES = 10_000
 _BLOCK_BYTES = 4096
-_LEAST_MAPPED = 8 << 20
 
 
 def digest_of(key: object) -> str:
@@ -30,18 +31,13 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
+def _open_plainly(path: str, flags: int) -> int:
+    """It neither follows a link nor waits for a pipe."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
 def _checksum(name: str, value: bytes) -> bytes:
     return hashlib.sha256(name.encode() + value).digest()
-
-
-def _load(descriptor: int) -> memoryview:
-    """The bytes start at a page. A small file is copied, since a mapping keeps it open."""
-    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-    if len(mapping) >= _LEAST_MAPPED:
-        return memoryview(mapping)
-    copy = mmap.mmap(-1, len(mapping), access=mmap.ACCESS_COPY)
-    copy.write(mapping)
-    return memoryview(copy).toreadonly()
 
 
 class Store:
@@ -61,15 +57,12 @@ class Store:
 
     def read(self, name: str) -> memoryview | None:
         """None if the entry is missing, or anyone else could have written it."""
-        with suppress(OSError, ValueError):
-            descriptor = os.open(self.folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            try:
-                if _is_private(os.fstat(descriptor)):
-                    with suppress(OSError):
-                        os.utime(descriptor)  # it is now the most recently used
-                    return _load(descriptor)
-            finally:
-                os.close(descriptor)
+        with suppress(OSError), FileIO(self.folder / name, opener=_open_plainly) as file:
+            status = os.fstat(file.fileno())
+            if _is_private(status) and status.st_size:
+                with suppress(OSError):
+                    os.utime(file.fileno())  # it is now the most recently used
+                return read_regular_file(file, status.st_size)
         return None
 
     @contextmanager

@@ -1,13 +1,26 @@
-"""Mapped files, and files that have no name yet."""
+"""Mapped files, files that have no name yet, and the times of files."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import sys
 from io import FileIO
 from pathlib import Path
+
+# Those that take their times from this machine's clock, and set them for writes through a mapping
+# too, which tmpfs does not: ext4, XFS, Btrfs, ZFS, F2FS, bcachefs and overlayfs.
+_RELIABLE_FILE_SYSTEMS = (
+    0xEF53,
+    0x58465342,
+    0x9123683E,
+    0x2FC12FC1,
+    0xF2F52010,
+    0xCA451A4E,
+    0x794C7630,
+)
 
 
 def map_file(file: FileIO, size: int) -> mmap.mmap | None:
@@ -46,3 +59,11 @@ def copy_permissions(source: Path, descriptor: int) -> None:
     """Does nothing if there is no such source."""
     with contextlib.suppress(OSError, AttributeError):
         os.fchmod(descriptor, source.stat().st_mode & 0o777)
+
+
+def has_reliable_times(descriptor: int) -> bool:
+    """Whether every write to the file sets its change time, to within a tick of our clock."""
+    if sys.platform != "linux":
+        return False
+    statfs = (ctypes.c_ulong * 32)()  # it starts with the file system's type
+    return not ctypes.CDLL(None).fstatfs(descriptor, statfs) and statfs[0] in _RELIABLE_FILE_SYSTEMS
