@@ -73,7 +73,7 @@ def test_quantized_experts(net, bits, block, has_zeros):
     ids=str,
 )
 def test_experts_that_may_round_their_inputs(net, options):
-    """Both sides may then compute in int8, and they round differently."""
+    """ONNX Runtime computes all these in int8, and tilefit those of level 4."""
     check(net, qmoe(net, **options), sizes=TOKENS, tolerance=2e-2)
 
 

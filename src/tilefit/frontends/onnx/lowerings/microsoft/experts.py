@@ -169,7 +169,7 @@ def quantized_mixture_of_experts(node: Node) -> Tensor:
         fail("weights that are packed for a GPU are not supported")
     usual_bits, block = node.get("expert_weight_bits", 4), node.get("block_size", 0)
     widths = {x: node.get(f"{x}_expert_weight_bits", usual_bits) for x in ("fc1", "fc2", "fc3")}
-    node.get("accuracy_level")  # f32 meets every level
+    allows_int8 = node.get("accuracy_level", 0) == 4
 
     def read(name: str, count: int, outputs: Index, inputs: Index) -> _Projection:
         first, last = {"fc1": (2, 11), "fc2": (5, 12), "fc3": (8, 13)}[name]
@@ -193,7 +193,7 @@ def quantized_mixture_of_experts(node: Node) -> Tensor:
 
         def project(rows: Tensor, columns: _Columns) -> Tensor:
             codes, steps, middles = map(columns.of, parts)
-            result = packed_matmul(rows, codes, steps, middles, bits)
+            result = packed_matmul(rows, codes, steps, middles, bits, allows_int8=allows_int8)
             return plus(result, bias and columns.of(bias))
 
         return project
