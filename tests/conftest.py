@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -6,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import tilefit
 
-pytest_plugins = ["support.fake_drivers.fixtures"]
+pytest_plugins = ["support.fake_drivers.fixtures", "support.reuse"]
 pytest.register_assert_rewrite("support.models", "support.gpu", "support.iree_tools")
 
 # No test reads or fills the user's cache of modules. Those that want a cache name their own.
@@ -28,6 +29,23 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--refresh", action="store_true", help="write the golden files again")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Of a test with parameters only the first case is quick, unless it is marked `quick`."""
+    seen = set()
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        if test in seen and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.slow)
+        seen.add(test)
+
+
+def pytest_collection_finish():
+    # The compiler makes many objects and few cycles, so collecting often only costs time.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=["cpu", "vulkan", "cuda", "rocm"])

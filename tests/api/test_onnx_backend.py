@@ -10,6 +10,7 @@ import tilefit
 import tilefit.onnx_backend
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_onnx_runner_drives_the_backend():
     from onnx.backend.test import BackendTest

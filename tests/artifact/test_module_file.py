@@ -33,6 +33,7 @@ def test_a_saved_module_runs_even_after_its_file_is_replaced(content, tmp_path):
     assert_close([model(*inputs)], onnx_runtime(net.model(result), inputs))
 
 
+@pytest.mark.slow
 def test_the_same_model_gives_the_same_bytes_from_anywhere(content, tmp_path):
     net, result = encoder()
     for seed in "12":

@@ -233,6 +233,7 @@ def test_an_internal_fault_gets_status_3(command, monkeypatch, tmp_path):
     assert command("compile m.onnx -o m.tfit", 3).startswith("internal error: ZeroDivisionError")
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress(command):
     ours, theirs = pty.openpty()
     line = [sys.executable, "-m", "tilefit", "compile", "m.onnx", "-o", "m.tfit"]

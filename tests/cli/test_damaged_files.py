@@ -23,6 +23,7 @@ def corpus():
     return Corpus()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -41,6 +42,7 @@ def test_a_senseless_header_is_refused(supervisor, corpus, change, cause):
     assert kind == "refused" and cause in text, text
 
 
+@pytest.mark.slow
 def test_a_senseless_note_is_refused(supervisor, corpus):
     header, code, weights = module_parts(corpus.module()[0][0])
     note = zlib.compress(json.dumps({"kernels": [], "less_fused": None}).encode())
@@ -49,6 +51,7 @@ def test_a_senseless_note_is_refused(supervisor, corpus):
     assert "$.kernels" in supervisor.judge(Case({"m.tfit": data}, [command])).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "count"), SAMPLE.items())
 def test_mutated_files_succeed_or_get_a_short_error(supervisor, corpus, kind, count):
     outcomes = {n: supervisor.judge(corpus.case(kind, n)) for n in range(count)}

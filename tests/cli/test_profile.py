@@ -26,6 +26,7 @@ def test_a_profile_counts_the_work_of_each_call():
     assert 0 < use.seconds < 5
 
 
+@pytest.mark.slow
 def test_the_command_lists_kernels_and_refuses_a_gpu(tmp_path, capsys):
     onnx.save(product(), tmp_path / "m.onnx")
     command = ["benchmark", str(tmp_path / "m.onnx"), "--profile", "--precise"]

@@ -85,6 +85,7 @@ def test_the_plan_of_a_larger_limit_is_named(make, target, limit, small, larger)
             assert 0 <= over["need"] - roomy["budgets"][limit]["used"] < 256
 
 
+@pytest.mark.slow
 def test_the_flags_that_are_given_do_choose_the_plan():
     model, limits = product(np.float16), {"shared": 4096, "registers": 64}
     options = choice(model, "vulkan:ampere", **limits)["too_large"]

@@ -21,11 +21,13 @@ def launches(module):
     return [kernel.launches for kernel in kernels(module)]
 
 
+@pytest.mark.slow
 def test_a_hundred_shifts_have_the_kernels_of_a_fixed_shape():
     fixed = tilefit.compile(models.shifts(100)[0], shapes={"x": (2, 3, 37)})
     assert launches(checked(models.shifts, 100)) == launches(fixed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

@@ -60,6 +60,7 @@ def test_each_pass_has_a_case():
     assert set(map(pass_of, CASES)) == passes, "the top of this file says how to add a case"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 def test_a_pass_gives_its_golden_graph(case, request):
     name, head = pass_of(case), head_of(case)

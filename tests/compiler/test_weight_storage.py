@@ -86,6 +86,7 @@ def saved(source, path):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_weights_stream_from_the_model_to_the_module(as_if_large, tmp_path):
     net = Net()
     x = net.input("x", (2, 701))
@@ -110,6 +111,7 @@ def test_streamed_weights_reach_every_device(as_if_large, load_anywhere, monkeyp
     assert_close([load_anywhere(model)(*inputs)], onnx_runtime(model, inputs))
 
 
+@pytest.mark.slow
 def test_four_bit_weights_are_unpacked_one_at_a_time(as_if_large, tmp_path):
     net = Net(21)
     x = net.input("x", (2, 512))
@@ -123,6 +125,7 @@ def test_four_bit_weights_are_unpacked_one_at_a_time(as_if_large, tmp_path):
     assert_close([tilefit.load(module)(*inputs)], onnx_runtime(net.model(x), inputs), 1e-4)
 
 
+@pytest.mark.slow
 def test_hexadecimal_weights_are_decoded_one_at_a_time(as_if_large, tmp_path):
     weights, type_ = (
         np.random.default_rng(0).random((16, 200_000), np.float32),

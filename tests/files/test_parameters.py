@@ -312,6 +312,7 @@ def test_archives_that_iree_writes(folder):
     assert "'model'::'w'" in ours("run-module --module=m.vmfb --input=@x.npy", None).err
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("folder")
 def test_commands(capsys):
     given = ["--parameters", "model=w.gguf", "--input", "@x.npy"]

@@ -78,6 +78,7 @@ def test_an_extent_that_f32_cannot_hold():
     agree(net, [net.Slice(x, [0], end)], lengths(5, 2**24 + 1, 2**24 + 3, 2**30 + 65))
 
 
+@pytest.mark.slow
 def test_equal_computations_give_one_extent():
     net = Net()
     x = net.input("x", ("n",))

@@ -3,6 +3,7 @@
 import itertools
 import operator
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -65,6 +66,7 @@ def test_simplifying_keeps_the_value_and_the_bounds_hold(tree):
         assert at(low, values) <= value <= at(high, values)
 
 
+@pytest.mark.slow
 @given(trees, trees)
 def test_an_ordering_that_is_proved_holds(small, large):
     if ix.at_most(build(small), build(large)):

@@ -51,6 +51,7 @@ def test_three_steps_give_the_models_values(run):
     check_three_steps(run, net, model)
 
 
+@pytest.mark.slow
 def test_branches_become_regions():
     def branch(op):
         result = helper.make_tensor_value_info(op, TensorProto.FLOAT, [3])
@@ -64,6 +65,7 @@ def test_branches_become_regions():
     check_three_steps(real, net, net.model(choice))
 
 
+@pytest.mark.slow
 def test_the_models_own_functions_are_inlined():
     net = Net()
     model = net.model(net.Square(net.Add(net.input("x", (9, 9)), net.weights(9, 9))))
@@ -90,6 +92,7 @@ def test_the_text_is_that_of_the_real_importer():
     assert normal(ours("import-onnx m.onnx").out) == normal(real("import-onnx m.onnx").out)
 
 
+@pytest.mark.slow
 def test_external_data_and_a_newer_opset():
     net, model = layers(opset=13)
     stored = onnx.ModelProto.FromString(model.SerializeToString())

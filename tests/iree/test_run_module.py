@@ -180,6 +180,7 @@ def test_bad_input(line, message):
     assert message in ours(line, 1).err
 
 
+@pytest.mark.slow
 def test_a_module_that_iree_compiled_is_named(real_module):
     bare = "--iree-vm-emit-polyglot-zip=false"
     real(f"compile '{real_module.with_suffix('.mlir')}' {CPU} {bare} -o bare.vmfb")
@@ -242,6 +243,7 @@ def test_a_benchmark_handles_results_only_on_request():
     np.testing.assert_array_equal(np.load("n.npy"), [-2, 0, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", ["", "--output=- " * 4])
 def test_scalar_results_print_as_in_iree(outputs):
     Path("scalars.mlir").write_text("""

@@ -41,6 +41,7 @@ def shell(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_tools_form_a_pipe(shell):
     net = Net()
     onnx.save(net.model(net.Mul(net.input("x", (2,)), [2.0, 3.0])), "a model.onnx")
@@ -70,6 +71,7 @@ def test_only_our_own_shims_are_replaced(tmp_path):
     assert not (tmp_path / "iree-compile").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not COMMANDS.exists(), reason="the shared cases are absent")
 def test_every_line_of_users_scripts(shell):
     printed = shell(COMMANDS.read_text(), cwd=COMMANDS.parent).stdout

@@ -153,6 +153,7 @@ FORMS = [own_mask_extents, causal_table, capped, merged_heads, half_scores, eins
 FORMS += [stabilised_twice, values_first]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_attention_is_fused_for_gpus(form):
     """Exporters that are given no names for axes give each input its own."""

@@ -101,6 +101,7 @@ def test_an_optimized_text_model():
     check_both_ways(net, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_dynamic_quantization(per_channel):
     net, model = text_model()
@@ -111,6 +112,7 @@ def test_dynamic_quantization(per_channel):
     check_both_ways(net, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", list(quantization.QuantFormat))
 def test_static_quantization(form):
     """A result near a tie may round the other way, by one of 255 steps."""

@@ -28,11 +28,13 @@ def test_random_graph(seed, request):
     check(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(32))
 def test_random_program(seed, fake_cuda):
     programs.check(seed)
 
 
+@pytest.mark.slow
 def test_a_write_over_a_tensor_that_is_still_needed_is_found(monkeypatch):
     monkeypatch.setattr(donate, "_last_reads", lambda graph: defaultdict(int))
     with pytest.raises(AssertionError, match="not equal"):
@@ -53,6 +55,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", FAULTS)
 def test_a_fault_in_the_kernels_is_found(op, monkeypatch):
     monkeypatch.setitem(vectorize._EXPANSIONS, *FAULTS[op])
@@ -60,18 +63,21 @@ def test_a_fault_in_the_kernels_is_found(op, monkeypatch):
         _check_those_with(op)
 
 
+@pytest.mark.slow
 def test_a_fault_that_the_interpreter_shares_is_found(monkeypatch):
     monkeypatch.setitem(semantics.FUNCTIONS, "abs", np.positive)
     with pytest.raises(AssertionError, match="the oracle against the interpreter"):
         _check_those_with("Abs")
 
 
+@pytest.mark.slow
 def test_a_narrow_float_that_is_compared_unrounded_is_found(monkeypatch):
     monkeypatch.setattr(builder, "place_roundings", list)
     with pytest.raises(AssertionError, match="cpu against the interpreter"):
         _check_those_with("GreaterOrEqual")
 
 
+@pytest.mark.slow
 def test_some_convolutions_use_winograd():
     trials = (Trial(seed) for seed in range(0, 2000, len(BACKENDS)))
     large = (trial for trial in trials if trial.graph.most_elements > 40_000)
@@ -91,6 +97,7 @@ for seed in range(0, 500, 5):
 """
 
 
+@pytest.mark.slow
 def test_a_stray_access_ends_the_process():
     command = [sys.executable, "-c", _ONE_LANE_TOO_MANY]
     ended = subprocess.run(command, cwd=TESTS, check=False)

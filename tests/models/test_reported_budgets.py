@@ -52,6 +52,7 @@ def gpu_cases():
                 yield pytest.param(path, target, id=f"{path.stem}-{target}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "target"), list(gpu_cases()))
 def test_fits_a_gpu(path, target):
     module = tilefit.compile(path, target)
@@ -73,12 +74,14 @@ def test_reports(name):
         np.testing.assert_allclose(result, expected, case["rtol"], case["atol"], strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["linalg", "torch", "torch_raw"])
 def test_tiny_vae(load, level):
     result = load(f"tiny_vae/{level}.mlir")(np.load(CASES / "tiny_vae/input.npy"))
     assert_close([result], [np.load(CASES / "tiny_vae/expected.npy")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["transpose_b_16384", "dispatch_2024", "dispatch_2026"])
 def test_linear_layer(load, name):
     x, weights, bias = sample(16384, 512), sample(512, 512), sample(512)
@@ -86,6 +89,7 @@ def test_linear_layer(load, name):
     assert_close([result[::43]], [x[::43] @ weights.T + bias])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "length", "element", "tolerance"),
     [
@@ -111,6 +115,7 @@ def test_pointwise_convolution(load):
     assert_close([load("budget/conv1x1_257_channels.mlir")(image, weights)], [expected[None]])
 
 
+@pytest.mark.slow
 def test_residual_convolution(load):
     side = 128 if load is on_cpu else 12
     shrunk = {"128x128": "12x12", "130x130": "14x14"}

@@ -35,6 +35,7 @@ def test_a_fixed_length(length):
     check(net, y, sizes=[{"n": 3}, {"n": 0}], oracle=numpy_dft(), tolerance=2e-6)
 
 
+@pytest.mark.slow
 def test_a_dynamic_length():
     net, options = Net(), {"inverse": 1, "onesided": 1}
     y = net.DFT(net.input("x", (2, "n", 3, 2)), **options)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tilefit
 from support import manual
@@ -57,11 +58,13 @@ def check_run(folder, arguments, inputs, expected):
     np.testing.assert_allclose(np.load(folder / "y.npy"), expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_adding_an_op(tmp_path):
     assert GUIDES["Add an op"].count("np.testing.assert_") == 3  # it checks its own values
     follow("Add an op", tmp_path)
 
 
+@pytest.mark.slow
 def test_adding_a_pass(tmp_path):
     follow("Add a pass", tmp_path)
     before, after = (
@@ -71,6 +74,7 @@ def test_adding_a_pass(tmp_path):
     assert "0.125" not in before and "0.125" in after
 
 
+@pytest.mark.slow
 def test_adding_a_chip(tmp_path):
     follow("Add a chip", tmp_path)
     rng = np.random.default_rng(0)
@@ -82,6 +86,7 @@ def test_adding_a_chip(tmp_path):
         check_run(tmp_path, ["cpu.tfit"], [a, b], expected)
 
 
+@pytest.mark.slow
 def test_adding_a_schedule(tmp_path):
     follow("Add a schedule", tmp_path)
     x = np.random.default_rng(0).standard_normal((3, 4999), np.float32)

@@ -104,6 +104,7 @@ def test_any_number_of_threads_gives_the_same_bits(module):
     assert all(np.array_equal(result, results[0]) for result in results)
 
 
+@pytest.mark.slow
 def test_callers_on_many_threads(module):
     models = [tilefit.load(module, threads=threads) for threads in (2, 4)]
 

@@ -184,6 +184,7 @@ def test_a_wrong_pair_is_explained(state, message):
         tilefit.compile(RECURRENT, state=state)
 
 
+@pytest.mark.slow
 def test_the_commands_take_state(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     onnx.save(DECODER, "m.onnx")

@@ -86,6 +86,7 @@ def test_a_module_overwritten_in_place_keeps_its_weights(large, way, tmp_path, m
     assert_close([model(x), tilefit.load(path)(x)], [x * 1536, x * 3072])
 
 
+@pytest.mark.slow
 def test_weights_that_loading_copies_are_in_memory_once(tmp_path):
     net, generator = Net(), np.random.default_rng(0)
     table, twice = (generator.standard_normal((1024, n), np.float32) for n in (24576, 1024))
@@ -102,6 +103,7 @@ def test_weights_that_loading_copies_are_in_memory_once(tmp_path):
     assert packings and growth < 1.5 * table.nbytes
 
 
+@pytest.mark.slow
 def test_a_forked_child_keeps_its_weights_once_its_parent_is_gone(large, tmp_path):
     (tmp_path / "m.tfit").write_bytes(large[0])
     script = """
@@ -117,6 +119,7 @@ def test_a_forked_child_keeps_its_weights_once_its_parent_is_gone(large, tmp_pat
     assert finish(start(script, tmp_path)) == ["1536"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threads", "axes"), [(1, [1]), (2, [1]), (2, [0, 1])])  # then one task
 def test_ctrl_c_ends_a_long_call_and_the_model_goes_on(threads, axes, tmp_path):
     net = Net()
@@ -140,6 +143,7 @@ def test_ctrl_c_ends_a_long_call_and_the_model_goes_on(threads, axes, tmp_path):
     assert finish(process) == ["True"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_one_long_loop_of_small_rounds(tmp_path):
     (tmp_path / "m.mlir").write_text("""
         func.func @main(%x: tensor<f32>) -> tensor<f32> {
@@ -191,6 +195,7 @@ def group_members(group):
     return members
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_compile_and_leaves_nothing(tmp_path):
     net = Net()
     x = net.input("x", (50, 7))
@@ -241,6 +246,7 @@ def test_saving_again_keeps_a_files_permissions(tmp_path):
     assert layer(tmp_path / "m.tfit", 8, 2).stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 def test_idle_workers_yield_their_cores_and_then_sleep(tmp_path):
     layer(tmp_path / "m.tfit", 256, 1)
     script = """
@@ -277,6 +283,7 @@ def test_a_call_does_not_wait_for_workers_that_get_no_core(tmp_path):
     assert finish(start(script, tmp_path)) == ["True", "3"]
 
 
+@pytest.mark.slow
 def test_a_child_forked_amid_calls_and_compiles_can_do_both(tmp_path):
     layer(tmp_path / "m.tfit", 256, 1)
     script = """
@@ -303,6 +310,7 @@ def test_a_child_forked_amid_calls_and_compiles_can_do_both(tmp_path):
     assert finish(start(script, tmp_path)) == ["0"] * 4
 
 
+@pytest.mark.slow
 def test_a_child_forked_while_a_binary_is_read_back_can_compile(tmp_path):
     script = """
         import threading
@@ -327,6 +335,7 @@ def test_a_child_forked_while_a_binary_is_read_back_can_compile(tmp_path):
     assert finish(start(script, tmp_path)) == ["-3.0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "mapped", "vulkan"])
 def test_memory_is_flat_over_many_calls_and_loads(device, large, tmp_path):
     calls, loads, width = {"cpu": (100_000, 1000, 16), "mapped": (100, 1000, 1536)}.get(

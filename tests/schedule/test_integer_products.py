@@ -57,6 +57,7 @@ def test_no_sum_saturates(target):
     assert_uses_dots(module, target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu:aarch64", "cpu:aarch64+dotprod"])
 def test_no_sum_saturates_on_aarch64(target, tmp_path):
     net, results = extreme_products()
@@ -95,6 +96,7 @@ def test_a_float_sum_that_would_wrap_stays_a_float_sum():
     np.testing.assert_allclose(result, depth * 255 * 255 / 8, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [HOST, ALL_SCHEDULE_TARGETS[1]], ids=lambda x: x.name)
 @pytest.mark.parametrize(
     ("channels", "shape", "attributes"),

@@ -19,6 +19,7 @@ from tilefit.targets.cpu import TARGETS
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates an older x86 CPU")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [encoder, mixed_model])
 def test_aarch64(build, tmp_path):
     net, result = build()
@@ -35,6 +36,7 @@ def test_random_graphs_on_aarch64(seed, tmp_path):
     assert_close(results, onnx_runtime(model, inputs), 1e-4)
 
 
+@pytest.mark.slow
 @on_x86
 @pytest.mark.parametrize(("target", "status"), [("cpu:x86-64-v2", 0), ("cpu:x86-64-v3", 2)])
 def test_a_cpu_without_avx(target, status, tmp_path):
@@ -60,6 +62,7 @@ def test_a_cpu_without_avx(target, status, tmp_path):
     assert ("this CPU lacks avx, avx2, fma" in done.stderr) == bool(status)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_target_loads_exactly_where_it_runs(name):
     net, result = encoder()

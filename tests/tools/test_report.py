@@ -123,6 +123,7 @@ def test_the_note_holds_no_path_and_is_checked(tmp_path):
         module_page(replace(contents, notes={"dataflow": encode_note([{}])}), "m")
 
 
+@pytest.mark.slow
 def test_a_module_in_the_browser(write, visit):
     contents = tilefit.compile(layers("n"), GPU, limits={"shared": 16384})._contents
     write(layers("n"), "--target", GPU, "--limit", "shared=16384")
@@ -149,6 +150,7 @@ def test_a_module_in_the_browser(write, visit):
     assert kernels[0].plan in page.texts("#details")[0]
 
 
+@pytest.mark.slow
 def test_benchmark_adds_the_profile(write, visit, capsys):
     report = write(layers(), "--profile", command="benchmark")
     table = re.findall(r"^(\w+_\d+) +([\d.]+) +([\d.]+%)", capsys.readouterr().out, re.MULTILINE)
@@ -159,6 +161,7 @@ def test_benchmark_adds_the_profile(write, visit, capsys):
     write(layers(), "--html", "model", command="benchmark", status=2)
 
 
+@pytest.mark.slow
 def test_a_modules_loops_and_branches(write):
     sheets = write(CONTROL, "--target", GPU)["sheets"]
     assert [x["title"] for x in sheets] == [
@@ -168,6 +171,7 @@ def test_a_modules_loops_and_branches(write):
     assert ["arith.addf", "line 2"] in sheets[3]["boxes"][1]["ops"]
 
 
+@pytest.mark.slow
 def test_mlir_marks_uninitialised_reads_inside_regions(write, visit, capsys):
     report = write(CONTROL)
     assert capsys.readouterr().err.count("warning") == 1
@@ -195,6 +199,7 @@ def test_mlir_marks_uninitialised_reads_inside_regions(write, visit, capsys):
     assert page.texts(".box.op") == ["arith.addf line 2"]
 
 
+@pytest.mark.slow
 def test_mlir_marks_each_reader_for_what_it_does(write):
     report = write("""func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
       %e = tensor.empty() : tensor<4xf32>
@@ -215,6 +220,7 @@ def test_mlir_marks_each_reader_for_what_it_does(write):
     }
 
 
+@pytest.mark.slow
 def test_onnx_with_subgraphs_functions_and_unsupported_ops(write, capsys):
     def side(op):
         result = helper.make_tensor_value_info(op, TensorProto.FLOAT, None)
@@ -256,6 +262,7 @@ def test_a_shape_must_name_an_input(write):
     write(layers(), "--shape", "y=1", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--target", GPU)])
 def test_hostile_names_stay_text(write, visit, flags):
     net = Net()
@@ -280,6 +287,7 @@ def test_hostile_names_stay_text(write, visit, flags):
     ]  # fmt: skip
 
 
+@pytest.mark.slow
 def test_the_page_may_load_and_run_nothing_else(write, driver):
     write(layers())
     Path("other.js").write_text("window.hacked = 1")
@@ -314,6 +322,7 @@ def tangled(net, count):
     return values[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "count"), [(deep, 10_000), (wide, 2000), (tangled, 2000)])
 def test_large_graphs(write, visit, shape, count):
     net = Net()
@@ -332,6 +341,7 @@ def test_large_graphs(write, visit, shape, count):
     assert len(boxes) > 30 and (overlaps & overlaps.T).sum() == len(boxes)
 
 
+@pytest.mark.slow
 def test_every_edge_is_drawn_or_named(write, visit):
     net = Net()
     (sheet,) = write(net.model(deep(net, 120)))["sheets"]

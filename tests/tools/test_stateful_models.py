@@ -53,6 +53,7 @@ def test_inspect_shows_globals_and_gives_each_kernel_as_a_model(target, tmp_path
     assert tilefit.load(tilefit.compile("kernel.mlir"))(rows, [15], new)[5].tolist() == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_debug_follows_rounds_and_state(device, monkeypatch, capsys):
     flags = DEVICES[device]
@@ -67,6 +68,7 @@ def test_debug_follows_rounds_and_state(device, monkeypatch, capsys):
     assert "Erf 'squash'" in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_tune_times_the_kernels_of_a_loop(capsys):
     assert main(["tune", "m.onnx", *STATE, *INPUTS, "--time", "30", "-o", "t.json"]) == 0
     assert re.search("rival plans for [1-9]", capsys.readouterr().out)

@@ -179,6 +179,7 @@ def test_each_kind_of_problem_is_one_warning(file):
     assert_fits(module, "vulkan:baseline", {})
 
 
+@pytest.mark.slow
 def test_a_tuned_plan_whose_binary_is_over_is_replanned(file):
     net, model = attention()
     (roomy,), (nest,) = kernels(tilefit.compile(model, HOST.name)), nests(model, HOST.name)
@@ -327,6 +328,7 @@ def test_what_was_found_is_written_however_it_ends(stop, status, command, monkey
     assert entry["measured"] == {"seconds": 1, "seconds_before": 2, "launches": 1, "rivals": 1}
 
 
+@pytest.mark.slow
 def test_the_limit_holds_even_if_a_driver_never_returns(command):
     script = """
 import sys, threading
@@ -363,7 +365,7 @@ def test_what_cannot_be_measured_is_refused(command):
         (f"m.onnx --target {foreign}", f"cannot run {foreign}"),
         ("m.onnx --time nan", "number of seconds"),
         ("m.tfit", "needs the source model"),
-        ("dynamic.onnx", "--input, or fix it with --shape"),
+        ("dynamic.onnx", "--shape x="),
         ("m.onnx -o missing/t.json", "cannot write"),
         ("m.onnx -o m.onnx", "would overwrite the model"),
     ):

@@ -81,6 +81,7 @@ def test_images_become_channels_last():
     assert {(1, 8, 10, 32), (1, 6, 8, 32), (1, 6, 8, 16)} <= set(shapes)
 
 
+@pytest.mark.slow
 def test_a_long_chain_is_cut_into_kernels():
     net = Net()
     x = net.input("x", (6, 35))
@@ -104,6 +105,7 @@ def test_a_gather_between_pads():
     check(net, net.Pad(picked, [3, 0, 2, 0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [1, 4, 32])
 def test_every_pass_keeps_the_meaning(groups):
     net = Net()

@@ -163,12 +163,14 @@ def serial_nodes():
 KINDS = [scalar_ops, casts, reductions, accesses, serial_nodes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", KINDS)
 def test_a_model_computes_what_its_node_does(nodes):
     for node in nodes():
         check_node(node, {x: draw(x, n) for n, x in enumerate(node.operands)}, SIZES, CPU)
 
 
+@pytest.mark.slow
 def test_iree_reads_the_models():
     text = "// -----\n".join(model_of(node) for nodes in KINDS for node in nodes())
     command = [tool("iree-opt"), "--split-input-file"]

@@ -111,6 +111,7 @@ def _layers(net, rows, dtype):
     return net.model(product, net.Transpose(x), net.Gather(x, picks), net.ReduceMax(wide, axes=[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "dtype"),
     [(LAVAPIPE, np.float16), (BASELINE, np.int8)],

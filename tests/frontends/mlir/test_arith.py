@@ -92,6 +92,7 @@ def float_pairs(element):
     return (x.ravel().astype(BY_NAME[element].numpy) for x in np.meshgrid(SPECIAL, SPECIAL))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("element", FLOATS)
 @pytest.mark.parametrize("table", [UNARY, BINARY], ids=["unary", "binary"])
 def test_float_functions(element, table):

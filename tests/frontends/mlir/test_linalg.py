@@ -311,6 +311,7 @@ def chained_body(steps):
     """
 
 
+@pytest.mark.slow
 def test_a_long_body_compiles_and_an_endless_one_is_refused():
     x = np.arange(9, dtype=np.float32)
     np.testing.assert_array_equal(tilefit.load(tilefit.compile(chained_body(600)))(x), 601 * x)

@@ -23,11 +23,14 @@ def assert_right_or_listed(cases):
     assert {name: v for name, v in verdicts.items() if not is_expected(name, v, listed)} == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 def test_the_node_cases(part):
-    assert_right_or_listed(node_cases()[part::PARTS])
+    size = -(-len(node_cases()) // PARTS)  # neighbours have most of their code in common
+    assert_right_or_listed(node_cases()[part * size : (part + 1) * size])
 
 
+@pytest.mark.slow
 def test_each_listed_failure_names_a_case():
     names = {case.name for case in node_cases()}
     assert len(names) > 2000
@@ -41,6 +44,7 @@ def test_a_listed_case_that_passes_is_a_failure():
     assert not is_expected("node/test_add", Verdict("refused"), listed)
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_torch_onnx_cases():
     cases = onnx_ops_cases() or pytest.skip("../shared is absent")
     assert_right_or_listed(random.Random(SEED).sample(cases, SAMPLE))
@@ -51,6 +55,7 @@ def test_a_reported_case(case):
     assert_right_or_listed([case])
 
 
+@pytest.mark.slow
 def test_the_judge_tells_failures_apart():
     case = next(case for case in node_cases() if case.name == "node/test_abs")
     inputs, (expected,) = case.values()

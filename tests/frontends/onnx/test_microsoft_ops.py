@@ -162,6 +162,7 @@ def test_self_attention(net, mask):
     check(net, net.ms("Attention", *operands, sample(1, 2, 5, 5), **options))
 
 
+@pytest.mark.slow
 def test_self_attention_with_a_past(net):
     x, past = net.input("x", (2, "n", 12)), net.input("past", (2, 2, 3, "p", 4))
     options = {"num_heads": 3, "unidirectional": 1, "outputs": 2}
@@ -192,6 +193,7 @@ def grouped(net, new, rest, **options):
 TABLES = sample(12, 8), sample(12, 8, seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rest", "options"),
     [

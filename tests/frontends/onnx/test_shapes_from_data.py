@@ -137,6 +137,7 @@ def test_compress(axis):
     compare("Compress", *calls, axis=axis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sorted", [0, 1])
 @pytest.mark.parametrize("axis", [None, 1])
 def test_unique(axis, is_sorted):

@@ -68,6 +68,7 @@ def merged_decoder(batch="b"):
     return net.model(*results), results[1]
 
 
+@pytest.mark.slow
 def test_a_branch_that_is_not_taken_requires_nothing():
     yes, no = np.array(True), np.array(False)
     calls = [(3, 2, 2, 4), no, (0, 2, 1, 4)], [(3, 2, 1, 4), yes, (3, 2, 5, 4)]
@@ -96,5 +97,6 @@ def test_a_cache_whose_extents_are_all_placeholders_starts_empty():
     assert [talk(x).shape, talk(x).shape] == [(3, 2, 2), (3, 4, 2)]
 
 
+@pytest.mark.slow
 def test_caches_of_one_name_may_differ_in_length():
     agree(caches(3)[0], [(2, 3, 8), *((2, n, 8) for n in range(3))])

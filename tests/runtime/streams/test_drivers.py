@@ -70,6 +70,7 @@ def in_a_new_process(code, **variables):
     return done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("major", "in_rocm_path"), [(6, False), (7, False), (7, True)])
 def test_hip_is_found_by_its_versioned_name(fake_rocm, tmp_path, major, in_rocm_path):
     name = f"libamdhip64.so.{major}"
@@ -88,6 +89,7 @@ def test_hip_is_found_by_its_versioned_name(fake_rocm, tmp_path, major, in_rocm_
     assert in_a_new_process(code, ROCM_PATH=str(tmp_path)) == "Fake gfx942\n"
 
 
+@pytest.mark.slow
 def test_the_oldest_cuda_driver_has_every_call(fake_cuda):
     """The fake of 12.0 withholds whatever the binding asks for in a later version."""
     code = """
@@ -207,6 +209,7 @@ def test_no_package(backend, monkeypatch):
         devices.list_devices(backend)
 
 
+@pytest.mark.slow
 def test_no_driver(fake_gpu):
     """The fixture shows that there is no real one, and a new process has no fake."""
     code = f"from tilefit.runtime import devices; devices.open_device({fake_gpu.backend!r})"
@@ -250,6 +253,7 @@ def test_a_cuda_driver_too_old_for_the_ptx(fake_cuda):
         device.load(step_contents(device.target))
 
 
+@pytest.mark.slow
 def test_a_cuda_driver_too_old_for_the_binding(fake_cuda):
     code = (
         "from support.fake_drivers.fixtures import install; install('cuda').version = 11000\n"

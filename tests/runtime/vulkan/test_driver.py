@@ -129,6 +129,7 @@ def test_long_work_is_submitted_in_parts(name, monkeypatch, tmp_path, products, 
         assert least <= len(submitted) - 2 <= most  # the copies in and out are two more
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_long_kernel(name, monkeypatch):
     source, weights = product_chain(1, 512)
     model = tilefit.load(tilefit.compile(source, name), name, keep_on_device=True)
@@ -340,10 +341,12 @@ def validate(name, variant):
     return done.stdout + done.stderr + f"status {done.returncode}" * bool(done.returncode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["plain", "version-1.1", "old-phone", "in-parts"])
 def test_the_validation_layers_have_nothing_to_say(name, variant):
     assert validate(name, variant) == ""
 
 
+@pytest.mark.slow
 def test_the_validation_layers_see_a_missing_barrier(name):
     assert "vkCmdDispatch(): READ_AFTER_WRITE hazard" in validate(name, "no-barriers")

@@ -29,6 +29,7 @@ def declare(sizes, dynamic):
     return [name if name in dynamic else size for name, size in sizes.items()]
 
 
+@pytest.mark.slow
 @quick
 @given(small, extents, extents, extents, st.sets(st.sampled_from("bmnk")), st.booleans(), targets)
 def test_matmul(b, m, n, k, dynamic, constant, target):
@@ -40,6 +41,7 @@ def test_matmul(b, m, n, k, dynamic, constant, target):
     check(net, result, sizes=[sizes], target=target, oracle=interpret)
 
 
+@pytest.mark.slow
 @quick
 @given(
     st.sampled_from([0, 1, 2]),
@@ -64,6 +66,7 @@ def test_convolution(batch, channels, image, window, dynamic, channels_last, tar
     check(net, net.Add(y, net.GlobalAveragePool(y)), sizes=[sizes], target=target, oracle=interpret)
 
 
+@pytest.mark.slow
 @quick
 @given(
     st.sampled_from(["Softmax", "LogSoftmax", "ReduceSum", "ReduceMax", "ReduceL2"]),
@@ -79,6 +82,7 @@ def test_reductions(op, shape, axis, dynamic, target):
     check(net, result, sizes=[sizes], target=target, oracle=interpret)
 
 
+@pytest.mark.slow
 @quick
 @given(
     st.tuples(small, extents, extents),
@@ -132,6 +136,7 @@ def test_lesser_plans_are_right_too(skipped, monkeypatch):
     assert all(kernel.fallback for kernel in kernels(module)) == (skipped == 100)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_is_over_the_stack_limit_is_planned_again():
     target = SCHEDULE_TARGETS[0]
     roomy = kernels(check(*mixed_model(), sizes=[{"n": 1}], target=target))
@@ -149,6 +154,7 @@ def test_a_mask_that_is_half_false_reads_nothing_there():
     check(net, net.ReduceMax(padded, [0]), target=SCHEDULE_TARGETS[2])
 
 
+@pytest.mark.slow
 @quick
 @given(
     st.tuples(st.integers(1, 5), st.integers(1, 3), st.integers(1, 2), st.integers(0, 1)),
@@ -177,6 +183,7 @@ def test_a_column_sum_of_many_stages():
     check(net, net.ReduceSum(net.input("x", (100_003, 17)), [0]), oracle=interpret)
 
 
+@pytest.mark.slow
 def test_a_kernel_that_no_plan_fits_is_fused_less():
     net, sizes = Net(), dict.fromkeys("abc", 2)
     x = net.input("x", tuple(sizes))

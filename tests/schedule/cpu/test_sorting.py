@@ -135,6 +135,7 @@ def detections(count, field, most, overlap, least):
     return [boxes.astype(np.float32), scores.astype(np.float32), *limits]
 
 
+@pytest.mark.slow
 @on_each_target
 def test_suppression(target):
     model = suppression()
@@ -183,12 +184,14 @@ def test_the_reference_and_kernel_models_know_these_nodes():
         check_model(model, inputs, HOST)
 
 
+@pytest.mark.slow
 def test_on_aarch64(tmp_path):
     for model, inputs in small_cases():
         results = run_on_arm(tilefit.compile(model, "cpu:aarch64"), inputs, tmp_path)
         assert_equal(results, onnx_runtime(model, inputs))
 
 
+@pytest.mark.slow
 def test_a_small_stack_gets_the_plain_plans():
     for model, inputs in small_cases():
         serial = ("sort", "suppression")

@@ -94,6 +94,7 @@ func.func @main(%x: tensor<1x64x28x29xf32>) -> tensor<1x64x26x27xf32> {
 }"""
 
 
+@pytest.mark.slow
 def test_parameters_get_the_method_that_constants_would():
     """The two methods round differently, so equal bits show which one ran."""
     module, x = tilefit.compile(CONVOLUTION), normal(1, 64, 28, 29)

@@ -98,6 +98,7 @@ def test_the_manual_shows_the_plans_that_are_chosen():
         assert kernel.fallback == (kib == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", MATRIX_TARGETS)
 def test_half_precision_uses_matrix_instructions(target):
     for net, y in (
@@ -115,6 +116,7 @@ def test_half_precision_uses_matrix_instructions(target):
         ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "vulkan:rdna3", "vulkan:baseline"])
 def test_main_loops_have_no_bank_conflicts(name):
     target = resolve_target(name, {})
@@ -168,6 +170,7 @@ def test_few_long_rows_are_shared_between_workgroups():
     assert module._contents.header.entries[0].dispatches[0].groups > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [16 * KIB, 4 * KIB, 0])
 @pytest.mark.parametrize("target", ["vulkan:baseline", "vulkan:lavapipe"])
 def test_attention_with_a_head_of_512_stores_no_scores(target, shared):
@@ -242,6 +245,7 @@ def test_the_interpreter_agrees_after_every_pass():
         assert_close(run_unit(unit, inputs), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("length", "count"), [(300, 300), (1000, 3), (5000, 70)])
 def test_long_sorts_are_merged_and_keep_ties_in_order(length, count):
     net = Net()

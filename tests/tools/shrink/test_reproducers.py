@@ -124,6 +124,7 @@ def deep_onnx(secrets):
     onnx.save(model, "m.onnx", save_as_external_data=True, location=SECRET, size_threshold=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "named", "op_types"),
     [
@@ -227,6 +228,7 @@ def deep_mlir(secrets):
     {{-# dialect_resources: {{ builtin: {{ {blobs} }} }} #-}}""")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "named", "most"),
     [
@@ -333,6 +335,7 @@ def test_the_command_has_the_flags_and_the_model_has_the_shapes(command):
     assert [dim.dim_value for dim in x.type.tensor_type.shape.dim] == [5, 24]
 
 
+@pytest.mark.slow
 def test_shapes_follow_the_new_inputs_of_mlir():
     deep_mlir(Secrets())
     plant = in_schedule(lambda node: has_weights(node) and node.result.shape == (5, 8))
@@ -425,6 +428,7 @@ def test_a_traceback_can_be_asked_for(monkeypatch):
     assert isinstance(caught.value.__cause__, AssertionError)
 
 
+@pytest.mark.slow
 def test_a_terminal_is_told_of_the_shrinking():
     small_onnx(Secrets())
     script = "from tilefit.compiler import scheduled as s; s.plan_memory = None\n"

@@ -37,6 +37,7 @@ workers.assemble = assemble
 """
 
 
+@pytest.mark.slow
 def test_a_planted_wrong_kernel_is_found(tmp_path):
     cases, generator = tmp_path / "cases", np.random.default_rng(0)
     unary(cases / "relu/model.onnx")

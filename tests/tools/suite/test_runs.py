@@ -113,6 +113,7 @@ def mixed(tmp_path_factory):
     return out / "r.json", *tilefit("suite", root, "-o", out / "r.json", "--jobs", 2, *listed)
 
 
+@pytest.mark.slow
 def test_every_layout_gets_its_verdict(mixed):
     path, status, _ = mixed
     assert status == 1
@@ -141,6 +142,7 @@ def test_every_layout_gets_its_verdict(mixed):
     assert sorted(os.listdir(path.parent)) == ["known.txt", "r.json", "r.md", "r.xml"]
 
 
+@pytest.mark.slow
 def test_expected_failures_go_by_target_and_stage(mixed):
     path, _, said = mixed
     expected = [name for name, record in records(path).items() if record["expected_failure"]]
@@ -148,6 +150,7 @@ def test_expected_failures_go_by_target_and_stage(mixed):
     assert "unexpected pass: 1 case on cpu\n  flags" in said
 
 
+@pytest.mark.slow
 def test_names_stay_text(mixed):
     path, _, said = mixed
     root, escaped = ElementTree.parse(path.with_suffix(".xml")).getroot(), ascii(ODD)[1:-1]
@@ -211,6 +214,7 @@ def test_a_system_without_a_fork_server_starts_an_interpreter(tmp_path):
     assert outcomes(out) == {"m.onnx": "ran"}
 
 
+@pytest.mark.slow
 def test_a_fault_costs_one_case_and_leaves_no_process(tmp_path):
     due = {
         "a_llvm_aborts": ("fault", "compile"),
@@ -247,6 +251,7 @@ driver.read_request = read
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_run_resumes(tmp_path, stop, capsys):
     for name in "abc":
@@ -373,6 +378,7 @@ def local_cluster(distributed):
     return distributed.LocalCluster(n_workers=2, threads_per_worker=1, **local, **quiet)
 
 
+@pytest.mark.slow
 def test_a_cluster(tmp_path, capsys):
     distributed = pytest.importorskip("distributed")
     for name, due in (("right", X.clip(0)), ("wrong", X)):
