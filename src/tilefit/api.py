@@ -13,7 +13,7 @@ import numpy as np
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import names_a_module, read_module, write_module
 from tilefit.errors import Error, check_argument, naming
-from tilefit.files.ledger import Entry, new_ledger, will_read
+from tilefit.files.ledger import FileUse, new_ledger, will_read
 from tilefit.ir.cached import cached_property
 from tilefit.ir.control import UNUSUAL
 from tilefit.ir.program import default_function, function_number
@@ -70,7 +70,7 @@ def _parameters(given: Any) -> Parameters:
 class Module:
     """A compiled model, as `compile` returns it."""
 
-    def __init__(self, contents: Contents, sources: Sequence[Entry] = ()) -> None:
+    def __init__(self, contents: Contents, sources: Sequence[FileUse] = ()) -> None:
         check_argument("contents", contents, Contents, "made by tilefit.compile")
         self._contents, self._sources = contents, sources
 
@@ -178,7 +178,7 @@ def compile(
     """
     request = _request(source, target, limits, shapes, precise, tuning, state)
     with new_ledger() as ledger:
-        return Module(_compile(request), ledger.entries)
+        return Module(_compile(request), ledger.uses)
 
 
 def _request(

@@ -10,7 +10,7 @@ import pytest
 import tilefit
 from support.gpu import lavapipe
 from support.models import HOST, Net, as_list, assert_close, kernels, onnx_runtime, optimized
-from tilefit.artifact.tuning import Entry, PlanKey, Tuning, write_tuning
+from tilefit.artifact.tuning import PlanKey, TunedKernel, Tuning, write_tuning
 from tilefit.backends.spirv import codegen
 from tilefit.cli.choice import choice_as_json
 from tilefit.cli.main import main
@@ -152,7 +152,7 @@ def test_the_tools_take_them(tmp_path, monkeypatch, capsys):
 def test_kernels_that_were_tuned_apart_keep_their_plans(tmp_path):
     _, source = made(cell)
     nest, _ = flatten(optimized(source).nodes[0])
-    entry = Entry(digest(nest), "map_0", PlanKey("map"))
+    entry = TunedKernel(digest(nest), "map_0", PlanKey("map"))
     write_tuning(Tuning(f"tilefit {tilefit.__version__}", HOST.name, (entry,)), tmp_path / "t")
     module = tilefit.compile(source, HOST.name, tuning=tmp_path / "t")
     assert [(x.results, x.tuned) for x in kernels(module)] == [(1, True), (1, False)]

@@ -14,7 +14,7 @@ import pytest
 import tilefit
 from support.gpu import assert_fits, lavapipe
 from support.models import HOST, Net, as_list, assert_close, kernels, onnx_runtime, optimized
-from tilefit.artifact.tuning import Entry, PlanKey, Tuning, read_tuning, write_tuning
+from tilefit.artifact.tuning import PlanKey, TunedKernel, Tuning, read_tuning, write_tuning
 from tilefit.cli import main as cli
 from tilefit.cli.choice import choice_as_json
 from tilefit.compiler.options import resolve_target
@@ -67,7 +67,7 @@ def file(tmp_path):
 
     def write(plans, target, producer=PRODUCER, l2_bytes=None):
         keys = {nest: getattr(plan, "key", plan) for nest, plan in plans.items()}
-        entries = tuple(Entry(digest(nest), "old_7", key) for nest, key in keys.items())
+        entries = tuple(TunedKernel(digest(nest), "old_7", key) for nest, key in keys.items())
         write_tuning(Tuning(producer, target, entries, l2_bytes), tmp_path / "t.json")
         return tmp_path / "t.json"
 

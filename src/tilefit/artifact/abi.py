@@ -127,10 +127,9 @@ def given_symbols(function: Function) -> list[Symbol]:
 
 def context_layout(function: Function, symbols: int, slots: int) -> ContextLayout:
     sizes = symbols, slots, slots, slots, sum(tensor.rank for tensor in function.body.results)
-    a, b, c, d, last = (
-        range(*ends) for ends in pairwise(accumulate(sizes, initial=int(Context.WORDS)))
-    )
-    return ContextLayout(a, b, c, d, last, last.stop)
+    bounds = pairwise(accumulate(sizes, initial=int(Context.WORDS)))
+    symbol_words, data, memory, capacity, extents = (range(*each) for each in bounds)
+    return ContextLayout(symbol_words, data, memory, capacity, extents, frame=extents.stop)
 
 
 def function_name(number: int) -> str:

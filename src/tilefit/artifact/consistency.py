@@ -55,8 +55,8 @@ def check_contents(contents: Contents) -> None:
     for function in header.functions:
         _check_function(function, header)
         _check_block(function.body, header, set(), 0)
-    is_native = not is_gpu and header.abi > 1
-    expect(len(header.layouts) == len(header.functions) * is_native, "a function lacks its layout")
+    native_functions = () if is_gpu or header.abi <= 1 else header.functions
+    expect(len(header.layouts) == len(native_functions), "a function lacks its layout")
     for function, layout in zip(header.functions, header.layouts, strict=False):
         _check_layout(function, layout, len(contents.image))
     expect(header.abi > 1 or not header.state, "it has state, which its ABI lacks")
@@ -138,7 +138,9 @@ def _check_entry(entry: Entry, kernels: dict[str, KernelReport], weight_bytes: i
         formulas += [dispatch.groups, *dispatch.symbols]
         for place in dispatch.arguments:
             formulas += [place.position, place.size]
-            ends = [place.position, *[place.position + place.size] * (place.region == "weights")]
+            ends = [place.position]
+            if place.region == "weights":
+                ends.append(place.position + place.size)
             if place.region in counts:
                 is_inside = all(type(n) is int and 0 <= n < counts[place.region] for n in ends)
                 expect(is_inside, f"an argument lies outside its region, {place.region}")

@@ -31,8 +31,8 @@ class PlanKey(Record):
         return hash((self.family, frozenset(self.parameters.items()), self.fallback))
 
     def __str__(self) -> str:
-        parts = (f"{name}={value}" for name, value in self.parameters.items())
-        return " ".join([self.family, *parts, *["(fallback)"] * self.fallback])
+        text = " ".join([self.family, *(f"{name}={x}" for name, x in self.parameters.items())])
+        return f"{text} (fallback)" if self.fallback else text
 
     def admits(self, other: "PlanKey") -> bool:
         """A parameter that it leaves out may have any value, so a family can gain new ones."""
@@ -40,7 +40,7 @@ class PlanKey(Record):
         return is_alike and self.parameters.items() <= other.parameters.items()
 
 
-class Entry(Record):
+class TunedKernel(Record):
     digest: str  # of the kernel's computation
     name: str  # that the kernel had then, for messages
     plan: PlanKey
@@ -50,7 +50,7 @@ class Entry(Record):
 class Tuning(Record):
     producer: str
     target: str
-    kernels: tuple[Entry, ...]
+    kernels: tuple[TunedKernel, ...]
     # On a CPU, since its candidates follow from that.
     l2_bytes: Annotated[int, msgspec.Meta(ge=1 << 16, lt=1 << 31)] | None = None
     conditions: dict[str, Any] = {}  # for people: the device, threads and limits

@@ -19,7 +19,7 @@ from msgspec import Struct
 from tilefit.errors import Error
 
 
-class Entry(Struct):
+class FileUse(Struct):
     name: Path  # as the user spelt it
     real: Path
     state: Literal["read", "announced", "written"]
@@ -28,21 +28,21 @@ class Entry(Struct):
 
 class Ledger:
     def __init__(self) -> None:
-        self._entries: dict[Hashable, list[Entry]] = {}
+        self._uses: dict[Hashable, list[FileUse]] = {}
         self.refusal: Error | None = None  # kept, since a reader's caller may forgive its errors
 
     @property
-    def entries(self) -> list[Entry]:
-        return [x for key, same in self._entries.items() if isinstance(key, Path) for x in same]
+    def uses(self) -> list[FileUse]:
+        return [x for key, same in self._uses.items() if isinstance(key, Path) for x in same]
 
-    def same_file(self, path: Path) -> list[Entry]:
-        """An inode is used again once its file is gone, so an entry must still have it."""
-        found = ((key, x) for key in _identities(path) for x in self._entries.get(key, ()))
-        return [entry for key, entry in found if key in _identities(entry.real)]
+    def same_file(self, path: Path) -> list[FileUse]:
+        """An inode is used again once its file is gone, so a recorded use must still have it."""
+        found = ((key, x) for key in _identities(path) for x in self._uses.get(key, ()))
+        return [use for key, use in found if key in _identities(use.real)]
 
-    def add(self, entry: Entry) -> None:
-        for key in _identities(entry.real):
-            self._entries.setdefault(key, []).append(entry)
+    def add(self, use: FileUse) -> None:
+        for key in _identities(use.real):
+            self._uses.setdefault(key, []).append(use)
 
 
 _current: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
@@ -90,21 +90,22 @@ def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _clash(one: Entry, other: Entry) -> Error:
+def _clash(one: FileUse, other: FileUse) -> Error:
     output, victim = (other, one) if one.state == "read" else (one, other)
     is_read = victim.state == "read"
     what = f"the output would overwrite {victim.kind}" if is_read else "two results would share it"
-    alias = f", as it is the same file as {victim.name}" * (victim.name != output.name)
+    alias = "" if victim.name == output.name else f", as it is the same file as {victim.name}"
     return Error(f"{output.name}: {what}{alias}; give the output another name")
 
 
 def _enter(path: Path, state: Literal["read", "announced", "written"], kind: str = "") -> None:
     if (ledger := _current.get()) is None or not _identities(path):
         return
-    new = Entry(path, _real(path), state, kind)
+    new = FileUse(path, _real(path), state, kind)
     for old in ledger.same_file(path):
-        reads = [old.state, state].count("read")
-        if reads == 0 or (reads == 1 and old.kind != kind):
+        both_read = old.state == state == "read"
+        is_update = "read" in (old.state, state) and old.kind == kind
+        if not both_read and not is_update:
             ledger.refusal = _clash(new, old)
             raise ledger.refusal
     ledger.add(new)
@@ -130,7 +131,7 @@ def will_write_matches(folder: Path, patterns: tuple[str, ...]) -> None:
     paths: dict[Path, None] = {}
     with suppress(OSError, ValueError):  # whoever writes there will say why it fails
         real = _real(folder)
-        inside = [x.real.relative_to(real) for x in ledger.entries if real in x.real.parents]
+        inside = [x.real.relative_to(real) for x in ledger.uses if real in x.real.parents]
         for pattern in patterns:
             deep = (x for x in inside if len(x.parts) == len(Path(pattern).parts))
             paths |= dict.fromkeys(folder / x for x in deep if x.match(pattern))
@@ -144,8 +145,9 @@ def enter_write(path: Path, *, again: bool = False) -> None:
         return
     if ledger.refusal:
         raise ledger.refusal
-    for entry in ledger.same_file(path):
-        if entry.name == path and entry.state in ("announced", *["written"] * again):
-            entry.state = "written"
+    for use in ledger.same_file(path):
+        is_expected = use.state == "announced" or (again and use.state == "written")
+        if use.name == path and is_expected:
+            use.state = "written"
             return
     _enter(path, "written")

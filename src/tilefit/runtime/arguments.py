@@ -60,6 +60,18 @@ def converted(numbers: Array, dtype: DType) -> Array:
     return result
 
 
+def _convertible_kinds(dtype: DType) -> str:
+    """NumPy's letters for the Python numbers that may stand for the type."""
+    if dtype.is_float:
+        return "biuf"
+    return "biu" if dtype.is_integer else "b"
+
+
+def as_numpy(value: Any) -> Array:
+    only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+    return np.from_dlpack(value) if only_dlpack else np.asarray(value)
+
+
 def as_array(port: Port, value: Any) -> Array:
     """The value as compiled code reads it. An array's type is never converted silently."""
     dtype = port.dtype.numpy
@@ -72,12 +84,9 @@ def as_array(port: Port, value: Any) -> Array:
             return value
     subject = f"input {quote(port.name)} must be {port.type_text}"
     try:
-        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
+        array = as_numpy(value)
         is_literal = type(value) in (bool, int, float, list, tuple)
-        if is_literal and array.dtype.kind in (
-            "biuf" if port.dtype.is_float else "biu" if port.dtype.is_integer else "b"
-        ):
+        if is_literal and array.dtype.kind in _convertible_kinds(port.dtype):
             return converted(array, port.dtype)
     except (ValueError, TypeError, OverflowError, RuntimeError, BufferError) as error:
         problem = f"this {type(value).__name__} cannot be read as that: {reason(error)}"

@@ -43,10 +43,9 @@ class Initializers(NamedTuple):
         """Refuses values for those that stay constant."""
         taken = [port.name for port in self.signatures[self.overriding].inputs]
         fixed = [name for name in self.names if name not in taken]
-        if (
-            given := [name for name in fixed if name in named]
-            or fixed[: max(count - len(taken), 0)]
-        ):
+        by_name = [name for name in fixed if name in named]
+        by_position = fixed[: max(count - len(taken), 0)]
+        if given := by_name or by_position:
             raise Error(
                 f"input {quote(given[0])} was compiled as a constant, from its initializer\n"
                 "  to give it a value, name it when compiling, in --shape or `shapes`"

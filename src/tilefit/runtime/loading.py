@@ -28,9 +28,9 @@ def open_module(
     if not 1 <= header.abi <= abi.VERSION:
         raise Error(f"the module is from {header.producer}, which is too new; upgrade tilefit")
     name = devices.choose(header, device)
-    values = (parameters or Parameters()).find(header.parameters)
+    bindings = (parameters or Parameters()).find(header.parameters)
     if name == "cpu":
-        return CpuModule(contents, threads, values)
+        return CpuModule(contents, threads, bindings)
     # A CPU's caller does not wait for these.
     from tilefit.runtime.gpu.fit import check_fit
     from tilefit.runtime.gpu.module import GpuModule
@@ -38,7 +38,7 @@ def open_module(
     if name == "simulator":
         from tilefit.runtime.simulator.device import simulator_for
 
-        return GpuModule(contents, simulator_for(header), keep_on_device, values)
+        return GpuModule(contents, simulator_for(header), keep_on_device, bindings)
     opened = devices.open_device(name)
     check_fit(header, opened)
-    return GpuModule(contents, opened, keep_on_device, values)
+    return GpuModule(contents, opened, keep_on_device, bindings)

@@ -12,27 +12,28 @@ import numpy as np
 
 from tilefit.artifact.contents import Header
 from tilefit.errors import Error
-from tilefit.files.parameters.entry import Entry
+from tilefit.files.parameters.stored import StoredTensor
 from tilefit.ir.dtypes import BOOL, BY_NUMPY_NAME, I8, U8, Array, DType, type_text
 from tilefit.ir.graph import Parameter
 from tilefit.ir.packing import packed_size, unpack
 from tilefit.ir.program import Packing
+from tilefit.runtime.arguments import as_numpy
 from tilefit.runtime.os.files import release_pages
 from tilefit.runtime.os.memory import check_fits
 from tilefit.wording import bare, counted, quote, reason, some_of
 
 
-class Value(NamedTuple):
+class Binding(NamedTuple):
     """A parameter with what has been found for it, which suits it. Nothing is read yet."""
 
     parameter: Parameter
-    found: Entry | Array
+    found: StoredTensor | Array
 
     def array(self) -> Array:
         """As compiled code reads it. That is a copy only if it must be."""
         wanted, found = self.parameter, self.found
         size, start = _size(wanted), wanted.offset or 0
-        if not isinstance(found, Entry):
+        if not isinstance(found, StoredTensor):
             check_fits(found.nbytes, f"parameter {wanted.label}")
             found = np.require(found, found.dtype.newbyteorder("="), ("C", "A"))
             if wanted.offset is None and found.shape == wanted.shape:
@@ -50,13 +51,13 @@ class Value(NamedTuple):
         return np.require(elements, requirements="A").reshape(wanted.shape)
 
 
-def packings(header: Header, values: Sequence[Value]) -> Iterator[tuple[Packing, list[Array]]]:
+def packings(header: Header, bindings: Sequence[Binding]) -> Iterator[tuple[Packing, list[Array]]]:
     """Each with its parameters, whose pages go back to the system before the next are read."""
     for packing in header.packings:
-        own = [values[number] for number in packing.parameters]
-        yield packing, [value.array() for value in own]
+        own = [bindings[number] for number in packing.parameters]
+        yield packing, [binding.array() for binding in own]
         for _, found in own:
-            if isinstance(found, Entry):
+            if isinstance(found, StoredTensor):
                 release_pages(found.data)
 
 
@@ -85,17 +86,17 @@ class Parameters:
     def add_arrays(self, scope: str, arrays: Mapping[str, Any]) -> None:
         self._scopes[scope].append(("the mapping", arrays))
 
-    def find(self, parameters: Iterable[Parameter]) -> list[Value]:
-        values, missing = [], []
+    def find(self, parameters: Iterable[Parameter]) -> list[Binding]:
+        bindings, missing = [], []
         for wanted in parameters:
             sources = (x for x in self._scopes.get(wanted.scope, ()) if wanted.name in x[1])
             if source := next(sources, None):
-                values.append(_checked(wanted, source[1][wanted.name], source[0]))
+                bindings.append(_checked(wanted, source[1][wanted.name], source[0]))
             else:
                 missing.append(wanted)
         if missing:
             raise self._missing(*missing)
-        return values
+        return bindings
 
     def array(self, parameter: Parameter) -> Array:
         return self.find([parameter])[0].array()
@@ -118,45 +119,46 @@ def _size(parameter: Parameter) -> int:
     return packed_size(math.prod(parameter.shape), parameter.dtype)
 
 
-def _checked(wanted: Parameter, given: Any, place: str) -> Value:
+def _checked(wanted: Parameter, given: Any, place: str) -> Binding:
     subject = f"parameter {wanted.label} must be {wanted.type_text}"
-    if isinstance(given, Entry):
-        found: Entry | Array = given
-        entry = given
+    if isinstance(given, StoredTensor):
+        found: StoredTensor | Array = given
+        stored = given
     else:
         try:
-            only_dlpack = hasattr(given, "__dlpack__") and not hasattr(given, "__array__")
-            found = array = np.from_dlpack(given) if only_dlpack else np.asarray(given)
+            found = array = as_numpy(given)
         except (ValueError, TypeError, OverflowError, RuntimeError, BufferError) as error:
             raise Error(f"{subject}, and its value is no array: {reason(error)}") from None
         if array.dtype.name not in BY_NUMPY_NAME:
             raise Error(f"{subject}, not a {type(given).__name__} of {array.dtype}")
-        entry = Entry(memoryview(b""), array.nbytes, array.shape, BY_NUMPY_NAME[array.dtype.name])
-    if not _suits(wanted, entry):
+        stored = StoredTensor(
+            memoryview(b""), array.nbytes, array.shape, BY_NUMPY_NAME[array.dtype.name]
+        )
+    if not _suits(wanted, stored):
         if wanted.offset is not None:
             subject += f" from byte {wanted.offset:,} on"
-        if entry.dtype and entry.shape is not None:
-            raise Error(f"{subject}, and {place} has {type_text(entry.shape, entry.dtype)}")
-        kind = f" of {bare(entry.format)}" * bool(entry.format)
-        sizes = counted(_size(wanted), "byte"), counted(entry.size, "byte")
+        if stored.dtype and stored.shape is not None:
+            raise Error(f"{subject}, and {place} has {type_text(stored.shape, stored.dtype)}")
+        kind = f" of {bare(stored.format)}" if stored.format else ""
+        sizes = counted(_size(wanted), "byte"), counted(stored.size, "byte")
         raise Error(f"{subject}, of {sizes[0]}, and {place} has {sizes[1]}{kind}")
-    return Value(wanted, found)
+    return Binding(wanted, found)
 
 
-def _suits(wanted: Parameter, entry: Entry) -> bool:
+def _suits(wanted: Parameter, stored: StoredTensor) -> bool:
     """Plain bytes may stand for any type, and a block format is read as bytes."""
     if wanted.offset is not None:
-        return wanted.offset + _size(wanted) <= entry.size
-    if entry.dtype is None or entry.shape is None:
-        return entry.size == _size(wanted) and (not entry.format or wanted.dtype in (I8, U8))
-    if _is_same(wanted.dtype, entry.dtype):
-        dropped = (1,) * (len(wanted.shape) - len(entry.shape)) * entry.is_squeezed
-        return wanted.shape == (*dropped, *entry.shape) or (
-            entry.is_squeezed and (wanted.shape, entry.shape) == ((), (1,))
+        return wanted.offset + _size(wanted) <= stored.size
+    if stored.dtype is None or stored.shape is None:
+        return stored.size == _size(wanted) and (not stored.format or wanted.dtype in (I8, U8))
+    if _is_same(wanted.dtype, stored.dtype):
+        dropped = (1,) * (len(wanted.shape) - len(stored.shape)) if stored.is_squeezed else ()
+        return wanted.shape == (*dropped, *stored.shape) or (
+            stored.is_squeezed and (wanted.shape, stored.shape) == ((), (1,))
         )
     is_packed = wanted.dtype.width < 8 and wanted.dtype is not BOOL
-    is_raw = entry.dtype in (I8, U8) and entry.shape != wanted.shape
-    return is_raw and (is_packed or len(entry.shape) == 1) and entry.size == _size(wanted)
+    is_raw = stored.dtype in (I8, U8) and stored.shape != wanted.shape
+    return is_raw and (is_packed or len(stored.shape) == 1) and stored.size == _size(wanted)
 
 
 def _is_same(wanted: DType, given: DType) -> bool:

@@ -26,7 +26,7 @@ from tilefit.runtime.shapes import Extents, new_result, refuse_shapes
 
 # Takes the borrowed parameters, the values of the given symbols, and the state, and gives the
 # outputs. It leaves the new state in the list, or nothing if it fails after writing over the old.
-Program: TypeAlias = Callable[[Sequence[Value], Sequence[int], list[Value]], Sequence[Value]]
+Callee: TypeAlias = Callable[[Sequence[Value], Sequence[int], list[Value]], Sequence[Value]]
 Call: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Value]]
 
 
@@ -36,12 +36,12 @@ class Loaded(Protocol):
     header: Header
 
     def accept(self, port: Port, value: Any) -> Value:
-        """An input as programs read it."""
+        """An input as compiled code reads it."""
 
     def hold(self, array: Array) -> Value:
         """A copy, as state."""
 
-    def program(self, number: int) -> Program: ...
+    def callee(self, number: int) -> Callee: ...
 
 
 def new_key(call: int) -> Array:
@@ -75,7 +75,7 @@ def _by_name(known: Mapping[Index, int]) -> dict[Index, int]:
 def first_arguments(function: Function, inputs: Sequence[Array]) -> list[Array]:
     """All of a function's parameters at a session's first call, for tools that interpret it."""
     parameters = function.body.parameters
-    given = [*inputs, *[new_key(0)] * function.draws] if len(inputs) < len(parameters) else inputs
+    given = [*inputs, new_key(0)] if function.draws and len(inputs) < len(parameters) else inputs
     known = _known([tensor.shape for tensor in parameters], given)
     by_name = _by_name(known)
     return [*given, *(_zeros(x, known, by_name) for x in parameters[len(given) :])]
@@ -104,20 +104,20 @@ def run_once(module: Loaded, number: int, arguments: Sequence[Array]) -> list[Ar
     extents, borrowed = Extents(function).find([x.shape for x in arguments]), len(function.borrowed)
     assert extents is not None
     state = list(map(module.hold, arguments[borrowed:]))
-    outputs = module.program(number)(arguments[:borrowed], extents, state)
+    outputs = module.callee(number)(arguments[:borrowed], extents, state)
     return [np.asarray(value) for value in (*outputs, *state)]
 
 
-def _with_ranks(function: Function, program: Program) -> Program:
-    """The program with its outputs as the caller sees them, if a call decides their ranks."""
+def _with_ranks(function: Function, callee: Callee) -> Callee:
+    """The callee with its outputs as the caller sees them, if a call decides their ranks."""
     names, visible = function.output_names, len(function.visible_outputs)
     if visible == len(names):
-        return program
+        return callee
     places = {name: place for place, name in enumerate(names)}
     ranks = [places.get(RANK_OF + name) for name in names[:visible]]
 
     def run(inputs: Sequence[Value], extents: Sequence[int], state: list[Value]) -> list[Value]:
-        outputs = program(inputs, extents, state)
+        outputs = callee(inputs, extents, state)
         pairs = zip(outputs, ranks, strict=False)
         return [x if at is None else _trimmed(x, outputs[at].shape[0]) for x, at in pairs]
 
@@ -167,9 +167,9 @@ class Session:
     def _function(self, number: int) -> Call:
         header, accept = self.module.header, self.module.accept
         function, signature = header.functions[number], header.signatures[number]
-        ports, program, find = signature.inputs, self.module.program(number), Extents(function).find
+        ports, callee, find = signature.inputs, self.module.callee(number), Extents(function).find
         settable = set(function.argument_names).intersection(function.state_names)
-        program = _with_ranks(function, program)
+        callee = _with_ranks(function, callee)
 
         def call(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
             if named or len(inputs) != len(ports):
@@ -183,7 +183,7 @@ class Session:
                 shapes.append(values[-1].shape)
             if (extents := find(shapes)) is None:
                 refuse_shapes(ports, shapes[: len(ports)])
-            return program(values, extents, [])
+            return callee(values, extents, [])
 
         def call_with_state(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
             given = {name: value for name, value in named.items() if name in settable}
@@ -199,11 +199,12 @@ class Session:
             values = list(map(accept, ports, inputs))
             with self._lock:
                 state = self._starting_state(number, values, given)
-                values += [new_key(next(self._calls))] if function.draws else []
+                if function.draws:
+                    values.append(new_key(next(self._calls)))
                 if (extents := find([value.shape for value in (*values, *state)])) is None:
                     self._refuse(number, values, state, given)
                 try:
-                    return program(values, extents, state)
+                    return callee(values, extents, state)
                 finally:
                     self._keep(function.state_names, state, given)
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 from tilefit.errors import BAD_DATA, Error
 from tilefit.files import foreign
 from tilefit.files.parameters import gguf, irpa, safetensors
-from tilefit.files.parameters.entry import Entry
+from tilefit.files.parameters.stored import StoredTensor
 from tilefit.files.reading import read_file
 from tilefit.files.text import decode_text, text_start
 from tilefit.wording import quote, reason
@@ -27,12 +27,12 @@ _FORMATS = (
 )
 
 
-def read_parameters(path: Path) -> dict[str, Entry]:
+def read_parameters(path: Path) -> dict[str, StoredTensor]:
     content = read_file(path, _KIND)
     if re.match(r'\s*\{\s*"', text_start(content) or "") and not re.match(_SAFETENSORS, content):
         index = decode_text(content, path)
         return _shards(_checked(safetensors.read_index, index, path, "index of shards"), path)
-    return _entries(content, path)
+    return _tensors(content, path)
 
 
 def _checked(read: Callable[[S], T], content: S, path: Path, kind: str) -> T:
@@ -42,7 +42,7 @@ def _checked(read: Callable[[S], T], content: S, path: Path, kind: str) -> T:
         raise Error(f"{path}: cannot read this {kind}: {reason(error)}") from None
 
 
-def _entries(content: memoryview, path: Path) -> dict[str, Entry]:
+def _tensors(content: memoryview, path: Path) -> dict[str, StoredTensor]:
     for start, kind, read in _FORMATS:
         if re.match(start, content):
             return _checked(read, content, path, kind)
@@ -52,7 +52,7 @@ def _entries(content: memoryview, path: Path) -> dict[str, Entry]:
     raise Error(f"{path}: the file is not safetensors, GGUF or an IREE parameter archive")
 
 
-def _shards(index: dict[str, str], path: Path) -> dict[str, Entry]:
+def _shards(index: dict[str, str], path: Path) -> dict[str, StoredTensor]:
     shards = {}
     for name in dict.fromkeys(index.values()):
         relative = PureWindowsPath(name)  # which takes both kinds of slash
@@ -61,7 +61,7 @@ def _shards(index: dict[str, str], path: Path) -> dict[str, Entry]:
         shard = path.parent.joinpath(*relative.parts)
         if shard.exists() and not shard.is_file():
             raise Error(f"{path}: the shard {quote(name)} is not a regular file")
-        shards[name] = _entries(read_file(shard, _KIND), shard)
+        shards[name] = _tensors(read_file(shard, _KIND), shard)
     for name, shard_name in index.items():
         if name not in shards[shard_name]:
             raise Error(f"{path}: {quote(name)} is not in its shard, {quote(shard_name)}")

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from tilefit.errors import expect
-from tilefit.files.parameters.entry import CUT_SHORT, Entry, fields, part
+from tilefit.files.parameters.stored import CUT_SHORT, StoredTensor, fields, part
 from tilefit.ir import dtypes as t
 from tilefit.wording import quote
 
@@ -82,7 +82,7 @@ class _Cursor:
         return None
 
 
-def read(content: memoryview) -> dict[str, Entry]:
+def read(content: memoryview) -> dict[str, StoredTensor]:
     cursor = _Cursor(content, 4)
     version = cursor.number("I")
     expect(version in (2, 3), "only versions 2 and 3 are read, and only little-endian")
@@ -100,12 +100,14 @@ def read(content: memoryview) -> dict[str, Entry]:
     return {row[0]: _entry(data, *row) for row in table}
 
 
-def _entry(data: memoryview, name: str, shape: tuple[int, ...], kind: int, offset: int) -> Entry:
+def _entry(
+    data: memoryview, name: str, shape: tuple[int, ...], kind: int, offset: int
+) -> StoredTensor:
     dtype, count = _PLAIN.get(kind), math.prod(shape)
     if not dtype and kind not in _BLOCKS:  # it harms nobody who does not ask for it
-        return Entry(data[:0], 0, shape, None, f"type {kind}")
+        return StoredTensor(data[:0], 0, shape, None, f"type {kind}")
     text, elements, size = ("", 1, dtype.size) if dtype else _BLOCKS[kind]
     expect((1, *shape)[-1] % elements == 0, f"the rows of {quote(name)} are not whole blocks")
     problem = f"it is cut short before the end of {quote(name)}"
     own = part(data, offset, count // elements * size, problem)
-    return Entry(own, len(own), shape, dtype, text, is_squeezed=True)
+    return StoredTensor(own, len(own), shape, dtype, text, is_squeezed=True)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilefit.errors import expect
-from tilefit.files.parameters.entry import Entry, fields, part
+from tilefit.files.parameters.stored import StoredTensor, fields, part
 from tilefit.wording import quote
 
 _SKIP, _SPLAT, _DATA = range(3)
 _HEADER_BYTES, _ENTRY_BYTES, _ALIGNMENT = 88, 60, 16
 
 
-def read(content: memoryview) -> dict[str, Entry]:
+def read(content: memoryview) -> dict[str, StoredTensor]:
     """Of two entries with one name the first counts, as in IREE."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, StoredTensor] = {}
     most = len(content) // _ENTRY_BYTES  # or headers that share a table could take very long
     while True:
         magic, major, _, size, following, _, count = fields("4sHHQQQQ", content, 0)
@@ -31,7 +31,7 @@ def read(content: memoryview) -> dict[str, Entry]:
 
 def _entries(
     count: int, table: memoryview, names: memoryview, storage: memoryview
-) -> Iterator[tuple[str, Entry]]:
+) -> Iterator[tuple[str, StoredTensor]]:
     for _ in range(count):
         size, kind, _, *place = fields("QIQQQ", table, 0)
         expect(size >= _ENTRY_BYTES, "an entry is damaged")
@@ -43,9 +43,9 @@ def _entries(
             length, pattern, used = fields("Q16sB", own, 0)
             is_whole = used in (1, 2, 4, 8, 16) and length % used == 0
             expect(is_whole, f"the pattern of {quote(name)} does not fill it")
-            yield name, Entry(memoryview(pattern[:used]), length)
+            yield name, StoredTensor(memoryview(pattern[:used]), length)
         else:
             expect(kind == _DATA, f"{quote(name)} is neither data nor a splat")
             offset, length = fields("QQ", own, 0)
             data = part(storage, offset if length else 0, length, f"{quote(name)} lies outside it")
-            yield name, Entry(data, length)
+            yield name, StoredTensor(data, length)

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from tilefit.errors import expect
-from tilefit.files.parameters.entry import Entry, fields, part
+from tilefit.files.parameters.stored import StoredTensor, fields, part
 from tilefit.ir import dtypes as t
 from tilefit.ir.packing import packed_size
 from tilefit.wording import quote
@@ -32,11 +32,11 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def read(content: memoryview) -> dict[str, Entry]:
+def read(content: memoryview) -> dict[str, StoredTensor]:
     (length,) = fields("Q", content, 0)
     header = msgspec.json.decode(part(content, 8, length), type=dict[str, msgspec.Raw])
     header.pop("__metadata__", None)
-    data, entries, spans = content[8 + length :], {}, []
+    data, tensors, spans = content[8 + length :], {}, []
     for name, text in header.items():
         tensor = msgspec.json.decode(text, type=_Tensor)
         (start, end), dtype = tensor.data_offsets, _TYPES.get(tensor.dtype)
@@ -45,12 +45,14 @@ def read(content: memoryview) -> dict[str, Entry]:
         )
         expect(fits, f"the bytes of {quote(name)} do not suit its type")
         own = part(data, start, end - start, f"it is cut short before the end of {quote(name)}")
-        entries[name] = Entry(own, len(own), tensor.shape, dtype, "" if dtype else tensor.dtype)
+        tensors[name] = StoredTensor(
+            own, len(own), tensor.shape, dtype, "" if dtype else tensor.dtype
+        )
         spans.append((start, end))
     spans.sort()
     starts, ends = [*(start for start, _ in spans), len(data)], [0, *(end for _, end in spans)]
     expect(starts == ends, "its tensors overlap, or do not fill it")
-    return entries
+    return tensors
 
 
 def read_index(text: str) -> dict[str, str]:

@@ -42,19 +42,19 @@ class Allocator:
         """Its first bytes, as an array that may outlive the model."""
         return np.asarray(_Loan(block, size, self._spare))
 
-    def take(self, size: int, roomy: int) -> Array:
-        """At least `size` bytes, and `roomy` if they are new. Room is free until it is used."""
-        if roomy < LARGE_BYTES:
-            block = np.empty(roomy + 2 * _ALIGNMENT, np.uint8)
-            return block[-address_of(block) % _ALIGNMENT :][: max(roomy, _ALIGNMENT)]
+    def take(self, size: int, capacity: int) -> Array:
+        """At least `size` bytes, and `capacity` if they are new. Room is free until it is used."""
+        if capacity < LARGE_BYTES:
+            block = np.empty(capacity + 2 * _ALIGNMENT, np.uint8)
+            return block[-address_of(block) % _ALIGNMENT :][: max(capacity, _ALIGNMENT)]
         for _ in range(len(self._spare)):
             try:  # other threads take and give too, so a block is looked at only once it is out
                 block = self._spare.popleft()
             except IndexError:
                 break
-            if size <= len(block) <= 2 * roomy:
+            if size <= len(block) <= 2 * capacity:
                 return block
             self._spare.append(block)
         with contextlib.suppress(Error):
-            return allocate(roomy)
+            return allocate(capacity)
         return allocate(size)

@@ -20,12 +20,12 @@ from tilefit.ir.index import Symbol
 from tilefit.runtime.arguments import as_array
 from tilefit.runtime.control import Run, run_function
 from tilefit.runtime.cpu.instance import LONG_CYCLES, Instance, Words
-from tilefit.runtime.cpu.native import Held, NativeFunction
+from tilefit.runtime.cpu.native import NativeFunction, StateBuffer
 from tilefit.runtime.os import processor
 from tilefit.runtime.os.limits import cpu_allowance
 from tilefit.runtime.os.memory import address_of
-from tilefit.runtime.parameters import Value, packings
-from tilefit.runtime.session import Program
+from tilefit.runtime.parameters import Binding, packings
+from tilefit.runtime.session import Callee
 from tilefit.runtime.shapes import new_result, resolve_sizes
 
 if TYPE_CHECKING:
@@ -98,9 +98,9 @@ class _GraphRunner:
         return run_function(body, inputs, self.run)
 
 
-def _pack(instance: Instance, values: Sequence[Value]) -> None:
+def _pack(instance: Instance, bindings: Sequence[Binding]) -> None:
     graphs = _GraphRunner(instance)
-    for (graph, _, offset, size), arrays in packings(instance.header, values):
+    for (graph, _, offset, size), arrays in packings(instance.header, bindings):
         place = instance.weights[offset : offset + size]
         if graph is None:
             place[:] = arrays[0].reshape(-1).view(np.uint8)
@@ -108,7 +108,7 @@ def _pack(instance: Instance, values: Sequence[Value]) -> None:
             graphs.run(graph, arrays, {}, [place])
 
 
-def _program(instance: Instance, graphs: _GraphRunner, number: int) -> Program:
+def _callee(instance: Instance, graphs: _GraphRunner, number: int) -> Callee:
     if instance.header.layouts:
         return NativeFunction(instance, number).call
     return partial(graphs.interpret, instance.header.functions[number].body)
@@ -121,15 +121,15 @@ class CpuModule:
     accept = staticmethod(as_array)
 
     def __init__(
-        self, contents: Contents, threads: int | None, values: Sequence[Value] = ()
+        self, contents: Contents, threads: int | None, bindings: Sequence[Binding] = ()
     ) -> None:
         self.header = contents.header
         _check_runs_here(self.header)
         self.threads = min(threads or cpu_allowance(), abi.MOST_THREADS)
         self._instance = Instance(contents, self.threads)
-        _pack(self._instance, values)
+        _pack(self._instance, bindings)
         self._graphs = _GraphRunner(self._instance)
-        self.program = cache(partial(_program, self._instance, self._graphs))
+        self.callee = cache(partial(_callee, self._instance, self._graphs))
 
     def graph(self, number: int) -> Run:
         """It takes contiguous arrays of the right types, and the value of each symbol."""
@@ -139,10 +139,10 @@ class CpuModule:
         """The value as calls read it without a copy."""
         return value
 
-    def hold(self, array: Array) -> Held:
+    def hold(self, array: Array) -> StateBuffer:
         block = self._instance.allocator.take(array.nbytes, array.nbytes * 3 // 2)
         np.ndarray(array.shape, array.dtype, block)[...] = array
-        return Held(block, array.shape, array.dtype)
+        return StateBuffer(block, array.shape, array.dtype)
 
     def start_profile(self) -> Profile:
         """Later calls add to it."""

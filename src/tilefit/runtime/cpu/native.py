@@ -27,7 +27,7 @@ from tilefit.runtime.shapes import Sizes, resolve_sizes
 _copy = np.ndarray.copy
 
 
-class Held(NamedTuple):
+class StateBuffer(NamedTuple):
     """State between calls. It lies at the start of its block, which may have room for more."""
 
     block: Array
@@ -78,8 +78,18 @@ class _Workspace:
         return address
 
 
+def _call_words(given: int, symbols: int, inputs: int) -> struct.Struct:
+    """The start of a new call's context, which is written in one step. Padding becomes zeros."""
+
+    def zeros(words: int) -> str:
+        return f"{8 * words}x"
+
+    budget = f"{zeros(Context.BUDGET)}q{zeros(Context.WORDS - Context.BUDGET - 1)}"
+    return struct.Struct(f"{budget}{given}q{zeros(symbols - given)}{inputs}q")
+
+
 class NativeFunction:
-    """`call` is a `session.Program`."""
+    """`call` is a `session.Callee`."""
 
     def __init__(self, instance: Instance, number: int) -> None:
         function, layout = instance.header.functions[number], instance.header.layouts[number]
@@ -87,9 +97,7 @@ class NativeFunction:
         at = self._at = abi.context_layout(function, layout.symbols, layout.slots)
         self._tensors, borrowed = function.body.results, len(function.borrowed)
         given = len(abi.given_symbols(function))
-        # A new call's words: the context's own, the given symbols, the others, and the inputs.
-        start = f"8xq{8 * (Context.LOG_END - 2)}xq{given}q{8 * (layout.symbols - given)}x"
-        self._fill = struct.Struct(f"{start}{borrowed}q").pack_into
+        self._fill = _call_words(given, layout.symbols, borrowed).pack_into
         slots = (*layout.results, *range(borrowed, len(function.body.parameters)))
         results, word = [], at.extents.start
         for slot, tensor in zip(slots, self._tensors, strict=True):
@@ -101,7 +109,7 @@ class NativeFunction:
         self._idle: list[_Workspace] = []
 
     def call(
-        self, inputs: Sequence[Array], extents: Sequence[int], state: list[Held]
+        self, inputs: Sequence[Array], extents: Sequence[int], state: list[StateBuffer]
     ) -> list[Array]:
         instance = self._instance
         if instance.pool.threads < instance.threads:
@@ -114,7 +122,7 @@ class NativeFunction:
         while space.emptied:
             slot, size = space.emptied.pop()
             space.put(slot, instance.allocator.take(size, size + size // 4))
-        self._fill(words, 0, LONG_CYCLES, 0, *extents, *map(self._address_of, inputs))
+        self._fill(words, 0, LONG_CYCLES, *extents, *map(self._address_of, inputs))
         if state or instance.profile:
             self._run_with_state(space, state)
         elif status := self._native(words):
@@ -144,15 +152,15 @@ class NativeFunction:
         space.last_views = views
         return results
 
-    def _run_with_state(self, space: _Workspace, state: list[Held]) -> None:
+    def _run_with_state(self, space: _Workspace, state: list[StateBuffer]) -> None:
         words = space.words
-        for (slot, _, _), held in zip(self._state, state, strict=True):
-            words[self._at.data[slot]] = space.put(slot, held.block)
+        for (slot, _, _), buffer in zip(self._state, state, strict=True):
+            words[self._at.data[slot]] = space.put(slot, buffer.block)
         try:
             self._serve(space, self._resume(space))
             words[Context.HAS_WRITTEN] = 1
             blocks = [(space.take(x.slot), tuple(words[x.extents]), x.dtype) for x in self._state]
-            state[:] = map(Held._make, blocks)
+            state[:] = map(StateBuffer._make, blocks)
         except BaseException:
             if words[Context.HAS_WRITTEN]:
                 state.clear()
@@ -184,9 +192,9 @@ class NativeFunction:
         space.outgrown[slot] = space.take(slot)
         if not keeps:
             del space.outgrown[slot]
-        roomy = max(size + size // 4, 2 * before if keeps else before * 3 // 2)
+        capacity = max(size + size // 4, 2 * before if keeps else before * 3 // 2)
         try:
-            space.put(slot, self._instance.allocator.take(size, roomy))
+            space.put(slot, self._instance.allocator.take(size, capacity))
         except Error:
             entry = self._instance.header.entries[space.words[Context.GRAPH]]
             for tensor, shape in zip(entry.outputs, self._sizes(space.words).outputs, strict=True):

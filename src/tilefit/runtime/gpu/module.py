@@ -26,8 +26,8 @@ from tilefit.runtime.gpu.fit import check_bindings
 from tilefit.runtime.gpu.launches import Argument, Pieces, SizedGraph, size_graph
 from tilefit.runtime.gpu.lifetime import check_process, when_dropped
 from tilefit.runtime.gpu.queue import Faults, Queue
-from tilefit.runtime.parameters import Value, packings
-from tilefit.runtime.session import Program
+from tilefit.runtime.parameters import Binding, packings
+from tilefit.runtime.session import Callee
 from tilefit.wording import quote
 
 _SIZES_KEPT = 64  # for each graph
@@ -106,7 +106,7 @@ class GpuModule:
         contents: Contents,
         device: Device,
         keep_on_device: bool = False,
-        values: Sequence[Value] = (),
+        bindings: Sequence[Binding] = (),
     ) -> None:
         check_process(device)
         header = self.header = contents.header
@@ -120,7 +120,7 @@ class GpuModule:
         self._sized = lru_cache(_SIZES_KEPT * len(header.entries))(
             partial(_checked_sizes, header, device)
         )
-        for packing, arrays in packings(header, values):
+        for packing, arrays in packings(header, bindings):
             self._pack(packing, arrays)
         if header.packings:
             while self._idle:
@@ -138,7 +138,7 @@ class GpuModule:
             with self._calling(()) as call:
                 self._launch(call, packing.graph, self._sized(packing.graph, ()), inputs, [result])
 
-    def program(self, number: int) -> Program:
+    def callee(self, number: int) -> Callee:
         return partial(self._call, self.header.functions[number])
 
     def graph(self, number: int) -> control.Run:
@@ -203,8 +203,8 @@ class GpuModule:
         size, block = math.prod(shape) * old.dtype.itemsize, old.owner
         assert isinstance(block, allocator.Block)
         if size > block.span.size:
-            roomy = min(2 * block.span.size, self.device.largest_allocation)
-            block = queue.take(max(size, roomy))
+            capacity = min(2 * block.span.size, self.device.largest_allocation)
+            block = queue.take(max(size, capacity))
         span = block.span._replace(size=size)
         self.device.resize(span)
         return Stored(span, shape, old.dtype, block)

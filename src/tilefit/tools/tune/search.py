@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilefit.artifact.tuning import Entry
+from tilefit.artifact.tuning import TunedKernel
 from tilefit.errors import Error, InternalError, warn
 from tilefit.ir.cached import cached_property
 from tilefit.schedule.plan import Candidate, Plan, distinct
@@ -65,11 +65,11 @@ class Standing:
         others = [x for x in listed if x.plan.key != self.first_plan.key and not x.excess]
         return deque(others[:_MOST_RIVALS])
 
-    def entry(self) -> Entry:
+    def entry(self) -> TunedKernel:
         plan, _, after, before = self.win or (self.first_plan, None, self.seconds, self.seconds)
         figures = {"seconds": float(f"{after:.4g}"), "seconds_before": float(f"{before:.4g}")}
         figures |= {"launches": self.subject.launches, "rivals": self.tried}
-        return Entry(self.subject.digest, self.name, plan.key, figures)
+        return TunedKernel(self.subject.digest, self.name, plan.key, figures)
 
 
 class Search:

@@ -11,7 +11,7 @@ from tilefit.ir.dtypes import DType
 CUT_SHORT = "it is cut short"
 
 
-class Entry(NamedTuple):
+class StoredTensor(NamedTuple):
     """Its bytes are `data`, repeated until there are `size`. Not all formats tell the rest."""
 
     data: memoryview
