@@ -1,5 +1,6 @@
 """docs/extending.md is true: each guide is applied to a copy of the package, and run."""
 
+import math
 import os
 import re
 import shutil
@@ -84,6 +85,26 @@ def test_adding_a_chip(tmp_path):
     check_run(tmp_path, simulated, [a, b], expected)
     if "avx" in processor.features():
         check_run(tmp_path, ["cpu.tfit"], [a, b], expected)
+
+
+@pytest.mark.slow
+def test_adding_a_front_end(tmp_path):
+    follow("Add a front end", tmp_path)
+    x, scale, bias = np.float32([[0.5, -1, 0.1], [0.31, -1.7, 2.9], [0.013, 0.27, 0.41]])
+    check_run(tmp_path, ["gate.chain"], [x], np.vectorize(math.erf)(x * scale) + bias)
+    assert '"title":"math.erf","subtitle":"line 3"' in (tmp_path / "gate.html").read_text()
+    script = f"""if True:
+        import sys
+        sys.path.append({str(ROOT / "tests")!r})
+        from support.faults import in_pass, reproduce
+        report = reproduce("compile gate.chain -o gate.tfit", in_pass("erf(", " * "))
+        print(report.text, report.path.read_text())
+        report.path.unlink()
+        report.path.parent.rmdir()
+    """
+    shown = python(tmp_path, "-c", script)
+    assert "saved 2 ops" in shown and "math.erf %v2 : tensor<3xf32>" in shown
+    assert "arith.addf" not in shown and "0.31" not in shown
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ No op has a grammar of its own here. An op is read as the items up to where the 
 from __future__ import annotations
 
 import re
-import sys
 from functools import cache
 from typing import Any, NoReturn
 
@@ -76,7 +75,8 @@ class _Parser:
         self.text, self.data = text, text.data
         self.aliases: dict[str, Any] = {}
         self.resources: dict[str, memoryview] = {}  # they stand at the end of the file
-        self.word = cache(Word)  # types and signs repeat, and the tree keeps them all
+        # These repeat, and the tree keeps them all.
+        self.word, self.number, self.name = cache(Word), cache(Number), cache(str)
         self.depth = self.deepest = 0
         # Aliases of aliases can stand for far more than the file holds.
         self.alias_sizes: dict[str, tuple[int, int]] = {}  # the items and the depth of each
@@ -163,7 +163,7 @@ class _Parser:
         if self.kind != "string" and not (self.kind == "word" and self.value[0].isalpha()):
             self.fail("expected an operation")
         is_generic = self.kind == "string"
-        start, name = self.start, sys.intern(unquote(self.data[self.start : self.end]))
+        start, name = self.start, self.name(unquote(self.data[self.start : self.end]))
         operation = Operation(name, results=results)
         self.jump(self.end)
         # What these begin with would pass for the start of the next op, or of the next block.
@@ -225,10 +225,10 @@ class _Parser:
         if kind == "ref":
             return Ref(value.removesuffix("#0"))
         if kind == "string":
-            return unquote(self.data[start:end])
+            return self.name(unquote(self.data[start:end]))
         if value.startswith('@"'):
             return Word("@" + unquote(self.data[start + 1 : end]))
-        return Number(value) if kind == "number" else self.aliases.get(value, self.word(value))
+        return self.number(value) if kind == "number" else self.aliases.get(value, self.word(value))
 
     def angled(self, start: int, opening: int) -> Any:
         depth = 0
@@ -268,7 +268,9 @@ class _Parser:
 
     def entries(self, bracket: str, end: str) -> Dictionary:
         items = self.items_until(end)
-        entries = Dictionary({str(x[0]): self.attribute(x[2:]) for x in split(items) if x})
+        entries = Dictionary(
+            {self.name(str(x[0])): self.attribute(x[2:]) for x in split(items) if x}
+        )
         entries.bracket, entries.items_spelt = bracket, tuple(items)
         return entries
 

@@ -6,8 +6,8 @@ a region of that name. An initializer is a constant op without a form.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import zip_longest
 from typing import Any
 
@@ -93,6 +93,7 @@ class Parser:
         self.source, self._reads_types = source, reads_types
         self.functions = {function_symbol(x.domain, x.name, x.overload): x for x in functions}
         self.is_damaged = False  # whether a name that the importer needs is not text
+        self._text = cache(as_text)  # so that the uses of a name share one string
 
     def model(self) -> list[Operation]:
         """The graph, and then the functions."""
@@ -107,6 +108,7 @@ class Parser:
             operations.append(Operation("function", regions=[body], role="function", symbol=symbol))
         for operation in operations:
             operation.location = Location(file, "function", operation.symbol)
+        self._text.cache_clear()
         return operations
 
     def inlined(self, function: onnx.FunctionProto, call: onnx.NodeProto) -> Region:
@@ -125,7 +127,10 @@ class Parser:
 
     def _strict(self, name: str | bytes) -> str:
         self.is_damaged |= isinstance(name, bytes)
-        return sys.intern(as_text(name))
+        return self._text(name)
+
+    def _names(self, names: Iterable[str | bytes]) -> list[str]:
+        return [self._text(name) for name in names]
 
     def _types(self, values: Iterable[onnx.ValueInfoProto]) -> dict[str, str]:
         if not self._reads_types:
@@ -134,8 +139,8 @@ class Parser:
 
     def _function(self, function: onnx.FunctionProto, nodes: Sequence[onnx.NodeProto]) -> Region:
         types = self._types(function.value_info)
-        arguments = [(name, types.get(name, "")) for name in _names(function.input)]
-        end = Operation("", _names(function.output), role="terminator")
+        arguments = [(name, types.get(name, "")) for name in self._names(function.input)]
+        end = Operation("", self._names(function.output), role="terminator")
         return Region(arguments, [*self._nodes(nodes, types, 0), end], as_text(function.name))
 
     def _graph(
@@ -145,7 +150,7 @@ class Parser:
             problem = f"graphs are nested more than {MOST_NESTED_GRAPHS} deep"
             raise Error(f"{self.source.name}: {problem}")
         operations = [
-            initializer(as_text(tensor.name), Stored(self.source, tensor, data))
+            initializer(self._text(tensor.name), Stored(self.source, tensor, data))
             for tensor, data in zip_longest(graph.initializer, raw)
         ]
         for sparse in graph.sparse_initializer:
@@ -154,7 +159,7 @@ class Parser:
             operation.types = [operation.attributes["value"].type]
         types = self._types((*graph.value_info, *graph.output) if self._reads_types else ())
         operations += self._nodes(graph.node, types, depth)
-        end = Operation("", _names(x.name for x in graph.output), role="terminator")
+        end = Operation("", self._names(x.name for x in graph.output), role="terminator")
         end.types = [read_type(x.type) for x in graph.output]
         arguments = [(as_text(x.name), read_type(x.type)) for x in graph.input]
         return Region(arguments, [*operations, end], name)
@@ -169,7 +174,9 @@ class Parser:
 
     def _node(self, node: onnx.NodeProto, depth: int) -> Operation:
         op_type, domain = self._strict(node.op_type), self._strict(node.domain)
-        op = Operation(table_name(domain, op_type), _names(node.input), _names(node.output))
+        op = Operation(
+            table_name(domain, op_type), self._names(node.input), self._names(node.output)
+        )
         label = as_text(node.name) or next(iter(op.results), "")
         op.form, op.location = node, Location(self.source.name, op_type, label)
         op.role = _ROLES.get(op.name, "op")
@@ -208,10 +215,6 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from all_nodes(attribute.g.node)
-
-
-def _names(names: Iterable[str | bytes]) -> list[str]:
-    return list(map(as_text, names))
 
 
 def _used(operation: Operation) -> list[str]:
