@@ -11,7 +11,7 @@ from tilefit.files.pipes import STANDARD, display_name
 from tilefit.files.reading import read_file
 from tilefit.frontends.formats import read_tree
 from tilefit.frontends.options import ImportOptions
-from tilefit.frontends.tree import Model
+from tilefit.frontends.tree import SourceModel
 from tilefit.ir.control import Unit
 from tilefit.wording import quote
 
@@ -27,7 +27,7 @@ def read_model(source: object, options: ImportOptions) -> Unit:
     return open_model(source, options).lower(options)
 
 
-def open_model(source: object, options: ImportOptions) -> Model:
+def open_model(source: object, options: ImportOptions) -> SourceModel:
     if isinstance(source, str) and any(c in source for c in "\n\r{") and not os.path.exists(source):
         content = memoryview(source.encode(errors="replace"))
         return read_tree(content, options.name or "<text>", None)

@@ -8,14 +8,14 @@ from pathlib import Path
 from tilefit.errors import Error
 from tilefit.files.foreign import MODEL, refuse_foreign
 from tilefit.frontends.mlir.text import Text, as_mlir
-from tilefit.frontends.tree import Model
+from tilefit.frontends.tree import SourceModel
 
 # It gets the content, a name for messages and the file's folder. It gives None for another format.
 # Each front end takes a while to load, so a reader imports its own only when it is needed.
-Reader = Callable[[memoryview, str, Path | None], Model | None]
+Reader = Callable[[memoryview, str, Path | None], SourceModel | None]
 
 
-def _read_mlir(content: memoryview, name: str, folder: Path | None) -> Model | None:
+def _read_mlir(content: memoryview, name: str, folder: Path | None) -> SourceModel | None:
     if (data := as_mlir(content, name)) is None:
         return None
     refuse_foreign(content, name, MODEL)
@@ -29,7 +29,7 @@ def _read_mlir(content: memoryview, name: str, folder: Path | None) -> Model | N
 READERS: list[Reader] = [_read_mlir]
 
 
-def read_tree(content: memoryview, name: str, folder: Path | None) -> Model:
+def read_tree(content: memoryview, name: str, folder: Path | None) -> SourceModel:
     """ONNX has no signature, so it takes what no other reader does."""
     if not content:
         raise Error(f"{name}: the file is empty")

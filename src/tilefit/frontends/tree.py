@@ -97,7 +97,7 @@ class Region:
             yield from operation.walk()
 
 
-class Model(ABC):
+class SourceModel(ABC):
     """A tree, and the importer of the ops in it."""
 
     sigil = ""  # what the file writes before the name of a value

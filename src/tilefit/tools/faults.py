@@ -88,7 +88,8 @@ def _save_reproducer(request: Request, fault: InternalError, repetition: Repetit
     path = _write(found, repetition.place, lines)
     lines.append(f"saved {counted(found.op_count, 'op')} of the model, without its weights: {path}")
     if found.repeats:
-        lines += ["shrinking was cut short, so fewer may do"] * (not found.is_finished)
+        if not found.is_finished:
+            lines.append("shrinking was cut short, so fewer may do")
         words = ["tilefit", *repetition.command(path, found.request)]
         lines += ["this repeats the fault:", f"  {' '.join(map(_shell_word, words))}"]
     elif found.is_finished:

@@ -20,14 +20,14 @@ from tilefit.frontends.boundary import (
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dialects.dispatch import Bindings, declare_bindings
 from tilefit.frontends.mlir.dialects.globals import GlobalState, check_size
-from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.roles import classify, members, with_result_types
 from tilefit.frontends.mlir.syntax import table_name
 from tilefit.frontends.mlir.table import LOWERINGS, Module, Scope, Watch, check_type, loaded
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.mlir.unread import refuse_unread
 from tilefit.frontends.mlir.variables import Effects, value_of
 from tilefit.frontends.options import ImportOptions
-from tilefit.frontends.tree import Elements, Model, Operation
+from tilefit.frontends.tree import Elements, Operation, SourceModel
 from tilefit.frontends.uninitialized import warn_of_uninitialized
 from tilefit.ir.control import Unit
 from tilefit.ir.dtypes import BOOL, F64
@@ -39,7 +39,7 @@ from tilefit.ops.builder import GraphBuilder, builder, compute, fail
 from tilefit.ops.elementwise import convert
 
 
-class MlirModel(Model):
+class MlirModel(SourceModel):
     """A tree of MLIR's ops, from its text or from any other reader."""
 
     sigil = "%"
@@ -153,7 +153,7 @@ def _check_types(builder: GraphBuilder) -> None:
             raise node.origins[0].error(f"its element types do not suit it: {problem}")
 
 
-def _refuse_unsupported(model: Model, functions: Sequence[Operation]) -> None:
+def _refuse_unsupported(model: SourceModel, functions: Sequence[Operation]) -> None:
     operations = (x for function in functions for body in function.regions for x in body.walk())
     uses = [(table_name(x), f"line {x.location.line}") for x in operations if not model.supports(x)]
     if uses:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from tilefit.frontends.mlir.syntax import declares_results, table_name
+from tilefit.frontends.mlir.variables import LOADS, STORES
 from tilefit.frontends.tree import Operation, Region, Role
 
 _CONTAINERS = (
@@ -22,8 +23,8 @@ _ROLES: dict[Role, str] = {
     "initializer": r"util\.initializer",
     "global": r".*\.global",
     "call": r"func\.call",
-    "load": r"util\.global\.load|ml_program\.global_load(_const)?",
-    "store": r"util\.global\.store|ml_program\.global_store",
+    "load": "|".join(map(re.escape, LOADS)),
+    "store": "|".join(map(re.escape, STORES)),
     "control": r"scf\..*|onnx\.(If|Loop|Scan|SequenceMap)",
     "constant": (
         r"(arith|flow\.tensor)\.constant|util\.unfoldable_constant|tensor\.empty|onnx\.Constant"

@@ -141,7 +141,7 @@ def number(text: str, type_: str = "") -> float:
     try:
         return _number(text, type_)
     except (ValueError, OverflowError):
-        kind = f" of type {type_}" * (type_ in BY_NAME)
+        kind = f" of type {type_}" if type_ in BY_NAME else ""
         raise BadNumberError(f"{quote(text)} is not a number{kind}") from None
 
 

@@ -18,9 +18,9 @@ from tilefit.errors import Location, working_on
 from tilefit.frontends.encoded import decoded
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dense import Dense, static_shape
-from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.syntax import DYNAMIC, declares_results, keywords, table_name
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.mlir.unread import refuse_unread
 from tilefit.frontends.mlir.variables import BY_REFERENCE, Variable, value_of
 from tilefit.frontends.operands import as_extent, known_index, refuse_operands
 from tilefit.frontends.options import ImportOptions

@@ -49,8 +49,8 @@ class Text:
         start = starts[line - 1]
         end = starts[line] - 1 if line < len(starts) else len(self.data)
         first, last = max(start, offset - _BEFORE), min(end, offset + _AFTER)
-        before = "..." * (first > start) + self._shown(first, offset)
-        after = self._shown(offset, last).rstrip() + " ..." * (last < end)
+        before = ("..." if first > start else "") + self._shown(first, offset)
+        after = self._shown(offset, last).rstrip() + (" ..." if last < end else "")
         leading = self.data[start:offset]
         column = len(leading if len(leading) > _LONGEST_COUNTED else _characters(leading)) + 1
         return Location(self.name, op, "", line, column, before + after, len(before))

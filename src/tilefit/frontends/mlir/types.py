@@ -42,7 +42,7 @@ class Type:
         integer = _INTEGER.fullmatch(self.element)
         if integer and 1 < self.bits <= 64:
             width = self.bits if self.bits in (2, 4) else max(8, 1 << (self.bits - 1).bit_length())
-            return dtypes.BY_NAME[f"{'u' * (integer[1] == 'u')}i{width}"]
+            return dtypes.BY_NAME[f"ui{width}" if integer[1] == "u" else f"i{width}"]
         name = "i64" if self.element == "index" else self.element
         if name not in dtypes.BY_NAME:
             fail(f"the type {quote(self.element)} is not supported")

@@ -75,7 +75,8 @@ class _Survey:
                 self.sizes.add(_LARGE)
             return int(outputs)
         if (image in blocked) == (node.op_type == "ReorderInput"):
-            raise self._error(node, f"its input must {'not ' * (image in blocked)}be in NCHWc")
+            must = "must not" if image in blocked else "must"
+            raise self._error(node, f"its input {must} be in NCHWc")
         if (
             node.op_type == "ReorderOutput"
             and blocked[image] >= _integer(node, "channels") + _SMALL
@@ -91,7 +92,9 @@ class _Survey:
         counts = [blocked.get(name) for name in node.input]
         known = [count for count in counts if count is not None]
         if node.op_type in _JOINING and known == counts:
-            return sum(known) * all(known) if node.op_type == "Concat" else max(known)
+            if node.op_type != "Concat":
+                return max(known)
+            return sum(known) if all(known) else 0
         if node.op_type in _ACTIVATIONS and known == counts[:1]:
             return known[0]
         if node.op_type == "Reshape" and node.input[-1] in constants:

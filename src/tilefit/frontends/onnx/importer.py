@@ -33,7 +33,7 @@ from tilefit.frontends.onnx.table import LOWERINGS, OLDEST_OPSET, element_type
 from tilefit.frontends.onnx.types import element_code
 from tilefit.frontends.onnx.values import TensorList, of_ranks
 from tilefit.frontends.options import ImportOptions
-from tilefit.frontends.tree import Model, Operation, TensorType
+from tilefit.frontends.tree import Operation, SourceModel, TensorType
 from tilefit.ir.control import RANK_OF, UNUSUAL, Unit
 from tilefit.ir.dtypes import F32, F64
 from tilefit.ir.evaluation import estimate
@@ -52,7 +52,7 @@ _MOST_OVERRIDABLE_BYTES = 1 << 20  # more are weights, and not worth compiling a
 _MOST_SHAPE_BYTES = 512  # a constant that is no larger may decide a shape
 
 
-class OnnxModel(Model):
+class OnnxModel(SourceModel):
     def __init__(self, source: Source) -> None:
         if not source.model.HasField("graph") or not source.model.graph.output:
             raise Error(f"{source.name}: the file is cut short, or is neither ONNX nor MLIR text")
@@ -214,7 +214,9 @@ def _output(name: str, scope: Scope) -> Sequence[Tensor]:
     if not (ranks := ranks_of(value)):
         kind = "a sequence" if isinstance(value, TensorList | Ragged) else "an empty optional"
         fail(f"output {quote(name)} is {kind}; {_ONLY_TENSORS}")
-    return [value] if isinstance(value, Tensor) else padded(value)[: 1 + (len(ranks) > 1)]
+    if isinstance(value, Tensor):
+        return [value]
+    return padded(value)[:2] if len(ranks) > 1 else padded(value)[:1]
 
 
 def _reachable_nodes(model: OnnxModel) -> list[Operation]:

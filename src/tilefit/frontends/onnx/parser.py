@@ -7,6 +7,7 @@ a region of that name. An initializer is a constant op without a form.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
 from typing import Any
@@ -34,8 +35,14 @@ _LISTS = {
 }
 
 
-class Reference(str):
-    """In a function, an attribute that takes the value of the call's attribute of this name."""
+@dataclass(frozen=True)
+class Reference:
+    """In a function, an attribute that takes the value of one of the call's."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"the call's {self.name}"
 
 
 class Stored(Elements):

@@ -20,7 +20,7 @@ from tilefit.frontends.mlir.dense import Dense
 from tilefit.frontends.mlir.syntax import DYNAMIC
 from tilefit.frontends.mlir.types import parse_type
 from tilefit.frontends.options import ImportOptions
-from tilefit.frontends.tree import Elements, Model, Operation, Region, TensorType
+from tilefit.frontends.tree import Elements, Operation, Region, SourceModel, TensorType
 from tilefit.frontends.uninitialized import Finding, collecting_findings
 from tilefit.tools.report.drawing import Box, Kind, Pen, Sheet, Value
 
@@ -75,7 +75,9 @@ def _facts(operation: Operation) -> list[tuple[str, str]]:
 class _Drawer:
     """Draws a sheet for each function, and for each region of an op."""
 
-    def __init__(self, model: Model, options: ImportOptions, findings: Sequence[Finding]) -> None:
+    def __init__(
+        self, model: SourceModel, options: ImportOptions, findings: Sequence[Finding]
+    ) -> None:
         self.sheets: list[Sheet] = []
         self._model = model
         self._marks: dict[Location, dict[tuple[str, str], None]] = defaultdict(dict)

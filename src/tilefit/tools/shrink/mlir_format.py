@@ -17,7 +17,7 @@ from tilefit.frontends.mlir.roles import result_types
 from tilefit.frontends.mlir.syntax import Word, is_parameter
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.frontends.options import ImportOptions
-from tilefit.frontends.tree import Elements, Model, Operation, Region, tensor_type
+from tilefit.frontends.tree import Elements, Operation, Region, SourceModel, tensor_type
 from tilefit.ir.dtypes import BY_NUMPY_NAME, F32, I64, Array, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Const, Scalar
@@ -30,7 +30,7 @@ _OPSET = "torch.onnx_meta.opset_version"
 class MlirFormat(Format):
     suffix = ".mlir"
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: SourceModel) -> None:
         self._file = model.name
         self._opset = max((x.attributes.get(_OPSET, 0) for x in model.operations), default=0)
 

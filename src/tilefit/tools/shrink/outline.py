@@ -11,7 +11,7 @@ from tilefit.errors import Location
 from tilefit.frontends.boundary import state_pairs
 from tilefit.frontends.mlir.syntax import is_parameter
 from tilefit.frontends.options import ImportOptions
-from tilefit.frontends.tree import Model, Operation, Region
+from tilefit.frontends.tree import Operation, Region, SourceModel
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import Array
 from tilefit.tools.shrink import constants
@@ -114,7 +114,7 @@ class Outline:
     A function is an op too. It stays while it is called; otherwise its ops move to `main`.
     """
 
-    def __init__(self, model: Model, format_: Format, options: ImportOptions) -> None:
+    def __init__(self, model: SourceModel, format_: Format, options: ImportOptions) -> None:
         self.format, self._model, self._options = format_, model, options
         self.ops: list[Op] = []  # in order of use, each before those in its blocks
         self._outputs: set[str] = set()

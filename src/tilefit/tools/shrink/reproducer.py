@@ -22,7 +22,7 @@ from tilefit.compiler.request import Request
 from tilefit.compiler.source import open_model
 from tilefit.errors import Error, InternalError, Location
 from tilefit.frontends.mlir.importer import MlirModel
-from tilefit.frontends.tree import Model
+from tilefit.frontends.tree import SourceModel
 from tilefit.tools.shrink.format import Format
 from tilefit.tools.shrink.mlir_format import MlirFormat
 from tilefit.tools.shrink.outline import Cut, Outline
@@ -75,7 +75,7 @@ def outline_of(request: Request) -> Outline:
     return Outline(model, _format_of(model), request.options)
 
 
-def _format_of(model: Model) -> Format:
+def _format_of(model: SourceModel) -> Format:
     if isinstance(model, MlirModel):
         return MlirFormat(model)
     # Only an ONNX model needs the onnx package.

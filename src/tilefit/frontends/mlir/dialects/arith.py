@@ -12,7 +12,6 @@ import numpy as np
 from tilefit.frontends.mlir.affine import ON_INDICES, affine_map
 from tilefit.frontends.mlir.dense import wrapped
 from tilefit.frontends.mlir.parameters import read_parameter
-from tilefit.frontends.mlir.precision import is_link_of_chain
 from tilefit.frontends.mlir.syntax import Pattern, is_parameter
 from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
@@ -60,12 +59,28 @@ _ORDERED: dict[str, Formula] = {
 }
 _OPPOSITE = {"eq": "ne", "ne": "eq", "lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "no": "rd"}
 
+_ARITH = "addf subf mulf divf negf maximumf minimumf maxnumf minnumf maxf minf select"
+_MATH = "absf erf exp exp2 fma log powf rsqrt sqrt tanh"
+_ARITHMETIC = {f"arith.{op}" for op in _ARITH.split()} | {f"math.{op}" for op in _MATH.split()}
+_INTO_TENSORS = ("linalg.yield", "iree_linalg_ext.yield")
+
+
+def _feeds_one_float_op(op: Op) -> bool:
+    """Whether its result has one user, which does arithmetic or makes it an element.
+
+    Then a narrow float scalar is not rounded. `ops.program.precision` decides that for tensors.
+    """
+    users = [user for name in op.syntax.results for user in op.region.users.get(name, ())]
+    if len(users) == 1 and users[0].name in _INTO_TENSORS:
+        return True
+    return len(set(users)) == 1 and users[0].name in _ARITHMETIC
+
 
 def each(op: Op, formula: Formula, dtype: DType) -> Tensor | Scalar:
     tensors = [operand for operand in op.operands if isinstance(operand, Tensor)]
     if not tensors:
         value = formula(*op.operands)
-        is_rounded = dtype.encoding and not is_link_of_chain(op.syntax, op.region)
+        is_rounded = dtype.encoding and not _feeds_one_float_op(op)
         return rounded(value, dtype) if is_rounded else value
     for tensor in tensors[1:]:
         if tensor.rank != tensors[0].rank:

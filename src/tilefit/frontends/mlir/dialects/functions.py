@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from tilefit.frontends.mlir.dialects.guards import only_if
-from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.table import Op, lowers
+from tilefit.frontends.mlir.unread import refuse_unread
 from tilefit.frontends.tree import Operation
 from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import BOOL, I64

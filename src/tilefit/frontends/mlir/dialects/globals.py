@@ -9,10 +9,10 @@ from typing import Any
 from tilefit.frontends.boundary import check_inlined_size
 from tilefit.frontends.mlir.dense import Dense
 from tilefit.frontends.mlir.dialects.arith import literal
-from tilefit.frontends.mlir.harmless import refuse_unread
 from tilefit.frontends.mlir.syntax import keywords
 from tilefit.frontends.mlir.table import Module, Op, Scope, check_type, loaded, lowers, stored
 from tilefit.frontends.mlir.types import Type, parse_type
+from tilefit.frontends.mlir.unread import refuse_unread
 from tilefit.frontends.mlir.variables import LOADS, STORES, Effects, Variable
 from tilefit.frontends.tree import Operation, Region
 from tilefit.ir.dtypes import BOOL
