@@ -31,16 +31,24 @@ if TYPE_CHECKING:
     from tilefit.runtime.gpu.module import GpuModule
 
 
-def _path(value: Any, name: str, wanted: str = "a path") -> Path:
+def as_path(value: Any, name: str, wanted: str = "a path") -> Path:
     check_argument(name, value, str | os.PathLike, wanted)
     if "\0" in (text := os.fsdecode(value)):
         raise Error(f"`{name}` has a null character, which no path can have")
     return Path(text)
 
 
-def _switch(value: Any, name: str) -> bool:
+def as_switch(value: Any, name: str) -> bool:
     check_argument(name, value, Integral | np.bool_, "True or False")
     return bool(value)
+
+
+def as_threads(value: Any) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise Error(f"threads must be a whole number from 1 up, not {bare(repr(value))}")
+    return int(value)
 
 
 def _mapping(value: Any, name: str, example: str) -> Mapping[str, Any]:
@@ -63,7 +71,7 @@ def _parameters(given: Any) -> Parameters:
                 sources.add_arrays(key, each)
             else:
                 wanted = "a mapping from scopes to files, or to mappings of arrays"
-                sources.add_file(key, _path(each, "parameters", wanted))
+                sources.add_file(key, as_path(each, "parameters", wanted))
     return sources
 
 
@@ -86,7 +94,7 @@ class Module:
             for source in self._sources:
                 if os.path.exists(source.real):
                     will_read(source.real, source.kind)
-            write_module(self._contents, _path(path, "path"))
+            write_module(self._contents, as_path(path, "path"))
 
 
 class Function:
@@ -178,7 +186,7 @@ def compile(
     """
     request = _request(source, target, limits, shapes, precise, tuning, state)
     with new_ledger() as ledger:
-        return Module(_compile(request), ledger.uses)
+        return Module(compile_quietly(request), ledger.uses)
 
 
 def _request(
@@ -194,12 +202,12 @@ def _request(
     for result in state.values():
         check_argument("state", result, str, "a mapping from inputs' names to results' names")
     shapes = resolve_shapes(_mapping(shapes, "shapes", "{'x': (1, 64)}"))
-    tuning = None if tuning is None else _path(tuning, "tuning")
+    tuning = None if tuning is None else as_path(tuning, "tuning")
     options = ImportOptions(shapes, state=state)
-    return Request(source, target, limits, options, _switch(precise, "precise"), tuning)
+    return Request(source, target, limits, options, as_switch(precise, "precise"), tuning)
 
 
-def _compile(request: Request) -> Contents:
+def compile_quietly(request: Request) -> Contents:
     from tilefit.compiler.driver import compile_request
     from tilefit.compiler.observer import Observer
 
@@ -214,7 +222,11 @@ def _module_from_source(path: Path, device: Any, target: Any, *options: Any) -> 
     target = target_for(device, target)
     request = _request(path, "cpu" if target is None else target, *options)
     # The simulator runs kernel IR, which a stored module lacks.
-    return _compile(request) if device == "simulator" else cached_module(request, _compile)
+    return (
+        compile_quietly(request)
+        if device == "simulator"
+        else cached_module(request, compile_quietly)
+    )
 
 
 def _refuse_compiler_options(options: Sequence[Any]) -> None:
@@ -247,16 +259,13 @@ def load(
     each scope of named parameters a file, a list of files or a mapping of arrays:
     `{"model": "weights.safetensors"}`. The scope of those that have none is `""`.
     """
-    is_count = isinstance(threads, Integral) and not isinstance(threads, bool) and threads >= 1
-    if threads is not None and not is_count:
-        raise Error(f"threads must be a whole number from 1 up, not {bare(repr(threads))}")
-    keep_on_device = _switch(keep_on_device, "keep_on_device")
-    threads, sources = threads and int(threads), _parameters(parameters)
-    options = target, limits, shapes, _switch(precise, "precise"), tuning, state
+    keep_on_device = as_switch(keep_on_device, "keep_on_device")
+    threads, sources = as_threads(threads), _parameters(parameters)
+    options = target, limits, shapes, as_switch(precise, "precise"), tuning, state
     if isinstance(module, Module):
         _refuse_compiler_options(options)
         path, contents = None, module._contents
-    elif names_a_module(path := _path(module, "module", "a path or a tilefit.Module")):
+    elif names_a_module(path := as_path(module, "module", "a path or a tilefit.Module")):
         _refuse_compiler_options(options)
         contents = read_module(path)
     else:

@@ -216,7 +216,7 @@ def test_dump_ir_writes_all_three_levels(command):
         ("run m.onnx --target cpu --device cuda", "device 'cuda' cannot run this module"),
         ("run m.onnx --device gpu", "unknown device 'gpu'"),
         ("run m.onnx --device simulator", "needs a GPU to imitate"),
-        ("run m.onnx --threads 0", "threads must be"),
+        ("run m.onnx --threads 0", "--threads: must be"),
     ],
 )
 def test_bad_input_gets_a_few_lines_and_status_2(command, line, message):

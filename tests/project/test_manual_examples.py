@@ -9,6 +9,7 @@ import numpy as np
 import onnx.parser
 import pytest
 
+from support.language_models import write_folder
 from support.manual import PAGES, blocks, follow, replay
 from support.parameter_files import safetensors
 from support.paths import DOCS, ROOT
@@ -54,6 +55,7 @@ def write_stand_ins(page):
     for name, data in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_bytes(data)
+    write_folder(Path("smol"), "genai")
     runpy.run_path(str(ROOT / "examples/small_cnn.py"))["main"](Path())
 
 

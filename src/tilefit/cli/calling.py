@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import names_a_module
 from tilefit.cli.compiling import add_compiler_flags, module_of
+from tilefit.cli.flags import add_device_flags, not_negative
 from tilefit.compiler.request import target_for
 from tilefit.errors import Error, naming
 from tilefit.files.ledger import will_write
@@ -41,31 +39,11 @@ CompleteInputs = Callable[[Sequence[Port], list[Array]], list[Array]]
 def add_input_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--function", help="which function to call; the default is the only one, or else main")
-    add("--device", help="cpu, vulkan, cuda, rocm (each with an optional :N) or simulator")
-    add("--threads", type=_count, metavar="N", help="the default is all that this process may use")
+    add_device_flags(parser)
     about = "the file of a scope's named parameters: safetensors or its index, GGUF or .irpa"
     add("--parameters", action="append", default=[], metavar="[SCOPE=]FILE", help=about)
     about = "the inputs, in order: @x.npy, 2x3xf32=@x.bin, 2x3xf32=7, '3xi32=1 2 3'"
     add("--input", action="extend", nargs="+", default=[], metavar="VALUE", help=about)
-
-
-def checked_number(
-    kind: Callable[[str], float], allows: Callable[[float], bool], rule: str, text: str
-) -> float:
-    """With all but `text` given, this is a flag's type."""
-    with suppress(ValueError):
-        if allows(number := kind(text)):
-            return number
-    raise ArgumentTypeError(f"{rule}, not {quote(text)}")
-
-
-_count = partial(checked_number, int, lambda n: n >= 1, "threads must be a whole number from 1 up")
-tolerance = partial(
-    checked_number,
-    float,
-    lambda x: 0 <= x < math.inf,
-    "--rtol and --atol must be numbers from 0 up",
-)
 
 
 def add_call_flags(parser: ArgumentParser) -> None:
@@ -77,8 +55,8 @@ def add_call_flags(parser: ArgumentParser) -> None:
         ("--expect", "VALUE", "the expected results, in order; a mismatch gives exit status 1"),
     ):
         add(flag, action="extend", nargs="+", default=[], metavar=metavar, help=about)
-    add("--rtol", type=tolerance, default=1e-3, help="relative tolerance of --expect (1e-3)")
-    add("--atol", type=tolerance, default=1e-4, help="absolute tolerance of --expect (1e-4)")
+    add("--rtol", type=not_negative, default=1e-3, help="relative tolerance of --expect (1e-3)")
+    add("--atol", type=not_negative, default=1e-4, help="absolute tolerance of --expect (1e-4)")
     add_compiler_flags(parser)
 
 

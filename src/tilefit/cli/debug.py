@@ -11,10 +11,10 @@ from tilefit.cli.calling import (
     add_input_flags,
     call_of,
     infer_target,
-    tolerance,
     with_random_inputs,
 )
 from tilefit.cli.compiling import add_compiler_flags, request_of
+from tilefit.cli.flags import not_negative
 from tilefit.errors import Error
 from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import will_read_values
@@ -32,8 +32,8 @@ def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="an ONNX or MLIR file")
     add_input_flags(parser)
-    add("--rtol", type=tolerance, default=1e-3, help="as a share of each value (1e-3)")
-    add("--atol", type=tolerance, default=1e-4, help="as a share of a tensor's largest (1e-4)")
+    add("--rtol", type=not_negative, default=1e-3, help="as a share of each value (1e-3)")
+    add("--atol", type=not_negative, default=1e-4, help="as a share of a tensor's largest (1e-4)")
     add_compiler_flags(parser)
 
 

@@ -12,7 +12,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import NoReturn
 
-from tilefit.cli import benchmark, compare, compile, debug, inspect, iree, run, suite, targets, tune
+from tilefit.cli import (
+    benchmark,
+    compare,
+    compile,
+    debug,
+    generate,
+    inspect,
+    iree,
+    run,
+    suite,
+    targets,
+    tune,
+)
 from tilefit.cli.streams import Messages, Output
 from tilefit.errors import Error, InternalError
 from tilefit.files.ledger import new_ledger
@@ -24,6 +36,7 @@ _COMMANDS = {
     "compile": compile,
     "run": run,
     "benchmark": benchmark,
+    "generate": generate,
     "inspect": inspect,
     "targets": targets,
     "debug": debug,

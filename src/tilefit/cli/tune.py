@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilefit.artifact.file import names_a_module
 from tilefit.artifact.tuning import KIND, write_tuning
+from tilefit.cli import flags
 from tilefit.cli.calling import (
     add_input_flags,
     call_of,
-    checked_number,
     infer_target,
     with_random_inputs,
 )
@@ -39,20 +37,13 @@ if TYPE_CHECKING:
 
 _DEFAULT_SECONDS = 60
 
-_seconds = partial(
-    checked_number,
-    float,
-    lambda x: 0 < x < math.inf,
-    "the time must be a number of seconds above 0",
-)
-
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="an ONNX or MLIR file")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="for compile --tuning")
     about = f"the limit for the whole command ({_DEFAULT_SECONDS})"
-    add("--time", type=_seconds, default=_DEFAULT_SECONDS, metavar="SECONDS", help=about)
+    add("--time", type=flags.seconds, default=_DEFAULT_SECONDS, metavar="SECONDS", help=about)
     add_input_flags(parser)
     add_compiler_flags(parser)
 

@@ -56,9 +56,13 @@ def read_request(request: Request) -> tuple[Unit, Target]:
         workers.start()
     # Imported only now, so that the workers load LLVM meanwhile.
     from tilefit.compiler.source import read_model
+    from tilefit.transforms.last_position import keep_last_position
 
     with naming(request.file), compiling():
-        return read_model(request.source, options), target
+        unit = read_model(request.source, options)
+        for result in options.last_position:
+            unit = keep_last_position(unit, result)
+    return unit, target
 
 
 def build_options(request: Request) -> BuildOptions:

@@ -99,6 +99,7 @@ def make_inputs(
         for name, sizes in given.items()
         if len(sizes) == 1 and not is_placeholder(Symbol(name))
     }
+    fixed |= options.extents
     inputs, seen = {}, set[str]()
     for item in declared:
         extents = shapes.get(item.name, item.extents)

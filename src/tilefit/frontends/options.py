@@ -20,3 +20,5 @@ class ImportOptions:
     name: str | None = None  # for messages, if the source is not a path
     # Inputs, each with the result that replaces it. A star stands for the same text in both.
     state: Mapping[str, str] = field(default_factory=dict)
+    extents: Mapping[str, int] = field(default_factory=dict)  # of inputs, by the model's names
+    last_position: Sequence[str] = ()  # results of which the caller reads only the last position

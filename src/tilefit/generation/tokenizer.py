@@ -1,0 +1,92 @@
+"""Text to tokens and back, through the `tokenizers` package."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tilefit.errors import Error
+from tilefit.files.text import read_text
+from tilefit.generation.folder import read_config
+from tilefit.wording import reason
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+
+
+def _parse(text: str, path: Path) -> Any:
+    """Some files keep the truncation and padding of their training, which must not cut a prompt."""
+    try:
+        tokenizer: Any = tokenizers.Tokenizer.from_str(text)
+        if tokenizers.__version__.startswith("0."):  # which `transformers` still asks for
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+            return tokenizer
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    except Exception as error:  # it has no class of its own
+        raise Error(f"{path}: the file is damaged: {reason(error)}") from None
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not os.path.lexists(path):
+            advice = "AutoTokenizer's save_pretrained, in transformers, writes one"
+            raise Error(f"{folder}: the folder has no tokenizer.json\n  {advice}")
+        # Parsing takes longer than all else in a cached start, so the rest goes on meanwhile.
+        pool = ThreadPoolExecutor(1)
+        self._parsed = pool.submit(_parse, read_text(path, "a tokenizer in JSON"), path)
+        pool.shutdown(wait=False)
+        self.config = read_config(folder / "tokenizer_config.json", dict[str, Any])
+        older = read_config(folder / "special_tokens_map.json", dict[str, Any])
+        self.special_tokens = _special_tokens(older) | _special_tokens(self.config)
+
+    def wait(self) -> None:
+        """Until it is parsed. That raises the error for a damaged file."""
+        self._parsed.result()
+
+    @property
+    def end_tokens(self) -> set[int]:
+        token = self._parsed.result().token_to_id(self.special_tokens.get("eos_token", ""))
+        return set() if token is None else {token}
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise Error("the prompt has bytes that are not UTF-8 text") from None
+        tokenizer = self._parsed.result()
+        try:
+            return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:
+            raise Error(f"the tokenizer cannot read the prompt: {reason(error)}") from None
+
+    def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text in pieces, each as soon as it ends with a whole character.
+
+        A token's text may depend on the one before it, as a leading space does. So the tokens of
+        the last piece are decoded again with the new ones, and at first those that come `after`.
+        """
+        decode = self._parsed.result().decode
+        shown, pending = list(after), list[int]()
+        length = len(decode(shown))
+        for token in tokens:
+            pending.append(token)
+            piece = decode(shown + pending)[length:]
+            if piece and not piece.endswith(_REPLACEMENT):
+                yield piece
+                shown, pending, length = pending, [], len(decode(pending))
+        if piece := decode(shown + pending)[length:]:
+            yield piece
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Such as `bos_token`. Each is stored as its text, or as a record with that."""
+    stored = {name: token for name, token in config.items() if name.endswith("_token")}
+    texts = {name: x.get("content") if isinstance(x, dict) else x for name, x in stored.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
