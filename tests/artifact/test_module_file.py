@@ -1,6 +1,7 @@
 """The `.tfit` file: reproducible, written whole, and checked when it is read."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ import pytest
 import tilefit
 from support.models import assert_close, onnx_runtime
 from support.networks import encoder
+from support.processes import finish, layer, start
 from tilefit.artifact import checksum
 from tilefit.artifact.file import read_module
 
@@ -101,3 +103,31 @@ def test_a_name_that_is_not_unicode_is_kept(tmp_path):
     module.save(tmp_path / "m.tfit")
     (name,) = module._contents.header.signatures[0].names
     assert tilefit.load(tmp_path / "m.tfit")[name](2) == 2
+
+
+@pytest.mark.parametrize("fault", ["full", "killed"])
+def test_a_save_that_is_cut_short_leaves_the_old_file_and_no_other(fault, tmp_path):
+    old = layer(tmp_path / "m.tfit", 8, 1).read_bytes()
+    layer(tmp_path / "new.tfit", 256, 2)
+    script = f"""
+        import resource
+        from pathlib import Path
+        from tilefit.artifact.file import read_module
+        module = tilefit.Module(read_module(Path("new.tfit")))
+        signal.signal(signal.SIGXFSZ, signal.{"SIG_IGN" if fault == "full" else "SIG_DFL"})
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        try:
+            module.save("m.tfit")
+        except tilefit.Error as error:
+            print(error)
+    """
+    said = finish(start(script, tmp_path), 0 if fault == "full" else -signal.SIGXFSZ)
+    assert said[:3] == (["m.tfit:", "cannot", "write"] if fault == "full" else [])
+    assert sorted(os.listdir(tmp_path)) == ["m.tfit", "new.tfit"]
+    assert (tmp_path / "m.tfit").read_bytes() == old
+
+
+def test_saving_again_keeps_a_files_permissions(tmp_path):
+    layer(tmp_path / "m.tfit", 8, 1).chmod(0o600)
+    assert layer(tmp_path / "m.tfit", 8, 2).stat().st_mode & 0o777 == 0o600

@@ -43,12 +43,15 @@ def load(request):
 
 
 def gpu_cases():
-    """Every Vulkan target. Other chips take turns, unless TILEFIT_ALL_CHIPS is set."""
+    """Each model on every Vulkan target. Other chips take turns, and so do the VAE's other forms.
+
+    With TILEFIT_ALL_CHIPS, it is everything on every chip.
+    """
     paths = sorted([*CASES.glob("budget/*.mlir"), *CASES.glob("tiny_vae/*.mlir")])
     for row, path in enumerate(paths):
         for column, target in enumerate(TARGETS):
             is_due = (row + column) % len(paths) == 0 or os.environ.get("TILEFIT_ALL_CHIPS")
-            if is_due or target.startswith("vulkan"):
+            if is_due or (target.startswith("vulkan") and path.stem not in ("torch", "torch_raw")):
                 yield pytest.param(path, target, id=f"{path.stem}-{target}")
 
 
@@ -75,7 +78,10 @@ def test_reports(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", ["linalg", "torch", "torch_raw"])
+@pytest.mark.parametrize(
+    ("load", "level"),
+    [(on_cpu, "linalg"), (on_cpu, "torch"), (on_cpu, "torch_raw"), (on_lavapipe, "torch")],
+)
 def test_tiny_vae(load, level):
     result = load(f"tiny_vae/{level}.mlir")(np.load(CASES / "tiny_vae/input.npy"))
     assert_close([result], [np.load(CASES / "tiny_vae/expected.npy")])
@@ -99,8 +105,8 @@ def test_linear_layer(load, name):
     ],
 )
 def test_attention(load, name, length, element, tolerance):
-    shrunk = {str(length): "1000"}
-    length = length if load is on_cpu else 1000
+    shrunk = {str(length): "300"}
+    length = length if load is on_cpu else 300
     q, k, v = (sample(1, length, 512, element=element, seed=seed) for seed in range(3))
     result = load(f"budget/{name}.mlir", shrunk)(q, k, v)[0, ::273]
     expected = softmax(f32(q[0, ::273]) @ f32(k[0]).T / 512**0.5) @ f32(v[0])

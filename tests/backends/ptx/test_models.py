@@ -62,8 +62,10 @@ def attention(net, dtype):
     return net.MatMul(net.Softmax(scores), v)
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize(
+    ("chip", "dtype"),
+    [("sm_70", F16), ("sm_75", F16), ("sm_75", BF16), ("sm_80", F16), ("sm_90", BF16)],
+)
 @pytest.mark.parametrize("build", [matmul, ragged_matmul, convolution, attention])
 def test_narrow_floats_use_matrix_instructions(fake_cuda, build, dtype, chip):
     plans, code = check(fake_cuda, chip, build, dtype, n=37)

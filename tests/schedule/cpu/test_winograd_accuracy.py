@@ -49,23 +49,27 @@ def hard_images(shape):
     yield x * np.float32(1e36)
 
 
-@pytest.mark.parametrize("target", SCHEDULE_TARGETS, ids=lambda target: target.name)
+@pytest.mark.slow
 @pytest.mark.parametrize(("channels", "repeats"), [(77, 1), (600, 1), (64, 2)])
-def test_each_result_is_as_accurate_as_its_own_window(target, channels, repeats):
+def test_each_result_is_as_accurate_as_its_own_window(channels, repeats):
     net, shape = Net(), (1, channels, 23 // repeats, 26 // repeats)
     weights = normal(63, channels, 3, 3) / 32
     x = net.Resize(net.input("x", shape), "", [1.0, 1.0, repeats, repeats], mode="nearest")
-    module = compile_for(net.model(net.Conv(x, weights, pads=[1] * 4)), target)
-    assert uses_winograd(module)
-    model = tilefit.load(module)
+    source, models = net.model(net.Conv(x, weights, pads=[1] * 4)), {}
+    for target in SCHEDULE_TARGETS:
+        module = compile_for(source, target)
+        assert uses_winograd(module), target.name
+        models[target.name] = tilefit.load(module)
     for x in hard_images(shape):
         image = x.repeat(repeats, 2).repeat(repeats, 3)
-        result, expected = model(fenced(x))[:, ::7], convolved(image, weights[::7])
+        expected = convolved(image, weights[::7])
         is_finite = np.isfinite(expected)
-        np.testing.assert_array_equal(result[~is_finite], expected[~is_finite])
         # The error of a plain sum grows as the root of its length.
         allowed = 3e-7 * channels**0.5 * convolved(abs(image), abs(weights[::7]))[is_finite]
-        assert (abs(result[is_finite] - expected[is_finite]) <= allowed).all()
+        for name, model in models.items():
+            result = model(fenced(x))[:, ::7]
+            np.testing.assert_array_equal(result[~is_finite], expected[~is_finite], name)
+            assert (abs(result[is_finite] - expected[is_finite]) <= allowed).all(), name
 
 
 @pytest.mark.parametrize(
