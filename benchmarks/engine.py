@@ -111,7 +111,7 @@ def _calls(run: Run, inputs: Inputs, seconds: float) -> list[float]:
     return times
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     """Unlike getrusage, this does not inherit the parent's peak."""
     with open("/proc/self/status", encoding="ascii") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
@@ -123,7 +123,7 @@ def main(engine: str, model: str, inputs_file: str, output_file: str) -> None:
     run = _transcriber(engine, *files) if len(files) > 1 else ENGINES[engine](model)
     tokens = _tokens(run, inputs) if "past0" in inputs else None
     np.save(output_file, next(tokens)[1] if tokens else run(inputs)[0])
-    print(_peak_bytes(), flush=True)
+    print(peak_bytes(), flush=True)
     for line in sys.stdin:
         if tokens:
             times = [seconds for seconds, _ in itertools.islice(tokens, _TOKENS_IN_A_TURN)]
