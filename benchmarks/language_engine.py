@@ -63,7 +63,9 @@ def llama_cpp(folder: Path, *, flash: bool) -> Generate:
 
     threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
     path = str(folder / "model.gguf")
-    model = llama_cpp.Llama(path, n_ctx=_LONGEST_CONTEXT, flash_attn=flash, verbose=False, **threads)
+    model = llama_cpp.Llama(
+        path, n_ctx=_LONGEST_CONTEXT, flash_attn=flash, verbose=False, **threads
+    )
 
     def generate(tokens: list[int]) -> Iterator[int]:
         model.reset()

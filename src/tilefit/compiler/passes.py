@@ -11,6 +11,7 @@ from tilefit.schedule.cpu.passes.allow_winograd import allow_winograd
 from tilefit.schedule.cpu.passes.arrange_attention import arrange_attention
 from tilefit.schedule.cpu.passes.pack_blocks import pack_blocks
 from tilefit.schedule.cpu.passes.pack_operands import pack_operands
+from tilefit.schedule.cpu.passes.pair_products import pair_products
 from tilefit.schedule.cpu.passes.panels import PanelWidths
 from tilefit.schedule.gpu.passes.arrange_operands import arrange_operands
 from tilefit.schedule.gpu.passes.split_k import split_k
@@ -68,7 +69,7 @@ def graph_passes(
         "split-axes": split_axes,
         "choose-layouts": choose_layouts,
         "classify": classify,
-        **(_for_cpu(target, widths) if isinstance(target, CpuTarget) else _for_gpu(target)),
+        **(_for_cpu(target, caps, widths) if isinstance(target, CpuTarget) else _for_gpu(target)),
         "align-small-operands": align_small_operands,
     }
 
@@ -79,14 +80,17 @@ def _byte_types(target: Target) -> tuple[DType, DType]:
     return I8, I8
 
 
-def _for_cpu(target: CpuTarget, shared: PanelWidths | None) -> Passes:
-    has_int8 = target.dot is not None and not target.precise
+def _for_cpu(target: CpuTarget, caps: FusionCaps, shared: PanelWidths | None) -> Passes:
+    in_int8: Passes = {
+        "pack-blocks": partial(pack_blocks, target=target),
+        "pair-products": partial(pair_products, caps=caps),
+    }
     widths = shared or PanelWidths(target, ConstantPool())
     return {
         "arrange-attention": arrange_attention,
         "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
         **({} if target.precise else {"allow-winograd": allow_winograd}),
-        **({"pack-blocks": partial(pack_blocks, target=target)} if has_int8 else {}),
+        **(in_int8 if target.dot and not target.precise else {}),
         "pack-operands": partial(pack_operands, target=target, widths=widths),
     }
 

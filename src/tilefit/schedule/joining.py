@@ -2,18 +2,19 @@
 
 Fusion stores a tensor that has several readers. One of them can still take the value from a
 register, which saves a pass over memory and a launch. Of two such nests the host keeps its loops
-and its reductions, and the guest is a plain map that runs at the host's points.
+and its reductions, and the guest is a plain map that runs at the host's points. The statistics
+of a row also join the nest that goes over that row.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilefit.ir.address import contiguous_run, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.graph import PRODUCTS, Graph, Node, Tensor
-from tilefit.ir.index import Axis, Division
+from tilefit.ir.index import Axis, Division, at_most
 from tilefit.ir.kernel import Buffer, Read
 from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, is_costly
@@ -23,10 +24,12 @@ from tilefit.schedule.nest import Nest
 from tilefit.transforms.fuse import Fusion
 
 _MOST_RESULTS = 4
+_LONGEST_ROW = 4096  # elements. One thread takes a row, and should find it in the first cache
 _REACH = 8  # launches that a node may move past
 _CHEAP_OPS = 6  # that a row computes again in each of its passes
 
 Stores = Sequence[tuple[Read, Scalar]]
+_Combine = Callable[[Nest, Nest], Nest | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,24 +99,37 @@ def _is_plain(nest: Nest) -> bool:
 
 
 def _joined(earlier: Group, later: Group) -> Group | None:
-    if volume(earlier.nest.axes) != volume(later.nest.axes) or volume(later.nest.axes) == 0:
+    if volume(later.nest.axes) == 0:
         return None
-    sides = [(earlier, later)] if _is_plain(later.nest) else []
-    if _is_plain(earlier.nest) and (_is_plain(later.nest) or later.nest.family == "row"):
-        sides.append((later, earlier))
-    for host, guest in sides:
+    for host, combine in _ways(earlier, later):
+        guest = later if host is earlier else earlier
         tensors = [*host.results, *guest.results, *earlier.operands, *later.operands]
         tensors = list(dict.fromkeys(tensors))
         buffers = _buffers(tensors, len(host.results) + len(guest.results))
         first, second = (
             x.nest.with_buffers([buffers[tensor] for tensor in x.tensors]) for x in (earlier, later)
         )
-        nest = _after(first, second) if host is earlier else _before(first, second)
+        nest = combine(first, second)
         if nest and len(_divisions(nest)) <= len(_divisions(first) | _divisions(second)):
             parts = (*(earlier.parts or [earlier]), later)
             nest = replace(nest, buffers=tuple(buffers.values()))
             return Group((*earlier.nodes, *later.nodes), nest, tensors, parts)
     return None
+
+
+def _ways(earlier: Group, later: Group) -> Iterator[tuple[Group, _Combine]]:
+    """Each possible host, with what makes one nest of the two."""
+    first, second = earlier.nest, later.nest
+    if volume(first.axes) == volume(second.axes):
+        if _is_plain(second):
+            yield earlier, _after
+        if _is_plain(first) and (_is_plain(second) or second.family == "row"):
+            yield later, _before
+    elif first.family == "row" and first.row_axes:
+        if _is_plain(second) and not first.axes_in_row:
+            yield later, _over_the_row
+        if second.family == "row" and not second.axes_in_row:
+            yield earlier, _further_statistic
 
 
 def _buffers(tensors: Sequence[Tensor], results: int) -> dict[Tensor, Buffer]:
@@ -193,6 +209,41 @@ def _before(guest: Nest, host: Nest) -> Nest | None:
             return None
         known[read] = substitute(value, unravel(read.address, run))
     return host.storing([*(_knowing(pair, known) for pair in host.stores), *moved])
+
+
+def _over_the_row(statistic: Nest, host: Nest) -> Nest | None:
+    """A map goes over each row once the statistic of that row is known, as a quantiser does."""
+    rows, inner = host.axes[: len(statistic.axes)], host.axes[len(statistic.axes) :]
+    length = volume(inner)
+    if not _are_alike(rows, statistic.axes) or len(inner) != 1 or not at_most(length, _LONGEST_ROW):
+        return None
+    if any(volume(total.axes) != length for total in statistic.reductions):
+        return None
+    known = dict(_renamed(statistic, rows))
+    if not known.keys() >= set(_links(statistic, host)):
+        return None
+    stores = [*(_knowing(pair, known) for pair in host.stores), *known.items()]
+    return replace(host.storing(stores), family="row")
+
+
+def _further_statistic(host: Nest, guest: Nest) -> Nest | None:
+    """The guest reduces the host's rows again, and reads only statistics of the host."""
+    if not _are_alike(host.row_axes, guest.axes):
+        return None
+    known = {x: y for x, y in host.stores if x.free.isdisjoint(host.axes_in_row)}
+    stores = _renamed(guest, host.row_axes)
+    if not known.keys() >= set(_links(host, guest.storing(stores))):
+        return None
+    return host.storing([*host.stores, *(_knowing(pair, known) for pair in stores)])
+
+
+def _are_alike(axes: Sequence[Axis], others: Sequence[Axis]) -> bool:
+    return [axis.extent for axis in axes] == [axis.extent for axis in others]
+
+
+def _renamed(nest: Nest, axes: Sequence[Axis]) -> Stores:
+    at = dict(zip(nest.axes, axes, strict=True))
+    return [(substitute(place, at), substitute(value, at)) for place, value in nest.stores]
 
 
 def _knowing(store: tuple[Read, Scalar], known: Mapping[Read, Scalar]) -> tuple[Read, Scalar]:

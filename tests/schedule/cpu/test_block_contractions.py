@@ -125,6 +125,28 @@ def test_an_epilogue_and_two_row_axes():
     check_exact(model, lambda x: np.maximum(x @ weights, 0) + x, shapes)
 
 
+@pytest.mark.parametrize("target", [HOST, WITH_DOTS[1]], ids=["host", "avx2"])
+def test_a_gated_layer_is_one_kernel_after_one_quantiser(target):
+    net = Net(21)
+    x = net.input("x", ("n", 96))
+    (gate, first), (up, second) = (n_bit_product(net, x, 96, 83) for _ in range(2))
+    model = model_of(net, net.Mul(net.Relu(gate), up))
+    shapes = [(count, 96) for count in ROWS]
+    module = check_exact(model, lambda x: np.maximum(x @ first, 0) * (x @ second), shapes, target)
+    assert len({kernel.guard for kernel in kernels(module)}) == len(kernels(module)) == 4
+
+
+def test_a_gate_that_is_also_a_result():
+    net = Net(21)
+    x = net.input("x", (9, 64))
+    (gate, first), (up, second) = (n_bit_product(net, x, 64, 32) for _ in range(2))
+    function, x = (
+        tilefit.load(compile_for(model_of(net, gate, net.Mul(gate, up)))),
+        whole_bytes(9, 64),
+    )
+    assert_close(function(x), np.float32([x @ first, (x @ first) * (x @ second)]))
+
+
 @pytest.mark.parametrize("rows", [1, 3, 9])
 def test_static_rows(rows):
     net = Net(21)

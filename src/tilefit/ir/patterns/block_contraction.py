@@ -49,6 +49,10 @@ class BlockContraction:
         return _before_cast(self.dots.rhs)
 
     @property
+    def row_operands(self) -> tuple[Scalar, ...]:
+        return self.activation, self.start, self.row_scale, *(self.offsets or ())[1:]
+
+    @property
     def column_factors(self) -> tuple[Scalar, ...]:
         return (self.column_scale, self.offsets[0]) if self.offsets else (self.column_scale,)
 
@@ -60,21 +64,25 @@ class BlockContraction:
             term += self.offsets[0] * self.offsets[1]
         return Reduce(SUM, (self.block,), (term,), 0)
 
-    @staticmethod
-    def of(body: Scalar, axes: Sequence[Axis]) -> BlockContraction:
-        """The inverse of `total`."""
-        _, total = find(Reduce, body)
-        (block,), term, offsets = total.axes, total.values[0], None
-        match term:
-            case Apply("add", (term, Apply("mul", (offset, row_sum)))):
-                offsets = offset, row_sum
-        match term:
-            case Apply("mul", (Apply("mul", (Apply("sub", (whole, _)), column_scale)), row_scale)):
-                (integer,) = whole.children
-                assert isinstance(integer, Apply)
-                dots, start = packed_contraction(body, axes), integer.operands[0]
-                return BlockContraction(block, dots, start, column_scale, row_scale, offsets)
-        raise InternalError("a block contraction has lost its form")
+
+def block_contractions(body: Scalar, axes: Sequence[Axis]) -> list[BlockContraction]:
+    """The one or two in a node. Two have the same `row_operands`."""
+    return [_parsed(total, axes) for total in find(Reduce, body) if len(find(Reduce, total)) > 1]
+
+
+def _parsed(total: Reduce, axes: Sequence[Axis]) -> BlockContraction:
+    """The inverse of `BlockContraction.total`."""
+    (block,), term, offsets = total.axes, total.values[0], None
+    match term:
+        case Apply("add", (term, Apply("mul", (offset, row_sum)))):
+            offsets = offset, row_sum
+    match term:
+        case Apply("mul", (Apply("mul", (Apply("sub", (whole, _)), column_scale)), row_scale)):
+            (integer,) = whole.children
+            assert isinstance(integer, Apply)
+            dots, start = packed_contraction(total, axes), integer.operands[0]
+            return BlockContraction(block, dots, start, column_scale, row_scale, offsets)
+    raise InternalError("a block contraction has lost its form")
 
 
 def _before_cast(value: Scalar) -> Scalar:

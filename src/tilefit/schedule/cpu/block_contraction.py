@@ -9,28 +9,26 @@ a task unpacks a chunk of K into scratch, and all its tiles read that from the f
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilefit.ir.address import points, stride_along, unravel, volume
+from tilefit.ir.address import points, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import F32, I16, I32
-from tilefit.ir.index import Axis, Index, ceildiv, minimum
-from tilefit.ir.kernel import Buffer, Dot, Prefetch, Read, Register, Stack, Write
+from tilefit.ir.index import Index, ceildiv, minimum
+from tilefit.ir.kernel import Buffer, Dot, Read, Register, Stack, Write
 from tilefit.ir.patterns.block_contraction import BlockContraction
 from tilefit.ir.rounding import ceil_div
 from tilefit.ir.scalar import Scalar, apply, bitcast, const
-from tilefit.ir.term import find, rewrite, substitute
+from tilefit.ir.term import rewrite, substitute
 from tilefit.ir.value_range import MAGIC
 from tilefit.schedule.builder import KernelBuilder, less
+from tilefit.schedule.cpu.block_panels import BlockPanels
 from tilefit.schedule.cpu.cost import op_cycles
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
-
-_LINE, _AHEAD = 64, 768  # bytes
 
 
 @dataclass(frozen=True)
@@ -39,10 +37,10 @@ class BlockPlan(CpuPlan):
 
     family = "block_contraction"
 
-    product: BlockContraction
+    products: tuple[BlockContraction, ...]
     lanes: int
     height: int  # rows in a tile
-    vectors: int  # panels in a tile. Its tiles for all rows are a strip
+    panels: int  # of each product in a tile. The tiles of these panels for all rows are a strip
     tiles: int  # down a task
     strips: int  # across a task
     chunk: int  # blocks that are unpacked into scratch together, or 0
@@ -56,25 +54,39 @@ class BlockPlan(CpuPlan):
     def is_fallback(self) -> bool:
         return self.is_plain
 
+    @property
+    def product(self) -> BlockContraction:
+        """For what the products have in common, which is all but their weights."""
+        return self.products[0]
+
+    @property
+    def vectors(self) -> int:
+        """Of sums, in a row of a tile."""
+        return self.panels * len(self.products)
+
     def parameters(self) -> Parameters:
         return {
             "tile_rows": self.height,
-            "tile_columns": self.vectors * self.lanes,
+            "tile_columns": self.panels * self.lanes,
             "task_rows": self.tiles * self.height,
-            "task_columns": self.strips * self.vectors * self.lanes,
+            "task_columns": self.strips * self.panels * self.lanes,
             "depth": self.chunk * self.product.size,
         }
 
     def describe(self) -> str:
-        width = self.vectors * self.lanes
+        width = self.panels * self.lanes
         text = f"block contraction: tiles of {self.height}x{width}"
         text += f", tasks of {self.tiles * self.height}x{self.strips * width}"
+        text += ", two products" * (len(self.products) > 1)
         text += f", int8 in blocks of {self.product.size}"
         return text + f", {self.chunk} unpacked at a time" * bool(self.chunk)
 
     def cycles(self) -> Index:
         """With few rows, most cycles go to waiting for the weights."""
-        dots, k_size = self.product.dots, self.product.blocks * self.product.size
+        dots, k_size = (
+            self.product.dots,
+            len(self.products) * self.product.blocks * self.product.size,
+        )
         work = volume(self.nest.axes) * (k_size // 3 + op_cycles(self.nest.body))
         return work // (2 * self.lanes) + volume((*dots.batch, *dots.columns)) * k_size // 16
 
@@ -114,13 +126,14 @@ class _Emitter:
         self.row_count = volume(dots.rows)
         self.tile_count = ceildiv(self.row_count, plan.height)
         self.panel_count = ceil_div(points(dots.columns), plan.lanes)
-        self.strip_count = ceil_div(self.panel_count, plan.vectors)
+        self.strip_count = ceil_div(self.panel_count, plan.panels)
         batch, self.down, self.across = builder.parallel(
             volume(dots.batch),
             ceildiv(self.tile_count, plan.tiles),
             ceil_div(self.strip_count, plan.strips),
         )
         self.batch = unravel(batch, dots.batch)
+        self.weights = [BlockPanels(x, self.lanes, self.batch) for x in plan.products]
         self.grid = [(r, v) for r in range(plan.height) for v in range(plan.vectors)]
 
     def task(self) -> None:
@@ -145,10 +158,15 @@ class _Emitter:
     def _row(self, tile: Index, row: Index) -> Index:
         return _moved_back(tile, self.plan.height, self.row_count) + row
 
-    def _panel(self, strip: Index, vector: Index) -> Index:
+    def _panel(self, strip: Index, number: Index) -> Index:
         if self.plan.chunk:
-            return _moved_back(strip, self.plan.vectors, self.panel_count) + vector
-        return _moved_back(vector, self.strip_count, self.panel_count) + strip
+            return _moved_back(strip, self.plan.panels, self.panel_count) + number
+        return _moved_back(number, self.strip_count, self.panel_count) + strip
+
+    def _source(self, strip: Index, vector: int) -> tuple[BlockPanels, Index]:
+        """The weights and the panel behind a vector of a tile."""
+        number, product = divmod(vector, len(self.weights))
+        return self.weights[product], self._panel(strip, number)
 
     def _vector(self, buffer: Buffer, number: Index, group: int = 1) -> Read:
         return Read(buffer, number * self.plan.lanes * group, self.plan.lanes * group, None)
@@ -161,12 +179,7 @@ class _Emitter:
                 builder.add(Write(place, const(0, F32)))
         kept = [builder.let("sum", place) for place in places if plan.keeps_sums]
         for block, slot in self._blocks(chunk):
-            if plan.chunk:
-                self._prefetch_strip(
-                    strip, (chunk * plan.tiles + tile % plan.tiles) * plan.chunk + slot
-                )
-            else:
-                self._prefetch_block(strip, block)
+            self._prefetch(tile, strip, chunk, slot)
             dots = self._dots(tile, strip, block, slot)
             for v in range(plan.vectors):
                 factors = self._factors(strip, v, block, slot)
@@ -183,20 +196,13 @@ class _Emitter:
         at = dict.fromkeys(rows, 0) | dict.fromkeys(rows[-1:], row)
         return substitute(value, self.batch | at | {self.product.block: block})
 
-    def _of_panel(self, value: Scalar, panel: Index, block: Index, group: int = 1) -> Scalar:
-        """For all columns of a panel, which lie side by side in each tensor that `value` reads."""
-        at = {self.column: panel * self.plan.lanes, self.product.block: block, self.member: 0}
-        packed = (read for read in find(Read, value) if self.column in read.free)
-        vectors = {x: Read(x.buffer, x.address, self.plan.lanes * group, None) for x in packed}
-        return self.lanes.value(substitute(rewrite(value, vectors.get), self.batch | at))
-
     def _decoded(self, strip: Index, vector: int, block: Index, step: Index) -> Scalar:
-        code = substitute(self.product.code, {self.step: step})
-        return self._of_panel(code, self._panel(strip, vector), block, self.group)
+        weights, panel = self._source(strip, vector)
+        return weights.codes(panel, block, step)
 
     def _decoded_factors(self, strip: Index, vector: int, block: Index) -> list[Scalar]:
-        panel = self._panel(strip, vector)
-        return [self._of_panel(value, panel, block) for value in self.product.column_factors]
+        weights, panel = self._source(strip, vector)
+        return weights.factors(panel, block)
 
     def _unpacked(self, slot: Index, vector: int, step: Index) -> Read:
         number = (slot * self.steps + step) * self.plan.vectors + vector
@@ -238,14 +244,14 @@ class _Emitter:
         dots = [
             builder.let("dot", no_pairs if in_pairs else _spread(x, plan.lanes)) for x in starts
         ]
-        code = partial(self._unpacked, slot) if plan.chunk else None
+
+        def right(vector: int, step: Index) -> Scalar:
+            if plan.chunk:
+                return self._unpacked(slot, vector, step)
+            return self._decoded(strip, vector, block, step)
+
         for step in self._each_step(plan.unroll):
-            codes = [
-                builder.let(
-                    "right", code(v, step) if code else self._decoded(strip, v, block, step)
-                )
-                for v in range(plan.vectors)
-            ]
+            codes = [builder.let("right", right(v, step)) for v in range(plan.vectors)]
             first = substitute(product.activation, {self.step: step, self.member: 0})
             for (r, v), dot in zip(self.grid, dots, strict=True):
                 read = self._of_row(first, self._row(tile, r), block)
@@ -272,48 +278,33 @@ class _Emitter:
             total = apply("fma", factors[-1], self._of_row(product.offsets[1], row, block), total)
         return total
 
-    @cached_property
-    def _streams(self) -> list[tuple[Read, int]]:
-        """Each packed tensor at the start of a block, with the elements that a panel has in it."""
-        streams, panel = [], Axis("panel", self.panel_count)
-        for read in find(Read, self.product.code, *self.product.column_factors):
-            read = substitute(read, {self.step: 0, self.member: 0})
-            address = substitute(read.address, {self.column: panel * self.plan.lanes})
-            if isinstance(size := stride_along(address, panel), int) and size:
-                streams.append((read, size))
-        return streams
-
-    def _prefetch(self, read: Read, panel: Index, block: Index, ahead: Index) -> None:
-        at = self.batch | {self.column: panel * self.plan.lanes, self.product.block: block}
-        self.builder.add(Prefetch(read.buffer, substitute(read.address, at) + ahead))
-
-    def _prefetch_block(self, strip: Index, block: Index) -> None:
-        for read, size in self._streams:
-            line, ahead = (n // read.buffer.dtype.size for n in (_LINE, _AHEAD))
-            offsets = range(0, ceil_div(size, self.product.blocks), line)
-            for v, offset in itertools.product(range(self.plan.vectors), offsets):
-                self._prefetch(read, self._panel(strip, v), block, ahead + offset)
-
-    def _prefetch_strip(self, strip: Index, iteration: Index) -> None:
-        """The tiles of a strip fetch the next strip, a line at a time."""
+    def _prefetch(self, tile: Index, strip: Index, chunk: Index, slot: Index) -> None:
+        """Where codes are unpacked, the tiles of a strip fetch the next strip between them."""
         plan = self.plan
-        for read, size in self._streams:
-            share = ceil_div(plan.vectors * size, plan.tiles * self.product.blocks)
-            ahead = plan.vectors * size + iteration * min(share, _LINE // read.buffer.dtype.size)
-            self._prefetch(read, self._panel(strip, 0), 0, ahead)
+        share = (chunk * plan.tiles + tile % plan.tiles) * plan.chunk + slot
+        for weights in self.weights:
+            if plan.chunk:
+                shares = plan.tiles * self.product.blocks
+                weights.prefetch_share(self._panel(strip, 0), plan.panels, share, shares)
+                continue
+            for number in range(plan.panels):
+                weights.prefetch_block(self._panel(strip, number), slot)
 
     def _epilogue(self, sums: Buffer, tile: Index, strip: Index) -> None:
-        plan, builder, lanes = self.plan, self.builder, self.lanes
-        is_ragged = self.column.extent % plan.lanes != 0
-        for r in builder.loop("row", plan.height):
-            for v in builder.loop("v", plan.vectors):
-                column = self._panel(strip, v) * plan.lanes + lanes.lane
-                at = unravel(self._row(tile, r), self.product.dots.rows)
+        plan, builder, extent = self.plan, self.builder, self.column.extent
+        for row in builder.loop("row", plan.height):
+            for number in builder.loop("panel", plan.panels):
+                first = row * plan.vectors + number * len(plan.products)
+                totals = {
+                    product.total: builder.let("sum", self._vector(sums, first + n))
+                    for n, product in enumerate(plan.products)
+                }
+                column = self._panel(strip, number) * plan.lanes + self.lanes.lane
+                at = unravel(self._row(tile, row), self.product.dots.rows)
                 at |= self.batch | {self.column: column}
-                total = builder.let("sum", self._vector(sums, r * plan.vectors + v))
-                body = rewrite(plan.nest.body, {self.product.total: total}.get)
-                store, body = substitute(plan.nest.store, at), substitute(body, at)
-                lanes.write(store, body, ((column, self.column.extent),) if is_ragged else ())
+                body = substitute(rewrite(plan.nest.body, totals.get), at)
+                bounds = () if extent % plan.lanes == 0 else ((column, extent),)
+                self.lanes.write(substitute(plan.nest.store, at), body, bounds)
 
 
 def _moved_back(number: Index, size: int, extent: Index) -> Index:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilefit.ir.address import points, volume
 from tilefit.ir.dtypes import F32, I8, I16, U8
 from tilefit.ir.guard import fewest
-from tilefit.ir.patterns.block_contraction import BlockContraction
+from tilefit.ir.patterns.block_contraction import block_contractions
 from tilefit.ir.rounding import ceil_div, even_part
 from tilefit.ir.value_range import value_range
 from tilefit.schedule.cpu import cost
@@ -32,7 +32,8 @@ def specialize(nest: Nest) -> list[Nest]:
 class _Plans:
     def __init__(self, nest: Nest, target: CpuTarget) -> None:
         self.nest, self.target, self.lanes = nest, target, target.lanes(F32)
-        self.product = BlockContraction.of(nest.body, nest.axes)
+        self.products = tuple(block_contractions(nest.body, nest.axes))
+        self.product = self.products[0]
         self.rows = volume(self.product.dots.rows)
         self.fewest_rows = max(fewest(self.rows), nest.guard.least if nest.guard else 1)
         self.panels = ceil_div(points(self.product.dots.columns), self.lanes)
@@ -42,9 +43,11 @@ class _Plans:
     def _paired_steps(self) -> int:
         if self.target.dot != (I16, I16) or self.product.code.dtype is not U8:
             return 0
-        return int(I16.highest // (2 * I8.highest * value_range(self.product.code)[1]))
+        largest = max(value_range(product.code)[1] for product in self.products)
+        return int(I16.highest // (2 * I8.highest * largest))
 
-    def streaming(self, height: int, vectors: int) -> BlockPlan:
+    def streaming(self, height: int, panels: int) -> BlockPlan:
+        vectors = panels * len(self.products)
         product, registers = self.product, self.target.vector_registers
         rows = self.target.l2_bytes // 2 // (product.blocks * self.block_bytes)
         tiles = ceil_div(min(max(rows, _TASK_ROWS[0]), _TASK_ROWS[1]), height)
@@ -52,10 +55,10 @@ class _Plans:
             tiles = even_part(ceil_div(self.rows, height), tiles)
         return BlockPlan(
             self.nest,
-            product,
+            self.products,
             self.lanes,
             height,
-            vectors,
+            panels,
             tiles,
             strips=ceil_div(_TASK_WEIGHTS, vectors * self.lanes * product.blocks * product.size),
             chunk=0,
@@ -65,8 +68,8 @@ class _Plans:
             has_fma=self.target.has_fma,
         )
 
-    def unpacking(self, height: int, vectors: int, cache: int = _UNPACKED_BYTES) -> BlockPlan:
-        plan = self.streaming(height, min(vectors, self.panels))
+    def unpacking(self, height: int, panels: int, cache: int = _UNPACKED_BYTES) -> BlockPlan:
+        plan = self.streaming(height, min(panels, self.panels))
         chunk = max(cache // (plan.vectors * self.lanes * self.block_bytes), 1)
         # LLVM would reorder a longer run of steps until it spills, unless each is one instruction.
         unroll = 8 if plan.keeps_sums and self.target.dot != (I16, I16) else 2
@@ -76,14 +79,17 @@ class _Plans:
         """For many rows, best first."""
         if self.fewest_rows <= _FEW_ROWS:
             return []
+        shapes = [(4, 2), (6, 2)] if self.target.dot == (I16, I16) else [(6, 2), (5, 2)]
         if self.target.vector_registers >= 32:
-            return [(4, 3), (3, 4), (6, 2), (6, 4)]
-        return [(4, 2), (6, 2)] if self.target.dot == (I16, I16) else [(6, 2), (5, 2)]
+            shapes = [(4, 3), (3, 4), (6, 2), (6, 4)]
+        count = len(self.products)
+        return [(height, vectors // count) for height, vectors in shapes if vectors % count == 0]
 
     def streams(self) -> list[tuple[int, int]]:
         """For few rows, best first."""
         height = min(self.fewest_rows, 2)
-        counts = cost.stream_counts(self.panels, self.target.vector_registers // (3 * height))
+        most = self.target.vector_registers // (3 * height)
+        counts = cost.stream_counts(self.panels, len(self.products), most)
         return [(height, count) for count in counts]
 
 

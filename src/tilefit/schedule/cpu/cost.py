@@ -117,17 +117,17 @@ def panel_width(contraction: Contraction, group: int, target: CpuTarget) -> int:
     return min(range(1, 7), key=cycles) * lanes
 
 
-def stream_counts(panels: int, most: int) -> list[int]:
-    """How many panels to read side by side from memory, best first.
+def stream_counts(panels: int, operands: int, most: int) -> list[int]:
+    """How many panels of each operand to read side by side, best first, in `most` streams.
 
     A core gets a quarter more bandwidth from four streams than from one, and a third from eight.
     """
 
     def time(count: int) -> float:
         strips = ceil_div(panels, count)
-        return strips * (count + 0.5) * imbalance(strips)
+        return strips * (count * operands + 0.5) * imbalance(strips)
 
-    return sorted(range(1, min(panels, most, _MOST_STREAMS) + 1), key=time)
+    return sorted(range(1, min(panels, max(min(most, _MOST_STREAMS) // operands, 1)) + 1), key=time)
 
 
 def panels_for_one_row(vectors: int, panels: int) -> int:

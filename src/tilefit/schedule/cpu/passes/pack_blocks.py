@@ -151,11 +151,17 @@ class _Packer:
     def _activations(self, element: Index) -> tuple[Scalar, Scalar, Scalar]:
         """Their integers in the order of the codes, their scale, and the sum of those integers."""
         position, x, k = self.blocks.position, self.blocks.lhs, Axis("k", self.size)
-        largest = Reduce(MAX, (k,), (abs(substitute(x, {position: k})),), 0)
+        # As integers, magnitudes keep their order, compare faster, and put a NaN on top.
+        magnitude = bitcast(abs(substitute(x, {position: k})), I32)
+        largest = bitcast(Reduce(MAX, (k,), (magnitude,), 0), F32)
         scale = self._per_row(apply("max", largest * (1 / I8.highest), _SMALLEST_SCALE))
-        ordered = substitute(x, {position: element}) * (1 / scale)
-        whole = self._per_row(cast(bitcast(ordered + MAGIC, I32), self.activation_type), position)
-        total = Reduce(SUM, (k,), (cast(substitute(whole, {position: k}), I32),), 0)
+
+        def rounded(at: Index) -> Scalar:
+            steps = substitute(x, {position: at}) * (1 / scale)
+            return bitcast(steps + MAGIC, I32) - MAGIC_BITS
+
+        whole = self._per_row(simplified(cast(rounded(element), self.activation_type)), position)
+        total = Reduce(SUM, (k,), (rounded(k),), 0)
         return substitute(whole, {position: self.step * self.group + self.member}), scale, total
 
     def _codes(self) -> tuple[Scalar, Index]:
