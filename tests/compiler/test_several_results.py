@@ -52,7 +52,14 @@ def attention_and_sum(net):
     return y, net.Add(y, q)
 
 
+def a_row_and_its_statistics(net):
+    x = net.input("x", ("n", 3, 45))
+    largest = net.ReduceMax(x, axes=[-1])
+    return largest, net.Sub(x, largest), net.ReduceSum(net.Min(x, largest), [-1])
+
+
 JOINED = [
+    a_row_and_its_statistics,
     residual_and_norm,
     narrow_residual_and_norm,
     cell,

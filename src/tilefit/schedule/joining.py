@@ -230,7 +230,7 @@ def _further_statistic(host: Nest, guest: Nest) -> Nest | None:
     """The guest reduces the host's rows again, and reads only statistics of the host."""
     if not _are_alike(host.row_axes, guest.axes):
         return None
-    known = {x: y for x, y in host.stores if x.free.isdisjoint(host.axes_in_row)}
+    known = dict(host.statistics)
     stores = _renamed(guest, host.row_axes)
     if not known.keys() >= set(_links(host, guest.storing(stores))):
         return None

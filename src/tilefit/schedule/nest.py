@@ -97,6 +97,17 @@ class Nest:
     def axes_in_row(self) -> tuple[Axis, ...]:
         return tuple(axis for axis in self.axes if axis not in self.row_axes)
 
+    @cached_property
+    def statistics(self) -> list[tuple[Read, Scalar]]:
+        """The stores that happen once for each row."""
+        return [pair for pair in self.stores if pair[0].free.isdisjoint(self.axes_in_row)]
+
+    @cached_property
+    def along_row(self) -> Nest | None:
+        """The nest with only its other stores, if it has any."""
+        stores = [pair for pair in self.stores if pair not in self.statistics]
+        return self.storing(stores) if stores else None
+
     @property
     def has_taps(self) -> bool:
         """Whether its last reduction steps through a padded window, whose image has many rows."""

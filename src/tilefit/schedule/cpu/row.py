@@ -55,17 +55,13 @@ class RowPlan(CpuPlan):
             known[total] = self._reduce(lanes, total, at, known, cached.get(total))
         for total, value in cached.items():
             known[substitute(value, self._onto_row(total))] = self.nest.store
-        in_row = []
-        for store, value in self.nest.stores:
-            pair = substitute(store, at), substitute(rewrite(value, known.get), at)
-            if store.free.isdisjoint(self.nest.axes_in_row):
-                Lanes(builder, 1).write(*pair)
-            else:
-                in_row.append(pair)
-        if not in_row:
+        for store, value in self.nest.statistics:
+            Lanes(builder, 1).write(
+                substitute(store, at), substitute(rewrite(value, known.get), at)
+            )
+        if not (rest := self.nest.along_row):
             return
-        nest = self.nest.storing(in_row)
-        store, body = nest.store, nest.body
+        store, body = rest.store, substitute(rewrite(rest.body, known.get), at)
         *outer, last = self.nest.axes_in_row
         for place in builder.loops(outer):
 

@@ -97,8 +97,13 @@ class RowPlan(InTeams, GpuPlan):
         known: dict[Term, Scalar] = {}
         for number, total in enumerate(self.nest.reductions):
             known[total] = self._reduce(group, f"parts{number}", total, at, known)
-        store, body = substitute(self.nest.store, at), rewrite(self.nest.body, known.get)
-        lanes = group.lanes(self.width if self.nest.axes_in_row else 1)
+        for store, value in self.nest.statistics:
+            value, is_first = substitute(rewrite(value, known.get), at), (group.thread % span, 1)
+            group.lanes(1).write(substitute(store, at), value, ((row, rows), is_first))
+        if not (rest := self.nest.along_row):
+            return
+        store, body = substitute(rest.store, at), rewrite(rest.body, known.get)
+        lanes = group.lanes(self.width)
         for place, bounds in self._sweep(group, lanes, self.nest.axes_in_row):
             value = substitute(body, at | place)
             lanes.write(substitute(store, place), value, ((row, rows), *bounds))
