@@ -1,8 +1,8 @@
 """Holds one engine with one language model, in a process of its own, and times it when asked.
 
-Run as `python language_engine.py ENGINE FOLDER`. It loads the model, and prints its peak memory once
-it has a first token. Each line of input is the length of a prompt. It reads such a prompt, writes
-some tokens, and prints the time for the prompt, the time for a token and its peak memory.
+Run as `python language_engine.py ENGINE FOLDER`. It loads the model, and prints its peak memory
+once it has a first token. Each line of input is the length of a prompt. It reads such a prompt,
+writes some tokens, and prints the time for the prompt, the time for a token and its peak memory.
 """
 
 from __future__ import annotations
