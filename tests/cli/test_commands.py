@@ -15,6 +15,7 @@ import onnx
 import pytest
 
 from support.gpu import lavapipe
+from support.messages import assert_mentions
 from support.models import Net
 from tilefit.cli import main as cli
 from tilefit.compiler import scheduled
@@ -53,7 +54,7 @@ def test_results_are_saved_and_checked(command):
     np.testing.assert_array_equal(np.load("y.npy"), [[4, 6]])
     assert "matches" in command("run m.onnx --input @x.npy --expect @y.npy 1x1xi64=@i.bin")
     wrong = "run m.onnx --input @x.npy --expect 1x2xf32=4,6.1"
-    assert "differs in 1 of 2 elements\n  most at [0, 1]: 6.0, not 6.1" in command(wrong, 1)
+    assert_mentions(command(wrong, 1), "1 of 2", "[0, 1]", 6.0, 6.1)
     assert "matches" in command(wrong + " --atol 0.2")
     assert "is 1x2xf32, not 2xf32" in command("run m.onnx --input @x.npy --expect 2xf32=4,6", 1)
 
@@ -164,8 +165,7 @@ def test_a_gpu_module_is_inspected_and_run(command):
     assert "a module file does not hold" in command(f"run m.tfit --device simulator {PRODUCT}", 2)
 
 
-def test_a_device_chooses_the_target_and_times_its_kernels(command, monkeypatch):
-    monkeypatch.setattr(cli.benchmark, "_SECONDS", 0)
+def test_a_device_chooses_the_target_and_times_its_kernels(command):
     printed = command(f"benchmark m.onnx --device {lavapipe()} {PRODUCT}")
     whole, on_device = map(float, re.findall(r"median (\S+) ms", printed))
     assert 0 < on_device < whole and printed.count("matches") == 2

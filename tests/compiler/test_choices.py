@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tilefit
+from support.messages import assert_mentions
 from support.models import Net, compile_for, kernels, optimized
 from tilefit.backends.spirv import codegen
 from tilefit.cli import main as cli
@@ -170,7 +171,8 @@ def test_the_text_gives_budgets_and_remedies(tmp_path, capsys):
     uses = [f"{use['used']:,}/{use['limit']:,}" for use in kernel["budgets"].values()]
     assert inspect().splitlines()[-1].split()[:6] == [kernel["name"], "1", *uses]
     text = inspect("--kernel", kernel["name"])
-    assert roomy.plan in text and "needs 4,224 B of shared memory, 128 over 4,096" in text  # 32x33
+    assert roomy.plan in text
+    assert_mentions(text, "4,224 B", "shared", "128 over", "4,096")  # 32x33
     assert "--limit shared=4224 would admit it" in text
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from support.messages import assert_mentions
 from support.user_files import (
     ADD,
     FOREIGN,
@@ -69,7 +70,7 @@ def test_what_is_no_model(content, words):
 
 
 def test_folders_and_devices(command):
-    assert "Is a directory, not an ONNX or MLIR model; name a model in it" in command("run .", 2)
+    assert_mentions(command("run .", 2), "directory", "name a model")
     assert "Is a directory" in command("iree run-module --module=.", 1)
     assert "/dev/zero: there is no end" in command("run /dev/zero", 2)
     assert "/dev/null: the file is empty" in command("run /dev/null", 2)

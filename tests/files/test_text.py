@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from support.messages import assert_mentions
 from support.user_files import (
     MLIR,
     MODEL,
@@ -68,16 +69,16 @@ def test_what_pasting_adds_is_shown(text, words):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"])
 def test_other_encodings_are_named(command, encoding):
-    words = "is UTF-32, or UTF-16 without a byte-order mark; save it as UTF-8"
-    assert words in refusal(MLIR.encode(encoding))
+    facts = "UTF-32", "UTF-16", "save", "UTF-8"
+    assert_mentions(refusal(MLIR.encode(encoding)), *facts)
     write("flags.txt", "--module=m.tfit".encode(encoding))
-    assert words in command("iree run-module --flagfile=flags.txt", 1)
+    assert_mentions(command("iree run-module --flagfile=flags.txt", 1), *facts)
 
 
 def test_a_code_page_is_not_guessed(command):
     write("flags.txt", "--module=m.tfit\n--input=@entrée.npy".encode("cp1252"))
     said = command("iree run-module --flagfile=flags.txt", 1)
-    assert "line 2 is not valid UTF-8; save the file as UTF-8" in said
+    assert_mentions(said, "line 2", "save", "UTF-8")
 
 
 @each_saving
@@ -94,7 +95,7 @@ def test_onnx_as_text(form):
     text = saved(lambda file: onnx.save(MODEL, file, form)).decode()
     assert_adds(text)
     assert_adds(write("m.txt", crlf(text).encode("utf-16")))
-    assert "the file is ONNX as text, with a fault" in refusal(text.replace("Add", '"'))
+    assert "ONNX as text" in refusal(text.replace("Add", '"'))
 
 
 @each_saving

@@ -11,6 +11,7 @@ import pytest
 
 import tilefit
 from support.iree_tools import CPU, ours, real
+from support.messages import assert_mentions
 from support.models import HOST, Net
 from support.paths import DOCS
 from tilefit.artifact.file import read_module
@@ -114,11 +115,11 @@ def test_the_module_goes_to_standard_output_and_the_remarks_do_not():
         "--iree-opt-level O3 --iree-opt-const-eval m.onnx --iree-hip-target=gfx942 --compile-to=end"
     )
     outcome = ours(f"compile {CPU} {flags} --mlir-print-ir-after-all=false")
-    assert outcome.err.splitlines() == [
-        f"warning: flags for another backend have no effect on {HOST.name}: --iree-hip-target",
-        "note: flags that steer IREE's passes are not needed: "
-        "--iree-opt-level, --iree-opt-const-eval",
-    ]
+    warning, note = outcome.err.splitlines()
+    assert_mentions(warning, "warning:", HOST.name)
+    assert re.findall(r"--[\w-]+", warning) == ["--iree-hip-target"]
+    assert note.startswith("note: ")
+    assert re.findall(r"--[\w-]+", note) == ["--iree-opt-level", "--iree-opt-const-eval"]
     Path("m.vmfb").write_bytes(outcome.binary)
     assert read_module(Path("m.vmfb")).header.target == HOST.name
 

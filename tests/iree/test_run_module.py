@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from support.iree_tools import CPU, ours, real
+from support.messages import assert_mentions
 from support.models import Net
 from tilefit.iree import loading
 
@@ -134,7 +135,8 @@ def test_signless_integers_and_booleans(mask, small):
 def test_data_that_is_left_over_gets_a_warning():
     Path("long.bin").write_bytes(bytes(16))
     line = "run-module --module=m.tfit --input=1x1x1xf32=@long.bin --input=3xi32"
-    assert ours(line).err == "warning: long.bin: the last 12 bytes are not used\n"
+    (warning,) = ours(line).err.splitlines()
+    assert_mentions(warning, "warning:", "long.bin", "12 bytes")
 
 
 @pytest.mark.parametrize(

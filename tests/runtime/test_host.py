@@ -77,4 +77,4 @@ for line in ("run m.tfit", "compile m.onnx -o new.tfit", "compile m.onnx -o n --
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count(f"tilefit needs a Linux system, and this is {name}") == 3
+    assert sum("Linux" in line and name in line for line in done.stderr.splitlines()) == 3

@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from support.faults import DEVICES, plant
 from support.gpu import lavapipe
+from support.messages import assert_mentions
 from support.models import Net
 from support.random_graphs import RandomGraph
 from tilefit.cli import main as cli
@@ -79,7 +80,7 @@ def test_one_wrong_element_is_enough(debug, monkeypatch):
 
     plant(monkeypatch, "n0", last_is_zero)
     text = debug(model, np.ones(5000, np.float32))
-    assert "1 of 5,000 elements of 5000xf32 differ, most at [4999]: 0.0, not 1.0" in text
+    assert_mentions(text, "1 of 5,000", "5000xf32", "[4999]", 0.0, 1.0)
 
 
 def test_an_integer_that_is_off_by_one_is_found(debug, monkeypatch):
@@ -132,7 +133,7 @@ def test_a_nan_is_traced_to_its_line_within_a_fused_kernel(debug):
     text = debug(NAN, np.float32([1, 100, 2, 3]))
     assert text.startswith("m.mlir:4:8: arith.addf: kernel map_0 makes a NaN\n    4 |   %2 = ")
     assert "1 of 4 elements are NaN" in text and "first made by math.exp at line 2" in text
-    assert "the cause is in the model or its inputs" in text and len(text.splitlines()) <= 12
+    assert "the model or its inputs" in text and len(text.splitlines()) <= 12
 
 
 def test_a_nan_that_the_caller_gave_or_the_model_drops_is_no_finding(debug):

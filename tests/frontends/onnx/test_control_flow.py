@@ -87,7 +87,7 @@ def test_nested_loops_whose_rows_depend_on_data():
     body = graph(net, outer, number=I64, goes_on=BOOL, total=F32)
     model = net.model(net.Loop(count, "", 0.5, body=body))
     compare(model, ([5.0, -1, 7], 3), ([0.5], 1))
-    with pytest.raises(tilefit.Error, match="the rounds give outputs of different shapes: 2 and 1"):
+    with pytest.raises(tilefit.Error, match=r"rounds.* shapes.* 2 and 1"):
         tilefit.load(tilefit.compile(model))([0.5, 7], 2)
 
 

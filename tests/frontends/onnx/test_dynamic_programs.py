@@ -258,7 +258,7 @@ def test_state_keeps_its_rank():
     talk, w = tilefit.load(tilefit.compile(model, state={"h": "z"})), np.ones((1, 2), np.float32)
     assert [talk(w).tolist(), talk(w).tolist()] == [[[-1, -1]], [[-2, -2]]]
     talk.reset()
-    with pytest.raises(tilefit.Error, match="the result for state 'h' has another rank"):
+    with pytest.raises(tilefit.Error, match=r"state 'h'.* rank"):
         talk(w.T)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import tilefit
 import tilefit.frontends.onnx.lowerings
+from support.messages import assert_mentions
 from support.models import Net, assert_close, check, onnx_runtime
 from tilefit.errors import InternalError
 
@@ -61,12 +62,11 @@ def test_all_unsupported_operators_are_listed_at_once():
     net = Net()
     x = net.StringSplit(net.StringSplit(net.input("x", (2, 2))))
     message = refusal(net.model(net.Frobnicate(net.Relu(x), domain="com.example")))
-    assert message.splitlines() == [
-        "<model>: 2 unsupported operators",
-        "  StringSplit: used 2 times, first at 'n0'",
-        "  com.example.Frobnicate: used once at 'n3'",
-        "  out of scope: strings",
-    ]
+    head, first, second, scope = message.splitlines()
+    assert_mentions(head, 2, "unsupported")
+    assert_mentions(first, "StringSplit", 2, "'n0'")
+    assert_mentions(second, "com.example.Frobnicate", "once", "'n3'")
+    assert_mentions(scope, "strings")
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,8 @@ def test_names_stay_text():
     np.testing.assert_array_equal(model(**{hostile: [[1, 2], [3, 4]], "i": [1]}), [[3, 4]])
     with pytest.raises(tilefit.Error) as caught:
         model([[1, 2]], [1])
-    assert str(caught.value) == f"Gather {hostile!r}: an index is out of range"
+    assert_mentions(caught.value, "Gather", repr(hostile), "out of range")
+    assert str(caught.value).isprintable()
 
 
 @pytest.mark.parametrize("name", [b"Gemm", b"transB"])

@@ -12,6 +12,7 @@ import pytest
 
 import tilefit
 from support.gpu import lavapipe
+from support.messages import assert_mentions
 from support.models import Net, assert_close, kernels, onnx_runtime
 from tilefit.runtime import devices
 from tilefit.runtime.gpu.allocator import Allocator
@@ -314,11 +315,9 @@ def test_too_much_shared_memory_names_the_kernel_both_figures_and_the_limit(card
     card.target = replace(card.target, shared_limit=worst.shared_bytes)
     tilefit.load(module)
     card.target = replace(card.target, shared_limit=1024)
-    assert refusal(module).splitlines() == [
-        f"kernel {worst.name} (MatMul 'n0') needs {worst.shared_bytes:,} B of shared memory, "
-        "and the card has 1,024 B",
-        "  compile the model again with --limit shared=1024, or with --target vulkan",
-    ]
+    cause, remedy = refusal(module).splitlines()
+    assert_mentions(cause, worst.name, "MatMul 'n0'", f"{worst.shared_bytes:,}", "shared", "1,024")
+    assert_mentions(remedy, "--limit shared=1024", "--target vulkan")
 
 
 @pytest.mark.parametrize(

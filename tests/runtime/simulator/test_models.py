@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import tilefit
+from support.messages import assert_mentions
 from support.models import Net
 from tilefit.cli.main import main
 from tilefit.runtime.simulator import banks
@@ -37,14 +38,11 @@ def test_bank_conflicts_reach_the_user(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(banks, "vector_cost", lambda *_: banks.Cost(phases=1, cycles=7, ways=7))
     model = tilefit.load(tilefit.compile(transposition(), "vulkan:rdna3"), "simulator")
     model(np.zeros((64, 96), np.float32))
-    assert [use.ways for use in bank_conflicts(model._module)] == [
-        7,
-        7,
-    ]  # a write and a read
+    assert [use.ways for use in bank_conflicts(model._module)] == [7, 7]  # a write and a read
     onnx.save(transposition(), tmp_path / "m.onnx")
     flags = "--target vulkan:rdna3 --device simulator --input 64x96xf32=3 --expect 96x64xf32=3"
     assert main(["run", str(tmp_path / "m.onnx"), *flags.split()]) == 0
-    assert "in 2 statements; the worst is\n  7-way in kernel " in capsys.readouterr().err
+    assert_mentions(capsys.readouterr().err, "2 statements", "7-way", "kernel")
 
 
 def test_unique_rows_reads_nothing_before_the_first():

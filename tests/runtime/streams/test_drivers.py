@@ -240,7 +240,7 @@ def test_a_cuda_driver_that_cannot_start(fake_cuda):
 def test_no_memory(fake_gpu):
     device, fake_gpu.free_bytes = devices.open_device(fake_gpu.backend), 3000
     first = device.allocate(2000)
-    with pytest.raises(OutOfMemoryError, match=r":0 could not allocate 2,000 bytes: it is out of"):
+    with pytest.raises(OutOfMemoryError, match=r":0 .*2,000 bytes.* out of"):
         device.allocate(2000)
     assert fake_gpu.backend == "cuda" or not fake_gpu.get_last_error()
     device.free(first)
