@@ -12,7 +12,7 @@ from tilefit.ir.dtypes import BY_NUMPY_NAME, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Shape
 from tilefit.ir.narrow_floats import literal, reinterpret
-from tilefit.ir.scalar import Scalar, cast, const, index_value
+from tilefit.ir.scalar import Scalar, apply, cast, const, index_value
 from tilefit.ops.builder import (
     builder,
     canonical,
@@ -107,6 +107,22 @@ def filled(shape: Sequence[Index], element: np.generic) -> Tensor:
 
 def full(shape: Sequence[Index], value: float, dtype: DType) -> Tensor:
     return compute(shape, lambda *_: const(value, dtype), dtype)
+
+
+def arange(start: Index, stop: Index, step: int, dtype: DType) -> Tensor:
+    """As Python's `range`."""
+    span = stop - start if step > 0 else start - stop
+    count = ix.maximum(ix.ceildiv(span, abs(step)), 0)
+    return compute([count], lambda at: cast(index_value(start + at * step), dtype), dtype)
+
+
+def eye(rows: Index, columns: Index, dtype: DType, shift: int = 0) -> Tensor:
+    """Ones on the diagonal that lies `shift` to the right of the main one, and zeros elsewhere."""
+
+    def element(row: Index, column: Index) -> Scalar:
+        return cast(apply("eq", index_value(column - row), shift), dtype)
+
+    return compute((rows, columns), element, dtype)
 
 
 def number(index: Index, dtype: DType) -> Scalar:

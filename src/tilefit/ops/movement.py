@@ -101,12 +101,17 @@ def flip(x: Tensor, axis: int) -> Tensor:
     return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
+def wrapped_index(at: Index, extent: Index) -> Index:
+    """A negative index counts from the back."""
+    return at + extent * ix.clamp(-at, 0, 1)
+
+
 def slice_axis(x: Tensor, axis: int, start: Index, stop: Index, step: int) -> Tensor:
     """As Python slices: negative ends count from the back, and both are clamped."""
     extent, simplified = x.shape[axis], builder().facts.simplified
 
     def resolve(end: Index, low: Index, high: Index) -> Index:
-        return simplified(ix.clamp(end + extent * ix.clamp(-end, 0, 1), low, high))
+        return simplified(ix.clamp(wrapped_index(end, extent), low, high))
 
     if step > 0:
         start, stop = resolve(start, 0, extent), resolve(stop, 0, extent)

@@ -1,25 +1,22 @@
-"""Reductions over axes, and the normalisations built from them."""
+"""Reductions over axes, and the softmaxes and norms that are built from them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilefit.ir.dtypes import I64, DType
+from tilefit.ir.dtypes import I64
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, floordiv, product
+from tilefit.ir.index import Index, product
 from tilefit.ir.reduction import MAX, SUM, Reducer
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select
 from tilefit.ops.builder import (
     compute,
-    fail,
     normalize_axes,
     normalize_axis,
     over,
     replaced,
-    require_equal,
 )
-from tilefit.ops.elementwise import broadcast_to, convert, elementwise
-from tilefit.ops.movement import reshape
+from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.scalars.formulas import binade, log1p, root, whole_power
 from tilefit.ops.scalars.remainder import HALVES, divide_halves
 
@@ -118,57 +115,3 @@ def scaled_norm(x: Tensor, axes: Sequence[int], order: int) -> tuple[Tensor, Ten
     scale = elementwise(unit, largest)
     powers = elementwise(lambda value, unit: whole_power(abs(value / unit), order), x, scale)
     return scale, elementwise(lambda total: root(total, order), reduce(SUM, powers, axes))
-
-
-def rms_normalize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor]:
-    """`x` over its root mean square, and the factor that does that."""
-    square = mean(elementwise(lambda value: value * value, x), axes)
-    factor = elementwise(lambda value: 1 / apply("sqrt", value + epsilon), square)
-    return elementwise(Scalar.__mul__, x, factor), factor
-
-
-def standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` with mean 0 and variance 1; its mean; and its inverse standard deviation."""
-    centre = mean(x, axes)
-    result, factor = rms_normalize(elementwise(Scalar.__sub__, x, centre), axes, epsilon)
-    return result, centre, factor
-
-
-def standardize_groups(x: Tensor, groups: int, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """As `standardize`, for each group of channels. The channel axis comes back as two."""
-    if x.rank < 2 or groups < 1:
-        fail(f"{x} cannot have {groups} groups")
-    grouped = reshape(x, (x.shape[0], groups, floordiv(x.shape[1], groups), *x.shape[2:]))
-    return standardize(grouped, range(2, grouped.rank), epsilon)
-
-
-def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """`values`, shaped to broadcast along axis 1 of `x`."""
-    if x.rank < 2:
-        fail(f"{x} has no channel axis")
-    require_equal(values.size, x.shape[1], "the channel counts differ")
-    return reshape(values, (x.shape[1], *(1,) * (x.rank - 2)))
-
-
-def scale_and_shift(x: Tensor, scale: Tensor | None, shift: Tensor | None, dtype: DType) -> Tensor:
-    for term, combine in ((scale, Scalar.__mul__), (shift, Scalar.__add__)):
-        if term:
-            x = elementwise(combine, x, broadcast_to(convert(term, x.dtype.compute), x.shape))
-    return elementwise(lambda value: value, x, dtype=dtype)
-
-
-def batch_normalize(
-    x: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    epsilon: float,
-) -> Tensor:
-    def spread(values: Tensor) -> Tensor:
-        return per_channel(convert(values, x.dtype.compute), x)
-
-    factor = elementwise(lambda v: 1 / apply("sqrt", v + epsilon), spread(variance))
-    factor = elementwise(Scalar.__mul__, factor, spread(scale)) if scale else factor
-    centred = elementwise(Scalar.__sub__, x, spread(mean))
-    return scale_and_shift(centred, factor, shift and spread(shift), x.dtype)

@@ -9,6 +9,7 @@ from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, F32, I32, I64, U8
 from tilefit.ir.graph import Tensor, copy_of
 from tilefit.ir.index import Index
+from tilefit.ir.reduction import Reducer
 from tilefit.ir.scalar import Scalar, bitcast, cast, dynamic, index_value, is_nan, select, within
 from tilefit.ir.serial import Argument, Scan, Scatter, Sort, applied
 from tilefit.ops.builder import (
@@ -24,6 +25,14 @@ from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.movement import move_axis
 
 Combine = Callable[[Scalar, Scalar], Scalar]
+
+
+def keep_new(old: Scalar, new: Scalar) -> Scalar:
+    return new
+
+
+def combining(reducer: Reducer) -> Combine:
+    return lambda old, new: reducer.combine((old,), (new,))[0]
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -59,7 +68,7 @@ def scatter(
     updates: Tensor,
     leading: int,
     coordinates: Callable[..., Sequence[Scalar]],
-    combine: Combine = lambda old, new: new,
+    combine: Combine = keep_new,
 ) -> Tensor:
     """`x`, with `updates` combined into it in order.
 

@@ -36,9 +36,9 @@ _ON_FLOATS: dict[str, Formula] = {
     **formulas.FLOAT_FUNCTIONS,
     "reciprocal": lambda x: 1 / x,
     "sigmoid": activations.sigmoid,
-    "silu": lambda x: activations.swish(x),
+    "silu": activations.swish,
     "mish": activations.mish,
-    "hardsigmoid": lambda x: activations.hard_sigmoid(x),
+    "hardsigmoid": activations.hard_sigmoid,
     "hardswish": activations.hard_swish,
     "leaky_relu": activations.leaky_relu,
     "softplus": _softplus,
@@ -61,7 +61,7 @@ def _plus(x: Scalar, y: Scalar, alpha: Scalar) -> Scalar:
 def _power(x: Scalar, exponent: Scalar) -> Scalar:
     """A constant half is a square root, which differs from a power at minus infinity."""
     if isinstance(exponent, Const) and abs(exponent.value) == 0.5:
-        return apply("sqrt", x) if exponent.value > 0 else 1 / apply("sqrt", x)
+        return apply("sqrt", x) if exponent.value > 0 else formulas.rsqrt(x)
     return x | ~exponent if x.dtype is BOOL else formulas.power(x, exponent)
 
 

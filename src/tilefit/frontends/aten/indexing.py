@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from tilefit.frontends.aten.movement import select_, slice_, wrapped_index
+from tilefit.frontends.aten.movement import select_, slice_
 from tilefit.frontends.aten.promotion import (
     mapped,
     number,
@@ -90,10 +90,6 @@ def index(op: Op, x: Tensor, indices: list[Tensor | None]) -> Tensor:
     return compute(picks.shape, lambda *at: x[picks.place(at)], x.dtype)
 
 
-def _replace(old: Scalar, new: Scalar) -> Scalar:
-    return new
-
-
 def _add(old: Scalar, new: Scalar) -> Scalar:
     return old | new if old.dtype is BOOL else old + new
 
@@ -111,7 +107,9 @@ def index_put(
     def coordinates(*at: Index) -> list[Scalar]:
         return list(map(index_value, picks.place([*at, *[0] * whole])[: x.rank - whole]))
 
-    return serial.scatter(x, updates, updates.rank - whole, coordinates, _add if adds else _replace)
+    return serial.scatter(
+        x, updates, updates.rank - whole, coordinates, _add if adds else serial.keep_new
+    )
 
 
 def _scatter(
@@ -140,7 +138,7 @@ def _scatter(
     return serial.scatter(x, updates, updates.rank, coordinates, combine)
 
 
-aten("scatter.src", "scatter.value")(partial(_scatter, _replace))
+aten("scatter.src", "scatter.value")(partial(_scatter, serial.keep_new))
 aten("scatter_add")(partial(_scatter, _add))
 
 
@@ -163,8 +161,8 @@ def scatter_reduce(
 
     def reduced(start: Tensor, updates: Operand) -> Tensor:
         if not includes_self:
-            start = _scatter(_replace, op, start, axis, at, reducer.identity(start.dtype)[0])
-        return _scatter(lambda a, b: reducer.combine((a,), (b,))[0], op, start, axis, at, updates)
+            start = _scatter(serial.keep_new, op, start, axis, at, reducer.identity(start.dtype)[0])
+        return _scatter(serial.combining(reducer), op, start, axis, at, updates)
 
     if reduction != "mean":
         return reduced(x, source)
@@ -179,7 +177,7 @@ def slice_scatter(
     axis = normalize_axis(axis, x.rank)
     shape = slice_(op, x, axis, start, stop, step).shape
     extent = x.shape[axis]
-    first = ix.clamp(wrapped_index(op.extent(0 if start is None else start), extent), 0, extent)
+    first = ix.clamp(ops.wrapped_index(op.extent(0 if start is None else start), extent), 0, extent)
     offsets, strides = replaced([0] * x.rank, axis, first), replaced([1] * x.rank, axis, step)
     place = Slice(list(offsets), list(shape), list(strides), list(range(x.rank)))
     return place.write(x, convert(part, x.dtype))
@@ -188,7 +186,7 @@ def slice_scatter(
 @aten("select_scatter")
 def select_scatter(op: Op, x: Tensor, part: Tensor, axis: int, at: Size) -> Tensor:
     select_(op, x, axis, at)  # which checks the place
-    first = wrapped_index(op.extent(at), x.shape[axis])
+    first = ops.wrapped_index(op.extent(at), x.shape[axis])
     return slice_scatter(op, x, ops.unsqueeze(part, [axis]), axis, first, first + 1, 1)
 
 

@@ -119,16 +119,11 @@ def slice_(
     return ops.slice_axis(x, axis, op.extent(start), op.extent(stop), step)
 
 
-def wrapped_index(at: Index, extent: Index) -> Index:
-    """A negative index counts from the back."""
-    return at + extent * ix.clamp(-at, 0, 1)
-
-
 @aten("select.int")
 def select_(op: Op, x: Tensor, axis: int, at: Size) -> Tensor:
     axis = normalize_axis(axis, x.rank)
     extent = x.shape[axis]
-    at = wrapped_index(op.extent(at), extent)
+    at = ops.wrapped_index(op.extent(at), extent)
     require(ix.maximum(0, -at, at + 1 - extent), "the index is out of range", at, extent)
     return ops.squeeze(ops.narrow(x, axis, at, 1), [axis])
 

@@ -10,7 +10,7 @@ from tilefit.frontends.aten.promotion import require_floats
 from tilefit.frontends.aten.table import Hint, Op, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.graph import Tensor
-from tilefit.ops import reductions as ops
+from tilefit.ops import normalization
 from tilefit.ops.builder import fail, require_equal
 from tilefit.ops.elementwise import convert, full
 from tilefit.ops.movement import reshape
@@ -31,11 +31,6 @@ def _with_statistics(op: Op, result: Tensor, statistics: Sequence[Tensor]) -> tu
     return result, *(convert(x, own.dtype or x.dtype) for x, own in pairs)
 
 
-def _by_channel(normal: Tensor, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
-    scale, shift = (term and ops.per_channel(term, x) for term in (scale, shift))
-    return ops.scale_and_shift(normal, scale, shift, x.dtype)
-
-
 @aten("native_layer_norm", "layer_norm")
 def layer_norm(
     op: Op,
@@ -46,8 +41,10 @@ def layer_norm(
     epsilon: float,
     _use_cudnn: Hint = None,
 ) -> tuple[Tensor, ...]:
-    normal, *statistics = ops.standardize(x, _last_axes(op, x, shape), epsilon)
-    return _with_statistics(op, ops.scale_and_shift(normal, scale, shift, x.dtype), statistics)
+    normal, *statistics = normalization.standardize(x, _last_axes(op, x, shape), epsilon)
+    return _with_statistics(
+        op, normalization.scale_and_shift(normal, scale, shift, x.dtype), statistics
+    )
 
 
 @aten("rms_norm")
@@ -56,7 +53,9 @@ def rms_norm(
 ) -> Tensor:
     axes = _last_axes(op, x, shape)
     epsilon = float(np.finfo(x.dtype.compute.numpy).eps) if epsilon is None else epsilon
-    return ops.scale_and_shift(ops.rms_normalize(x, axes, epsilon)[0], scale, None, x.dtype)
+    return normalization.scale_and_shift(
+        normalization.rms_normalize(x, axes, epsilon)[0], scale, None, x.dtype
+    )
 
 
 @aten("group_norm")
@@ -70,8 +69,8 @@ def group_norm(
     _use_cudnn: Hint = None,
 ) -> tuple[Tensor, ...]:
     require_floats(x)
-    normal, *statistics = ops.standardize_groups(x, groups, epsilon)
-    result = _by_channel(reshape(normal, x.shape), x, scale, shift)
+    normal, *statistics = normalization.standardize_groups(x, groups, epsilon)
+    result = normalization.scale_and_shift_channels(reshape(normal, x.shape), scale, shift, x.dtype)
     return _with_statistics(op, result, [reshape(each, each.shape[:2]) for each in statistics])
 
 
@@ -109,11 +108,15 @@ def _normalize_channels(
         if mean is None or variance is None:
             fail("it needs a running mean and variance")
         nothing = full((0,), 0, x.dtype.compute)
-        return ops.batch_normalize(x, scale, shift, mean, variance, epsilon), [nothing, nothing]
+        return normalization.batch_normalize(x, scale, shift, mean, variance, epsilon), [
+            nothing,
+            nothing,
+        ]
     if mean or variance:
         fail("training mode is not supported, since it changes the running mean and variance")
-    normal, *statistics = ops.standardize(x, axes, epsilon)
-    return _by_channel(normal, x, scale, shift), [reshape(each, [each.size]) for each in statistics]
+    normal, *statistics = normalization.standardize(x, axes, epsilon)
+    result = normalization.scale_and_shift_channels(normal, scale, shift, x.dtype)
+    return result, [reshape(each, [each.size]) for each in statistics]
 
 
 @aten("batch_norm", "native_batch_norm", "_native_batch_norm_legit")

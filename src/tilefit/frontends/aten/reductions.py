@@ -154,7 +154,7 @@ def _scan(reducer: Reducer, op: Op, x: Tensor, axis: int, code: int | None) -> T
     x = _accumulator(op, x, code)
     if not _axes(x, axis):
         return x
-    return serial.scan(x, axis, lambda old, new: reducer.combine((old,), (new,))[0])
+    return serial.scan(x, axis, serial.combining(reducer))
 
 
 aten("cumsum")(partial(_scan, SUM))

@@ -49,9 +49,8 @@ class Op:
     operands: Sequence[Any]
     result_types: Sequence[ResultType]
     known: KnownValues
-    uninitialized: Callable[
-        [Sequence[Index], DType], Tensor
-    ]  # makes a tensor that is yet unwritten
+    # Makes a tensor that nothing has written yet, as `aten.empty` does.
+    uninitialized: Callable[[Sequence[Index], DType], Tensor]
 
     @property
     def result_type(self) -> ResultType:

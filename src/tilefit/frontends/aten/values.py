@@ -17,13 +17,12 @@ from tilefit.frontends.aten.promotion import (
     scalar_type_code,
 )
 from tilefit.frontends.aten.table import Hint, Number, Op, Size, aten
-from tilefit.ir import index as ix
 from tilefit.ir.dtypes import F32, F64, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, within
+from tilefit.ir.scalar import Scalar, apply, cast
+from tilefit.ops import elementwise
 from tilefit.ops.builder import compute, fail, insist, normalize_axis
-from tilefit.ops.elementwise import broadcast_to
 
 
 @aten("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
@@ -100,7 +99,7 @@ def type_as(op: Op, x: Tensor, other: Tensor, *_placement: Hint) -> Tensor:
 
 @aten("copy")
 def copy(op: Op, x: Tensor, source: Tensor, _non_blocking: Hint = None) -> Tensor:
-    return broadcast_to(as_type(source, x.dtype), x.shape)
+    return elementwise.broadcast_to(as_type(source, x.dtype), x.shape)
 
 
 def _filled(op: Op, shape: Sequence[Size], value: Number | None, dtype: DType) -> Tensor:
@@ -178,11 +177,7 @@ def number_to_tensor(op: Op, value: Number) -> Tensor:
 @aten("eye.m")
 def eye(op: Op, rows: Size, columns: Size, code: int | None, *_placement: Hint) -> Tensor:
     dtype = result_type(op, scalar_type(code, F32))
-
-    def element(row: Index, column: Index) -> Scalar:
-        return within([(row - column, 1)], const(1, dtype), 0)
-
-    return compute([op.extent(rows), op.extent(columns)], element, dtype)
+    return elementwise.eye(op.extent(rows), op.extent(columns), dtype)
 
 
 @aten("eye")
@@ -217,8 +212,7 @@ def arange(
     if step == 0:
         fail("the range has no end")
     first, last = (op.extent(number(n, I64)) for n in (start, end))
-    steps = ix.maximum(ix.ceildiv((last - first) * (1 if step > 0 else -1), abs(step)), 0)
-    return compute([steps], lambda at: cast(index_value(first + at * step), dtype), dtype)
+    return elementwise.arange(first, last, step, dtype)
 
 
 @aten("arange.start")

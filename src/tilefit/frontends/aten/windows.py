@@ -26,7 +26,8 @@ from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.images import windows as ops
 from tilefit.ops.images.windows import Window
 from tilefit.ops.movement import reshape, squeeze, unsqueeze
-from tilefit.ops.reductions import mean, per_channel
+from tilefit.ops.normalization import per_channel
+from tilefit.ops.reductions import mean
 from tilefit.wording import quote
 
 Steps = list[int] | int  # one for each axis, or one for all

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilefit.errors import Error
 from tilefit.frontends.known_values import KnownValues
-from tilefit.frontends.onnx.unread import Attributes, Inputs, refuse_unread
+from tilefit.frontends.onnx.unread import Attributes, Harmless, Inputs, refuse_unread
 from tilefit.frontends.onnx.values import Plain, TensorList, Value, decide
 from tilefit.ir import dtypes as t
 from tilefit.ir import index as ix
@@ -159,6 +159,7 @@ L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 LIMITS: dict[str, str] = {}
+_HARMLESS: dict[str, Harmless] = {}
 # For operators that ONNX has no schema of: each checks a node, and takes out what it has settled.
 SIGNATURES: dict[str, Callable[[Node], Node]] = {}
 
@@ -182,16 +183,19 @@ def lower(name: str, node: Node) -> Sequence[Value]:
     node = SIGNATURES[name](node) if name in SIGNATURES else node
     inputs, attributes = Inputs(node.inputs), Attributes(node.attributes)
     results = LOWERINGS[name](replace(node, inputs=inputs, attributes=attributes))
-    refuse_unread(name, node.opset, inputs, attributes)
+    refuse_unread(name, node.opset, inputs, attributes, _HARMLESS[name])
     results = results if isinstance(results, Sequence) else [results]
     if node.output_count > len(results):
         fail(f"output {len(results)} is not supported")
     return results
 
 
-def lowers(*op_types: str, domain: str = "", limit: str = "") -> Callable[[L], L]:
+def lowers(
+    *op_types: str, domain: str = "", limit: str = "", harmless: Harmless = frozenset()
+) -> Callable[[L], L]:
     """`limit` is what the manual says that these operators cannot do.
 
+    An attribute or input that the lowering leaves unread is an error, unless it is `harmless`.
     ONNX has no schemas for other domains, so their lowerings check their own operands.
     """
 
@@ -199,6 +203,7 @@ def lowers(*op_types: str, domain: str = "", limit: str = "") -> Callable[[L], L
         names = [table_name(domain, op_type) for op_type in op_types]
         LOWERINGS.update(dict.fromkeys(names, lowering))
         LIMITS.update(dict.fromkeys(names, limit))
+        _HARMLESS.update(dict.fromkeys(names, harmless))
         return lowering
 
     return register

@@ -35,7 +35,7 @@ def recurrent_attention(
     token, head), asks for the delta rule: a token writes only what the state does not hold yet.
     """
     (batch, heads, tokens, key_size), value_size = key.shape, value.shape[3]
-    outputs, factor = query.shape[1], score_scale(query, scale)
+    outputs, gain = query.shape[1], score_scale(query, scale)
     decay = log_decay and broadcast_to(elementwise(partial(apply, "exp"), log_decay), key.shape)
     rates = rate and broadcast_to(rate, (batch, tokens, heads))
 
@@ -64,7 +64,7 @@ def recurrent_attention(
             def term(row: Index) -> Scalar:
                 return query[item, head, token, row] * shared[item, head, row, column]
 
-            return over(SUM, [key_size], term) * factor
+            return over(SUM, [key_size], term) * gain
 
         return [new, compute((batch, outputs, value_size), read), *[new] * every_state]
 

@@ -55,7 +55,7 @@ def _band(node: Node, query: Tensor, past: Index) -> Band | None:
     return None if before is None and after is None else Band(before, after, past)
 
 
-@lowers("Attention")
+@lowers("Attention", harmless={"q_num_heads", "kv_num_heads"})  # operands of rank 4 show them
 def attention_(node: Node) -> tuple[Tensor, ...]:
     query = _heads(node, 0, "Q", "q_num_heads")
     key, value = (_heads(node, n, name, "kv_num_heads") for n, name in ((1, "K"), (2, "V")))
@@ -86,7 +86,7 @@ def attention_(node: Node) -> tuple[Tensor, ...]:
     return result, key, value, convert(stages[mode], query.dtype)
 
 
-@lowers("RotaryEmbedding")
+@lowers("RotaryEmbedding", harmless={"num_heads"})  # an input of rank 4 shows it
 def rotary_embedding(node: Node) -> Tensor:
     x = _heads(node, 0, "X", "num_heads")
     features = x.shape[3]
@@ -108,7 +108,7 @@ def _gate(node: Node, position: int, name: str, *, is_wanted: bool) -> Tensor | 
     return gate
 
 
-@lowers("LinearAttention")
+@lowers("LinearAttention", harmless={"chunk_size"})  # a hint for speed
 def linear_attention(node: Node) -> list[Tensor]:
     rule = choice(node, "update_rule", "gated_delta", "linear", "gated", "delta")
     readers, writers = (positive(node, f"{kind}_num_heads", None) for kind in ("q", "kv"))

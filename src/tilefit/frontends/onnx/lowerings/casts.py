@@ -40,12 +40,12 @@ def _convert(node: Node, dtype: DType) -> Tensor:
     return elementwise(lambda v: cast(clip(cast(v, F32), -most, most), dtype), x, dtype=dtype)
 
 
-@lowers("Cast")
+@lowers("Cast", harmless={"round_mode"})  # only for f8E8M0
 def cast_(node: Node) -> Tensor:
     return _convert(node, element_type(node.get("to"), builder().location))
 
 
-@lowers("CastLike")
+@lowers("CastLike", harmless={"round_mode"})
 def cast_like(node: Node) -> Tensor:
     return _convert(node, node[1].dtype)
 

@@ -14,7 +14,7 @@ from tilefit.ir.graph import Tensor, constant
 from tilefit.ir.scalar import Scalar, apply, bitcast, cast, index_value, select
 from tilefit.ops.builder import builder, compute, fail, insist
 from tilefit.ops.checks import only_value
-from tilefit.ops.elementwise import filled
+from tilefit.ops.elementwise import arange, eye, filled
 from tilefit.ops.movement import vector
 
 
@@ -55,11 +55,7 @@ def eye_like(node: Node) -> Tensor:
     if x.rank != 2:
         fail(f"{x} is no matrix")
     dtype = x.dtype if code is None else element_type(code, builder().location)
-
-    def element(row: ix.Index, column: ix.Index) -> Scalar:
-        return cast(apply("eq", index_value(column - row), node.get("k", 0)), dtype)
-
-    return compute(x.shape, element, dtype)
+    return eye(x.shape[0], x.shape[1], dtype, node.get("k", 0))
 
 
 def _halves(x: Scalar) -> tuple[Scalar, Scalar]:
@@ -112,7 +108,7 @@ def _count(node: Node, start: Scalar, limit: Scalar, delta: Scalar) -> ix.Index:
     return node.sizes([apply("max", count, 0)])[0]
 
 
-@lowers("Range")
+@lowers("Range", harmless={"stash_type"})  # only for 16-bit floats, which step in f32
 def range_(node: Node) -> Tensor:
     start, limit, delta = map(only_value, node.operands, ("start", "limit", "delta"))
     dtype = node[0].dtype
@@ -120,7 +116,6 @@ def range_(node: Node) -> Tensor:
         None if dtype.is_float else node.known.index(x) for x in (start, limit, delta)
     )
     if begin is not None and end is not None and isinstance(step, int) and step != 0:
-        count = ix.maximum(ix.ceildiv((end - begin) * (1 if step > 0 else -1), abs(step)), 0)
-        return compute([count], lambda at: cast(index_value(begin + at * step), dtype))
+        return arange(begin, end, step, dtype)
     count = _count(node, start, limit, delta)
     return compute([count], lambda at: start + cast(index_value(at), start.dtype) * delta, dtype)

@@ -15,6 +15,7 @@ from tilefit.ops.builder import fail, normalize_axis, require_equal
 from tilefit.ops.checks import only_value
 from tilefit.ops.elementwise import full
 from tilefit.ops.movement import reshape
+from tilefit.ops.serial import combining, keep_new
 from tilefit.ops.suppression import suppress
 
 _REDUCERS = {"add": SUM, "mul": PRODUCT, "max": MAX, "min": MIN}
@@ -44,11 +45,11 @@ def gather_nd(node: Node) -> Tensor:
 def _scatter(node: Node, scatter: indexing.ScatterOp) -> Tensor:
     reduction = node.get("reduction", "none")
     if reduction == "none":
-        return scatter(node[0], node[2], lambda old, new: new)
+        return scatter(node[0], node[2], keep_new)
     if reduction == "mean" and node[0].dtype is not BOOL:
         return indexing.scatter_mean(scatter, node[0], node[2])
     reducer = _REDUCERS.get(reduction) or fail(f"{node[0]} has no reduction {reduction!r}")
-    return scatter(node[0], node[2], lambda old, new: reducer.combine((old,), (new,))[0])
+    return scatter(node[0], node[2], combining(reducer))
 
 
 @lowers("Scatter", "ScatterElements")

@@ -20,7 +20,8 @@ from tilefit.ops.images import windows as ops
 from tilefit.ops.images.warp import deformed_patches
 from tilefit.ops.images.windows import Window
 from tilefit.ops.movement import concatenate, narrow, reshape
-from tilefit.ops.reductions import per_channel, scaled_norm
+from tilefit.ops.normalization import per_channel
+from tilefit.ops.reductions import scaled_norm
 from tilefit.ops.scalars.activations import swish
 from tilefit.ops.scalars.formulas import root, whole_power
 from tilefit.ops.serial import scatter
@@ -134,7 +135,7 @@ def _pool_windows(node: Node) -> list[Window]:
     return sliding_windows(node, _per_axis(node, "kernel_shape", node[0].rank - 2, 1))
 
 
-@lowers("MaxPool")
+@lowers("MaxPool", harmless={"storage_order"})  # only for the indices
 def max_pool(node: Node) -> list[Tensor]:
     x, windows = node[0], _pool_windows(node)
     values = ops.pool(MAX, x, windows, x.dtype)

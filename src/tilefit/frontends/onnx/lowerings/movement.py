@@ -183,7 +183,7 @@ def slice_(node: Node) -> Tensor:
     return x
 
 
-@lowers("Split")
+@lowers("Split", harmless={"num_outputs"})  # `split` shows it
 def split(node: Node) -> list[Tensor]:
     x = node[0]
     axis = normalize_axis(node.get("axis", 0), x.rank)
@@ -277,21 +277,23 @@ def _image_and_block(node: Node) -> tuple[ix.Shape, int]:
 
 @lowers("DepthToSpace")
 def depth_to_space(node: Node) -> Tensor:
-    (batch, depth, height, width), block = _image_and_block(node)
-    depth //= block * block
+    (batch, channels, height, width), block = _image_and_block(node)
+    channels //= block * block
     parts: ix.Shape
     if node.get("mode") == "CRD":
-        parts, order = (depth, block, block), (0, 1, 4, 2, 5, 3)
+        parts, order = (channels, block, block), (0, 1, 4, 2, 5, 3)
     else:
-        parts, order = (block, block, depth), (0, 3, 4, 1, 5, 2)
+        parts, order = (block, block, channels), (0, 3, 4, 1, 5, 2)
     moved = ops.transpose(ops.reshape(node[0], (batch, *parts, height, width)), order)
-    return ops.reshape(moved, (batch, depth, height * block, width * block))
+    return ops.reshape(moved, (batch, channels, height * block, width * block))
 
 
 @lowers("SpaceToDepth")
 def space_to_depth(node: Node) -> Tensor:
-    (batch, depth, height, width), block = _image_and_block(node)
+    (batch, channels, height, width), block = _image_and_block(node)
     height, width = height // block, width // block
-    parts = ops.reshape(node[0], (batch, depth, height, block, width, block))
+    parts = ops.reshape(node[0], (batch, channels, height, block, width, block))
     order = (0, 1, 3, 5, 2, 4) if node.get("mode") == "CRD" else (0, 3, 5, 1, 2, 4)
-    return ops.reshape(ops.transpose(parts, order), (batch, depth * block * block, height, width))
+    return ops.reshape(
+        ops.transpose(parts, order), (batch, channels * block * block, height, width)
+    )

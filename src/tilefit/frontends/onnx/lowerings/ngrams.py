@@ -36,7 +36,7 @@ def _occurrences(rows: Tensor, grams: Tensor, most_skipped: int) -> Tensor:
     return compute([count, batch], element)
 
 
-@lowers("TfIdfVectorizer", limit="Integers only")
+@lowers("TfIdfVectorizer", limit="Integers only", harmless={"weights"})  # not for counts
 def vectorize(node: Node) -> Tensor:
     x, mode, pool = node[0], node.get("mode"), np.array(node.get("pool_int64s", []), np.int64)
     places = np.array(node.get("ngram_indexes"), np.int64)

@@ -9,6 +9,7 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, product
 from tilefit.ir.reduction import ARGMAX, SUM
 from tilefit.ir.scalar import Scalar, apply, cast, index_value, select, within
+from tilefit.ops import normalization
 from tilefit.ops import reductions as ops
 from tilefit.ops.builder import compute, fail, normalize_axes, normalize_axis, over, replaced
 from tilefit.ops.elementwise import convert, elementwise
@@ -22,33 +23,36 @@ def _last_axes(node: Node) -> range:
 @lowers("LayerNormalization")
 def layer_normalization(node: Node) -> tuple[Tensor, ...]:
     x, kept = stashed(node, node[0]), result_type(node, "stash_type", F32)
-    normal, *statistics = ops.standardize(x, _last_axes(node), node.get("epsilon", 1e-5))
-    result = ops.scale_and_shift(normal, node[1], node.optional(2), node[1].dtype)
+    normal, *statistics = normalization.standardize(x, _last_axes(node), node.get("epsilon", 1e-5))
+    result = normalization.scale_and_shift(normal, node[1], node.optional(2), node[1].dtype)
     return result, *(convert(statistic, kept) for statistic in statistics)
 
 
 @lowers("RMSNormalization")
 def rms_normalization(node: Node) -> Tensor:
-    normal, _ = ops.rms_normalize(
+    normal, _ = normalization.rms_normalize(
         stashed(node, node[0]), _last_axes(node), node.get("epsilon", 1e-5)
     )
-    return convert(ops.scale_and_shift(normal, node[1], None, normal.dtype), node[1].dtype)
+    return convert(
+        normalization.scale_and_shift(normal, node[1], None, normal.dtype), node[1].dtype
+    )
 
 
 def _scaled_by_channel(normal: Tensor, node: Node) -> Tensor:
-    scale, shift = (ops.per_channel(node[position], normal) for position in (1, 2))
-    return ops.scale_and_shift(normal, scale, shift, node[0].dtype)
+    return normalization.scale_and_shift_channels(normal, node[1], node[2], node[0].dtype)
 
 
 @lowers("InstanceNormalization")
 def instance_normalization(node: Node) -> Tensor:
-    normal, _, _ = ops.standardize(node[0], range(2, node[0].rank), node.get("epsilon", 1e-5))
+    normal, _, _ = normalization.standardize(
+        node[0], range(2, node[0].rank), node.get("epsilon", 1e-5)
+    )
     return _scaled_by_channel(normal, node)
 
 
 @lowers("GroupNormalization")
 def group_normalization(node: Node) -> Tensor:
-    normal, _, _ = ops.standardize_groups(
+    normal, _, _ = normalization.standardize_groups(
         stashed(node, node[0]), node.get("num_groups"), node.get("epsilon", 1e-5)
     )
     if node.opset >= 21:  # before that, a scale belongs to a group
@@ -69,7 +73,9 @@ def batch_normalization(node: Node) -> list[Tensor]:
             mixed = elementwise(lambda a, b: a * momentum + b * (1 - momentum), old, new)
             updated.append(convert(mixed, old.dtype))
     mean, variance = statistics
-    result = ops.batch_normalize(x, scale, shift, mean, variance, node.get("epsilon", 1e-5))
+    result = normalization.batch_normalize(
+        x, scale, shift, mean, variance, node.get("epsilon", 1e-5)
+    )
     return [result if x is node[0] else reshape(result, node[0].shape), *updated]
 
 
@@ -88,8 +94,8 @@ def lp_normalization(node: Node) -> Tensor:
     def normalized(value: Scalar, scale: Scalar, length: Scalar) -> Scalar:
         return select(apply("eq", length, 0), 0, value / scale / length)
 
-    factors = ops.scaled_norm(node[0], [node.get("axis", -1)], positive(node, "p", 2))
-    return elementwise(normalized, node[0], *factors, dtype=node[0].dtype)
+    scale, length = ops.scaled_norm(node[0], [node.get("axis", -1)], positive(node, "p", 2))
+    return elementwise(normalized, node[0], scale, length, dtype=node[0].dtype)
 
 
 @lowers("LRN")

@@ -12,10 +12,10 @@ from tilefit.ops.builder import builder, fail, replaced
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full
 from tilefit.ops.matrix import matmul
 from tilefit.ops.movement import reshape, squeeze
+from tilefit.ops.normalization import per_channel
 from tilefit.ops.quantized import affine as ops
 from tilefit.ops.quantized import gguf
 from tilefit.ops.quantized.products import integer_convolve, integer_matmul
-from tilefit.ops.reductions import per_channel
 
 
 def _type(node: Node, name: str, default: DType) -> DType:

@@ -69,7 +69,7 @@ def multinomial(node: Node) -> Tensor:
     return compute(drawn.shape, element, dtype)
 
 
-@lowers("Dropout")
+@lowers("Dropout", harmless={"ratio", "seed", 1})  # only for training
 def dropout(node: Node) -> tuple[Tensor, Tensor]:
     x = node[0]
     is_training = only_value(node.optional(2) or full((), 0, BOOL), "training_mode")

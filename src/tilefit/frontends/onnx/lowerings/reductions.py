@@ -118,7 +118,7 @@ def _accumulate(reducer: Reducer, node: Node) -> Tensor:
         source = turned(x)
         if node.get("exclusive"):
             source = serial.shift(source, axis, lambda *_: reducer.identity(x.dtype)[0])
-        return turned(serial.scan(source, axis, lambda a, b: reducer.combine((a,), (b,))[0]))
+        return turned(serial.scan(source, axis, serial.combining(reducer)))
 
     return node.for_axis(given[0], x.rank, along)
 
@@ -136,7 +136,7 @@ def log_cumulative_sum_exp(node: Node) -> Tensor:
     return serial.scan(node[0], node.get("axis", 0), combine)
 
 
-@lowers("TopK")
+@lowers("TopK", harmless={"sorted"})  # any order will do, so a sorted one does
 def top_k(node: Node) -> tuple[Tensor, Tensor]:
     x, axis = node[0], node.get("axis", -1)
     counts = node.extents(1, "k") or []

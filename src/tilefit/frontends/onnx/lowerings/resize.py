@@ -38,6 +38,10 @@ _COORDINATES = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn", _CROP,
 )  # fmt: skip
+# The attributes and inputs that a node may give, and not need.
+_FOR_SOME_MODES = "cubic_coeff_a", "exclude_outside", "antialias", "nearest_mode"
+_FOR_CROPS = "extrapolation_value", 1
+_FOR_SIZES = "keep_aspect_ratio_policy", 2  # they leave the scales empty
 _TIE = 1e-6  # how near to a half ONNX Runtime takes for a tie
 _ROUNDS_UP: dict[str, Callable[[Scalar], Scalar]] = {
     "round_prefer_floor": lambda beyond: beyond - 0.5 > _TIE,
@@ -269,7 +273,7 @@ def _extrapolated(node: Node, x: Tensor, crops: dict[int, Positions]) -> Tensor:
     return compute(x.shape, element, x.dtype)
 
 
-@lowers("Resize", "Upsample")
+@lowers("Resize", "Upsample", harmless={*_FOR_SOME_MODES, *_FOR_CROPS, *_FOR_SIZES})
 def resize(node: Node) -> Tensor:
     x, dtype = node[0], node[0].dtype
     is_nearest = choice(node, "mode", "nearest", "linear", "bilinear", "cubic") == "nearest"

@@ -127,7 +127,7 @@ def sequence_erase(node: Node) -> Value:
     return _spliced(sequence, place, place + 1, [])
 
 
-@lowers("SplitToSequence")
+@lowers("SplitToSequence", harmless={"keepdims"})  # only without `split`
 def split_to_sequence(node: Node) -> Value:
     x, given = node[0], node.optional(1)
     axis = normalize_axis(node.get("axis", 0), x.rank)
@@ -196,7 +196,7 @@ def sequence_map(node: Node) -> list[Value]:
     return packing.unpack(packing.settle(lambda: loops.for_each(count, packing.pack(empty), step)))
 
 
-@lowers("Optional")
+@lowers("Optional", harmless={"type"})  # of the value that is absent
 def optional(node: Node) -> list[Value]:
     return [next(iter(node.inputs), None)]
 

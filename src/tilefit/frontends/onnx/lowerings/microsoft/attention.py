@@ -108,6 +108,7 @@ def _self_attention(
     "real:T real:T real:T? index? real:T? real:T?",
     _SELF | {"qkv_hidden_sizes": [int]},
     limit=_SELF_LIMIT,
+    harmless={"rotary_embedding_dim"},  # only with `do_rotary`
 )
 def projected_attention(node: Node) -> list[Tensor]:
     packed = convert(plus(matmul(node[0], node[1]), node.optional(2)), node[0].dtype)
@@ -119,6 +120,7 @@ def projected_attention(node: Node) -> list[Tensor]:
     "byte:A byte:B real:T real:T real:T index? byte:A? byte:B? real:T?",
     _SELF,
     limit=_SELF_LIMIT,
+    harmless={"rotary_embedding_dim"},  # only with `do_rotary`
 )
 def quantized_attention(node: Node) -> list[Tensor]:
     inputs = [node.optional(position) for position in (0, 1, 3, 4, 6, 7, 2)]

@@ -50,6 +50,7 @@ def _field_width(node: Node) -> int:
     dict.fromkeys(("K", "N", "bits", "block_size", "accuracy_level"), int)
     | {"weight_prepacked": 0},
     limit="an `accuracy_level` of 4 computes in int8 on a CPU, and the others in f32",
+    harmless={"accuracy_level"},  # the least that will do
 )
 def n_bit_matmul(node: Node) -> Tensor:
     x, width, zeros = node[0], _field_width(node), node.optional(3)
@@ -88,6 +89,7 @@ def n_bit_matmul(node: Node) -> Tensor:
     "any:T index real any:T?",
     dict.fromkeys(("bits", "block_size", "gather_axis", "quantize_axis"), int),
     limit="integer data only",
+    harmless={"bits"},  # a type that is not ui8 shows them
 )
 def gather_block_quantized(node: Node) -> Tensor:
     x, indices, scales, zeros = node[0], node[1], node[2], node.optional(3)
@@ -122,6 +124,7 @@ def gather_block_quantized(node: Node) -> Tensor:
     "MatMulBnb4",
     "real:T ui8 real:T",
     dict.fromkeys(("K", "N", "block_size", "quant_type", "transB", "training_mode"), int),
+    harmless={"training_mode"},  # only for gradients
 )
 def bitsandbytes_matmul(node: Node) -> Tensor:
     """The blocks run on from row to row, and a byte holds its first code in its upper half."""

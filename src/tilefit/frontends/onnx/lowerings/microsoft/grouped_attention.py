@@ -21,8 +21,8 @@ from tilefit.ops.builder import compute, fail, over, require_at_most, require_eq
 from tilefit.ops.checks import checked_index, extents_of, require_shape
 from tilefit.ops.elementwise import elementwise, full, number
 from tilefit.ops.movement import pad, reshape, split, unsqueeze
+from tilefit.ops.normalization import rms_normalize, scale_and_shift
 from tilefit.ops.quantized.affine import dequantize, quantize, unpack_fields
-from tilefit.ops.reductions import rms_normalize, scale_and_shift
 from tilefit.ops.scalars.formulas import clip
 
 _HEADS = dict.fromkeys(("num_heads", "kv_num_heads", "do_rotary", "rotary_interleaved"), int)
@@ -80,8 +80,8 @@ class _CacheFormat:
         mode = choice(node, f"{name}_quant_type", "NONE", "PER_TENSOR", "PER_CHANNEL")
         bits = node.get("kv_cache_bit_width", 0)
         if mode == "NONE":
-            if scale or (past and past.dtype is not new.dtype):
-                fail(f"a cache with a scale, or of another type, needs a `{name}_quant_type`")
+            if past and past.dtype is not new.dtype:
+                fail(f"a cache of another type needs a `{name}_quant_type`")
             return _CacheFormat(past, None)
         if not (past and scale) or (past.dtype, bits) not in ((I8, 8), (F8E4M3FN, 8), (U8, 4)):
             fail("a quantised cache needs a scale, and 8 bits as i8 or f8 or else 4 as ui8")
@@ -160,6 +160,11 @@ def _attend(
     | {"qk_norm_epsilon": float, "qk_output": 0}
     | {"k_quant_type": str, "v_quant_type": str, "kv_cache_bit_width": int},
     limit="no `query_seqlens` or `qk_output`; no bias with a window-sized cache",
+    harmless={
+        *("rotary_interleaved", 7, 8, 9),  # only with `do_rotary`
+        *("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),  # only with their weights
+        "smooth_softmax",  # a sink implies it
+    },
 )
 def group_query_attention(node: Node) -> list[Tensor]:
     query, *new = _operands(node)
@@ -224,6 +229,7 @@ def _block_mask(node: Node, query: Tensor, starts: Tensor, keys: Index) -> Tenso
     "real:T real:T? real:T? real:T real:T i32 i32 i32 i32 real:T? real:T?",
     _HEADS | {"scale": float, "sparse_block_size": int},
     limit="the blocks that a layout leaves out are masked, and still cost time",
+    harmless={"rotary_interleaved", 9, 10},  # only with `do_rotary`
 )
 def sparse_attention(node: Node) -> list[Tensor]:
     query, key, value = _operands(node)

@@ -24,7 +24,8 @@ from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full
 from tilefit.ops.indexing import take
 from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.movement import move_axis, narrow, reshape, split, squeeze
-from tilefit.ops.reductions import reduce, rms_normalize, scale_and_shift, softmax, standardize
+from tilefit.ops.normalization import rms_normalize, scale_and_shift, standardize
+from tilefit.ops.reductions import reduce, softmax
 from tilefit.ops.scalars.activations import gelu, swiglu, swish
 
 _ACTIVATIONS = {  # with the attributes that their parameters stand for
@@ -144,16 +145,16 @@ def quick_gelu(node: Node) -> Tensor:
 def simplified_layer_norm(node: Node) -> list[Tensor]:
     x = node[0]
     axes = range(normalize_axis(node.get("axis", -1), x.rank), x.rank)
-    result, factor = rms_normalize(stashed(node, x), axes, node.get("epsilon", 1e-5))
-    return [scale_and_shift(result, node[1], None, node[1].dtype), factor]
+    result, inverse = rms_normalize(stashed(node, x), axes, node.get("epsilon", 1e-5))
+    return [scale_and_shift(result, node[1], None, node[1].dtype), inverse]
 
 
 @operator("SkipLayerNormalization", "float:T float:T float:T float:T? float:T?", {"epsilon": float})
 def skip_layer_norm(node: Node) -> list[Tensor]:
     total, dtype = plus(node[0], node[1], node.optional(4)), node[0].dtype
-    result, mean, factor = standardize(total, [-1], node.get("epsilon", 1e-12))
+    result, mean, inverse = standardize(total, [-1], node.get("epsilon", 1e-12))
     result = scale_and_shift(result, node[2], node.optional(3), dtype)
-    return [result, mean, factor, convert(total, dtype)]
+    return [result, mean, inverse, convert(total, dtype)]
 
 
 @operator(
@@ -161,15 +162,16 @@ def skip_layer_norm(node: Node) -> list[Tensor]:
 )
 def skip_simplified_layer_norm(node: Node) -> list[Tensor]:
     total, dtype = plus(node[0], node[1], node.optional(3)), node[0].dtype
-    result, factor = rms_normalize(total, [-1], node.get("epsilon", 1e-12))
+    result, inverse = rms_normalize(total, [-1], node.get("epsilon", 1e-12))
     result = scale_and_shift(result, node[2], None, dtype)
-    return [result, full(factor.shape, 0, F32), factor, convert(total, dtype)]
+    return [result, full(inverse.shape, 0, F32), inverse, convert(total, dtype)]
 
 
 @operator(
     "EmbedLayerNormalization",
     "index index? real:T real:T real:T? real:T real:T index? index?",
     {"epsilon": float, "mask_index_type": int},
+    harmless={"mask_index_type"},  # only for shape inference
 )
 def embed_layer_norm(node: Node) -> list[Tensor]:
     (batch, tokens), dtype = extents_of(node[0], 2, "input_ids"), node[2].dtype
@@ -232,6 +234,7 @@ def fused_matmul_activation(node: Node) -> Tensor:
     "FusedGemm",
     "float:T float:T float:T?",
     _PARAMETERS | {"alpha": float, "beta": float, "transA": int, "transB": int, "activation": str},
+    harmless={*_PARAMETERS},  # each is only for some activations
 )
 def fused_gemm(node: Node) -> Tensor:
     attributes = passed_on(node, "activation", *_PARAMETERS)

@@ -20,7 +20,7 @@ from tilefit.ir.graph import Tensor
 from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.movement import move_axis, reshape, unsqueeze
-from tilefit.ops.reductions import per_channel, scale_and_shift, standardize_groups
+from tilefit.ops.normalization import per_channel, scale_and_shift, standardize_groups
 from tilefit.ops.scalars.activations import swish
 
 _GROUPS = dict.fromkeys(("groups", "activation", "channels_last"), int) | {"epsilon": float}

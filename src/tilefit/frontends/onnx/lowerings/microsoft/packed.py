@@ -22,7 +22,7 @@ from tilefit.ops.indexing import scatter_nd, take
 from tilefit.ops.movement import concatenate, narrow, reshape
 from tilefit.ops.reductions import reduce
 from tilefit.ops.scalars.formulas import clip
-from tilefit.ops.serial import scan
+from tilefit.ops.serial import keep_new, scan
 
 
 def _first(offsets: Tensor, count: Index) -> Tensor:
@@ -32,7 +32,7 @@ def _first(offsets: Tensor, count: Index) -> Tensor:
 
 def _placed(x: Tensor, places: Tensor, count: Index) -> Tensor:
     blank = full((count, *x.shape[1:]), 0, x.dtype)
-    return scatter_nd(reshape(places, (x.shape[0], 1)), blank, x, lambda old, new: new)
+    return scatter_nd(reshape(places, (x.shape[0], 1)), blank, x, keep_new)
 
 
 def _padded(x: Tensor, offsets: Tensor) -> Tensor:

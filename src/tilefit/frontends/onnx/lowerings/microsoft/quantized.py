@@ -141,6 +141,7 @@ def dynamically_quantized_matmul(node: Node) -> Tensor:
     "i32 i32? byte:T byte:T byte:T? byte:T byte:T i32? real real real? real real"
     " byte:T byte:T byte:T? byte:T byte:T",
     {"epsilon": float, "mask_index_type": int},
+    harmless={"mask_index_type"},  # only for shape inference
 )
 def quantized_embed_layer_norm(node: Node) -> list[Tensor]:
     def real(n: int) -> Tensor | None:

@@ -16,7 +16,7 @@ from tilefit.ops.builder import fail, normalize_axis
 from tilefit.ops.checks import extents_of, require_shape
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.movement import reshape
-from tilefit.ops.reductions import rms_normalize, scale_and_shift
+from tilefit.ops.normalization import rms_normalize, scale_and_shift
 from tilefit.ops.scalars.activations import sigmoid, softplus, swish
 from tilefit.ops.scalars.formulas import Formula
 
@@ -36,6 +36,7 @@ operator(
     dict.fromkeys(("q_num_heads", "kv_num_heads", "chunk_size"), int)
     | {"scale": float, "update_rule": str, "state_window": 0},
     limit=_ONE_STATE,
+    harmless={"chunk_size"},  # a hint for speed
 )
 def linear_attention_(node: Node) -> list[Tensor]:
     """`kv_num_heads` counts the heads of the values. The keys may have fewer."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilefit.frontends.onnx.table import SIGNATURES, L, Node, lower, lowers, table_name
+from tilefit.frontends.onnx.unread import Harmless
 from tilefit.frontends.onnx.values import Plain
 from tilefit.ir.dtypes import BOOL, F32, F64, I8, I32, I64, U8, DType
 from tilefit.ir.graph import Tensor
@@ -62,6 +63,7 @@ def operator(
     *,
     domain: str = "com.microsoft",
     limit: str = "",
+    harmless: Harmless = frozenset(),
 ) -> Callable[[L], L]:
     """`inputs` is for `check_inputs`. An attribute has a type, a list of one, or its only value."""
 
@@ -80,7 +82,7 @@ def operator(
         return replace(node, attributes=free)
 
     SIGNATURES[table_name(domain, op_type)] = checked
-    return lowers(op_type, domain=domain, limit=limit)
+    return lowers(op_type, domain=domain, limit=limit, harmless=harmless)
 
 
 def passed_on(node: Node, *own: str) -> dict[str, Any]:
