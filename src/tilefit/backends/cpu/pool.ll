@@ -222,7 +222,12 @@ entry:
   %brief = call i64 @llvm.smin.i64(i64 %long, i64 1048576)
   %most = call i64 @llvm.smax.i64(i64 %usual, i64 %brief)
   %wanted = call i64 @llvm.smin.i64(i64 %worth, i64 %most)
-  %pieces = call i64 @llvm.smin.i64(i64 %wanted, i64 %tasks)
+  ; Three pieces would take two threads as long as four.
+  %odd = urem i64 %wanted, %allowed
+  %is.scarce = icmp ult i64 %wanted, %allowed
+  %spare = select i1 %is.scarce, i64 0, i64 %odd
+  %whole = sub i64 %wanted, %spare
+  %pieces = call i64 @llvm.smin.i64(i64 %whole, i64 %tasks)
   %threads = call i64 @llvm.smin.i64(i64 %pieces, i64 %allowed)
   %is.shared = icmp sgt i64 %threads, 1
   br i1 %is.shared, label %lock, label %alone

@@ -34,6 +34,8 @@ from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 
+_CYCLES_FROM_MEMORY = 8
+
 
 @dataclass(frozen=True)
 class ContractionPlan(CpuPlan):
@@ -75,9 +77,8 @@ class ContractionPlan(CpuPlan):
         """With few rows, most cycles go to waiting for the right operand."""
         contraction, k_size = self.contraction, volume(self.contraction.k_axes)
         work = volume(self.nest.axes) * (k_size + 2 * op_cycles(self.nest.body))
-        waiting = (
-            volume((*contraction.batch, *contraction.columns)) * k_size
-        )  # a cycle for each vector
+        weights = volume((*contraction.batch, *contraction.columns)) * k_size
+        waiting = weights * (_CYCLES_FROM_MEMORY if self.prefetch else 1)  # for each vector
         return (work + 2 * waiting) // (2 * self.lanes)
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -53,14 +54,21 @@ class _DirectPlans:
         if self.operands.is_decoded:
             self.sizes = replace(self.sizes, decoding=(1 + op_cycles(contraction.rhs)) / self.lanes)
         self.target = cost.for_groups(target, self.operands.group)
-        self.span = 1
-        if nest.most_rows == 1 and not self.operands.is_decoded:  # its panels were cut for many
-            self.span = cost.panels_for_one_row(
-                self.vectors, ceil_div(self.sizes.columns, self.width)
-            )
+        weight_bytes = self.sizes.k * self.sizes.columns * self.sizes.element_bytes
+        self.is_large = weight_bytes > target.l2_bytes // 4
+        self.spans = self._spans() if volume(contraction.rows) == 1 else [1]
         self.k_block = cost.k_block(self.sizes, self.width, target)
         if self.operands.direct is None:
             self.k_block = min(self.k_block, _MOST_STAGED_K)
+
+    def _spans(self) -> list[int]:
+        """How many panels a tile of one row might take, best first."""
+        panels = ceil_div(self.sizes.columns, self.width)
+        in_cache = cost.panels_for_one_row(self.vectors, panels)
+        # Each vector of weights is used at once, so only the sums and any decoding need registers.
+        most = (self.target.vector_registers - 2) // (self.vectors + self.operands.is_decoded)
+        streams = cost.stream_counts(panels, 1, most) if self.is_large else []
+        return list(dict.fromkeys([*streams[:1], in_cache, 1]))
 
     def _panel_cycles(self, height: int) -> float:
         return cost.panel_cycles(self.sizes, height, self.vectors) * self.sizes.batch
@@ -77,17 +85,15 @@ class _DirectPlans:
         count = max(estimate(volume(taps) * ceildiv(inner.extent, segment)), 1)
         return segment, even_part(count, max(k_block // segment, 1))
 
-    def plan(self, height: int, k_block: int) -> ContractionPlan:
+    def plan(self, height: int, k_block: int, span: int) -> ContractionPlan:
         sizes, width, (segment, segments) = self.sizes, self.width, self._segments(k_block)
         work = self._panel_cycles(height) * sizes.columns / width
-        span = self.span
         tiles, across = cost.task_shape(
             sizes, height, span * width, segment * segments, work, self.target
         )
-        prefetch = sizes.k * sizes.columns * sizes.element_bytes > self.target.l2_bytes // 4
         blocks = segment, segments, tiles, across * span
         return ContractionPlan(
-            self.nest, self.operands, self.lanes, height, width, *blocks, prefetch, span
+            self.nest, self.operands, self.lanes, height, width, *blocks, self.is_large, span
         )
 
     def resized(self, plan: ContractionPlan, down: float, across: float) -> ContractionPlan:
@@ -100,7 +106,7 @@ class _DirectPlans:
         return replace(plan, tiles=tall, panels=round_up(wide, plan.span))
 
     def candidate(self, plan: ContractionPlan) -> CpuCandidate:
-        excess = cost.register_excess(plan.height, self.vectors * plan.span, self.target)
+        excess = cost.register_excess(plan.height, self.vectors, self.target)
         return Candidate(plan, _TIER, self.cycles(plan.height), excess)
 
 
@@ -127,7 +133,7 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     for height in sorted(cost.HEIGHTS, key=direct.cycles):
         while winograd and (winograd[0].cycles or 0) < direct.cycles(height):
             yield winograd.popleft()
-        yield direct.candidate(direct.plan(height, direct.k_block))
+        yield direct.candidate(direct.plan(height, direct.k_block, direct.spans[0]))
     yield Candidate(plain_plan(nest), PLAIN)
 
 
@@ -138,7 +144,7 @@ def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     whole = min(direct.k_block, direct.sizes.k)
     shorter = (round_up(max(whole // parts, 1), 2 * direct.lanes) for parts in (2, 4))
     k_blocks = [direct.k_block, *shorter, 2 * direct.k_block]
-    plans = [direct.plan(height, k_block) for height in heights for k_block in k_blocks]
+    plans = [direct.plan(*choice) for choice in itertools.product(heights, k_blocks, direct.spans)]
     resized = (direct.resized(plan, *scales) for plan in plans for scales in _TASK_SCALES)
     winograd = _winograd(nest, direct, target)
     return round_robin(winograd, map(direct.candidate, plans), map(direct.candidate, resized))
