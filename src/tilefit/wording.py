@@ -41,11 +41,13 @@ def printable(text: str) -> str:
 
 def all_printable(data: Any) -> Any:
     """As `printable`, for each text within dictionaries, lists and tuples."""
+    if isinstance(data, str):
+        return printable(data)
     if isinstance(data, dict):
         return {printable(key): all_printable(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
+    if isinstance(data, (list, tuple)):
         return type(data)(map(all_printable, data))
-    return printable(data) if isinstance(data, str) else data
+    return data
 
 
 def reason(error: BaseException) -> str:

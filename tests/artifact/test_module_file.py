@@ -77,6 +77,17 @@ def test_a_checksum_in_shares_is_that_of_the_whole(has_threads, monkeypatch):
     assert checksum.parallel_crc32(memoryview(data)) == zlib.crc32(data)
 
 
+def test_formulas_come_back_as_they_were_stored(tmp_path):
+    net, result = encoder()
+    module = tilefit.compile(net.model(result))
+    module.save(tmp_path / "m.tfit")
+    entries = module._contents.header.entries
+    assert any(not isinstance(entry.arena_bytes, int) for entry in entries)
+    for stored, read in zip(entries, read_module(tmp_path / "m.tfit").header.entries, strict=True):
+        assert read.arena_bytes is stored.arena_bytes and read.cycles is stored.cycles
+        assert (read.work, read.requirements) == (stored.work, stored.requirements)
+
+
 def test_a_newer_format_asks_for_an_upgrade(content, tmp_path):
     (tmp_path / "m.tfit").write_bytes(content[:8] + b"\3" + content[9:])
     with pytest.raises(tilefit.Error, match=r"format version 3.*upgrade"):

@@ -15,17 +15,35 @@ from tilefit.ir import control
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BY_NAME, DType
 from tilefit.ir.graph import Donation, Load, Parameter, Requirement, Tensor
+from tilefit.ir.limits import MOST_FACTORS
 from tilefit.ir.program import Dispatch, Entry, Layout, Packing, Place, Work
 from tilefit.ir.scalar import Apply, Scalar, const, index_value
 from tilefit.wording import all_printable, quote
 
 _LARGEST_NUMBER = 1 << 256  # a count of operations may pass 64 bits
+
+
+def _product(*factors: ix.Index) -> ix.Index:
+    """Nearly all are one term of a polynomial: a coefficient, and then atoms."""
+    coefficient, *rest = factors
+    atoms = [x for x in rest if isinstance(x, ix.Atom)]
+    if isinstance(coefficient, int) and len(atoms) == len(rest) <= MOST_FACTORS:
+        return ix.polynomial({tuple(sorted(atoms, key=str)): coefficient})
+    return ix.product(factors)
+
+
+def _quotient(dividend: ix.Index, divisor: ix.Index) -> ix.Index:
+    if isinstance(dividend, int):
+        return ix.floordiv(dividend, divisor)
+    return ix.FloorDiv(dividend, divisor)
+
+
+# Formulas were simplified before they were stored. Doing it again would be most of a load.
 _OPS: dict[str, Callable[..., ix.Index]] = {
     "add": lambda *parts: ix.total(parts),
-    "mul": lambda *parts: ix.product(parts),
-    "floordiv": ix.floordiv,
+    "mul": _product,
+    "floordiv": _quotient,
     "mod": ix.mod,
-    # They were simplified before they were stored, and that takes quadratic time.
     "min": lambda *options: ix.Min(options),
     "max": lambda *options: ix.Max(options),
     "broadcast": ix.broadcast,
@@ -81,8 +99,8 @@ class _Tables:
         count = len(formula.operands)
         expect(count == 2 if formula.op in ("floordiv", "mod") else count, "a formula lacks parts")
         index = _OPS[formula.op](*self.extents(formula.operands))
-        is_small = all(abs(k) < _LARGEST_NUMBER for k in ix.terms(index).values())
-        expect(is_small, "a number is too large")
+        for coefficient in ix.terms(index).values():
+            expect(abs(coefficient) < _LARGEST_NUMBER, "a number is too large")
         return index
 
     def extent(self, extent: r.Extent) -> ix.Index:
