@@ -142,7 +142,7 @@ class CpuModule:
     def hold(self, array: Array) -> StateBuffer:
         block = self._instance.allocator.take(array.nbytes, array.nbytes * 3 // 2)
         np.ndarray(array.shape, array.dtype, block)[...] = array
-        return StateBuffer(block, array.shape, array.dtype)
+        return StateBuffer(block, array.shape, array.dtype, address_of(block))
 
     def start_profile(self) -> Profile:
         """Later calls add to it."""

@@ -8,7 +8,8 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -33,9 +34,13 @@ class StateBuffer(NamedTuple):
     block: Array
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    address: int  # of the block
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(np.ndarray(self.shape, self.dtype, self.block), dtype)
+
+
+_new_buffer: Callable[[Any], StateBuffer] = partial(tuple.__new__, StateBuffer)  # `_make`, in C
 
 
 class _Result(NamedTuple):
@@ -78,6 +83,39 @@ class _Workspace:
         return address
 
 
+class _StateSlots:
+    """Moves the state into its slots and out again.
+
+    It loops only in C, since a decoder has dozens of caches and is called for each token.
+    """
+
+    def __init__(self, at: abi.ContextLayout, results: Sequence[_Result]) -> None:
+        def words_of(words: range) -> slice:
+            start = words[results[0].slot]
+            return slice(start, start + len(results))
+
+        self._data, self._memory, self._capacity = map(words_of, (at.data, at.memory, at.capacity))
+        self._no_memory, self._no_capacity = [0] * len(results), [-1] * len(results)
+        self._dtypes = [result.dtype for result in results]
+        first = results[0].extents.start
+        self._extents = slice(first, results[-1].extents.stop)
+        self._shapes = [slice(x.extents.start - first, x.extents.stop - first) for x in results]
+
+    def put(self, space: _Workspace, state: Sequence[StateBuffer]) -> None:
+        blocks, _, _, addresses = zip(*state, strict=True)
+        words = space.words
+        words[self._data] = words[self._memory] = addresses
+        words[self._capacity] = [*map(len, blocks)]
+        space.blocks.update(zip(addresses, blocks, strict=True))
+
+    def take(self, space: _Workspace) -> list[StateBuffer]:
+        words = space.words
+        addresses, extents = words[self._memory], tuple(words[self._extents])
+        words[self._memory], words[self._capacity] = self._no_memory, self._no_capacity
+        blocks, shapes = map(space.blocks.pop, addresses), map(extents.__getitem__, self._shapes)
+        return [*map(_new_buffer, zip(blocks, shapes, self._dtypes, addresses, strict=True))]
+
+
 def _call_words(given: int, symbols: int, inputs: int) -> struct.Struct:
     """The start of a new call's context, which is written in one step. Padding becomes zeros."""
 
@@ -103,7 +141,8 @@ class NativeFunction:
         for slot, tensor in zip(slots, self._tensors, strict=True):
             results.append(_Result(slot, tensor.dtype.numpy, slice(word, word + tensor.rank)))
             word += tensor.rank
-        self._outputs, self._state = results[: len(layout.results)], results[len(layout.results) :]
+        self._outputs, state = results[: len(layout.results)], results[len(layout.results) :]
+        self._state = _StateSlots(at, state) if state else None
         has_ml_dtypes = any(x.dtype.is_narrow and x.dtype is not F16 for x in function.borrowed)
         self._address_of = address_of_bytes if has_ml_dtypes else address_of
         self._idle: list[_Workspace] = []
@@ -123,8 +162,10 @@ class NativeFunction:
             slot, size = space.emptied.pop()
             space.put(slot, instance.allocator.take(size, size + size // 4))
         self._fill(words, 0, LONG_CYCLES, *extents, *map(self._address_of, inputs))
-        if state or instance.profile:
-            self._run_with_state(space, state)
+        if self._state:
+            self._run_with_state(space, self._state, state)
+        elif instance.profile:
+            self._serve(space, self._resume(space))
         elif status := self._native(words):
             self._serve(space, status)
         if space.outcome.tobytes() == space.last_outcome:
@@ -152,15 +193,15 @@ class NativeFunction:
         space.last_views = views
         return results
 
-    def _run_with_state(self, space: _Workspace, state: list[StateBuffer]) -> None:
+    def _run_with_state(
+        self, space: _Workspace, slots: _StateSlots, state: list[StateBuffer]
+    ) -> None:
         words = space.words
-        for (slot, _, _), buffer in zip(self._state, state, strict=True):
-            words[self._at.data[slot]] = space.put(slot, buffer.block)
+        slots.put(space, state)
         try:
             self._serve(space, self._resume(space))
             words[Context.HAS_WRITTEN] = 1
-            blocks = [(space.take(x.slot), tuple(words[x.extents]), x.dtype) for x in self._state]
-            state[:] = map(StateBuffer._make, blocks)
+            state[:] = slots.take(space)
         except BaseException:
             if words[Context.HAS_WRITTEN]:
                 state.clear()
