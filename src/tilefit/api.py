@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from tilefit.runtime.gpu.module import GpuModule
 
 
-def as_path(value: Any, name: str, wanted: str = "a path") -> Path:
+def _path(value: Any, name: str, wanted: str = "a path") -> Path:
     check_argument(name, value, str | os.PathLike, wanted)
     if "\0" in (text := os.fsdecode(value)):
         raise Error(f"`{name}` has a null character, which no path can have")
@@ -71,7 +71,7 @@ def _parameters(given: Any) -> Parameters:
                 sources.add_arrays(key, each)
             else:
                 wanted = "a mapping from scopes to files, or to mappings of arrays"
-                sources.add_file(key, as_path(each, "parameters", wanted))
+                sources.add_file(key, _path(each, "parameters", wanted))
     return sources
 
 
@@ -94,7 +94,7 @@ class Module:
             for source in self._sources:
                 if os.path.exists(source.real):
                     will_read(source.real, source.kind)
-            write_module(self._contents, as_path(path, "path"))
+            write_module(self._contents, _path(path, "path"))
 
 
 class Function:
@@ -202,7 +202,7 @@ def _request(
     for result in state.values():
         check_argument("state", result, str, "a mapping from inputs' names to results' names")
     shapes = resolve_shapes(_mapping(shapes, "shapes", "{'x': (1, 64)}"))
-    tuning = None if tuning is None else as_path(tuning, "tuning")
+    tuning = None if tuning is None else _path(tuning, "tuning")
     options = ImportOptions(shapes, state=state)
     return Request(source, target, limits, options, as_switch(precise, "precise"), tuning)
 
@@ -265,7 +265,7 @@ def load(
     if isinstance(module, Module):
         _refuse_compiler_options(options)
         path, contents = None, module._contents
-    elif names_a_module(path := as_path(module, "module", "a path or a tilefit.Module")):
+    elif names_a_module(path := _path(module, "module", "a path or a tilefit.Module")):
         _refuse_compiler_options(options)
         contents = read_module(path)
     else:

@@ -8,16 +8,19 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tilefit.artifact.contents import Contents
 from tilefit.cli.flags import add_device_flags, count, not_negative, number_type
-from tilefit.compiler.request import Request
 from tilefit.errors import Error, warn
 from tilefit.files.pipes import STANDARD
 from tilefit.files.text import read_text
+from tilefit.generation.folder import read_folder
 from tilefit.generation.generator import Generator, Messages, Reply
-from tilefit.tools.progress import compile_with_progress
 from tilefit.wording import counted
+
+if TYPE_CHECKING:
+    from tilefit.artifact.contents import Contents
+    from tilefit.compiler.request import Request
 
 # What a model writes must not steer the terminal.
 _ESCAPES = {
@@ -103,8 +106,6 @@ def _chat(generate: Callable[[Messages], Reply], messages: list[dict[str, str]])
 def execute(options: Namespace) -> int:
     if options.prompt is None and options.raw:
         raise Error("--raw needs a prompt to continue")
-    from tilefit.generation.folder import read_folder
-
     generator = Generator(read_folder(options.folder))
     generate = partial(
         generator.generate,
@@ -122,6 +123,8 @@ def execute(options: Namespace) -> int:
         prompt = [*messages, {"role": "user", "content": prompt}]
 
     def compile_last(request: Request) -> Contents:
+        from tilefit.tools.progress import compile_with_progress
+
         if prompt is not None:
             generate(prompt)  # runs nothing yet, but refuses a prompt that is too long
         return compile_with_progress(request)

@@ -10,41 +10,29 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from importlib import import_module
 from typing import NoReturn
 
-from tilefit.cli import (
-    benchmark,
-    compare,
-    compile,
-    debug,
-    generate,
-    inspect,
-    iree,
-    run,
-    suite,
-    targets,
-    tune,
-)
 from tilefit.cli.streams import Messages, Output
 from tilefit.errors import Error, InternalError
 from tilefit.files.ledger import new_ledger
-from tilefit.tools.faults import describe_fault
 from tilefit.version import __version__
 from tilefit.wording import tidy
 
-_COMMANDS = {
-    "compile": compile,
-    "run": run,
-    "benchmark": benchmark,
-    "generate": generate,
-    "inspect": inspect,
-    "targets": targets,
-    "debug": debug,
-    "tune": tune,
-    "suite": suite,
-    "compare": compare,
-    "iree": iree,
-}
+# Each is a module here, with a docstring for the help, `configure` and `execute`.
+_COMMANDS = (
+    "compile",
+    "run",
+    "benchmark",
+    "generate",
+    "inspect",
+    "targets",
+    "debug",
+    "tune",
+    "suite",
+    "compare",
+    "iree",
+)
 _BAD_INPUT, _INTERNAL_FAULT, _INTERRUPTED, _CLOSED_PIPE = 2, 3, 130, 141
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
@@ -54,14 +42,16 @@ class _Parser(argparse.ArgumentParser):
         raise Error(f"{message}\n  see `{self.prog} --help`")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(first_word: str = "") -> argparse.ArgumentParser:
+    """If that word is a command, no other is imported."""
     # An abbreviation that works today would break when a later release adds a flag.
     parser = _Parser(
         "tilefit", description="Compile and run ONNX and MLIR models.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"tilefit {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        module = import_module(f"tilefit.cli.{name}")
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(execute=module.execute, bad_input_status=_BAD_INPUT)
@@ -85,14 +75,14 @@ def _plain_warnings() -> Iterator[None]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     with redirect_stdout(Output(sys.stdout)), redirect_stderr(Messages(sys.stderr)):
-        return _status(arguments)
+        return _status(sys.argv[1:] if arguments is None else arguments)
 
 
-def _status(arguments: Sequence[str] | None) -> int:
+def _status(arguments: Sequence[str]) -> int:
     bad_input: int = _BAD_INPUT
     try:
         try:
-            options = _parser().parse_args(arguments)
+            options = _parser(*arguments[:1]).parse_args(arguments)
         finally:
             sys.stdout.flush()  # --help ends here
         bad_input = options.bad_input_status
@@ -112,6 +102,8 @@ def _status(arguments: Sequence[str] | None) -> int:
             return bad_input
         if os.environ.get("TILEFIT_TRACEBACK"):
             raise
+        from tilefit.tools.faults import describe_fault
+
         print(describe_fault(error), file=sys.stderr)
         return _INTERNAL_FAULT
     return status

@@ -8,19 +8,19 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from tilefit.api import as_path, as_switch, as_threads, compile_quietly
 from tilefit.errors import Error, check_argument, naming
+from tilefit.generation.folder import Folder, read_folder
 from tilefit.ir.cached import cached_property
-from tilefit.runtime.loading import open_module
 from tilefit.wording import bare
 
-# Programs that generate no text should not pay for these imports, and may lack their packages.
+# Parsing the tokenizer is the longest part of a cached start. So NumPy, Jinja and the runtime are
+# imported only once another thread has begun that.
 if TYPE_CHECKING:
     from tilefit.artifact.contents import Contents
     from tilefit.compiler.request import Request
-    from tilefit.generation.folder import Folder
     from tilefit.generation.sampling import Sampler
     from tilefit.generation.template import ChatTemplate
 
@@ -99,14 +99,14 @@ class Generator:
 
     def __init__(self, folder: Folder) -> None:
         """`_load` then adds the model."""
-        if not hasattr(folder, "end_tokens"):
+        if not isinstance(folder, Folder):
             raise Error("a Generator is made by tilefit.load_generator")
         if not (find_spec("tokenizers") and find_spec("jinja2")):
             raise Error("generating text needs two packages: pip install 'tilefit[generate]'")
         from tilefit.generation.tokenizer import Tokenizer
 
         self._folder, self._tokenizer = folder, Tokenizer(folder.path)
-        from tilefit.generation.template import read_template  # while the tokenizer is parsed
+        from tilefit.generation.template import read_template
 
         config, special_tokens = self._tokenizer.config, self._tokenizer.special_tokens
         self._template = read_template(folder.path, config, special_tokens)
@@ -120,9 +120,10 @@ class Generator:
     ) -> None:
         from tilefit.compiler.cache import cached_module
         from tilefit.generation.decoder import Decoder, request_for
+        from tilefit.runtime.loading import open_module
 
         def compile_last(request: Request) -> Contents:
-            self._tokenizer.wait()  # so that a damaged one costs no compilation
+            self._tokenizer.parsed()  # so that a damaged one costs no compilation
             return compile(request)
 
         contents = cached_module(request_for(self._folder, device, precise), compile_last)
@@ -153,6 +154,8 @@ class Generator:
         With `raw`, or with no chat template in the folder, a text is continued instead. A
         `temperature` of 0 always picks the likeliest token. It and `top_p` default to the folder's.
         """
+        from tilefit.api import as_switch
+
         _check_number("max_tokens", max_tokens, Integral, 1, math.inf)
         _check_number("temperature", temperature, Real, 0, math.inf)
         _check_number("top_p", top_p, Real, 0, 1)
@@ -218,11 +221,11 @@ def load_generator(
 
     `device` and `threads` are as for `load`, and `precise` is as for `compile`.
     """
-    from tilefit.generation.folder import read_folder
-
+    check_argument("folder", folder, str | os.PathLike, "a path")
     check_argument("device", device, str | None, "a name such as 'cpu'")
-    threads, precise = as_threads(threads), as_switch(precise, "precise")
-    generator = Generator(read_folder(as_path(folder, "folder")))
-    generator._load(compile_quietly, device, threads, precise)
-    generator._tokenizer.wait()
+    generator = Generator(read_folder(Path(os.fsdecode(folder))))
+    from tilefit.api import as_switch, as_threads, compile_quietly
+
+    generator._load(compile_quietly, device, as_threads(threads), as_switch(precise, "precise"))
+    generator._tokenizer.parsed()
     return generator

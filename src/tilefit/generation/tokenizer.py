@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,41 +19,54 @@ from tilefit.wording import reason
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 
 
-def _parse(text: str, path: Path) -> Any:
-    """Some files keep the truncation and padding of their training, which must not cut a prompt."""
+def _parse(path: Path) -> Any:
+    with suppress(Exception):  # the quickest way, but only for UTF-8 with no byte-order mark
+        return _ready(tokenizers.Tokenizer.from_file(str(path)))
+    text = read_text(path, "a tokenizer in JSON")
     try:
-        tokenizer: Any = tokenizers.Tokenizer.from_str(text)
-        if tokenizers.__version__.startswith("0."):  # which `transformers` still asks for
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
-            return tokenizer
-        tokenizer.truncation = tokenizer.padding = None
-        return tokenizer.compile()
+        return _ready(tokenizers.Tokenizer.from_str(text))
     except Exception as error:  # it has no class of its own
         raise Error(f"{path}: the file is damaged: {reason(error)}") from None
 
 
+def _ready(tokenizer: Any) -> Any:
+    """Some files keep the truncation and padding of their training, which must not cut a prompt."""
+    if tokenizers.__version__.startswith("0."):  # which `transformers` still asks for
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+    tokenizer.truncation = tokenizer.padding = None
+    return tokenizer.compile()
+
+
 class Tokenizer:
+    """Its file is parsed on another thread, and the first use waits for that."""
+
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         if not os.path.lexists(path):
             advice = "AutoTokenizer's save_pretrained, in transformers, writes one"
             raise Error(f"{folder}: the folder has no tokenizer.json\n  {advice}")
-        # Parsing takes longer than all else in a cached start, so the rest goes on meanwhile.
-        pool = ThreadPoolExecutor(1)
-        self._parsed = pool.submit(_parse, read_text(path, "a tokenizer in JSON"), path)
-        pool.shutdown(wait=False)
+        self._path, self._lock, self._tokenizer = path, threading.Lock(), None
+        with suppress(RuntimeError):  # if the system allows no more threads, the first use parses
+            threading.Thread(target=self._parse_ahead, name="tilefit-tokenizer").start()
         self.config = read_config(folder / "tokenizer_config.json", dict[str, Any])
         older = read_config(folder / "special_tokens_map.json", dict[str, Any])
         self.special_tokens = _special_tokens(older) | _special_tokens(self.config)
 
-    def wait(self) -> None:
-        """Until it is parsed. That raises the error for a damaged file."""
-        self._parsed.result()
+    def _parse_ahead(self) -> None:
+        with suppress(Error):  # the first use meets it again
+            self.parsed()
+
+    def parsed(self) -> Any:
+        with self._lock:
+            if self._tokenizer is None:
+                self._tokenizer = _parse(self._path)
+            return self._tokenizer
 
     @property
     def end_tokens(self) -> set[int]:
-        token = self._parsed.result().token_to_id(self.special_tokens.get("eos_token", ""))
+        token = self.parsed().token_to_id(self.special_tokens.get("eos_token", ""))
         return set() if token is None else {token}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -60,7 +74,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise Error("the prompt has bytes that are not UTF-8 text") from None
-        tokenizer = self._parsed.result()
+        tokenizer = self.parsed()
         try:
             return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
         except Exception as error:
@@ -72,7 +86,7 @@ class Tokenizer:
         A token's text may depend on the one before it, as a leading space does. So the tokens of
         the last piece are decoded again with the new ones, and at first those that come `after`.
         """
-        decode = self._parsed.result().decode
+        decode = self.parsed().decode
         shown, pending = list(after), list[int]()
         length = len(decode(shown))
         for token in tokens:

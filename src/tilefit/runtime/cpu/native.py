@@ -95,7 +95,8 @@ class _StateSlots:
             return slice(start, start + len(results))
 
         self._data, self._memory, self._capacity = map(words_of, (at.data, at.memory, at.capacity))
-        self._no_memory, self._no_capacity = [0] * len(results), [-1] * len(results)
+        self._no_memory: list[Any] = [0] * len(results)
+        self._no_capacity: list[Any] = [-1] * len(results)
         self._dtypes = [result.dtype for result in results]
         first = results[0].extents.start
         self._extents = slice(first, results[-1].extents.stop)
