@@ -10,6 +10,7 @@ import numpy as np
 
 from tilefit.artifact.contents import Streamed
 from tilefit.interpreter.deferred import slabs_of
+from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Tensor
 from tilefit.runtime.os.limits import cpu_allowance
 from tilefit.runtime.os.memory import allocate
@@ -25,11 +26,17 @@ def gather(weights: Weights, start: int) -> memoryview | Streamed:
     return _whole(offsets, size) if size <= _MOST_GATHERED else _Streamed(offsets, size)
 
 
+def _in_words(slab: Array) -> Array:
+    """NumPy copies a short run, such as a dot instruction's group, faster as one element."""
+    run = slab.shape[-1] * slab.itemsize if slab.ndim else 0
+    return slab.view(f"u{run}") if run in (2, 4, 8) and slab.strides[-1] == slab.itemsize else slab
+
+
 def _whole(offsets: dict[Tensor, int], size: int) -> memoryview:
     memory = allocate(size)
 
     def copy(tensor: Tensor, offset: int) -> None:
-        for slab in slabs_of(tensor):
+        for slab in map(_in_words, slabs_of(tensor)):
             np.ndarray(slab.shape, slab.dtype, memory, offset)[...] = slab
             offset += slab.nbytes
 
@@ -43,7 +50,7 @@ def _pieces(offsets: dict[Tensor, int], size: int) -> Iterator[memoryview]:
     for tensor, offset in offsets.items():
         yield memoryview(bytes(offset - position))
         position = offset
-        for slab in slabs_of(tensor):
+        for slab in map(_in_words, slabs_of(tensor)):
             yield np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data
             position += slab.nbytes
     yield memoryview(bytes(size - position))
