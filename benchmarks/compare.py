@@ -14,6 +14,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import language_models
 import programs
 from measure import TOOLS, run
 from models import MODELS
@@ -37,7 +38,7 @@ def _options() -> argparse.Namespace:
     add(
         "--models",
         nargs="+",
-        choices=[*MODELS, *OTHER_MODELS, *programs.MODELS],
+        choices=[*MODELS, *OTHER_MODELS, *programs.MODELS, *language_models.MODELS],
         help="measure only these",
     )
     add("--rounds", type=int, default=5, help="turns that each engine gets")

@@ -80,7 +80,7 @@ def llama_cpp(folder: Path, *, flash: bool) -> Generate:
 
 ENGINES: dict[str, Callable[[Path], Generate]] = {
     "tilefit": tilefit,
-    "genai": genai,
+    "GenAI": genai,
     "llama.cpp": partial(llama_cpp, flash=False),
     "llama.cpp with flash attention": partial(llama_cpp, flash=True),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import signal
 import statistics
 import subprocess
@@ -10,7 +11,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -61,38 +62,48 @@ def distance(answer: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(answer - expected).max() / np.abs(expected).max())
 
 
-class Engine:
-    """A process of `engine.py`. Between its turns it is stopped, so its threads cannot spin."""
+class Process:
+    """A script that answers in lines of JSON. Between turns it is stopped, so it cannot spin.
 
-    def __init__(self, name: str, model: Path, inputs: Path, folder: Path) -> None:
-        self._name, answer = f"{name} with {model}", folder / f"{name}.npy"
-        command = [sys.executable, HERE / "engine.py", name, model, inputs, answer]
-        start, pipe = time.perf_counter(), subprocess.PIPE
-        self._process = subprocess.Popen(list(map(str, command)), stdin=pipe, stdout=pipe)
+    Its first line is its peak memory, once it has a first result.
+    """
+
+    def __init__(self, name: str, *command: object) -> None:
+        self._name, start, pipe = name, time.perf_counter(), subprocess.PIPE
+        arguments = [sys.executable, *map(str, command)]
+        self._process = subprocess.Popen(arguments, stdin=pipe, stdout=pipe)
         peak = self._reply()
         self.first_run = Cost(time.perf_counter() - start, peak)
-        self.answer = np.load(answer)
 
-    def _reply(self) -> float:
+    def _reply(self) -> Any:
         assert self._process.stdout
         if not (line := self._process.stdout.readline()):
             sys.exit(f"{self._name} failed")
         self._process.send_signal(signal.SIGSTOP)
-        return float(line)
+        return json.loads(line)
 
-    def turn(self, seconds: float) -> float:
+    def ask(self, number: float) -> Any:
         assert self._process.stdin
         self._process.send_signal(signal.SIGCONT)
-        self._process.stdin.write(f"{seconds}\n".encode())
+        self._process.stdin.write(f"{number}\n".encode())
         self._process.stdin.flush()
         return self._reply()
 
-    def __enter__(self) -> Engine:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._process.kill()
         self._process.communicate()
+
+
+class Engine(Process):
+    """A process of `engine.py`."""
+
+    def __init__(self, name: str, model: Path, inputs: Path, folder: Path) -> None:
+        answer = folder / f"{name}.npy"
+        super().__init__(f"{name} with {model}", HERE / "engine.py", name, model, inputs, answer)
+        self.answer = np.load(answer)
 
 
 def race(
@@ -105,7 +116,7 @@ def race(
         for number in range(rounds):
             for name, engine in engines.items():
                 if name != "iree" or number == 0:  # it is far behind, and slow to measure
-                    times[name].append(engine.turn(seconds))
+                    times[name].append(engine.ask(seconds))
     expected = engines["onnxruntime"].answer
     return {
         name: Speed(

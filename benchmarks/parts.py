@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+import language
+import language_models
 import numpy as np
 import programs
 import zoo
@@ -291,6 +293,19 @@ def _mlir(bench: Bench) -> Figures:
     return figures
 
 
+def _language_models(bench: Bench) -> Figures:
+    figures: Figures = {}
+    for name in bench.chosen(language_models.MODELS):
+        folder = bench.options.cache / "language_models" / name
+        if not (folder / "genai/tokenizer.json").exists():
+            print(f"exporting {name}", file=sys.stderr)
+            run(sys.executable, language_models.__file__, folder.parent, name)
+        figures |= language.compare(folder, bench.folder, bench.options.rounds)
+        if not language_models.MODELS[name]:  # the others have random weights
+            language.print_accuracy(folder)
+    return figures
+
+
 PARTS: dict[str, Callable[[Bench], Figures]] = {
     "models": partial(_models, MODELS, "Model"),
     "others": partial(_models, OTHER_MODELS, "Other model"),
@@ -307,6 +322,7 @@ PARTS: dict[str, Callable[[Bench], Figures]] = {
 EXTRA_PARTS: dict[str, Callable[[Bench], Figures]] = {
     "gpu-compile": _gpu_compile,
     "whisper": partial(_programs, ["whisper"], "Transcription"),
+    "language": _language_models,
     "sizes": _sizes,
     "mlir": _mlir,
 }

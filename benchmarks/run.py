@@ -15,6 +15,8 @@ HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilefit" / "benchmarks"
 PEERS = ["onnxruntime", "iree-base-compiler", "iree-base-runtime"]
 EXPORTERS = ["torch==2.13.0", "transformers", "diffusers", "onnxscript"]
+# llama-cpp-python builds llama.cpp for this machine, which takes some minutes.
+FOR_LANGUAGE = ["llama-cpp-python", "onnxruntime-genai", "onnx-ir", "gguf"]
 
 
 def _own_python() -> Path:
@@ -29,7 +31,9 @@ def _own_python() -> Path:
         install(*PEERS, *EXPORTERS)
         install("--no-deps", "openvino", "torch-mlir")  # without telemetry, or another torch
         ready.touch()
-    install(f"{HERE.parent}[vulkan]", "matplotlib")  # the checkout as it is now
+    if "language" in sys.argv:
+        install(*FOR_LANGUAGE)
+    install(f"{HERE.parent}[vulkan,generate]", "matplotlib")  # the checkout as it is now
     return python
 
 
