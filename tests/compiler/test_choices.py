@@ -12,7 +12,7 @@ from support.messages import assert_mentions
 from support.models import Net, compile_for, kernels, optimized
 from tilefit.backends.spirv import codegen
 from tilefit.cli import main as cli
-from tilefit.cli.choice import choice_as_json
+from tilefit.cli.inspect_kernel import choice_as_json
 from tilefit.compiler.chooser import Chooser
 from tilefit.compiler.options import resolve_target
 from tilefit.schedule.nest import flatten

@@ -12,7 +12,7 @@ from support.gpu import lavapipe
 from support.models import HOST, Net, as_list, assert_close, kernels, onnx_runtime, optimized
 from tilefit.artifact.tuning import PlanKey, TunedKernel, Tuning, write_tuning
 from tilefit.backends.spirv import codegen
-from tilefit.cli.choice import choice_as_json
+from tilefit.cli.inspect_kernel import choice_as_json
 from tilefit.cli.main import main
 from tilefit.schedule.digest import digest
 from tilefit.schedule.nest import flatten
@@ -145,7 +145,7 @@ def test_the_kernels_model_gives_all_its_results():
 
 def test_the_tools_take_them(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(search, "_MOST_RIVALS", 1)
+    monkeypatch.setattr(search, "_MOST_CANDIDATES", 1)
     onnx.save(LOOP, "m.onnx")
     inputs = ["--input", "i64=3", "3x5xf32=1"]
     assert main(["tune", "m.onnx", "-o", "t.json", "--time", "999", *inputs]) == 0

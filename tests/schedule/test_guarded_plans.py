@@ -59,7 +59,7 @@ def test_rows_that_cannot_be_few_get_one_plan():
 
 def test_the_tools_know_which_kernel_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(search, "_MOST_RIVALS", 1)
+    monkeypatch.setattr(search, "_MOST_CANDIDATES", 1)
     onnx.save(product()[1], "m.onnx")
     inputs = ["--input", "1x40xf32=1"]
     assert main(["tune", "m.onnx", "-o", "t.json", "--time", "999", *inputs]) == 0

@@ -71,7 +71,7 @@ def test_debug_follows_rounds_and_state(device, monkeypatch, capsys):
 @pytest.mark.slow
 def test_tune_times_the_kernels_of_a_loop(capsys):
     assert main(["tune", "m.onnx", *STATE, *INPUTS, "--time", "30", "-o", "t.json"]) == 0
-    assert re.search("rival plans for [1-9]", capsys.readouterr().out)
+    assert re.search("candidate plans for [1-9]", capsys.readouterr().out)
     module = tilefit.compile("m.onnx", state={"past": "present"}, tuning="t.json")
     inputs = [np.array(2), WEIGHTS[:9]]
     expected = onnx_runtime(RECURRENT, [*inputs, WEIGHTS[:9, :0]])[:1]

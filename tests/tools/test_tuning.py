@@ -16,13 +16,13 @@ from support.gpu import assert_fits, lavapipe
 from support.models import HOST, Net, as_list, assert_close, kernels, onnx_runtime, optimized
 from tilefit.artifact.tuning import PlanKey, TunedKernel, Tuning, read_tuning, write_tuning
 from tilefit.cli import main as cli
-from tilefit.cli.choice import choice_as_json
+from tilefit.cli.inspect_kernel import choice_as_json
 from tilefit.compiler.options import resolve_target
 from tilefit.ir.dtypes import F32, I32
 from tilefit.schedule.digest import digest
 from tilefit.schedule.nest import flatten
 from tilefit.schedule.planner import planner_for
-from tilefit.tools.tune import deadline, judging, search
+from tilefit.tools.tune import deadline, search, selection
 
 PRODUCER = f"tilefit {tilefit.__version__}"
 
@@ -90,12 +90,12 @@ def assert_right(module, net, model, device=None):
 @pytest.mark.parametrize(
     ("make", "least"), [(product, 12), (convolution, 20), (attention, 8), (pool_and_softmax, 4)]
 )
-def test_a_cpus_rivals_are_many_and_a_file_gets_them_and_they_are_right(make, least, file):
+def test_a_cpus_candidates_are_many_and_a_file_gets_them_and_they_are_right(make, least, file):
     net, model = make()
-    rivals = {nest: plans_of(nest, HOST.name) for nest in nests(model, HOST.name)}
-    assert max(map(len, rivals.values())) >= least
+    candidates = {nest: plans_of(nest, HOST.name) for nest in nests(model, HOST.name)}
+    assert max(map(len, candidates.values())) >= least
     for share in (0.1, 0.5, 0.99):
-        plans = {nest: listed[int(share * len(listed))] for nest, listed in rivals.items()}
+        plans = {nest: listed[int(share * len(listed))] for nest, listed in candidates.items()}
         module, problems = compiled(model, HOST.name, tuning=file(plans, HOST.name))
         assert not problems and all(kernel.tuned for kernel in kernels(module))
         assert [kernel.plan for kernel in kernels(module)] == [x.describe() for x in plans.values()]
@@ -237,30 +237,30 @@ def noisy(seconds, generator):
 def test_noise_seldom_wins_and_a_real_gain_does():
     generator = np.random.default_rng(0)
 
-    def wins(rival, *holders):
-        samples = [noisy(seconds, generator) for seconds in holders]
-        return sum(bool(judging.contest(noisy(rival, generator), samples)) for _ in range(300))
+    def wins(candidate, *incumbents):
+        samples = [noisy(seconds, generator) for seconds in incumbents]
+        return sum(bool(selection.race(noisy(candidate, generator), samples)) for _ in range(300))
 
     assert wins(1, 1) <= 1 and wins(0.8, 1) == 300
     assert wins(0.8, 0.7, 1) == 0  # it beats the best so far, and not the planner's own
     lucky = cycle([0.5] * 4 + [1.0] * 12)
-    assert judging.contest(lucky.__next__, [lambda: 1.0]) is None
+    assert selection.race(lucky.__next__, [lambda: 1.0]) is None
     often_preempted = cycle([9.0] * 15 + [1.0])
-    assert judging.contest(lambda: 1.0, [often_preempted.__next__]) is None
+    assert selection.race(lambda: 1.0, [often_preempted.__next__]) is None
 
 
 def test_results_must_agree():
     values = np.float32([100, 0.001, np.nan])
-    assert judging.same_results(values + np.float32(1e-3), values, F32)
-    assert not judging.same_results(values + np.float32([0, 0.1, 0]), values, F32)
-    assert not judging.same_results(np.int32([10**6]), np.int32([10**6 + 1]), I32)
+    assert selection.same_results(values + np.float32(1e-3), values, F32)
+    assert not selection.same_results(values + np.float32([0, 0.1, 0]), values, F32)
+    assert not selection.same_results(np.int32([10**6]), np.int32([10**6 + 1]), I32)
 
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """Each kernel gets two rivals, so that no test depends on the time."""
+    """Each kernel gets two candidates, so that no test depends on the time."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(search, "_MOST_RIVALS", 2)
+    monkeypatch.setattr(search, "_MOST_CANDIDATES", 2)
     onnx.save(product()[1], "m.onnx")
 
     def run(line, status=0):
@@ -270,8 +270,8 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
-def every_rival_wins(rival, holders):
-    assert min(rival(), *(sample() for sample in holders)) > 0
+def every_candidate_wins(candidate, incumbents):
+    assert min(candidate(), *(sample() for sample in incumbents)) > 0
     return 1.0, 2.0
 
 
@@ -289,7 +289,7 @@ def test_tune_then_compile(device, command, monkeypatch):
     rows = net.Gather(net.Concat(net.Exp(x), x, axis=0), index)
     model = net.model(rows, index)
     onnx.save(model, "m.onnx")
-    monkeypatch.setattr(search, "contest", every_rival_wins)
+    monkeypatch.setattr(search, "race", every_candidate_wins)
     text = command(
         f"tune m.onnx -o t.json --time 999 --device {device} --input 50x40xf32=1 9xi64=1007"
     )
@@ -306,8 +306,8 @@ def test_tune_then_compile(device, command, monkeypatch):
     assert command("inspect m.tfit").count("(tuned)") == len(tuned)
 
 
-def test_a_rival_with_other_results_is_not_kept(command, monkeypatch):
-    monkeypatch.setattr(search, "contest", every_rival_wins)
+def test_a_candidate_with_other_results_is_not_kept(command, monkeypatch):
+    monkeypatch.setattr(search, "race", every_candidate_wins)
     monkeypatch.setattr(search, "same_results", lambda *_: False)
     assert "because its results differ" in command("tune m.onnx -o t.json --time 999")
     assert not entries()
@@ -317,12 +317,12 @@ def test_a_rival_with_other_results_is_not_kept(command, monkeypatch):
 def test_what_was_found_is_written_however_it_ends(stop, status, command, monkeypatch):
     outcomes = iter([(1.0, 2.0)])
 
-    def contest(rival, holders):
+    def race(candidate, incumbents):
         for outcome in islice(outcomes, 1):
             return outcome
         raise stop
 
-    monkeypatch.setattr(search, "contest", contest)
+    monkeypatch.setattr(search, "race", race)
     command("tune m.onnx -o t.json --time 999", status)
     (entry,) = entries()
     assert entry["measured"] == {"seconds": 1, "seconds_before": 2, "launches": 1, "rivals": 1}
@@ -343,10 +343,10 @@ main(sys.argv[1:])
 
 
 def test_going_on_from_a_file_loses_none_of_it(command, monkeypatch):
-    monkeypatch.setattr(search, "contest", every_rival_wins)
+    monkeypatch.setattr(search, "race", every_candidate_wins)
     command("tune m.onnx -o t.json --time 999")
     (plan,) = (entry["plan"] for entry in entries())
-    monkeypatch.setattr(search, "contest", lambda rival, holders: None)
+    monkeypatch.setattr(search, "race", lambda candidate, incumbents: None)
     for seconds in ("1e-9", "999"):
         command(f"tune m.onnx -o t.json --tuning t.json --time {seconds}")
         assert [entry["plan"] for entry in entries()] == [plan]

@@ -23,7 +23,7 @@ from tilefit.tools.progress import progress_bar
 from tilefit.wording import some_of
 
 if TYPE_CHECKING:
-    from tilefit.tools.debug.search import FindingError
+    from tilefit.tools.debug.debugger import FindingError
 
 _MOST_OTHER_OPS = 6
 
@@ -52,8 +52,8 @@ def execute(options: Namespace) -> int:
     from tilefit.compiler.driver import build_options, compiling, read_request
     from tilefit.compiler.observer import Observer
     from tilefit.tools.debug.agreement import ScaledTolerance
-    from tilefit.tools.debug.search import FindingError, Search
-    from tilefit.tools.debug.subject import Subject
+    from tilefit.tools.debug.build import DebugBuild
+    from tilefit.tools.debug.debugger import Debugger, FindingError
 
     if names_a_module(options.model):
         raise Error(f"{options.model}: debugging needs the source model, and this is a module")
@@ -63,17 +63,19 @@ def execute(options: Namespace) -> int:
     request = request_of(options)
     with reproducing(request), progress_bar() as progress, compiling():
         unit, target = read_request(request)
-        subject = Subject(unit, target, build_options(request), Observer(progress, options.dump_ir))
-    subject.load(options.device, options.threads, parameters)
-    call = call_of(subject.module, options, with_random_inputs)
+        build = DebugBuild(
+            unit, target, build_options(request), Observer(progress, options.dump_ir)
+        )
+    build.load(options.device, options.threads, parameters)
+    call = call_of(build.module, options, with_random_inputs)
     allowed = ScaledTolerance(options.rtol, options.atol)
     try:
         with progress_bar() as progress:
-            search = Search(subject, call.function, call.inputs, allowed, progress)
-            search.run()
+            debugger = Debugger(build, call.function, call.inputs, allowed, progress)
+            debugger.run()
     except FindingError as finding:
         _print_finding(finding)
         return 1
-    counts = f"launches: {search.launches:,}, kernels: {len(search.kernels):,}"
+    counts = f"launches: {debugger.launches:,}, kernels: {len(debugger.kernels):,}"
     print(f"every launch matches the reference, and so do the results ({counts})")
     return 0

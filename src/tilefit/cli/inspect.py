@@ -77,8 +77,8 @@ def execute(options: Namespace) -> int:
 
 
 def _report(contents: Contents, options: Namespace) -> int:
-    from tilefit.cli.choice import choice_as_json, print_choice
-    from tilefit.cli.summary import as_json, print_summary
+    from tilefit.cli.inspect_kernel import choice_as_json, print_choice
+    from tilefit.cli.inspect_module import as_json, print_summary
 
     kernel = None if options.kernel is None else _named_kernel(contents, options.kernel)
     _write_files(contents, kernel, options)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilefit.artifact.contents import Header
-from tilefit.cli.summary import plan_text, sources_text
+from tilefit.cli.inspect_module import plan_text, sources_text
 from tilefit.cli.tables import print_table
 from tilefit.runtime import host
 from tilefit.runtime.cpu.profile import Profile

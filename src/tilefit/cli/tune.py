@@ -32,7 +32,7 @@ from tilefit.tools.progress import progress_bar
 from tilefit.tools.tune.deadline import Deadline, OutOfTime
 
 if TYPE_CHECKING:
-    from tilefit.tools.tune.search import Standing
+    from tilefit.tools.tune.search import KernelSearch
     from tilefit.tools.tune.tuner import Tuner
 
 _DEFAULT_SECONDS = 60
@@ -67,38 +67,38 @@ def _complete(ports: Sequence[Port], given: list[Array]) -> list[Array]:
     return with_random_inputs(ports, given)
 
 
-def _print_outcome(standings: list[Standing]) -> None:
+def _print_outcome(kernels: list[KernelSearch]) -> None:
     def milliseconds(seconds: float) -> str:
         return f"{seconds * 1e3:.4g}"
 
     rows: list[tuple[str | int, ...]] = []
     saved = 0.0
-    for each in standings:
-        if win := each.win:
-            times = map(milliseconds, (win.seconds_before, win.seconds))
-            rows.append((each.name, each.subject.launches, each.tried, *times, win.plan.label))
-            saved += each.weight * (1 - win.seconds / win.seconds_before)
+    for each in kernels:
+        if best := each.best:
+            times = map(milliseconds, (best.seconds_before, best.seconds))
+            rows.append((each.name, each.workload.launches, each.tried, *times, best.plan.label))
+            saved += each.total_seconds * (1 - best.seconds / best.seconds_before)
     if rows:
-        columns = "kernel", "launches", "rivals", "ms before", "ms now", "faster plan"
+        columns = "kernel", "launches", "candidates", "ms before", "ms now", "faster plan"
         print_table(columns, rows, columns[3:5])
-    tried = [each.tried for each in standings if each.tried]
-    work = f"measured {sum(tried):,} rival plans for {len(tried)} of {len(standings)} kernels"
-    share = saved and saved / sum(each.weight for each in standings)
+    tried = [each.tried for each in kernels if each.tried]
+    work = f"measured {sum(tried):,} candidate plans for {len(tried)} of {len(kernels)} kernels"
+    share = saved / sum(each.total_seconds for each in kernels) if saved else 0
     gain = f"{len(rows)} got faster, which saves {share:.1%} of the kernels' time"
     print(f"{work}; {gain if rows else 'none was faster beyond noise'}")
 
 
 def _conclude(tuner: Tuner, options: Namespace, *, is_interrupted: bool = False) -> None:
-    tuning, standings = tuner.tuning(), tuner.search.standings
+    tuning, kernels = tuner.tuning(), tuner.search.kernels
     # Ctrl-C on a command that was started by mistake should not cost an earlier file.
     if tuning.kernels or not (is_interrupted and options.output.exists()):
         write_tuning(tuning, options.output)
-    if standings:
-        _print_outcome(standings)
+    if kernels:
+        _print_outcome(kernels)
     elif tuner.search.is_complete:
         print("these inputs launch no kernel, so there is nothing to tune")
     if not (tuning.kernels or tuner.search.is_complete or is_interrupted):
-        problem = f"--time {options.time:g} was too short to measure a rival plan"
+        problem = f"--time {options.time:g} was too short to measure a candidate plan"
         warn(problem)
 
 

@@ -74,7 +74,7 @@ def _warn_of_signatures(changes: set[DType], demotions: Mapping[DType, DType]) -
     if not changes:
         return
     made = ", ".join(f"{old} is now {new}" for old, new in demotions.items() if old in changes)
-    remedy = "; --iree-input-demote-f64-to-f32=false keeps f64" * (F64 in changes)
+    remedy = "; --iree-input-demote-f64-to-f32=false keeps f64" if F64 in changes else ""
     problem = "public function signatures changed, and callers must match the new types"
     warn(f"{problem}: {made}{remedy}")
 

@@ -50,7 +50,11 @@ def dump_executables(contents: Contents, folders: dict[str, Path]) -> None:
         from tilefit.tools.kernel_model import kernel_model
 
         for kernel in (kernel for kernel in contents.header.kernels if kernel.launches):
-            plan = f"// On {contents.header.target}: {kernel.plan}\n" * (kind == "configurations")
+            plan = (
+                f"// On {contents.header.target}: {kernel.plan}\n"
+                if kind == "configurations"
+                else ""
+            )
             path = folders[kind] / _MODEL_NAMES[kind].format(kernel.name)
             files[path] = (plan + kernel_model(contents, kernel)).encode()
     folder = folders.get("intermediates")

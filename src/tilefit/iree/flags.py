@@ -214,7 +214,7 @@ def _setting(syntax: Syntax, word: str, rest: Iterator[str]) -> Setting:
     if isinstance(row, Refused):
         meaning = value if needs_value else str(_BOOLEANS.get(value.lower())).lower()
         if meaning and meaning not in (row.harmless or ("false",) * (not needs_value)):
-            flag = dashed(name) + f"={value}" * bool(row.harmless)
+            flag = f"{dashed(name)}={value}" if row.harmless else dashed(name)
             raise Error(f"{quote(flag)[1:-1]} is not supported: {row.why}")
     return Setting(row, name, value)
 

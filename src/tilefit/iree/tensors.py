@@ -20,7 +20,7 @@ def format_tensor(array: Array, most_elements: int) -> str:
     def nested(part: Array, allowed: int) -> str:
         if part.ndim <= 1:
             shown = " ".join(map(format_element, part.reshape(-1)[:allowed]))
-            return shown + "..." * (part.size > allowed)
+            return f"{shown}..." if part.size > allowed else shown
         if allowed == 0 and len(part):
             return f"[{nested(part[0], 0)}]" * len(part)
         rows = (nested(row, max(allowed - n * row.size, 0)) for n, row in enumerate(part))

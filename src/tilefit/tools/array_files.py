@@ -201,7 +201,7 @@ def read_typed(
         if problem := foreign.damage(content, is_raw=True):
             raise Error(f"{name}: the file {problem}")
     if left < size or (whole and left > size):
-        amount = f"{left:,} bytes{' left' * (file.tell() > 0)}"
+        amount = f"{left:,} bytes left" if file.tell() else f"{left:,} bytes"
         raise Error(f"{name}: the file has {amount}, and {wanted} takes {size:,}")
     return unpack(file.read(size), dtype, math.prod(shape)).reshape(shape)
 

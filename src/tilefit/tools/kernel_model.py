@@ -44,7 +44,7 @@ def kernel_model(contents: Contents, kernel: KernelReport) -> str:
     lines = [
         f"Kernel {kernel.name}: {kernel.plan}",
         *(f"From {source}" for source in kernel.sources[:_MOST_SOURCES]),
-        *[f"and {rest} more"] * (rest > 0),
+        *([f"and {rest} more"] if rest > 0 else []),
         _command(contents.header),
     ]
     return "".join(f"// {printable(line)}\n" for line in lines) + model

@@ -12,20 +12,20 @@ from tilefit.errors import Error, InternalError, warn
 from tilefit.ir.cached import cached_property
 from tilefit.schedule.plan import Candidate, Plan, distinct
 from tilefit.schedule.planner import Planner, planner_for
-from tilefit.tools.tune.judging import FEWEST_SAMPLES, contest, same_results
-from tilefit.tools.tune.lab import Lab, Runner
-from tilefit.tools.tune.workload import Subject
+from tilefit.tools.tune.harness import Harness, Runner
+from tilefit.tools.tune.selection import FEWEST_SAMPLES, race, same_results
+from tilefit.tools.tune.workload import Workload
 from tilefit.wording import reason
 
 if TYPE_CHECKING:
     from tilefit.runtime.cpu.module import CpuModule
     from tilefit.runtime.gpu.module import GpuModule
 
-_MOST_RIVALS = 48
-_SURVEY_SAMPLES = 3
+_MOST_CANDIDATES = 48
+_BASELINE_SAMPLES = 3
 
 
-class Win(NamedTuple):
+class Improvement(NamedTuple):
     plan: Plan[Any]
     module: CpuModule | GpuModule
     seconds: float
@@ -33,115 +33,126 @@ class Win(NamedTuple):
 
 
 @dataclass
-class Standing:
-    """How one kernel's search stands."""
+class KernelSearch:
+    """The state of the search for one kernel."""
 
-    subject: Subject
+    workload: Workload
     planner: Planner
-    number: int  # of its graph in the module of first plans
-    seconds: float  # of a launch, with the plan that it came with
+    number: int  # of its graph in the module of baseline plans
+    seconds: float  # of a launch, with the baseline plan
     call_seconds: float  # the same by the wall clock, with all that a call takes
     tried: int = 0
-    win: Win | None = None
+    best: Improvement | None = None
     is_done: bool = False
 
     @property
     def name(self) -> str:
-        return self.subject.job.kernel.name
+        return self.workload.job.kernel.name
 
     @property
-    def weight(self) -> float:
-        return self.seconds * self.subject.launches
+    def total_seconds(self) -> float:
+        return self.seconds * self.workload.launches
 
     @property
-    def first_plan(self) -> Plan[Any]:
-        plan: Plan[Any] = self.subject.job.chooser.current.plan
+    def baseline_plan(self) -> Plan[Any]:
+        plan: Plan[Any] = self.workload.job.chooser.current.plan
         return plan
 
     @cached_property
-    def rivals(self) -> deque[Candidate[Any]]:
+    def candidates(self) -> deque[Candidate[Any]]:
         """Those that are still to be tried."""
-        listed = distinct(self.planner.tuning_candidates(self.subject.nest))
-        others = [x for x in listed if x.plan.key != self.first_plan.key and not x.excess]
-        return deque(others[:_MOST_RIVALS])
+        listed = distinct(self.planner.tuning_candidates(self.workload.nest))
+        others = [x for x in listed if x.plan.key != self.baseline_plan.key and not x.excess]
+        return deque(others[:_MOST_CANDIDATES])
 
     def entry(self) -> TunedKernel:
-        plan, _, after, before = self.win or (self.first_plan, None, self.seconds, self.seconds)
-        figures = {"seconds": float(f"{after:.4g}"), "seconds_before": float(f"{before:.4g}")}
-        figures |= {"launches": self.subject.launches, "rivals": self.tried}
-        return TunedKernel(self.subject.digest, self.name, plan.key, figures)
+        best = self.best
+        after, before = (best.seconds, best.seconds_before) if best else (self.seconds,) * 2
+        measured = {
+            "seconds": float(f"{after:.4g}"),
+            "seconds_before": float(f"{before:.4g}"),
+            "launches": self.workload.launches,
+            "rivals": self.tried,  # the file's word for candidates
+        }
+        plan = best.plan if best else self.baseline_plan
+        return TunedKernel(self.workload.digest, self.name, plan.key, measured)
 
 
 class Search:
-    def __init__(self, lab: Lab, progress: Callable[[str], None]) -> None:
-        self._lab, self._progress = lab, progress
-        self.standings: list[Standing] = []  # the longest first
+    def __init__(self, harness: Harness, progress: Callable[[str], None]) -> None:
+        self._harness, self._progress = harness, progress
+        self.kernels: list[KernelSearch] = []  # the longest first
         self.is_complete = False
-        self._planner = planner_for(lab.target, lab.chip)
+        self._planner = planner_for(harness.target, harness.chip)
 
-    def run(self, subjects: list[Subject]) -> None:
-        if subjects:
-            self._survey(subjects)
-        deadline = self._lab.deadline
-        while waiting := [each for each in self.standings if self._is_open(each)]:
-            for position, standing in enumerate(waiting):
-                rest = sum(each.weight for each in waiting[position:])
-                if self._is_open(standing):
-                    self._turn(standing, deadline.left * (1 - standing.weight / rest))
-        self.is_complete = all(each.is_done or not each.weight for each in self.standings)
+    def run(self, workloads: list[Workload]) -> None:
+        if workloads:
+            self._time_baselines(workloads)
+        deadline = self._harness.deadline
+        while waiting := [each for each in self.kernels if self._is_open(each)]:
+            for position, kernel in enumerate(waiting):
+                rest = sum(each.total_seconds for each in waiting[position:])
+                if self._is_open(kernel):
+                    self._search(kernel, deadline.left * (1 - kernel.total_seconds / rest))
+        self.is_complete = all(each.is_done or not each.total_seconds for each in self.kernels)
 
-    def _is_open(self, standing: Standing) -> bool:
-        """Whether there is a rival left, and the time to confirm that it wins."""
-        has_time = self._lab.deadline.left > FEWEST_SAMPLES * standing.call_seconds
-        return has_time and standing.weight > 0 and not standing.is_done
+    def _is_open(self, kernel: KernelSearch) -> bool:
+        """Whether there is a candidate left, and the time to confirm that it wins."""
+        has_time = self._harness.deadline.left > FEWEST_SAMPLES * kernel.call_seconds
+        return has_time and kernel.total_seconds > 0 and not kernel.is_done
 
-    def _survey(self, subjects: list[Subject]) -> None:
-        plans = {x.nest: x.job.chooser.current for x in subjects if x.nest == x.job.nest}
-        self._first_plans = self._lab.load([each.graph for each in subjects], plans)
-        for number, subject in enumerate(subjects):
+    def _time_baselines(self, workloads: list[Workload]) -> None:
+        plans = {x.nest: x.job.chooser.current for x in workloads if x.nest == x.job.nest}
+        self._baselines = self._harness.load([each.graph for each in workloads], plans)
+        for number, workload in enumerate(workloads):
             self._progress("Timing kernels")
-            runner = self._runner(self._first_plans, number, subject, subject.operands())
+            runner = self._runner(self._baselines, number, workload, workload.operands())
             runner.results()
-            seconds = min(runner.sample() for _ in range(_SURVEY_SAMPLES))
-            standing = Standing(subject, self._planner, number, seconds, runner.call_seconds)
-            self.standings = sorted([*self.standings, standing], key=lambda each: -each.weight)
+            seconds = min(runner.sample() for _ in range(_BASELINE_SAMPLES))
+            kernel = KernelSearch(workload, self._planner, number, seconds, runner.call_seconds)
+            self.kernels = sorted([*self.kernels, kernel], key=lambda each: -each.total_seconds)
 
     def _runner(
-        self, module: CpuModule | GpuModule, number: int, subject: Subject, operands: list[Any]
+        self, module: CpuModule | GpuModule, number: int, workload: Workload, operands: list[Any]
     ) -> Runner:
-        return Runner(module, number, operands, subject.symbols, self._lab.deadline)
+        return Runner(module, number, operands, workload.symbols, self._harness.deadline)
 
-    def _turn(self, standing: Standing, until_left: float) -> None:
-        """Tries one rival at the least."""
-        subject, standing.is_done = standing.subject, not standing.rivals
-        if standing.is_done:
+    def _search(self, kernel: KernelSearch, until_left: float) -> None:
+        """Until so many seconds are left, but for one candidate at the least."""
+        if not kernel.candidates:
+            kernel.is_done = True
             return
-        first = self._runner(self._first_plans, standing.number, subject, subject.operands())
-        expected, holders = first.results(), [first]
-        if standing.win:
-            holders.append(self._runner(standing.win.module, 0, subject, first.operands))
-        while self._is_open(standing):
-            self._progress(f"Tuning {standing.name}")
-            candidate, standing.is_done = standing.rivals.popleft(), not standing.rivals
-            if module := self._load(standing, candidate):
-                rival = self._runner(module, 0, subject, first.operands)
-                dtypes = [node.result.dtype for node in subject.nodes]
-                if all(map(same_results, rival.results(), expected, dtypes)):
-                    if times := contest(rival.sample, [each.sample for each in holders]):
-                        standing.win, holders = Win(candidate.plan, module, *times), [first, rival]
-                    standing.tried += 1
-                    standing.seconds = min(standing.seconds, first.least_seconds)
+        workload = kernel.workload
+        baseline = self._runner(self._baselines, kernel.number, workload, workload.operands())
+        expected, incumbents = baseline.results(), [baseline]
+        dtypes = [node.result.dtype for node in workload.nodes]
+        if kernel.best:
+            incumbents.append(self._runner(kernel.best.module, 0, workload, baseline.operands))
+        while self._is_open(kernel):
+            self._progress(f"Tuning {kernel.name}")
+            candidate = kernel.candidates.popleft()
+            kernel.is_done = not kernel.candidates
+            if module := self._load(kernel, candidate):
+                runner = self._runner(module, 0, workload, baseline.operands)
+                if all(map(same_results, runner.results(), expected, dtypes)):
+                    if times := race(runner.sample, [each.sample for each in incumbents]):
+                        kernel.best = Improvement(candidate.plan, module, *times)
+                        incumbents = [baseline, runner]
+                    kernel.tried += 1
+                    kernel.seconds = min(kernel.seconds, baseline.least_seconds)
                 elif all(x.is_float for x in dtypes):  # rounded floats may differ by one
-                    _warn(standing, candidate, "its results differ")
-            if self._lab.deadline.left <= until_left:
+                    _warn(kernel, candidate, "its results differ")
+            if self._harness.deadline.left <= until_left:
                 return
 
-    def _load(self, standing: Standing, rival: Candidate[Any]) -> CpuModule | GpuModule | None:
-        subject = standing.subject
+    def _load(
+        self, kernel: KernelSearch, candidate: Candidate[Any]
+    ) -> CpuModule | GpuModule | None:
+        workload = kernel.workload
         try:
-            module = self._lab.load([subject.graph], {subject.nest: rival})
+            module = self._harness.load([workload.graph], {workload.nest: candidate})
         except InternalError as fault:
-            _warn(standing, rival, f"of a fault in tilefit: {reason(fault)}")
+            _warn(kernel, candidate, f"of a fault in tilefit: {reason(fault)}")
             return None
         except Error:  # the target allows it, and this device does not
             return None
@@ -149,5 +160,5 @@ class Search:
         return module if any(kernel.tuned for kernel in module.header.kernels) else None
 
 
-def _warn(standing: Standing, rival: Candidate[Any], cause: str) -> None:
-    warn(f"{standing.name} will not use '{rival.plan.label}', because {cause}")
+def _warn(kernel: KernelSearch, candidate: Candidate[Any], cause: str) -> None:
+    warn(f"{kernel.name} will not use '{candidate.plan.label}', because {cause}")

@@ -14,9 +14,9 @@ from tilefit.runtime.parameters import Parameters
 from tilefit.targets.cpu import CpuTarget
 from tilefit.tools.calling import Call
 from tilefit.tools.tune.deadline import Deadline
-from tilefit.tools.tune.lab import Lab
+from tilefit.tools.tune.harness import Harness
 from tilefit.tools.tune.search import Search
-from tilefit.tools.tune.workload import subjects_of
+from tilefit.tools.tune.workload import workloads_of
 from tilefit.version import __version__
 
 if TYPE_CHECKING:
@@ -35,13 +35,13 @@ class Tuner:
         parameters: Parameters | None = None,
     ) -> None:
         self._request, self._progress = request, progress
-        self._lab = Lab(*resolve_targets(request), device, threads, deadline, parameters)
-        self._conditions = self._lab.conditions()
+        self._harness = Harness(*resolve_targets(request), device, threads, deadline, parameters)
+        self._conditions = self._harness.conditions()
         self._earlier = read_tuning(request.tuning) if request.tuning else None
-        self.search = Search(self._lab, self._step)
+        self.search = Search(self._harness, self._step)
 
     def _step(self, step: str, _: float = 0) -> None:
-        deadline = self._lab.deadline
+        deadline = self._harness.deadline
         deadline.check()
         self._progress(step, 1 - deadline.left / deadline.seconds)
 
@@ -52,17 +52,18 @@ class Tuner:
     ) -> None:
         """However it ends, `tuning` gives what was found."""
         compiled = compile_with_graphs(self._request, Observer(self._step, dump_folder))
-        subjects = subjects_of(compiled, self._lab, call_of(self._lab.open(compiled.contents)))
-        del compiled  # with its packed weights
-        self.search.run(subjects)
+        call = call_of(self._harness.open(compiled.contents))
+        workloads = workloads_of(compiled, self._harness, call)
+        del compiled, call  # with their packed weights
+        self.search.run(workloads)
 
     def tuning(self) -> Tuning:
-        """A kernel is in it if its plan has met a rival, now or in the file that it came from."""
-        target, standings = self._lab.target, self.search.standings
-        met = (x for x in standings if x.tried or x.win or x.subject.job.chooser.is_tuned)
+        """It has the kernels whose plans were compared with others, now or in an earlier file."""
+        target, kernels = self._harness.target, self.search.kernels
+        measured = (x for x in kernels if x.tried or x.best or x.workload.job.chooser.is_tuned)
         cache = target.l2_bytes if isinstance(target, CpuTarget) else None
-        entries = tuple(standing.entry() for standing in met)
+        entries = tuple(kernel.entry() for kernel in measured)
         if self._earlier and (self._earlier.target, self._earlier.l2_bytes) == (target.name, cache):
-            timed = {standing.subject.digest for standing in standings}
+            timed = {kernel.workload.digest for kernel in kernels}
             entries += tuple(x for x in self._earlier.kernels if x.digest not in timed)
         return Tuning(f"tilefit {__version__}", target.name, entries, cache, self._conditions)

@@ -25,7 +25,7 @@ from tilefit.runtime.session import checked_arguments
 from tilefit.schedule.digest import digest
 from tilefit.schedule.nest import Nest
 from tilefit.tools.calling import Call
-from tilefit.tools.tune.lab import Lab, Symbols
+from tilefit.tools.tune.harness import Harness, Symbols
 
 _PATTERN = 65_521  # random values repeat after so many, which no extent is likely to divide
 
@@ -36,7 +36,7 @@ class _GraphCall(NamedTuple):
 
 
 @dataclass
-class Subject:
+class Workload:
     """A kernel, with all that it takes to run it alone."""
 
     digest: str
@@ -71,14 +71,14 @@ def _unconditional(node: Node) -> Node:
     return replace(node, winograd_if=None) if isinstance(node, Compute) else node
 
 
-def _run_once(call: Call, lab: Lab) -> tuple[dict[int, _GraphCall], Counter[int]]:
+def _run_once(call: Call, harness: Harness) -> tuple[dict[int, _GraphCall], Counter[int]]:
     """The last call of each graph, and how many there were."""
     module, header = call.module, call.module.header
     calls: dict[int, _GraphCall] = {}
     counts: Counter[int] = Counter()
 
     def run_graph(number: int, operands: Sequence[Any], known: Mapping[Symbol, int]) -> Any:
-        lab.deadline.check()
+        harness.deadline.check()
         calls[number] = _GraphCall(operands, dict(known))
         counts[number] += 1
         return module.graph(number)(operands, calls[number].symbols)
@@ -88,23 +88,25 @@ def _run_once(call: Call, lab: Lab) -> tuple[dict[int, _GraphCall], Counter[int]
     return calls, counts
 
 
-def _computed(subject: Subject) -> list[Tensor]:
-    return [x for x in operands_of(subject.nodes) if x.data is None]
+def _computed(workload: Workload) -> list[Tensor]:
+    return [x for x in operands_of(workload.nodes) if x.data is None]
 
 
-def _fetch_operands(graph: Graph, call: _GraphCall, subjects: list[Subject], lab: Lab) -> None:
+def _fetch_operands(
+    graph: Graph, call: _GraphCall, workloads: list[Workload], harness: Harness
+) -> None:
     """Runs the graph as far as these kernels, with a copy of each operand as a result."""
     copies = {
         each.nodes[0]: [copy_of(x, each.nodes[0].origins) for x in _computed(each)]
-        for each in subjects
+        for each in workloads
     }
     outputs = tuple(copy.result for listed in copies.values() for copy in listed)
     if not outputs:
         return
     nodes = (new for node in graph.nodes for new in (*copies.get(node, ()), node))
     probe = Graph(graph.inputs, outputs, []).with_nodes(nodes)
-    results = iter(lab.load([probe], {}).graph(0)(call.operands, call.symbols))
-    for each in subjects:
+    results = iter(harness.load([probe], {}).graph(0)(call.operands, call.symbols))
+    for each in workloads:
         each.real = {x: np.asarray(next(results)) for x in _computed(each)}
 
 
@@ -113,22 +115,22 @@ def _takes_indices(step: Step) -> bool:
     return bool(find(Dynamic, nest.store, nest.body) or find(Checked, nest.store, nest.body))
 
 
-def subjects_of(compiled: Compiled, lab: Lab, whole: Call) -> list[Subject]:
+def workloads_of(compiled: Compiled, harness: Harness, whole: Call) -> list[Workload]:
     """Kernels that take indices from data get their real operands. Any values serve the rest."""
-    calls, counts = _run_once(whole, lab)
+    calls, counts = _run_once(whole, harness)
     digests = {job: digest(job.nest) for job in compiled.first_steps}
-    subjects: dict[str, Subject] = {}
+    workloads: dict[str, Workload] = {}
     for number, call in calls.items():
         scheduled, gathers = compiled.graphs[number], []
         for step in (step for step in scheduled.steps if not step.unless):
             if evaluate(volume(step.nest.axes), call.symbols) == 0 or not step.runs(call.symbols):
                 continue
-            if (key := digests[step.job]) not in subjects:
+            if (key := digests[step.job]) not in workloads:
                 graph = isolated(list(map(_unconditional, step.nodes)))
                 nest = step.nest.with_pages([x.is_paged for x in step.job.nest.buffers])
-                subjects[key] = Subject(key, step.job, nest, step.nodes, graph, call.symbols)
+                workloads[key] = Workload(key, step.job, nest, step.nodes, graph, call.symbols)
                 if _takes_indices(step):
-                    gathers.append(subjects[key])
-            subjects[key].launches += counts[number]
-        _fetch_operands(scheduled.graph, call, gathers, lab)
-    return list(subjects.values())
+                    gathers.append(workloads[key])
+            workloads[key].launches += counts[number]
+        _fetch_operands(scheduled.graph, call, gathers, harness)
+    return list(workloads.values())

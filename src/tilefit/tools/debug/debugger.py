@@ -16,7 +16,7 @@ from tilefit.ir.kernel import Kernel
 from tilefit.runtime.session import checked_arguments, run_once
 from tilefit.tools.comparing import Tolerance
 from tilefit.tools.debug.agreement import disagreement
-from tilefit.tools.debug.subject import Subject
+from tilefit.tools.debug.build import DebugBuild
 from tilefit.tools.debug.tracing import Cause, trace
 
 
@@ -34,19 +34,19 @@ def _made(cause: Cause, what: str) -> str:
     return f"{cause.count:,} of {cause.size:,} elements are {what}"
 
 
-class Search:
+class Debugger:
     def __init__(
         self,
-        subject: Subject,
+        build: DebugBuild,
         function: int,
         inputs: Sequence[Array],
         tolerance: Tolerance,
         progress: Callable[[str, float], None],
     ) -> None:
-        self._subject, self._function, self._tolerance = subject, function, tolerance
+        self._build, self._function, self._tolerance = build, function, tolerance
         self._given, self._progress = inputs, progress
         self._inputs: list[Array] = []
-        self._nodes = sum(len(graph.nodes) for graph in subject.optimized.graphs)
+        self._nodes = sum(len(graph.nodes) for graph in build.optimized.graphs)
         self.launches = 0
         self.kernels: set[str] = set()
         self._last_kernels: dict[Node, Kernel] = {}
@@ -54,16 +54,16 @@ class Search:
 
     def run(self) -> None:
         """Raises a `FindingError` unless all is well."""
-        subject = self._subject
-        self._inputs = checked_arguments(subject.module.header, self._function, self._given)
-        whole = run_once(subject.module, self._function, self._inputs)
-        launch, reference = map(subject.with_constants, (self._checked_launch, run_node))
-        stepped, nan = trace(subject.optimized, self._inputs, self._function, launch)
+        build = self._build
+        self._inputs = checked_arguments(build.module.header, self._function, self._given)
+        whole = run_once(build.module, self._function, self._inputs)
+        launch, reference = map(build.with_constants, (self._checked_launch, run_node))
+        stepped, nan = trace(build.optimized, self._inputs, self._function, launch)
         if problem := disagreement(whole, stepped, lambda noise: stepped, self._tolerance):
             remark = "each kernel is right alone, so the fault is in their order or their memory"
             raise FindingError("the program differs from its kernels", [problem, remark])
         self._progress("Running the reference", 1)
-        expected, own_nan = trace(subject.imported, self._inputs, self._function, reference)
+        expected, own_nan = trace(build.imported, self._inputs, self._function, reference)
         if nan:
             raise self._nan_finding(nan, own_nan)
         if problem := self._against_source(whole, expected):
@@ -72,14 +72,14 @@ class Search:
     def _checked_launch(self, node: Node, arrays: Arrays, symbols: Symbols) -> Array:
         """Kernel and reference get the same operands, so errors do not add up."""
         self._progress("Checking kernels", min(self.launches / self._nodes, 1))
-        expected, step = run_node(node, arrays, symbols), self._subject.step(node, symbols)
+        expected, step = run_node(node, arrays, symbols), self._build.step(node, symbols)
         if step is None:
             return expected
         kernel = self._last_kernels[node] = step.job.kernel
         if node is step.nodes[0]:
             self.launches += 1
             self.kernels.add(kernel.name)
-            self._results = self._subject.launch(step, arrays, symbols)
+            self._results = self._build.launch(step, arrays, symbols)
         actual = self._results.pop(node)
 
         def rerun(noise: Noise) -> list[Array]:
@@ -92,8 +92,8 @@ class Search:
 
     def _against_source(self, results: list[Array], expected: list[Array]) -> str | None:
         def rerun(noise: Noise) -> list[Array]:
-            noisy = self._subject.with_constants(partial(run_node, noise=noise))
-            return run_unit(self._subject.imported, self._inputs, self._function, noisy)
+            noisy = self._build.with_constants(partial(run_node, noise=noise))
+            return run_unit(self._build.imported, self._inputs, self._function, noisy)
 
         return disagreement(results, expected, rerun, self._tolerance)
 
@@ -104,10 +104,10 @@ class Search:
         assert blamed.node
         details = [_made(nan, "NaN")]
         weights = (x for x in blamed.node.operands if x.is_constant and x.dtype.is_float)
-        if spoilt := [x for x in weights if not np.isfinite(self._subject.value(x)).all()]:
-            named = spoilt[0].source
+        if not_finite := [x for x in weights if not np.isfinite(self._build.value(x)).all()]:
+            named = not_finite[0].source
             kind = f"the parameter {named.label}" if isinstance(named, Parameter) else "a constant"
-            details.append(f"it reads {kind} of {spoilt[0]} that is not finite throughout")
+            details.append(f"it reads {kind} of {not_finite[0]} that is not finite throughout")
         if (before := blamed.after) and before.node and before.node.origins:
             details.append(f"it reads infinities, first made by {before.node.origins[0].label}")
         elif before and not before.node:
@@ -121,8 +121,8 @@ class Search:
         return FindingError(f"kernel {kernel.name} makes a NaN", details, origins, kernel)
 
     def _pass_finding(self, problem: str, expected: list[Array]) -> FindingError:
-        unit, passes = self._subject.imported, self._subject.passes
-        reference = self._subject.with_constants(run_node)
+        unit, passes = self._build.imported, self._build.passes
+        reference = self._build.with_constants(run_node)
         for number, (name, change) in enumerate(passes.items()):
             self._progress("Checking passes", number / len(passes))
             unit = replace(unit, graphs=list(map(change, unit.graphs)))

@@ -23,7 +23,7 @@ from tilefit.runtime.parameters import Parameters
 from tilefit.targets import Target
 
 
-class Subject:
+class DebugBuild:
     """A nest always gives the same code, so a kernel alone is the one that the module has."""
 
     def __init__(

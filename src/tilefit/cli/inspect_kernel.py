@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.artifact.notes import Choice, Choices, Option, excess_text, read_note
-from tilefit.cli.summary import budgets, kernel_as_json, plan_text
+from tilefit.cli.inspect_module import budgets, kernel_as_json, plan_text
 from tilefit.wording import some_of
 
 _MOST_SOURCES = 6
@@ -35,17 +35,17 @@ def _lines(contents: Contents, kernel: KernelReport) -> Iterator[str]:
     if kernel.sources:
         yield f"ops      {some_of(kernel.sources, _MOST_SOURCES)}"
     yield f"plan     {plan_text(kernel)}"
-    yield f"uses     {', '.join(uses)}" + f", spills {kernel.spill_bytes}" * bool(
-        kernel.spill_bytes
-    )
+    if kernel.spill_bytes:
+        uses.append(f"spills {kernel.spill_bytes}")
+    yield f"uses     {', '.join(uses)}"
     if choice is None:
         yield "why      it is part of every module, and has no other plan"
         return
     yield f"why      {_reason(choice)}"
     if cause := _less_fused(note, kernel):
         yield f"fusion   was cut back, since at first {cause}"
-    shown, chosen = _telling(choice["too_large"]), choice["chosen"]
-    yield from _section("Preferred, but over a budget:", shown, chosen, is_guess=True)
+    shown, chosen = _worth_showing(choice["too_large"]), choice["chosen"]
+    yield from _section("Preferred, but over a budget:", shown, chosen, is_estimate=True)
     if hidden := len(choice["too_large"]) - len(shown):
         yield f"  and {hidden} more, which --json lists"
     yield from _section(
@@ -63,17 +63,17 @@ def _reason(choice: Choice) -> str:
         case "tuned":
             return "`tilefit tune` measured it as the fastest"
         case "only":
-            had_rivals = choice["too_large"] or choice["dropped"]
-            return "it is the only plan" + " that fits" * bool(had_rivals)
+            had_others = choice["too_large"] or choice["dropped"]
+            return "it is the only plan that fits" if had_others else "it is the only plan"
         case "tier":
             return f"its tier, '{chosen['tier']}', goes before that of the other plans {among}"
         case "cycles":
-            tie = ", and it comes first in a tie" * (others[0]["cycles"] == chosen["cycles"])
+            tie = ", and it comes first in a tie" if others[0]["cycles"] == chosen["cycles"] else ""
             fewest = f"it has the fewest estimated cycles, {chosen['cycles']:,}"
             return f"{fewest}, of the '{chosen['tier']}' plans {among}{tie}"
 
 
-def _telling(too_large: list[Option]) -> list[Option]:
+def _worth_showing(too_large: list[Option]) -> list[Option]:
     """The best of all, the best two that the chip allows, and the nearest miss."""
     allowed = [x for x in too_large if all(over["chip"] is None for over in x["over"])]
     kept = [*too_large[:1], *allowed[:2], *too_large[-1:]]
@@ -81,25 +81,29 @@ def _telling(too_large: list[Option]) -> list[Option]:
 
 
 def _section(
-    title: str, options: list[Option], chosen: Option, *, is_guess: bool = False
+    title: str, options: list[Option], chosen: Option, *, is_estimate: bool = False
 ) -> Iterator[str]:
     if options:
         yield f"\n{title}"
     for option in options:
         yield f"  {option['plan']}"
-        yield f"    {_standing(option, chosen)}"
+        yield f"    {_comparison(option, chosen)}"
         for over in option["over"]:
-            about = "about " * (is_guess and over["budget"] in ("registers", "register file"))
-            need = f"needs {about}{excess_text(over['budget'], over['need'], over['limit'])}"
-            has = over["chip"] and over["chip"] != over["limit"]
-            yield f"    {need}" + (f"; the chip has {over['chip']:,}" if has else "")
+            is_rough = is_estimate and over["budget"] in ("registers", "register file")
+            need = excess_text(over["budget"], over["need"], over["limit"])
+            line = f"    needs about {need}" if is_rough else f"    needs {need}"
+            if over["chip"] and over["chip"] != over["limit"]:
+                line += f"; the chip has {over['chip']:,}"
+            yield line
         if option["over"]:
             yield from _remedy(option)
 
 
-def _standing(option: Option, chosen: Option) -> str:
+def _comparison(option: Option, chosen: Option) -> str:
     cycles, own = option["cycles"], chosen["cycles"]
-    parts = [f"tier '{option['tier']}'"] * (option["tier"] != chosen["tier"] or cycles is None)
+    parts = []
+    if option["tier"] != chosen["tier"] or cycles is None:
+        parts.append(f"tier '{option['tier']}'")
     if cycles is not None:
         parts.append(f"{cycles:,} cycles" + (f" ({cycles / own - 1:+.1%})" if own else ""))
     return ", ".join(parts)
@@ -110,4 +114,5 @@ def _remedy(option: Option) -> Iterator[str]:
     if all(over["flag"] for over in overs):
         flags = " ".join(f"--limit {over['flag']}" for over in overs)
         is_beyond = any(over["chip"] is not None for over in overs)
-        yield f"    {flags} would admit it" + ", on a device that has so much" * is_beyond
+        condition = ", on a device that has so much" if is_beyond else ""
+        yield f"    {flags} would admit it{condition}"

@@ -41,7 +41,7 @@ _MOST_CALLS = 15  # in a sample
 
 
 @dataclass(frozen=True)
-class Lab:
+class Harness:
     target: Target
     chip: Target
     device: str | None

@@ -16,6 +16,7 @@ from tilefit.runtime.initializers import DEFAULTS
 from tilefit.wording import quote
 
 _FOR_THE_RUNTIME = ("parameters", "paged", "faults")
+_MOST_FUSED_OPS = 4  # that a row names
 
 
 class Use(NamedTuple):
@@ -87,7 +88,9 @@ def kernel_as_json(header: Header, kernel: KernelReport) -> dict[str, Any]:
 
 def sources_text(kernel: KernelReport) -> str:
     others = [source.partition(" ")[0] for source in kernel.sources[1:]]
-    return " + ".join([*kernel.sources[:1], *others[:4], *["..."] * (len(others) > 4)])
+    if len(others) > _MOST_FUSED_OPS:
+        others[_MOST_FUSED_OPS:] = ["..."]
+    return " + ".join([*kernel.sources[:1], *others])
 
 
 def print_summary(contents: Contents) -> None:
@@ -105,7 +108,7 @@ def print_summary(contents: Contents) -> None:
     print(
         f"arena    {f'{arena:,} B' if isinstance(arena, int) else 'grows with the dynamic extents'}"
     )
-    packed = f", and {header.packed_bytes:,} B that are packed at load" * bool(header.packings)
+    packed = f", and {header.packed_bytes:,} B that are packed at load" if header.packings else ""
     print(f"weights  {len(contents.weights):,} B{packed}")
     if header.architecture not in GPU_BACKENDS:
         print(f"scratch  {header.scratch_bytes:,} B for each thread")
@@ -116,29 +119,33 @@ def print_summary(contents: Contents) -> None:
 
 
 def plan_text(kernel: KernelReport) -> str:
-    marks = " (fallback)" * kernel.fallback + " (tuned)" * kernel.tuned
-    marks += f" ({kernel.results} results)" * (kernel.results > 1)
-    return kernel.plan + marks + (f" (if {kernel.guard})" if kernel.guard else "")
+    marks = {
+        "fallback": kernel.fallback,
+        "tuned": kernel.tuned,
+        f"{kernel.results} results": kernel.results > 1,
+        f"if {kernel.guard}": kernel.guard,
+    }
+    return kernel.plan + "".join(f" ({mark})" for mark, holds in marks.items() if holds)
 
 
 def _print_kernels(header: Header) -> None:
     uses = [budgets(header, kernel) for kernel in header.kernels]
     called = {work.kernel for entry in _called(header) for work in entry.work}
     at_load = {work.kernel for entry in header.entries for work in entry.work} - called
-    told = [name for name in uses[0] if any(use[name].used is not None for use in uses)]
-    spills = ["spills"] * any(kernel.spill_bytes is not None for kernel in header.kernels)
-    if untold := [name for name in uses[0] if name not in told]:
-        print(f"unknown  {' and '.join(untold)}, which only the driver's compiler decides")
+    known = [name for name in uses[0] if any(use[name].used is not None for use in uses)]
+    spills = ["spills"] if any(x.spill_bytes is not None for x in header.kernels) else []
+    if unknown := [name for name in uses[0] if name not in known]:
+        print(f"unknown  {' and '.join(unknown)}, which only the driver's compiler decides")
     print()
     rows: list[list[str | int]] = [
         [
             kernel.name,
             kernel.launches or "",
-            *(str(use[name]) for name in told),
+            *(str(use[name]) for name in known),
             *(kernel.spill_bytes or 0 for _ in spills),
-            plan_text(kernel) + " (at load)" * (kernel.name in at_load),
+            plan_text(kernel) + (" (at load)" if kernel.name in at_load else ""),
             sources_text(kernel),
         ]
         for kernel, use in zip(header.kernels, uses, strict=True)
     ]
-    print_table(("kernel", "launches", *told, *spills, "plan", "first used for"), rows, told)
+    print_table(("kernel", "launches", *known, *spills, "plan", "first used for"), rows, known)

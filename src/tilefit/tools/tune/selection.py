@@ -1,4 +1,4 @@
-"""Whether a rival plan is right, and faster beyond noise."""
+"""Whether a candidate plan is right, and faster beyond noise."""
 
 from __future__ import annotations
 
@@ -38,27 +38,28 @@ def _round(samples: Sequence[Sample], number: int) -> list[float]:
     return [times[position] for position in range(len(samples))]
 
 
-def _is_promising(rival: Sample, best: Sample) -> bool:
+def _is_promising(candidate: Sample, best: Sample) -> bool:
     rounds = []
     for number in range(_SCREENING_ROUNDS):
-        rounds.append(_round((rival, best), number))
+        rounds.append(_round((candidate, best), number))
         if number and all(own > other * _HOPELESS for own, other in rounds):
             return False
     return median(own - other * _WORTHWHILE for own, other in rounds) < 0
 
 
-def contest(rival: Sample, holders: Sequence[Sample]) -> tuple[float, float] | None:
-    """The seconds of the rival and of the first holder, if it beats them all. The last is best.
+def race(candidate: Sample, incumbents: Sequence[Sample]) -> tuple[float, float] | None:
+    """The seconds of the candidate and of the first incumbent, if it beats them all.
 
-    Of many rivals, some screen well by luck, so only fresh rounds count.
+    The last is the fastest. Some candidates screen well by luck, so only fresh rounds count.
     """
-    if not _is_promising(rival, holders[-1]):
+    if not _is_promising(candidate, incumbents[-1]):
         return None
     rounds, lost = [], 0
     for number in range(_CONFIRMING_ROUNDS):
-        own, *others = _round((rival, *holders), number)
+        own, *others = _round((candidate, *incumbents), number)
         rounds.append((own, min(others), others[0]))
-        if (lost := lost + (own >= min(others))) > _MOST_LOST_ROUNDS:
+        lost += own >= min(others)
+        if lost > _MOST_LOST_ROUNDS:
             return None
     # On a busy machine, the system's time slices can fall on one side round after round.
     own, best, first = map(min, zip(*rounds, strict=True))
