@@ -175,6 +175,7 @@ def compile(
     precise: bool = False,
     tuning: str | os.PathLike[str] | None = None,
     state: Mapping[str, str] | None = None,
+    unusual_extents: bool = False,
 ) -> Module:
     """Compile a model.
 
@@ -182,11 +183,16 @@ def compile(
     shapes of inputs by name. Extents that stay dynamic may differ from call to call. With
     `precise`, convolutions are computed directly, which is slower and rounds less. `tuning` is a
     file that `tilefit tune` wrote. `state` names inputs, each with the result that replaces it at
-    the next call: `{"past.*": "present.*"}`.
+    the next call: `{"past.*": "present.*"}`. With `unusual_extents`, a large ONNX model gets its
+    function for those now, so that a saved module has it too.
     """
+    from tilefit.compiler.unusual_extents import completable, with_unusual_extents
+
     request = _request(source, target, limits, shapes, precise, tuning, state)
+    if as_switch(unusual_extents, "unusual_extents"):
+        request = with_unusual_extents(request)
     with new_ledger() as ledger:
-        return Module(compile_quietly(request), ledger.uses)
+        return Module(completable(request, compile_quietly), ledger.uses)
 
 
 def _request(
@@ -221,12 +227,7 @@ def _module_from_source(path: Path, device: Any, target: Any, *options: Any) -> 
     check_argument("device", device, str | None, "a name such as 'cpu'")
     target = target_for(device, target)
     request = _request(path, "cpu" if target is None else target, *options)
-    # The simulator runs kernel IR, which a stored module lacks.
-    return (
-        compile_quietly(request)
-        if device == "simulator"
-        else cached_module(request, compile_quietly)
-    )
+    return cached_module(request, compile_quietly, device)
 
 
 def _refuse_compiler_options(options: Sequence[Any]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field
 from typing import TYPE_CHECKING, Protocol
 
@@ -57,6 +57,9 @@ class Contents:
     weights: memoryview | Streamed
     kernel_ir: Mapping[str, Kernel] = field(default_factory=dict)  # never stored; for the simulator
     notes: Mapping[str, bytes] = field(default_factory=dict)  # see `artifact.notes`
+    # Never stored. If the module lacks its function for unusual extents, this takes the shapes of a
+    # call's inputs, and compiles one that has it. It gives None if that would refuse them too.
+    complete: Callable[[Mapping[str, tuple[int, ...]]], Contents | None] | None = None
 
     def whole_weights(self) -> memoryview:
         return self.weights if isinstance(self.weights, memoryview) else self.weights.whole()

@@ -225,6 +225,7 @@ class Facts(Record, kw_only=True):
     symbols: dict[str, Count]  # where the runtime enters the image
     kernels: tuple[KernelReport, ...]
     precise: bool = False
+    lacks_unusual_extents: bool = False  # as in `Unit`
     scratch_limit: Count | None = None  # on a CPU: a thread's share of the caches
     packed_bytes: Size = 0  # what packings fill of the weights' region, before the module's own
 

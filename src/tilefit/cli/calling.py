@@ -80,7 +80,7 @@ def load(options: Namespace) -> tuple[Contents, CpuModule | GpuModule]:
     parameters = Parameters.of_flags(options.parameters)
     if not names_a_module(options.model):
         infer_target(options)
-    contents = module_of(options, cached=options.device != "simulator")  # which needs kernel IR
+    contents = module_of(options, to_call=True)
     with naming(options.model):
         module = open_module(contents, options.device, options.threads, parameters=parameters)
     return contents, module

@@ -70,15 +70,21 @@ def compile_model(options: Namespace) -> Contents:
     return compile_with_progress(request_of(options), options.dump_ir)
 
 
-def module_of(options: Namespace, cached: bool = False) -> Contents:
+def _module_to_call(options: Namespace) -> Contents:
+    from tilefit.compiler.cache import cached_module
+    from tilefit.compiler.unusual_extents import with_unusual_extents
+
+    request = request_of(options)
+    if options.dump_ir:  # only one compilation can write there
+        return compile_with_progress(with_unusual_extents(request), options.dump_ir)
+    return cached_module(request, compile_with_progress, options.device)
+
+
+def module_of(options: Namespace, to_call: bool = False) -> Contents:
     """For the commands that take either a module or a source model."""
     path = options.model
     if not names_a_module(path):
-        if not cached or options.dump_ir:
-            return compile_model(options)
-        from tilefit.compiler.cache import cached_module
-
-        return cached_module(request_of(options), compile_with_progress)
+        return _module_to_call(options) if to_call else compile_model(options)
     contents = read_module(path)
     own = contents.header.target
     target = options.target not in (None, own, own.partition(":")[0])

@@ -9,9 +9,10 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Set
+from collections.abc import Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from tilefit.artifact.file import decode_module, write_module
 from tilefit.compiler import release
 from tilefit.compiler.options import resolve_shapes, resolve_target
 from tilefit.compiler.request import Request
+from tilefit.compiler.unusual_extents import Compile, completable
 from tilefit.errors import Error, recording_warnings, warn, working_on
 from tilefit.files import external
 from tilefit.files.digests import Snapshot, snapshot
@@ -50,12 +52,15 @@ class _InputsChangedError(Exception):
     pass
 
 
-def cached_module(request: Request, compile: Callable[[Request], Contents]) -> Contents:
+def cached_module(request: Request, compile: Compile, device: str | None) -> Contents:
     """What `compile` gives for the request, with the same warnings and errors."""
     check_supported()
-    store = _open_store() if _is_cacheable(request) else None
-    if store is None:
-        return compile(request)
+    # The simulator runs kernel IR, which a stored module lacks.
+    store = _open_store() if _is_cacheable(request) and device != "simulator" else None
+    return completable(request, partial(_through, store, compile) if store else compile, store)
+
+
+def _through(store: Store, compile: Compile, request: Request) -> Contents:
     try:
         key = _key(request, store)
     except (Error, OSError, ValueError):  # the compiler says what is wrong, if anything is

@@ -196,6 +196,7 @@ def _compile(
         parameters=tuple(packer.parameters),
         packings=tuple(packer.packings),
         packed_bytes=packed_bytes,
+        lacks_unusual_extents=unit.lacks_unusual_extents,
     )
     options.review(first_steps)
     notes = {"choices": choices, "dataflow": dataflow(scheduled), "models": models}

@@ -50,17 +50,17 @@ def _flush(descriptor: int) -> bool:
     return True
 
 
-def snapshot(path: Path, store: Store) -> Snapshot:
+def snapshot(path: Path, store: Store | None) -> Snapshot:
     """`store` remembers the digest for a stamp, if any later write is sure to change that."""
     if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would disturb its writer
         raise OSError(f"{path} is not a regular file")
     with path.open("rb", buffering=0) as file:
         stamp = Stamp.of(os.fstat(file.fileno()))
         may_remember = _is_settled(stamp) and has_reliable_times(file.fileno())
-        if may_remember and (known := store.recall(stamp)):
+        if store and may_remember and (known := store.recall(stamp)):
             return Snapshot(known.decode(), stamp)
-        may_remember = may_remember and _flush(file.fileno())
+        may_remember = bool(store) and may_remember and _flush(file.fileno())
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if may_remember and Stamp.of(os.fstat(file.fileno())) == stamp:
+        if store and may_remember and Stamp.of(os.fstat(file.fileno())) == stamp:
             store.remember(stamp, digest.encode())
     return Snapshot(digest, stamp)

@@ -58,6 +58,8 @@ def files_read() -> Iterator[set[Path]]:
         yield paths
     finally:
         _read.reset(token)
+        if (outer := _read.get()) is not None:
+            outer |= paths
 
 
 @contextmanager

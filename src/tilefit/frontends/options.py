@@ -17,6 +17,7 @@ class ImportOptions:
     ordered_sums: bool = False  # sums and products of floats take their terms in order
     for_cpu: bool = False  # ops may use the nodes that only CPUs run. The driver sets it
     zero_fill_elided: bool = False  # weights that the file leaves out are zeros, not an error
+    unusual_extents: bool = False  # even a large model gets its function for those at once
     name: str | None = None  # for messages, if the source is not a path
     # Inputs, each with the result that replaces it. A star stands for the same text in both.
     state: Mapping[str, str] = field(default_factory=dict)

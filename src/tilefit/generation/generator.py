@@ -122,11 +122,13 @@ class Generator:
         from tilefit.generation.decoder import Decoder, request_for
         from tilefit.runtime.loading import open_module
 
+        tokenizer = self._tokenizer  # the module may keep `compile_last`, which must not keep us
+
         def compile_last(request: Request) -> Contents:
-            self._tokenizer.parsed()  # so that a damaged one costs no compilation
+            tokenizer.parsed()  # so that a damaged one costs no compilation
             return compile(request)
 
-        contents = cached_module(request_for(self._folder, device, precise), compile_last)
+        contents = cached_module(request_for(self._folder, device, precise), compile_last, device)
         with naming(self._folder.model):
             self._decoder = Decoder(open_module(contents, device, threads), self._folder)
 

@@ -261,3 +261,4 @@ class Unit:
     functions: list[Function]
     graphs: list[Graph]
     state: dict[str, State] = field(default_factory=dict)
+    lacks_unusual_extents: bool = False  # the `UNUSUAL` function is left for a call that needs it

@@ -21,7 +21,7 @@ MOST_UNROLLED = 4096  # rounds, of all the loops around an op
 MOST_OPS = 1_000_000  # once every call is inlined
 MOST_STARS = 3  # in a name for --state; matching tries every way to place them
 MOST_RESULTS = 4096  # of one op
-MOST_NODES_TWICE = 500  # of a model that is compiled a second time, for unusual extents
+MOST_NODES_TWICE = 500  # of a model whose function for unusual extents waits for no call
 MOST_BYTES_TWICE = 16 << 20  # of its weights
 MOST_ALIASED = 1_000_000  # items that MLIR's aliases may add, beyond one for each byte of text
 

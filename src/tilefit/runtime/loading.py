@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tilefit.artifact import abi
@@ -11,6 +13,7 @@ from tilefit.runtime import devices
 from tilefit.runtime.cpu.module import CpuModule
 from tilefit.runtime.os.system import check_supported
 from tilefit.runtime.parameters import Parameters
+from tilefit.runtime.session import InputShapes, Loaded
 
 if TYPE_CHECKING:
     from tilefit.runtime.gpu.module import GpuModule
@@ -22,6 +25,38 @@ def open_module(
     threads: int | None = None,
     keep_on_device: bool = False,
     parameters: Parameters | None = None,
+) -> CpuModule | GpuModule:
+    def open_(contents: Contents) -> CpuModule | GpuModule:
+        return _open(contents, device, threads, keep_on_device, parameters)
+
+    module = open_(contents)
+    if contents.complete:
+        module.complete = _Complete(contents.complete, open_)
+    return module
+
+
+class _Complete:
+    """The module with its function for unusual extents. All sessions share it."""
+
+    def __init__(
+        self, compile: Callable[[InputShapes], Contents | None], open_: Callable[[Contents], Loaded]
+    ) -> None:
+        self._compile, self._open, self._lock = compile, open_, threading.Lock()
+        self._module: Loaded | None = None
+
+    def __call__(self, shapes: InputShapes) -> Loaded | None:
+        with self._lock:
+            if self._module is None and (contents := self._compile(shapes)):
+                self._module = self._open(contents)
+            return self._module
+
+
+def _open(
+    contents: Contents,
+    device: str | None,
+    threads: int | None,
+    keep_on_device: bool,
+    parameters: Parameters | None,
 ) -> CpuModule | GpuModule:
     check_supported()
     header = contents.header

@@ -13,7 +13,7 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 import numpy as np
 
 from tilefit.artifact.contents import Header
-from tilefit.errors import Blame, Error
+from tilefit.errors import Blame, Error, InternalError
 from tilefit.ir.control import RANK_OF, UNUSUAL, Function
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Tensor
@@ -28,12 +28,20 @@ from tilefit.runtime.shapes import Extents, new_result, refuse_shapes
 # outputs. It leaves the new state in the list, or nothing if it fails after writing over the old.
 Callee: TypeAlias = Callable[[Sequence[Value], Sequence[int], list[Value]], Sequence[Value]]
 Call: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Value]]
+InputShapes: TypeAlias = Mapping[str, tuple[int, ...]]
+# As `Contents.complete`, but the module that it gives is loaded.
+Complete: TypeAlias = Callable[[InputShapes], "Loaded | None"]
+
+_LACKS_UNUSUAL_EXTENTS = (
+    "if the model allows these extents, run it from its source, or compile with --unusual-extents"
+)
 
 
 class Loaded(Protocol):
     """A module on a device."""
 
     header: Header
+    complete: Complete | None
 
     def accept(self, port: Port, value: Any) -> Value:
         """An input as compiled code reads it."""
@@ -129,6 +137,15 @@ def _trimmed(x: Value, rank: int) -> Value:
     return x.reshape(shape) if isinstance(x, np.ndarray) else x._reshaped(shape)
 
 
+def _moved(state: Mapping[str, Value], source: Loaded, target: Loaded) -> dict[str, Value]:
+    """Each module has its own memory, and may store the axes in another order."""
+    moved = {}
+    for name, value in state.items():
+        declared = np.asarray(value).transpose(np.argsort(source.header.state[name].order))
+        moved[name] = target.hold(declared.transpose(target.header.state[name].order))
+    return moved
+
+
 class Session:
     def __init__(self, module: Loaded) -> None:
         self.module = module
@@ -143,10 +160,10 @@ class Session:
 
     def function(self, number: int) -> Call:
         """It takes the inputs as the user gave them, by position and by name."""
-        functions, usual = self.module.header.functions, self._function(number)
-        if number or functions[-1].names != (UNUSUAL,):
+        header, usual = self.module.header, self._function(number)
+        if number or not (header.lacks_unusual_extents or header.functions[-1].names == (UNUSUAL,)):
             return usual
-        unusual = cache(partial(self._function, len(functions) - 1))
+        own = cache(partial(self._function, len(header.functions) - 1))
 
         def call(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
             try:
@@ -155,14 +172,54 @@ class Session:
                 if self._lost or not Blame.EXTENTS.is_for(error):
                     raise
                 first = error
+            unusual = (
+                self._compiled_late(first, inputs, named) if header.lacks_unusual_extents else own()
+            )
             try:
-                return unusual()(inputs, named)
+                return unusual(inputs, named)
             except Error as error:
                 if not Blame.EXTENTS.is_for(error):
                     raise
                 raise first from None  # it is in the model's own names
 
         return call
+
+    def _compiled_late(
+        self, refusal: Error, inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> Call:
+        """The function for unusual extents, in another module. Without one, `refusal` stands."""
+        module, signature = self.module, self.module.header.signatures[0]
+        if module.complete is None:
+            raise Blame.EXTENTS.error(f"{refusal}\n  {_LACKS_UNUSUAL_EXTENTS}")
+        ports = signature.taking(len(inputs)).inputs
+        given = {port.name: x for port, x in zip(ports, inputs, strict=False)} | dict(named)
+        if not all(port.name in given for port in signature.inputs):
+            raise refusal
+        shapes = {x.name: module.accept(x, given[x.name]).shape for x in signature.inputs}
+        try:
+            complete = module.complete(shapes)
+        except InternalError:
+            raise
+        except Error as error:
+            raise Error(f"{refusal}\n  {error}") from None
+        if complete is None:
+            raise refusal
+        return partial(self._call_in, complete)
+
+    def _call_in(
+        self, module: Loaded, inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> Sequence[Value]:
+        """Calls the last function of another module for the same model, on a copy of our state."""
+        other = Session(module)
+        other._calls = self._calls
+        call = other._function(len(module.header.functions) - 1)
+        if not module.header.state:
+            return call(inputs, named)
+        with self._lock:
+            other._state = _moved(self._state, self.module, module)
+            outputs = call(inputs, named)
+            self._state = _moved(other._state, module, self.module)
+        return outputs
 
     def _function(self, number: int) -> Call:
         header, accept = self.module.header, self.module.accept

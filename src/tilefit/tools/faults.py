@@ -34,7 +34,8 @@ def compiler_flags(request: Request) -> list[str]:
 
 
 def _compile_command(model: Path, request: Request) -> list[str]:
-    return ["compile", str(model), *compiler_flags(request), "-o", "/dev/null"]
+    flags = compiler_flags(request) + ["--unusual-extents"] * request.options.unusual_extents
+    return ["compile", str(model), *flags, "-o", "/dev/null"]
 
 
 @dataclass(frozen=True)

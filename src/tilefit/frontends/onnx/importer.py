@@ -140,7 +140,10 @@ def _import(model: OnnxModel, options: ImportOptions) -> Unit:
             builder.finish([DEFAULTS], {}, demoted(defaults, options), unit)
     weights = sum(estimate(x.bytes) for x in constants.values())
     size = len(nodes) + len(graph.arguments) - len(listed)
-    if has_guessed and size <= MOST_NODES_TWICE and weights <= MOST_BYTES_TWICE:
+    is_small = size <= MOST_NODES_TWICE and weights <= MOST_BYTES_TWICE
+    if has_guessed and not (is_small or options.unusual_extents):
+        return replace(unit, lacks_unusual_extents=True)
+    if has_guessed:
         with suppress(Error):  # the model may make sense only as it was guessed
             add([UNUSUAL], ())
     return unit

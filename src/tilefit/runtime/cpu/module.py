@@ -25,7 +25,7 @@ from tilefit.runtime.os import processor
 from tilefit.runtime.os.limits import cpu_allowance
 from tilefit.runtime.os.memory import address_of
 from tilefit.runtime.parameters import Binding, packings
-from tilefit.runtime.session import Callee
+from tilefit.runtime.session import Callee, Complete
 from tilefit.runtime.shapes import new_result, resolve_sizes
 
 if TYPE_CHECKING:
@@ -117,6 +117,7 @@ def _callee(instance: Instance, graphs: _GraphRunner, number: int) -> Callee:
 class CpuModule:
     """Nothing here is in a reference cycle, so dropping a model frees its memory at once."""
 
+    complete: Complete | None = None
     device_seconds = None  # only a GPU has a clock of its own
     accept = staticmethod(as_array)
 

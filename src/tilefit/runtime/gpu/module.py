@@ -27,7 +27,7 @@ from tilefit.runtime.gpu.launches import Argument, Pieces, SizedGraph, size_grap
 from tilefit.runtime.gpu.lifetime import check_process, when_dropped
 from tilefit.runtime.gpu.queue import Faults, Queue
 from tilefit.runtime.parameters import Binding, packings
-from tilefit.runtime.session import Callee
+from tilefit.runtime.session import Callee, Complete
 from tilefit.wording import quote
 
 _SIZES_KEPT = 64  # for each graph
@@ -100,6 +100,8 @@ def _release(queues: list[Queue], kernels: Kernels) -> None:
 
 class GpuModule:
     """Nothing here is in a reference cycle, so dropping a model frees its memory at once."""
+
+    complete: Complete | None = None
 
     def __init__(
         self,

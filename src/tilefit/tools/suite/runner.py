@@ -17,6 +17,7 @@ from tilefit.artifact.contents import Contents, KernelReport
 from tilefit.compiler.driver import compile_request, read_request
 from tilefit.compiler.observer import Observer
 from tilefit.compiler.request import Request
+from tilefit.compiler.unusual_extents import completable
 from tilefit.errors import Error, InternalError
 from tilefit.ir.dtypes import U32, Array
 from tilefit.ir.graph import Compute
@@ -94,7 +95,7 @@ class CaseRunner:
         if job.earlier and job.earlier.fingerprint == record.fingerprint:
             self._record = job.earlier
             return
-        contents = self._compile()
+        contents = completable(self._request, self._compile)
         device = named_device(job.settings, job.target)
         if description.compile_only:
             record.note = "the case asks for no more"
@@ -106,12 +107,14 @@ class CaseRunner:
         else:
             self._execute(contents, device, description)
 
-    def _compile(self) -> Contents:
+    def _compile(self, request: Request) -> Contents:
+        if self._record.compile:  # again, for unusual extents
+            return compile_request(request, Observer())
         self._enter_stage("import")
         before, cpu, start = timing.yardstick(), timing.cpu_seconds(), time.perf_counter()
         observer = Observer(lambda step, done: self._enter_stage("compile") if done else None)
         with llvm_workers():
-            contents = compile_request(self._request, observer)
+            contents = compile_request(request, observer)
             seconds = time.perf_counter() - start
         times = seconds, timing.cpu_seconds() - cpu, (before + timing.yardstick()) / 2
         record, launched = self._record, [k for k in contents.header.kernels if k.launches]
