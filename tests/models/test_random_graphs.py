@@ -1,5 +1,6 @@
 """A sample of random graphs. TILEFIT_SEEDS=0:5000 runs more; see docs/internals/testing.md."""
 
+import json
 import os
 import signal
 import subprocess
@@ -102,3 +103,11 @@ def test_a_stray_access_ends_the_process():
     command = [sys.executable, "-c", _ONE_LANE_TOO_MANY]
     ended = subprocess.run(command, cwd=TESTS, check=False)
     assert ended.returncode == -signal.SIGSEGV
+
+
+@pytest.mark.slow
+def test_the_command_for_longer_runs(tmp_path):
+    log = tmp_path / "seeds.jsonl"
+    command = [sys.executable, "-m", "support.random_graphs", "0", "--log", log]
+    subprocess.run(command, cwd=TESTS, check=True)
+    assert json.loads(log.read_text())["backend"] == "cpu"

@@ -14,7 +14,7 @@ def _serve(connection, kind):
     from tilefit.backends.llvm import workers
     from tilefit.compiler import cpu
 
-    check = import_module(f"random_graphs.{kind}").check
+    check = import_module(f"{__package__}.{kind}").check
     faulthandler.enable()
     gc.set_threshold(50_000)  # or a tenth of the time goes to collecting
     # The thread pool is in every CPU module.
