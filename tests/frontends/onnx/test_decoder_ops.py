@@ -166,9 +166,24 @@ def test_a_gated_delta_layer(net, engine):
     x = net.ms("GatedAdd", gate, x, net.input("share", (2, "n", 1)))
     model = net.model(x, taps, past)
     function = loaded(model, engine)
-    for tokens in 1, 6:
+    for tokens in 1, 6, 40:
         inputs = net.feed(n=tokens)
         assert_close(function(inputs), onnx_runtime(model, inputs))
+
+
+@pytest.mark.parametrize("rule", ["linear", "gated", "delta", "gated_delta"])
+def test_linear_attention_in_chunks(net, rule):
+    """Keys that are alike are the worst for the delta rule, and a decay of zero for the gate."""
+    operands = [net.input(name, (2, 70, size)) for name, size in (("q", 32), ("k", 16), ("v", 24))]
+    past = net.input("past", (2, 2, 8, 12))
+    logs, rates = -np.abs(sample(2, 70, 2)) * f32(0.1), np.full((2, 70, 1), 0.95, np.float32)
+    logs[0, 40], logs[1, 3] = -np.inf, -3000
+    gates = logs if "gated" in rule else "", rates if "delta" in rule else ""
+    options = {"q_num_heads": 4, "kv_num_heads": 2, "update_rule": rule, "outputs": 2}
+    model = net.model(*net.ms("LinearAttention", *operands, past, *gates, **options))
+    inputs = net.feed()
+    inputs[1] = inputs[1] * f32(0.01) + f32(8**-0.5)
+    assert_close(loaded(model, "cpu")(inputs), onnx_runtime(model, inputs))
 
 
 @pytest.mark.parametrize(
