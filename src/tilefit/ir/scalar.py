@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, F32, I32, I64, NARROW, DType
 from tilefit.ir.index import Index, Ranged, at_most, in_range
-from tilefit.ir.term import Term, find, free, walk, with_fields
+from tilefit.ir.term import Term, find, free, rewrite, walk, with_fields
 
 Operand: TypeAlias = "Scalar | float"
 Bound: TypeAlias = "tuple[Index, Index]"
@@ -336,6 +336,18 @@ def within(bounds: Iterable[Bound], value: Scalar, fill: Operand) -> Scalar:
     if kept is None or value is fill:
         return fill
     return Within(kept, value, fill) if kept else value
+
+
+def unguarded(value: Scalar, known: Container[Bound]) -> Scalar:
+    """The value where these bounds are known to hold."""
+
+    def step(term: Term) -> Scalar | None:
+        if not isinstance(term, Within):
+            return None
+        kept = [bound for bound in term.bounds if bound not in known]
+        return within(kept, rewrite(term.value, step), rewrite(term.fill, step))
+
+    return rewrite(value, step)
 
 
 def is_costly(term: Term) -> bool:

@@ -26,7 +26,7 @@ from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, Within, const
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.builder import FALSE, TRUE, KernelBuilder, in_bounds, less
-from tilefit.schedule.cpu.cost import op_cycles
+from tilefit.schedule.cpu.cost import Sizes, op_cycles
 from tilefit.schedule.cpu.operands import Operands
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products, k_loop
@@ -158,8 +158,10 @@ class _Emitter:
         self.tile_count = ceildiv(self.row_count, plan.height)
         self.panel_count = ceildiv(self.column.extent, plan.width)
         down, across = ceildiv(self.tile_count, plan.tiles), ceildiv(self.panel_count, plan.panels)
-        # A thread gets neighbouring tasks, so it reads only its own part of the larger operand.
-        if estimate(self.row_count) < estimate(self.column.extent):
+        # A thread gets neighbouring tasks, so it has either its own weights or its own rows. Rows
+        # count twice, since the kernels before and after find them in that thread's cache.
+        sizes = Sizes.of(self.contraction)
+        if sizes.rows * (sizes.k + sizes.columns) < sizes.k * sizes.columns:
             batch, self.across, self.down = builder.parallel(
                 volume(self.contraction.batch), across, down
             )

@@ -56,6 +56,9 @@ class _DirectPlans:
         self.target = cost.for_groups(target, self.operands.group)
         weight_bytes = self.sizes.k * self.sizes.columns * self.sizes.element_bytes
         self.is_large = weight_bytes > target.l2_bytes // 4
+        # Other kernels push smaller weights out of the cache too. Several tiles can hide that.
+        is_hidden = weight_bytes > target.l2_bytes // 64 and self.sizes.rows > 2 * cost.HEIGHTS[-1]
+        self.prefetch = self.is_large or is_hidden
         self.spans = self._spans() if volume(contraction.rows) == 1 else [1]
         self.k_block = cost.k_block(self.sizes, self.width, target)
         if self.operands.direct is None:
@@ -93,7 +96,7 @@ class _DirectPlans:
         )
         blocks = segment, segments, tiles, across * span
         return ContractionPlan(
-            self.nest, self.operands, self.lanes, height, width, *blocks, self.is_large, span
+            self.nest, self.operands, self.lanes, height, width, *blocks, self.prefetch, span
         )
 
     def resized(self, plan: ContractionPlan, down: float, across: float) -> ContractionPlan:

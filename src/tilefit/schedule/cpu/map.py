@@ -1,6 +1,7 @@
 """The map family: each lane computes one element, with any reductions that it needs.
 
-It covers elementwise ops, copies, gathers, pools, depthwise convolutions and column reductions.
+It covers elementwise ops, copies, gathers and column reductions, and the pools and depthwise
+convolutions that do not suit `window`.
 With one lane and no unrolling it is the plain plan, which can run any of those or a contraction.
 """
 
@@ -14,14 +15,15 @@ from functools import partial
 from tilefit.ir.address import axes_in, points, stride_along, typical_stride, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.index import Axis, Index, bounds, ceildiv, minimum
+from tilefit.ir.index import Axis, Index, bounds, ceildiv
 from tilefit.ir.kernel import Read
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.rounding import ceil_div, round_up
-from tilefit.ir.scalar import Bound, Checked, Dynamic, Scalar, Within, is_costly, within
+from tilefit.ir.scalar import Bound, Checked, Dynamic, Scalar, Within, is_costly, unguarded
 from tilefit.ir.term import Term, find, rewrite, substitute, walk
 from tilefit.schedule.accumulating import accumulate, start_state
 from tilefit.schedule.builder import KernelBuilder, in_bounds
+from tilefit.schedule.cpu import window
 from tilefit.schedule.cpu.cost import nest_cycles
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
 from tilefit.schedule.cpu.vector_loop import Vector, lane_count, vector_loop
@@ -32,14 +34,13 @@ from tilefit.targets.cpu import CpuTarget
 
 _TASK_ELEMENTS = 2048
 _TRANSPOSE_TILE = 16
-_WINDOW_ROWS = 4
 _MOST_UNROLLED_TAPS = 25
 _NO_AXIS = Axis("none", 1)
 
 
 @dataclass(frozen=True)
 class MapPlan(CpuPlan):
-    """A task is `rows` tiles along `second` by `chunk` elements along `vector`."""
+    """A task is `rows` along `second` by `chunk` elements along `vector`."""
 
     family = "map"
 
@@ -50,7 +51,6 @@ class MapPlan(CpuPlan):
     chunk: int
     rows: int
     taps: int  # how many steps of a reduction are unrolled
-    height: int = 1  # rows that are computed together, and so share the loads of their windows
 
     @property
     def is_fallback(self) -> bool:
@@ -62,16 +62,15 @@ class MapPlan(CpuPlan):
 
     def parameters(self) -> Parameters:
         return {
-            "tile_rows": self.height,
+            "tile_rows": 1,
             "tile_columns": self.unroll * self.lanes,
-            "task_rows": self.rows * self.height,
+            "task_rows": self.rows,
             "task_columns": self.chunk,
             "unrolled": int(self._is_unrolled),
         }
 
     def describe(self) -> str:
-        tile = f"{self.height}x{self.unroll * self.lanes}"
-        text = f"map: tiles of {tile}, tasks of {self.rows * self.height}x{self.chunk}"
+        text = f"map: tiles of 1x{self.unroll * self.lanes}, tasks of {self.rows}x{self.chunk}"
         return f"{text}, unrolled" if self._is_unrolled else text
 
     def cycles(self) -> Index:
@@ -82,32 +81,22 @@ class MapPlan(CpuPlan):
         outer = [axis for axis in self.nest.axes if axis not in (self.vector, self.second)]
         position, block, chunk = builder.parallel(
             volume(outer),
-            ceildiv(self.second.extent, self.rows * self.height),
+            ceildiv(self.second.extent, self.rows),
             ceildiv(self.vector.extent, self.chunk),
         )
 
-        for tile in builder.block_of(
-            "row", ceildiv(self.second.extent, self.height), block, self.rows
-        ):
-            # A last tile that would overhang moves back, and computes some rows again.
-            first = minimum(tile * self.height, self.second.extent - self.height)
-            rows = [unravel(position, outer) | {self.second: first + n} for n in range(self.height)]
-            inside, unguarded = self._interior
-            corners = [
-                (substitute(index, at), n) for index, n in inside for at in (rows[0], rows[-1])
-            ]
+        for row in builder.block_of("row", self.second.extent, block, self.rows):
+            at = unravel(position, outer) | {self.second: row}
+            inside, plain = self._interior
             builder.branch(
-                in_bounds(corners),
-                partial(self._emit_rows, lanes, unguarded, rows, chunk),
-                partial(self._emit_rows, lanes, self.nest.body, rows, chunk),
+                in_bounds([(substitute(index, at), extent) for index, extent in inside]),
+                partial(self._emit_row, lanes, plain, at, chunk),
+                partial(self._emit_row, lanes, self.nest.body, at, chunk),
             )
 
-    def _emit_rows(
-        self, lanes: Lanes, body: Scalar, rows: list[dict[Axis, Index]], chunk: Index
-    ) -> None:
+    def _emit_row(self, lanes: Lanes, body: Scalar, at: dict[Axis, Index], chunk: Index) -> None:
         def step(vectors: Sequence[Vector]) -> None:
-            places = [at | {self.vector: vector.position} for at in rows for vector in vectors]
-            self._elements(lanes, body, places, [*vectors] * len(rows))
+            self._elements(lanes, body, [at | {self.vector: x.position} for x in vectors], vectors)
 
         vector_loop(lanes, self.vector.extent, self.unroll, step, (chunk, self.chunk))
 
@@ -121,17 +110,9 @@ class MapPlan(CpuPlan):
                 fixed = substitute(index, dict.fromkeys(taps, 0))
                 reach = index - fixed
                 is_regular = axes_in(reach).issubset(taps) and not find(Dynamic, index)
-                is_regular &= stride_along(index, self.second) is not None
                 if is_regular and self.vector not in axes_in(index):
                     conditions[index, extent] = [(fixed + end, extent) for end in bounds(reach)]
-
-        def unguard(term: Term) -> Scalar | None:
-            if not isinstance(term, Within):
-                return None
-            kept = [bound for bound in term.bounds if bound not in conditions]
-            return within(kept, rewrite(term.value, unguard), rewrite(term.fill, unguard))
-
-        return list(itertools.chain(*conditions.values())), rewrite(self.nest.body, unguard)
+        return list(itertools.chain(*conditions.values())), unguarded(self.nest.body, conditions)
 
     def _elements(
         self, lanes: Lanes, body: Scalar, places: list[dict[Axis, Index]], vectors: Sequence[Vector]
@@ -180,11 +161,11 @@ def plain_plan(nest: Nest) -> MapPlan:
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     if nest.axes:
         best = _vector_plan(nest, lane_count(nest, target))
+        for plan in window.plans(nest, best.vector, best.lanes, target):
+            yield Candidate(plan, "windows")
         if nest.reductions:
             yield Candidate(best, "unrolled vectors")
-        yield Candidate(
-            replace(best, unroll=1, taps=1, height=1) if nest.reductions else best, "vectors"
-        )
+        yield Candidate(replace(best, unroll=1, taps=1) if nest.reductions else best, "vectors")
     yield Candidate(plain_plan(nest), PLAIN)
 
 
@@ -213,11 +194,9 @@ def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
     second = others[-1] if others else _NO_AXIS
     terms = max((points(total.axes) for total in nest.reductions), default=1)
     is_looped = any(not isinstance(volume(total.axes), int) for total in nest.reductions)
-    unroll, taps, height = 1, _MOST_UNROLLED_TAPS, 1
+    unroll, taps = 1, _MOST_UNROLLED_TAPS
     if is_looped or terms > _MOST_UNROLLED_TAPS:
         unroll, taps = 4, _MOST_UNROLLED_TAPS // 3
-        if _windows_overlap(nest, second) and isinstance(second.extent, int):
-            unroll, height = 2, min(_WINDOW_ROWS, second.extent)
     step = lanes * unroll
     task = max(_TASK_ELEMENTS // max(terms, 1), 8 * step)
     chunk = task
@@ -227,22 +206,11 @@ def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
         if crossing and typical_stride(access.address, vector) > lanes:
             second, chunk = crossing[0], _TRANSPOSE_TILE
     chunk = round_up(chunk, step)
-    rows = max(task // max(min(chunk, estimate(vector.extent)), 1) // height, 1)
-    return MapPlan(nest, vector, second, lanes, unroll, chunk, rows, taps, height)
+    rows = max(task // max(min(chunk, estimate(vector.extent)), 1), 1)
+    return MapPlan(nest, vector, second, lanes, unroll, chunk, rows, taps)
 
 
 def _only_gathers(nest: Nest, axis: Axis) -> bool:
     """Each lane checks its own index, so vectors would only make the code longer."""
     checks = any(axis in check.free for check in find(Checked, nest.body, nest.store))
     return checks and not nest.reductions and not any(map(is_costly, walk(nest.body)))
-
-
-def _windows_overlap(nest: Nest, axis: Axis) -> bool:
-    """Whether neighbours along `axis` read some of the same elements, as windows do."""
-    taps = [total.axes[-1] for total in nest.reductions]
-    strides = (
-        (stride_along(read.address, axis), stride_along(read.address, tap))
-        for read in find(Read, nest.body)
-        for tap in taps
-    )
-    return any(step not in (0, None) and step == tap for step, tap in strides)
