@@ -48,6 +48,22 @@ def test_greedy_tokens_are_those_of_a_model_without_a_cache(loaded, text):
     assert reply.tokens_per_second > 0 and reply.prompt_tokens_per_second > 0
 
 
+def test_a_model_with_positions_in_time_height_and_width(tmp_path):
+    """As Qwen3.5 has. This one reads the last of the three."""
+    folder = write_folder(tmp_path, "optimum")
+    (path,) = folder.glob("*.onnx")
+    model = onnx.load(path)
+    for node in model.graph.node:
+        node.input[:] = ["width" if name == "position_ids" else name for name in node.input]
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(2), "two"))
+    model.graph.node.insert(0, onnx.helper.make_node("Gather", ["position_ids", "two"], ["width"]))
+    (port,) = (x for x in model.graph.input if x.name == "position_ids")
+    port.type.tensor_type.shape.dim.insert(0, onnx.TensorShapeProto.Dimension(dim_value=3))
+    onnx.save(model, path)
+    reply = tilefit.load_generator(folder).generate("Hi", max_tokens=8)
+    assert reply.read() == bytes(greedy_tokens("optimum", reply.prompt_tokens, 8)).decode()
+
+
 def test_a_later_turn_reads_only_what_is_new(loaded):
     kind, generator = loaded
     messages = [user("first " * 20)]

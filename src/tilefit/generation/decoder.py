@@ -93,10 +93,12 @@ class Decoder:
         return 1 if self._ports["input_ids"].shape[-1:] == (1,) else _CHUNK_TOKENS
 
     def _call(self, tokens: Sequence[int], start: int) -> Array:
-        inputs = [
-            np.asarray(_INPUTS[role](tokens, start), port.dtype.numpy)
-            for role, port in self._ports.items()
-        ]
+        inputs = []
+        for role, port in self._ports.items():
+            value = np.asarray(_INPUTS[role](tokens, start), port.dtype.numpy)
+            if role == "position_ids" and len(port.shape) == 3:
+                value = np.stack([value] * 3)  # time, height and width, which are equal for text
+            inputs.append(value)
         logits = np.asarray(self._function(inputs, {})[self._logits])
         last: Array = logits.reshape(-1, logits.shape[-1])[-1]
         return last
