@@ -225,3 +225,12 @@ def test_bad_arguments_are_named(folder):
             generator.generate(prompt)
     with pytest.raises(tilefit.Error, match="no such folder"):
         tilefit.load_generator(folder / "missing")
+
+
+def test_the_cache_never_moves(loaded):
+    kind, generator = loaded
+    reply, state = generator.generate("a", max_tokens=600), generator._decoder._session
+    addresses = [{x.address for x in state._state.values()} for _ in reply]
+    if kind != "merged":  # whose first branch makes a new cache
+        assert addresses[0] == addresses[-1]
+    assert reply.tokens[-5:] == greedy_tokens(kind, reply.prompt_tokens + reply.tokens[:-5], 5)

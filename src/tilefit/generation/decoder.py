@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # A prompt is read in chunks, so that the memory of a call does not grow with it.
 _CHUNK_TOKENS = 256
+_MOST_RESERVED_TOKENS = 1 << 17  # that takes addresses, and memory only as it is used
 _CHUNK_SPEEDUP = 8  # roughly, of a token in a chunk over one in a call of its own
 
 # The value of each input that a decoder may have, for the new tokens and the count of earlier ones.
@@ -55,7 +56,9 @@ class Decoder:
         if "input_ids" not in self._ports or logits not in results:
             raise Error(f"a decoder takes 'input_ids' and gives {quote(logits)}, and this does not")
         self._logits = results.index(logits)
-        self._session, self._lock = Session(module), threading.Lock()
+        # A cache that outgrows its room is copied, and so is there twice for one call.
+        reserve = min(folder.context_length or _MOST_RESERVED_TOKENS, _MOST_RESERVED_TOKENS)
+        self._session, self._lock = Session(module, reserve), threading.Lock()
         self._function = self._session.function(0)
         self._cached: list[int] = []
 

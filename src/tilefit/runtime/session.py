@@ -46,8 +46,8 @@ class Loaded(Protocol):
     def accept(self, port: Port, value: Any) -> Value:
         """An input as compiled code reads it."""
 
-    def hold(self, array: Array) -> Value:
-        """A copy, as state."""
+    def hold(self, array: Array, reserve: int = 0) -> Value:
+        """A copy, as state. If its first axis is empty, it may get room to grow to `reserve`."""
 
     def callee(self, number: int) -> Callee: ...
 
@@ -147,8 +147,9 @@ def _moved(state: Mapping[str, Value], source: Loaded, target: Loaded) -> dict[s
 
 
 class Session:
-    def __init__(self, module: Loaded) -> None:
-        self.module = module
+    def __init__(self, module: Loaded, reserve: int = 0) -> None:
+        """State that starts empty grows to the length `reserve` without a copy, on a CPU."""
+        self.module, self._reserve = module, reserve
         self._lock = threading.Lock()
         self._state: dict[str, Value] = {}
         self._lost: set[str] = set()
@@ -289,7 +290,7 @@ class Session:
         given_now = _known([port.shape for port in signature.inputs], inputs)
         known, by_name = known | given_now, _by_name(known) | _by_name(given_now)
         return [
-            self.module.hold(_zeros(x, known, by_name)) if value is None else value
+            self.module.hold(_zeros(x, known, by_name), self._reserve) if value is None else value
             for x, value in stored
         ]
 

@@ -42,6 +42,12 @@ class Allocator:
         """Its first bytes, as an array that may outlive the model."""
         return np.asarray(_Loan(block, size, self._spare))
 
+    def reserve(self, size: int) -> Array:
+        """Room that fills slowly, or none if the system refuses. Huge pages would be half empty."""
+        with contextlib.suppress(Error):
+            return allocate(size, huge_pages=False)
+        return self.take(0, 0)
+
     def take(self, size: int, capacity: int) -> Array:
         """At least `size` bytes, and `capacity` if they are new. Room is free until it is used."""
         if capacity < LARGE_BYTES:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -140,8 +141,12 @@ class CpuModule:
         """The value as calls read it without a copy."""
         return value
 
-    def hold(self, array: Array) -> StateBuffer:
-        block = self._instance.allocator.take(array.nbytes, array.nbytes * 3 // 2)
+    def hold(self, array: Array, reserve: int = 0) -> StateBuffer:
+        allocator = self._instance.allocator
+        if reserve and array.shape[:1] == (0,):
+            block = allocator.reserve(max(reserve * math.prod(array.shape[1:]) * array.itemsize, 1))
+        else:
+            block = allocator.take(array.nbytes, array.nbytes * 3 // 2)
         np.ndarray(array.shape, array.dtype, block)[...] = array
         return StateBuffer(block, array.shape, array.dtype, address_of(block))
 

@@ -194,7 +194,8 @@ class GpuModule:
             return list(map(self.keep, results[:outputs]))
         return [np.asarray(result) for result in results[:outputs]]
 
-    def hold(self, array: Array) -> DeviceArray:
+    def hold(self, array: Array, reserve: int = 0) -> DeviceArray:
+        """It reserves nothing, since a GPU's memory is taken whether or not it is used."""
         return self.keep(np.require(array, requirements="C"))
 
     def keep(self, value: _Value) -> DeviceArray:

@@ -41,10 +41,10 @@ def check_fits(size: int, subject: str) -> None:
         raise Error(f"{subject} takes {size:,} bytes, and there are {memory:,} of memory")
 
 
-def allocate(size: int) -> Array:
+def allocate(size: int, *, huge_pages: bool = True) -> Array:
     """Zeroed, page-aligned bytes, which go back to the system with the array."""
     check_fits(size, "there is not enough memory: a buffer")
-    is_large = size >= _HUGE_PAGE
+    is_large = huge_pages and size >= _HUGE_PAGE
     length = max(size, 1) + (2 * _HUGE_PAGE if is_large else 0)
     try:
         memory = mmap.mmap(-1, length, access=mmap.ACCESS_COPY)
