@@ -322,6 +322,7 @@ PARTS: dict[str, Callable[[Bench], Figures]] = {
 EXTRA_PARTS: dict[str, Callable[[Bench], Figures]] = {
     "gpu-compile": _gpu_compile,
     "whisper": partial(_programs, ["whisper"], "Transcription"),
+    "layers": partial(_programs, programs.DECODER_LAYERS, "Layer"),
     "language": _language_models,
     "sizes": _sizes,
     "mlir": _mlir,

@@ -141,6 +141,52 @@ def routing() -> Built:
     return _parsed(text, gate=_normal(256, 8), **experts, **numbers), {"x": _normal(512, 256)}
 
 
+def _microsoft(text: str, **constants: Any) -> onnx.ModelProto:
+    model = _parsed(text, **constants)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return model
+
+
+def experts(bits: int, accuracy_level: int, tokens: int) -> Built:
+    """Each token takes 4 of 32 gated experts, with 1,024 features and 512 hidden ones."""
+    options = 'k = 4, normalize_routing_weights = 1, activation_type = "swiglu", swiglu_fusion = 1'
+    constants = {}
+    for n, inputs in enumerate((1024, 512)):
+        if bits == 32:
+            constants[f"w{n}"] = _normal(32, 1024, inputs, scale=0.03)
+        else:
+            constants[f"w{n}"] = _RANDOM.integers(0, 256, (32, 1024, inputs * bits // 8), np.uint8)
+            constants[f"s{n}"] = _normal(32, 1024, inputs // 32, scale=0.05 / 2**bits)
+    node = f'MoE <{options}> (x, logits, w0, "", w1)'
+    if bits != 32:
+        options += f", expert_weight_bits = {bits}, block_size = 32"
+        node = (
+            f'QMoE <{options}, accuracy_level = {accuracy_level}> (x, logits, w0, s0, "", w1, s1)'
+        )
+    text = f"""(float[t, 1024] x, float[t, 32] logits) => (float[t, 1024] y) {{
+        y = com.microsoft.{node}
+    }}"""
+    feed = {"x": _normal(tokens, 1024), "logits": _normal(tokens, 32)}
+    return _microsoft(text, **constants), feed
+
+
+def gated_delta(tokens: int) -> Built:
+    """Linear attention with 16 heads of 128 features."""
+    rows, gates, state = "float[1, t, 2048]", "float[1, t, 16]", "float[1, 16, 128, 128]"
+    text = f"""({rows} q, {rows} k, {rows} v, {state} past, {gates} decay, {gates} rate)
+        => ({rows} y, {state} present) {{
+        y, present = com.microsoft.LinearAttention <q_num_heads = 16, kv_num_heads = 16>
+            (q, k, v, past, decay, rate)
+    }}"""
+    feed = {name: _normal(1, tokens, 2048, scale=128**-0.5) for name in "qkv"}
+    decay, rate = (abs(_normal(1, tokens, 16, scale=0.2)) for _ in range(2))
+    return _microsoft(text), feed | {
+        "past": _normal(1, 16, 128, 128),
+        "decay": -decay,
+        "rate": rate,
+    }
+
+
 RECURRENT: dict[str, Callable[[], Built]] = {
     f"{cell}_{form}_{batch}": partial(_recurrent, cell, form, batch)
     for cell in _CELLS
@@ -158,7 +204,18 @@ OTHERS: dict[str, Callable[[], Built]] = {
     "sort_rows": partial(top_k, 1000, 1000, 1000),
     "routing": routing,
 }
-MODELS = RECURRENT | OTHERS
+_LAYERS: dict[str, Callable[[int], Built]] = {
+    "experts_f32": partial(experts, 32, 0),
+    "experts_4_bits": partial(experts, 4, 0),
+    "experts_4_bits_int8": partial(experts, 4, 4),
+    "gated_delta": gated_delta,
+}
+DECODER_LAYERS: dict[str, Callable[[], Built]] = {
+    f"{name}_{tokens}": partial(build, tokens)
+    for name, build in _LAYERS.items()
+    for tokens in (1, 512)
+}
+MODELS = RECURRENT | OTHERS | DECODER_LAYERS
 
 if __name__ == "__main__":
     path = Path(sys.argv[1], f"{sys.argv[2]}.onnx")
