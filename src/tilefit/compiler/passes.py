@@ -9,6 +9,7 @@ from tilefit.ir.dtypes import I8, U8, DType
 from tilefit.ir.graph import Graph
 from tilefit.schedule.cpu.passes.allow_winograd import allow_winograd
 from tilefit.schedule.cpu.passes.arrange_attention import arrange_attention
+from tilefit.schedule.cpu.passes.avoid_subnormals import avoid_subnormals
 from tilefit.schedule.cpu.passes.pack_blocks import pack_blocks
 from tilefit.schedule.cpu.passes.pack_operands import pack_operands
 from tilefit.schedule.cpu.passes.pair_products import pair_products
@@ -71,6 +72,7 @@ def graph_passes(
         "classify": classify,
         **(_for_cpu(target, caps, widths) if isinstance(target, CpuTarget) else _for_gpu(target)),
         "align-small-operands": align_small_operands,
+        **(_last_for_cpu(target) if isinstance(target, CpuTarget) else {}),
     }
 
 
@@ -93,6 +95,11 @@ def _for_cpu(target: CpuTarget, caps: FusionCaps, shared: PanelWidths | None) ->
         **(in_int8 if target.dot and not target.precise else {}),
         "pack-operands": partial(pack_operands, target=target, widths=widths),
     }
+
+
+def _last_for_cpu(target: CpuTarget) -> Passes:
+    """These need the weights in their final layout."""
+    return {"avoid-subnormals": partial(avoid_subnormals, may_flush=not target.precise)}
 
 
 def _for_gpu(target: GpuTarget) -> Passes:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
 from tilefit.ir.address import axis, stride_along
 from tilefit.ir.dtypes import BOOL, F16, I64, U64
 from tilefit.ir.index import Axis, Expr, Index, at_most, in_range
-from tilefit.ir.kernel import Fault, LanesBelow, Read, Shuffle, Stack, Write
+from tilefit.ir.kernel import CountTrue, Fault, LanesBelow, Read, Shuffle, Stack, Write
 from tilefit.ir.narrow_floats import narrow, widen
 from tilefit.ir.scalar import (
     Apply,
@@ -31,6 +32,7 @@ from tilefit.schedule.builder import KernelBuilder, in_bounds
 from tilefit.schedule.math.expansions import EXPANSIONS
 from tilefit.schedule.math.sine import SINES, sines
 from tilefit.schedule.nest import stores_of
+from tilefit.schedule.scaled_sums import NEGLIGIBLE, UNSCALE, ScaledSum, flushed
 
 Bounds = tuple[Bound, ...]
 _TRUE, _FALSE = const(True, BOOL), const(False, BOOL)
@@ -174,6 +176,8 @@ class Lowering:
                 return Read(buffer, self.index(address), width, None if mask is _TRUE else mask)
             case Within():
                 return self._guarded(scalar)
+            case ScaledSum():
+                return self._scaled_down(scalar)
             case Checked() if self.varies(scalar):
                 return self.lane_by_lane(scalar)
             case Checked(value, extent, message):
@@ -187,6 +191,18 @@ class Lowering:
                 )
                 return Stack(tuple(singles))
         return scalar
+
+    def _scaled_down(self, total: ScaledSum) -> Scalar:
+        builder, scaled = self.builder, self.value(total.scaled)
+        kept = flushed(scaled, NEGLIGIBLE / UNSCALE) if total.may_flush else scaled
+        result = builder.let("sum", kept * UNSCALE, self.count)
+        overflows = ~(abs(scaled) < math.inf)
+        for _ in builder.when(CountTrue(overflows) > 0 if overflows.lanes > 1 else overflows):
+            builder.assign(result, const(0, total.dtype))
+            for at in builder.loops(total.axes):
+                term = self.lanes.value(substitute(total.term, at), self.bounds or ())
+                builder.assign(result, result + term)
+        return result
 
     def _checked(self, position: Scalar, extent: Index, message: str) -> Scalar:
         inside = cast(position, U64) < cast(index_value(extent), U64)

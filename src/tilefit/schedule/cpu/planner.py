@@ -20,6 +20,7 @@ from tilefit.schedule.cpu import (
 from tilefit.schedule.cpu.plan import CpuCandidate
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import PLAIN, over, round_robin
+from tilefit.schedule.scaled_sums import hoist_scale
 from tilefit.targets.cpu import CpuTarget
 
 _FAR_BEHIND = 1.6  # times the cycles of the best
@@ -69,13 +70,13 @@ class CpuPlanner:
         return _FAMILIES[nest.family].specialize(nest)
 
     def ranked(self, nest: Nest) -> Iterator[CpuCandidate]:
-        return self._budgeted(_FAMILIES[nest.family].candidates(nest, self.target))
+        return self._budgeted(_FAMILIES[nest.family].candidates(hoist_scale(nest), self.target))
 
     def beyond_limits(self, nest: Nest) -> Iterator[CpuCandidate]:
         return iter(())
 
     def search_space(self, nest: Nest) -> Iterator[CpuCandidate]:
-        family, own = _FAMILIES[nest.family], self.target.l2_bytes
+        family, own, nest = _FAMILIES[nest.family], self.target.l2_bytes, hoist_scale(nest)
         for size in dict.fromkeys([own, self.other_l2_bytes or own]):
             target = replace(self.target, l2_bytes=size)
             both = round_robin(family.candidates(nest, target), family.variants(nest, target))

@@ -8,9 +8,7 @@ the readers, and the kernel checks the image. Parameters are checked when the mo
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from enum import IntEnum
 
 import numpy as np
 
@@ -21,11 +19,12 @@ from tilefit.ir.graph import Compute, Graph, Load, Tensor, plain_compute
 from tilefit.ir.patterns.accesses import is_constant, main_address
 from tilefit.ir.patterns.contraction import Contraction, match_contraction
 from tilefit.ir.patterns.conv3x3 import has_3x3_taps, match_conv3x3
-from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, SUM, Reduce, reduce
+from tilefit.ir.reduction import MAX, SUM, reduce
 from tilefit.ir.rounding import ceil_div
-from tilefit.ir.scalar import Apply, Const, Scalar, apply, bitcast, cast
-from tilefit.ir.term import Term, find, substitute, walk
+from tilefit.ir.scalar import Scalar, apply, bitcast, cast
+from tilefit.ir.term import Term, find, substitute
 from tilefit.ops.scalars.formulas import clip
+from tilefit.schedule.cpu.passes.needs import Need, needs_within
 from tilefit.transforms.fold import evaluate
 from tilefit.transforms.outline import Outliner
 
@@ -38,39 +37,31 @@ _SAMPLE = 32
 _CHUNK = 1 << 16  # weights, which stay in the cache
 
 
-class _Need(IntEnum):
-    """What the readers of a value rely on."""
-
-    NOTHING = 0
-    SIGN = 1  # it must not stray across zero, as under a root
-    EXACTNESS = 2
-
-
 def allow_winograd(graph: Graph) -> Graph:
     computes = (node for node in graph.nodes if isinstance(node, Compute))
     tiled = (node for node in computes if node.kind == "contraction")
     products = {node: contraction for node in tiled if (contraction := match_contraction(node))}
     if not any(map(has_3x3_taps, products.values())):
         return graph
-    needs: dict[Term | Tensor, _Need] = defaultdict(lambda: _Need.NOTHING)
+    needs: dict[Term | Tensor, Need] = defaultdict(lambda: Need.NOTHING)
     if not graph.is_last:  # its readers are in other graphs
-        needs |= dict.fromkeys(graph.outputs, _Need.EXACTNESS)
+        needs |= dict.fromkeys(graph.outputs, Need.EXACTNESS)
     allowed: dict[Compute, Compute] = {}
     for node in reversed(graph.nodes):
-        need = needs[node.result] if node.result.dtype.is_float else _Need.EXACTNESS
+        need = needs[node.result] if node.result.dtype.is_float else Need.EXACTNESS
         if not isinstance(node, Compute):
             needs.update({operand: max(needs[operand], need) for operand in node.operands})
             continue
         if node.base:
             needs[node.base] = max(needs[node.base], need)
         contraction = products.get(node)
-        inner = _needs_within(node, need, contraction)
+        inner = needs_within(node, need, contraction.total if contraction else None)
         for access in node.loads:
             needs[access.tensor] = max(needs[access.tensor], inner[access])
         if (
             not contraction
             or not has_3x3_taps(contraction)
-            or inner[contraction.total] is not _Need.NOTHING
+            or inner[contraction.total] is not Need.NOTHING
         ):
             continue
         if is_constant(contraction.rhs) and any(
@@ -81,49 +72,6 @@ def allow_winograd(graph: Graph) -> Graph:
         elif _weights_tolerate_winograd(contraction):
             allowed[node] = replace(node, allows_winograd=True)
     return graph.map(lambda node: allowed.get(node, node))
-
-
-def _needs_within(node: Compute, need: _Need, contraction: Contraction | None) -> dict[Term, _Need]:
-    """What each term must preserve. A contraction passes no need on, as it rounds as much."""
-    needs: dict[Term, _Need] = defaultdict(lambda: _Need.NOTHING, {node.body: need})
-    for term in reversed(list(walk(node.body))):
-        if contraction is None or term is not contraction.total:
-            for child, wanted in _needs_of_children(term, needs[term]):
-                if isinstance(child, Term):
-                    needs[child] = max(needs[child], wanted)
-    return needs
-
-
-def _needs_of_children(term: Term, need: _Need) -> Iterable[tuple[Term | int, _Need]]:
-    match term:
-        case Apply("select", (test, *choices)):
-            wanted = need if _is_activation(test, choices) else _Need.EXACTNESS
-            return [(test, wanted), *((choice, need) for choice in choices)]
-        case Apply("div", (dividend, divisor)):
-            return [(dividend, need), (divisor, max(need, _Need.SIGN))]
-        case Apply("sqrt" | "log" | "pow"):
-            need = max(need, _Need.SIGN)
-        case Apply("add" | "sub" | "max", (Const(c), _) | (_, Const(c))) if (
-            c > 0 and need is _Need.SIGN
-        ):
-            need = _Need.NOTHING
-        case Apply("mul", (x, y)) if x is y and need is _Need.SIGN:
-            need = _Need.NOTHING
-        case Apply("exp") if need is _Need.SIGN:
-            need = _Need.NOTHING
-        case Apply("floor" | "ceil" | "trunc" | "round" | "bitcast"):
-            need = _Need.EXACTNESS
-        case Apply("cast", (source,)) if not (source.dtype.is_float and term.dtype.is_float):
-            need = _Need.EXACTNESS
-        case Reduce(reducer) if reducer in (ARGMAX, ARGMIN):
-            need = _Need.EXACTNESS
-    return [(child, need) for child in term.children]
-
-
-def _is_activation(test: Scalar, choices: Sequence[Scalar]) -> bool:
-    """Whether it picks among functions of the tested value and its limits, as PRelu and Clip do."""
-    limits = {choice for choice in choices if isinstance(choice, Const)}
-    return limits <= set(find(Const, test)) and set(find(Load, test)) <= set(find(Load, *choices))
 
 
 def _weights_tolerate_winograd(contraction: Contraction) -> bool:
