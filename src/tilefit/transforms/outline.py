@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilefit.errors import Location
-from tilefit.ir.address import axes_over
+from tilefit.ir.address import axes_over, volume
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor, plain_compute
 from tilefit.ir.index import Axis, FloorDiv, Index, Shape, Symbol, ceildiv
@@ -50,7 +50,7 @@ class Outliner:
         Where the call picks one of a stack of weights, such as an expert's, the whole stack is
         stored. That is a constant, which the one that is picked is not.
         """
-        stack = _stack_axes(value)
+        stack = _stack_axes(value, axes)
         stored = self.store(rewrite(value, stack.get), [*stack.values(), *axes], dtype=dtype)
         return stored[*stack, *at]
 
@@ -60,15 +60,21 @@ class Outliner:
         return self.store(value, list(keys))[list(keys.values())]
 
 
-def _stack_axes(value: Scalar) -> dict[Symbol, Axis]:
-    """An axis for each symbol that indexes constants, if `value` has no other unknown."""
+def _stack_axes(value: Scalar, axes: Sequence[Axis]) -> dict[Symbol, Axis]:
+    """An axis for each symbol, if all only pick among constants and any pick would be in range."""
     symbols = find(Symbol, value)
-    stack: dict[Symbol, Axis] = {}
-    for access in find(Load, value) if symbols and is_constant(value) else ():
-        for index, extent in zip(access.indices, access.tensor.shape, strict=True):
-            if isinstance(index, Symbol):
-                stack.setdefault(index, Axis(f"stack{len(stack)}", extent))
-    return stack if len(stack) == len(symbols) else {}
+    if not symbols or not is_constant(value) or not isinstance(volume(axes), int):
+        return {}
+    picks = {
+        (index, extent)
+        for access in find(Load, value)
+        for index, extent in zip(access.indices, access.tensor.shape, strict=True)
+        if find(Symbol, index)
+    }
+    extents = dict(picks)
+    if len(extents) < len(picks) or extents.keys() != set(symbols):
+        return {}
+    return {symbol: Axis(f"stack{n}", extents[symbol]) for n, symbol in enumerate(symbols)}
 
 
 def coarsened(value: Scalar, axes: Sequence[Axis]) -> tuple[Scalar, dict[Axis, Index]]:

@@ -165,7 +165,7 @@ def _decays(logs: Tensor | None, heads: Shape) -> tuple[Tensor, Tensor]:
         left = apply("exp", over(SUM, [_CHUNK], term))
         return select(number(then, I32) <= number(now, I32), left, 0)
 
-    carried = compute((*heads, _CHUNK, 1), lambda *at: between(*at[:3], then=-1))
+    carried = compute((*heads, _CHUNK, 1), lambda item, head, now, _: between(item, head, now, -1))
     return carried, compute((*heads, _CHUNK, _CHUNK), between)
 
 
