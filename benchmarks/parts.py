@@ -309,7 +309,7 @@ def _language_models(bench: Bench) -> Figures:
 PARTS: dict[str, Callable[[Bench], Figures]] = {
     "models": partial(_models, MODELS, "Model"),
     "others": partial(_models, OTHER_MODELS, "Other model"),
-    "int8": partial(_models, ["resnet50_int8"], "Quantised"),
+    "int8": partial(_models, ["resnet50_int8", "minilm_int8"], "Quantised"),
     "decoder": partial(_models, ["distilgpt2"], "For each token"),
     "call": partial(_models, ["one_op"], "For each call"),
     "recurrent": partial(_programs, programs.RECURRENT, "Recurrent model"),

@@ -221,6 +221,17 @@ def resnet50_int8(path: Path) -> list[Feed]:
     return feeds
 
 
+@_model(attentions=6, tolerance=0.05)
+def minilm_int8(path: Path) -> list[Feed]:
+    from models import minilm, to_onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    model, inputs = minilm()
+    to_onnx(model.eval(), inputs, path)
+    quantize_dynamic(path, path)
+    return [{name: value.numpy() for name, value in inputs.items()}]
+
+
 @_model(tolerance=0.05)
 def flow_int8(path: Path) -> list[Feed]:
     from zoo_networks import Flow
