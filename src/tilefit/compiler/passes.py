@@ -27,6 +27,8 @@ from tilefit.transforms.constant_pool import ConstantPool
 from tilefit.transforms.fold import fold
 from tilefit.transforms.fuse import NO_CAPS, Fusion, FusionCaps, fuse
 from tilefit.transforms.fuse_attention import fuse_attention
+from tilefit.transforms.hoist_products import hoist_products
+from tilefit.transforms.hoist_slices import hoist_slices
 from tilefit.transforms.inline_views import inline_views
 from tilefit.transforms.integer_products import use_integer_products
 from tilefit.transforms.regular_indices import find_regular_indices
@@ -64,6 +66,8 @@ def graph_passes(
         "regular-indices": find_regular_indices,
         "inline-views": inline_views,
         "fuse-attention": partial(fuse_attention, largest_head=largest_head),
+        "hoist-slices": hoist_slices,
+        **({"hoist-products": hoist_products} if may_reorder else {}),
         "integer-products": partial(use_integer_products, types=_byte_types(target)),
         "fuse": partial(fuse, limits=fusion_limits(target, caps)),
         "simplify-quantized": partial(simplify_quantized, reorder=may_reorder),
