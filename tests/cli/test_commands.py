@@ -65,6 +65,7 @@ def test_benchmark_makes_up_missing_inputs(command):
     )
 
 
+@pytest.mark.slow
 def test_benchmark_assumes_a_batch_of_one(command):
     assert command("benchmark m.onnx").startswith("input 'x': random 1x2xf32\nmedian ")
 

@@ -79,6 +79,7 @@ def test_a_missing_package_is_one_line(package, generate, monkeypatch):
     assert "pip install 'tilefit[generate]'" in line
 
 
+@pytest.mark.slow
 def test_a_chat_at_a_terminal_which_the_model_cannot_steer(tmp_path):
     folder = write_reciter(tmp_path, [ASSISTANT, *b"\x1b[2J", END])
     ours, theirs = pty.openpty()
@@ -94,6 +95,7 @@ def test_a_chat_at_a_terminal_which_the_model_cannot_steer(tmp_path):
     assert chat.returncode == 0 and rb"\x1b[2J" in shown
 
 
+@pytest.mark.slow
 def test_a_cached_start_loads_no_compiler(tmp_path):
     folder = write_folder(tmp_path / "model", "genai")
     command = [sys.executable, "-X", "importtime", "-m", "tilefit", "generate", folder, "Hi"]

@@ -167,6 +167,7 @@ def test_a_compile_that_reads_a_file_outside_the_key_is_not_cached(cache, monkey
     assert added(adder()) == 1 and not modules(cache)
 
 
+@pytest.mark.slow
 def test_changed_code_gets_no_old_module_and_stores_none(tmp_path, cache):
     shutil.copytree(Path(tilefit.__file__).parent, "site/tilefit")
     adder()
@@ -261,6 +262,7 @@ def test_the_least_recently_used_go_first(cache, compiles, monkeypatch):
         added()
 
 
+@pytest.mark.slow
 def test_a_kill_while_writing_and_several_processes_at_once(cache):
     adder()
     load = "import tilefit; assert tilefit.load('m.onnx')([1.0]) == 2"

@@ -39,6 +39,7 @@ def test_names(command, name, content):
     assert "arena" in command(f"inspect '{name}.TFIT'").lower()
 
 
+@pytest.mark.slow
 def test_accents_in_an_ascii_locale():
     write("é.onnx", model_of([helper.make_node("Neg", ["é"], ["ü"])], "é", "ü").SerializeToString())
     locale = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

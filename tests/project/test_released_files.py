@@ -70,6 +70,7 @@ def test_a_vulkan_module_runs(modules):
     check(tilefit.load(modules / "vulkan.tfit", lavapipe()))
 
 
+@pytest.mark.slow
 def test_a_cuda_module_runs(modules, fake_cuda):
     check(tilefit.load(modules / "cuda.tfit", fake_cuda.device("sm_80")))
 
@@ -89,6 +90,7 @@ def test_a_module_is_inspected_whole(modules, name, tmp_path, capsys):
     assert kernels(tilefit.compile(tmp_path / "kernel.mlir"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["1", "2"])
 def test_a_tuning_file_is_followed(version):
     """Its digests and plans must keep their meaning. The contraction's plan is no default."""
@@ -103,6 +105,7 @@ def test_a_tuning_file_is_followed(version):
     assert plans - {kernel.plan for kernel in kernels(tilefit.compile(MODEL, "cpu:x86-64-v2"))}
 
 
+@pytest.mark.slow
 def test_a_suite_result_is_compared_with_a_new_one(tmp_path, capsys):
     cases, new = shutil.copytree(FIRST / "cases", tmp_path / "cases"), tmp_path / "new.json"
     (cases / "right/case.json").write_text((cases / "wrong/case.json").read_text())

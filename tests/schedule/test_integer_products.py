@@ -128,6 +128,7 @@ def residual_network(element):
     return net, net.MatMul(net.Flatten(x, axis=3), net.dequantized(6, 10, axis=1)), x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "element"),
     [(HOST, "i8"), (HOST, "ui8"), (ALL_SCHEDULE_TARGETS[0], "ui8")],

@@ -90,6 +90,7 @@ def test_a_long_chain_is_cut_into_kernels():
     assert 3 < len(families(check(net, x))) < 30
 
 
+@pytest.mark.slow
 def test_a_chain_of_unrelated_reshapes_compiles():
     net = Net()
     x = net.input("x", (6, 35))

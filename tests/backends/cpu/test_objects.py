@@ -28,6 +28,7 @@ def test_an_undefined_symbol_is_caught_before_it_is_called():
         link([function_with_stack(8, host.best_target(), "call void @g()")])
 
 
+@pytest.mark.slow
 def test_a_fault_in_llvm_ends_only_its_worker():
     target = host.best_target()
     for _ in range(9):

@@ -210,6 +210,7 @@ def test_a_function_must_end_in_a_return():
     assert "return" in refusal("func.func @main(%x: f32) -> f32 {\n %r = arith.negf %x : f32\n}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", [CUSTOM, GENERIC], ids=["custom", "generic"])
 def test_damaged_files_get_short_messages(text):
     rng, tokens, refused = random.Random(0), re.findall(r"\w+|\W", text), 0

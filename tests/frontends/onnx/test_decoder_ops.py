@@ -59,6 +59,7 @@ def test_a_cache_of_the_size_of_the_window(net, engine):
             assert_close(*([x[item, :, :total] for x in each] for each in (caches, wanted)))
 
 
+@pytest.mark.slow
 def test_a_window_sized_cache_may_start_empty(net):
     """ONNX Runtime wants room for the window from the start, so it gets a cache that grows."""
     other = MicrosoftNet(21)

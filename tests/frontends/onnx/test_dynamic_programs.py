@@ -245,6 +245,7 @@ def test_only_the_calls_that_reach_a_fault_fail(name):
     assert_close([function(*arrays(good))], onnx_runtime(model, arrays(good)))
 
 
+@pytest.mark.slow
 def test_a_scan_stacks_rows_of_an_uncertain_rank():
     body = "b (float[] old, float[] x) => (new, z) {z = Squeeze (x) new = Neg (old)}"
     scan = f"h, y = Scan (nil, w) <num_scan_inputs = 1, scan_output_axes = [1], body = {body}>"

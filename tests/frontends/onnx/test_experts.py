@@ -59,6 +59,7 @@ def test_float_experts(net, options):
     check(net, net.ms("MoE", *routed(net), *weights, **options), sizes=TOKENS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bits", "block", "has_zeros"),
     [(4, 32, False), (4, 16, True), (4, 0, False), (4, 0, True), (8, 0, False)],
@@ -67,6 +68,7 @@ def test_quantized_experts(net, bits, block, has_zeros):
     check(net, qmoe(net, bits, block, has_zeros), sizes=TOKENS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"bits": 8}, {"accuracy_level": 4}, {"bits": 2}],
@@ -106,6 +108,7 @@ def dequantized(weights, steps, zeros, bits):
     return reals.reshape(*steps.shape[:2], -1)
 
 
+@pytest.mark.slow
 def test_quantized_experts_equal_their_float_form(net):
     """ONNX Runtime's QMoE cannot mix widths, and normalises gates even if told not to."""
     options, real, weights = {"normalize_routing_weights": 0}, MicrosoftNet(21), []
@@ -140,6 +143,7 @@ def tanh_gelu(x):
     return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "route", "activation"),
     [
@@ -171,6 +175,7 @@ def test_gated_experts_that_onnx_runtime_lacks(net, options, route, activation):
     assert_close(loaded(model, "cpu")([x, logits]), [f32([expected])])
 
 
+@pytest.mark.slow
 def test_an_expert_that_no_token_chooses_has_no_effect(net):
     (first, bias), second = projection(HIDDEN, FEATURES), projection(FEATURES, HIDDEN)
     first[2] = np.nan

@@ -109,6 +109,7 @@ def test_range(dtype):
     compare("Range", *(tuple(map(dtype, each)) for each in ranges))
 
 
+@pytest.mark.slow
 def test_sizes():
     compare(
         "Tile", (floats(2, 3), ints(2, 0)), (floats(0, 3), ints(2, 2)), (floats(1, 3), ints(3, 2))

@@ -77,6 +77,7 @@ def test_a_branch_that_is_not_taken_requires_nothing():
         function(np.ones((3, 2, 1, 4), np.float32), True, np.ones((2, 2, 5, 4), np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [False, True])
 def test_state_starts_with_the_extents_of_its_names(first):
     model, present = merged_decoder()

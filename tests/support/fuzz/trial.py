@@ -12,7 +12,6 @@ import sys
 import traceback
 import warnings
 from argparse import Namespace
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -62,7 +61,7 @@ def prepare(folder):
             return parser.parse_args(words)
         return Namespace(bad_input_status=2, execute=lambda _: (actions[words[0]](words[1]), 0)[1])
 
-    cli._parser = cache(lambda: Namespace(parse_args=parse))
+    cli._parser = lambda *_: Namespace(parse_args=parse)
     for number, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
 

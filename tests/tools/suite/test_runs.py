@@ -206,6 +206,7 @@ api.Function.__call__, worker.serve = call, serve
 """
 
 
+@pytest.mark.slow
 def test_a_system_without_a_fork_server_starts_an_interpreter(tmp_path):
     unary(tmp_path / "cases/m.onnx")
     code = "import multiprocessing\nmultiprocessing.get_all_start_methods = lambda: ['spawn']"
@@ -408,6 +409,7 @@ def test_a_cluster(tmp_path, capsys):
         assert "not the same code" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_lost_workers_case_goes_to_another_until_none_is_left(tmp_path, monkeypatch):
     distributed = pytest.importorskip("distributed")
     unary(tmp_path / "cases/c.onnx")
