@@ -14,6 +14,7 @@ from tilefit.schedule.cpu.passes.pack_blocks import pack_blocks
 from tilefit.schedule.cpu.passes.pack_operands import pack_operands
 from tilefit.schedule.cpu.passes.pair_products import pair_products
 from tilefit.schedule.cpu.passes.panels import PanelWidths
+from tilefit.schedule.cpu.passes.split_keys import split_keys
 from tilefit.schedule.gpu.passes.arrange_operands import arrange_operands
 from tilefit.schedule.gpu.passes.split_k import split_k
 from tilefit.schedule.gpu.passes.split_serial import split_serial
@@ -93,6 +94,7 @@ def _for_cpu(target: CpuTarget, caps: FusionCaps, shared: PanelWidths | None) ->
     }
     widths = shared or PanelWidths(target, ConstantPool())
     return {
+        "split-keys": split_keys,
         "arrange-attention": arrange_attention,
         "split-reductions": partial(split_reductions, sizes=FOR_CPUS),
         **({} if target.precise else {"allow-winograd": allow_winograd}),

@@ -69,7 +69,7 @@ class Scheduled:
         def may_join(node: Node) -> bool:
             if not isinstance(node, Compute) or node.winograd_if or node in graph.donations:
                 return False
-            return limits.caps.keys().isdisjoint(node.origins)
+            return not node.guard and limits.caps.keys().isdisjoint(node.origins)
 
         groups: list[Group] = []
         for group in join(graph, map(_alone, graph.nodes), limits, may_join):

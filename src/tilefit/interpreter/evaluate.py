@@ -48,6 +48,8 @@ def run_node(node: Node, arrays: Arrays, symbols: Symbols, noise: Noise = _no_no
     evaluator = _Evaluator(node.axes, arrays, symbols, noise, np.array(True))
     shape = [evaluate(extent, symbols) for extent in node.result.shape]
     dtype = node.result.dtype.numpy
+    if node.guard and not evaluate(node.guard.condition, symbols):
+        return evaluator.array(node.base) if node.base else np.zeros(shape, dtype)
     with np.errstate(all="ignore"):
         if node.result.dtype.encoding:
             values = evaluator.broadcast(narrow(node.body, node.result.dtype)).view(dtype)

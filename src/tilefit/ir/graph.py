@@ -14,6 +14,7 @@ from tilefit.ir.address import axes_over, linearize, only_axes, recombine
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BY_NUMPY_NAME, Array, DType, type_text
 from tilefit.ir.frozen import frozen
+from tilefit.ir.guard import Guard
 from tilefit.ir.index import Axis, Index, Shape, Symbol, product
 from tilefit.ir.scalar import Scalar, const, keeping_checks
 from tilefit.ir.term import find, walk, with_fields
@@ -169,6 +170,8 @@ class Compute:
 
     `allows_winograd` is set on a convolution whose weights and readers can bear that method.
     If its weights are parameters, that holds only where the constant `winograd_if` is true.
+
+    A node with a `guard` writes nothing at the extents for which that fails.
     """
 
     result: Tensor
@@ -182,6 +185,7 @@ class Compute:
     allows_int8: bool = False
     allows_winograd: bool = False
     winograd_if: Tensor | None = None
+    guard: Guard | None = None
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -332,5 +336,6 @@ def symbols_of(node: Node) -> set[Symbol]:
     shapes = [n for tensor in (node.result, *node.operands) for n in tensor.shape]
     if not isinstance(node, Compute):
         return set(find(Symbol, *shapes))
-    terms = list(walk(node.body, *node.indices, *node.axes, *shapes))
+    guarded = [node.guard.extent] if node.guard else []
+    terms = list(walk(node.body, *node.indices, *node.axes, *shapes, *guarded))
     return set(find(Symbol, *terms, *(extent for term in terms for extent in term.extents)))

@@ -119,6 +119,7 @@ def format_graph(graph: Graph) -> str:
         kind = "" if node.kind == "map" else f" as {node.kind}"
         panel = f" in panels of {node.panel}" if node.panel else ""
         head = f"{define(node.result)} = compute({_space(node.axes)}){base}{kind}{panel}"
+        head += f" if {node.guard}" if node.guard else ""
         if node.allows_winograd:
             head += ", Winograd allowed"
             head += f" if {names[node.winograd_if]}" if node.winograd_if else ""

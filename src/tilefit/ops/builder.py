@@ -259,6 +259,13 @@ def require_equal(left: Index, right: Index, message: str) -> None:
     builder().ties.given_equal(left, right)
 
 
+def settle(extent: Index, known: Index) -> None:
+    """Notes that an input's extent must be this number, so that a later reading can use that."""
+    own, extent = builder(), canonical(extent)
+    if isinstance(extent, Symbol) and isinstance(known, int) and extent not in own.symbols:
+        own.ties.numbers.setdefault(extent, known)
+
+
 def canonical(index: Index) -> Index:
     """With one symbol for all those of a name that are required to be equal by now."""
     return builder().ties.canonical(index)

@@ -184,6 +184,7 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
         body,
         node.panel,
         node.allows_winograd,
+        node.guard,
     )
     if nest.family == "contraction" and match_conv3x3(packed_contraction(body, nest.axes)):
         return nest, tensors  # merging would hide its taps

@@ -65,7 +65,7 @@ def _type_of_bits(value: Scalar, node: Compute) -> DType | None:
 
 
 def _align(node: Compute, outliner: Outliner) -> Compute:
-    if node.kind in ("row", "attention"):
+    if node.kind in ("row", "attention") or node.guard:
         return node
     is_tiled = node.kind in PRODUCTS
     reductions = [] if is_tiled else find(Reduce, node.body)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilefit.errors import Location
 from tilefit.ir.address import axes_over, volume
 from tilefit.ir.dtypes import DType
 from tilefit.ir.graph import Compute, Graph, Load, Node, Tensor, plain_compute
+from tilefit.ir.guard import Guard
 from tilefit.ir.index import Axis, FloorDiv, Index, Shape, Symbol, ceildiv
 from tilefit.ir.patterns.accesses import is_constant
 from tilefit.ir.patterns.rows import as_row_or_map
@@ -22,7 +24,8 @@ class Outliner:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.origins: tuple[Location, ...] = ()
-        self._stored: dict[tuple[Scalar, Shape], Tensor] = {}
+        self.guard: Guard | None = None
+        self._stored: dict[tuple[Scalar, Shape, Guard | None], Tensor] = {}
 
     def store(
         self,
@@ -34,13 +37,13 @@ class Outliner:
         """`value` over `axes`, in that order. `then` may rewrite the new node in its turn."""
         shape = tuple(axis.extent for axis in axes)
         body = substitute(value, dict(zip(axes, axes_over("i", shape), strict=True)))
-        if (body, shape) not in self._stored:
+        if (key := (body, shape, self.guard)) not in self._stored:
             node = plain_compute(Tensor(dtype or value.dtype, shape), body, self.origins)
             folded = Folder()(node)
             if folded is None:
-                self.nodes.append(then(as_row_or_map(node)))
-            self._stored[body, shape] = folded or node.result
-        return self._stored[body, shape]
+                self.nodes.append(replace(then(as_row_or_map(node)), guard=self.guard))
+            self._stored[key] = folded or node.result
+        return self._stored[key]
 
     def laid_out(
         self, value: Scalar, axes: Sequence[Axis], at: Sequence[Index], dtype: DType | None = None
@@ -96,5 +99,6 @@ def rewrite_nodes(graph: Graph, change: Callable[[Compute, Outliner], Compute]) 
     outliner = Outliner()
     for node in graph.nodes:
         outliner.origins = node.origins
+        outliner.guard = node.guard if isinstance(node, Compute) else None
         outliner.nodes.append(change(node, outliner) if isinstance(node, Compute) else node)
     return graph.with_nodes(outliner.nodes)

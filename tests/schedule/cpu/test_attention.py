@@ -39,7 +39,7 @@ def test_attention_stores_no_scores(head):
     )
     y = net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 2, 1]))), v)
     module = check(net, y, sizes=[{"queries": n} for n in (1, 70, 0)], target=HOST)
-    assert module._contents.header.entries[0].arena_bytes == 0
+    assert module._contents.header.entries[0].arena_bytes < 2 * 8 * 4 * 4 * head  # 8 parts' states
 
 
 @pytest.mark.parametrize("target", SCHEDULE_TARGETS, ids=lambda target: target.name)

@@ -39,7 +39,8 @@ def cautious_reading(location: Location, inputs: Tensors, read: Read) -> Reading
 def settled_reading(location: Location, inputs: Tensors, read: Read) -> Reading:
     """Extents of one name become one symbol where an op outside all branches ties them.
 
-    Likewise a broadcast gets the extent of the side that a later op counts on.
+    Likewise a broadcast gets the extent of the side that a later op counts on, and a cache gets
+    the size of its heads.
     """
     assumed: frozenset[Precedence] = frozenset()
     has_guessed = False
@@ -54,13 +55,13 @@ def settled_reading(location: Location, inputs: Tensors, read: Read) -> Reading:
                     raise
                 inputs, has_guessed = _renamed(inputs, as_declared), True
                 continue
-        own, united = set(builder.symbols), builder.ties.canonical
+        own, united = set(builder.symbols), builder.ties.settled
         found = {
             (united(winner), united(other))
             for winner, other in assumed | builder.facts.precedences
             if own.isdisjoint(find(Symbol, winner, other))  # another reading numbers them anew
         }
-        if not left or (found <= assumed and not builder.ties.parents):
+        if not left or (found <= assumed and not builder.ties.parents and not builder.ties.numbers):
             break
         assumed = frozenset(pair for pair in found if pair[0] != pair[1])
         facts, inputs = builder.facts, _renamed(inputs, united)

@@ -6,7 +6,7 @@ from tilefit.ir.dtypes import I32, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, is_empty
 from tilefit.ir.scalar import Scalar, apply, cast, dynamic, select, within
-from tilefit.ops.builder import compute, require, require_at_most, updated
+from tilefit.ops.builder import compute, require, require_at_most, settle, updated
 from tilefit.ops.checks import checked_index, extents_of, require_shape
 from tilefit.ops.elementwise import elementwise, full, number
 from tilefit.ops.movement import concatenate
@@ -21,6 +21,7 @@ def append_to_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: In
     batch, heads, tokens, features = new.shape
     if past:
         require_shape(past, (batch, heads, extents_of(past, 4, "past")[2], features), "past")
+        settle(past.shape[3], features)
     require(is_empty(tokens), "there are no new tokens")
 
     def element(item: Index, head: Index, place: Index, feature: Index) -> Scalar:

@@ -9,12 +9,12 @@ from tilefit.ir.dtypes import BOOL, I32, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import MAX, SUM, softmax_shift
-from tilefit.ir.scalar import Scalar, apply, cast, const, select
+from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, index_value, select
 from tilefit.ops.builder import compute
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise, number
 from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.reductions import reduce, softmax
-from tilefit.ops.scalars.formulas import rsqrt
+from tilefit.ops.scalars.formulas import clip, rsqrt
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,34 @@ class Band:
     def may_be_empty(self) -> bool:
         return self.before is not None or self.lengths is not None or isinstance(self.start, Tensor)
 
-    def applied(self, score: Scalar, item: Index, query: Index, key: Index) -> Scalar:
-        """The score, or minus infinity outside the band."""
-        hidden = score.dtype.lowest
-        if isinstance(self.start, Tensor):
-            lag = self.start[item] + number(query - key, self.start.dtype)
-        else:
-            lag = number(self.start + query - key, I64)
-        if self.lengths:
-            score = select(number(key, self.lengths.dtype) < self.lengths[item], score, hidden)
-        if self.before is not None:
-            score = select(lag > min(self.before, I32.highest), hidden, score)
-        if self.after is not None:
-            score = select(lag < -min(self.after, I32.highest), hidden, score)
-        return score
+    def applied(self, scores: Tensor) -> Tensor:
+        """The scores, or minus infinity outside the band.
+
+        Each test compares indices, so that a schedule can solve it for the key.
+        """
+        *_, queries, keys = scores.shape
+
+        def element(*at: Index) -> Scalar:
+            score, hidden, (query, key) = scores[at], scores.dtype.lowest, at[-2:]
+            start = self.start
+            if isinstance(start, Tensor):
+                start = _clipped(start[at[0]], -queries, keys)
+            lag = index_value(start + query - key)
+            if self.lengths:
+                length = _clipped(self.lengths[at[0]], 0, keys)
+                score = select(index_value(key - length) < 0, score, hidden)
+            if self.before is not None:
+                score = select(lag > min(self.before, I32.highest), hidden, score)
+            if self.after is not None:
+                score = select(lag < -min(self.after, I32.highest), hidden, score)
+            return score
+
+        return compute(scores.shape, element)
+
+
+def _clipped(value: Scalar, least: Index, most: Index) -> Index:
+    low, high = number(least, value.dtype), number(most, value.dtype)
+    return least + dynamic(cast(clip(value, low, high) - low, I64), most - least + 1)
 
 
 CAUSAL = Band(after=0)
@@ -85,7 +99,7 @@ def attention(
     if softcap > 0:
         capped = elementwise(lambda score: apply("tanh", score / softcap) * softcap, scaled)
     masked = with_mask(capped, mask) if mask else capped
-    masked = _with_band(masked, band) if band else masked
+    masked = band.applied(masked) if band else masked
     scores = convert(masked, softmax_type or real)
     if mask or sinks or (band and band.may_be_empty):
         weights = masked_softmax(scores, -1, sinks)
@@ -118,10 +132,6 @@ def with_mask(scores: Tensor, mask: Tensor) -> Tensor:
         return select(cast(flag, BOOL), score, score.dtype.lowest)
 
     return elementwise(masked, scores, broadcast_to(mask, scores.shape))
-
-
-def _with_band(scores: Tensor, band: Band) -> Tensor:
-    return compute(scores.shape, lambda *at: band.applied(scores[at], at[0], *at[-2:]))
 
 
 def masked_softmax(scores: Tensor, axis: int, sinks: Tensor | None = None) -> Tensor:

@@ -28,12 +28,16 @@ Precedence = tuple[Index, Index]
 
 @dataclass(frozen=True)
 class Ties:
-    """Which extents of one name the open blocks require to be equal, as a union-find forest."""
+    """Which extents of one name the open blocks require to be equal, as a union-find forest.
+
+    A root in `numbers` is required to be that number.
+    """
 
     parents: ChainMap[Symbol, Symbol] = field(default_factory=ChainMap)
+    numbers: ChainMap[Symbol, int] = field(default_factory=ChainMap)
 
     def inner(self) -> Ties:
-        return Ties(self.parents.new_child())
+        return Ties(self.parents.new_child(), self.numbers.new_child())
 
     def root(self, symbol: Symbol) -> Symbol:
         while symbol in self.parents:
@@ -46,6 +50,10 @@ class Ties:
         if not any(self.parents.maps):
             return index
         return rewrite(index, lambda x: self.root(x) if isinstance(x, Symbol) else None)
+
+    def settled(self, index: Index) -> Index:
+        """As `canonical`, and with the numbers."""
+        return rewrite(self.canonical(index), self.numbers.get)
 
     def given_equal(self, left: Index, right: Index) -> None:
         gap = self.canonical(left - right)

@@ -7,28 +7,29 @@ at a time. The softmax needs no shuffles either. Only the queries and the result
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilefit.ir.address import unravel, volume
+from tilefit.ir.address import points, unravel, volume
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import F32
-from tilefit.ir.index import Axis, Index, ceildiv, minimum
+from tilefit.ir.dtypes import F32, I32
+from tilefit.ir.index import Axis, Index, ceildiv, maximum, minimum
 from tilefit.ir.kernel import Buffer, Read, Register, Write
 from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.rounding import ceil_div, round_up
-from tilefit.ir.scalar import Scalar, const
-from tilefit.ir.term import substitute
-from tilefit.schedule.builder import TRUE, KernelBuilder, less
-from tilefit.schedule.cpu import cost
-from tilefit.schedule.cpu.one_query import OneQuery, exp, suits_one_query
+from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select
+from tilefit.ir.term import rewrite, substitute
+from tilefit.schedule.builder import TRUE, KernelBuilder, less, offset
+from tilefit.schedule.cpu import cost, few_queries
+from tilefit.schedule.cpu.attending import exchange, exp, write_row
 from tilefit.schedule.cpu.plan import CpuCandidate, CpuPlan
-from tilefit.schedule.cpu.register_tile import add_products
+from tilefit.schedule.cpu.register_tile import UNROLL, add_products
 from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import PLAIN, Candidate, Parameters
-from tilefit.schedule.softmax import START, OnlineSoftmax, halvings, larger, with_state
+from tilefit.schedule.softmax import START, OnlineSoftmax, halvings, larger
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
@@ -84,7 +85,14 @@ class AttentionPlan(CpuPlan):
             "sums": columns + overhang,
         }
         rows |= {"largest": 1, "totals": 1, "factors": 1}
-        return tuple(Buffer(name, F32, count * self.width) for name, count in rows.items())
+        floats = (Buffer(name, F32, count * self.width) for name, count in rows.items())
+        is_staged = any(map(self.stages, (self.attention.key, self.attention.value)))
+        staged = (self.block + overhang) * round_up(max(head, columns), self.lanes) * is_staged
+        return *floats, Buffer("ends", I32, 2 * self.width), Buffer("staged", F32, staged)
+
+    def stages(self, operand: Scalar) -> bool:
+        """Whether each block of the keys, or of the values, is copied before it is used."""
+        return not isinstance(operand, Read)
 
     def scratch(self) -> tuple[Buffer, ...]:
         return self._buffers
@@ -104,13 +112,7 @@ class AttentionPlan(CpuPlan):
                 _Queries(self, builder, at, start, 1, _NARROW_HEIGHT, _NARROW_HEIGHT).attend()
 
         is_full = less(first + self.width - self.lanes, rows) if self.vectors > 1 else TRUE
-        several = partial(builder.branch, is_full, whole, vector_by_vector)
-        if self.lanes == 1 or not suits_one_query(attention):
-            several()
-            return
-        place = at | dict.fromkeys(attention.rows, 0)
-        one = OneQuery(self.nest, attention, Lanes(builder, self.lanes), place, self.scratch()[:3])
-        builder.branch(less(1, rows), several, partial(one.attend, self.block))
+        builder.branch(is_full, whole, vector_by_vector)
 
 
 class _Queries:
@@ -130,66 +132,140 @@ class _Queries:
         self.first, self.vectors, self.width = first, vectors, vectors * plan.lanes
         self.tile_keys, self.tile_columns = tile_keys, tile_columns
         self.lanes, self.single = Lanes(builder, plan.lanes), Lanes(builder, 1)
-        self.queries, self.scores, self.sums, self.largest, self.totals, self.factors = (
-            plan.scratch()
-        )
+        *floats, self.ends, self.staged = plan.scratch()
+        self.queries, self.scores, self.sums, self.largest, self.totals, self.factors = floats
         *_, self.head, self.columns = self.attention.sizes
         self.rows, self.keys = volume(self.attention.rows), volume(self.attention.keys)
 
     def _vector(self, buffer: Buffer, row: Index, vector: Index) -> Read:
         return Read(buffer, row * self.width + vector * self.plan.lanes, self.plan.lanes, None)
 
+    def _query_at(self, query: Index) -> dict[Axis, Index]:
+        """Lanes beyond the last query repeat it."""
+        return self.at | unravel(minimum(self.first + query, self.rows - 1), self.attention.rows)
+
+    def _key_at(self, key: Index) -> dict[Axis, Index]:
+        return self.at | unravel(key, self.attention.keys)
+
     def attend(self) -> None:
         builder, block = self.builder, self.plan.block
         for query in builder.loop("query", self.width):
-            vector_loop(self.lanes, self.head, 1, partial(self._transpose_query, query))
+            vector_loop(self.lanes, self.head, 1, partial(self._read_query, query))
+        self._transpose(self.queries, self.head)
         for vector in builder.loop("v", self.vectors):
             for buffer, value in zip((self.largest, self.totals), START, strict=True):
                 builder.add(Write(self._vector(buffer, 0, vector), value))
             for column in builder.loop("column", self.columns):
                 builder.add(Write(self._vector(self.sums, column, vector), const(0, F32)))
-        for number in builder.loop("block", ceildiv(self.keys, block)):
-            start, count = number * block, minimum(block, self.keys - number * block)
-            tiles = ceildiv(count, self.tile_keys)
-            for tile in builder.loop("tile", ceil_div(block, self.tile_keys), stop=tiles):
-                self._multiply_keys(start, tile * self.tile_keys)
-            for vector in builder.loop("v", self.vectors):
-                self._softmax(start, count, vector)
-            for tile in builder.loop("tile", ceil_div(self.columns, self.tile_columns)):
-                self._multiply_values(start, count, tile * self.tile_columns)
+        first, length, common = self._find_bands()
+        for number in builder.loop("block", ceildiv(self.keys, block), stop=ceildiv(length, block)):
+            self._add_block(first + number * block, minimum(block, length - number * block), common)
+        self._transpose(self.sums, self.columns)
         for query in builder.loop("query", self.width, stop=self.rows - self.first):
-            vector_loop(self.lanes, self.columns, 1, partial(self._write_result, query))
+            at = self.at | unravel(self.first + query, self.attention.rows)
+            statistics = self.largest.at(query), self.totals.at(query)
+            sums = partial(self._untransposed, self.sums, query)
+            write_row(self.lanes, self.plan.nest, self.attention, at, statistics, sums)
 
-    def _transpose_query(self, query: Index, vectors: Sequence[Vector]) -> None:
-        """Lanes beyond the last query repeat it."""
-        at = self.at | unravel(minimum(self.first + query, self.rows - 1), self.attention.rows)
+    def _untransposed(self, buffer: Buffer, query: Index, position: Index) -> Read:
+        """Where an element lies while each square of lanes by lanes has a query in each vector."""
+        side = self.plan.lanes
+        row = position // side * side + query % side
+        return buffer.at(row * self.width + query // side * side + position % side)
+
+    def _transpose(self, buffer: Buffer, rows: int) -> None:
+        builder, side = self.builder, self.plan.lanes
+        for square in builder.loop("square", ceil_div(rows, side) * self.vectors * (side > 1)):
+            top, vector = square // self.vectors * side, square % self.vectors
+            places = [self._vector(buffer, top + n, vector) for n in range(side)]
+            values: list[Scalar] = [builder.let("row", place) for place in places]
+            for bit in (1 << n for n in range(side.bit_length() - 1)):
+                for n in (n for n in range(side) if not n & bit):
+                    pair = exchange(values[n], values[n + bit], bit)
+                    values[n], values[n + bit] = (builder.let("row", x) for x in pair)
+            for place, value in zip(places, values, strict=True):
+                builder.add(Write(place, value))
+
+    def _read_query(self, query: Index, vectors: Sequence[Vector]) -> None:
         for vector in vectors:
-            value = substitute(
-                self.attention.query, at | unravel(vector.position, self.attention.dot.axes)
-            )
-            place = self.queries.at(vector.position * self.width + query)
-            self.lanes.write(place, value, vector.bounds)
+            at = self._query_at(query) | unravel(vector.position, self.attention.dot.axes)
+            place = self._untransposed(self.queries, query, vector.position)
+            self.lanes.write(place, substitute(self.attention.query, at), vector.bounds)
 
-    def _key_at(self, key: Index) -> dict[Axis, Index]:
-        return self.at | unravel(key, self.attention.keys)
+    def _find_bands(self) -> tuple[Index, Index, Sequence[Scalar]]:
+        """Stores each query's range of keys.
+
+        Gives the start and length of a range that holds them all, and the ends of their overlap.
+        """
+        builder, band = self.builder, self.attention.band
+        if band.score is self.attention.score:
+            return 0, self.keys, ()
+        keys, zero = index_value(self.keys), index_value(0)
+        hull = builder.let("first", keys), builder.let("stop", zero)
+        common = builder.let("first", zero), builder.let("stop", keys)
+        for query in builder.loop("query", self.width):
+            for n, end in enumerate((minimum(band.first, self.keys), maximum(band.stop, 0))):
+                own = self.single.value(index_value(substitute(end, self._query_at(query))))
+                own = builder.let("end", own)
+                builder.add(Write(self.ends.at(n * self.width + query), cast(own, I32)))
+                builder.assign(hull[n], apply(("min", "max")[n], hull[n], own))
+                builder.assign(common[n], apply(("max", "min")[n], common[n], own))
+        length = builder.let("keys", apply("max", hull[1] - hull[0], 0))
+        return offset(hull[0]), offset(length), common
+
+    def _add_block(self, start: Index, count: Index, common: Sequence[Scalar]) -> None:
+        builder, attention = self.builder, self.attention
+        key = self._operand(attention.key, attention.dot.axes, start, count)
+        most, tiles = ceil_div(self.plan.block, self.tile_keys), ceildiv(count, self.tile_keys)
+        for tile in builder.loop("tile", most, stop=tiles):
+            self._multiply_keys(key, start, count, tile * self.tile_keys)
+        is_whole: Scalar = TRUE
+        if common:
+            is_whole = (common[0] <= index_value(start)) & (index_value(start + count) <= common[1])
+        self._softmax(start, count, is_whole)
+        value = self._operand(attention.value, attention.columns, start, count)
+        for tile in builder.loop("tile", ceil_div(self.columns, self.tile_columns)):
+            self._multiply_values(value, start, count, tile)
+
+    def _operand(
+        self, operand: Scalar, features: Sequence[Axis], start: Index, count: Index
+    ) -> Callable[[Index, Index], Scalar]:
+        """Reads the block's keys or values, by key and feature."""
+        size = points(features)
+
+        def in_place(key: Index, feature: Index) -> Scalar:
+            return substitute(operand, self._key_at(start + key) | unravel(feature, features))
+
+        def staged(key: Index, feature: Index) -> Read:
+            return self.staged.at(key * round_up(size, self.plan.lanes) + feature)
+
+        def copy(key: Index, vectors: Sequence[Vector]) -> None:
+            for x in vectors:
+                self.lanes.write(staged(key, x.position), in_place(key, x.position), x.bounds)
+
+        if not self.plan.stages(operand):
+            return in_place
+        for key in self.builder.loop("key", self.plan.block, stop=count):
+            vector_loop(self.lanes, size, UNROLL, partial(copy, key))
+        return staged
 
     def _store(self, sums: list[list[Register]], buffer: Buffer, first: Index) -> None:
         for i, row in enumerate(sums):
             for j, total in enumerate(row):
                 self.builder.add(Write(self._vector(buffer, first + i, j), total))
 
-    def _multiply_keys(self, start: Index, first: Index) -> None:
-        builder, attention, height = self.builder, self.attention, self.tile_keys
-        keys = [self._key_at(minimum(start + first + i, self.keys - 1)) for i in range(height)]
+    def _multiply_keys(
+        self, element: Callable[[Index, Index], Scalar], start: Index, count: Index, first: Index
+    ) -> None:
+        builder = self.builder
+        keys = [minimum(first + i, count - 1) for i in range(self.tile_keys)]
         sums = [
             [builder.let("sum", const(0, F32), self.plan.lanes) for _ in range(self.vectors)]
             for _ in keys
         ]
 
         def key(i: int, k: Index) -> Scalar:
-            return self.single.value(
-                substitute(attention.key, keys[i] | unravel(k, attention.dot.axes))
-            )
+            return self.single.value(element(keys[i], k))
 
         def query(j: int, k: Index) -> Scalar:
             return self._vector(self.queries, k, j)
@@ -197,37 +273,59 @@ class _Queries:
         add_products(builder, sums, key, query, self.head, self.head)
         self._store(sums, self.scores, first)
 
-    def _softmax(self, start: Index, count: Index, vector: Index) -> None:
+    def _softmax(self, start: Index, count: Index, is_whole: Scalar) -> None:
+        """Turns a block's dots into weights. `is_whole` if every query sees all of its keys."""
+        builder, vectors = self.builder, range(self.vectors)
+        states = [[self._vector(x, 0, v) for x in (self.largest, self.totals)] for v in vectors]
+        largest = [builder.let("largest", state[0]) for state in states]
+
+        def find_scores(is_banded: bool) -> None:
+            for key in builder.loop("key", self.plan.block, stop=count):
+                for vector in vectors:
+                    score = builder.let("score", self._score(start, key, vector, is_banded))
+                    builder.add(Write(self._vector(self.scores, key, vector), score))
+                    builder.assign(largest[vector], larger(largest[vector], score))
+
+        builder.branch(is_whole, partial(find_scores, False), partial(find_scores, True))
+        for vector in vectors:
+            builder.add(Write(self._vector(self.factors, 0, vector), largest[vector]))
+        for number in builder.loop("v", self.vectors):
+            self._weigh(count, number)
+
+    def _score(self, start: Index, key: Index, vector: int, is_banded: bool) -> Scalar:
         builder, lanes, attention = self.builder, self.lanes, self.attention
-        row, size = self.first + vector * lanes.count + lanes.lane, self.plan.block
-        state = [self._vector(buffer, 0, vector) for buffer in (self.largest, self.totals)]
-        softmax = OnlineSoftmax(builder, exp, halvings(attention), state)
-        largest = builder.let("largest", softmax.largest)
-        for key in builder.loop("key", size, stop=count):
-            place = self._vector(self.scores, key, vector)
-            score = attention.score_from(builder.let("dot", place))
-            score = substitute(score, self._key_at(start + key) | unravel(row, attention.rows))
-            score = builder.let("score", lanes.value(score, ((row, self.rows),)), lanes.count)
-            builder.add(Write(place, score))
-            builder.assign(largest, larger(largest, score))
-        factor = softmax.rebase(largest)
-        weights = builder.let("weights", const(0, F32), lanes.count)
-        for key in builder.loop("key", size, stop=count):
+        row = self.first + vector * lanes.count + lanes.lane
+        dot = builder.let("dot", self._vector(self.scores, key, vector))
+        score = rewrite(attention.band.score, {attention.dot: dot}.get)
+        score = substitute(score, self._key_at(start + key) | unravel(row, attention.rows))
+        score = lanes.value(score, ((row, self.rows),))
+        if not is_banded:
+            return score
+        first, stop = (self._vector(self.ends, n, vector) for n in range(2))
+        place = cast(index_value(start + key), I32)
+        return select((first <= place) & (place < stop), score, -math.inf)
+
+    def _weigh(self, count: Index, vector: Index) -> None:
+        """It takes the new largest scores from where it leaves the factors."""
+        builder = self.builder
+        places = [self._vector(x, 0, vector) for x in (self.largest, self.totals, self.factors)]
+        softmax = OnlineSoftmax(builder, exp, halvings(self.attention), places[:2])
+        factor = softmax.rebase(places[2])
+        weights = builder.let("weights", const(0, F32), self.plan.lanes)
+        for key in builder.loop("key", self.plan.block, stop=count):
             place = self._vector(self.scores, key, vector)
             weight = softmax.weight(builder.let("score", place))
             builder.add(Write(place, weight))
             builder.assign(weights, weights + weight)
         softmax.add(weights)
-        for buffer, value in (
-            (self.largest, softmax.largest),
-            (self.totals, softmax.total),
-            (self.factors, factor),
-        ):
-            builder.add(Write(self._vector(buffer, 0, vector), value))
+        for place, value in zip(places, (softmax.largest, softmax.total, factor), strict=True):
+            builder.add(Write(place, value))
 
-    def _multiply_values(self, start: Index, count: Index, first: Index) -> None:
-        builder, attention, height = self.builder, self.attention, self.tile_columns
-        columns = [minimum(first + i, self.columns - 1) for i in range(height)]
+    def _multiply_values(
+        self, element: Callable[[Index, Index], Scalar], start: Index, count: Index, tile: Index
+    ) -> None:
+        builder, first = self.builder, tile * self.tile_columns
+        columns = [minimum(first + i, self.columns - 1) for i in range(self.tile_columns)]
         factors = [
             builder.let("factor", self._vector(self.factors, 0, j)) for j in range(self.vectors)
         ]
@@ -236,8 +334,7 @@ class _Queries:
             return builder.let("sum", self._vector(self.sums, column, j) * factors[j])
 
         def value(i: int, k: Index) -> Scalar:
-            at = self._key_at(start + k) | unravel(columns[i], attention.columns)
-            return self.single.value(substitute(attention.value, at))
+            return self.single.value(element(k, columns[i]))
 
         def weight(j: int, k: Index) -> Scalar:
             return self._vector(self.scores, k, j)
@@ -246,24 +343,11 @@ class _Queries:
         add_products(builder, sums, value, weight, count, self.plan.block)
         self._store(sums, self.sums, first)
 
-    def _write_result(self, query: Index, vectors: Sequence[Vector]) -> None:
-        attention, nest = self.attention, self.plan.nest
-        for vector in vectors:
-            sums = self.builder.let(
-                "sums", self.lanes.value(self.sums.at(vector.position * self.width + query))
-            )
-            state = self.largest.at(query), self.totals.at(query), sums
-            at = (
-                self.at
-                | unravel(self.first + query, attention.rows)
-                | unravel(vector.position, attention.columns)
-            )
-            body = substitute(with_state(nest.body, state, halvings(attention)), at)
-            self.lanes.write(substitute(nest.store, at), body, vector.bounds)
-
 
 def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     attention, lanes = Attention.of(nest.body, nest.axes), target.lanes(F32)
+    yield from few_queries.candidates(nest, attention, target)
+    attention = attention.along_masks()
     batch, queries, keys, head, columns = (max(size, 1) for size in attention.sizes)
 
     def best(count: int, vectors: int, k: int, heights: Sequence[int]) -> tuple[float, int]:
@@ -295,6 +379,6 @@ def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     """Longer and shorter blocks of keys."""
     tiled = [x for x in candidates(nest, target) if x.tier != PLAIN and not x.excess]
     for each, scale in itertools.product(tiled, (2, 1 / 2, 4)):
-        assert isinstance(each.plan, AttentionPlan)
-        block = round_up(int(each.plan.block * scale), each.plan.tile_keys)
-        yield replace(each, plan=replace(each.plan, block=block))
+        if isinstance(each.plan, AttentionPlan):
+            block = round_up(int(each.plan.block * scale), each.plan.tile_keys)
+            yield replace(each, plan=replace(each.plan, block=block))
