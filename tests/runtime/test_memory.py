@@ -110,7 +110,7 @@ def test_memory_is_flat_over_many_calls_and_loads(device, large, tmp_path):
                 model(x[: turn % 8])
             for _ in range(loads):
                 load()(x[:{int(device != "mapped")}])
-        work(100, 20)
+        work(100, {max(20, loads // 3)})  # until the allocators have their pools
         before = usage()
         work({calls}, {loads})
         print(*usage() - before)
