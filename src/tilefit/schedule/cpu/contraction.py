@@ -35,6 +35,7 @@ from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 
 _CYCLES_FROM_MEMORY = 8
+_MOST_PREFETCHES = 4  # in a round of the unrolled loop
 
 
 @dataclass(frozen=True)
@@ -343,7 +344,8 @@ class _Emitter:
         plan, weights, pitch = self.plan, self.operands.weights, self.operands.pitch
         if weights is None or not plan.prefetch or plan.span > 1:
             return lambda _: None
-        step = min(math.ceil(pitch * UNROLL / plan.tiles), 64 // weights.dtype.size)
+        line = 64 // weights.dtype.size
+        step = min(math.ceil(pitch * UNROLL / plan.tiles), _MOST_PREFETCHES * line)
         panel_size = volume(self.contraction.k_axes) * pitch.numerator // pitch.denominator
         block_size = int(plan.segments * plan.segment * pitch)
         # After a task's last panel comes its first, in the next block of K.
@@ -353,7 +355,12 @@ class _Emitter:
         here = substitute(weights.address, self.batch | start | {self.column: panel * plan.width})
         ahead = here + panel_size + wraps * (block_size - plan.panels * panel_size)
         ahead += tile % plan.tiles * (plan.segment // UNROLL) * step
-        return lambda number: self.builder.add(Prefetch(weights.buffer, ahead + number * step))
+
+        def prefetch(number: Index) -> None:
+            for offset in range(0, step, line):
+                self.builder.add(Prefetch(weights.buffer, ahead + number * step + offset))
+
+        return prefetch
 
     def _epilogues(self, first: Index, tile: Index) -> None:
         span = self.plan.span
