@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tilefit.api import Function, Model, Module, compile, load
+    from tilefit.api import Function, Model, Module, TensorInfo, compile, load
     from tilefit.errors import Error
     from tilefit.generation.generator import Generator, Reply, load_generator
     from tilefit.runtime.gpu.array import DeviceArray
@@ -20,6 +20,7 @@ __all__ = [
     "Model",
     "Module",
     "Reply",
+    "TensorInfo",
     "__version__",
     "compile",
     "load",
@@ -28,7 +29,7 @@ __all__ = [
 
 # A name is imported at its first use, so that slow work can start before NumPy has loaded.
 _EXPORTS = {
-    "api": ("Function", "Model", "Module", "compile", "load"),
+    "api": ("Function", "Model", "Module", "TensorInfo", "compile", "load"),
     "errors": ("Error",),
     "generation.generator": ("Generator", "Reply", "load_generator"),
     "runtime.gpu.array": ("DeviceArray",),

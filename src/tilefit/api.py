@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tilefit.artifact.contents import Contents
-from tilefit.artifact.file import names_a_module, read_module, write_module
+from tilefit.artifact.file import (
+    decode_copy,
+    encode_module,
+    names_a_module,
+    read_module,
+    write_module,
+)
 from tilefit.errors import Error, check_argument, naming
 from tilefit.files.ledger import FileUse, new_ledger, will_read
 from tilefit.ir.cached import cached_property
 from tilefit.ir.control import UNUSUAL
-from tilefit.ir.program import default_function, function_number
-from tilefit.runtime.cpu.module import CpuModule
+from tilefit.ir.index import Index, Symbol
+from tilefit.ir.names import as_declared
+from tilefit.ir.program import Port, default_function, function_number
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING, Initializers
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
-from tilefit.runtime.session import Session
+from tilefit.runtime.session import Loaded, Saved, Session
 from tilefit.wording import bare
 
 if TYPE_CHECKING:
     import onnx
 
     from tilefit.compiler.request import Request
-    from tilefit.runtime.gpu.module import GpuModule
 
 
 def _path(value: Any, name: str, wanted: str = "a path") -> Path:
@@ -96,6 +103,28 @@ class Module:
                     will_read(source.real, source.kind)
             write_module(self._contents, _path(path, "path"))
 
+    def __reduce__(self) -> tuple[Callable[..., Module], tuple[object, ...]]:
+        data = b"".join(encode_module(self._contents))
+        return _unpickled_module, (data, self._contents.complete, self._sources)
+
+
+def _unpickled_module(data: bytes, complete: Any, sources: Sequence[FileUse]) -> Module:
+    return Module(replace(decode_copy(data, "the pickle"), complete=complete), sources)
+
+
+class TensorInfo(NamedTuple):
+    """An input or a result. An extent is a number, the name of an input's extent, or else None."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str | None, ...]
+
+
+def _unpacked(only: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """A call's only argument may be a mapping of all its inputs."""
+    is_mapping = isinstance(only, Mapping)
+    return ((), _mapping(only, "inputs", "{'x': array}")) if is_mapping else ([only], {})
+
 
 class Function:
     """One function of a loaded model. Several threads may call it at once."""
@@ -109,7 +138,36 @@ class Function:
         """Run on arrays, given by position or by name. One result is an array, several a tuple."""
         return self._call(inputs, named)
 
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        """Those that a call must give."""
+        return tuple(map(self._info, self._signature.inputs))
+
+    @property
+    def results(self) -> tuple[TensorInfo, ...]:
+        return tuple(map(self._info, self._signature.outputs))
+
+    def _info(self, port: Port) -> TensorInfo:
+        def extent(index: Index) -> int | str | None:
+            if isinstance(index := as_declared(index), int):
+                return index
+            return index.name if isinstance(index, Symbol) and index in self._named else None
+
+        return TensorInfo(port.name, port.dtype.numpy, tuple(map(extent, port.shape)))
+
+    @cached_property
+    def _named(self) -> set[Index]:
+        return {as_declared(extent) for port in self._signature.inputs for extent in port.shape}
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run on a mapping of inputs, and give the results by name."""
+        results = self._call((), _mapping(inputs, "inputs", "{'x': array}"))
+        names = [port.name for port in self._signature.outputs]
+        return dict(zip(names, [results] if len(names) == 1 else results, strict=True))
+
     def _call(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Any:
+        if len(inputs) == 1 and type(inputs[0]) is not np.ndarray and not named:
+            inputs, named = _unpacked(inputs[0])
         if self._initializers and self._initializers.are_given(len(inputs), named):
             return self._call_with_initializers(self._initializers, inputs, named)
         outputs = self._run(inputs, named)
@@ -131,13 +189,23 @@ class Function:
         return Function(self._session, self._initializers.overriding), defaults
 
 
+class _Loading(NamedTuple):
+    """What it takes to load a model again."""
+
+    module: Module
+    device: str | None
+    threads: int | None
+    keep_on_device: bool
+    parameters: Mapping[str, list[Path]] | None  # None for arrays, which a model must not keep
+
+
 class Model:
     """A module on a device, as `load` returns it, with its state."""
 
-    def __init__(self, module: CpuModule | GpuModule) -> None:
-        if not hasattr(module, "header"):
+    def __init__(self, module: Loaded, loading: _Loading | None = None) -> None:
+        if loading is None:
             raise Error("a Model is made by tilefit.load")
-        self._module, self._session = module, Session(module)
+        self._module, self._session, self._loading = module, Session(module), loading
         signatures = self._signatures = module.header.signatures
         self._functions = {
             number: Function(self._session, number)
@@ -157,13 +225,48 @@ class Model:
         """Call the only function, or else `main`."""
         return (self._main or self[self._default])._call(inputs, named)
 
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Call that function on a mapping of inputs, and give the results by name."""
+        return self[self._default].run(inputs)
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self[self._default].inputs
+
+    @property
+    def results(self) -> tuple[TensorInfo, ...]:
+        return self[self._default].results
+
+    @property
+    def functions(self) -> dict[str, Function]:
+        return {self._signatures[n].names[0]: each for n, each in self._functions.items()}
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The source model's own keys and values."""
+        from tilefit.artifact.notes import read_description
+
+        return read_description(self._loading.module._contents).metadata
+
     def session(self) -> Model:
         """The same model with new state of its own. The two share their code and weights."""
-        return Model(self._module)
+        return Model(self._module, self._loading)
 
     def reset(self) -> None:
         """Put the state, and the series of seeded random ops, back to their start."""
         self._session.reset()
+
+    def __reduce__(self) -> tuple[Callable[..., Model], tuple[object, ...]]:
+        if self._loading.parameters is None:
+            raise Error("a model with arrays as `parameters` cannot be pickled; pickle its Module")
+        return _unpickled_model, (self._loading, self._session.saved())
+
+
+def _unpickled_model(loading: _Loading, saved: Saved) -> Model:
+    module, device, threads, keep, parameters = loading
+    model = load(module, device, threads=threads, keep_on_device=keep, parameters=parameters)
+    model._session.restore(saved)
+    return model
 
 
 def compile(
@@ -271,5 +374,7 @@ def load(
         contents = read_module(path)
     else:
         contents = _module_from_source(path, device, *options)
+    files = None if sources.has_arrays else sources.files
+    loading = _Loading(Module(contents), device, threads, keep_on_device, files)
     with naming(path):
-        return Model(open_module(contents, device, threads, keep_on_device, sources))
+        return Model(open_module(contents, device, threads, keep_on_device, sources), loading)

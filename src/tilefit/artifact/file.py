@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import struct
 from collections.abc import Iterator
 from itertools import chain
@@ -93,6 +94,13 @@ def names_a_module(path: Path) -> bool:
 
 def read_module(path: Path) -> Contents:
     return decode_module(read_file(path, "the module"), path)
+
+
+def decode_copy(data: bytes, name: str) -> Contents:
+    """As `decode_module`, for bytes that may start anywhere."""
+    pages = mmap.mmap(-1, len(data), access=mmap.ACCESS_COPY)
+    pages.write(data)
+    return decode_module(memoryview(pages).toreadonly(), name)
 
 
 def decode_module(data: memoryview, path: Path | str) -> Contents:

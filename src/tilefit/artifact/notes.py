@@ -9,6 +9,7 @@ import msgspec
 
 from tilefit.artifact.contents import Contents
 from tilefit.errors import BAD_DATA, Error, expect
+from tilefit.ir.description import Description
 from tilefit.wording import all_printable, printable, reason
 
 # Why each kernel has its plan; what flows between the launches; each kernel as a model.
@@ -83,8 +84,7 @@ def encode_note(note: object) -> bytes:
 def read_note(contents: Contents, topic: Topic) -> Any:
     try:
         expect(topic in contents.notes, "it is missing")
-        text = zlib.decompressobj().decompress(contents.notes[topic], _LONGEST_NOTE)
-        note: Any = msgspec.json.decode(text, type=_TYPES[topic])
+        note = _decode(contents, topic, _TYPES[topic])
         if topic == "dataflow":
             _check_dataflow(note, contents)
             return note  # a page sets it as text
@@ -98,6 +98,20 @@ def read_note(contents: Contents, topic: Topic) -> Any:
         return all_printable(note)
     except (*BAD_DATA, zlib.error) as error:
         raise Error(f"the module's note on {topic} makes no sense: {reason(error)}") from None
+
+
+def read_description(contents: Contents) -> Description:
+    """It is empty if the source had none, or the module is from an earlier release."""
+    try:
+        has_one = "description" in contents.notes
+        return _decode(contents, "description", Description) if has_one else Description()
+    except (*BAD_DATA, zlib.error) as error:
+        raise Error(f"the module's description makes no sense: {reason(error)}") from None
+
+
+def _decode(contents: Contents, topic: str, type_: Any) -> Any:
+    text = zlib.decompressobj().decompress(contents.notes[topic], _LONGEST_NOTE)
+    return msgspec.json.decode(text, type=type_)
 
 
 def _check_dataflow(graphs: list[_Dataflow], contents: Contents) -> None:

@@ -200,5 +200,7 @@ def _compile(
     )
     options.review(first_steps)
     notes = {"choices": choices, "dataflow": dataflow(scheduled), "models": models}
+    if unit.description:
+        notes["description"] = unit.description
     encoded = {topic: encode_note(note) for topic, note in notes.items()}
     return Compiled(replace(contents, header=header, notes=encoded), unit, scheduled, caps)

@@ -93,6 +93,9 @@ class _Completion:
         self._contents = contents
         return contents
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_contents": None}
+
     def _check_unchanged(self, paths: Iterable[Path]) -> None:
         files = _snapshots(paths, self._store)
         if files is None or any(x.digest != self._digests.get(path) for path, x in files.items()):

@@ -11,6 +11,7 @@ from dataclasses import field
 from typing import NamedTuple, TypeAlias
 
 from tilefit.ir.cached import cached_property
+from tilefit.ir.description import Description
 from tilefit.ir.dtypes import DType
 from tilefit.ir.frozen import frozen
 from tilefit.ir.graph import Graph, Load, Tensor
@@ -262,3 +263,4 @@ class Unit:
     graphs: list[Graph]
     state: dict[str, State] = field(default_factory=dict)
     lacks_unusual_extents: bool = False  # the `UNUSUAL` function is left for a call that needs it
+    description: Description | None = None

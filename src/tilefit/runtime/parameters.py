@@ -66,6 +66,8 @@ class Parameters:
 
     def __init__(self) -> None:
         self._scopes: defaultdict[str, list[tuple[str, Mapping[str, Any]]]] = defaultdict(list)
+        self.files: dict[str, list[Path]] = {}  # of each scope
+        self.has_arrays = False
 
     @staticmethod
     def of_flags(texts: Iterable[str]) -> Parameters:
@@ -82,9 +84,11 @@ class Parameters:
         from tilefit.files.parameters.files import read_parameters  # most modules need none
 
         self._scopes[scope].append((str(path), read_parameters(path)))
+        self.files.setdefault(scope, []).append(path.absolute())
 
     def add_arrays(self, scope: str, arrays: Mapping[str, Any]) -> None:
         self._scopes[scope].append(("the mapping", arrays))
+        self.has_arrays = True
 
     def find(self, parameters: Iterable[Parameter]) -> list[Binding]:
         bindings, missing = [], []

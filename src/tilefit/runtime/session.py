@@ -29,6 +29,7 @@ from tilefit.runtime.shapes import Extents, new_result, refuse_shapes
 Callee: TypeAlias = Callable[[Sequence[Value], Sequence[int], list[Value]], Sequence[Value]]
 Call: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Value]]
 InputShapes: TypeAlias = Mapping[str, tuple[int, ...]]
+Saved: TypeAlias = tuple[dict[str, Array], set[str], int]
 # As `Contents.complete`, but the module that it gives is loaded.
 Complete: TypeAlias = Callable[[InputShapes], "Loaded | None"]
 
@@ -158,6 +159,21 @@ class Session:
     def reset(self) -> None:
         with self._lock:
             self._state, self._lost, self._calls = {}, set(), count()
+
+    def saved(self) -> Saved:
+        """A copy of all that `reset` clears."""
+        with self._lock:
+            calls = next(self._calls)
+            self._calls = count(calls)
+            kept = (name for name in self._state if name not in self._lost)
+            state = {name: np.asarray(self._state[name]).copy() for name in kept}
+            return state, set(self._lost), calls
+
+    def restore(self, saved: Saved) -> None:
+        state, lost, calls = saved
+        with self._lock:
+            self._state = {name: self.module.hold(array) for name, array in state.items()}
+            self._lost, self._calls = set(lost), count(calls)
 
     def function(self, number: int) -> Call:
         """It takes the inputs as the user gave them, by position and by name."""

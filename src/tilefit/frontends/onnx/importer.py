@@ -23,6 +23,7 @@ from tilefit.frontends.boundary import (
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.onnx.channel_blocks import DOMAIN as NCHWC
 from tilefit.frontends.onnx.channel_blocks import with_block_sizes
+from tilefit.frontends.onnx.description import describe
 from tilefit.frontends.onnx.functions import expanded_operators
 from tilefit.frontends.onnx.graphs import Scope, opsets
 from tilefit.frontends.onnx.packing import padded, ranks_of
@@ -117,7 +118,8 @@ def _import(model: OnnxModel, options: ImportOptions) -> Unit:
     # Before version 4 every initializer had to be listed as an input, so that says nothing.
     listed = [name for name, _ in graph.arguments if name in constants]
     optional = [name for name in listed if source.model.ir_version >= 4 or name in options.shapes]
-    unit, names = Unit([], []), list(dict.fromkeys(["main", graph.name or "main"]))
+    unit = Unit([], [], description=describe(source.model))
+    names = list(dict.fromkeys(["main", graph.name or "main"]))
     add = partial(_add_function, unit, model, constants, options)
     has_guessed = add(names, ())
     if optional:
