@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,11 +17,13 @@ from tilefit.cli.calling import (
 )
 from tilefit.cli.compiling import add_compiler_flags, request_of
 from tilefit.cli.flags import not_negative
+from tilefit.compiler.request import Request
 from tilefit.errors import Error
+from tilefit.files.pipes import STANDARD
 from tilefit.runtime.parameters import Parameters
 from tilefit.tools.array_files import will_read_values
 from tilefit.tools.faults import reproducing
-from tilefit.tools.progress import progress_bar
+from tilefit.tools.progress import compile_with_progress, progress_bar
 from tilefit.wording import some_of
 
 if TYPE_CHECKING:
@@ -34,6 +38,8 @@ def configure(parser: ArgumentParser) -> None:
     add_input_flags(parser)
     add("--rtol", type=not_negative, default=1e-3, help="as a share of each value (1e-3)")
     add("--atol", type=not_negative, default=1e-4, help="as a share of a tensor's largest (1e-4)")
+    about = "find the first ONNX node that differs from this peer, which must be installed"
+    add("--against", choices=["onnxruntime"], help=about)
     add_compiler_flags(parser)
 
 
@@ -46,6 +52,44 @@ def _print_finding(finding: FindingError) -> None:
         print(f"  it also computes {some_of((op.label for op in others), _MOST_OTHER_OPS)}")
     if finding.kernel:
         print(f"  its plan is {finding.kernel.plan}")
+
+
+def _against_peer(options: Namespace, request: Request) -> int:
+    from tilefit import api
+    from tilefit.compiler.source import open_model
+    from tilefit.compiler.unusual_extents import completable
+    from tilefit.frontends.onnx.importer import OnnxModel
+    from tilefit.runtime.loading import open_module
+    from tilefit.tools.debug.agreement import ScaledTolerance
+    from tilefit.tools.debug.debugger import FindingError
+    from tilefit.tools.debug.peer import Arrays, PeerDebugger, import_peer
+
+    def run(content: bytes, inputs: Arrays) -> Arrays:
+        named = replace(request.options, name=request.file)
+        part = replace(request, source=content, options=named, tuning=None)
+        module = api.Module(completable(part, compile_with_progress))
+        return api.load(module, options.device, threads=options.threads).run(inputs)
+
+    import_peer()
+    if options.state:
+        raise Error("--against takes no --state, since the peer has none")
+    if (options.model.exists() and not options.model.is_file()) or str(options.model) == STANDARD:
+        raise Error(f"{options.model}: --against needs the model in a regular file")
+    if not isinstance(model := open_model(request.source, request.options), OnnxModel):
+        raise Error(f"{options.model}: --against onnxruntime needs an ONNX model")
+    contents = completable(request, partial(compile_with_progress, dump_folder=options.dump_ir))
+    module = open_module(contents, options.device, options.threads)
+    call = call_of(module, options, with_random_inputs)
+    inputs = {port.name: x for port, x in zip(call.signature.inputs, call.inputs, strict=True)}
+    results = {port.name: x for port, x in zip(call.signature.outputs, call.run(), strict=True)}
+    allowed = ScaledTolerance(options.rtol, options.atol)
+    try:
+        PeerDebugger(model.source, inputs, run, allowed).check(results)
+    except FindingError as finding:
+        _print_finding(finding)
+        return 1
+    print("every result matches ONNX Runtime's")
+    return 0
 
 
 def execute(options: Namespace) -> int:
@@ -61,6 +105,8 @@ def execute(options: Namespace) -> int:
     parameters = Parameters.of_flags(options.parameters)
     infer_target(options)
     request = request_of(options)
+    if options.against:
+        return _against_peer(options, request)
     with reproducing(request), progress_bar() as progress, compiling():
         unit, target = read_request(request)
         build = DebugBuild(

@@ -31,12 +31,12 @@ def _number(entries: dict[str, str], key: str) -> int:
     return int(text.strip() or 0)
 
 
-def _tensors(message: Message) -> Iterator[onnx.TensorProto]:
+def all_tensors(message: Message) -> Iterator[onnx.TensorProto]:
     """Wherever they are: in initializers, attributes, subgraphs and functions."""
     for field, value in message.ListFields():
         if field.message_type and field.message_type.name != "ValueInfoProto":
             for part in [value] if isinstance(value, Message) else value:
-                yield from [part] if isinstance(part, onnx.TensorProto) else _tensors(part)
+                yield from [part] if isinstance(part, onnx.TensorProto) else all_tensors(part)
 
 
 class ExternalData:
@@ -45,7 +45,7 @@ class ExternalData:
         self._files: dict[str, memoryview] = {}
 
     def locations(self) -> list[str]:
-        return sorted({_entries(x).get("location", "") for x in _tensors(self._model)} - {""})
+        return sorted({_entries(x).get("location", "") for x in all_tensors(self._model)} - {""})
 
     def announce(self) -> None:
         """No output may replace one of the files, even if this command needs none of it."""

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 from onnx import numpy_helper
 
 from tilefit.errors import Error
@@ -20,7 +20,7 @@ from tilefit.files import foreign
 from tilefit.files.pipes import display_name
 from tilefit.files.text import decode_text, text_start
 from tilefit.frontends.encoded import decoded
-from tilefit.frontends.onnx.external import ExternalData
+from tilefit.frontends.onnx.external import ExternalData, all_tensors
 from tilefit.frontends.onnx.table import element_type
 from tilefit.frontends.onnx.types import as_text
 from tilefit.frontends.onnx.wire import other_message, split_weights
@@ -55,6 +55,18 @@ class Source:
         return constants | {
             as_text(x.values.name): constant(self.dense(x)) for x in graph.sparse_initializer
         }
+
+    def whole(self) -> onnx.ModelProto:
+        """A copy with all its data inside."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        for tensor, raw in zip(model.graph.initializer, self.raw_data, strict=False):
+            if raw is not None:
+                tensor.raw_data = bytes(raw)
+        for tensor in all_tensors(model):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                tensor.CopyFrom(numpy_helper.from_array(self.array(tensor), tensor.name))
+        return model
 
     def dense(self, sparse: onnx.SparseTensorProto) -> Array:
         values, places = self.array(sparse.values), self.array(sparse.indices)
@@ -101,6 +113,13 @@ class Source:
     @cached_property
     def external(self) -> ExternalData:
         return ExternalData(self.model, Path(self.name).name, self.folder)
+
+
+def serialized(model: onnx.ModelProto) -> bytes:
+    try:
+        return model.SerializeToString()
+    except (ValueError, EncodeError):
+        raise Error("this needs the model in one piece, which must be under 2 GB") from None
 
 
 def _from_text(content: memoryview, name: str) -> onnx.ModelProto | None:
