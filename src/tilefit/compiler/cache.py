@@ -6,6 +6,7 @@ or back end.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -27,7 +28,7 @@ from tilefit.errors import Error, recording_warnings, warn, working_on
 from tilefit.files import external
 from tilefit.files.digests import Snapshot, snapshot
 from tilefit.files.ledger import files_read, new_ledger, will_read
-from tilefit.files.pipes import STANDARD, display_name
+from tilefit.files.pipes import STANDARD
 from tilefit.files.reading import read_file
 from tilefit.files.store import Store, digest_of
 from tilefit.runtime.os import processor
@@ -91,7 +92,7 @@ def _through(store: Store, compile: Compile, request: Request) -> Contents:
 def _is_cacheable(request: Request) -> bool:
     source = request.source
     is_file = isinstance(source, Path) and str(source) != STANDARD and os.path.isfile(source)
-    return is_file and request.options.on_demotion is None
+    return (is_file or isinstance(source, bytes)) and request.options.on_demotion is None
 
 
 def _size_limit() -> int:
@@ -124,15 +125,18 @@ def _key(request: Request, store: Store) -> _Key | None:
         return files[path].digest
 
     model, code = request.source, release.identity()
-    assert isinstance(model, Path)
     if code is None:
         return None
-    content = digest(model, "the model")
-    folder = external.ModelFolder(model.parent, model.name)
-    weights = [
-        digest(folder.find_file(location, ""), external.KIND)
-        for location in _external_locations(model, files[model], code, store)
-    ]
+    if isinstance(model, bytes):  # it has no folder, and so no external data
+        content, weights = hashlib.sha256(model).hexdigest(), []
+    else:
+        assert isinstance(model, Path)
+        content = digest(model, "the model")
+        folder = external.ModelFolder(model.parent, model.name)
+        weights = [
+            digest(folder.find_file(location, ""), external.KIND)
+            for location in _external_locations(model, files[model], code, store)
+        ]
     plans = request.tuning and digest(request.tuning, tuning.KIND)
     return _Key(digest_of((code, _settings(request), content, weights, plans)), files)
 
@@ -174,7 +178,7 @@ def _settings(request: Request) -> str:
 
 def _names(request: Request) -> list[str]:
     """What its warnings start with. The next request may have other names for the same content."""
-    return [f"{display_name(str(request.source))}:", f"{request.tuning}:"]
+    return [f"{request.file or '<bytes>'}:", f"{request.tuning}:"]
 
 
 def _fetch(request: Request, key: _Key, store: Store) -> tuple[Contents, list[str]] | None:

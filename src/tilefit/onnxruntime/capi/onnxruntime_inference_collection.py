@@ -1,0 +1,1 @@
+from tilefit.onnxruntime import *  # noqa: F403

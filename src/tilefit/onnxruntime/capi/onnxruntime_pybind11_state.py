@@ -1,0 +1,2 @@
+from tilefit.onnxruntime import *  # noqa: F403
+from tilefit.onnxruntime.exceptions import *  # noqa: F403

@@ -1,0 +1,1 @@
+"""What Optimum imports to run a model. The tools that rewrite models are not here."""
