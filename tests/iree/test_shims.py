@@ -63,7 +63,7 @@ def test_only_our_own_shims_are_replaced(tmp_path):
     line = f"shims '{tmp_path}'"
     ours(line)
     ours(line)
-    assert len(os.listdir(tmp_path)) == 4
+    assert len(os.listdir(tmp_path)) == 5
     (tmp_path / "iree-compile").unlink()
     (tmp_path / "iree-run-module").write_text("the real one")
     assert "is not one of tilefit's shims" in ours(line, 1).err

@@ -3,4 +3,4 @@
 Each tool is the module of its name, with `SYNTAX` and `execute`.
 """
 
-TOOLS = ("compile", "run-module", "benchmark-module", "import-onnx")
+TOOLS = ("compile", "run-module", "benchmark-module", "check-module", "import-onnx")

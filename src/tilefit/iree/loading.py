@@ -1,4 +1,4 @@
-"""What run-module and benchmark-module share: the module, its device, a function and its inputs."""
+"""What the tools that run a module share: the module, its device, a function and its inputs."""
 
 from __future__ import annotations
 
@@ -25,13 +25,8 @@ from tilefit.runtime.session import Session
 from tilefit.tools.calling import Call, choose_function
 from tilefit.wording import quote
 
-LOADING_FLAGS = (
+MODULE_FLAGS = (
     Flag("module= module_file=", "the module, or - for standard input"),
-    Flag("function= entry_function=", "the function; the default is the only one, or else main"),
-    Flag(
-        "input= function_input=",
-        "for each argument: 2x3xf32=7, '3xi32=1 2 3', 2x3xf32=@x.bin, @x.npy, or a number",
-    ),
     Flag("parameters=", "FILE or SCOPE=FILE: named parameters, in .irpa, .gguf or .safetensors"),
     Flag("device= driver=", "local-task, local-sync for one thread, cuda, hip or vulkan"),
     Flag("device_allocator=", "caching or debug; tilefit always reuses its memory"),
@@ -53,6 +48,14 @@ LOADING_FLAGS = (
         "task_topology_performance_level= task_topology_distribution= task_topology_snapshot= "
         "device_profiling_*= device_replay_*= device_capture_*= cuda_* hip_* rocm_* vulkan_*"
     ),
+)
+LOADING_FLAGS = (
+    Flag("function= entry_function=", "the function; the default is the only one, or else main"),
+    Flag(
+        "input= function_input=",
+        "for each argument: 2x3xf32=7, '3xi32=1 2 3', 2x3xf32=@x.bin, @x.npy, or a number",
+    ),
+    *MODULE_FLAGS,
 )
 
 _SERIAL_DRIVERS = ("local-sync", "dylib-sync", "vmvx-sync")
@@ -125,6 +128,9 @@ class Loaded:
         """As in IREE, all functions of the module have one state."""
         on_device = self._keeps_on_device
         return Call(self._module, function, inputs, self._session, inputs_on_device=on_device)
+
+    def reset(self) -> None:
+        self._session.reset()
 
     def call_of(self, given: Given) -> tuple[str, Call]:
         """What `--function` and `--input` ask for, with the name to print for it."""

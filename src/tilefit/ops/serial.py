@@ -22,7 +22,7 @@ from tilefit.ops.builder import (
 )
 from tilefit.ops.checks import checked_index
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.movement import move_axis
+from tilefit.ops.movement import move_axis, reshape
 
 Combine = Callable[[Scalar, Scalar], Scalar]
 
@@ -49,6 +49,15 @@ def scan(x: Tensor, axis: int, combine: Combine) -> Tensor:
     result = Tensor(source.dtype, source.shape)
     node = Scan(result, (source,), (builder().location,), axis, _expression(combine, x))
     return convert(builder().add(node), x.dtype)
+
+
+def opaque(x: Tensor) -> Tensor:
+    """A copy that is made at each call, and that nothing sees through: a scan of one step."""
+    origins = (builder().location,)
+    row = builder().add(copy_of(reshape(x, (1, x.size)), origins))
+    copy = builder().add(Scan(Tensor(x.dtype, row.shape), (row,), origins, 0, Argument(1, x.dtype)))
+    del builder().producers[copy]  # so its value is not known
+    return reshape(copy, x.shape)
 
 
 def shift(x: Tensor, axis: int, first: Callable[..., Scalar]) -> Tensor:

@@ -175,6 +175,15 @@ def _constant(op: Operation, items: Items) -> None:
     op.attributes["value"] = attribute(value[0].items if _groups(value[:1], "(") else value)
 
 
+def _check(op: Operation, items: Items) -> None:
+    """`(%x, dense<1.0> : tensor<f32>, atol 0.1, rtol 0.1)`."""
+    for part in split(_needed(_groups(items, "(")).items):
+        if is_word(_needed(part), "atol", "rtol"):
+            op.attributes[part[0]] = attribute(part[1:])
+        elif type(part[0]) is not Ref:
+            op.attributes["value"] = attribute(part)
+
+
 def _comparison(op: Operation, items: Items) -> None:
     op.attributes["predicate"] = str(_needed(items))
 
@@ -242,6 +251,8 @@ _SPECIAL: dict[str, Callable[[Operation, Items], None]] = {
     **dict.fromkeys(
         ["torch.constant.*", "torch.vtensor.literal", "torch.tensor.literal"], _constant
     ),
+    "flow.tensor.dynamic_constant": _constant,
+    "check.*": _check,
     "arith.cmpf": _comparison,
     "arith.cmpi": _comparison,
     "arith.truncf": _rounding_mode,

@@ -122,6 +122,7 @@ def _build(scope: Scope, initializers: Sequence[Operation], changing: Collection
         inputs, results, overwritten = _run_function(function, scope)
         globals_ = state.at_return()
     outputs = {f"result{n}": result for n, result in enumerate(results)}
+    checked = {name: _as_tensor(*pair) for name, pair in module.checked.items()}
     _check_types(builder())
     warn_of_uninitialized(builder(), module.known, module.uninitialized, results)
     returned = zip(outputs, function.regions[0].operations[-1].types, strict=False)
@@ -130,6 +131,7 @@ def _build(scope: Scope, initializers: Sequence[Operation], changing: Collection
     own = [name for name in overwritten if name not in pairs]
     pairs |= {name: f"%{name}" for name in own}
     outputs = demoted(outputs | {pairs[name]: overwritten[name] for name in own}, options)
+    outputs |= checked
     return _Built(builder(), function.symbol, inputs, outputs, scalars, pairs, globals_, own)
 
 

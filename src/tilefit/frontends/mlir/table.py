@@ -76,6 +76,7 @@ class Module:
     watch: Watch | None = None
     globals: dict[str, Any] = field(default_factory=dict)
     uninitialized: dict[Tensor, Location] = field(default_factory=dict)
+    checked: dict[str, tuple[Any, Type]] = field(default_factory=dict)  # what `check` ops compare
     mutable_tensors: list[Variable] | None = None  # None if the function overwrites nothing
 
     def mutable(self, x: Tensor) -> Tensor | Variable:

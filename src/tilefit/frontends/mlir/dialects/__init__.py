@@ -4,6 +4,7 @@ from tilefit.frontends.mlir import torch
 from tilefit.frontends.mlir.dialects import (
     arith,
     attention,
+    check,
     dispatch,
     functions,
     globals,
@@ -19,6 +20,6 @@ from tilefit.frontends.mlir.dialects import (
 )
 
 __all__ = [
-    "arith", "attention", "dispatch", "functions", "globals", "linalg", "linalg_ext",
+    "arith", "attention", "check", "dispatch", "functions", "globals", "linalg", "linalg_ext",
     "linalg_named", "math", "packing", "scf", "slices", "sorting", "tensor", "torch",
 ]  # fmt: skip

@@ -196,7 +196,7 @@ for _dialect, _suffix in (("arith", "i"), ("index", "")):
         )
 
 
-@lowers("arith.constant", "util.unfoldable_constant", "flow.tensor.constant", takes="")
+@lowers("arith.constant", "flow.tensor.constant", takes="")
 def constant(op: Op) -> Tensor | Scalar:
     return literal(op, op.attribute("value"), op.type if op.syntax.types else parse_type("i1"))
 

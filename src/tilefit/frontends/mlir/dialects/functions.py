@@ -42,7 +42,7 @@ def call(op: Op) -> tuple[Any, ...]:
     return tuple(scope.run(function.regions[0], op.operands))
 
 
-@lowers("util.optimization_barrier", "util.do_not_optimize", "util.assume.int", takes="any*")
+@lowers("util.assume.int", takes="any*")
 def pass_all(op: Op) -> tuple[Any, ...]:
     return tuple(op.operands)
 

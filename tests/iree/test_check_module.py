@@ -1,0 +1,78 @@
+"""`tilefit iree check-module`, and the ops that IREE's tests are made of."""
+
+import pytest
+
+import tilefit
+from support.iree_tools import ours
+from support.messages import assert_mentions
+from tilefit.cli.main import main
+
+T = "tensor<2xf32>"
+# Whether each passes follows from the definitions of IREE's check dialect.
+CHECKS = {
+    "pass_equal": f"check.expect_eq_const(%x, dense<[0.0, 2.0]> : {T}) : {T}",
+    "fail_zero_sign": f"check.expect_eq_const(%x, dense<[-0.0, 2.0]> : {T}) : {T}",
+    "pass_near": f"check.expect_almost_eq_const(%x, dense<[0.00009, 2.0]> : {T}) : {T}",
+    "fail_near": f"check.expect_almost_eq_const(%x, dense<[0.0, 2.0002]> : {T}) : {T}",
+    "pass_relative": f"check.expect_almost_eq(%x, %y, atol 0.0, rtol 0.4) : {T}",
+    "fail_absolute": f"check.expect_almost_eq(%x, %y, atol 0.4) : {T}",
+    "pass_true": "check.expect_true(%one) : i32",
+    "fail_false": "check.expect_false(%one) : i32",
+    "fail_all": f"check.expect_all_true(%x) : {T}",
+}
+VALUES = f"""%x = util.unfoldable_constant dense<[0.0, 2.0]> : {T}
+  %y = arith.constant dense<[0.0, 3.0]> : {T}
+  %one = util.unfoldable_constant 1 : i32"""
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(text, status=0):
+        (tmp_path / "m.mlir").write_text(text)
+        ours("compile m.mlir -o m.vmfb")
+        return ours("check-module --module=m.vmfb", status)
+
+    return run
+
+
+def test_each_check_passes_or_fails_as_in_iree(check):
+    text = "".join(f"func.func @{k}() {{\n{VALUES}\n{v}\nreturn\n}}\n" for k, v in CHECKS.items())
+    printed = check(text, 1).out
+    for name in CHECKS:
+        assert f"[{'       OK ' if 'pass' in name else '  FAILED  '}] module.{name}\n" in printed
+    assert_mentions(printed, "line 40: check.expect_almost_eq fails: element 1 is 2, not 3")
+    line = "check-module --module=m.vmfb"
+    assert "[  PASSED  ] 3 tests." in ours(f"{line} '--gtest_filter=*.pass*-*true'").out
+    ours(f"{line} --expect_failure")
+    ours(f"{line} --expect_failure '--gtest_filter=*pass*'", 1)
+
+
+def test_a_test_takes_no_arguments(check):
+    assert "no arguments" in check("func.func @f(%x: i32) {\nreturn\n}", 1).err
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        "%x = util.unfoldable_constant dense<[1.0, 2.0]> : T",
+        "%c = arith.constant dense<[1.0, 2.0]> : T\n%x = util.optimization_barrier %c : T",
+    ],
+)
+def test_kernels_compute_with_hidden_constants(hidden, tmp_path):
+    text = f"func.func @f() -> T {{\n{hidden}\n%y = math.floor %x : T\nreturn %y : T\n}}"
+    (tmp_path / "m.mlir").write_text(text.replace("T", T))
+    main(
+        ["compile", f"{tmp_path}/m.mlir", "-o", f"{tmp_path}/m.tfit", "--dump-ir", f"{tmp_path}/ir"]
+    )
+    assert "# math.floor at line" in (tmp_path / "ir" / "graph0" / "program.txt").read_text()
+
+
+def test_a_check_in_a_branch_is_refused():
+    text = """func.func @f(%c: i1) {
+      scf.if %c { check.expect_true(%c) : i1 }
+      return
+    }"""
+    with pytest.raises(tilefit.Error, match="cannot stand in a branch"):
+        tilefit.compile(text)
