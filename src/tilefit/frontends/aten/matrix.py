@@ -10,12 +10,15 @@ from tilefit.frontends.aten.promotion import (
 )
 from tilefit.frontends.aten.table import Number, Op, aten
 from tilefit.ir.graph import Tensor
-from tilefit.ir.scalar import Scalar
-from tilefit.ops.attention.dot_product import CAUSAL, attention
+from tilefit.ir.reduction import MAX, SUM, softmax_shift
+from tilefit.ir.scalar import Scalar, apply, select
+from tilefit.ops.attention.dot_product import CAUSAL, Attended, attention
 from tilefit.ops.attention.heads import share_heads
 from tilefit.ops.builder import fail
-from tilefit.ops.elementwise import broadcast_to, full
+from tilefit.ops.elementwise import broadcast_to, elementwise, full
 from tilefit.ops.matrix import matmul, transpose_matrices
+from tilefit.ops.movement import reshape
+from tilefit.ops.reductions import reduce
 
 
 @aten("mm", "bmm", "matmul", "mv", "dot")
@@ -45,6 +48,49 @@ def linear(op: Op, x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
     return add_product(op, bias or x, x, transpose_matrices(weights), int(bias is not None), 1)
 
 
+def _attend(
+    op: Op,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: Number | None,
+    shares_heads: bool,
+) -> Attended:
+    require_same_type(query, key, value)
+    require_floats(query)
+    if dropout:
+        fail("dropout is not supported")
+    if min(query.rank, key.rank, value.rank) < 2 + shares_heads:
+        op.refuse_operands("the query, the key and the value have too few axes")
+    if shares_heads:
+        key, value = (share_heads(x, query.shape[-3], x.rank - 3) for x in (key, value))
+    factor = None if scale is None else number(scale, query.dtype)
+    band = CAUSAL if is_causal else None
+    return attention(query, key, value, scale=factor, mask=mask, band=band)
+
+
+@aten("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    op: Op,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout: float,
+    is_causal: bool,
+    mask: Tensor | None,
+    scale: Number | None,
+) -> tuple[Tensor, Tensor]:
+    """Also gives the logarithm of each softmax's denominator, or 0 where no key is seen."""
+    attended = _attend(op, query, key, value, mask, dropout, is_causal, scale, True)
+    top = elementwise(softmax_shift, reduce(MAX, attended.masked, [-1]))
+    total = reduce(SUM, elementwise(lambda x, y: apply("exp", x - y), attended.masked, top), [-1])
+    logarithm = elementwise(lambda x, y: select(x <= 0, 0, apply("log", x) + y), total, top)
+    return attended.result, reshape(logarithm, total.shape[:-1])
+
+
 @aten("scaled_dot_product_attention")
 def scaled_attention(
     op: Op,
@@ -57,14 +103,4 @@ def scaled_attention(
     scale: Number | None,
     shares_heads: bool = False,
 ) -> Tensor:
-    require_same_type(query, key, value)
-    require_floats(query)
-    if dropout:
-        fail("dropout is not supported")
-    if min(query.rank, key.rank, value.rank) < 2 + shares_heads:
-        op.refuse_operands("the query, the key and the value have too few axes")
-    if shares_heads:
-        key, value = (share_heads(x, query.shape[-3], x.rank - 3) for x in (key, value))
-    factor = None if scale is None else number(scale, query.dtype)
-    band = CAUSAL if is_causal else None
-    return attention(query, key, value, scale=factor, mask=mask, band=band).result
+    return _attend(op, query, key, value, mask, dropout, is_causal, scale, shares_heads).result
