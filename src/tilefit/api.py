@@ -29,7 +29,7 @@ from tilefit.ir.program import Port, default_function, function_number
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING, Initializers
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
-from tilefit.runtime.session import Loaded, Saved, Session
+from tilefit.runtime.session import Loaded, Saved, Session, as_complex
 from tilefit.wording import bare
 
 if TYPE_CHECKING:
@@ -132,6 +132,7 @@ class Function:
     def __init__(self, session: Session, number: int) -> None:
         self._session, self._module, self._run = session, session.module, session.function(number)
         self._signature = self._module.header.signatures[number]
+        self._has_complex = any(port.is_complex for port in self._signature.outputs)
         self._initializers = Initializers.of(self._module.header.signatures, number)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -171,6 +172,9 @@ class Function:
         if self._initializers and self._initializers.are_given(len(inputs), named):
             return self._call_with_initializers(self._initializers, inputs, named)
         outputs = self._run(inputs, named)
+        if self._has_complex:
+            ports = zip(outputs, self._signature.outputs, strict=True)
+            outputs = [as_complex(x) if port.is_complex else x for x, port in ports]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _call_with_initializers(

@@ -150,6 +150,8 @@ class _Tables:
             function.state,
             function.draws,
             function.arguments,
+            function.complex_inputs,
+            function.complex_outputs,
         )
 
     def block(self, block: r.Block) -> control.Block:

@@ -116,6 +116,8 @@ class _Tables:
             function.state_names,
             function.draws,
             function.argument_names,
+            function.complex_inputs,
+            function.complex_outputs,
         )
 
     def block(self, block: control.Block) -> r.Block:

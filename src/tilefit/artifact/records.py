@@ -112,6 +112,8 @@ class Function(Record):
     state: tuple[str, ...] = ()
     draws: bool = False
     arguments: tuple[str, ...] = ()
+    complex_inputs: tuple[str, ...] = ()
+    complex_outputs: tuple[str, ...] = ()
 
 
 class Layout(Record):

@@ -8,10 +8,10 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 from tilefit.frontends.known_values import KnownValues
-from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Expr, Index
 from tilefit.ir.scalar import ARITY, Scalar, apply
 from tilefit.ops.builder import fail
+from tilefit.ops.complex import AnyTensor
 from tilefit.ops.scalars.formulas import Formula
 from tilefit.wording import bare, quote, some_of
 
@@ -19,7 +19,7 @@ _MOST_LISTED = 8
 
 
 def kind_of(value: Any) -> str:
-    if isinstance(value, Tensor):
+    if isinstance(value, AnyTensor):
         return f"tensor {value}"
     if isinstance(value, Scalar):
         return f"scalar {value.dtype}"

@@ -244,6 +244,9 @@ class Function:
     draws: bool = False
     # The inputs and the state that a caller may set, as the source lists them, if it has any such.
     argument_names: tuple[str, ...] = ()
+    # Those whose last axis holds a real and an imaginary part. Callers see complex arrays.
+    complex_inputs: tuple[str, ...] = ()
+    complex_outputs: tuple[str, ...] = ()
 
     @property
     def visible_outputs(self) -> tuple[str, ...]:

@@ -28,6 +28,7 @@ class Port(NamedTuple):
     dtype: DType
     shape: Shape
     is_scalar: bool = False
+    is_complex: bool = False  # `shape` then ends in the axis of pairs, and `dtype` is a part's
 
     @property
     def type_text(self) -> str:
@@ -52,21 +53,22 @@ class Signature(NamedTuple):
 
     @staticmethod
     def of(function: Function, state: Mapping[str, State]) -> Signature:
-        def ports(names: tuple[str, ...], tensors: Tensors) -> tuple[Port, ...]:
+        def ports(names: Sequence[str], tensors: Tensors, pairs: Sequence[str]) -> tuple[Port, ...]:
             return tuple(
-                Port(n, t.dtype, t.shape, n in function.scalar_outputs)
+                Port(n, t.dtype, t.shape, n in function.scalar_outputs, n in pairs)
                 for n, t in zip(names, tensors, strict=False)
             )
 
         def as_given(name: str, stored: Tensor) -> Port:
             extents = dict(zip(state[name].order, stored.shape, strict=True))
-            return Port(name, stored.dtype, tuple(extents[axis] for axis in range(stored.rank)))
+            shape = tuple(extents[axis] for axis in range(stored.rank))
+            return Port(name, stored.dtype, shape, is_complex=name in function.complex_inputs)
 
         body = function.body
         return Signature(
             function.names,
-            ports(function.input_names, body.parameters),
-            ports(function.visible_outputs, body.results),
+            ports(function.input_names, body.parameters, function.complex_inputs),
+            ports(function.visible_outputs, body.results, function.complex_outputs),
             tuple(map(as_given, function.state_names, body.parameters[len(function.borrowed) :])),
             function.argument_names,
         )

@@ -64,6 +64,7 @@ class GraphBuilder:
         self.symbols: list[Symbol] = []  # those that are no input's
         self.counters: list[Symbol] = []  # of the loops around the current op
         self.key = Tensor(U32, (KEY_WORDS,))  # from which a call draws random numbers
+        self.pairs: set[Tensor] = set()  # the inputs and results that callers see as complex
         self.draws = Counter[str]()  # by op
         self.copies = 1  # of the current op, that unrolled loops make
         self.ordered_sums = self.for_cpu = False  # as in `ImportOptions`
@@ -199,6 +200,8 @@ class GraphBuilder:
                 tuple(pairs),
                 bool(self.draws),
                 tuple(inputs) if state else (),
+                tuple(name for name, x in inputs.items() if x in self.pairs),
+                tuple(name for name in returned if outputs[name] in self.pairs),
             )
         )
 

@@ -72,6 +72,14 @@ def as_numpy(value: Any) -> Array:
     return np.from_dlpack(value) if only_dlpack else np.asarray(value)
 
 
+def complex_type(part: np.dtype[Any]) -> np.dtype[Any]:
+    return np.result_type(part, np.complex64)
+
+
+def _as_pairs(array: Array) -> Array:
+    return array[..., None].view(array.real.dtype)
+
+
 def as_array(port: Port, value: Any) -> Array:
     """The value as compiled code reads it. An array's type is never converted silently."""
     dtype = port.dtype.numpy
@@ -85,7 +93,9 @@ def as_array(port: Port, value: Any) -> Array:
     subject = f"input {quote(port.name)} must be {port.type_text}"
     try:
         array = as_numpy(value)
-        is_literal = type(value) in (bool, int, float, list, tuple)
+        is_literal = type(value) in (bool, int, float, complex, list, tuple)
+        if port.is_complex and array.dtype.kind == "c":
+            array = _as_pairs(array.astype(complex_type(dtype)) if is_literal else array)
         if is_literal and array.dtype.kind in _convertible_kinds(port.dtype):
             return converted(array, port.dtype)
     except (ValueError, TypeError, OverflowError, RuntimeError, BufferError) as error:

@@ -20,7 +20,7 @@ from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.names import as_declared, is_placeholder
 from tilefit.ir.program import Port
-from tilefit.runtime.arguments import as_array, in_order
+from tilefit.runtime.arguments import as_array, complex_type, in_order
 from tilefit.runtime.control import Value
 from tilefit.runtime.shapes import Extents, new_result, refuse_shapes
 
@@ -136,6 +136,13 @@ def _with_ranks(function: Function, callee: Callee) -> Callee:
 def _trimmed(x: Value, rank: int) -> Value:
     shape = x.shape[len(x.shape) - rank :]
     return x.reshape(shape) if isinstance(x, np.ndarray) else x._reshaped(shape)
+
+
+def as_complex(pairs: Value) -> Value:
+    """A complex result, as its caller sees it. On a device, or in narrow floats, it stays pairs."""
+    if isinstance(pairs, np.ndarray) and pairs.itemsize >= 4:
+        return pairs.view(complex_type(pairs.dtype))[..., 0]
+    return pairs
 
 
 def _moved(state: Mapping[str, Value], source: Loaded, target: Loaded) -> dict[str, Value]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 
 from tilefit.frontends.aten.promotion import (
@@ -11,7 +10,8 @@ from tilefit.frontends.aten.promotion import (
 )
 from tilefit.frontends.aten.table import Op, Size, aten
 from tilefit.ir.graph import Tensor
-from tilefit.ops.builder import compute, fail, normalize_axes, require_at_most, require_equal
+from tilefit.ops.builder import fail, normalize_axes, require_at_most
+from tilefit.ops.complex import ComplexTensor, from_pairs, to_pairs
 from tilefit.ops.elementwise import convert
 from tilefit.ops.fourier import dft
 from tilefit.ops.movement import squeeze, unsqueeze
@@ -19,50 +19,40 @@ from tilefit.ops.movement import squeeze, unsqueeze
 _FORWARD_SHRINK = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
 
 
-@dataclass(frozen=True)
-class Complex:
-    """The last axis of `pairs` holds the real and the imaginary part."""
-
-    pairs: Tensor
-
-
 @aten("view_as_complex")
-def view_as_complex(op: Op, x: Tensor) -> Complex:
+def view_as_complex(op: Op, x: Tensor) -> ComplexTensor:
     require_floats(x)
-    require_equal(x.shape[-1] if x.rank else 1, 2, "the last axis must hold pairs")
-    return Complex(compute((*x.shape[:-1], 2), lambda *at: x[at], x.dtype))
-
-
-def _part(which: int, op: Op, x: Complex) -> Tensor:
-    return compute(x.pairs.shape[:-1], lambda *at: x.pairs[*at, which], x.pairs.dtype)
+    return from_pairs(x)
 
 
 @aten("view_as_real")
-def view_as_real(op: Op, x: Complex) -> Tensor:
-    return x.pairs
+def view_as_real(op: Op, x: ComplexTensor) -> Tensor:
+    return to_pairs(x)
 
 
 @aten("real")
-def real(op: Op, x: Tensor | Complex) -> Tensor:
-    return x if isinstance(x, Tensor) else _part(0, op, x)
+def real(op: Op, x: Tensor | ComplexTensor) -> Tensor:
+    return x if isinstance(x, Tensor) else x.real
 
 
-aten("imag")(partial(_part, 1))
+@aten("imag")
+def imag(op: Op, x: ComplexTensor) -> Tensor:
+    return x.imag
 
 
 def _transform(
     kind: str,
     op: Op,
-    x: Tensor | Complex,
+    x: Tensor | ComplexTensor,
     lengths: list[Size | None] | None,
     axes: list[int] | None,
     norm: str | None,
-) -> Tensor | Complex:
+) -> Tensor | ComplexTensor:
     inverse, is_real = kind.startswith("i"), "r" in kind
     if norm not in _FORWARD_SHRINK:
         fail(f"unknown normalisation {str(norm)[:40]!r}")
     shrink = 1 - _FORWARD_SHRINK[norm] if inverse else _FORWARD_SHRINK[norm]
-    y = x.pairs if isinstance(x, Complex) else unsqueeze(convert(x, floating(x.dtype)), [-1])
+    y = unsqueeze(convert(x, floating(x.dtype)), [-1]) if isinstance(x, Tensor) else to_pairs(x)
     rank = y.rank - 1
     axes = normalize_axes(range(-len(lengths or range(rank)), 0) if axes is None else axes, rank)
     if not axes or len(lengths or axes) != len(axes):
@@ -74,12 +64,12 @@ def _transform(
         require_at_most(1, y.shape[axis] if count is None else count, "a length is not positive")
         onesided = is_real and axis == axes[-1]
         y = dft(y, axis, count, inverse=inverse, onesided=onesided, shrink=shrink)
-    return squeeze(y, [-1]) if inverse and is_real else Complex(y)
+    return squeeze(y, [-1]) if inverse and is_real else from_pairs(y)
 
 
 def _along_one(
-    kind: str, op: Op, x: Tensor | Complex, length: Size | None, axis: int, norm: str | None
-) -> Tensor | Complex:
+    kind: str, op: Op, x: Tensor | ComplexTensor, length: Size | None, axis: int, norm: str | None
+) -> Tensor | ComplexTensor:
     return _transform(kind, op, x, [length], [axis], norm)
 
 

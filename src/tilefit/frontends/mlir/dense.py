@@ -18,7 +18,7 @@ from tilefit.ops.builder import fail
 from tilefit.wording import quote
 
 _HEXADECIMAL = re.compile(rb'\s*"0x([^"]*+)"')
-_ELEMENT = re.compile(rb"//[^\n]*|([^\s,\[\]/]+)")
+_ELEMENT = re.compile(rb"//[^\n]*|([^\s,\[\]()/]+)")
 _ALIGNMENT_DIGITS = 8  # a blob starts with its alignment
 _LONGEST_ELEMENT = 64  # digits, with room for what surrounds them
 _CHUNK = 1 << 20
@@ -68,7 +68,8 @@ class Dense(Elements):
         return bool(self.type) and len(digits or b"") > _LONGEST_ELEMENT
 
     def array(self) -> Array:
-        type_ = parse_type(self.type or fail("a constant has no type"))
+        declared = parse_type(self.type or fail("a constant has no type"))
+        type_ = declared.stored
         shape = static_shape(type_)
         count = math.prod(shape)
         if self.kind == "sparse":
@@ -81,8 +82,8 @@ class Dense(Elements):
             elements = _from_digits(self.content[slice(*digits.span(1))], type_, count)
         else:
             elements = _from_words(self.content, type_)
-        if elements.size == 1:
-            return np.broadcast_to(elements[0], shape)
+        if elements.size == 1 + declared.is_complex:
+            return np.broadcast_to(elements if declared.is_complex else elements[0], shape)
         if elements.size != count:
             fail(f"the constant has {elements.size} elements, and its type has {count}")
         return elements.reshape(shape)

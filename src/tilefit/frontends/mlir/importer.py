@@ -36,6 +36,7 @@ from tilefit.ir.index import Expr
 from tilefit.ir.scalar import Scalar, const, index_value
 from tilefit.ir.verifier import ill_typed
 from tilefit.ops.builder import GraphBuilder, builder, compute, fail
+from tilefit.ops.complex import ComplexTensor, from_pairs, to_pairs
 from tilefit.ops.elementwise import convert
 
 
@@ -178,14 +179,17 @@ def _run_function(
         fail("the function does not end in a return")
     types = {name: parse_type(text) for name, text in region.arguments}
     bindings = declare_bindings(function)
-    declared = [_declare(name, type_) for name, type_ in (types | bindings).items()]
+    declared = [_declare(name, type_.stored) for name, type_ in (types | bindings).items()]
     own_shapes = {name: shape for name, shape in options.shapes.items() if name in types}
     inputs = make_inputs(declared, replace(options, shapes=own_shapes), scope.module.file)
     values = {item.name: convert(inputs[item.name], item.dtype) for item in declared}
+    builder().pairs |= {inputs[name] for name, type_ in types.items() if type_.is_complex}
     state = scope.module.globals[Bindings.KEY] = Bindings(values)
     arguments = {
         str(name): scope.module.mutable(values[name])
         if text.startswith("!torch.tensor")
+        else from_pairs(values[name])
+        if types[name].is_complex and types[name].is_tensor
         else loaded([values[name]], [types[name]])[0]
         for name, text in region.arguments
     }
@@ -201,6 +205,10 @@ def _run_function(
 
 
 def _as_tensor(value: Any, type_: Type) -> Tensor:
+    if isinstance(value, ComplexTensor):
+        check_type(value, type_)
+        builder().pairs.add(pairs := to_pairs(value))
+        return pairs
     if isinstance(value, Tensor):
         check_type(value, type_)
         return value

@@ -1,6 +1,7 @@
 """The table of MLIR ops, and what their lowerings see.
 
-A value is a `Tensor` or a `Scalar`. Torch's other values are Python's own, or an `Index`.
+A value is a `Tensor` or a `Scalar`, or else a `ComplexTensor` or a `Complex`. Torch's other values
+are Python's own, or an `Index`.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ from tilefit.ir.limits import MOST_RESULTS
 from tilefit.ir.scalar import Bound, Scalar, cast, const
 from tilefit.ir.term import walk
 from tilefit.ops.builder import GraphBuilder, builder, compute, fail, require_equal
+from tilefit.ops.complex import AnyTensor, ComplexTensor
 from tilefit.ops.elementwise import filled, full
 from tilefit.wording import counted, quote
 
@@ -42,14 +44,18 @@ L = TypeVar("L", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 _MOST_TERMS = 64
-_KINDS = {"tensor": "t", "scalar": "s", "value": "[ts]", "any": "."}
+_KINDS = {"tensor": "t", "scalar": "s", "value": "[ts]", "array": "[tc]", "any": "."}
 
 
 def lowers(*names: str, takes: str = "value*") -> Callable[[L], L]:
-    """`takes` lists the operands: tensor, scalar, value (either) or any, each with a ?, * or +."""
+    """`takes` lists the operands: tensor, scalar, value (either), array (a real or a complex
+    tensor) or any, each with a ?, * or +.
+    """
     pattern = re.compile(re.sub(r"(\w+)| ", lambda word: _KINDS.get(word[1], ""), takes))
 
     def letter(x: object) -> str:
+        if isinstance(x, ComplexTensor):
+            return "c"
         return "t" if isinstance(x, Tensor) else "s" if isinstance(x, Scalar) else "-"
 
     def register(lowering: L) -> L:
@@ -226,7 +232,7 @@ class Op:
             for result, declared in zip(results, self.result_types, strict=False):
                 # torch-mlir's ONNX importer used to print an unknown rank as rank 0.
                 is_vague = self.syntax.name == "torch.operator" and declared.extents == ()
-                if isinstance(result, Tensor) and declared.is_tensor and not is_vague:
+                if isinstance(result, AnyTensor) and declared.is_tensor and not is_vague:
                     check_type(result, declared)
         return list(map(_shortened, results)) if self.scope.loop is None else results
 
@@ -283,7 +289,9 @@ class Op:
     def array(self, elements: Elements) -> Array:
         if isinstance(elements, Dense) and elements.type and elements.is_elided:
             name = bytes(elements.content[:200]).decode(errors="replace")
-            return self.missing_weights(f"the data of {quote(name)}", parse_type(elements.type))
+            return self.missing_weights(
+                f"the data of {quote(name)}", parse_type(elements.type).stored
+            )
         return elements.array()
 
     def missing_weights(self, subject: str, type_: Type) -> Array:
@@ -313,7 +321,7 @@ class Op:
             with GraphBuilder(location):  # for its errors
                 return elements.array()
 
-        type_ = parse_type(elements.type)
+        type_ = parse_type(elements.type).stored
         return decoded(type_.dtype, static_shape(type_), decode, module.constants.values())
 
     def uninitialized(self, shape: Sequence[Index], dtype: DType) -> Tensor:
@@ -333,8 +341,11 @@ def _shortened(value: Any) -> Any:
     return value
 
 
-def check_type(tensor: Tensor, declared: Type) -> None:
-    if declared.element != "unk" and tensor.dtype is not declared.dtype:
+def check_type(tensor: AnyTensor, declared: Type) -> None:
+    is_complex = isinstance(tensor, ComplexTensor)
+    if declared.element != "unk" and (
+        tensor.dtype is not declared.part.dtype or is_complex != declared.is_complex
+    ):
         fail(f"it gives {tensor}, but its type has {declared.element} elements")
     if declared.extents is not None:
         if len(declared.extents) != tensor.rank:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tilefit.ir import dtypes
@@ -30,6 +30,20 @@ class Type:
     is_tensor: bool = False
     extents: tuple[int | None, ...] | None = ()  # None for a dynamic extent, or an unknown rank
     access: str = ""  # of a dispatch's binding
+
+    @property
+    def is_complex(self) -> bool:
+        return self.element.startswith("complex<")
+
+    @property
+    def part(self) -> Type:
+        """With real elements. Only lowerings that know of complex numbers ask for this."""
+        return replace(self, element=self.element[8:-1]) if self.is_complex else self
+
+    @property
+    def stored(self) -> Type:
+        """As a constant or an argument holds it: complex numbers are pairs along a last axis."""
+        return Type(self.part.element, True, (*self.shape, 2)) if self.is_complex else self
 
     @property
     def bits(self) -> int:

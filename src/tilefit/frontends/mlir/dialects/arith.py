@@ -38,6 +38,7 @@ from tilefit.ir.scalar import (
     select,
 )
 from tilefit.ops.builder import compute, fail, require_equal
+from tilefit.ops.complex import AnyTensor, from_pairs
 from tilefit.ops.scalars.float_casts import Rounding, round_to
 from tilefit.ops.scalars.formulas import Formula
 from tilefit.ops.scalars.remainder import float_remainder, floor_divide, floor_mod
@@ -197,8 +198,10 @@ for _dialect, _suffix in (("arith", "i"), ("index", "")):
 
 
 @lowers("arith.constant", "flow.tensor.constant", takes="")
-def constant(op: Op) -> Tensor | Scalar:
-    return literal(op, op.attribute("value"), op.type if op.syntax.types else parse_type("i1"))
+def constant(op: Op) -> AnyTensor | Scalar:
+    type_ = op.type if op.syntax.types else parse_type("i1")
+    value = literal(op, op.attribute("value"), type_.stored)
+    return from_pairs(value) if type_.is_complex and isinstance(value, Tensor) else value
 
 
 def literal(op: Op, value: Any, type_: Type) -> Tensor | Scalar:
