@@ -82,11 +82,6 @@ def test_a_loop_with_unsigned_bounds(bits):
     check(loop(f"i{bits}", ""), ([*map(signless, (2 * half - 2, 1, 1))], [i32(3), signless(0)]))
 
 
-@pytest.mark.parametrize("target", [f"^bb1(%x : {T})\n^bb1(%r: {T}):", "^bb1\n^bb1:"])
-def test_a_branch_is_an_unsupported_op_and_no_syntax_error(target):
-    assert "cf.br: used once at line 2" in refusal(program(f"cf.br {target}"))
-
-
 def test_a_fault_in_a_lowering_is_not_blamed_on_the_model(monkeypatch):
     text = program(f"%r = arith.negf %x : {T}")
     tilefit.compile(text)

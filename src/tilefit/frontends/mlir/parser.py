@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import re
 from functools import cache
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from tilefit.frontends.mlir.dense import Dense
 from tilefit.frontends.mlir.forms import FormError, attribute, sort_items
 from tilefit.frontends.mlir.syntax import (
+    BLOCK,
     BadNumberError,
     Dictionary,
     Group,
@@ -278,14 +280,30 @@ class _Parser:
         region = Region()
         while not self.at("}"):
             if self.value.startswith("^"):
-                is_first, offset = not region.operations, self.start
+                label, offset = self.value, self.start
                 self.jump(self.end)
                 parts = split(self.item().items) if self.at("(") else []
                 self.expect(":")
                 if not all(len(part) >= 3 and type(part[0]) is Ref for part in parts):
                     self.fail("expected arguments of the form %name: type", offset)
-                if is_first:
-                    region.arguments = [(part[0], str(part[2])) for part in parts]
+                names, types = [part[0] for part in parts], [str(part[2]) for part in parts]
+                if region.operations:
+                    block = Operation(BLOCK, [], names, types, {"label": label})
+                    block.location = self.text.location(offset, label)
+                    region.operations.append(block)
+                else:
+                    region.arguments = list(zip(names, types, strict=True))
             else:
                 region.operations.append(self.operation())
+        _return_last(region.operations)
         return region
+
+
+def _return_last(operations: list[Operation]) -> None:
+    """Moves a block that returns to the end, where the function's result types are looked for."""
+    starts = [n for n, operation in enumerate(operations) if operation.name == BLOCK]
+    if starts and not operations[-1].name.endswith("return"):
+        for start, end in pairwise(starts):
+            if operations[end - 1].name.endswith("return"):
+                operations[start:] = operations[end:] + operations[start:end]
+                return

@@ -16,6 +16,7 @@ import numpy as np
 
 from tilefit.frontends.mlir.dense import Dense
 from tilefit.frontends.mlir.syntax import (
+    BLOCK,
     DYNAMIC,
     Dictionary,
     Form,
@@ -113,6 +114,9 @@ class _Printer:
         self._groups: set[str] = set()  # the names that stand for several results
 
     def operation(self, op: Operation) -> str:
+        if op.name == BLOCK:
+            self.types.update(arguments := list(zip(op.results, op.types, strict=True)))
+            return f"{op.attributes['label']}({_declared(Region(arguments))}):"
         if isinstance(op.form, Form):
             text = self._as_parsed(op, op.form)
         else:

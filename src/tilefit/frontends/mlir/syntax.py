@@ -16,6 +16,10 @@ from tilefit.wording import quote
 
 DYNAMIC = -(2**63)  # in a list of static numbers, the next operand gives this one
 
+# In the tree, an op stands for the label of each block but the first, and defines its arguments.
+BLOCK = "cf.block"
+BRANCHES = ("cf.br", "cf.cond_br", "cf.switch")
+
 _ESCAPE = re.compile(rb"\\([0-9a-fA-F]{2}|.)")
 _ESCAPED = {b"n": b"\n", b"t": b"\t"}
 
@@ -67,6 +71,10 @@ class Form:
 
 def keywords(operation: Operation) -> tuple[str, ...]:
     return operation.form.keywords if isinstance(operation.form, Form) else ()
+
+
+def is_generic(operation: Operation) -> bool:
+    return not isinstance(operation.form, Form) or type(operation.form.name) is not Word
 
 
 def declares_results(operation: Operation) -> bool:

@@ -19,7 +19,7 @@ from tilefit.errors import Location, working_on
 from tilefit.frontends.encoded import decoded
 from tilefit.frontends.known_values import KnownValues
 from tilefit.frontends.mlir.dense import Dense, static_shape
-from tilefit.frontends.mlir.syntax import DYNAMIC, declares_results, keywords, table_name
+from tilefit.frontends.mlir.syntax import BRANCHES, DYNAMIC, declares_results, keywords, table_name
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.frontends.mlir.unread import refuse_unread
 from tilefit.frontends.mlir.variables import BY_REFERENCE, Variable, value_of
@@ -104,7 +104,9 @@ class Scope:
     bounds: tuple[Bound, ...] = ()  # the part of that which guards loads
     is_certain: bool = True  # false in the branches and loops that the host runs
 
-    def run(self, region: Region, arguments: Sequence[Any]) -> list[Any]:
+    def run(
+        self, region: Region, arguments: Sequence[Any], *, ends_at_branch: bool = False
+    ) -> list[Any]:
         """Lower a region's ops. Returns the operands of its terminator."""
         if len(arguments) != len(region.arguments):
             fail(f"a region takes {len(region.arguments)} arguments, not {len(arguments)}")
@@ -116,6 +118,8 @@ class Scope:
                 if operation.role == "terminator":
                     refuse_unread(operation.name, operation)
                     return op.operands
+                if operation.name in BRANCHES:
+                    return op.operands if ends_at_branch else op.lower()
                 self._define(operation.results, op.lower())
         return []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from tilefit.frontends.mlir.affine import ON_INDICES, affine_map
 from tilefit.frontends.mlir.dense import wrapped
 from tilefit.frontends.mlir.parameters import read_parameter
-from tilefit.frontends.mlir.syntax import Pattern, is_parameter
+from tilefit.frontends.mlir.syntax import DYNAMIC, Pattern, is_parameter
 from tilefit.frontends.mlir.table import Op, lowers, scalar_of
 from tilefit.frontends.mlir.types import Type, parse_type
 from tilefit.frontends.operands import primitive, with_arity
@@ -306,6 +307,25 @@ def truncate_float(op: Op) -> Tensor | Scalar:
     return each(op, formula, target)
 
 
+@lowers("arith.scaling_extf", "arith.scaling_truncf", takes="value value")
+def scaled(op: Op) -> Tensor | Scalar:
+    """A value and its scale stand for their product."""
+    if op.operand_type(1).element != "f8E8M0FNU" or not op.type.dtype.is_float:
+        fail("it takes a scale of type f8E8M0FNU, and gives floats")
+    source, target, widens = op.operand_type(0).dtype, op.type.dtype, "extf" in op.syntax.name
+
+    def formula(x: Scalar, scale: Scalar) -> Scalar:
+        x = rounded(x, source) if source.encoding else x
+        x = (
+            cast(x, target.compute) * cast(scale, target.compute)
+            if widens
+            else x / cast(scale, x.dtype)
+        )
+        return _to_float(x, target, Rounding.TO_NEAREST_EVEN)
+
+    return each(op, formula, target)
+
+
 for _name in ("extf", "extsi", "trunci", "sitofp", "fptosi", "index_cast"):
     lowers(f"arith.{_name}", takes="value")(partial(_conversion, is_signed=True))
 for _name in ("extui", "uitofp", "fptoui", "index_castui"):
@@ -362,3 +382,38 @@ def _affine(combine: str, op: Op) -> Scalar:
 
 lowers("affine.apply", "affine.min", takes="scalar*")(partial(_affine, "min"))
 lowers("affine.max", takes="scalar*")(partial(_affine, "max"))
+
+
+def _basis(op: Op, name: str, count: int) -> list[Scalar]:
+    """The extents of `count` indices. The first may be left out, and is never needed."""
+    key = "static_basis" if op.get("static_basis") is not None else name
+    if isinstance(op.get(key), int):  # one number in round brackets
+        op = replace(op, syntax=replace(op.syntax, attributes={key: [op.get(key)]}))
+    basis = op.mixed(key, iter(op.operands[len(op.operands) - op.integers(key).count(DYNAMIC) :]))
+    if count < 1 or len(basis) not in (count, count - 1):
+        fail(f"its basis does not suit {count} indices")
+    return basis[len(basis) - count + 1 :]
+
+
+def _on_indices(sign: str, x: Scalar, y: Scalar) -> Scalar:
+    known = as_index(x), as_index(y)
+    return _ON_SCALARS[sign](x, y) if None in known else index_value(ON_INDICES[sign](*known))
+
+
+@lowers("affine.linearize_index", takes="scalar+")
+def linearize_index(op: Op) -> Scalar:
+    listed = op.get("static_basis", op.get("by"))
+    count = len(op.operands) - (listed if isinstance(listed, list) else [listed]).count(DYNAMIC)
+    basis, total = _basis(op, "by", count), scalar_of(I64, op[0])
+    for index, extent in zip(op.operands[1:], basis, strict=False):
+        total = _on_indices("+", _on_indices("*", total, extent), scalar_of(I64, index))
+    return total
+
+
+@lowers("affine.delinearize_index", takes="scalar+")
+def delinearize_index(op: Op) -> tuple[Scalar, ...]:
+    rest, indices = scalar_of(I64, op[0]), []
+    for extent in reversed(_basis(op, "into", op.result_count)):
+        indices.append(_on_indices("mod", rest, extent))
+        rest = _on_indices("floordiv", rest, extent)
+    return rest, *reversed(indices)

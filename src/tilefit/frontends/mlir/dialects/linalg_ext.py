@@ -1,14 +1,15 @@
-"""Scan, scatter and gather, of tm_tensor and iree_linalg_ext."""
+"""Scans, scatters and gathers, of tm_tensor and iree_linalg_ext."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
-from tilefit.frontends.mlir.table import Op, lowers
-from tilefit.ir.dtypes import I64
+from tilefit.frontends.mlir.table import Op, lowers, scalar_of
+from tilefit.ir.dtypes import BOOL, I64, DType
 from tilefit.ir.graph import Load, Tensor
 from tilefit.ir.index import Index, is_empty
-from tilefit.ir.scalar import Scalar, cast, index_value, within
+from tilefit.ir.scalar import Scalar, cast, const, dynamic, index_value, select, within
 from tilefit.ir.term import find
 from tilefit.ops import movement, serial
 from tilefit.ops.builder import (
@@ -21,6 +22,8 @@ from tilefit.ops.builder import (
     require_equal,
 )
 from tilefit.ops.checks import checked_index, require_shape
+from tilefit.ops.elementwise import full
+from tilefit.ops.scalars.formulas import clip
 
 
 def _in_both(name: str) -> tuple[str, str]:
@@ -52,9 +55,7 @@ def scan(op: Op) -> tuple[Tensor, Tensor]:
 @lowers(*_in_both("scatter"), takes="tensor tensor tensor tensor?")
 def scatter(op: Op) -> Tensor:
     """The first axes of the updates match those of the indices. The rest are a window."""
-    if len(op.operands) != 3:
-        fail("a mask is not supported")
-    updates, indices, x = op.operands
+    updates, indices, *masks, x = op.operands
     last = indices.shape[-1] if indices.rank else None
     whole_depth = range(last if isinstance(last, int) and last <= x.rank else 0)
     targets = op.integers("dimension_map") if op.get("dimension_map") else list(whole_depth)
@@ -76,18 +77,75 @@ def scatter(op: Op) -> Tensor:
             result[axis] += cast(indices[(*at[:batch], *[number] * has_depth_axis)], I64)
         return result
 
-    return serial.scatter(
-        x, updates, updates.rank - whole, coordinates, lambda old, new: _combine(op, new, old)
-    )
+    def combine(old: Scalar, new: Scalar) -> Scalar:
+        return _combine(op, new, old)
+
+    if not masks:
+        return serial.scatter(x, updates, updates.rank - whole, coordinates, combine)
+    require_shape(masks[0], updates.shape[:batch], "mask")
+
+    def masked(*at: Index) -> list[Scalar]:
+        return [*coordinates(*at), cast(masks[0][at[:batch]], BOOL)]
+
+    return _scatter_where(x, updates, updates.rank - whole, masked, combine)
+
+
+def _scatter_where(
+    x: Tensor,
+    updates: Tensor,
+    leading: int,
+    coordinates: Callable[..., Sequence[Scalar]],
+    combine: serial.Combine = serial.keep_new,
+) -> Tensor:
+    """After the coordinates comes whether an update counts. The others go to a spare row."""
+    rows = x.shape[0] if x.rank else fail("it cannot write to a tensor of rank 0")
+    spare = full((1, *x.shape[1:]), 0, x.dtype)
+
+    def diverted(*at: Index) -> list[Scalar]:
+        first, *others, counts = coordinates(*at)
+        first = select(counts, select(first < index_value(rows), first, -1), index_value(rows))
+        return [first, *(select(counts, each, 0) for each in others)]
+
+    whole = serial.scatter(movement.concatenate([x, spare], 0), updates, leading, diverted, combine)
+    return movement.narrow(whole, 0, 0, rows)
+
+
+def _mapped(op: Op, at: Sequence[Index], rank: int, last: DType) -> list[Scalar]:
+    """The body gives an index for each axis, and one more value."""
+    *indices, value = op.body(list(map(index_value, at)), rank + 1, at)
+    return [*(scalar_of(I64, index) for index in indices), scalar_of(last, value)]
+
+
+@lowers("iree_linalg_ext.map_store", "iree_linalg_ext.map_scatter", takes="tensor tensor")
+def map_store(op: Op) -> Tensor:
+    part, x = op.operands
+    return _scatter_where(x, part, part.rank, lambda *at: _mapped(op, at, x.rank, BOOL))
+
+
+@lowers("iree_linalg_ext.map_load", "iree_linalg_ext.map_gather", takes="tensor tensor")
+def map_load(op: Op) -> Tensor:
+    """The body's last value stands for an element outside the source."""
+    x: Tensor = op[0]
+
+    def index(value: Scalar, extent: Index) -> Index:
+        known = op.known_index(value)
+        if known is not None:
+            return known
+        return dynamic(clip(value, -1, index_value(extent)) + 1, extent + 2) - 1
+
+    def element(*at: Index) -> Scalar:
+        *values, padding = _mapped(op, at, x.rank, x.dtype)
+        place = list(map(index, values, x.shape))
+        return within(zip(place, x.shape, strict=True), x[place], padding)
+
+    return compute(op[1].shape, element, x.dtype)
 
 
 @lowers("iree_linalg_ext.gather", takes="tensor tensor tensor tensor?")
 def gather(op: Op) -> Tensor:
     """The indices pick along the first axes of the source. The result has the rest whole."""
-    if len(op.operands) != 3:
-        fail("a mask is not supported")
     operands: list[Tensor] = op.operands
-    (x, indices, output), targets = operands, op.integers("dimension_map")
+    (x, indices, *masks, output), targets = operands, op.integers("dimension_map")
     batch = output.rank - x.rank + len(targets)
     is_order = sorted(targets) == list(range(min(len(targets), x.rank)))
     if not is_order or batch < 0 or indices.rank - batch not in (0, 1):
@@ -98,12 +156,18 @@ def gather(op: Op) -> Tensor:
     for extent, limit in zip(output.shape, limits, strict=True):
         require_at_most(extent, limit, "the result is larger than what it is taken from")
     require(is_empty(x.size) * output.size, "it takes elements from an empty tensor")
+    for mask in masks:
+        require_shape(mask, output.shape[:batch], "mask")
 
     def element(*at: Index) -> Scalar:
         def coordinate(axis: int) -> Index:
             value = indices[(*at[:batch], *[targets.index(axis)] * has_depth_axis)]
-            return checked_index(cast(value, I64), x.shape[axis])
+            return checked_index(
+                cast(select(counts, value, 0) if masks else value, I64), x.shape[axis]
+            )
 
-        return x[(*map(coordinate, range(len(targets))), *at[batch:])]
+        counts = cast(masks[0][at[:batch]], BOOL) if masks else const(1, BOOL)
+        taken = x[(*map(coordinate, range(len(targets))), *at[batch:])]
+        return select(counts, taken, output[at]) if masks else taken
 
     return compute(output.shape, element, x.dtype)

@@ -36,7 +36,7 @@ _MOST_UNROLLED = 8
 _MOST_UNROLLED_IN_A_BODY = 64
 
 
-class _Carried:
+class Carried:
     """An op's own values, and after them the variables that it may assign."""
 
     def __init__(self, op: Op) -> None:
@@ -87,7 +87,7 @@ def if_(op: Op) -> tuple[Any, ...]:
         return tuple(op.run(0 if known else 1, []))
     if op.scope.loop is not None:
         return _choice(op, condition)
-    carried = _Carried(op)
+    carried = Carried(op)
     before = carried.give([], [])
 
     def side(number: int) -> list[Tensor]:
@@ -156,7 +156,7 @@ def for_(op: Op) -> tuple[Any, ...]:
     if in_body:
         fail(f"inside an op's body, a loop must have a fixed count of at most {most}")
 
-    carried = _Carried(op)
+    carried = Carried(op)
 
     def each_round(round_: Index, *tensors: Tensor) -> list[Tensor]:
         return carried.give(body(round_, carried.take(tensors, types), is_certain=False), types)
@@ -169,7 +169,7 @@ def for_(op: Op) -> tuple[Any, ...]:
 def while_(op: Op) -> tuple[Any, ...]:
     if op.scope.loop is not None:
         fail("it is not supported inside an op's body")
-    given, types, carried = op.types[: len(op.operands)], op.result_types, _Carried(op)
+    given, types, carried = op.types[: len(op.operands)], op.result_types, Carried(op)
 
     def test(*tensors: Tensor) -> list[Tensor]:
         return carried.give(op.run(0, carried.take(tensors, given)), [parse_type("i1"), *types])

@@ -16,7 +16,6 @@ from tilefit.ir.scalar import (
 from tilefit.ops.builder import fail, require, require_at_most
 from tilefit.ops.checks import checked_index
 from tilefit.ops.indexing import Slice
-from tilefit.ops.movement import reshape
 
 
 def _offset(
@@ -87,9 +86,3 @@ def slice_(op: Op) -> Tensor:
     whole, *numbers = op.operands
     sizes = list(map(op.extent, numbers[whole.rank : 2 * whole.rank]))
     return _block(op, whole, numbers[: whole.rank], sizes).read(whole)
-
-
-@lowers("flow.tensor.reshape", takes="tensor scalar*")
-def reshape_(op: Op) -> Tensor:
-    sizes = op.operands[1 + op.operand_type(0).shape.count(None) :]
-    return reshape(op[0], op.shape(op.type, sizes))
