@@ -12,6 +12,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,16 @@ def tilefit(path: str) -> Run:
     return run
 
 
-def onnxruntime(path: str) -> Run:
-    import onnxruntime
-
+def onnxruntime(path: str, package: str = "onnxruntime") -> Run:
+    onnxruntime = import_module(package)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 3
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda inputs: session.run(None, inputs)
+
+
+def session(path: str) -> Run:
+    return onnxruntime(path, "tilefit.onnxruntime")
 
 
 def openvino(path: str) -> Run:
@@ -64,7 +68,7 @@ def iree(path: str) -> Run:
     return lambda inputs: [module.main_graph(*inputs.values()).to_host()]
 
 
-ENGINES = {load.__name__: load for load in (tilefit, onnxruntime, openvino, iree)}
+ENGINES = {load.__name__: load for load in (tilefit, onnxruntime, session, openvino, iree)}
 
 
 def _tokens(run: Run, prompt: Inputs) -> Iterator[tuple[float, Any]]:

@@ -177,19 +177,22 @@ def _load(bench: Bench) -> Figures:
     figures = {}
     for name in bench.chosen(MODELS):
         models = {"tilefit": bench.module(bench.source(name)), "onnxruntime": bench.source(name)}
-        costs = []
+        models["session"], costs = bench.source(name), []
+        with Engine("session", bench.source(name), bench.inputs(name), bench.folder):
+            pass  # it fills the cache
         for _ in range(bench.options.rounds):
             for engine, model in models.items():
                 with Engine(engine, model, bench.inputs(name), bench.folder) as started:
                     costs.append(started.first_run)
-        ours, theirs = median_cost(costs[::2]), median_cost(costs[1::2])
+        ours, theirs, cached = (median_cost(costs[n::3]) for n in range(3))
         figures[name] = theirs.seconds / ours.seconds
         figures[f"{name} memory"] = theirs.peak_bytes / ours.peak_bytes
         times = [f"{each.seconds * 1e3:.0f}" for each in (ours, theirs)]
         peaks = [f"{each.peak_bytes / 1e6:.0f}" for each in (ours, theirs)]
         rows.append([name, *times, f"{figures[name]:.2f}x", *peaks])
+        rows[-1].append(f"{cached.seconds * 1e3:.0f}")
     if rows:
-        memory = "Peak memory, MB | ONNX Runtime"
+        memory = "Peak memory, MB | ONNX Runtime | Cached InferenceSession, ms"
         print_table(f"New process | tilefit, ms | ONNX Runtime | Speed-up | {memory}", rows)
     return figures
 

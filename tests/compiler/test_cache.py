@@ -17,9 +17,10 @@ import tilefit
 from support.models import Net
 from tilefit.artifact.tuning import VERSION
 from tilefit.cli.main import main
-from tilefit.compiler import driver
+from tilefit.compiler import driver, release
 from tilefit.files import digests
 from tilefit.files.reading import read_file
+from tilefit.files.store import Store
 from tilefit.runtime.os import processor
 
 X = np.ones(4, np.float32)
@@ -177,6 +178,21 @@ def test_changed_code_gets_no_old_module_and_stores_none(tmp_path, cache):
         time.sleep(0.05)
         assert python(code, PYTHONPATH=str(tmp_path / "site")).wait() == 0
         assert len(modules(cache)) == count
+
+
+def test_the_digest_of_the_code_is_remembered_until_a_file_changes(tmp_path, cache, monkeypatch):
+    (file := tmp_path / "package" / "a.py").parent.mkdir()
+    store, read, digest = Store(cache, 1 << 20), [], release.code_digest
+    monkeypatch.setattr(release, "_PACKAGE", file.parent)
+    monkeypatch.setattr(release, "code_digest", lambda: read.append(1) or digest(file.parent))
+    monkeypatch.setattr(release, "can_be_remembered", lambda *_: True)
+    found = []
+    for text in ("a", None, "bb"):
+        if text:
+            file.write_text(text)
+        monkeypatch.setattr(release, "IMPORTED_AT", time.time() + 1)
+        found.append(release._remembered_digest(store))
+    assert len(read) == 2 and found[0] == found[1] != found[2]
 
 
 def test_a_hit_repeats_the_warnings_under_the_name_of_its_file(compiles):

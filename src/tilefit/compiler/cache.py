@@ -17,7 +17,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tilefit.artifact import tuning
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import decode_module, write_module
 from tilefit.compiler import release
@@ -124,7 +123,7 @@ def _key(request: Request, store: Store) -> _Key | None:
         files[path] = snapshot(path, store)
         return files[path].digest
 
-    model, code = request.source, release.identity()
+    model, code = request.source, release.identity(store)
     if code is None:
         return None
     if isinstance(model, bytes):  # it has no folder, and so no external data
@@ -137,7 +136,11 @@ def _key(request: Request, store: Store) -> _Key | None:
             digest(folder.find_file(location, ""), external.KIND)
             for location in _external_locations(model, files[model], code, store)
         ]
-    plans = request.tuning and digest(request.tuning, tuning.KIND)
+    plans = None
+    if request.tuning:
+        from tilefit.artifact import tuning
+
+        plans = digest(request.tuning, tuning.KIND)
     return _Key(digest_of((code, _settings(request), content, weights, plans)), files)
 
 

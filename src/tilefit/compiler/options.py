@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import operator
 import re
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,12 +14,12 @@ from tilefit.errors import Error
 from tilefit.runtime import host
 from tilefit.runtime.devices import GPU_BACKENDS, open_device
 from tilefit.runtime.os.system import check_supported
-from tilefit.targets import Target, cpu, gpu
-from tilefit.targets.gpu import GpuTarget
-from tilefit.targets.matrix import AMPERE, TF32
+from tilefit.targets import Target, cpu
 from tilefit.wording import quote
 
-_NAMES = ("cpu", *cpu.TARGETS, *GPU_BACKENDS, *gpu.WITH_RELATIVES)
+if TYPE_CHECKING:
+    from tilefit.targets.gpu import GpuTarget
+
 _TF32 = "+tf32"
 # Below these, not even the plainest kernel can be made.
 LEAST_LIMITS = {
@@ -44,19 +43,24 @@ def _count(value: Any, subject: str, least: int = 0) -> int:
 
 
 def _named_target(name: str) -> Target:
+    if name == "cpu":  # a start from the cache does not wait for the GPUs' tables
+        return host.with_own_caches(host.best_target())
+    import difflib
+
+    from tilefit.targets import gpu
+    from tilefit.targets.matrix import AMPERE, TF32
+
     if isinstance(name, str) and name.endswith(_TF32):
         target = _named_target(name.removesuffix(_TF32))
-        if not isinstance(target, GpuTarget) or target.matrices != AMPERE:
+        if not isinstance(target, gpu.GpuTarget) or target.matrices != AMPERE:
             raise Error(f"{target.name} has no TF32; CUDA targets have it from sm_80 on")
         return replace(target, matrices=(*AMPERE, TF32))
     if re.fullmatch(rf"({'|'.join(GPU_BACKENDS)})(:[0-9]+)?", str(name)):
         return open_device(name).target
-    if name not in _NAMES:
-        close = difflib.get_close_matches(str(name), _NAMES, n=1)
+    if name not in (names := ("cpu", *cpu.TARGETS, *GPU_BACKENDS, *gpu.WITH_RELATIVES)):
+        close = difflib.get_close_matches(str(name), names, n=1)
         hint = f"did you mean {close[0]}?" if close else "`tilefit targets` lists them"
         raise Error(f"unknown target {quote(name)}; {hint}")
-    if name == "cpu":
-        return host.with_own_caches(host.best_target())
     return cpu.TARGETS.get(name) or gpu.WITH_RELATIVES[name]
 
 
@@ -71,12 +75,14 @@ def resolve_target(name: str, limits: Mapping[str, int], precise: bool = False) 
         key: _count(value, f"the {key} limit", LEAST_LIMITS[key]) for key, value in limits.items()
     }
     target = replace(target, stack_limit=counts.pop("stack", target.stack_limit))
-    if isinstance(target, GpuTarget):
-        return _limited(target, counts)
-    return replace(target, precise=bool(precise))
+    if isinstance(target, cpu.CpuTarget):
+        return replace(target, precise=bool(precise))
+    return _limited(target, counts)
 
 
 def _limited(target: GpuTarget, counts: dict[str, int]) -> GpuTarget:
+    from tilefit.targets import gpu
+
     if waves := counts.pop("waves", None):
         room = max(target.registers_for(waves), LEAST_LIMITS["registers"])
         counts["registers"] = min(room, counts.get("registers", room))

@@ -41,6 +41,11 @@ def _is_settled(stamp: Stamp) -> bool:
     return stamp.ctime_ns % 10**9 != 0 and time.time() - stamp.ctime_ns / 1e9 > _SETTLING_SECONDS
 
 
+def can_be_remembered(stamp: Stamp, descriptor: int) -> bool:
+    """Whether any later write to this file is sure to change its stamp."""
+    return _is_settled(stamp) and has_reliable_times(descriptor)
+
+
 def _flush(descriptor: int) -> bool:
     """A write through a mapping sets the file's times only if the page is clean."""
     try:
@@ -56,7 +61,7 @@ def snapshot(path: Path, store: Store | None) -> Snapshot:
         raise OSError(f"{path} is not a regular file")
     with path.open("rb", buffering=0) as file:
         stamp = Stamp.of(os.fstat(file.fileno()))
-        may_remember = _is_settled(stamp) and has_reliable_times(file.fileno())
+        may_remember = can_be_remembered(stamp, file.fileno())
         if store and may_remember and (known := store.recall(stamp)):
             return Snapshot(known.decode(), stamp)
         may_remember = bool(store) and may_remember and _flush(file.fileno())
