@@ -65,6 +65,18 @@ def test_a_difference_that_is_amplified_does_not_hide_a_later_one(debug, wrong_a
     assert "operand 'sum'" in text and "of its own is Abs 'size'" in text
 
 
+def test_it_tells_where_a_difference_becomes_large(debug):
+    body = """
+        many = Constant <value = float {1e5}> ()
+        s = Sin (x)
+        angle = Mul (s, many)
+        wave = Sin (angle)
+        y = Floor (wave)"""
+    status, text = debug(body)
+    assert status == 1 and "Sin 'wave': a small difference" in text
+    assert "a tenth of the values at Floor 'y'" in text
+
+
 def test_what_it_cannot_do(debug, monkeypatch):
     status, text = debug("y = Neg (x)", "--state", "x=y")
     assert status and "--state" in text

@@ -28,6 +28,7 @@ from tilefit.tools.comparing import (
     finite_magnitudes,
     type_of,
 )
+from tilefit.tools.debug.agreement import ScaledTolerance
 from tilefit.tools.debug.debugger import FindingError
 from tilefit.wording import quote, reason
 
@@ -82,11 +83,12 @@ class PeerDebugger:
         theirs = self._on_peer(self._part(nodes, names, self._model.graph.input), self._inputs)
         whole = serialized(self._part(nodes, theirs, self._model.graph.input))
         ours = self._run(whole, self._inputs) if theirs else {}
-        differing = (x for x in nodes if self._first_difference(x, ours, theirs))
+        differing = [x for x in nodes if self._first_difference(x, ours, theirs)]
         known = {**self._inputs, **ours}
-        if (first := next(differing, None)) is None:
+        if not differing:
             remark = "so it arises where nodes are fused; `debug` without --against checks that"
             return FindingError("no node differs when all tensors are stored", [remark])
+        first, *later = differing
         details = [self._first_difference(first, ours, theirs)]
         if alone := self._alone(first, known):
             details.append(f"on the same operands, {alone}")
@@ -96,7 +98,10 @@ class PeerDebugger:
         details.append("on our operands, ONNX Runtime gives our result")
         gaps = (_gap(x, ours[x], theirs[x]) for x in _reads(first) if x in theirs)
         details += list(filter(None, gaps))[:_MOST_OPERANDS]
-        maker = next((node for node in differing if self._alone(node, known)), None)
+        large = next((node for node in differing if _differs_much(node, ours, theirs)), first)
+        if large is not first:
+            details.append(f"it first grows past a tenth of the values at {large.location.label}")
+        maker = next((node for node in later if self._alone(node, known)), None)
         details.append(
             f"the first node that makes a difference of its own is {maker.location.label}"
             if maker
@@ -176,6 +181,11 @@ class PeerDebugger:
         if isinstance(mismatch, WrongValues):
             return f"differs in {mismatch.count_text}, {mismatch.worst_text}"
         return str(mismatch or "")
+
+
+def _differs_much(node: Operation, ours: Arrays, theirs: Arrays) -> bool:
+    pairs = ((ours[name], theirs[name]) for name in node.results if name in theirs)
+    return any(compare(*pair, ScaledTolerance(0, 0.1)) for pair in pairs)
 
 
 def _gap(name: str, ours: Array, theirs: Array) -> str:
