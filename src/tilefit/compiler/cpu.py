@@ -8,13 +8,8 @@ from functools import partial
 
 from tilefit.artifact import abi
 from tilefit.artifact.contents import Contents, Header, KernelReport, Streamed
-from tilefit.backends.cpu.codegen import (
-    assemble,
-    entry_module,
-    kernel_module,
-    llvm_module,
-    pool_module,
-)
+from tilefit.backends.cpu.codegen import assemble, kernel_module, llvm_module, pool_module
+from tilefit.backends.cpu.entry import EntryPoint
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import read_object
 from tilefit.backends.cpu.program import native_function
@@ -131,10 +126,13 @@ class CpuBuild(Build):
     ) -> Contents:
         target, code = self._target, {"pool": self._pool}
         programs = list(map(self._with_work, programs))
-        entries, layouts = tuple(program.entry for program in programs), []
+        entries, layouts = [], []
         for number, program in enumerate(programs):
             name = abi.entry_name(number)
-            code[name] = assemble(entry_module(program, name, target), target)
+            point = EntryPoint(program, name)
+            code[name] = assemble(llvm_module(point.text(), target), target)
+            words = program.entry.argument_count + point.shared_words
+            entries.append(replace(program.entry, argument_count=words))
         for number, function in enumerate(unit.functions):
             name = abi.function_name(number)
             text, layout = native_function(function, entries, name)
@@ -162,7 +160,7 @@ class CpuBuild(Build):
                 name: starts[name] for name in (abi.WORKER, *code, *self._work) if name != "pool"
             },
             functions=tuple(unit.functions),
-            entries=entries,
+            entries=tuple(entries),
             layouts=tuple(layouts),
             state=unit.state,
             kernels=tuple(reports),

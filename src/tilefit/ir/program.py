@@ -126,7 +126,7 @@ class Entry:
     outputs: Tensors
     requirements: tuple[Requirement, ...]
     arena_bytes: Index
-    argument_count: int = 0  # the most buffers and symbols that one launch passes
+    argument_count: int = 0  # words for one launch's buffers and symbols, and for shared formulas
     dispatches: tuple[Dispatch, ...] = ()  # on a CPU they are native code instead
     work: tuple[Work, ...] = ()
     cycles: Index = 0  # on a CPU: roughly how long one thread would take

@@ -7,11 +7,9 @@ from importlib.resources import files
 from string import Template
 
 from tilefit.artifact.abi import Context, Frame, Pool, Record, Slot
-from tilefit.backends.cpu.entry import entry_functions
 from tilefit.backends.cpu.kernel import kernel_function
 from tilefit.backends.llvm import workers
 from tilefit.ir.kernel import Kernel
-from tilefit.ir.program import Program
 from tilefit.targets.cpu import CpuTarget
 
 _PAUSE = {
@@ -30,10 +28,6 @@ def llvm_module(functions: str, target: CpuTarget) -> str:
 
 def kernel_module(kernel: Kernel, target: CpuTarget) -> str:
     return llvm_module(kernel_function(kernel, target), target)
-
-
-def entry_module(program: Program, name: str, target: CpuTarget) -> str:
-    return llvm_module(entry_functions(program, name), target)
 
 
 def pool_module(target: CpuTarget) -> str:

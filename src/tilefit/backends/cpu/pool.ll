@@ -165,6 +165,53 @@ logged:
   ret void
 }
 
+; For each launch, the table has a count of 32 bits, and then so many sums: a position in the frame,
+; of 32 bits, and a number to add to that word. They are the kernel, its tasks, its cycles and its
+; arguments. A count of 0 ends the table.
+define hidden void @tilefit_launch_all(ptr %frame, ptr %arguments, ptr %table) #0 {
+entry:
+  br label %next
+next:
+  %row = phi ptr [%table, %entry], [%sum.next, %launch]
+  %count = load i32, ptr %row, align 1
+  %sums = getelementptr i32, ptr %row, i64 1
+  %end = getelementptr [3 x i32], ptr %sums, i32 %count
+  %first = getelementptr [3 x i32], ptr %sums, i64 3
+  %is.done = icmp eq i32 %count, 0
+  br i1 %is.done, label %return, label %argument
+argument:
+  %sum = phi ptr [%first, %next], [%sum.next, %argument]
+  %before = phi ptr [%arguments, %next], [%place, %argument]
+  %place = getelementptr i64, ptr %before, i64 1
+  %word = call i64 @tilefit_sum(ptr %frame, ptr %sum)
+  store i64 %word, ptr %place
+  %sum.next = getelementptr [3 x i32], ptr %sum, i64 1
+  %has.more = icmp ne ptr %sum.next, %end
+  br i1 %has.more, label %argument, label %launch
+launch:
+  %address = call i64 @tilefit_sum(ptr %frame, ptr %sums)
+  %kernel = inttoptr i64 %address to ptr
+  %tasks.at = getelementptr [3 x i32], ptr %sums, i64 1
+  %tasks = call i64 @tilefit_sum(ptr %frame, ptr %tasks.at)
+  %cycles.at = getelementptr [3 x i32], ptr %sums, i64 2
+  %cycles = call i64 @tilefit_sum(ptr %frame, ptr %cycles.at)
+  call void @tilefit_launch(ptr %frame, ptr %kernel, ptr %arguments, i64 %tasks, i64 %cycles)
+  br label %next
+return:
+  ret void
+}
+
+define hidden i64 @tilefit_sum(ptr %frame, ptr %sum) #0 {
+entry:
+  %position = load i32, ptr %sum, align 1
+  %word.at = getelementptr i64, ptr %frame, i32 %position
+  %word = load i64, ptr %word.at
+  %number.at = getelementptr i32, ptr %sum, i64 1
+  %number = load i64, ptr %number.at, align 1
+  %total = add i64 %word, %number
+  ret i64 %total
+}
+
 ; Starts a graph's part of the log, if there is one. True if the part would not fit.
 define hidden i1 @tilefit_note(ptr %context, ptr %frame, i64 %symbols, i64 %launches) #0 {
 entry:

@@ -131,8 +131,10 @@ class LlvmFunction:
         return self.emit(type_, f"load {type_}, {self.offset(table, 'i64', integer(position))}")
 
     def text_constant(self, text: str) -> Value:
-        name, data = self.fresh("@text"), text.encode(errors="replace") + b"\0"
-        escaped = "".join(f"\\{byte:02x}" for byte in data)
+        return self.constant(text.encode(errors="replace") + b"\0")
+
+    def constant(self, data: bytes) -> Value:
+        name, escaped = self.fresh("@data"), "\\" + data.hex("\\")
         self.globals[f'{name} = private constant [{len(data)} x i8] c"{escaped}"'] = None
         return Value("ptr", name)
 
