@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,21 @@ if TYPE_CHECKING:
     from tilefit.compiler.pipeline import Compiled
 
 _RECURSION_LIMIT = 6000
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+
+
+@contextmanager
+def _rarely_collecting() -> Iterator[None]:
+    """The compiler makes many objects and few cycles, so collecting often only costs time."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # perhaps another thread is compiling
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @contextmanager
@@ -77,6 +93,7 @@ def build_options(request: Request) -> BuildOptions:
     return BuildOptions(chip, tuned.plan_for, tuned.warn, prefers=tuned.prefers)
 
 
+@_rarely_collecting()
 def compile_with_graphs(request: Request, observer: Observer) -> Compiled:
     observer.progress("Reading the model", 0)
     unit, target = read_request(request)

@@ -45,7 +45,9 @@ def _run_passes(
         observer.progress("Optimising the graph", number / len(numbered))
         graph = run(graph)
         observer.dump(f"{number:02}-{name}.txt", partial(format_graph, graph))
-        verify_graph(graph, valid)
+        # Checking after each pass is slow, and adds only the name of the one at fault.
+        if number in (0, len(numbered) - 1) or observer.dump_folder:
+            verify_graph(graph, valid)
     return graph
 
 

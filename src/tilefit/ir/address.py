@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import (
@@ -88,6 +89,11 @@ def permute(items: Sequence[Index], order: Sequence[int]) -> tuple[Index, ...]:
 
 
 def linearize(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
+    return _linearized(tuple(indices), tuple(shape))
+
+
+@lru_cache(1 << 12)
+def _linearized(indices: tuple[Index, ...], shape: tuple[Index, ...]) -> Index:
     parts: list[Index] = []
     stride: Index = 1
     for index, extent in zip(reversed(indices), reversed(shape), strict=True):
@@ -113,6 +119,13 @@ def unravel(position: Index, axes: Sequence[Axis]) -> dict[Axis, Index]:
 
 def recombine(index: Index) -> Index:
     """Undo needless divisions: `x // n * n + x % n` is `x`."""
+    if isinstance(index, int) or not index.kinds & Mod.bit:
+        return index
+    return _recombined(index)
+
+
+@lru_cache(1 << 12)
+def _recombined(index: Index) -> Index:
     divisions = len(find(Division, index))
     if divisions < 2:
         return index

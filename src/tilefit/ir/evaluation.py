@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 from tilefit.ir.index import Choice, Division, FloorDiv, Index, Max, Min, Sum, Symbol
 
@@ -36,6 +37,7 @@ class _Typical(dict[Symbol, int]):
 TYPICAL_EXTENTS: Mapping[Symbol, int] = _Typical()
 
 
+@lru_cache(1 << 12)
 def estimate(extent: Index) -> int:
     """A typical value, for choices that affect only speed.
 

@@ -142,7 +142,7 @@ def deferred_behind(tensor: Tensor, known: Container[Tensor] = ()) -> list[Tenso
 def load(tensor: Tensor, indices: Sequence[Index]) -> Scalar:
     if tensor.size == 0:  # never evaluated
         return const(0, tensor.dtype)
-    at = tuple(0 if n == 1 else recombine(i) for i, n in zip(indices, tensor.shape, strict=True))
+    at = tuple([0 if n == 1 else recombine(i) for i, n in zip(indices, tensor.shape, strict=True)])
     if tensor.data is not None:
         fixed = [i for i, n in zip(at, tensor.data.shape, strict=True) if _inside(i, n)]
         number = tensor.data[at].item() if len(fixed) == len(at) else math.nan  # type: ignore[index]

@@ -17,6 +17,7 @@ from tilefit.ir.limits import LONGEST_FORMULA, MOST_FACTORS, MOST_TERMS
 from tilefit.ir.term import Term, with_fields
 
 MAX_DYNAMIC_EXTENT = 2**31 - 1
+_REMEMBERED = 1 << 12  # results of each operation. Layers and kernels repeat their indices
 _MOST_CASES = 256  # that one comparison tries
 _TOO_LONG = "the formula for an extent or an index grows too long; fix some extents with --shape"
 
@@ -30,14 +31,7 @@ class Expr(Term):
     items: tuple[tuple[Monomial, int], ...]  # its polynomial
 
     def __add__(self, other: Index) -> Index:
-        if not isinstance(other, int):
-            return total((self, other))
-        if not other:
-            return self
-        items = self.items
-        if not items[-1][0]:  # a constant comes last
-            items, other = items[:-1], other + items[-1][1]
-        return _ordered((*items, ((), int(other))) if other else items)
+        return _add(self, other) if other else self
 
     __radd__ = __add__
 
@@ -51,20 +45,7 @@ class Expr(Term):
         return self * -1
 
     def __mul__(self, other: Index) -> Index:
-        if other == 1:
-            return self
-        if isinstance(other, int):
-            return _ordered(tuple([(atoms, k * other) for atoms, k in self.items])) if other else 0
-        if len(self.items) * len(other.items) > MOST_TERMS:
-            raise LimitError(_TOO_LONG)
-        result: Polynomial = {}
-        for left, a in terms(self).items():
-            for right, b in terms(other).items():
-                both = tuple(sorted(left + right, key=str)) if left and right else left or right
-                if len(both) > MOST_FACTORS:
-                    raise LimitError(_TOO_LONG)
-                result[both] = result.get(both, 0) + a * b
-        return polynomial(result)
+        return self if other == 1 else _multiply(self, other)
 
     __rmul__ = __mul__
 
@@ -191,13 +172,7 @@ class Sum(Expr):
         return {varying: polynomial(items) for varying, items in groups.items()}
 
     def rebuild(self, children: Sequence[Any]) -> Index:
-        new = dict(zip(self.children, children, strict=True))
-        result: Polynomial = {}
-        for atoms, k in self.items:
-            value = new[atoms[0]] if len(atoms) == 1 else product([new[atom] for atom in atoms])
-            for others, factor in (((), value),) if isinstance(value, int) else value.items:
-                result[others] = result.get(others, 0) + k * factor
-        return polynomial(result)
+        return _with_children(self, *children)
 
     def format(self, children: list[str]) -> str:
         names = dict(zip(self.children, children, strict=True))
@@ -321,6 +296,14 @@ def terms(index: Index) -> Polynomial:
     return dict(index.items)
 
 
+def split_constant(index: Index) -> tuple[Index, int]:
+    """All other terms, and the constant one."""
+    if isinstance(index, int):
+        return 0, index
+    atoms, k = index.items[-1]
+    return (index, 0) if atoms else (_ordered(index.items[:-1]), k)
+
+
 def _rank(item: tuple[Monomial, int]) -> list[str]:
     atoms = item[0]
     return [atoms[0].text] if len(atoms) == 1 else [atom.text for atom in atoms]
@@ -343,6 +326,43 @@ def _ordered(items: tuple[tuple[Monomial, int], ...]) -> Index:
         return 0
     atoms, k = items[0]
     return k if not atoms else atoms[0] if k == 1 and len(atoms) == 1 else Sum(items)
+
+
+@lru_cache(_REMEMBERED)
+def _add(index: Expr, other: Index) -> Index:
+    if not isinstance(other, int):
+        return total((index, other))
+    items = index.items
+    if not items[-1][0]:  # a constant comes last
+        items, other = items[:-1], other + items[-1][1]
+    return _ordered((*items, ((), int(other))) if other else items)
+
+
+@lru_cache(_REMEMBERED)
+def _multiply(index: Expr, other: Index) -> Index:
+    if isinstance(other, int):
+        return _ordered(tuple([(atoms, k * other) for atoms, k in index.items])) if other else 0
+    if len(index.items) * len(other.items) > MOST_TERMS:
+        raise LimitError(_TOO_LONG)
+    result: Polynomial = {}
+    for left, a in index.items:
+        for right, b in other.items:
+            both = tuple(sorted(left + right, key=str)) if left and right else left or right
+            if len(both) > MOST_FACTORS:
+                raise LimitError(_TOO_LONG)
+            result[both] = result.get(both, 0) + a * b
+    return polynomial(result)
+
+
+@lru_cache(_REMEMBERED)
+def _with_children(index: Sum, *children: Index) -> Index:
+    new = dict(zip(index.children, children, strict=True))
+    result: Polynomial = {}
+    for atoms, k in index.items:
+        value = new[atoms[0]] if len(atoms) == 1 else product([new[atom] for atom in atoms])
+        for others, factor in (((), value),) if isinstance(value, int) else value.items:
+            result[others] = result.get(others, 0) + k * factor
+    return polynomial(result)
 
 
 def total(parts: Iterable[Index]) -> Index:
@@ -371,7 +391,7 @@ def bounds(index: Index) -> tuple[Index, Index]:
     return (index, index) if isinstance(index, int) else index.bounds
 
 
-@lru_cache(maxsize=1 << 12)
+@lru_cache(_REMEMBERED)
 def at_most(small: Index, large: Index) -> bool:
     """Whether `small <= large` is certain."""
     gap = large - small
@@ -389,6 +409,7 @@ def at_most(small: Index, large: Index) -> bool:
     return any(cases) if isinstance(atom, Max) == (k > 0) else all(cases)
 
 
+@lru_cache(_REMEMBERED)
 def in_range(index: Index, extent: Index) -> bool:
     return at_most(0, index) and at_most(index + 1, extent)
 
@@ -451,7 +472,7 @@ def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     return _divide_expressions(dividend, divisor)
 
 
-@lru_cache(maxsize=1 << 12)
+@lru_cache(_REMEMBERED)
 def _divide_expressions(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     quotient, rest = _take_multiples(dividend, divisor)
     if rest == 0 or in_range(rest, divisor):
@@ -495,7 +516,8 @@ def _flatten(kind: type[Choice], options: Iterable[Index]) -> list[Index]:
     return sorted(dict.fromkeys(option for group in flat for option in group), key=str)
 
 
-def _extreme(kind: type[Choice], options: Iterable[Index]) -> Index:
+@lru_cache(_REMEMBERED)
+def _extreme(kind: type[Choice], options: tuple[Index, ...]) -> Index:
     def beats(a: Index, b: Index) -> bool:
         return at_most(a, b) if kind is Min else at_most(b, a)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,10 +12,12 @@ import numpy as np
 from tilefit.ir.cached import cached_property
 from tilefit.ir.dtypes import BOOL, F32, I32, I64, NARROW, DType
 from tilefit.ir.index import Index, Ranged, at_most, in_range
-from tilefit.ir.term import Term, find, free, rewrite, walk, with_fields
+from tilefit.ir.term import Term, find, rewrite, walk, with_fields
 
 Operand: TypeAlias = "Scalar | float"
 Bound: TypeAlias = "tuple[Index, Index]"
+
+_F32 = struct.Struct("f")
 
 # Integer `div` and `rem` truncate, and give 0 for a zero divisor. `min` and `max` keep a NaN.
 # Integers wrap; `cast` from a float saturates, and NaN becomes 0.
@@ -135,7 +138,7 @@ class Apply(Scalar):
 
     @cached_property
     def lanes(self) -> int:
-        return max(operand.lanes for operand in self.operands)
+        return max([operand.lanes for operand in self.operands])
 
     @property
     def children(self) -> Sequence[Scalar]:
@@ -243,14 +246,18 @@ class Within(Scalar):
 def const(value: float, dtype: DType) -> Const:
     dtype = dtype.compute
     if dtype is F32:
+        if type(value) is float and abs(value) < 1e38:  # most are, and NumPy takes longer
+            return Const(_F32.unpack(_F32.pack(value))[0], dtype)
         with np.errstate(over="ignore"):
             return Const(float(np.float32(value)), dtype)
     return Const(float(value) if dtype.is_float else int(value), dtype)
 
 
 def _scalars(operands: Sequence[Operand]) -> tuple[Scalar, ...]:
-    dtype = next(operand.dtype for operand in operands if isinstance(operand, Scalar))
-    return tuple(x if isinstance(x, Scalar) else const(x, dtype) for x in operands)
+    scalars = [operand for operand in operands if isinstance(operand, Scalar)]
+    if len(scalars) == len(operands):
+        return tuple(scalars)
+    return tuple([x if isinstance(x, Scalar) else const(x, scalars[0].dtype) for x in operands])
 
 
 def apply(op: str, *operands: Operand) -> Scalar:
@@ -309,7 +316,9 @@ def checked(value: Scalar, extent: Index, message: str) -> Scalar:
 
 def keeping_checks(value: Scalar, indices: Iterable[Index]) -> Scalar:
     """`value`, which was taken at these indices. It still checks those that it does not need."""
-    moving = [i for i in indices if any(isinstance(variable, Dynamic) for variable in free(i))]
+    moving = [i for i in indices if not isinstance(i, int) and i.kinds & Checked.bit]
+    if not moving:
+        return value
     for term in walk(*moving, prune=lambda term: isinstance(term, Dynamic)):
         if isinstance(term, Dynamic) and term not in value.free and find(Checked, term):
             value = select(apply("eq", term.value, term.value), value, 0)

@@ -22,7 +22,7 @@ class _Entry(weakref.ref[Any]):
 # WeakValueDictionary does the same, in twice the time. A term can die while the lock is held.
 _instances: dict[Hashable, _Entry] = {}
 _lock = threading.RLock()
-_bits = itertools.count()
+_bits = itertools.count(1)
 if hasattr(os, "register_at_fork"):  # or a thread that a child lacks could hold the lock
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -37,20 +37,25 @@ def _forget(
             del instances[entry.key]
 
 
-class _Interning(type):
-    def __init__(cls: Any, name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> None:
-        super().__init__(name, bases, members)
+class Term:
+    """An immutable expression. Equal terms are one object, so sharing and comparing are free."""
+
+    bit: ClassVar[int] = 1  # each class has its own
+    lineage: ClassVar[int] = 1  # the bits of the class and of its bases
+
+    # A metaclass could do this too, but would make every `isinstance` slower.
+    def __init_subclass__(cls) -> None:
         cls.bit = cls.lineage = 1 << next(_bits)
-        for base in bases:
+        for base in cls.__bases__:
             cls.lineage |= getattr(base, "lineage", 0)
 
-    def __call__(cls: Any, *fields: Any) -> Any:
+    def __new__(cls: Any, *fields: Any) -> Any:
         key = (cls, cls.identity(fields))
         entry = _instances.get(key)
         if entry is not None and (found := entry()) is not None:
             return found
         made = object.__new__(cls)
-        made.__dict__.update(zip(cls.__match_args__, fields, strict=False))  # or defaults
+        made.__dict__.update(zip(cls.__match_args__, fields))  # noqa: B905  (or defaults)
         new = _Entry(made, _forget)
         new.key = key
         with _lock:
@@ -58,12 +63,9 @@ class _Interning(type):
                 _instances[key], found = new, made
         return found
 
-
-class Term(metaclass=_Interning):
-    """An immutable expression. Equal terms are one object, so sharing and comparing are free."""
-
-    bit: ClassVar[int]  # each class has its own
-    lineage: ClassVar[int]  # the bits of the class and of its bases
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that a copy is the term itself."""
+        return type(self), tuple(getattr(self, x) for x in getattr(self, "__match_args__", ()))
 
     def __repr__(self) -> str:
         fields = (repr(getattr(self, name)) for name in getattr(self, "__match_args__", ()))

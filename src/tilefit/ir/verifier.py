@@ -131,11 +131,10 @@ def _verify_block(block: Sequence[k.Statement], outer: set[Any], valid: set[Term
     scope = set(outer)
     for statement in block:
         evaluated = k.expressions(statement)
-        _check(not any(_unbound(term, scope) for term in evaluated), "use outside its scope")
-        for term in walk(*evaluated, prune=valid.__contains__):
-            if term not in valid:
-                _verify_kernel_term(term, scope)
-                valid.add(term)
+        for term in evaluated:
+            if not isinstance(term, int):
+                _check(term.free <= scope or not _unbound(term, scope), "use outside its scope")
+                _verify_kernel_term(term, scope, valid)
         match statement:
             case k.Assign(place, value) | k.Write(place, value):
                 _check(value.dtype is place.dtype, "a store changes the type")
@@ -155,7 +154,13 @@ def _verify_block(block: Sequence[k.Statement], outer: set[Any], valid: set[Term
                 _verify_block(otherwise, scope, valid)
 
 
-def _verify_kernel_term(term: Term, scope: set[Any]) -> None:
+def _verify_kernel_term(term: Term, scope: set[Any], valid: set[Term]) -> None:
+    if term in valid or not term.kinds & Scalar.bit:
+        return
+    valid.add(term)
+    for child in term.children:
+        if not isinstance(child, int):
+            _verify_kernel_term(child, scope, valid)
     _verify_term(term)
     _check(not isinstance(term, (Load, Reduce, Within, Checked)), "a graph term in a kernel")
     if isinstance(term, k.Read):

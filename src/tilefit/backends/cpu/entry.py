@@ -15,7 +15,7 @@ from tilefit.artifact.abi import Frame, frame_layout
 from tilefit.backends.llvm.text import LlvmFunction, Value, integer
 from tilefit.backends.llvm.values import Values
 from tilefit.errors import InternalError
-from tilefit.ir.index import Index, Symbol, terms
+from tilefit.ir.index import Index, Symbol, split_constant
 from tilefit.ir.kernel import Read
 from tilefit.ir.program import Launch, Place, Program
 
@@ -112,8 +112,8 @@ class EntryPoint:
         if isinstance(word, int):
             word, number = 0, word
         elif isinstance(word, _Address):
-            number = terms(word.offset).get((), 0)
-            word = _Address(word.base, word.offset - number)
+            varying, number = split_constant(word.offset)
+            word = _Address(word.base, varying)
         if isinstance(word, _Address) and word.offset == 0:
             at = word.base
         else:

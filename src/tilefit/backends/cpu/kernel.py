@@ -10,8 +10,9 @@ from tilefit.backends.cpu.polling import Polling
 from tilefit.backends.llvm.text import Value, in_memory, integer, literal, mangled, type_of
 from tilefit.ir import kernel as k
 from tilefit.ir.dtypes import BOOL, I32
-from tilefit.ir.index import Index, Symbol
-from tilefit.ir.scalar import Scalar
+from tilefit.ir.index import Index, Symbol, split_constant
+from tilefit.ir.scalar import Dynamic, Scalar
+from tilefit.ir.term import find
 from tilefit.targets.cpu import CpuTarget
 
 _ARGUMENTS, _SCRATCH = Value("ptr", "%arguments"), Value("ptr", "%scratch")
@@ -47,9 +48,15 @@ class _Emitter(Polling):
 
     def address(self, buffer: k.Buffer, index: Index) -> Value:
         pointer = self.pointers.get(buffer) or self.argument(buffer, "ptr")
-        for part in self.parts(index):
-            pointer = self.function.offset(pointer, type_of(in_memory(buffer.dtype)), part)
-        return pointer
+        function, element = self.function, type_of(in_memory(buffer.dtype))
+        # The accesses of a tile differ only by constants.
+        varying, constant = split_constant(index)
+        key, found = (pointer, element, varying), function.region.pointers
+        if key not in found or find(Dynamic, varying):
+            for part in self.parts(varying):
+                pointer = function.offset(pointer, element, part)
+            found[key] = pointer
+        return function.offset(found[key], element, self.integer(constant))
 
     def lane_mask(self, mask: Scalar) -> Value:
         """A mask for memory, either wholly constant or with no lane that LLVM can foresee.

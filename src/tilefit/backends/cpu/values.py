@@ -36,6 +36,8 @@ class CpuValues(Control, ABC):
 
     def _scalar(self, scalar: Scalar) -> Value:
         match scalar:
+            case k.Register():
+                return self.bound[scalar]
             case k.Dot():
                 return self._dot(scalar)
             case k.Compress(value, mask):

@@ -11,7 +11,7 @@ from tilefit.errors import InternalError
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I32, DType
 from tilefit.ir.index import Index
-from tilefit.ir.kernel import LanesBelow, Read, Register, Shuffle, Stack
+from tilefit.ir.kernel import LanesBelow, Read, Shuffle, Stack
 from tilefit.ir.scalar import Apply, Const, Dynamic, IndexValue, Scalar
 from tilefit.ir.term import Term
 from tilefit.ir.workgroup import IndexWord
@@ -104,12 +104,12 @@ class Values(ABC):
 
     def scalar(self, scalar: Scalar, lanes: int | None = None) -> Value:
         """The value, spread over `lanes` if it has only one."""
-        if isinstance(scalar, Const):
-            return literal(scalar.value, scalar.dtype, lanes or 1)
-        if scalar not in self.evaluated:
-            self.evaluated[scalar] = self._scalar(scalar)
-        value = self.evaluated[scalar]
-        return value if lanes in (None, scalar.lanes) else self.splat(value, lanes or 1)
+        value = self.evaluated.get(scalar)
+        if value is None:
+            if isinstance(scalar, Const):
+                return literal(scalar.value, scalar.dtype, lanes or 1)
+            value = self.evaluated[scalar] = self._scalar(scalar)
+        return value if lanes is None or lanes == scalar.lanes else self.splat(value, lanes)
 
     def splat(self, value: Value, lanes: int) -> Value:
         first = self._insert(Value(f"<{lanes} x {value.type}>", "poison"), value, 0)
@@ -148,8 +148,6 @@ class Values(ABC):
                 return (self._float if operands[0].dtype.is_float else self._integer)(
                     scalar, values
                 )
-            case Register():
-                return self.bound[scalar]
             case IndexValue(index) | IndexWord(index):
                 return self.index(index)
             case Read():

@@ -212,5 +212,5 @@ def _vector_plan(nest: Nest, lanes: int) -> MapPlan:
 
 def _only_gathers(nest: Nest, axis: Axis) -> bool:
     """Each lane checks its own index, so vectors would only make the code longer."""
-    checks = any(axis in check.free for check in find(Checked, nest.body, nest.store))
-    return checks and not nest.reductions and not any(map(is_costly, walk(nest.body)))
+    checks = sum(axis in check.free for check in find(Checked, nest.body, nest.store))
+    return not nest.reductions and checks > 4 * sum(map(is_costly, walk(nest.body)))
