@@ -26,6 +26,7 @@ from tilefit.ir.control import UNUSUAL
 from tilefit.ir.index import Index, Symbol
 from tilefit.ir.names import as_declared
 from tilefit.ir.program import Port, default_function, function_number
+from tilefit.runtime.arguments import complex_type
 from tilefit.runtime.initializers import DEFAULTS, OVERRIDING, Initializers
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
@@ -154,7 +155,10 @@ class Function:
                 return index
             return index.name if isinstance(index, Symbol) and index in self._named else None
 
-        return TensorInfo(port.name, port.dtype.numpy, tuple(map(extent, port.shape)))
+        shape = tuple(map(extent, port.shape))
+        if port.is_complex:
+            return TensorInfo(port.name, complex_type(port.dtype.numpy), shape[:-1])
+        return TensorInfo(port.name, port.dtype.numpy, shape)
 
     @cached_property
     def _named(self) -> set[Index]:

@@ -57,6 +57,7 @@ func.func @main(%z: tensor<?xcomplex<f32>>) -> (tensor<2xcomplex<f64>>, tensor<?
 def test_callers_pass_and_get_complex_arrays(tmp_path):
     tilefit.compile(SWAP).save(tmp_path / "swap.tfit")
     model, z = tilefit.load(tmp_path / "swap.tfit"), as_complex(Z)[:, 1]
+    assert (model.inputs[0].dtype, model.results[0].shape) == (np.complex64, (2,))
     for given in (z, z.tolist(), Z[:, 1]):
         constant, same = model(given)
         np.testing.assert_array_equal(constant, np.array([1 + 2j, 3 - 4j]), strict=True)

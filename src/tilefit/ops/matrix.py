@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from tilefit.ir.dtypes import DType
+from collections.abc import Sequence
+
+from tilefit.ir.dtypes import BOOL, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import SUM
 from tilefit.ir.scalar import Scalar
-from tilefit.ops.builder import compute, fail, over, require_equal
+from tilefit.ops.builder import compute, fail, normalize_axes, over, require_equal
 from tilefit.ops.elementwise import broadcast_indices, broadcast_shapes
 from tilefit.ops.movement import squeeze, transpose, unsqueeze
+
+Paired = tuple[Sequence[int], Sequence[int]]  # axes of the left operand, and of the right one
 
 
 def transpose_matrices(x: Tensor) -> Tensor:
@@ -33,3 +37,32 @@ def matmul(lhs: Tensor, rhs: Tensor, dtype: DType | None = None) -> Tensor:
         return over(SUM, lhs.shape[-1:], lambda k: lhs[*left, row, k] * rhs[*right, k, column])
 
     return compute((*batch, lhs.shape[-2], rhs.shape[-1]), element, dtype or lhs.dtype)
+
+
+def contract(lhs: Tensor, rhs: Tensor, batch: Paired, summed: Paired, dtype: DType) -> Tensor:
+    """The result has the batch axes, then the other axes of `lhs`, and then those of `rhs`."""
+    left, right = (
+        normalize_axes([*batch[side], *summed[side]], x.rank) for side, x in enumerate((lhs, rhs))
+    )
+    if (len(left), len(batch[0])) != (len(right), len(batch[1])):
+        fail(f"the axes of {lhs} and {rhs} do not pair up")
+    for one, other in zip(left, right, strict=True):
+        require_equal(lhs.shape[one], rhs.shape[other], "paired extents differ")
+    rows, columns = (
+        [n for n in range(x.rank) if n not in own] for x, own in ((lhs, left), (rhs, right))
+    )
+    shared, middle = len(batch[0]), len(batch[0]) + len(rows)
+
+    def read(x: Tensor, axes: Sequence[int], at: Sequence[Index]) -> Scalar:
+        return x[[at[axes.index(axis)] for axis in range(x.rank)]]
+
+    def element(*at: Index) -> Scalar:
+        def term(*k: Index) -> Scalar:
+            a = read(lhs, left + rows, (*at[:shared], *k, *at[shared:middle]))
+            b = read(rhs, right + columns, (*at[:shared], *k, *at[middle:]))
+            return a & b if dtype is BOOL else a * b
+
+        return over(SUM, [lhs.shape[axis] for axis in left[shared:]], term)
+
+    shape = [*(lhs.shape[n] for n in left[:shared] + rows), *(rhs.shape[n] for n in columns)]
+    return compute(shape, element, dtype)

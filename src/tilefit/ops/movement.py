@@ -234,6 +234,19 @@ def vector(values: Sequence[Scalar]) -> Tensor:
     return compute([len(values)], element)
 
 
+def dilate(x: Tensor, factors: Sequence[Index], fill: Scalar) -> Tensor:
+    """With `factor - 1` elements of `fill` between neighbours along each axis."""
+    if all(factor == 1 for factor in factors):
+        return x
+    shape = [ix.maximum((n - 1) * k + 1, 0) for n, k in zip(x.shape, factors, strict=True)]
+
+    def element(*at: Index) -> Scalar:
+        on_grid = [(rest, 1) for rest in map(ix.mod, at, factors)]
+        return within(on_grid, x[list(map(ix.floordiv, at, factors))], fill)
+
+    return compute(shape, element, x.dtype)
+
+
 def pad(
     x: Tensor, before: Sequence[Index], after: Sequence[Index], mode: str, fill: Scalar
 ) -> Tensor:

@@ -31,6 +31,7 @@ IndexMap = Callable[[Sequence[Index]], Sequence[Index]]
 Body = Callable[[Sequence[Index], list[Scalar]], Sequence[Scalar]]
 
 _PROBE_EXTENT = 1 << 40
+_PLAIN = (SUM, PRODUCT, MAX, MIN)
 
 
 def _loop_extents(
@@ -101,7 +102,7 @@ def structured(
         shape, value = _written_shape(output, place), updated[number]
         if reduced[number]:
             types = [each.dtype for each in outputs]
-            value = _accumulated(reduced[number], initial, carried, updated, types, number)
+            value = accumulated(reduced[number], initial, carried, updated, types, number)
         results.append(compute(shape, partial(_element, value, place), output.dtype))
     return tuple(results)
 
@@ -136,7 +137,13 @@ def _known_updates(dtype: DType) -> Iterator[tuple[Reducer, Callable[[Scalar, Sc
     yield least, lambda old, new: select(new < old, new, old)
 
 
-def _accumulated(
+def known_reducer(update: Scalar, old: Scalar, new: Scalar) -> Reducer | None:
+    """The one that `update` plainly is. With its identity for `old`, it gives `new`."""
+    forms = _known_updates(old.dtype)
+    return next((r for r, form in forms if r in _PLAIN and update is form(old, new)), None)
+
+
+def accumulated(
     axes: tuple[Axis, ...],
     initial: State,
     carried: State,
@@ -144,6 +151,7 @@ def _accumulated(
     types: Sequence[DType],
     pick: int,
 ) -> Scalar:
+    """One part of the state, where `updated` is the next state in terms of `carried`."""
     own, update = carried[pick], updated[pick]
     inputs = _inputs([update])
     if find(Argument, update) == [own] and [value.dtype for value in inputs] == [own.dtype]:

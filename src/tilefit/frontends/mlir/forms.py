@@ -51,7 +51,7 @@ class FormError(Exception):
     """The items lack something that the op's form needs."""
 
 
-def _needed(found: Iterable[T]) -> T:
+def needed(found: Iterable[T]) -> T:
     for first in found:
         return first
     raise FormError
@@ -75,7 +75,8 @@ def attribute(items: Items) -> Any:
     if is_word(first, "true", "false"):
         return first == "true"
     if type(first) is Word and first.startswith("array<"):
-        return [number(word) for word in re.findall(r"-?\d[\w.]*", first.partition(":")[2])]
+        words = re.findall(r"-?\d[\w.]*|true|false", first.partition(":")[2])
+        return [word == "true" if word.isalpha() else number(word) for word in words]
     return first
 
 
@@ -83,13 +84,13 @@ def _types(items: Items) -> list[str]:
     return [item for item in leaves(items) if type(item) is Word and is_type(item)]
 
 
-def _groups(items: Items, bracket: str) -> list[Group]:
+def groups(items: Items, bracket: str) -> list[Group]:
     return [item for item in items if isinstance(item, Group) and item.bracket == bracket]
 
 
-def _arguments(group: Group) -> list[tuple[str, str]]:
-    parts = (part for part in split(group.items) if type(_needed(part)) is Ref)
-    return [(part[0], _needed(_types(part))) for part in parts]
+def arguments_in(group: Group) -> list[tuple[str, str]]:
+    parts = (part for part in split(group.items) if type(needed(part)) is Ref)
+    return [(part[0], needed(_types(part))) for part in parts]
 
 
 def _keywords(op: Operation, items: Items) -> list[str]:
@@ -133,7 +134,7 @@ def _sort_custom_items(op: Operation, items: Items, bound: list[Ref]) -> None:
     if bound and op.name.startswith("scf."):
         op.regions = op.regions or [Region()]
         op.regions[0].arguments = [(name, "") for name in bound]
-    if special := _SPECIAL.get(op.name) or _SPECIAL.get(op.name.rpartition(".")[0] + ".*"):
+    if special := CUSTOM_FORMS.get(op.name) or CUSTOM_FORMS.get(op.name.rpartition(".")[0] + ".*"):
         special(op, items)
     elif symbols := [item for item in items if type(item) is Word and item.startswith("@")]:
         op.attributes["symbol"] = symbols[0][1:]
@@ -142,7 +143,7 @@ def _sort_custom_items(op: Operation, items: Items, bound: list[Ref]) -> None:
 
 def _definition(op: Operation, items: Items) -> list[Any]:
     """Notes a symbol's name and visibility. Returns what follows the name."""
-    position = _needed(n for n, item in enumerate(items) if type(item) is Word and item[0] == "@")
+    position = needed(n for n, item in enumerate(items) if type(item) is Word and item[0] == "@")
     op.attributes["sym_name"] = items[position][1:]
     if any(is_word(item, "private", "nested") for item in items[:position]):
         op.attributes["sym_visibility"] = "private"
@@ -150,17 +151,17 @@ def _definition(op: Operation, items: Items) -> list[Any]:
 
 
 def _function(op: Operation, items: Items) -> None:
-    signature, op.operands = _needed(_groups(_definition(op, items)[:1], "(")), []
+    signature, op.operands = needed(groups(_definition(op, items)[:1], "(")), []
     for region in op.regions:
-        region.arguments = _arguments(signature)
+        region.arguments = arguments_in(signature)
 
 
 def _global(op: Operation, items: Items) -> None:
     rest = [item for item in _definition(op, items) if not isinstance(item, dict)]
     op.types = op.types or ["i1" for item in rest if is_word(item, "true", "false")]
-    op.attributes["type"] = _needed(op.types if is_word(_needed(rest), ":") else reversed(op.types))
+    op.attributes["type"] = needed(op.types if is_word(needed(rest), ":") else reversed(op.types))
     equals = [position for position, item in enumerate(rest) if is_word(item, "=")]
-    if equals or isinstance(_needed(rest), Group):
+    if equals or isinstance(needed(rest), Group):
         op.attributes["initial_value"] = attribute(
             rest[equals[0] + 1 :] if equals else rest[0].items
         )
@@ -172,20 +173,20 @@ def _constant(op: Operation, items: Items) -> None:
         return
     if op.name == "torch.constant.float":
         value += [Word(":"), Word("f64")]
-    op.attributes["value"] = attribute(value[0].items if _groups(value[:1], "(") else value)
+    op.attributes["value"] = attribute(value[0].items if groups(value[:1], "(") else value)
 
 
 def _check(op: Operation, items: Items) -> None:
     """`(%x, dense<1.0> : tensor<f32>, atol 0.1, rtol 0.1)`."""
-    for part in split(_needed(_groups(items, "(")).items):
-        if is_word(_needed(part), "atol", "rtol"):
+    for part in split(needed(groups(items, "(")).items):
+        if is_word(needed(part), "atol", "rtol"):
             op.attributes[part[0]] = attribute(part[1:])
         elif type(part[0]) is not Ref:
             op.attributes["value"] = attribute(part)
 
 
 def _comparison(op: Operation, items: Items) -> None:
-    op.attributes["predicate"] = str(_needed(items))
+    op.attributes["predicate"] = str(needed(items))
 
 
 def _rounding_mode(op: Operation, items: Items) -> None:
@@ -195,7 +196,7 @@ def _rounding_mode(op: Operation, items: Items) -> None:
 
 def _lists(*names: str) -> Callable[[Operation, Items], None]:
     def form(op: Operation, items: Items) -> None:
-        lists = (attribute([group]) for group in _groups(items, "["))
+        lists = (attribute([group]) for group in groups(items, "["))
         op.attributes.update(zip(names, lists, strict=False))
 
     return form
@@ -203,7 +204,7 @@ def _lists(*names: str) -> Callable[[Operation, Items], None]:
 
 def _first(name: str) -> Callable[[Operation, Items], None]:
     def form(op: Operation, items: Items) -> None:
-        op.attributes[name] = _needed(
+        op.attributes[name] = needed(
             x for x in items if isinstance(x, str) and type(x) is not Ref and x != ","
         )
 
@@ -211,7 +212,7 @@ def _first(name: str) -> Callable[[Operation, Items], None]:
 
 
 def _kind(op: Operation, items: Items) -> None:
-    if type(_needed(items)) is Word and items[0].startswith("<"):
+    if type(needed(items)) is Word and items[0].startswith("<"):
         op.attributes["kind"] = items[0]
 
 
@@ -221,27 +222,27 @@ def _pack(op: Operation, items: Items) -> None:
 
 def _for(op: Operation, items: Items) -> None:
     """The counter's type stands last, after a colon, unless it is `index`."""
-    body = _needed(op.regions)
+    body = needed(op.regions)
     types = (str(item) for before, item in pairwise(items) if is_word(before, ":"))
-    body.arguments[0] = _needed(body.arguments)[0], next(types, "index")
+    body.arguments[0] = needed(body.arguments)[0], next(types, "index")
 
 
 def _payload(op: Operation, items: Items) -> None:
     """The body's arguments stand before it, unless it is an op's name: `{ arith.addf }`."""
-    if isinstance(_needed(items), Region):
-        payload, op.regions = _needed(op.regions[0].operations), op.regions[1:]
+    if isinstance(needed(items), Region):
+        payload, op.regions = needed(op.regions[0].operations), op.regions[1:]
         op.attributes |= {"payload": payload.name} | payload.attributes
         op.form.keywords += payload.form.keywords
     elif not op.regions:
-        name = op.attributes["payload"] = _needed(items[0] if isinstance(items[0], dict) else ())
+        name = op.attributes["payload"] = needed(items[0] if isinstance(items[0], dict) else ())
         op.attributes.pop(name)
     else:
-        op.regions[0].arguments = _arguments(_needed(reversed(_groups(items, "("))))
+        op.regions[0].arguments = arguments_in(needed(reversed(groups(items, "("))))
         del op.operands[len(op.operands) - len(op.regions[0].arguments) :]
 
 
 _SLICE = _lists("static_offsets", "static_sizes", "static_strides")
-_SPECIAL: dict[str, Callable[[Operation, Items], None]] = {
+CUSTOM_FORMS: dict[str, Callable[[Operation, Items], None]] = {
     "func.func": _function,
     "util.global": _global,
     "ml_program.global": _global,
@@ -252,6 +253,8 @@ _SPECIAL: dict[str, Callable[[Operation, Items], None]] = {
         ["torch.constant.*", "torch.vtensor.literal", "torch.tensor.literal"], _constant
     ),
     "flow.tensor.dynamic_constant": _constant,
+    "stablehlo.constant": _constant,
+    "chlo.constant": _constant,
     "check.*": _check,
     "arith.cmpf": _comparison,
     "arith.cmpi": _comparison,

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import tilefit.frontends.mlir.dialects  # noqa: F401  (fills the table)
+import tilefit.frontends.mlir.dialects
+import tilefit.frontends.mlir.stablehlo.lowerings  # noqa: F401
 from tilefit.errors import Error
 from tilefit.frontends.boundary import (
     DeclaredInput,

@@ -11,6 +11,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any, NoReturn
 
+import tilefit.frontends.mlir.stablehlo.forms  # noqa: F401  (adds custom forms)
 from tilefit.frontends.mlir.dense import Dense
 from tilefit.frontends.mlir.forms import FormError, attribute, sort_items
 from tilefit.frontends.mlir.syntax import (
@@ -186,7 +187,9 @@ class _Parser:
         while self.kind != "end" and not self.at("}"):
             pattern = _RESULTS if self.kind == "ref" else _OP_START
             # No op ends in , or :, and looking ahead from each value of a list is quadratic.
-            may_end = self.kind != "sign" and not (items and is_word(items[-1], ",", ":"))
+            may_end = self.kind != "sign" and not (
+                items and is_word(items[-1], ",", ":", "applies")
+            )
             if may_end and pattern.match(self.data, self.start):
                 break
             if self.at("<") and _PROPERTY.match(self.data, self.end):

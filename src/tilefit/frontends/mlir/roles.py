@@ -22,16 +22,21 @@ _ROLES: dict[Role, str] = {
     "function": r".*\.func",
     "initializer": r"util\.initializer",
     "global": r".*\.global",
-    "call": r"func\.call",
+    "call": r"func\.call|stablehlo\.composite",
     "load": "|".join(map(re.escape, LOADS)),
     "store": "|".join(map(re.escape, STORES)),
-    "control": r"scf\..*|onnx\.(If|Loop|Scan|SequenceMap)",
+    "control": (
+        r"scf\..*|onnx\.(If|Loop|Scan|SequenceMap)|stablehlo\.(case|if|while)"
+        r"|tosa\.(cond_if|while_loop)"
+    ),
     "constant": (
         r"(arith|flow\.tensor)\.constant|util\.unfoldable_constant|tensor\.empty|onnx\.Constant"
         r"|torch\.(constant\.\w+|v?tensor\.literal|prim\.ListConstruct)"
+        r"|(stablehlo|chlo)\.constant|tosa\.const(_shape)?"
     ),
     "view": (
         r"tensor\.(cast|collapse_shape|expand_shape|extract_slice|reshape)"
+        r"|(stablehlo|tosa)\.(broadcast_in_dim|reshape|reverse|slice|transpose)"
         r"|linalg\.(broadcast|transpose)|torch\.aten\."
         r"(_unsafe_view|expand|flatten|permute|reshape|slice|(un)?squeeze|t|transpose|view)(\.\w+)?"
     ),
@@ -60,7 +65,7 @@ def classify(operation: Operation) -> None:
     if role in ("function", "global"):
         operation.symbol = str(attributes.get("sym_name", operation.symbol))
     elif role in ("call", "load", "store"):
-        names = (attributes.get(key) for key in ("callee", "global", "symbol"))
+        names = (attributes.get(key) for key in ("callee", "decomposition", "global", "symbol"))
         operation.symbol = str(next(filter(None, names), "")).removeprefix("@")
     is_public = attributes.get("sym_visibility", "public") == "public"
     operation.role = "entry" if operation.name == "func.func" and is_public else role

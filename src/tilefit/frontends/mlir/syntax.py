@@ -87,6 +87,8 @@ def table_name(operation: Operation) -> str:
     """The name under which an op is lowered."""
     if operation.name == "torch.operator":
         return str(operation.attributes.get("name"))
+    if operation.name == "stablehlo.custom_call":
+        return f"{operation.name} @{operation.attributes.get('call_target_name')}"
     return operation.name
 
 

@@ -22,6 +22,7 @@ _ON_ANY_OP = """
     iree.abi.affinity stream.* hal.* preprocessing_pipeline inlining_policy noinline no_inline
     linalg.memoized_indexing_maps operand_segment_sizes operandSegmentSizes resultSegmentSizes
     torch.debug_module_name onnx_node_name layer_name
+    mhlo.sharding mhlo.frontend_attributes mhlo.is_dynamic sdy.* xla_shape result_layout
 """
 _SYMBOL = "sym_name sym_visibility public private nested"
 _BY_OP = {
@@ -31,6 +32,8 @@ _BY_OP = {
     ),
     "util.assume.int": "assumptions umin umax udiv",
     "*.scatter": "unique_indices",
+    "stablehlo.*": "indices_are_sorted known_*expanding_dimensions result_accuracy",
+    "stablehlo.dot* stablehlo.*conv*": "precision precision_config algorithm",
     "*.sort": "is_stable",
     "torch.symbolic_int torch.bind_symbolic_shape": (
         "symbol_name min_val max_val shape_expressions affine_map"
@@ -40,7 +43,14 @@ _BY_OP = {
     "linalg.pack linalg.unpack": "inner_tiles static_inner_tiles",
     "*.dispatch.workload.ordinal": "ordinal",
     "*attention": "decomposition_config",
+    "stablehlo.composite": "name composite_attributes version",
     # Where data lies, and who may change it.
+    "stablehlo.custom_call*": (
+        "call_target_name api_version has_side_effect backend_config called_computations "
+        "operand_layouts result_layouts output_operand_aliases"
+    ),
+    "stablehlo.custom_call?@lapack_*": "mhlo.backend_config",
+    "sdy.*": "*",
     "bufferization.alloc_tensor": "memory_space",
     "hal.interface.*": "layout set binding type descriptor_* alignment offset flags values",
     "*.global.load *.global_load*": "immutable is_immutable",
@@ -69,6 +79,10 @@ _BY_OP = {
     "cf.*": "default branch_weights weights case_values case_operand_segments",
     "tensor.pad": "low high nofold",
     "scf.*": "to step iter_args else do attributes",
+    "stablehlo.* tosa.*": (
+        "x across applies reducer cond do else attributes window batching_dims contracting_dims "
+        "dim_numbers"
+    ),
     "*.arg_compare": "index_base",
     "*.dispatch.tensor.*": "offsets sizes strides",
     "*constant* torch.*literal": "true false",

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tilefit.frontends.mlir.dialects.guards import only_if
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.unread import refuse_unread
-from tilefit.frontends.tree import Operation
 from tilefit.ir.address import axes_in
 from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Requirement, Tensor
@@ -22,24 +22,23 @@ from tilefit.ops.builder import builder, compute, fail, require
 from tilefit.wording import quote
 
 
-def _symbol(op: Op, *attributes: str) -> tuple[str, Operation]:
-    name = str(op.attribute(*attributes, "symbol")).removeprefix("@")
-    if name not in op.scope.module.symbols:
-        fail(f"{quote('@' + name)} is not defined")
-    return name, op.scope.module.symbols[name]
-
-
 @lowers("func.call", takes="any*")
 def call(op: Op) -> tuple[Any, ...]:
-    name, function = _symbol(op, "callee")
+    return inlined(op, op.attribute("callee", "symbol"), op.operands)
+
+
+def inlined(op: Op, symbol: object, arguments: Sequence[Any], **changes: Any) -> tuple[Any, ...]:
+    name = str(symbol).removeprefix("@")
+    if (function := op.scope.module.symbols.get(name)) is None:
+        fail(f"{quote('@' + name)} is not defined")
     if not function.has_body:
         fail(f"{quote('@' + name)} has no body")
     if function in op.scope.calls or len(op.scope.calls) > MOST_NESTING:
         fail(f"recursion is not supported, nor are calls more than {MOST_NESTING} deep")
     with op.scope.at(function):
         refuse_unread(function.name, function)
-    scope = replace(op.scope, calls=(*op.scope.calls, function), values={})
-    return tuple(scope.run(function.regions[0], op.operands))
+    scope = replace(op.scope, calls=(*op.scope.calls, function), values={}, **changes)
+    return tuple(scope.run(function.regions[0], arguments))
 
 
 @lowers("util.assume.int", takes="any*")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cmp_to_key
 
 from tilefit.frontends.mlir.dialects.linalg import ins_and_outs, picking
 from tilefit.frontends.mlir.table import Op, lowers
@@ -21,7 +22,9 @@ from tilefit.ops.indexing import take_along_axis
 from tilefit.ops.reductions import position_of
 from tilefit.ops.structured import structured
 
-_MOST_KEYS = 3
+Test = Callable[[Sequence[Scalar]], Scalar]  # takes each operand's left and right element
+
+_MOST_KEYS = 6
 _NO_ORDER = f"its body must order the two sides by at most {_MOST_KEYS} keys"
 # By the sign of the left operand less the right one.
 _HOLDS = {"lt": (-1,), "le": (-1, 0), "eq": (0,), "ne": (-1, 1)}
@@ -33,12 +36,12 @@ class _Comparator:
     It can tell them apart only by comparing keys, so trying each outcome of those shows its order.
     """
 
-    def __init__(self, op: Op, operands: Sequence[Tensor]) -> None:
+    def __init__(self, op: Op, operands: Sequence[Tensor], test: Test | None) -> None:
         self.op, self.operands = op, operands
         self.arguments = [
             Argument(n, operands[n // 2].dtype.compute) for n in range(2 * len(operands))
         ]
-        (self.test,) = op.body(self.arguments, 1, ())
+        self.test = test(self.arguments) if test else op.body(self.arguments, 1, ())[0]
         swapped = {argument: self.arguments[n ^ 1] for n, argument in enumerate(self.arguments)}
         # For each comparison of the sides: the left side's key, and -1 if that comes second.
         self.comparisons: dict[Apply, tuple[Scalar, int]] = {}
@@ -64,15 +67,19 @@ class _Comparator:
         keys = list(dict.fromkeys(key for key, _ in self.comparisons.values()))
         if not 1 <= len(keys) <= _MOST_KEYS:
             fail(_NO_ORDER)
-        outcomes = [
-            signs for signs in itertools.product((-1, 0, 1), repeat=len(keys)) if any(signs)
-        ]
-        for ranking in itertools.permutations(keys):
-            answers = [self._answer(dict(zip(ranking, signs, strict=True))) for signs in outcomes]
-            for descents in itertools.product((False, True), repeat=len(keys)):
-                if answers == [_goes_first(signs, descents) for signs in outcomes]:
-                    return list(zip(map(self._values, ranking), descents, strict=True))
-        return fail(_NO_ORDER)
+        ties = dict.fromkeys(keys, 0)
+        descends = {key: self._answer(ties | {key: 1}) == 1 for key in keys}
+
+        def stronger_first(one: Scalar, other: Scalar) -> int:
+            conflict = {one: 1 if descends[one] else -1, other: -1 if descends[other] else 1}
+            return -1 if self._answer(ties | conflict) == 1 else 1
+
+        keys.sort(key=cmp_to_key(stronger_first))
+        descents = [descends[key] for key in keys]
+        for signs in filter(any, itertools.product((-1, 0, 1), repeat=len(keys))):
+            if self._answer(dict(zip(keys, signs, strict=True))) != _goes_first(signs, descents):
+                fail(_NO_ORDER)
+        return list(zip(map(self._values, keys), descents, strict=True))
 
     def _values(self, key: Scalar) -> Tensor:
         def element(*values: Scalar) -> Scalar:
@@ -86,10 +93,12 @@ def _goes_first(signs: Sequence[int], descents: Sequence[bool]) -> bool:
     return next((sign > 0) == down for sign, down in zip(signs, descents, strict=True) if sign)
 
 
-def _positions(op: Op, operands: Sequence[Tensor], axis: int, count: Index) -> Tensor:
+def sorted_order(
+    op: Op, operands: Sequence[Tensor], axis: int, count: Index, test: Test | None = None
+) -> Tensor:
     """Sorts by each key in turn, the weakest first. Each sort keeps the order of ties."""
-    order = None
-    for rank, (key, descending) in reversed(list(enumerate(_Comparator(op, operands).order()))):
+    order, ranked = None, _Comparator(op, operands, test).order()
+    for rank, (key, descending) in reversed(list(enumerate(ranked))):
         keys = take_along_axis(key, order, axis) if order else key
         wanted = key.shape[axis] if rank else count
         moves = serial.sorted_positions(keys, axis, wanted, descending=descending)
@@ -104,7 +113,7 @@ def sort(op: Op) -> tuple[Tensor, ...]:
     inputs, outputs = ins_and_outs(op)
     operands = inputs or outputs
     axis = normalize_axis(op.integer("dimension") if op.get("dimension") else 0, operands[0].rank)
-    order = _positions(op, operands, axis, operands[0].shape[axis])
+    order = sorted_order(op, operands, axis, operands[0].shape[axis])
     return tuple(take_along_axis(x, order, axis) for x in operands)
 
 
@@ -120,7 +129,7 @@ def top_k(op: Op) -> tuple[Tensor, Tensor]:
     if best not in op.scope.module.uninitialized:
         x = movement.concatenate([x, best], axis)
         labels = movement.concatenate([labels, places], axis)
-    order = _positions(op, [x], axis, best.shape[axis])
+    order = sorted_order(op, [x], axis, best.shape[axis])
     return take_along_axis(x, order, axis), take_along_axis(labels, order, axis)
 
 

@@ -1,0 +1,1 @@
+"""StableHLO and CHLO, which JAX and TensorFlow print."""
