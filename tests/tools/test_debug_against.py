@@ -71,10 +71,11 @@ def test_it_tells_where_a_difference_becomes_large(debug):
         s = Sin (x)
         angle = Mul (s, many)
         wave = Sin (angle)
-        y = Floor (wave)"""
+        wider = Mul (wave, many)
+        y = Sin (wider)"""
     status, text = debug(body)
     assert status == 1 and "Sin 'wave': a small difference" in text
-    assert "a tenth of the values at Floor 'y'" in text
+    assert "a tenth of the values at Sin 'y'" in text
 
 
 def test_what_it_cannot_do(debug, monkeypatch):

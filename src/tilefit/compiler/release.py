@@ -25,7 +25,7 @@ _identity: list[str | None] = []  # once it is known
 
 
 def _files(folder: str | Path) -> dict[str, Stamp]:
-    found = {}
+    found: dict[str, Stamp] = {}
     entries = os.scandir(folder) if os.path.isdir(folder) else ()  # it may be in a zip file
     for entry in sorted(entries, key=attrgetter("name")):
         if not entry.name.startswith((".", "__pycache__")):
