@@ -51,6 +51,18 @@ def test_elementary_functions(op, dtype, target):
         assert_ulps(run(op, x, target=target), oracle(x.astype(np.float64)), ulps)
 
 
+@pytest.mark.parametrize("target", SCHEDULE_TARGETS[:2], ids=["without FMA", "with FMA"])
+def test_one_plus_an_exponential(target):
+    net, sizes = (
+        Net(),
+        np.concatenate([np.geomspace(1e-30, 1e38, 999), np.linspace(0, 110, 40_000)]),
+    )
+    x = np.concatenate([sizes, -sizes, SPECIAL]).astype(np.float32)
+    model = net.model(net.Add(1.0, net.Exp(net.input("x", x.shape))))
+    with np.errstate(all="ignore"):
+        assert_ulps(tilefit.load(compile_for(model, target))(x), 1 + np.exp(x.astype(float)), 3)
+
+
 def test_power():
     values = np.array([*SPECIAL, 0.5, -0.5, 2, -2, 3, -3, 2.5, -2.5, 17.25, 0.999], np.float32)
     x, y = np.meshgrid(values, values)

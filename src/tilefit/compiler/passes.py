@@ -10,6 +10,7 @@ from tilefit.ir.graph import Graph
 from tilefit.schedule.cpu.passes.allow_winograd import allow_winograd
 from tilefit.schedule.cpu.passes.arrange_attention import arrange_attention
 from tilefit.schedule.cpu.passes.avoid_subnormals import avoid_subnormals
+from tilefit.schedule.cpu.passes.inline_images import inline_images
 from tilefit.schedule.cpu.passes.pack_blocks import pack_blocks
 from tilefit.schedule.cpu.passes.pack_operands import pack_operands
 from tilefit.schedule.cpu.passes.pair_products import pair_products
@@ -77,7 +78,7 @@ def graph_passes(
         "classify": classify,
         **(_for_cpu(target, caps, widths) if isinstance(target, CpuTarget) else _for_gpu(target)),
         "align-small-operands": align_small_operands,
-        **(_last_for_cpu(target) if isinstance(target, CpuTarget) else {}),
+        **(_last_for_cpu(target, caps) if isinstance(target, CpuTarget) else {}),
     }
 
 
@@ -103,9 +104,12 @@ def _for_cpu(target: CpuTarget, caps: FusionCaps, shared: PanelWidths | None) ->
     }
 
 
-def _last_for_cpu(target: CpuTarget) -> Passes:
+def _last_for_cpu(target: CpuTarget, caps: FusionCaps) -> Passes:
     """These need the weights in their final layout."""
-    return {"avoid-subnormals": partial(avoid_subnormals, may_flush=not target.precise)}
+    return {
+        "avoid-subnormals": partial(avoid_subnormals, may_flush=not target.precise),
+        "inline-images": partial(inline_images, target=target, caps=caps),
+    }
 
 
 def _for_gpu(target: GpuTarget) -> Passes:

@@ -10,17 +10,21 @@ from tilefit.ir.address import axes_in, volume
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, Symbol, minimum, total
 from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.patterns.computed_image import match_computed_image
 from tilefit.ir.program import Program, Work
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.scalar import Apply, Dynamic
-from tilefit.ir.term import Term, find, walk
+from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.schedule.nest import Nest
 
 
 def operations(nest: Nest) -> Index:
     """Each operation counts once for each point of the axes that its value depends on."""
-    counts = []
-    for term in walk(nest.body):
+    counts, bodies = [], [nest.body]
+    if nest.family == "band" and (image := match_computed_image(nest.body, nest.axes)):
+        pixel = Buffer("image", image.term.dtype).at(total(axes_in(image.term)))
+        bodies = [image.value, rewrite(nest.body, {image.term: pixel}.get)]  # each pixel once
+    for term in walk(*bodies):
         if isinstance(term, Reduce):
             counts.append(volume(axes_in(term).union(term.axes)))
         elif isinstance(term, Apply):

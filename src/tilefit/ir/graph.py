@@ -39,9 +39,9 @@ class Parameter(Struct, frozen=True):
         return type_text(self.shape, self.dtype)
 
 
-Kind: TypeAlias = Literal["map", "row", "contraction", "block_contraction", "attention"]
+Kind: TypeAlias = Literal["map", "row", "contraction", "block_contraction", "attention", "band"]
 PRODUCTS: tuple[Kind, ...] = ("contraction", "block_contraction")
-TILED: tuple[Kind, ...] = (*PRODUCTS, "attention")
+TILED: tuple[Kind, ...] = (*PRODUCTS, "attention", "band")
 
 
 class Encoded(Struct, frozen=True, eq=False):
@@ -165,6 +165,7 @@ class Compute:
     `kind` picks the family of schedules. Any node can run as a map, and `classify` finds better.
 
     `panel` is set on a CPU's contraction once its right operand is packed, that many columns wide.
+    A `band` has that of the product inside it.
 
     `allows_int8` is set on a product whose model lets the left operand be rounded to 8 bits.
 

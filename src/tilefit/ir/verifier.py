@@ -89,7 +89,8 @@ def _verify_compute(node: Compute) -> None:
         _verify_term(term)
         if isinstance(term, Reduce):
             _check(axes.isdisjoint(term.axes), "a reduction hides an axis")
-        if isinstance(term, Within):  # schedules run reductions first, outside every guard
+        # Other schedules run reductions first, outside every guard.
+        if isinstance(term, Within) and node.kind != "band":
             _check(not find(Reduce, term.value), "a reduction is under a guard")
     for access in walk(node.body, prune=lambda term: isinstance(term, Within)):
         if isinstance(access, Load) and volume(node.axes) != 0:

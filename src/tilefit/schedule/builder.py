@@ -46,7 +46,7 @@ class KernelBuilder:
         self.body: list[Statement] = []
         self.task = Axis("task", 1)
         self._block = self.body
-        self._names = 0
+        self._names, self._task_name = 0, "task"
 
     def name(self, stem: str) -> str:
         self._names += 1
@@ -57,8 +57,17 @@ class KernelBuilder:
 
     def parallel(self, *extents: Index) -> tuple[Index, ...]:
         """Share this space out between threads. Gives the indices of one task."""
-        self.task = Axis("task", product(extents))
+        self.task = Axis(self._task_name, product(extents))
         return delinearize(self.task if self.task.extent != 1 else 0, extents)
+
+    @contextmanager
+    def serially(self) -> Iterator[None]:
+        """The tasks of a plan that is emitted inside become a loop, within the task at hand."""
+        outer, body, self._task_name = self.task, list[Statement](), self.name("part")
+        with self._inside(body):
+            yield
+        self.add(For(self.task, 0, self.task.extent, body))
+        self.task = outer
 
     @contextmanager
     def _inside(self, block: list[Statement]) -> Iterator[None]:

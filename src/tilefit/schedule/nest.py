@@ -186,9 +186,10 @@ def flatten(node: Compute) -> tuple[Nest, list[Tensor]]:
         node.allows_winograd,
         node.guard,
     )
-    if nest.family == "contraction" and match_conv3x3(packed_contraction(body, nest.axes)):
+    is_3x3 = nest.family == "contraction" and match_conv3x3(packed_contraction(body, nest.axes))
+    if is_3x3 or nest.family == "band":
         return nest, tensors  # merging would hide its taps
-    return _merge_axes(nest), tensors
+    return merge_axes(nest), tensors
 
 
 def _is_native(tensor: Tensor) -> bool:
@@ -205,7 +206,7 @@ def _mergeable(outer: Axis, inner: Axis, indices: Sequence[Index]) -> bool:
     return all(step is not None and jump == step * inner.extent for jump, step in strides)
 
 
-def _merge_axes(nest: Nest) -> Nest:
+def merge_axes(nest: Nest) -> Nest:
     """Join neighbouring axes that every access walks as one."""
     indices = _indices(nest)
     for axes in (nest.axes, *(total.axes for total in nest.reductions)):
@@ -219,5 +220,5 @@ def _merge_axes(nest: Nest) -> Nest:
                     store=substitute(nest.store, old),
                     body=reindex_body(nest.body, old, [both]),
                 )
-                return _merge_axes(merged)
+                return merge_axes(merged)
     return nest

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tilefit.ir.address import axis, stride_along
-from tilefit.ir.dtypes import BOOL, F16, I64, U64
+from tilefit.ir.dtypes import BOOL, F16, F32, I64, U64
 from tilefit.ir.index import Axis, Expr, Index, at_most, in_range
 from tilefit.ir.kernel import CountTrue, Fault, LanesBelow, Read, Shuffle, Stack, Write
 from tilefit.ir.narrow_floats import narrow, widen
@@ -29,6 +29,7 @@ from tilefit.ir.scalar import (
 )
 from tilefit.ir.term import Term, free, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, in_bounds
+from tilefit.schedule.math.elementary import one_plus_exp
 from tilefit.schedule.math.expansions import EXPANSIONS
 from tilefit.schedule.math.sine import SINES, sines
 from tilefit.schedule.nest import stores_of
@@ -151,6 +152,8 @@ class Lowering:
                 for name, value in sines(self.builder, self.value(angle)).items():
                     self._done[apply(name, angle)] = value
                 return self._done[scalar]
+            case Apply("add", (Const(1), Apply("exp", (power,)))) if scalar.dtype is F32:
+                return one_plus_exp(self.value(power))
             case Apply(op, operands):
                 values = [self.value(operand) for operand in operands]
                 return _EXPANSIONS[op](*values) if op in _EXPANSIONS else scalar.rebuild(values)

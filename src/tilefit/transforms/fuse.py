@@ -114,7 +114,7 @@ class _Fuser:
         for use in uses:
             group = use.group
             if use.load not in group.replacements:
-                body = _rename_reductions(node.body, f"r{len(group.replacements)}_")
+                body = rename_reductions(node.body, f"r{len(group.replacements)}_")
                 group.replacements[use.load] = element_at(node, body, use.load.indices)
             if reduces:
                 group.row, group.contracts = axes_in(use.load), contracts
@@ -204,7 +204,7 @@ def _hosts_reduction(use: _Use, *, contracts: bool) -> bool:
     return group.row in (None, row)
 
 
-def _rename_reductions(body: Scalar, prefix: str) -> Scalar:
+def rename_reductions(body: Scalar, prefix: str) -> Scalar:
     """Keep a fused reduction's axes apart from those already in the group."""
     bound = dict.fromkeys(axis for each in find(Reduce, body) for axis in each.axes)
     for number, old in enumerate(bound):

@@ -12,6 +12,7 @@ from tilefit.backends.mlir.reducers import with_plain_reducers
 from tilefit.backends.mlir.serial import write_serial
 from tilefit.ir.address import delinearize, outermost_first, volume
 from tilefit.ir.graph import Compute, Load, Node, Tensor
+from tilefit.ir.patterns.computed_image import stored_apart
 from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, rewrite
 
@@ -21,9 +22,9 @@ def write(*nodes: Node) -> tuple[Function, list[Tensor]]:
     if not isinstance(nodes[0], Compute):
         function, result = write_serial(nodes[0])
         return function, [result]
-    computes = [node for node in nodes if isinstance(node, Compute)]
+    computes = [x for node in nodes if isinstance(node, Compute) for x in stored_apart(node)]
     loaded = dict.fromkeys(access.tensor for node in computes for access in node.loads)
-    function = Function(x for x in loaded if x not in {node.result for node in nodes})
+    function = Function(x for x in loaded if x not in {node.result for node in computes})
     results: dict[Tensor, Tensor] = {}
 
     def step(term: Term) -> Scalar | None:
@@ -39,7 +40,7 @@ def write(*nodes: Node) -> tuple[Function, list[Tensor]]:
         body, stored = with_plain_reducers(rewrite(node.body, step) if results else node.body)
         axes = outermost_first(node.axes, node.address)
         results[node.result] = Generics(function, stored).tensor(body, axes, node.result.dtype)
-    return function, list(results.values())
+    return function, [results[node.result] for node in nodes]
 
 
 def model_of(*nodes: Node) -> str:

@@ -16,15 +16,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilefit.ir.address import delinearize, stride_along, unravel, volume
+from tilefit.ir.address import delinearize, points, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Axis, Index, ceildiv, clamp, maximum, minimum, product
-from tilefit.ir.kernel import Buffer, Prefetch, Read, View, Write
+from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
 from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Scalar, Within, const
-from tilefit.ir.term import rewrite, substitute
+from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.builder import FALSE, TRUE, KernelBuilder, in_bounds, less
 from tilefit.schedule.cpu.cost import Sizes, op_cycles
 from tilefit.schedule.cpu.operands import Operands
@@ -32,9 +32,11 @@ from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products, k_loop
 from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.plan import Parameters
-from tilefit.schedule.vectorize import Lanes
+from tilefit.schedule.vectorize import Bounds, Lanes
 
 _CYCLES_FROM_MEMORY = 8
+_SHORT_K = 160
+_SHORT_EPILOGUE = 6  # cycles
 _MOST_PREFETCHES = 4  # in a round of the unrolled loop
 
 
@@ -121,6 +123,19 @@ class ContractionPlan(CpuPlan):
         return maximum(ceildiv(product(self.segment_shape), self.segments), 1)
 
     @cached_property
+    def is_short(self) -> bool:
+        """Whether K and the epilogue are so short that the epilogue is unrolled, on registers."""
+        nest, (column,) = self.nest, self.contraction.columns
+        if self.blocks != 1 or self.span > 1 or not isinstance(column.extent, int):
+            return False
+        accesses = set(find(Read, nest.store, nest.body)) - set(find(Read, self.contraction.total))
+        return (
+            points(self.contraction.k_axes) <= _SHORT_K
+            and op_cycles(nest.body) <= _SHORT_EPILOGUE
+            and all(stride_along(access.address, column) in (0, 1) for access in accesses)
+        )
+
+    @cached_property
     def sums(self) -> Buffer:
         """One tile on its way to the epilogue, or a task's tiles between blocks of K."""
         count = self.span if self.blocks == 1 else self.tiles * self.panels
@@ -139,7 +154,7 @@ class ContractionPlan(CpuPlan):
         return round_up(self.segment, self.lanes)
 
     def scratch(self) -> tuple[Buffer, ...]:
-        buffers = [self.sums]
+        buffers = [] if self.is_short else [self.sums]
         if self.is_staged or self.is_padded:
             buffers.append(self.rows)
         if self.shares_weights is not FALSE:
@@ -194,7 +209,8 @@ class _Emitter:
                         partial(any_height, self._heights(), is_widened=False),
                     )
                     finish = partial(self._epilogues, panel, tile)
-                    builder.branch(less(plan.blocks - 2, block), finish)
+                    if not plan.is_short:
+                        builder.branch(less(plan.blocks - 2, block), finish)
 
     def _heights(self) -> list[int]:
         """Shorter tiles for the last rows, which would otherwise be computed several times."""
@@ -292,6 +308,9 @@ class _Emitter:
             right = partial(self._right, readers)
             prefetch = self._prefetcher(block, panel, tile, start)
             add_products(builder, sums, left, right, length, plan.segment, prefetch)
+        if plan.is_short:
+            self._finish_in_registers(rows, panel, sums)
+            return
         for total, place in places.items():
             builder.add(Write(place, total))
 
@@ -362,6 +381,20 @@ class _Emitter:
 
         return prefetch
 
+    def _finish(self, total: Register, row: Index, column: Index, bounds: Bounds) -> None:
+        nest, at = self.plan.nest, self._at_row(row) | {self.column: column}
+        body = rewrite(nest.body, {self.contraction.total: total}.get)
+        self.lanes.write(substitute(nest.store, at), substitute(body, at), bounds)
+
+    def _finish_in_registers(
+        self, rows: Sequence[Index], panel: Index, sums: Sequence[Sequence[Register]]
+    ) -> None:
+        """A tile that overhangs has the last row several times, and writes it as often."""
+        for row, totals in zip(rows, sums, strict=True):
+            for vector, total in enumerate(totals):
+                column = panel * self.plan.width + vector * self.plan.lanes + self.lanes.lane
+                self._finish(total, row, column, ((column, self.column.extent),))
+
     def _epilogues(self, first: Index, tile: Index) -> None:
         span = self.plan.span
         if span == 1:
@@ -377,11 +410,9 @@ class _Emitter:
 
         def write(row: Index, vectors: Sequence[Vector]) -> None:
             for vector in vectors:
-                at = self._at_row(first_row + row) | {self.column: first_column + vector.position}
                 address = self._sums_at(panel, tile) + row * plan.width + vector.position
                 total = builder.let("sum", lanes.value(plan.sums.at(address)))
-                body = rewrite(plan.nest.body, {self.contraction.total: total}.get)
-                lanes.write(substitute(plan.nest.store, at), substitute(body, at), vector.bounds)
+                self._finish(total, first_row + row, first_column + vector.position, vector.bounds)
 
         def store(columns: Index) -> None:
             for row in builder.loop("row", plan.height, stop=self.row_count - first_row):

@@ -140,6 +140,18 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     yield Candidate(plain_plan(nest), PLAIN)
 
 
+def single_task(nest: Nest, target: CpuTarget) -> ContractionPlan:
+    """The best direct plan for a product that is part of another kernel's task."""
+    direct = _DirectPlans(nest, target)
+    height = min(cost.fitting_heights(direct.vectors, direct.target), key=direct.cycles)
+    tiles, panels = (
+        ceil_div(direct.sizes.rows, height),
+        ceil_div(direct.sizes.columns, direct.width),
+    )
+    plan = direct.plan(height, direct.k_block, 1)
+    return replace(plan, tiles=tiles, panels=panels)
+
+
 def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     """Other blocks of K, other shapes of a task, and all of Winograd's plans."""
     direct = _DirectPlans(nest, target)

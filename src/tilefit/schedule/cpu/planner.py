@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilefit.schedule.cpu import (
     attention,
+    band,
     block_tiles,
     compaction,
     contraction_tiles,
@@ -42,6 +43,7 @@ _FAMILIES = {
     "block_contraction": _Family(
         block_tiles.candidates, block_tiles.variants, block_tiles.specialize
     ),
+    "band": _Family(band.candidates, band.variants),
     "attention": _Family(attention.candidates, attention.variants),
     "ordered": _Family(ordered.candidates),
     "sort": _Family(sort.candidates),

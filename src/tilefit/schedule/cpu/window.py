@@ -13,7 +13,7 @@ from functools import partial
 
 from tilefit.ir.address import axes_in, points, stride_along, unravel, volume
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.index import Axis, Index, ceildiv, minimum
+from tilefit.ir.index import Axis, Index, ceildiv, maximum, minimum, product
 from tilefit.ir.kernel import Read, Register
 from tilefit.ir.reduction import Reduce
 from tilefit.ir.rounding import ceil_div, even_part
@@ -34,6 +34,8 @@ _TALLEST = 8
 _CHUNK = 96  # channels, so that the rows of pixels that windows share stay in the first cache
 _TASK_VECTORS = 64
 _FEW_PIXELS = 4  # channels for each pixel
+
+State = Sequence[Register]
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class _Emitter:
         self.plan, self.builder, self.lanes = plan, builder, Lanes(builder, plan.lanes)
         *outer, self.along, self.channel = plan.nest.axes
         (self.total,) = plan.nest.reductions
+        bounds = (bound for guard in find(Within, self.total) for bound in guard.bounds)
+        self.row_bounds = [x for x in bounds if _is_of_a_row(x[0], self.total, plan.nest.axes)]
         blocks = ceildiv(self.along.extent, plan.tiles * plan.height)
         chunks = ceildiv(self.channel.extent, plan.chunk)
         # Split as a contraction would be, so that a thread reads what it has just written.
@@ -96,51 +100,93 @@ class _Emitter:
             vector_loop(self.lanes, self.channel.extent, 1, step, chunk)
 
     def _tile(self, first: Index, height: int, vectors: Sequence[Vector]) -> None:
-        lanes, total, (vector,) = self.lanes, self.total, vectors
+        builder, total, (vector,) = self.builder, self.total, vectors
         *rows, tap = total.axes
         at = self.at | {self.channel: vector.position}
-        states = [start_state(lanes, total) for _ in range(height)]
-        guards = find(Within, *total.values)
-        varying = {self.along, self.channel, tap}
-        of_row = [x for guard in guards for x in guard.bounds if varying.isdisjoint(axes_in(x[0]))]
-
-        def add(
-            state: Sequence[Register], terms: Sequence[Scalar], place: dict[Axis, Index]
-        ) -> None:
-            values = tuple(lanes.value(substitute(term, place), vector.bounds) for term in terms)
-            accumulate(lanes, total, state, values)
-
-        def inside(row: dict[Axis, Index]) -> None:
-            """In the order of the pixels, so that each needs its register only briefly."""
-            # The range of `start` shows which pixels are never padding.
-            start = Axis("start", self.along.extent - height + 1)
-            terms = [unguarded(value, of_row) for value in total.values]
-            pairs = itertools.product(range(height), range(estimate(tap.extent)))
-            far, near = self.plan.steps
+        states = [start_state(self.lanes, total) for _ in range(height)]
+        ranges = [self._inside(row) for row in rows]
+        # The range of `start` shows which pixels are never padding.
+        start = Axis("start", self.along.extent - height + 1)
+        inside = [unguarded(value, self.row_bounds) for value in total.values]
+        far, near = self.plan.steps
+        pairs = itertools.product(range(height), range(estimate(tap.extent)))
+        for row in self._loops(rows, ranges):
+            loaded: dict[Read, Register] = {}
+            # In the order of the pixels, so that each needs its register only briefly.
             for n, step in sorted(pairs, key=lambda pair: pair[0] * far + pair[1] * near):
-                moved = [substitute(term, {self.along: start + n, tap: step}) for term in terms]
-                add(states[n], moved, row | {start: first})
-
-        def outside(row: dict[Axis, Index]) -> None:
-            padding = {x: x.fill for x in guards if set(of_row).issubset(x.bounds)}
-            terms = [rewrite(value, padding.get) for value in total.values]
-            for step in self.builder.loop("tap", tap.extent):
-                for n, state in enumerate(states):
-                    add(state, terms, row | {self.along: first + n, tap: step})
-
-        for row in self.builder.loops(rows):
-            is_inside = in_bounds([(substitute(index, at | row), n) for index, n in of_row])
-            self.builder.branch(is_inside, partial(inside, at | row), partial(outside, at | row))
+                terms = [substitute(x, {self.along: start + n, tap: step}) for x in inside]
+                self._add(states[n], terms, at | row | {start: first}, vector, loaded)
+        for _ in builder.when(less(product(stop - low for low, stop in ranges), volume(rows))):
+            self._add_padding(states, at, first, vector)
         for n, state in enumerate(states):
             place = at | {self.along: first + n}
             value = substitute(rewrite(self.plan.nest.body, {total: state[total.pick]}.get), place)
-            lanes.write(substitute(self.plan.nest.store, place), value, vector.bounds)
+            self.lanes.write(substitute(self.plan.nest.store, place), value, vector.bounds)
+
+    def _inside(self, row: Axis) -> tuple[Index, Index]:
+        """The range of these taps that is not padding."""
+        low: Index = 0
+        stop = row.extent
+        for index, extent in (bound for bound in self.row_bounds if row in axes_in(bound[0])):
+            first, step = substitute(index, self.at | {row: 0}), stride_along(index, row) or 1
+            low = maximum(low, ceildiv(-first, step))
+            stop = minimum(stop, ceildiv(extent - first, step))
+        return low, maximum(stop, low)
+
+    def _loops(
+        self, rows: Sequence[Axis], ranges: Sequence[tuple[Index, Index]]
+    ) -> Iterator[dict[Axis, Index]]:
+        if not rows:
+            yield {}
+            return
+        for first in self.builder.loop("r", rows[0].extent, *ranges[0]):
+            yield from ({rows[0]: first} | rest for rest in self._loops(rows[1:], ranges[1:]))
+
+    def _add_padding(
+        self, states: Sequence[State], at: dict[Axis, Index], first: Index, vector: Vector
+    ) -> None:
+        """The rows that are all padding. They count, since a weight may be infinite."""
+        builder, (*rows, tap) = self.builder, self.total.axes
+        guards = (x for x in find(Within, self.total) if set(self.row_bounds).issubset(x.bounds))
+        padding = {guard: guard.fill for guard in guards}
+        terms = [rewrite(value, padding.get) for value in self.total.values]
+        for row in builder.loops(rows):
+            bounds = [(substitute(index, at | row), n) for index, n in self.row_bounds]
+            for _ in builder.when(~in_bounds(bounds)):
+                for step in builder.loop("tap", tap.extent):
+                    loaded: dict[Read, Register] = {}
+                    for n, state in enumerate(states):
+                        place = at | row | {self.along: first + n, tap: step}
+                        self._add(state, terms, place, vector, loaded)
+
+    def _add(
+        self,
+        state: State,
+        terms: Sequence[Scalar],
+        place: dict[Axis, Index],
+        vector: Vector,
+        loaded: dict[Read, Register],
+    ) -> None:
+        values = [self.lanes.value(substitute(term, place), vector.bounds) for term in terms]
+        for read in find(Read, *values):
+            if read not in loaded:
+                loaded[read] = self.builder.let("x", read)
+        accumulate(self.lanes, self.total, state, tuple(rewrite(x, loaded.get) for x in values))
+
+
+def _is_of_a_row(index: Index, total: Reduce, axes: Sequence[Axis]) -> bool:
+    """Whether it grows with one axis of the taps, and is the same all along their row."""
+    moving = axes_in(index).intersection((*total.axes, *axes[-2:]))
+    steps = [stride_along(index, row) for row in total.axes[:-1] if moving == {row}]
+    return any(isinstance(step, int) and step > 0 for step in steps)
 
 
 def _steps(total: Reduce, along: Axis, channel: Axis) -> tuple[int, int] | None:
     """Those of the image, if the reduction slides a short row of taps over its pixels."""
     tap = total.axes[-1]
     if not isinstance(tap.extent, int) or not 0 < tap.extent <= _MOST_TAPS or find(Dynamic, total):
+        return None
+    if total.reducer.in_order:
         return None
     reads = find(Read, total)
     if any(stride_along(read.address, channel) not in (0, 1) for read in reads):
@@ -159,7 +205,7 @@ def plans(nest: Nest, vector: Axis, lanes: int, target: CpuTarget) -> Iterator[W
     (total,), along = nest.reductions, nest.axes[-2]
     if not (steps := _steps(total, along, vector)):
         return
-    spare = target.vector_registers - estimate(total.axes[-1].extent) - 1
+    spare = target.vector_registers - estimate(total.axes[-1].extent) - 2
     length, channels = max(estimate(along.extent), 1), max(estimate(vector.extent), 1)
     tallest = min(_TALLEST, max(spare // len(total.identities), 1))
     chunk = lanes * even_part(ceil_div(channels, lanes), ceil_div(_CHUNK, lanes))

@@ -69,9 +69,13 @@ def nearest_multiple(x: Scalar, unit: float) -> tuple[Scalar, Scalar]:
 def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     """`exp(x)` is `(1 + first) * 2 ** second`."""
     count, exponent = nearest_multiple(x, math.log(2))
+    return _exp_fraction(x, count), exponent
+
+
+def _exp_fraction(x: Scalar, count: Scalar) -> Scalar:
     high, low = _LN2[x.dtype]
     rest = _fma(count, -low, _fma(count, -high, x))
-    return _fma(rest * rest, polynomial(rest, _EXP_TAIL[x.dtype]), rest), exponent
+    return _fma(rest * rest, polynomial(rest, _EXP_TAIL[x.dtype]), rest)
 
 
 def power_of_two(exponent: Scalar) -> Scalar:
@@ -88,6 +92,15 @@ def exp(x: Scalar) -> Scalar:
     return select(
         vanishes, 0, _fma(fraction, half, half) * power_of_two(exponent - (exponent >> 1))
     )
+
+
+def one_plus_exp(x: Scalar) -> Scalar:
+    """For an f32, as in a sigmoid. The 1 hides small powers, so one step of scaling is enough."""
+    x, bits = clip(x, -20, 89), _FRACTION_BITS[F32]
+    magic = 1.5 * 2.0**bits + _BIAS[F32] - 1  # the low bits of a sum with it are an exponent
+    shifted = _fma(x, 1 / math.log(2), magic)
+    half = bitcast(bitcast(shifted, I32) << bits, F32)
+    return _fma(_fma(_exp_fraction(x, shifted - magic), half, half), 2, 1)
 
 
 def exp_of_negative(x: Scalar, halvings: Scalar) -> Scalar:
