@@ -27,9 +27,13 @@ def only_value(x: Tensor, name: str) -> Scalar:
     return x[(0,) * x.rank]
 
 
-def checked_index(value: Scalar, extent: Index) -> Index:
+def checked_position(value: Scalar, extent: Index) -> Scalar:
     message = f"{builder().location.label}: an index is out of range"
-    return dynamic(checked(value, extent, message), extent)
+    return checked(value, extent, message)
+
+
+def checked_index(value: Scalar, extent: Index) -> Index:
+    return dynamic(checked_position(value, extent), extent)
 
 
 def as_indices(values: Tensor, extent: Index) -> Callable[..., Index]:

@@ -20,7 +20,7 @@ from tilefit.ops.builder import (
     require,
     require_at_most,
 )
-from tilefit.ops.checks import checked_index
+from tilefit.ops.checks import checked_position
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.movement import move_axis, reshape
 
@@ -92,9 +92,7 @@ def scatter(
     def offset(*at: Index) -> Scalar:
         total = index_value(0)
         for value, extent in zip(coordinates(*at), x.shape[: x.rank - kept], strict=True):
-            total = total * index_value(extent) + index_value(
-                checked_index(cast(value, I64), extent)
-            )
+            total = total * index_value(extent) + checked_position(cast(value, I64), extent)
         return total * index_value(ix.product(updates.shape[leading:]))
 
     # Elements that are only replaced keep their bits.

@@ -181,7 +181,7 @@ class Lowering:
                 return self._guarded(scalar)
             case ScaledSum():
                 return self._scaled_down(scalar)
-            case Checked() if self.varies(scalar):
+            case Checked(value) if self.varies(scalar) and value.lanes == 1:
                 return self.lane_by_lane(scalar)
             case Checked(value, extent, message):
                 position = self.builder.let("position", self.value(value))
