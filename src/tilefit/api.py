@@ -35,6 +35,7 @@ from tilefit.wording import bare
 
 if TYPE_CHECKING:
     import onnx
+    from torch.export import ExportedProgram
 
     from tilefit.compiler.request import Request
 
@@ -278,7 +279,7 @@ def _unpickled_model(loading: _Loading, saved: Saved) -> Model:
 
 
 def compile(
-    source: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto | ExportedProgram,
     target: str = "cpu",
     *,
     limits: Mapping[str, int] | None = None,

@@ -91,6 +91,8 @@ def has_examples(page):
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_stand_ins(page.read_text())
+    if page.name == "from-pytorch.md":
+        import support.pytorch  # noqa: F401  (skips without PyTorch)
     run_page(page, capsys)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 from tilefit.errors import Error
@@ -39,11 +40,17 @@ def open_model(source: object, options: ImportOptions) -> SourceModel:
             _refuse_folder(path)
         folder = None if str(path) == STANDARD else path.parent
         return read_tree(read_file(path, "the model"), display_name(path), folder)
+    if isinstance(source, SourceModel):
+        return source
+    if (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):
+        from tilefit.frontends.pytorch.exported import read_exported
+
+        return read_exported(source, options.name or "<program>")
     import onnx
 
     from tilefit.frontends.onnx import importer, reader
 
     if not isinstance(source, onnx.ModelProto):
-        kinds = "a path, MLIR text, bytes or an onnx.ModelProto"
+        kinds = "a path, MLIR text, bytes, an onnx.ModelProto or an ExportedProgram"
         raise Error(f"a model is {kinds}, not {type(source).__name__}")
     return importer.OnnxModel(reader.Source(source, options.name or "<model>", None))

@@ -56,7 +56,7 @@ _KINDS = (
     _other_format(
         rb"PK\x03\x04.{26}[^\0]{0,200}?data\.pkl|\x80\x02\x8a\x0al\xfc\x9c",
         "a PyTorch checkpoint",
-        "`torch.onnx.export` makes a model",
+        "`torch.export.save` writes a model",
     ),
     _Kind(rb"PK\x03\x04", "a zip archive", "unpack it first"),
     _Kind(rb"\x1f\x8b\x08", "a gzip archive", "`gunzip` unpacks it"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 from tilefit.errors import Error
@@ -13,6 +14,8 @@ from tilefit.frontends.tree import SourceModel
 # It gets the content, a name for messages and the file's folder. It gives None for another format.
 # Each front end takes a while to load, so a reader imports its own only when it is needed.
 Reader = Callable[[memoryview, str, Path | None], SourceModel | None]
+
+_LISTING = 1 << 16  # bytes
 
 
 def _read_mlir(content: memoryview, name: str, folder: Path | None) -> SourceModel | None:
@@ -26,7 +29,19 @@ def _read_mlir(content: memoryview, name: str, folder: Path | None) -> SourceMod
     return MlirModel(text.name, parse(text))
 
 
-READERS: list[Reader] = [_read_mlir]
+def _read_pt2(content: memoryview, name: str, folder: Path | None) -> SourceModel | None:
+    """The end of a zip archive lists its files."""
+    if bytes(content[:4]) != b"PK\x03\x04" or b"/archive_format" not in bytes(content[-_LISTING:]):
+        return None
+    if not find_spec("torch"):
+        raise Error(f"{name}: reading a .pt2 file needs PyTorch: pip install torch")
+    from tilefit.frontends.pytorch.archive import read_archive
+    from tilefit.frontends.pytorch.exported import read_exported
+
+    return read_exported(read_archive(content, name), name)
+
+
+READERS: list[Reader] = [_read_pt2, _read_mlir]
 
 
 def read_tree(content: memoryview, name: str, folder: Path | None) -> SourceModel:

@@ -127,7 +127,7 @@ def test_a_fractional_scale_gives_the_size_that_f64_does():
         ("div.Scalar_mode", [LINE, 2, "round"], "rounding mode"),
         ("pad", [LINE, [0, 0], "reflect", 1.0], "takes no value"),
         ("layer_norm", [LINE, [4], None, None, 0.5, False], "not of the given shape"),
-        ("index.Tensor", [LINE, [u8([0])]], "mask"),
+        ("index_select", [LINE, 0, u8([0])], "mask"),
         ("conv1d.padding", [LINE, KERNEL, None, [2], "same", [1], 1], "stride"),
         ("upsample_linear1d", [LINE.astype(np.int32), [5], False, None], "i32"),
         ("softmax.int", [LINE, "last", None], "`axis`"),

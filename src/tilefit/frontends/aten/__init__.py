@@ -1,6 +1,7 @@
 """PyTorch's ops in terms of the op library. Importing a module adds its ops to the table."""
 
 from tilefit.frontends.aten import (
+    complex_numbers,
     elementwise,
     fourier,
     indexing,
@@ -16,6 +17,6 @@ from tilefit.frontends.aten import (
 )
 
 __all__ = [
-    "elementwise", "fourier", "indexing", "matrix", "movement", "normalization",
-    "numbers", "random", "reductions", "resize", "values", "windows",
+    "complex_numbers", "elementwise", "fourier", "indexing", "matrix", "movement",
+    "normalization", "numbers", "random", "reductions", "resize", "values", "windows",
 ]  # fmt: skip

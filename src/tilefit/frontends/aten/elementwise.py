@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -17,12 +18,13 @@ from tilefit.frontends.aten.promotion import (
 )
 from tilefit.frontends.aten.table import Number, Op, Operand, aten
 from tilefit.frontends.operands import primitive, with_arity
-from tilefit.ir.dtypes import BOOL, DType
+from tilefit.ir.dtypes import BOOL, I64, DType
 from tilefit.ir.graph import Tensor
+from tilefit.ir.reduction import max_number, min_number
 from tilefit.ir.scalar import Const, Scalar, apply, cast, const, is_nan, select
 from tilefit.ops.builder import compute, fail
 from tilefit.ops.elementwise import elementwise
-from tilefit.ops.scalars import activations, formulas
+from tilefit.ops.scalars import activations, formulas, special
 from tilefit.ops.scalars.formulas import Formula
 from tilefit.ops.scalars.remainder import floor_divide, floor_mod, remainder
 from tilefit.wording import quote
@@ -45,6 +47,13 @@ _ON_FLOATS: dict[str, Formula] = {
     "elu": lambda x, alpha, scale, inner: scale * activations.elu(x, alpha, x * inner),
     "div.Tensor": operator.truediv,
     "div.Scalar": operator.truediv,
+    "hypot": formulas.hypot,
+    "lgamma": special.lgamma,
+    "digamma": special.digamma,
+    "erfinv": special.erf_inverse,
+    "special_i1e": special.bessel_i1e,
+    "angle": lambda x: select(is_nan(x), x, select(x < 0, const(math.pi, x.dtype), 0)),
+    **dict.fromkeys(["copysign.Tensor", "copysign.Scalar"], formulas.copy_sign),
 }
 
 
@@ -73,6 +82,14 @@ def _smaller(x: Scalar, y: Scalar) -> Scalar:
     return x & y if x.dtype is BOOL else apply("min", x, y)
 
 
+def _shift(left: bool, x: Scalar, count: Scalar) -> Scalar:
+    return formulas.shift_bits(x, count, left=left)
+
+
+def _sign_bit(x: Scalar) -> Scalar:
+    return (formulas.copy_sign(const(1, x.dtype), x) if x.dtype.is_float else cast(x, I64)) < 0
+
+
 def _rounding(op: str) -> Formula:
     return lambda x: apply(op, x) if x.dtype.is_float else x
 
@@ -91,7 +108,8 @@ _ON_ROUNDED: dict[str, Formula] = {
             "fmod": remainder,
         }
     ),
-    **dict.fromkeys(["pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar"], _power),
+    **{f"pow.{kinds}": _power for kinds in ("Tensor_Scalar", "Tensor_Tensor", "Scalar")},
+    "remainder.Scalar_Tensor": floor_mod,
 }
 _ON_ANY: dict[str, Formula] = {
     **_with_tensor_or_number(
@@ -104,11 +122,23 @@ _ON_ANY: dict[str, Formula] = {
     **{op: _rounding(op) for op in ("floor", "ceil", "round", "trunc")},
     **dict.fromkeys(["maximum", "max.other", "clamp_min", "clamp_min.Tensor"], _larger),
     **dict.fromkeys(["minimum", "min.other", "clamp_max", "clamp_max.Tensor"], _smaller),
+    **{f"bitwise_{op}.Scalar_Tensor": primitive(op) for op in ("and", "or", "xor")},
+    **{
+        name: partial(_shift, side == "left")
+        for side in ("left", "right")
+        for name in (
+            *(f"bitwise_{side}_shift.{x}" for x in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")),
+            *(f"__{side[0]}shift__.{x}" for x in ("Tensor", "Scalar")),
+        )
+    },
+    "fmax": lambda x, y: max_number(x, y) if x.dtype.is_float else _larger(x, y),
+    "fmin": lambda x, y: min_number(x, y) if x.dtype.is_float else _smaller(x, y),
+    **dict.fromkeys(["_conj", "conj", "conj_physical", "_conj_physical"], lambda x: x),
     "abs": abs,
     "bitwise_not": operator.invert,
     **dict.fromkeys(["floor_divide", "floor_divide.Scalar"], floor_divide),
     "hardtanh": formulas.clip,
-    "neg": operator.neg,
+    **dict.fromkeys(["neg", "_neg_view"], operator.neg),
     "relu": activations.relu,
     "relu6": lambda x: formulas.clip(x, 0, 6),
     "sign": lambda x: x if x.dtype is BOOL else select(is_nan(x), 0, formulas.sign(x)),
@@ -126,6 +156,7 @@ _TESTS: dict[str, Formula] = {
         for op in ("and", "or", "xor")
     },
     "logical_not": lambda x: ~cast(x, BOOL),
+    "signbit": _sign_bit,
     "isnan": is_nan,
     "isfinite": formulas.is_finite,
     "isinf": formulas.is_infinite,

@@ -1,12 +1,12 @@
-"""aten's Fourier transforms, and the complex tensors that pass between them."""
+"""aten's Fourier transforms."""
 
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from tilefit.frontends.aten.promotion import (
     floating,
-    require_floats,
 )
 from tilefit.frontends.aten.table import Op, Size, aten
 from tilefit.ir.graph import Tensor
@@ -17,27 +17,6 @@ from tilefit.ops.fourier import dft
 from tilefit.ops.movement import squeeze, unsqueeze
 
 _FORWARD_SHRINK = {None: 0, "backward": 0, "ortho": 0.5, "forward": 1}
-
-
-@aten("view_as_complex")
-def view_as_complex(op: Op, x: Tensor) -> ComplexTensor:
-    require_floats(x)
-    return from_pairs(x)
-
-
-@aten("view_as_real")
-def view_as_real(op: Op, x: ComplexTensor) -> Tensor:
-    return to_pairs(x)
-
-
-@aten("real")
-def real(op: Op, x: Tensor | ComplexTensor) -> Tensor:
-    return x if isinstance(x, Tensor) else x.real
-
-
-@aten("imag")
-def imag(op: Op, x: ComplexTensor) -> Tensor:
-    return x.imag
 
 
 def _transform(
@@ -76,3 +55,27 @@ def _along_one(
 for _kind in ("fft", "ifft", "rfft", "irfft"):
     aten(f"fft_{_kind}")(partial(_along_one, _kind))
     aten(f"fft_{_kind}2", f"fft_{_kind}n")(partial(_transform, _kind))
+
+
+def _norm(code: int, inverse: bool) -> str:
+    """The code divides by nothing, by the root of the length, or by the length."""
+    return ("backward", "ortho", "forward")[2 - code if inverse else code]
+
+
+@aten("_fft_c2c")
+def complex_to_complex(
+    op: Op, x: ComplexTensor, axes: list[int], code: int, is_forward: bool
+) -> Any:
+    kind, norm = "fft" if is_forward else "ifft", _norm(code, not is_forward)
+    return _transform(kind, op, x, None, axes, norm) if axes else x
+
+
+@aten("_fft_r2c")
+def real_to_complex(op: Op, x: Tensor, axes: list[int], code: int, is_onesided: bool) -> Any:
+    return _transform("rfft" if is_onesided else "fft", op, x, None, axes, _norm(code, False))
+
+
+@aten("_fft_c2r")
+def complex_to_real(op: Op, x: ComplexTensor, axes: list[int], code: int, length: Size) -> Any:
+    lengths: list[Size | None] = [*[None] * (len(axes) - 1), length]
+    return _transform("irfft", op, x, lengths, axes, _norm(code, True))

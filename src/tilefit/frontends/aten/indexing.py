@@ -16,13 +16,13 @@ from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, I64, U8
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
-from tilefit.ir.reduction import MAX, MIN, PRODUCT, SUM
-from tilefit.ir.scalar import Scalar, apply, cast, index_value
+from tilefit.ir.reduction import MAX, MIN, PRODUCT, SUM, Reducer
+from tilefit.ir.scalar import Scalar, apply, cast, index_value, select, within
 from tilefit.ops import movement as ops
-from tilefit.ops import serial
-from tilefit.ops.builder import compute, fail, normalize_axis, replaced, require_at_most
-from tilefit.ops.checks import checked_index
-from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, convert, full
+from tilefit.ops import selection, serial
+from tilefit.ops.builder import compute, fail, normalize_axis, over, replaced, require_at_most
+from tilefit.ops.checks import checked_index, checked_position, require_shape
+from tilefit.ops.elementwise import broadcast_shapes, broadcast_to, convert, elementwise, full
 from tilefit.ops.indexing import Slice, position, take, take_along_axis
 from tilefit.ops.scalars.remainder import floor_divide
 from tilefit.wording import quote
@@ -30,7 +30,7 @@ from tilefit.wording import quote
 
 def _require_indices(at: Tensor) -> None:
     if at.dtype in (BOOL, U8):
-        fail("indexing with a mask is not supported")
+        fail("its indices cannot be a mask")
     if not at.dtype.is_integer:
         fail(f"its indices cannot be {at.dtype}")
 
@@ -59,10 +59,53 @@ def embedding(op: Op, table: Tensor, at: Tensor, *_for_gradients: Hint) -> Tenso
     return take(table, at, 0)
 
 
+def _is_mask(at: Tensor | None) -> bool:
+    return at is not None and at.dtype in (BOOL, U8) and at.rank > 0
+
+
+def _coordinates(at: Tensor, extents: Sequence[Index]) -> list[Tensor]:
+    """A mask stands for the coordinates of its true elements, along each of its axes."""
+    require_shape(at, extents[: at.rank], "the mask")
+    rows = selection.nonzero(at)
+    return [ops.squeeze(ops.narrow(rows, 0, axis, 1), [0]) for axis in range(at.rank)]
+
+
+@aten("nonzero")
+def nonzero(op: Op, x: Tensor) -> Tensor:
+    return ops.transpose(selection.nonzero(x), [1, 0])
+
+
+@aten("masked_select")
+def masked_select(op: Op, x: Tensor, mask: Tensor) -> Tensor:
+    shape = broadcast_shapes(x.shape, mask.shape)
+    flat = ops.reshape(broadcast_to(x, shape), [ix.product(shape)])
+    return selection.picked(flat, selection.true_positions(broadcast_to(mask, shape)))
+
+
+@aten("masked_scatter")
+def masked_scatter(op: Op, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    shape = broadcast_shapes(x.shape, mask.shape)
+    if source.size == 0:
+        return broadcast_to(x, shape)
+    size, values = ix.product(shape), ops.reshape(source, [source.size])
+    flat, taken = (ops.reshape(broadcast_to(y, shape), [size]) for y in (x, mask))
+    counts = serial.scan(convert(taken, I64), 0, Scalar.__add__)
+
+    def element(at: Index) -> Scalar:
+        place = checked_index(apply("max", counts[at] - 1, 0), source.size)
+        return select(taken[at], values[place], flat[at])
+
+    return ops.reshape(compute([size], element, x.dtype), shape)
+
+
 class _Picks:
     """What tensors of indices pick from `x`, as in NumPy's advanced indexing."""
 
     def __init__(self, x: Tensor, indices: Sequence[Tensor | None]) -> None:
+        listed: list[Tensor | None] = []
+        for at in indices:
+            listed += _coordinates(at, x.shape[len(listed) :]) if at and _is_mask(at) else [at]
+        indices = listed
         given = {axis: at for axis, at in enumerate(indices) if at is not None}
         if not given or len(indices) > x.rank:
             fail(f"{len(given)} tensors of indices do not suit {x}")
@@ -98,6 +141,13 @@ def _add(old: Scalar, new: Scalar) -> Scalar:
 def index_put(
     op: Op, x: Tensor, indices: list[Tensor | None], values: Tensor, adds: bool
 ) -> Tensor:
+    if len(indices) == 1 and (mask := indices[0]) and _is_mask(mask) and values.size == 1:
+        require_shape(mask, x.shape[: mask.rank], "the mask")
+        # No size then depends on data.
+        mask = ops.reshape(mask, (*mask.shape, *[1] * (x.rank - mask.rank)))
+        value = ops.reshape(convert(values, x.dtype), ())
+        new = mapped(_add, x.dtype, x, value) if adds else value
+        return elementwise(select, convert(mask, BOOL), new, x, dtype=x.dtype)
     picks = _Picks(x, indices)
     values = ops.squeeze(values, range(values.rank - len(picks.shape)))
     updates = broadcast_to(convert(values, x.dtype), picks.shape)
@@ -190,15 +240,71 @@ def select_scatter(op: Op, x: Tensor, part: Tensor, axis: int, at: Size) -> Tens
     return slice_scatter(op, x, ops.unsqueeze(part, [axis]), axis, first, first + 1, 1)
 
 
+@aten("diagonal_scatter")
+def diagonal_scatter(
+    op: Op, x: Tensor, part: Tensor, shift: int, first: int, second: int
+) -> Tensor:
+    row, column = (normalize_axis(axis, x.rank) for axis in (first, second))
+
+    def element(*at: Index) -> Scalar:
+        others = [i for axis, i in enumerate(at) if axis not in (row, column)]
+        along = at[row] if shift >= 0 else at[column]
+        inside = [(at[column] - at[row] - shift, 1), (along, part.shape[-1])]
+        return within(inside, part[*others, along], x[at])
+
+    return compute(x.shape, element, x.dtype)
+
+
+@aten("_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    op: Op,
+    table: Tensor,
+    at: Tensor,
+    offsets: Tensor,
+    _scales_gradients: Hint,
+    mode: int,
+    _sparse_gradient: Hint,
+    factors: Tensor | None,
+    has_last_offset: bool,
+    padding: int,
+) -> Tensor:
+    """The modes are sum, mean and maximum. Its further results are for gradients."""
+    bags, at, rows = offsets.size - int(has_last_offset), convert(at, I64), take(table, at, 0)
+
+    def bag(n: Index) -> Scalar:
+        """Rows that belong to no bag go to one more."""
+        passed = over(
+            SUM, offsets.shape, lambda k: cast(offsets[k] <= number(n, offsets.dtype), I64)
+        )
+        return select(apply("eq", at[n], padding) | (passed < 1), index_value(bags), passed - 1)
+
+    def reduced(values: Tensor, reducer: Reducer) -> Tensor:
+        (first,) = reducer.identity(values.dtype.compute)
+        start = compute((bags + 1, *values.shape[1:]), lambda *_: first, values.dtype)
+        totals = serial.scatter(start, values, 1, lambda n: [owners[n]], serial.combining(reducer))
+        return ops.narrow(totals, 0, 0, bags)
+
+    owners = compute(at.shape, bag)
+    if factors:
+        rows = mapped(Scalar.__mul__, rows.dtype, rows, ops.unsqueeze(factors, [1]))
+    totals = reduced(rows, MAX if mode == 2 else SUM)
+    if mode == 0:
+        return totals
+    counts = reduced(full((at.size, 1), 1, I64), SUM)
+    return mapped(
+        lambda x, n: select(n > 0, x / n if mode == 1 else x, 0), rows.dtype, totals, counts
+    )
+
+
 @aten("one_hot")
 def one_hot(op: Op, x: Tensor, classes: Size) -> Tensor:
     _require_indices(x)
     if classes == -1:
-        fail("the number of classes must be given")
+        classes = over(MAX, x.shape, lambda *at: cast(x[at], I64)) + 1
     count = op.extent(classes)
 
     def element(*at: Index) -> Scalar:
-        chosen = checked_index(cast(x[at[:-1]], I64), count)
-        return cast(apply("eq", index_value(chosen), index_value(at[-1])), I64)
+        chosen = checked_position(cast(x[at[:-1]], I64), count)
+        return cast(apply("eq", chosen, index_value(at[-1])), I64)
 
     return compute((*x.shape, count), element)

@@ -15,6 +15,8 @@ from tilefit.ir.scalar import Scalar, apply, select
 from tilefit.ops.attention.dot_product import CAUSAL, Attended, attention
 from tilefit.ops.attention.heads import share_heads
 from tilefit.ops.builder import fail
+from tilefit.ops.determinant import determinant
+from tilefit.ops.einsum import einsum
 from tilefit.ops.elementwise import broadcast_to, elementwise, full
 from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.movement import reshape
@@ -104,3 +106,15 @@ def scaled_attention(
     shares_heads: bool = False,
 ) -> Tensor:
     return _attend(op, query, key, value, mask, dropout, is_causal, scale, shares_heads).result
+
+
+@aten("einsum")
+def einstein_sum(op: Op, equation: str, tensors: list[Tensor], _path: list[int] | None) -> Tensor:
+    require_same_type(*tensors)
+    return einsum(equation, tensors)
+
+
+@aten("linalg_det")
+def matrix_determinant(op: Op, x: Tensor) -> Tensor:
+    require_floats(x)
+    return determinant(x)

@@ -147,7 +147,12 @@ def _parts(count: int) -> range:
 
 
 @aten("split.Tensor")
-def split(op: Op, x: Tensor, size: int, axis: int) -> list[Tensor]:
+def split(op: Op, x: Tensor, size: Size, axis: int) -> list[Tensor]:
+    if not isinstance(whole := x.shape[normalize_axis(axis, x.rank)], int) and op.lists_parts:
+        sizes: list[Size] = [size] * (len(op.result_types) - 1)
+        return split_with_sizes(op, x, [*sizes, whole - op.extent(size) * len(sizes)], axis)
+    if not isinstance(size, int):
+        fail("its operand `size` must be known when compiling")
     extent = _fixed_extent(x, axis)
     if size < min(extent, 1):
         fail("the size of a part must be positive")
@@ -159,6 +164,8 @@ def split(op: Op, x: Tensor, size: int, axis: int) -> list[Tensor]:
 def chunk(op: Op, x: Tensor, count: int, axis: int) -> list[Tensor]:
     if count < 1:
         fail("the number of parts must be positive")
+    if not isinstance(whole := x.shape[normalize_axis(axis, x.rank)], int) and op.lists_parts:
+        return split(op, x, ix.ceildiv(whole, count), axis)
     extent = _fixed_extent(x, axis)
     return split(op, x, -(-extent // count), axis) if extent else [x for _ in _parts(count)]
 

@@ -21,7 +21,7 @@ from tilefit.ir.scalar import Scalar, apply, cast
 from tilefit.ops.builder import compute, require, require_equal
 
 
-def _divide(x: Index, y: Index) -> tuple[Index, Index]:
+def divide(x: Index, y: Index) -> tuple[Index, Index]:
     """As `divmod`. An index can be divided only by a positive one."""
     require(ix.COMPARISONS["eq"](y, 0), "it divides by zero")
     sign = 1 if ix.at_most(0, y) else 1 - 2 * ix.COMPARISONS["lt"](y, 0)
@@ -33,8 +33,8 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
     "sub.int": operator.sub,
     "mul.int": operator.mul,
     "neg.int": operator.neg,
-    "floordiv.int": lambda x, y: _divide(x, y)[0],
-    "remainder.int": lambda x, y: _divide(x, y)[1],
+    "floordiv.int": lambda x, y: divide(x, y)[0],
+    "remainder.int": lambda x, y: divide(x, y)[1],
     **{f"{name}.int": test for name, test in ix.COMPARISONS.items()},
     "__and__.bool": lambda x, y: ix.minimum(x, y),
     "__or__.bool": lambda x, y: ix.maximum(x, y),

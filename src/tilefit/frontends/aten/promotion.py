@@ -18,9 +18,9 @@ from tilefit.ops.movement import reshape
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_SCALAR_TYPES = {0: t.U8, 1: t.I8, 2: t.I16, 3: t.I32, 4: t.I64, 5: t.F16, 6: t.F32, 7: t.F64}
-_SCALAR_TYPES |= {11: t.BOOL, 15: t.BF16}
-_SCALAR_TYPES |= {23: t.F8E5M2, 24: t.F8E4M3FN, 25: t.F8E5M2FNUZ, 26: t.F8E4M3FNUZ}
+SCALAR_TYPES = {0: t.U8, 1: t.I8, 2: t.I16, 3: t.I32, 4: t.I64, 5: t.F16, 6: t.F32, 7: t.F64}
+SCALAR_TYPES |= {11: t.BOOL, 15: t.BF16}
+SCALAR_TYPES |= {23: t.F8E5M2, 24: t.F8E4M3FN, 25: t.F8E5M2FNUZ, 26: t.F8E4M3FNUZ}
 
 
 def on_rank_zero_too(lowering: F) -> F:
@@ -39,13 +39,13 @@ def on_rank_zero_too(lowering: F) -> F:
 
 
 def scalar_type(code: int | None, default: DType) -> DType:
-    if code is not None and code not in _SCALAR_TYPES:
+    if code is not None and code not in SCALAR_TYPES:
         fail(f"scalar type {code} is not supported")
-    return default if code is None else _SCALAR_TYPES[code]
+    return default if code is None else SCALAR_TYPES[code]
 
 
 def scalar_type_code(dtype: DType) -> int:
-    codes = {known: code for code, known in _SCALAR_TYPES.items()}
+    codes = {known: code for code, known in SCALAR_TYPES.items()}
     return codes[dtype] if dtype in codes else fail(f"torch has no scalar type for {dtype}")
 
 

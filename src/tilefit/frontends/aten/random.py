@@ -7,13 +7,14 @@ from functools import partial
 
 from tilefit.frontends.aten.promotion import mapped, require_floats, result_type, scalar_type
 from tilefit.frontends.aten.table import Hint, Number, Op, Operand, Size, aten
-from tilefit.ir.dtypes import BOOL, F32, DType
+from tilefit.ir.dtypes import BOOL, F32, F64, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, apply, cast
 from tilefit.ops import random
 from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import broadcast_to, convert, elementwise, full
+from tilefit.ops.serial import sorted_positions
 
 Draw = Callable[[Sequence[Index], DType], Tensor]
 
@@ -102,3 +103,9 @@ def native_dropout(
 @aten("dropout")
 def dropout(op: Op, x: Tensor, probability: float, is_training: bool) -> Tensor:
     return native_dropout(op, x, probability, is_training)[0]
+
+
+@aten("randperm")
+def permutation(op: Op, count: Size, code: int | None, *_placement: Hint) -> Tensor:
+    keys = _uniform([op.extent(count)], F64)
+    return convert(sorted_positions(keys, 0, keys.size, descending=False), scalar_type(code, I64))

@@ -11,6 +11,7 @@ from tilefit.frontends.aten.promotion import (
     floating,
     number,
     on_rank_zero_too,
+    promoted,
     require_floats,
     result_type,
     scalar_type,
@@ -19,15 +20,25 @@ from tilefit.frontends.aten.table import Hint, Number, Op, Size, aten
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import BOOL, F32, I64, U8
 from tilefit.ir.graph import Tensor
+from tilefit.ir.index import Index
 from tilefit.ir.reduction import ARGMAX, ARGMIN, MAX, MIN, PRODUCT, SUM, Reducer
-from tilefit.ir.scalar import Scalar, apply, const
+from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, is_nan, select
 from tilefit.ops import reductions as ops
 from tilefit.ops import serial
 from tilefit.ops.attention.dot_product import masked_softmax
-from tilefit.ops.builder import normalize_axes, normalize_axis, require
+from tilefit.ops.builder import (
+    compute,
+    fail,
+    normalize_axes,
+    normalize_axis,
+    over,
+    require,
+    require_at_most,
+)
 from tilefit.ops.elementwise import convert, elementwise
-from tilefit.ops.movement import reshape, squeeze
+from tilefit.ops.movement import narrow, reshape, squeeze, unsqueeze
 from tilefit.ops.scalars.formulas import power
+from tilefit.ops.selection import picked, true_positions
 
 Axes = list[int] | int | None
 
@@ -226,3 +237,88 @@ def sort(op: Op, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor
 @aten("argsort")
 def argsort(op: Op, x: Tensor, axis: int, descending: bool) -> Tensor:
     return sort(op, x, axis, descending)[1]
+
+
+@aten("sort.stable")
+def stable_sort(
+    op: Op, x: Tensor, _stable: Hint, axis: int, descending: bool
+) -> tuple[Tensor, ...]:
+    return sort(op, x, axis, descending)
+
+
+@aten("kthvalue")
+@on_rank_zero_too
+def kth_value(op: Op, x: Tensor, k: Size, axis: int, keep: bool) -> tuple[Tensor, ...]:
+    axis, count = normalize_axis(axis, x.rank), op.extent(k)
+    require_at_most(1, count, "k must be positive")
+    last = (narrow(y, axis, count - 1, 1) for y in top_k(op, x, count, axis, False))
+    return tuple(y if keep else squeeze(y, [axis]) for y in last)
+
+
+def _running_extreme(reducer: Reducer, op: Op, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Of equal elements, the last gives the position."""
+    if not _axes(x, axis):
+        return x, compute((), lambda: const(0, I64))
+    values = serial.scan(x, axis, serial.combining(reducer))
+
+    def own(*at: Index) -> Scalar:
+        return select(apply("eq", x[at], values[at]) | is_nan(x[at]), index_value(at[axis]), 0)
+
+    return values, serial.scan(compute(x.shape, own), axis, serial.combining(MAX))
+
+
+aten("cummax")(partial(_running_extreme, MAX))
+aten("cummin")(partial(_running_extreme, MIN))
+
+
+@aten("_cdist_forward")
+def distances(op: Op, x: Tensor, y: Tensor, order: float, _method: Hint = None) -> Tensor:
+    differences = elementwise(Scalar.__sub__, unsqueeze(x, [-2]), unsqueeze(y, [-3]), dtype=x.dtype)
+    return vector_norm(op, differences, order, -1, False)
+
+
+@aten("_pdist_forward")
+def distances_within(op: Op, x: Tensor, order: float) -> Tensor:
+    rows, square = x.shape[0], distances(op, x, x, order)
+    above = compute(square.shape, lambda row, column: index_value(row) < index_value(column))
+    pairs = narrow(true_positions(above), 0, 0, ix.floordiv(rows * (rows - 1), 2))
+    return picked(reshape(square, [square.size]), pairs)
+
+
+@aten("searchsorted.Tensor")
+def search_sorted(
+    op: Op,
+    rows: Tensor,
+    x: Tensor,
+    _gives_i32: Hint,
+    right: bool,
+    side: str | None,
+    _order: Tensor | None,
+) -> Tensor:
+    """It counts the elements that come before, so their order does not matter."""
+    dtype, test = promoted(rows, x).compute, "le" if right or side == "right" else "lt"
+
+    def element(*at: Index) -> Scalar:
+        def is_before(k: Index) -> Scalar:
+            keys = (serial.sort_key(cast(y, dtype)) for y in (rows[*at[: rows.rank - 1], k], x[at]))
+            return cast(apply(test, *keys), result_type(op, I64))
+
+        return over(SUM, rows.shape[-1:], is_before)
+
+    return compute(x.shape, element)
+
+
+@aten("histc")
+def histogram(op: Op, x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    if low >= high:
+        fail("its range must be given")
+
+    def count(bin_: Index) -> Scalar:
+        def is_in(*at: Index) -> Scalar:
+            value = cast(x[at], floating(x.dtype).compute)
+            own = apply("min", apply("floor", (value - low) * bins / (high - low)), bins - 1)
+            return cast((value <= high) & apply("eq", own, number(bin_, value.dtype)), I64)
+
+        return cast(over(SUM, x.shape, is_in), x.dtype)
+
+    return compute([bins], count, x.dtype)

@@ -26,6 +26,7 @@ from tilefit.ops.builder import compute, fail, over, replaced, require_at_most
 from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.images.resample import Grid, sample_floor, sample_linear
 from tilefit.ops.images.taps import LINEAR, Filter, Taps, blend, cubic, is_inside, nearest_inside
+from tilefit.ops.images.warp import grid_sample
 from tilefit.ops.scalars.formulas import clip
 from tilefit.wording import quote
 
@@ -325,3 +326,13 @@ for _mode, _rank in _FILTERED.items():
         _name = f"_upsample_{_mode}2d_aa" if _smooths else f"upsample_{_mode}{_rank}d"
         aten(f"{_name}.vec")(partial(_filtered_by_lists, _mode, _smooths))
         aten(_name)(partial(_filtered_by_sizes, _mode, _smooths))
+
+
+@aten("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def grid_sampler(
+    op: Op, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
+) -> Tensor:
+    if mode not in range(3) or padding not in range(3):
+        op.refuse_operands("it has no such mode")
+    kernel, border = (LINEAR, None, cubic(-0.75))[mode], ("zeros", "border", "reflection")[padding]
+    return grid_sample(x, grid, kernel, border, align_corners=bool(align_corners))

@@ -56,6 +56,11 @@ class Op:
     def result_type(self) -> ResultType:
         return self.result_types[0] if self.result_types else fail("it has no result")
 
+    @property
+    def lists_parts(self) -> bool:
+        """For an op that gives a list: whether the model has a type for each tensor in it."""
+        return self.result_type.is_tensor
+
     def known_index(self, value: Size) -> Index | None:
         return known_index(self.known, value)
 

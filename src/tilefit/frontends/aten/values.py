@@ -17,17 +17,23 @@ from tilefit.frontends.aten.promotion import (
     scalar_type_code,
 )
 from tilefit.frontends.aten.table import Hint, Number, Op, Size, aten
-from tilefit.ir.dtypes import F32, F64, I64, DType
+from tilefit.ir.dtypes import BOOL, F32, F64, I64, DType
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, apply, cast
 from tilefit.ops import elementwise
 from tilefit.ops.builder import compute, fail, insist, normalize_axis
+from tilefit.ops.checks import only_value
 
 
 @aten("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 def exporters_note(op: Op, *_operands: Any) -> None:
     """These state what the exporter has found, for the sake of later passes."""
+
+
+@aten("_assert_async", "_assert_async.msg")
+def assert_true(op: Op, x: Tensor, message: str = "an assertion fails") -> None:
+    insist(cast(only_value(x, "the condition"), BOOL), message)
 
 
 @aten("prim.device")
@@ -50,7 +56,7 @@ def rank(op: Op, x: Tensor) -> int:
     return x.rank
 
 
-@aten("numel")
+@aten("numel", "sym_numel")
 def element_count(op: Op, x: Tensor) -> Index:
     return x.size
 
@@ -78,6 +84,7 @@ def size(op: Op, x: Tensor, axis: int) -> Index:
 
 
 @aten("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "cpu", "prim.unchecked_cast")
+@aten("resolve_conj", "resolve_neg")
 def same(op: Op, x: Any, _memory_format: Hint = None) -> Any:
     return x
 
@@ -133,7 +140,7 @@ for _name, _value in (("empty", None), ("zeros", 0), ("ones", 1)):
     aten(f"new_{_name}")(partial(_new_like, _value))
 
 
-@aten("empty_strided")
+@aten("empty_strided", "empty_permuted")
 def empty_strided(
     op: Op, shape: list[Size], _strides: list[Size], code: int | None, *_placement: Hint
 ) -> Tensor:
@@ -223,3 +230,9 @@ def arange_from(op: Op, start: Number, end: Number, code: int | None, *_placemen
 @aten("arange")
 def arange_to(op: Op, end: Number, code: int | None, *_placement: Hint) -> Tensor:
     return arange(op, 0, end, 1, code)
+
+
+@aten("prims.iota")
+def iota(op: Op, count: Size, start: Size, step: int, code: int, *_placement: Hint) -> Tensor:
+    first = op.extent(start)
+    return arange(op, first, first + op.extent(count) * step, step, code)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -52,11 +51,7 @@ class Complex:
         return Complex(-self.real, -self.imag)
 
     def __abs__(self) -> Scalar:
-        x, y = abs(self.real), abs(self.imag)
-        large, small = apply("max", x, y), apply("min", x, y)
-        ratio = select(apply("eq", large, small), 1, small / large)
-        is_infinite = real.is_infinite(x) | real.is_infinite(y)
-        return select(is_infinite, math.inf, large * apply("sqrt", 1 + ratio * ratio))
+        return real.hypot(self.real, self.imag)
 
 
 def as_complex(value: Complex | Scalar | complex, dtype: DType) -> Complex:

@@ -157,6 +157,14 @@ def atan2(y: Scalar, x: Scalar) -> Scalar:
     return copy_sign(select(is_left, math.pi - atan(slope), atan(slope)), y)
 
 
+def hypot(x: Scalar, y: Scalar) -> Scalar:
+    """Squares would overflow."""
+    large, small = apply("max", abs(x), abs(y)), apply("min", abs(x), abs(y))
+    ratio = select(apply("eq", small, large), 1, small / large)
+    size = large * apply("sqrt", 1 + ratio * ratio)
+    return select(is_infinite(x) | is_infinite(y), math.inf, size)
+
+
 def power(x: Scalar, exponent: Scalar) -> Scalar:
     """Small whole exponents that are constants become products."""
     if isinstance(exponent, Const) and exponent.value in range(17):

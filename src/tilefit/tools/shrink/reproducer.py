@@ -82,7 +82,8 @@ def _format_of(model: SourceModel) -> Format:
     from tilefit.frontends.onnx.importer import OnnxModel
     from tilefit.tools.shrink.onnx_format import OnnxFormat
 
-    assert isinstance(model, OnnxModel)
+    if not isinstance(model, OnnxModel):
+        raise Error("only ONNX and MLIR models can be shrunk")
     return OnnxFormat(model)
 
 

@@ -1,0 +1,1 @@
+"""Reads PyTorch's FX graphs. Their ops are lowered by `frontends/aten`."""

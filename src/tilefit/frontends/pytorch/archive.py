@@ -1,0 +1,131 @@
+"""Reads a `.pt2` file without running anything that it holds.
+
+`torch.export.load` unpickles, evaluates formulas as Python, and imports the modules that the file
+names. Here the weights are read as bytes, and PyTorch gets the graph only once its texts are known
+to be plain names and arithmetic.
+"""
+
+from __future__ import annotations
+
+import ast
+import io
+import json
+import re
+import zipfile
+from typing import Any
+
+import torch
+from torch._export.serde import schema, serialize
+from torch.export import ExportedProgram
+from torch.utils import _pytree
+
+from tilefit.errors import Error
+from tilefit.frontends.boundary import unsupported_error
+from tilefit.frontends.pytorch.sizes import OPERATORS
+from tilefit.wording import quote, reason
+
+_SYMPY = "Symbol Integer Float Rational Add Mul Pow Max Min Abs And Or Not Piecewise ExprCondPair "
+_SYMPY += "Equality Unequality GreaterThan LessThan StrictGreaterThan StrictLessThan Eq Ne"
+_FUNCTIONS = {*_SYMPY.split(), *torch.utils._sympy.functions.__all__, "ToFloat", "TruncToInt"}
+_WORD = re.compile(r"[a-z]{1,3}\d+|-?\d[\d.]*(e[-+]?\d+)?")  # a symbol's name, or a float's digits
+_ARITHMETIC = ast.Expression, ast.BinOp, ast.UnaryOp, ast.Compare, ast.keyword, ast.Load
+_ARITHMETIC += (ast.operator, ast.unaryop, ast.cmpop, ast.Call)  # type: ignore[assignment]
+_PLACE = re.compile(r"([^/]+)/models/model\.json")
+
+
+def read_archive(content: memoryview, name: str) -> ExportedProgram:
+    try:
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            return _read(archive, name)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # PyTorch's reader raises all kinds
+        problem = f"the file is damaged, or PyTorch {torch.__version__} cannot read it"
+        raise Error(f"{name}: {problem}: {reason(error)}") from None
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> ExportedProgram:
+    root = next((match[1] for x in archive.namelist() if (match := _PLACE.fullmatch(x))), None)
+    if root is None:
+        raise Error(f"{name}: the archive has no program from `torch.export.save`")
+    model = json.loads(archive.read(f"{root}/models/model.json"))
+    calls = model["graph_module"]["module_call_graph"]
+    del calls[1:]
+    for side in ("in_spec", "out_spec"):
+        calls[0]["signature"][side] = _plain_spec(calls[0]["signature"][side])
+    missing: list[tuple[str, str]] = []
+    _check_texts(model["graph_module"], missing)
+    if missing:
+        raise unsupported_error(name, missing)
+    weights, constants = (_tensors(archive, root, x, name) for x in ("weights", "constants"))
+    program = serialize._dict_to_dataclass(schema.ExportedProgram, model)
+    return serialize.ExportedProgramDeserializer().deserialize(program, weights, constants)
+
+
+def _plain_spec(text: str) -> str:
+    """The nesting of inputs or results, with tuples and dicts in place of the model's classes."""
+
+    def example(spec: dict[str, Any]) -> Any:
+        items = list(map(example, spec["children_spec"]))
+        context = spec["context"]
+        keys = json.loads(context) if isinstance(context, str) and context[:1] == "[" else None
+        if keys is not None and len(keys) == len(items) and all(isinstance(x, str) for x in keys):
+            return dict(zip(keys, items, strict=True))
+        return tuple(items) if spec["type"] else 0
+
+    return str(_pytree.treespec_dumps(_pytree.tree_structure(example(json.loads(text)[1]))))
+
+
+def _check_texts(item: Any, missing: list[tuple[str, str]]) -> None:
+    """PyTorch writes names and targets into Python code. `missing` gets the unknown ops."""
+    for key, value in item.items() if isinstance(item, dict) else ():
+        if key == "expr_str":
+            _check_formula(value)
+        elif key in ("name", "as_name") and isinstance(value, str):
+            if not re.fullmatch(r"\w*", value, re.ASCII):
+                raise ValueError(f"{quote(value)} is not a name")
+        elif key in ("target", "as_operator") and isinstance(value, str) and not _is_op(value):
+            missing.append((value.removeprefix("torch.ops."), quote(item.get("name", ""))))
+    children = item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+    for child in children:
+        _check_texts(child, missing)
+
+
+def _is_op(target: str) -> bool:
+    *path, last = target.split(".")
+    if path[:2] != ["torch", "ops"]:
+        return path in (["_operator"], ["math"], ["torch"]) and last in (*OPERATORS, "getitem")
+    found: Any = torch.ops
+    for part in (*path[2:], last):
+        found = getattr(found, part, None)
+    return isinstance(found, torch._ops.OperatorBase)
+
+
+def _check_formula(text: str) -> None:
+    for node in ast.walk(ast.parse(text, mode="eval")):
+        match node:
+            case ast.Name(word) | ast.Constant(str() as word):
+                is_plain = word in (*_FUNCTIONS, "true", "false") or bool(_WORD.fullmatch(word))
+            case _:
+                is_plain = isinstance(node, (*_ARITHMETIC, ast.Constant))
+        if not is_plain:
+            raise ValueError(f"{quote(text)} is not a formula")
+
+
+def _tensors(archive: zipfile.ZipFile, root: str, kind: str, name: str) -> dict[str, Any]:
+    folder, storages, tensors = f"{root}/data/{kind}", dict[str, torch.Tensor](), {}
+    if f"{folder}/model.pt" in archive.namelist():
+        raise Error(f"{name}: its {kind} are pickled; save it again with PyTorch 2.9 or later")
+    config = json.loads(archive.read(f"{folder}/model_{kind}_config.json"))["config"]
+    for key, entry in config.items():
+        if entry["use_pickle"]:
+            raise Error(f"{name}: {quote(key)} is pickled, and tilefit runs no pickle")
+        meta, path = entry["tensor_meta"], entry["path_name"]
+        if path not in storages:
+            data = bytearray(archive.read(f"{folder}/{path}"))
+            storages[path] = torch.frombuffer(data or bytearray(16), dtype=torch.uint8)
+        flat = storages[path].view(serialize.deserialize_scalar_type(meta["dtype"]))
+        sizes, strides = ([n["as_int"] for n in meta[x]] for x in ("sizes", "strides"))
+        tensor = flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"])
+        tensors[key] = torch.nn.Parameter(tensor, False) if entry["is_param"] else tensor
+    return tensors

@@ -1,0 +1,47 @@
+"""A program of PyTorch's as an op tree, with what the tree has no place for. It needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tilefit.frontends.tree import Region
+from tilefit.ir.dtypes import Array, DType
+from tilefit.ir.graph import Parameter
+
+
+class Value(NamedTuple):
+    """What PyTorch has inferred. An extent is a number, or a formula such as `2*s0`."""
+
+    dtype: DType  # of each part, if it is complex
+    extents: tuple[int | str, ...] | None = None  # None for a number
+    is_complex: bool = False
+    formula: str = ""  # of a number
+
+
+@dataclass(frozen=True)
+class Use:
+    """An operand that an op or an argument defines. Any other is a literal."""
+
+    name: str
+
+
+class Call(NamedTuple):
+    """The `form` of an op."""
+
+    operands: list[Any]  # in the order of its schema
+    results: list[Value | None]
+
+
+@dataclass
+class Program:
+    body: Region
+    inputs: dict[str, Value] = field(default_factory=dict)
+    weights: dict[str, Array | Parameter] = field(default_factory=dict)  # complex ones as pairs
+    # Arguments that the caller does not give: literals, and integers that extents tell.
+    implied: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Value] = field(default_factory=dict)  # the type of each one
+    # For each of the body's outputs: the name of a result, or the buffer that it replaces.
+    outputs: list[str | Use] = field(default_factory=list)
+    ranges: dict[str, tuple[int, int]] = field(default_factory=dict)  # by symbol or formula
+    guards: list[str] = field(default_factory=list)  # formulas that must hold

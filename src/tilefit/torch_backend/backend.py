@@ -1,0 +1,153 @@
+"""Compiles the graphs that Dynamo captures, and calls them on PyTorch's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch._functorch.config
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+
+from tilefit import api
+from tilefit.errors import Error
+from tilefit.frontends.pytorch.decompositions import decompositions
+from tilefit.frontends.pytorch.fx import as_array, read_graph, value_of
+from tilefit.frontends.pytorch.importer import TorchModel
+from tilefit.frontends.pytorch.inputs import stored_extents
+from tilefit.frontends.pytorch.program import Program, Value
+from tilefit.ir.dtypes import Array
+from tilefit.ir.graph import Parameter
+from tilefit.ir.index import MAX_DYNAMIC_EXTENT
+from tilefit.torch_backend import stamps
+from tilefit.torch_backend.views import split_views
+from tilefit.wording import quote
+
+_NAME = "torch.compile"
+_OPTIONS = ("precise",)
+
+
+def backend(
+    module: GraphModule,
+    examples: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,  # all modes give the same code
+) -> Any:
+    for name in options or ():
+        if name not in _OPTIONS:
+            raise Error(f"option {quote(name)} is unknown; the options are {', '.join(_OPTIONS)}")
+    for x in examples:
+        if isinstance(x, torch.Tensor) and x.device.type != "cpu":
+            advice = "for a GPU, give `torch.export.export`'s program to `tilefit.compile`"
+            raise Error(f"the backend takes tensors on the CPU, not on {x.device}; {advice}")
+    compiler = aot_autograd(
+        fw_compiler=partial(_forward, examples, options or {}),
+        bw_compiler=lambda *_: make_boxed_func(_refuse_gradients),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions(),
+    )
+    with torch._functorch.config.patch(activation_memory_budget=0):  # saves nothing for gradients
+        return compiler(module, examples)
+
+
+def _refuse_gradients(*_: object) -> None:
+    raise Error("the tilefit backend is for inference, and computes no gradients")
+
+
+def _forward(
+    real: Sequence[Any], options: Mapping[str, Any], module: GraphModule, _: Sequence[Any]
+) -> Any:
+    facts = torch._guards.TracingContext.get().fw_metadata
+    assert facts
+    kept = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
+    nodes = module.graph.find_nodes(op="placeholder")
+    # With inputs merged or taken apart, their numbers no longer tell which tensors they are.
+    kept = kept if len(nodes) == len(real) else set()
+    weights = {n for n in kept if _can_pack(nodes[n].meta["val"], real[n])}
+    inner, around = split_views(module, weights)
+    return make_boxed_func(around(_Compiled(inner, weights, options).call).forward)
+
+
+def _can_pack(example: Any, real: Any) -> bool:
+    if not isinstance(real, torch.Tensor) or not all(type(n) is int for n in example.shape):
+        return False
+    return real.numel() > 0 and stamps.contents_of(real) is not None
+
+
+def _program(module: GraphModule, weights: set[int]) -> Program:
+    program = Program(read_graph(module, _NAME))
+    nodes = module.graph.find_nodes(op="placeholder")
+    examples = [node.meta.get("val") for node in nodes]
+    sizes = (n for x in examples if isinstance(x, torch.Tensor) for n in x.shape)
+    for size in (n for n in sizes if isinstance(n, torch.SymInt)):
+        span = size.node.shape_env.bound_sympy(size.node.expr)
+        program.ranges[str(size)] = (
+            int(max(span.lower, 0)),
+            int(min(span.upper, MAX_DYNAMIC_EXTENT)),
+        )
+    for number, (node, example) in enumerate(zip(nodes, examples, strict=True)):
+        if (value := value_of(example)) is None:
+            program.implied[node.name] = None
+            continue
+        program.arguments[node.name] = value
+        if number in weights:
+            shape = tuple(map(int, stored_extents(value)))
+            program.weights[node.name] = Parameter("", str(number), value.dtype, shape)
+        elif value.formula in program.ranges:
+            program.implied[node.name] = None
+        else:
+            program.inputs[node.name] = value
+    program.outputs = [f"result{n}" for n in range(len(program.body.outputs))]
+    return program
+
+
+class _Compiled:
+    """One graph may serve several modules of a class, so it is loaded for each set of weights."""
+
+    def __init__(self, graph: GraphModule, weights: set[int], options: Mapping[str, Any]) -> None:
+        program = _program(graph, weights)
+        names = [name for name, _ in program.body.arguments]
+        self._inputs = [names.index(name) for name in program.inputs]
+        self._weights = sorted(weights)
+        results: Any = graph.graph.output_node().args[0]
+        self._results = [value_of(node.meta["val"]) for node in results]
+        self._module = api.compile(TorchModel(_NAME, program), **options)
+        self._models: dict[tuple[int, ...], api.Model] = {}
+
+    def call(self, *arguments: Any) -> list[Any]:
+        given = (arguments[n] for n in self._inputs)
+        inputs = [as_array(x) if isinstance(x, torch.Tensor) else x for x in given]
+        results = self._model([arguments[n] for n in self._weights])(*inputs)
+        results = results if isinstance(results, tuple) else [results]
+        return list(map(_from_array, results, self._results))
+
+    def _model(self, weights: list[torch.Tensor]) -> api.Model:
+        contents = list(map(stamps.contents_of, weights))
+        watched = [each for each in contents if each]
+        places = (weight.storage_offset() for weight in weights)
+        key: Any = torch.get_num_threads(), *(each.serial for each in watched), *places
+        if model := self._models.get(key):
+            return model
+        arrays = {str(n): as_array(x) for n, x in zip(self._weights, weights, strict=True)}
+        model = api.load(self._module, threads=key[0], parameters={"": arrays})
+        if len(watched) == len(weights):
+            self._models[key] = model
+            stamps.watch(weights, watched, partial(self._models.pop, key, None))
+        return model
+
+
+def _from_array(array: Array, value: Value | None) -> Any:
+    assert value
+    if value.extents is None:
+        return array.item()
+    if value.dtype.is_narrow:
+        tensor = torch.from_numpy(array.view(np.dtype(f"i{array.itemsize}")))
+        tensor = tensor.view(getattr(torch, value.dtype.numpy_name))
+    else:
+        tensor = torch.from_numpy(array)
+    return torch.view_as_complex(tensor) if value.is_complex and not tensor.is_complex() else tensor

@@ -1,0 +1,246 @@
+"""`torch.export`'s programs and `.pt2` files. One module holds them, so PyTorch loads once."""
+
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+
+import tilefit
+from support.pytorch import assert_agree, check, exported, randn, seeded, torch
+
+nn, F, Dim = torch.nn, torch.nn.functional, torch.export.Dim
+pytestmark = pytest.mark.slow
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv1d(4, 8, 3, padding=1), nn.BatchNorm1d(8)
+        self.project = nn.Linear(8, 24)
+        self.register_buffer("scale", randn(8), persistent=False)
+
+    def forward(self, x):
+        x = self.norm(self.conv(x)).relu_().transpose(1, 2) * self.scale
+        query, key, value = self.project(F.layer_norm(x, [8])).chunk(3, -1)
+        return {"out": F.scaled_dot_product_attention(query, key, value, is_causal=True)}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    net, path = seeded(Block), tmp_path_factory.mktemp("pt2") / "block.pt2"
+    dynamic = ({0: Dim("batch"), 2: Dim("length", min=3, max=64)},)
+    torch.export.save(exported(net, randn(2, 4, 9), dynamic=dynamic), path)
+    return net, path
+
+
+def rewritten(source, target, change):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, change(name, old.read(name)))
+    return target
+
+
+class Marker:
+    """Makes a file when it is unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_a_file_serves_each_extent_in_its_range_and_runs_no_pickle(saved, tmp_path):
+    (net, path), marker = saved, tmp_path / "unpickled"
+    payload = pickle.dumps(Marker(marker))
+    path = rewritten(path, tmp_path / "a.pt2", lambda n, x: payload if n.endswith(".pt") else x)
+    model = tilefit.load(path)
+    assert not marker.exists()
+    for shape in (2, 4, 9), (1, 4, 64):
+        assert_agree(model, net, randn(*shape))
+    with pytest.raises(tilefit.Error, match="64"):
+        model(randn(1, 4, 65))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"use_pickle": false', '"use_pickle": true', "is pickled"),
+        ("Symbol('s", "print(1) or Symbol('s", "is not a formula"),
+        ('"name": "x"', '"name": "x=print(1)"', "is not a name"),
+        ("torch.ops.aten.linear.default", "torch.load", "unsupported operator\n  torch.load"),
+        ('"nodes"', '"knots"', "the file is damaged"),
+    ],
+)
+def test_a_file_with_more_than_data_is_refused(saved, tmp_path, capsys, old, new, message):
+    def change(name, data):
+        return data.replace(old.encode(), new.encode()) if name.endswith(".json") else data
+
+    with pytest.raises(tilefit.Error, match=message):
+        tilefit.compile(rewritten(saved[1], tmp_path / "a.pt2", change))
+    assert not capsys.readouterr().out
+
+
+def test_a_module_keeps_the_weights_that_it_was_compiled_with():
+    net, x = seeded(lambda: nn.Embedding(600, 512)), torch.tensor([3, 500])
+    expected, module = net(x).detach().numpy(), tilefit.compile(exported(net, x))
+    net.weight.data.zero_()
+    np.testing.assert_array_equal(tilefit.load(module)(x), expected)
+
+
+def test_extents_that_follow_from_others():
+    half = Dim("half", max=100)
+    function = lambda x, y: x[1:].view(-1, 2).sum(1) * (x.shape[0] / 2) + y[::2]  # noqa: E731
+    model = check(function, randn(9), randn(8), dynamic=({0: 2 * half + 1}, {0: 2 * half}))
+    assert_agree(model, function, randn(21), randn(20))
+    with pytest.raises(tilefit.Error, match="not as it was exported"):
+        model(randn(10), randn(8))
+
+
+def test_a_call_that_python_would_have_branched_on_is_refused():
+    function = lambda x: x + 1 if x.shape[0] % 3 == 0 else x  # noqa: E731
+    model = check(function, randn(6), dynamic=({0: Dim.AUTO},))
+    assert_agree(model, function, randn(9))
+    with pytest.raises(tilefit.Error, match=r"exported for inputs with .*% 3"):
+        model(randn(7))
+
+
+def test_branches_loops_and_sizes_from_data():
+    def function(x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        count, y = torch.while_loop(
+            lambda n, y: y.abs().sum() < 100, lambda n, y: (n + 1, y * 2), (torch.tensor(0), y)
+        )
+        return count, y[y > 0], torch.arange(count.item())
+
+    model = tilefit.load(tilefit.compile(exported(function, randn(5))))
+    for x in randn(5), -randn(5):
+        y, count = (x.sin() if x.sum() > 0 else x.cos()), 0
+        while y.abs().sum() < 100:
+            y, count = y * 2, count + 1
+        assert_agree(model, lambda _, y=y, n=count: (n, y[y > 0], torch.arange(n)), x)
+
+
+def test_buffers_that_change_are_state():
+    class Running(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total, self.steps = nn.Buffer(randn(3)), nn.Buffer(torch.tensor(0))
+
+        def forward(self, x):
+            self.total += x
+            self.steps += 1
+            return self.total / self.steps
+
+    model = tilefit.load(tilefit.compile(exported(Running(), randn(3))))
+    for _ in range(2):
+        net = Running()
+        for seed in range(3):
+            assert_agree(model, net, randn(3, seed=seed))
+        model.reset()
+
+
+def test_complex_numbers():
+    def function(x, z):
+        turned = torch.view_as_complex(x.view(4, 3, 2)) * torch.polar(z.abs(), z.angle())
+        spectrum = torch.fft.rfft(x)[:, 1:] / (z + 2j)
+        return turned @ z.conj().T, torch.fft.irfft(torch.cat([spectrum, z.exp()], 1)), z.sum(0)
+
+    check(function, randn(4, 6), randn(4, 3, dtype=torch.complex64))
+
+
+def test_ops_that_only_graphs_have():
+    def function(x, at):
+        bags = F.embedding_bag(at, x, torch.tensor([0, 1, 1]), mode="mean")
+        windows = x.t().contiguous().t().as_strided((2, 3), (2, 1), 1)
+        scattered = x.masked_scatter(x > 0, x.flip(0)).diagonal_scatter(x[0, :3], 1)
+        found = torch.searchsorted(x.sort(stable=True)[0], x * 2), at.float().histc(3, 0, 3)
+        return bags, windows, scattered, *found, torch.pdist(x), x.hypot(x.T).fmax(x), at << 2
+
+    check(function, randn(4, 4), torch.tensor([3, 0, 2, 2]))
+
+
+def test_a_scatter_to_places_that_a_reduction_gives():
+    at = torch.tensor([[0, 1, 0], [2, 0, 1], [0, 0, 0], [1, 0, 0]])
+    check(lambda x, at: x.scatter_add(0, at.sum(1), x), randn(4), at)
+
+
+def test_errors_name_the_module_and_the_line():
+    class Inner(nn.Module):
+        def forward(self, x):
+            return torch.linalg.eigvalsh(x)
+
+    line = Inner.forward.__code__.co_firstlineno + 1
+    net = nn.Sequential(nn.ReLU(), nn.Sequential(Inner()))
+    with pytest.raises(tilefit.Error, match=rf"aten._linalg_eigh: .*programs.py:{line} in 1.0"):
+        tilefit.compile(exported(net, randn(3, 3)))
+
+
+def compiled(net, **options):
+    from tilefit.torch_backend import backend
+
+    torch.compiler.reset()
+    return torch.compile(net, backend=backend, **options)
+
+
+def test_the_backend_is_an_entry_point():
+    assert "tilefit" in torch.compiler.list_backends()
+
+
+@torch.no_grad()
+def test_the_backend_leaves_no_product_to_pytorch():
+    net = seeded(Block)
+    fast = compiled(net, dynamic=True)
+    fast(randn(2, 4, 9))
+    with torch.profiler.profile() as profile:
+        result = fast(randn(3, 4, 12))
+    torch.testing.assert_close(result, net(randn(3, 4, 12)))
+    names = " ".join(event.name for event in profile.events())
+    assert not any(word in names for word in ("mm", "conv1d", "convolution", "attention", "copy"))
+
+
+@torch.no_grad()
+def test_the_backend_sees_changed_weights(monkeypatch):
+    net, x, loads = seeded(lambda: nn.Sequential(nn.Linear(8, 8))), randn(2, 8), []
+    load = tilefit.api.load
+    monkeypatch.setattr(tilefit.api, "load", lambda *x, **y: loads.append(1) or load(*x, **y))
+    fast, weight = compiled(net), net[0].weight
+    changes = [
+        lambda: None,
+        lambda: weight.mul_(2),
+        lambda: weight.data[3, 4].add_(1),
+        lambda: setattr(weight, "data", randn(8, 8, seed=1)),
+        lambda: net.load_state_dict(nn.Sequential(nn.Linear(8, 8)).state_dict()),
+    ]
+    for change in changes:
+        change()
+        for _ in range(2):
+            torch.testing.assert_close(fast(x), net(x))
+    assert len(loads) == len(changes)
+    shared = np.ones((8, 8), np.float32)
+    weight.data = torch.from_numpy(shared)
+    for _ in range(2):
+        shared += 1
+        torch.testing.assert_close(fast(x), net(x))
+
+
+@torch.no_grad()
+def test_the_backend_keeps_strides_aliases_and_updates():
+    def function(x, total):
+        total += x.sum()
+        return x * 2, x[1:, 0], (x + 1).transpose(0, 1)
+
+    x, total = randn(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.zeros(())
+    results = compiled(function)(x, total)
+    torch.testing.assert_close(total, x.sum())
+    torch.testing.assert_close(results, function(x, total), check_stride=True)
+    assert results[1].data_ptr() == x[1:].data_ptr()
+
+
+def test_the_backend_refuses_gradients():
+    net, x = seeded(Block), randn(2, 4, 9)
+    result = compiled(net)(x)["out"]
+    torch.testing.assert_close(result, net(x)["out"])
+    with pytest.raises(tilefit.Error, match="computes no gradients"):
+        result.sum().backward()
