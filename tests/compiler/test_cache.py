@@ -18,7 +18,7 @@ from support.models import Net
 from tilefit.artifact.tuning import VERSION
 from tilefit.cli.main import main
 from tilefit.compiler import driver, release
-from tilefit.files import digests
+from tilefit.files import atomic, digests
 from tilefit.files.reading import read_file
 from tilefit.files.store import Store
 from tilefit.runtime.os import processor
@@ -149,6 +149,31 @@ def test_one_model_with_other_weights_in_each_folder(compiles):
     assert len(compiles) == 2
 
 
+@pytest.mark.parametrize("early", [True, False])
+def test_weights_that_change_while_they_are_read_beside_the_compiler(early, cache, monkeypatch):
+    monkeypatch.setattr(digests, "_SETTLING_SECONDS", 0.05)
+    adder(size=16, external=True)
+    time.sleep(0.1)
+    compile = driver.compile_request
+
+    def change():
+        with open("w.bin", "r+b") as file:
+            file.write(np.float32(7).tobytes())
+
+    def disturbed(request, observer):
+        if early:
+            change()
+        contents = compile(request, observer)
+        if not early:
+            change()
+        return contents
+
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "compile_request", disturbed)
+        added()
+    assert not modules(cache) and added() == 7
+
+
 def test_a_file_that_changes_while_it_is_compiled_is_not_cached(monkeypatch):
     compile = driver.compile_request
 
@@ -250,11 +275,11 @@ def test_a_folder_that_others_can_write_is_not_used(cache, compiles, depth):
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_disk_that_takes_nothing_still_gives_the_result(cache, monkeypatch, code):
-    def refuse(descriptor):
+    def refuse(path, descriptor):
         if os.readlink(f"/proc/self/fd/{descriptor}").startswith(str(cache)):
             raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(os, "fsync", refuse)
+    monkeypatch.setattr(atomic, "copy_permissions", refuse)  # the first use of a new file
     with pytest.warns(UserWarning, match=f"cannot be cached.*{os.strerror(code)}"):
         assert added(adder()) == 1
     assert {x.suffix for x in cache.glob("*/*")} <= {".memo"}
@@ -282,9 +307,9 @@ def test_the_least_recently_used_go_first(cache, compiles, monkeypatch):
 def test_a_kill_while_writing_and_several_processes_at_once(cache):
     adder()
     load = "import tilefit; assert tilefit.load('m.onnx')([1.0]) == 2"
-    kill = "import os; os.fsync = lambda f: os.kill(os.getpid(), 9); "
-    never_settled = "from tilefit.files import digests; digests._SETTLING_SECONDS = 1e9; "
-    assert python(kill + never_settled + load).wait() == -signal.SIGKILL and not modules(cache)
+    kill = "import os; from tilefit.artifact import file; "
+    kill += "file._Encoder.preamble = lambda self: os.kill(os.getpid(), 9); "  # it is written last
+    assert python(kill + load).wait() == -signal.SIGKILL and not modules(cache)
     assert [process.wait() for process in [python(load) for _ in range(3)]] == [0, 0, 0]
     assert len(modules(cache)) == 1 and not list(cache.glob("*/*.partial"))
 

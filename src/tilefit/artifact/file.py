@@ -30,15 +30,14 @@ _HEADER_START = _PREAMBLE.size + _CHECKSUM.size
 _WEIGHT_ALIGNMENT = 4096
 
 
-def write_module(contents: Contents, path: Path) -> None:
+def write_module(contents: Contents, path: Path, *, durable: bool = True) -> None:
     """Streamed weights are made only once, since the preamble is written after them."""
     if is_special(path):
         write_atomically(path, encode_module(contents))
     else:
         encoder = _Encoder(contents)
-        write_atomically(
-            path, chain([bytes(_HEADER_START)], encoder.body()), start=encoder.preamble
-        )
+        parts = chain([bytes(_HEADER_START)], encoder.body())
+        write_atomically(path, parts, start=encoder.preamble, durable=durable)
 
 
 def encode_module(contents: Contents) -> Iterator[bytes | memoryview]:

@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
@@ -25,7 +25,7 @@ from tilefit.compiler.request import Request
 from tilefit.compiler.unusual_extents import Compile, completable
 from tilefit.errors import Error, recording_warnings, warn, working_on
 from tilefit.files import external
-from tilefit.files.digests import Snapshot, snapshot
+from tilefit.files.digests import Snapshot, snapshot, snapshots_later
 from tilefit.files.ledger import files_read, new_ledger, will_read
 from tilefit.files.pipes import STANDARD
 from tilefit.files.reading import read_file
@@ -48,6 +48,11 @@ class _Key(NamedTuple):
         return f"{self.digest}.tfit"
 
 
+class _PendingKey(NamedTuple):
+    finish: Callable[[], _Key]
+    is_new: bool  # then it has no entry, and its external files are read while it compiles
+
+
 class _InputsChangedError(Exception):
     pass
 
@@ -62,18 +67,23 @@ def cached_module(request: Request, compile: Compile, device: str | None) -> Con
 
 def _through(store: Store, compile: Compile, request: Request) -> Contents:
     try:
-        key = _key(request, store)
+        pending = _begin_key(request, store)
+        key = pending.finish() if pending and not pending.is_new else None
     except (Error, OSError, ValueError):  # the compiler says what is wrong, if anything is
-        key = None
-    if key is None:
+        pending = None
+    if pending is None:
         return compile(request)
-    if found := _fetch(request, key, store):
+    if key and (found := _fetch(request, key, store)):
         contents, warnings = found
         for message in warnings:
             warn(message)
         return contents
     with recording_warnings() as warnings, files_read() as read:
         contents = compile(request)
+    try:
+        key = key or pending.finish()
+    except OSError:
+        return contents
     # A key that leaves out any file that was read could give a stale module.
     if read <= {path.resolve() for path in key.files}:
         try:
@@ -115,7 +125,7 @@ def _open_store() -> Store | None:
         return None
 
 
-def _key(request: Request, store: Store) -> _Key | None:
+def _begin_key(request: Request, store: Store) -> _PendingKey | None:
     files: dict[Path, Snapshot] = {}
 
     def digest(path: Path, kind: str) -> str:
@@ -127,28 +137,40 @@ def _key(request: Request, store: Store) -> _Key | None:
     if code is None:
         return None
     if isinstance(model, bytes):  # it has no folder, and so no external data
-        content, weights = hashlib.sha256(model).hexdigest(), []
+        content, paths, is_new = hashlib.sha256(model).hexdigest(), [], False
     else:
         assert isinstance(model, Path)
         content = digest(model, "the model")
         folder = external.ModelFolder(model.parent, model.name)
-        weights = [
-            digest(folder.find_file(location, ""), external.KIND)
-            for location in _external_locations(model, files[model], code, store)
-        ]
-    plans = None
+        locations, is_new = _external_locations(model, files[model], code, store)
+        paths = [folder.find_file(location, "") for location in locations]
+    for path in paths:
+        will_read(path, external.KIND)
+    settings, plans = _settings(request), None
     if request.tuning:
         from tilefit.artifact import tuning
 
         plans = digest(request.tuning, tuning.KIND)
-    return _Key(digest_of((code, _settings(request), content, weights, plans)), files)
+    later = snapshots_later(paths, store) if is_new and paths else None
+
+    def finish() -> _Key:
+        weights = later() if later else [snapshot(path, store) for path in paths]
+        parts = code, settings, content, [x.digest for x in weights], plans
+        return _Key(digest_of(parts), files | dict(zip(paths, weights, strict=True)))
+
+    return _PendingKey(finish, later is not None)
 
 
-def _external_locations(model: Path, seen: Snapshot, code: str, store: Store) -> list[str]:
-    """The names that the model gives its external files. Only a new model is parsed for them."""
+def _external_locations(
+    model: Path, seen: Snapshot, code: str, store: Store
+) -> tuple[list[str], bool]:
+    """The names that the model gives its external files, and whether the model is new.
+
+    Only a new one is parsed for them.
+    """
     key = "external locations", code, seen.digest
     if (known := store.recall(key)) is not None:
-        return list(json.loads(known))
+        return list(json.loads(known)), False
     from tilefit.frontends.mlir.text import as_mlir
 
     content, locations = read_file(model, "the model"), []
@@ -160,7 +182,7 @@ def _external_locations(model: Path, seen: Snapshot, code: str, store: Store) ->
     if snapshot(model, store) != seen:
         raise OSError("the model has changed")
     store.remember(key, json.dumps(locations).encode())
-    return locations
+    return locations, True
 
 
 def _settings(request: Request) -> str:
@@ -209,8 +231,9 @@ def _add(
         raise Error("it is larger than TILEFIT_CACHE_SIZE allows")
     store.evict(room=size)
     with new_ledger(), store.adding(key.entry) as path:
-        write_module(contents, path)
+        write_module(contents, path, durable=False)  # checksums show what a crash has lost
         # Only now, since large weights are read from the model as they are written.
-        if release.has_changed() or _key(request, store) != key:
+        again = _begin_key(request, store)
+        if release.has_changed() or again is None or again.finish() != key:
             raise _InputsChangedError
     store.evict()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from tilefit.runtime.os.memory import allocate
 from tilefit.schedule.memory import Weights
 
 _MOST_GATHERED = 256 << 20
+_SLABS_AHEAD = 3
 
 
 def gather(weights: Weights, start: int) -> memoryview | Streamed:
@@ -45,15 +47,31 @@ def _whole(offsets: dict[Tensor, int], size: int) -> memoryview:
     return memory.data.toreadonly()
 
 
-def _pieces(offsets: dict[Tensor, int], size: int) -> Iterator[memoryview]:
+def _slabs(offsets: dict[Tensor, int], size: int) -> Iterator[Array]:
+    """With the padding between them."""
     position = 0
     for tensor, offset in offsets.items():
-        yield memoryview(bytes(offset - position))
+        yield np.zeros(offset - position, np.uint8)
         position = offset
         for slab in map(_in_words, slabs_of(tensor)):
-            yield np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data
+            yield slab
             position += slab.nbytes
-    yield memoryview(bytes(size - position))
+    yield np.zeros(size - position, np.uint8)
+
+
+def _as_bytes(slab: Array) -> memoryview:
+    return np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data
+
+
+def _pieces(offsets: dict[Tensor, int], size: int) -> Iterator[memoryview]:
+    """Other threads copy the next few, while the caller writes one."""
+    with ThreadPoolExecutor(min(cpu_allowance(), _SLABS_AHEAD)) as threads:
+        ahead: deque[Future[memoryview]] = deque()
+        for slab in (x for x in _slabs(offsets, size) if x.size):
+            ahead.append(threads.submit(_as_bytes, slab))
+            if len(ahead) > _SLABS_AHEAD:
+                yield ahead.popleft().result()
+        yield from (each.result() for each in ahead)
 
 
 class _Streamed:

@@ -23,10 +23,12 @@ def write_atomically(
     *,
     again: bool = False,
     start: Callable[[], bytes] = bytes,
+    durable: bool = True,
 ) -> None:
     """A command writes a file once, unless it says `again`: this is a later state of one result.
 
     Once the parts are written, `start` gives the first bytes anew. A special file cannot take that.
+    A `durable` file reaches the disk before it gets its name.
     """
     enter_write(path, again=again)
     try:
@@ -34,7 +36,7 @@ def write_atomically(
             with path.open("wb") as file:
                 file.writelines(parts)
         else:
-            _replace(path.resolve(), parts, start)
+            _replace(path.resolve(), parts, start, durable)
     except OSError as error:
         raise Error(f"{path}: cannot write the file: {reason(error)}") from None
 
@@ -46,7 +48,9 @@ def make_folder(path: Path) -> None:
         raise Error(f"{path}: cannot make the folder: {reason(error)}") from None
 
 
-def _replace(path: Path, parts: Iterable[bytes | memoryview], start: Callable[[], bytes]) -> None:
+def _replace(
+    path: Path, parts: Iterable[bytes | memoryview], start: Callable[[], bytes], durable: bool
+) -> None:
     unfinished = path.with_name(f".{os.urandom(6).hex()}.partial")
     nameless = open_nameless(path.parent)
     try:
@@ -56,7 +60,8 @@ def _replace(path: Path, parts: Iterable[bytes | memoryview], start: Callable[[]
             file.seek(0)
             file.write(start())
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
             if nameless is not None:
                 link_nameless(nameless, unfinished)
         unfinished.replace(path)

@@ -5,7 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+import threading
 import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +17,7 @@ from tilefit.files.store import Store
 from tilefit.runtime.os.files import has_reliable_times
 
 _SETTLING_SECONDS = 2
+_CHUNK_BYTES = 16 << 20  # after each, a thread may have to wait for the interpreter
 
 
 class Stamp(NamedTuple):
@@ -55,17 +60,67 @@ def _flush(descriptor: int) -> bool:
     return True
 
 
-def snapshot(path: Path, store: Store | None) -> Snapshot:
-    """`store` remembers the digest for a stamp, if any later write is sure to change that."""
+def _open(path: Path) -> FileIO:
     if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would disturb its writer
         raise OSError(f"{path} is not a regular file")
-    with path.open("rb", buffering=0) as file:
+    return FileIO(path)
+
+
+def _digest(file: FileIO, size: int) -> str:
+    digest, chunk = hashlib.sha256(), memoryview(bytearray(min(size + 1, _CHUNK_BYTES)))
+    while count := file.readinto(chunk):
+        digest.update(chunk[:count])
+    return digest.hexdigest()
+
+
+def snapshot(path: Path, store: Store | None) -> Snapshot:
+    """`store` remembers the digest for a stamp, if any later write is sure to change that."""
+    with _open(path) as file:
         stamp = Stamp.of(os.fstat(file.fileno()))
         may_remember = can_be_remembered(stamp, file.fileno())
         if store and may_remember and (known := store.recall(stamp)):
             return Snapshot(known.decode(), stamp)
         may_remember = bool(store) and may_remember and _flush(file.fileno())
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = _digest(file, stamp.size)
         if store and may_remember and Stamp.of(os.fstat(file.fileno())) == stamp:
             store.remember(stamp, digest.encode())
     return Snapshot(digest, stamp)
+
+
+def _trusted_stamp(path: Path) -> Stamp | None:
+    """One that any later write will change."""
+    with _open(path) as file:
+        stamp = Stamp.of(os.fstat(file.fileno()))
+        return stamp if can_be_remembered(stamp, file.fileno()) and _flush(file.fileno()) else None
+
+
+def snapshots_later(paths: Sequence[Path], store: Store) -> Callable[[], list[Snapshot]]:
+    """Those of the files as they are now. Another thread reads the files that stamps can vouch for.
+
+    The function waits for it, and raises `OSError` if one of these has changed.
+    """
+    stamps = {path: stamp for path in paths if (stamp := _trusted_stamp(path))}
+    taken = {path: snapshot(path, store) for path in paths if path not in stamps}
+
+    def take() -> None:
+        for path in stamps:
+            if path not in taken:
+                taken[path] = snapshot(path, store)
+
+    def take_ahead() -> None:
+        with suppress(OSError):  # `finish` meets it again
+            take()
+
+    thread = threading.Thread(target=take_ahead, name="tilefit-digests", daemon=True)
+    with suppress(RuntimeError):  # the system allows no more
+        thread.start()
+
+    def finish() -> list[Snapshot]:
+        if thread.ident:
+            thread.join()
+        take()
+        if any(taken[path].stamp != stamp for path, stamp in stamps.items()):
+            raise OSError("a file has changed")
+        return [taken[path] for path in paths]
+
+    return finish
