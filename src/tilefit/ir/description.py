@@ -24,3 +24,4 @@ class Description(Struct, frozen=True, omit_defaults=True):
     inputs: tuple[Declared, ...] = ()
     results: tuple[Declared, ...] = ()
     overridable: tuple[Declared, ...] = ()  # further inputs, which have defaults
+    module_name: str = ""  # as in MLIR's `module @name`

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
+from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import encode_module
 from tilefit.compiler.request import Request
 from tilefit.errors import Error, warn
@@ -106,6 +107,14 @@ def execute(given: Given) -> int:
     if output == streams.STANDARD and sys.stdout.isatty():
         raise Error("a module is binary, and standard output is a terminal; name a file with -o")
     streams.will_write_to(output)
+    source = partial(streams.read_all, model) if model == streams.STANDARD else Path(model)
+    contents = compiled(given, source, streams.display_name(model))
+    streams.write_all(output, encode_module(contents))
+    return 0
+
+
+def compiled(given: Given, source: Path | bytes | Callable[[], bytes], name: str) -> Contents:
+    """A source that has to be waited for is read after the flags are checked."""
     if reproducer := given.text(REPRODUCER):
         will_write(Path(reproducer))
     named = named_backend(given)
@@ -120,15 +129,13 @@ def execute(given: Given) -> int:
         on_demotion=demoted.add,
         ordered_sums=in_order,
         zero_fill_elided=given.switch("iree-util-zero-fill-elided-attrs"),
-        name=streams.display_name(model),
+        name=name,
     )
     _report_unused(given, backend, target)
-    source = streams.read_all(model) if model == streams.STANDARD else Path(model)
-    request = Request(source, target, limits, options, precise)
+    request = Request(source() if callable(source) else source, target, limits, options, precise)
     place = Path(reproducer) if reproducer else None
     repetition = Repetition(partial(_command, given), place=place, takes_target=False)
     contents = compile_with_progress(request, folders.get("intermediates"), repetition)
     _warn_of_signatures(demoted, options.demotions)
     dump_executables(contents, folders)
-    streams.write_all(output, encode_module(contents))
-    return 0
+    return contents

@@ -58,8 +58,9 @@ LOADING_FLAGS = (
     *MODULE_FLAGS,
 )
 
-_SERIAL_DRIVERS = ("local-sync", "dylib-sync", "vmvx-sync")
-_DEVICES = dict.fromkeys(("local-task", "dylib", "vmvx", *_SERIAL_DRIVERS), "cpu")
+DRIVERS = ("cuda", "hip", "local-sync", "local-task", "vulkan")
+SERIAL_DRIVERS = ("local-sync", "dylib-sync", "vmvx-sync")
+_DEVICES = dict.fromkeys(("local-task", "dylib", "vmvx", *SERIAL_DRIVERS), "cpu")
 _DEVICES |= {"cuda": "cuda", "hip": "rocm", "rocm": "rocm", "amdgpu": "rocm", "vulkan": "vulkan"}
 
 
@@ -67,7 +68,7 @@ def list_devices(given: Given) -> bool:
     """Returns whether that is all the user asked for."""
     if not given.every("list_devices"):
         return False
-    for driver in ("cuda", "hip", "local-sync", "local-task", "vulkan"):
+    for driver in DRIVERS:
         if given.text("list_devices", driver) != driver:
             continue
         if _DEVICES[driver] == "cpu":
@@ -86,12 +87,12 @@ def _only(given: Given, name: str) -> str:
     return given.text(name)
 
 
-def _device(uri: str) -> tuple[str, str]:
+def device_of(uri: str, subject: str = "the device") -> tuple[str, str]:
     """IREE's driver, and our name for the device."""
     driver, _, path = uri.partition("?")[0].partition("://")
-    device = _DEVICES[choose("--device", driver, _DEVICES)]
+    device = _DEVICES[choose(subject, driver, _DEVICES)]
     if not re.fullmatch(r"[0-9]{0,9}", path):
-        raise Error(f"--device {quote(uri)}: name the device by its number, as in {driver}://0")
+        raise Error(f"{subject} {quote(uri)}: name the device by its number, as in {driver}://0")
     return driver, f"{device}:{path}" if path else device
 
 
@@ -115,8 +116,8 @@ class Loaded:
             raise Error("name the module with --module=FILE, or --module=- for standard input")
         for allocator in given.every("device_allocator"):
             choose("--device_allocator", re.split("[:=]", allocator)[0], ("caching", "debug"))
-        driver, device = _device(uri) if uri else (None, None)
-        threads = 1 if driver in _SERIAL_DRIVERS else _threads(given)
+        driver, device = device_of(uri, "--device") if uri else (None, None)
+        threads = 1 if driver in SERIAL_DRIVERS else _threads(given)
         contents = _read(name)
         self.signatures = contents.header.signatures
         parameters = Parameters.of_flags(given.every("parameters"))

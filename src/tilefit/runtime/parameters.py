@@ -86,8 +86,8 @@ class Parameters:
         self._scopes[scope].append((str(path), read_parameters(path)))
         self.files.setdefault(scope, []).append(path.absolute())
 
-    def add_arrays(self, scope: str, arrays: Mapping[str, Any]) -> None:
-        self._scopes[scope].append(("the mapping", arrays))
+    def add_arrays(self, scope: str, arrays: Mapping[str, Any], place: str = "the mapping") -> None:
+        self._scopes[scope].append((place, arrays))
         self.has_arrays = True
 
     def find(self, parameters: Iterable[Parameter]) -> list[Binding]:

@@ -176,6 +176,14 @@ class Session:
             state = {name: np.asarray(self._state[name]).copy() for name in kept}
             return state, set(self._lost), calls
 
+    def read(self, name: str) -> Array | None:
+        """A copy of one tensor of the state, unless it is not set, or a call has spoilt it."""
+        with self._lock:
+            if name not in self._state or name in self._lost:
+                return None
+            order = self.module.header.state[name].order
+            return np.asarray(self._state[name]).transpose(np.argsort(order)).copy()
+
     def restore(self, saved: Saved) -> None:
         state, lost, calls = saved
         with self._lock:

@@ -20,6 +20,7 @@ class StoredTensor(NamedTuple):
     dtype: DType | None = None
     format: str = ""  # the file's name for a type that is none of ours, such as blocks of q4_0
     is_squeezed: bool = False  # whether the file may have dropped leading extents of 1
+    metadata: bytes | memoryview = b""  # of an archive's entry
 
 
 def part(content: memoryview, offset: int, size: int, problem: str = CUT_SHORT) -> memoryview:

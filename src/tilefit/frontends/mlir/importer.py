@@ -31,6 +31,7 @@ from tilefit.frontends.options import ImportOptions
 from tilefit.frontends.tree import Elements, Operation, SourceModel
 from tilefit.frontends.uninitialized import warn_of_uninitialized
 from tilefit.ir.control import Unit
+from tilefit.ir.description import Description
 from tilefit.ir.dtypes import BOOL, F64
 from tilefit.ir.graph import Compute, Parameter, Tensor
 from tilefit.ir.index import Expr
@@ -48,6 +49,8 @@ class MlirModel(SourceModel):
 
     def __init__(self, name: str, operations: Sequence[Operation]) -> None:
         super().__init__(name, list(members(operations)))
+        outer = next((x.attributes for x in operations if x.name == "builtin.module"), {})
+        self.module_name = str(outer.get("sym_name", outer.get("symbol", "")))
         for member in self.operations:
             for operation in member.walk():
                 classify(operation)
@@ -85,7 +88,8 @@ def _import(model: MlirModel, options: ImportOptions, watch: Watch | None) -> Un
     check_state_names(arguments, options, model.name)
 
     changing, constants = Effects.of(public, symbols).stores, dict[Elements | Parameter, Tensor]()
-    unit, built = Unit([], []), []
+    description = Description(module_name=model.module_name) if model.module_name else None
+    unit, built = Unit([], [], description=description), []
     for function in public:
         with GraphBuilder(function.location) as graph:
             graph.ordered_sums, graph.for_cpu = options.ordered_sums, options.for_cpu
