@@ -120,7 +120,7 @@ class KernelBuilder:
         self.add(View(view, source, start, condition, otherwise))
         return view
 
-    def block_of(self, stem: str, extent: Index, block: Index, size: int) -> Iterator[Index]:
+    def block_of(self, stem: str, extent: Index, block: Index, size: Index) -> Iterator[Index]:
         """A loop over one of the blocks of `size` that `range(extent)` falls into."""
         return self.loop(stem, extent, block * size, (block + 1) * size)
 

@@ -16,6 +16,7 @@ from support.models import (
     kernels,
 )
 from support.networks import mixed_model
+from tilefit.schedule.cpu.cost import FEW_ROWS
 from tilefit.schedule.cpu.planner import CpuPlanner
 
 extents = st.sampled_from([0, 1, 2, 3, 7, 8, 13, 16, 31, 64, 257])
@@ -201,3 +202,13 @@ def test_a_dynamic_row_count_spills_no_sums():
     result = net.MatMul(net.input("x", ("n", 512)), net.weights(512, 2048))
     many, one = kernels(tilefit.compile(net.model(result), "cpu:x86-64-v4"))
     assert max(many.stack_bytes, one.stack_bytes) < 8 * 64
+
+
+@pytest.mark.parametrize("target", SCHEDULE_TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize(("k", "window"), [(700, 1), (1403, 1), (180, 3)])
+def test_one_kernel_cuts_k_shorter_for_few_rows(k, window, target):
+    net = Net()
+    x = net.Transpose(net.input("x", (1, "n", k)), perm=[0, 2, 1])
+    y = net.Conv(x, net.weights(110, k, window), net.weights(110), pads=[window // 2] * 2)
+    sizes = [{"n": n} for n in (2, 23, FEW_ROWS, FEW_ROWS + 1, 500)]
+    check(net, net.Transpose(y, perm=[0, 2, 1]), sizes=sizes, target=target)

@@ -122,7 +122,8 @@ class _Emitter(Polling):
                     pointer = function.select(
                         self.scalar(condition), pointer, self.pointers[otherwise]
                     )
-                self.pointers[view] = pointer
+                # Or LLVM would keep an induction variable for it in each of the loops around.
+                self.pointers[view] = function.pure("ptr", f"freeze {pointer}", pointer)
             case k.Prefetch(buffer, address):
                 hints = (Value("i32", hint) for hint in "021")  # for reading, into L2, as data
                 function.line(

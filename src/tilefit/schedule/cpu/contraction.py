@@ -15,18 +15,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple, TypeAlias
 
 from tilefit.ir.address import delinearize, points, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.index import Axis, Index, ceildiv, clamp, maximum, minimum, product
+from tilefit.ir.index import Axis, Index, at_most, ceildiv, clamp, interval, maximum, minimum, terms
 from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
 from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.rounding import ceil_div, round_up
-from tilefit.ir.scalar import Scalar, Within, const
+from tilefit.ir.scalar import Scalar, Within, const, dynamic, index_value
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.builder import FALSE, TRUE, KernelBuilder, in_bounds, less
-from tilefit.schedule.cpu.cost import Sizes, op_cycles
+from tilefit.schedule.cpu.cost import FEW_ROWS, Sizes, op_cycles
 from tilefit.schedule.cpu.operands import Operands
 from tilefit.schedule.cpu.plan import CpuPlan
 from tilefit.schedule.cpu.register_tile import UNROLL, add_products, k_loop
@@ -38,6 +39,18 @@ _CYCLES_FROM_MEMORY = 8
 _SHORT_K = 160
 _SHORT_EPILOGUE = 6  # cycles
 _MOST_PREFETCHES = 4  # in a round of the unrolled loop
+
+# From a tile and a segment's slot, what to prefetch in each round of the unrolled loop.
+_Prefetch: TypeAlias = Callable[[Index, Index], Callable[[Index], None]]
+
+
+class _Cut(NamedTuple):
+    """How one call cuts K."""
+
+    segment: Index
+    segments: Index
+    pieces: Index  # segments in a tap
+    blocks: Index
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,7 @@ class ContractionPlan(CpuPlan):
     panels: int  # in a task
     prefetch: bool
     span: int = 1  # panels in a tile
+    for_few_rows: tuple[int, int] | None = None  # `segment` and `segments` in such a call
 
     def parameters(self) -> Parameters:
         return {
@@ -113,20 +127,25 @@ class ContractionPlan(CpuPlan):
     def is_padded(self) -> bool:
         return self.direct is not None and bool(self.direct.bounds)
 
-    @cached_property
-    def segment_shape(self) -> list[Index]:
+    def _cut(self, segment: int, segments: int) -> _Cut:
         *taps, inner = self.contraction.k_axes
-        return [*(tap.extent for tap in taps), ceildiv(inner.extent, self.segment)]
+        pieces = ceildiv(inner.extent, segment)
+        return _Cut(segment, segments, pieces, maximum(ceildiv(volume(taps) * pieces, segments), 1))
 
     @cached_property
-    def blocks(self) -> Index:
-        return maximum(ceildiv(product(self.segment_shape), self.segments), 1)
+    def cut(self) -> _Cut:
+        usual = self._cut(self.segment, self.segments)
+        if self.for_few_rows is None:
+            return usual
+        is_few = clamp(FEW_ROWS + 1 - volume(self.contraction.rows), 0, 1)
+        pairs = zip(usual, self._cut(*self.for_few_rows), strict=True)
+        return _Cut(*(a + is_few * (b - a) for a, b in pairs))
 
     @cached_property
     def is_short(self) -> bool:
         """Whether K and the epilogue are so short that the epilogue is unrolled, on registers."""
         nest, (column,) = self.nest, self.contraction.columns
-        if self.blocks != 1 or self.span > 1 or not isinstance(column.extent, int):
+        if self.cut.blocks != 1 or self.span > 1 or not isinstance(column.extent, int):
             return False
         accesses = set(find(Read, nest.store, nest.body)) - set(find(Read, self.contraction.total))
         return (
@@ -138,7 +157,7 @@ class ContractionPlan(CpuPlan):
     @cached_property
     def sums(self) -> Buffer:
         """One tile on its way to the epilogue, or a task's tiles between blocks of K."""
-        count = self.span if self.blocks == 1 else self.tiles * self.panels
+        count = self.span if self.cut.blocks == 1 else self.tiles * self.panels
         return Buffer("sums", self.contraction.total.dtype, count * self.height * self.width)
 
     @cached_property
@@ -186,6 +205,18 @@ class _Emitter:
                 volume(self.contraction.batch), down, across
             )
         self.batch = unravel(batch, self.contraction.batch)
+        self.cut = (
+            _Cut(*map(self._named, _Cut._fields, plan.cut)) if plan.for_few_rows else plan.cut
+        )
+        self.keeps_sums = self._named("keeps_sums", clamp(plan.cut.blocks - 1, 0, 1))
+
+    def _named(self, name: str, index: Index) -> Index:
+        """Computed once, since a sum would be multiplied out in each address that it goes into."""
+        if isinstance(index, int):
+            return index
+        unit = math.gcd(*terms(index).values())
+        value = self.builder.let(name, index_value(index // unit))
+        return unit * dynamic(value, interval(index // unit)[1] + 1)
 
     def task(self) -> None:
         plan, builder = self.plan, self.builder
@@ -193,16 +224,17 @@ class _Emitter:
             fill, count = self.lanes.value(plan.direct.fill), plan.lanes * self.operands.group
             for vector in builder.loop("v", plan.row_pitch // plan.lanes):
                 builder.add(Write(Read(plan.rows, vector * count, count, None), fill))
-        for block in builder.loop("block", plan.blocks):
+        for block in builder.loop("block", self.cut.blocks):
             if plan.is_staged:
                 self._stage(block)
             spans = ceildiv(self.panel_count, plan.span)
             for span in builder.block_of("panel", spans, self.across, plan.panels // plan.span):
                 panel = span * plan.span
+                prefetch = self._prefetcher(block, panel)
                 for _ in builder.when(plan.shares_weights):
                     self._widen(block, panel)
                 for tile in builder.block_of("tile", self.tile_count, self.down, plan.tiles):
-                    any_height = partial(self._tile_of_any_height, block, panel, tile)
+                    any_height = partial(self._tile_of_any_height, block, panel, tile, prefetch)
                     builder.branch(
                         plan.shares_weights,
                         partial(any_height, self._heights(), is_widened=True),
@@ -210,7 +242,7 @@ class _Emitter:
                     )
                     finish = partial(self._epilogues, panel, tile)
                     if not plan.is_short:
-                        builder.branch(less(plan.blocks - 2, block), finish)
+                        builder.branch(less(self.cut.blocks - 2, block), finish)
 
     def _heights(self) -> list[int]:
         """Shorter tiles for the last rows, which would otherwise be computed several times."""
@@ -222,23 +254,39 @@ class _Emitter:
         return [rest, height] if is_wasteful else [height]
 
     def _tile_of_any_height(
-        self, block: Index, panel: Index, tile: Index, heights: list[int], *, is_widened: bool
+        self,
+        block: Index,
+        panel: Index,
+        tile: Index,
+        prefetch: _Prefetch,
+        heights: list[int],
+        *,
+        is_widened: bool,
     ) -> None:
-        shortest, *taller = heights
+        (shortest, *taller), place = heights, (block, panel, tile, prefetch)
         self.builder.branch(
             less(self.row_count - tile * self.plan.height, shortest + 1) if taller else TRUE,
-            partial(self._tile, block, panel, tile, shortest, is_widened=is_widened),
-            partial(self._tile_of_any_height, block, panel, tile, taller, is_widened=is_widened),
+            partial(self._tile, *place, shortest, is_widened=is_widened),
+            partial(self._tile_of_any_height, *place, taller, is_widened=is_widened),
         )
+
+    def _start(self, segment: Index) -> dict[Axis, Index]:
+        *taps, inner = self.contraction.k_axes
+        *at, piece = delinearize(segment, [*(tap.extent for tap in taps), self.cut.pieces])
+        return dict(zip((*taps, inner), (*at, piece * self.cut.segment), strict=True))
 
     def _segments(self, block: Index) -> Iterator[tuple[Index, dict[Axis, Index], Index]]:
         """For each segment of a block: its slot, where in K it starts, and its length."""
-        plan, shape = self.plan, self.plan.segment_shape
-        for segment in self.builder.block_of("segment", product(shape), block, plan.segments):
-            *taps, piece = delinearize(segment, shape)
-            start = dict(zip(self.contraction.k_axes, (*taps, piece * plan.segment), strict=True))
-            length = minimum(plan.segment, self.inner.extent - piece * plan.segment)
-            yield segment % plan.segments, start, length
+        cut, whole = self.cut, self.inner.extent
+        count = volume(self.contraction.k_axes[:-1]) * cut.pieces
+        unit = UNROLL if whole % UNROLL == 0 and cut.segment % UNROLL == 0 else 1
+        is_single = cut.segments == 1 and at_most(1, volume(self.contraction.k_axes))
+        each = self.builder.block_of("segment", count, block, cut.segments)
+        for segment in [block] if is_single else each:
+            start = self._start(segment)
+            # In this form the loop over K can see that it has no remainder.
+            length = unit * minimum(cut.segment // unit, (whole - start[self.inner]) // unit)
+            yield segment - block * cut.segments, start, length
 
     def _at_row(self, row: Index) -> dict[Axis, Index]:
         return self.batch | unravel(row, self.contraction.rows)
@@ -278,11 +326,18 @@ class _Emitter:
     def _sums_at(self, panel: Index, tile: Index) -> Index:
         plan = self.plan
         slot = panel % plan.panels * plan.tiles + tile % plan.tiles
-        slot = panel % plan.span if plan.blocks == 1 else slot
+        slot = self.keeps_sums * slot + (1 - self.keeps_sums) * (panel % plan.span)
         return slot * plan.height * plan.width
 
     def _tile(
-        self, block: Index, panel: Index, tile: Index, height: int, *, is_widened: bool
+        self,
+        block: Index,
+        panel: Index,
+        tile: Index,
+        prefetch: _Prefetch,
+        height: int,
+        *,
+        is_widened: bool,
     ) -> None:
         plan, builder, zero = self.plan, self.builder, const(0, self.contraction.total.dtype)
         columns = [(n, c) for n in range(plan.span) for c in range(0, plan.width, plan.lanes)]
@@ -306,8 +361,8 @@ class _Emitter:
             left = partial(self._left, [self._row_pointer(row, slot, start) for row in rows])
             readers = [self._right_operand(x, slot, start, is_widened=is_widened) for x in panels]
             right = partial(self._right, readers)
-            prefetch = self._prefetcher(block, panel, tile, start)
-            add_products(builder, sums, left, right, length, plan.segment, prefetch)
+            ahead = prefetch(tile, slot)
+            add_products(builder, sums, left, right, length, plan.segment, ahead)
         if plan.is_short:
             self._finish_in_registers(rows, panel, sums)
             return
@@ -332,14 +387,13 @@ class _Emitter:
         at = self.batch | start | {self.column: panel * plan.width}
         first = slot * plan.segment * plan.width
         rhs = plan.widened.at(first) if is_widened else substitute(self.contraction.rhs, at)
+        view = self.builder.view(rhs.buffer, rhs.address) if isinstance(rhs, Read) else None
 
         def read(vector: int, k: Index) -> Scalar:
             column = vector * plan.lanes
-            if isinstance(rhs, Read):
-                address = rhs.address + (k * plan.width + column) * group
-                return self.operands.widen_pairs(
-                    Read(rhs.buffer, address, plan.lanes * group, None)
-                )
+            if view is not None:
+                address = (k * plan.width + column) * group
+                return self.operands.widen_pairs(Read(view, address, plan.lanes * group, None))
             lane = at[self.column] + column + self.lanes.lane
             place = at | {self.inner: at[self.inner] + k, self.column: lane}
             return self.lanes.value(substitute(self.contraction.rhs, place))
@@ -356,30 +410,34 @@ class _Emitter:
                     place = Read(plan.widened, address, plan.lanes, None)
                     self.builder.add(Write(place, right(vector, k)))
 
-    def _prefetcher(
-        self, block: Index, panel: Index, tile: Index, start: dict[Axis, Index]
-    ) -> Callable[[Index], None]:
-        """Each tile of a task prefetches its share of the next panel."""
+    def _prefetcher(self, block: Index, panel: Index) -> _Prefetch:
+        """Each tile of a task prefetches its share of the weights that come next."""
         plan, weights, pitch = self.plan, self.operands.weights, self.operands.pitch
         if weights is None or not plan.prefetch or plan.span > 1:
-            return lambda _: None
-        line = 64 // weights.dtype.size
-        step = min(math.ceil(pitch * UNROLL / plan.tiles), _MOST_PREFETCHES * line)
-        panel_size = volume(self.contraction.k_axes) * pitch.numerator // pitch.denominator
-        block_size = int(plan.segments * plan.segment * pitch)
-        # After a task's last panel comes its first, in the next block of K.
-        is_last_panel = clamp(panel % plan.panels + 2 - plan.panels, 0, 1)
-        has_next_block = clamp(plan.blocks - 1 - block, 0, 1)
-        wraps = is_last_panel * has_next_block  # an index, 0 or 1, since addresses cannot branch
-        here = substitute(weights.address, self.batch | start | {self.column: panel * plan.width})
-        ahead = here + panel_size + wraps * (block_size - plan.panels * panel_size)
-        ahead += tile % plan.tiles * (plan.segment // UNROLL) * step
+            return lambda _tile, _slot: lambda _number: None
+        line, tiles = 64 // weights.dtype.size, minimum(plan.tiles, self.tile_count)
+        fewest = tiles if isinstance(tiles, int) else 1
+        count = min(math.ceil(pitch * UNROLL / fewest / line), _MOST_PREFETCHES) or 1
+        step = self._named("step", minimum(ceildiv(math.ceil(pitch * UNROLL / count), tiles), line))
+        # After a task's last panel comes its first in the next block of K, and then the next task.
+        is_last = self._named("is_last", clamp(panel % plan.panels + 2 - plan.panels, 0, 1))
+        goes_on = self._named("goes_on", clamp(self.cut.blocks - 1 - block, 0, 1))
+        next_panel = self._named("next_panel", panel + 1 - is_last * goes_on * plan.panels)
+        next_block = self._named("next_block", block + is_last * (goes_on * (block + 1) - block))
+        at = self._start(next_block * self.cut.segments) | {self.column: next_panel * plan.width}
+        ahead = self.builder.view(weights.buffer, substitute(weights.address, self.batch | at))
 
-        def prefetch(number: Index) -> None:
-            for offset in range(0, step, line):
-                self.builder.add(Prefetch(weights.buffer, ahead + number * step + offset))
+        def share(tile: Index, slot: Index) -> Callable[[Index], None]:
+            turn = (slot * tiles + tile % plan.tiles) * (self.cut.segment // UNROLL)
+            own = self.builder.view(ahead, turn * count * step)
 
-        return prefetch
+            def prefetch(number: Index) -> None:
+                for n in range(count):
+                    self.builder.add(Prefetch(own, (number * count + n) * step))
+
+            return prefetch
+
+        return share
 
     def _finish(self, total: Register, row: Index, column: Index, bounds: Bounds) -> None:
         nest, at = self.plan.nest, self._at_row(row) | {self.column: column}

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from tilefit.ir.address import volume
 from tilefit.ir.evaluation import estimate
-from tilefit.ir.index import ceildiv
+from tilefit.ir.index import at_most, ceildiv
 from tilefit.ir.patterns.conv3x3 import match_conv3x3
 from tilefit.ir.rounding import ceil_div, even_part, round_up
 from tilefit.schedule.cpu import cost, winograd_tiles
@@ -63,6 +63,11 @@ class _DirectPlans:
         self.k_block = cost.k_block(self.sizes, self.width, target)
         if self.operands.direct is None:
             self.k_block = min(self.k_block, _MOST_STAGED_K)
+        is_plain = self.operands.direct is not None and not self.operands.is_decoded
+        self.streams_weights = self.is_large and is_plain and volume(contraction.rows) != 1
+        is_few = self.streams_weights and at_most(volume(contraction.rows), cost.FEW_ROWS)
+        self.short_block = cost.short_k_block(self.sizes, self.width)
+        self.best_block = self.short_block if is_few else self.k_block
 
     def _spans(self) -> list[int]:
         """How many panels a tile of one row might take, best first."""
@@ -95,8 +100,10 @@ class _DirectPlans:
             sizes, height, span * width, segment * segments, work, self.target
         )
         blocks = segment, segments, tiles, across * span
+        may_shorten = self.streams_weights and sizes.rows_vary and k_block > self.short_block
+        short = self._segments(self.short_block) if may_shorten else None
         return ContractionPlan(
-            self.nest, self.operands, self.lanes, height, width, *blocks, self.prefetch, span
+            self.nest, self.operands, self.lanes, height, width, *blocks, self.prefetch, span, short
         )
 
     def resized(self, plan: ContractionPlan, down: float, across: float) -> ContractionPlan:
@@ -136,7 +143,7 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     for height in sorted(cost.HEIGHTS, key=direct.cycles):
         while winograd and (winograd[0].cycles or 0) < direct.cycles(height):
             yield winograd.popleft()
-        yield direct.candidate(direct.plan(height, direct.k_block, direct.spans[0]))
+        yield direct.candidate(direct.plan(height, direct.best_block, direct.spans[0]))
     yield Candidate(plain_plan(nest), PLAIN)
 
 
@@ -158,7 +165,7 @@ def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     heights = sorted(cost.fitting_heights(direct.vectors, direct.target), key=direct.cycles)[:2]
     whole = min(direct.k_block, direct.sizes.k)
     shorter = (round_up(max(whole // parts, 1), 2 * direct.lanes) for parts in (2, 4))
-    k_blocks = [direct.k_block, *shorter, 2 * direct.k_block]
+    k_blocks = dict.fromkeys([direct.best_block, direct.k_block, *shorter, 2 * direct.k_block])
     plans = [direct.plan(*choice) for choice in itertools.product(heights, k_blocks, direct.spans)]
     resized = (direct.resized(plan, *scales) for plan in plans for scales in _TASK_SCALES)
     winograd = _winograd(nest, direct, target)

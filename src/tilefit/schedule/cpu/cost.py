@@ -21,7 +21,9 @@ from tilefit.schedule.plan import Excess, over
 from tilefit.targets.cpu import CpuTarget
 
 HEIGHTS = range(1, 9)  # of a tile, each of whose rows needs an address register
+FEW_ROWS = 200  # with no more, waiting for weights takes longer than passing sums between blocks
 
+_SHORT_BLOCK_BYTES = 32 << 10
 _FMA_LATENCY = 4
 _TILE_OVERHEAD = 40  # setting up row pointers, and leaving the inner loop
 _OUTER_CACHE_BYTES_PER_CYCLE = 16
@@ -138,6 +140,11 @@ def panels_for_one_row(vectors: int, panels: int) -> int:
 def k_block(sizes: Sizes, width: int, target: CpuTarget) -> int:
     """How much of K to take at a time, so that a panel of it stays in the cache."""
     return target.l2_bytes // 4 // (width * sizes.element_bytes)
+
+
+def short_k_block(sizes: Sizes, width: int) -> int:
+    """A panel of so much stays in the first cache, whose misses are then all prefetches."""
+    return _SHORT_BLOCK_BYTES // (width * sizes.element_bytes)
 
 
 def task_shape(
