@@ -186,6 +186,15 @@ class Compress(Scalar):
 
 
 @with_fields
+class ThreadCount(Scalar):
+    """How many threads the call may use. Only CPUs have it."""
+
+    @property
+    def dtype(self) -> DType:
+        return I64
+
+
+@with_fields
 class CountTrue(Scalar):
     """In how many lanes a mask holds. Only CPUs have it."""
 

@@ -86,6 +86,8 @@ class _Expressions:
                 return f"dot({listed})"
             case k.Compress():
                 return f"compress({listed})"
+            case k.ThreadCount():
+                return "threads"
             case k.CountTrue():
                 return f"count({listed})"
             case k.LanesBelow():

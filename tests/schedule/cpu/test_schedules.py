@@ -111,6 +111,13 @@ def test_a_depth_of_several_blocks(target, depth):
     assert any("staged" in kernel.plan for kernel in kernels(module))
 
 
+@pytest.mark.parametrize("rows", [2731, "m"])
+def test_a_short_product_with_a_large_residual(rows):
+    net = Net()
+    product = net.MatMul(net.input("x", (rows, 9)), net.weights(9, 301))
+    check(net, net.Relu(net.Add(product, net.input("y", (rows, 301)))), sizes=[{"m": 2731}])
+
+
 @pytest.mark.parametrize("dtype", [np.float64, np.float16, np.int32, np.int64])
 def test_matmul_of_other_types(dtype):
     net = Net()

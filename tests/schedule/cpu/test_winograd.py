@@ -42,6 +42,17 @@ def test_winograd_on_awkward_shapes(seed):
     assert "Winograd" in plans(module)
 
 
+@pytest.mark.parametrize("batch", [1, "n"])
+def test_tasks_are_grouped_for_any_number_of_threads(batch):
+    net = Net()
+    module = check(net, convolution(net, (batch, 64, 14, 14), 500), sizes=[{"n": 3}])
+    assert "Winograd" in plans(module)
+    (x,) = net.feed(n=3)
+    first, *others = (tilefit.load(module, threads=n)(x) for n in (1, 2, 3, 4, 7))
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
 def test_upsampling_is_folded_in_and_saves_products():
     net = Net()
     module = check(net, convolution(net, (1, 64, 16, 16), 64, upsample=True), tolerance=5e-5)

@@ -46,6 +46,11 @@ class _Emitter(Polling):
     def symbol(self, symbol: Symbol) -> Value:
         return self.argument(symbol, "i64")
 
+    def _scalar(self, scalar: Scalar) -> Value:
+        if not isinstance(scalar, k.ThreadCount):
+            return super()._scalar(scalar)
+        return self.function.word(self.function.word(_ARGUMENTS, 0, "ptr"), Frame.THREADS, "i64")
+
     def address(self, buffer: k.Buffer, index: Index) -> Value:
         pointer = self.pointers.get(buffer) or self.argument(buffer, "ptr")
         function, element = self.function, type_of(in_memory(buffer.dtype))

@@ -31,7 +31,8 @@ def write(*nodes: Node) -> tuple[Function, list[Tensor]]:
         if not isinstance(term, Load) or term.tensor not in results:
             return None
         written = results[term.tensor]
-        return written[delinearize(term.address, written.shape)]
+        is_alike = written.shape == term.tensor.shape
+        return written[term.indices if is_alike else delinearize(term.address, written.shape)]
 
     for node in computes:
         if volume(node.axes) != node.result.size:

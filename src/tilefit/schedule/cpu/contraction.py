@@ -17,14 +17,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from tilefit.ir.address import delinearize, points, stride_along, unravel, volume
+from tilefit.ir.address import axes_in, delinearize, points, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.index import Axis, Index, at_most, ceildiv, clamp, interval, maximum, minimum, terms
 from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
 from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.rounding import ceil_div, round_up
-from tilefit.ir.scalar import Scalar, Within, const, dynamic, index_value
+from tilefit.ir.scalar import Dynamic, Scalar, Within, const, dynamic, index_value
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.builder import FALSE, TRUE, KernelBuilder, in_bounds, less
 from tilefit.schedule.cpu.cost import FEW_ROWS, Sizes, op_cycles
@@ -37,6 +37,7 @@ from tilefit.schedule.vectorize import Bounds, Lanes
 
 _CYCLES_FROM_MEMORY = 8
 _SHORT_K = 160
+_LARGE_RESULT = 1 << 18  # elements
 _SHORT_EPILOGUE = 6  # cycles
 _MOST_PREFETCHES = 4  # in a round of the unrolled loop
 
@@ -142,16 +143,32 @@ class ContractionPlan(CpuPlan):
         return _Cut(*(a + is_few * (b - a) for a, b in pairs))
 
     @cached_property
+    def _accesses(self) -> list[Read]:
+        """Those of the epilogue."""
+        operands = set(find(Read, self.contraction.total))
+        return [x for x in find(Read, self.nest.store, self.nest.body) if x not in operands]
+
+    @cached_property
+    def streamed(self) -> list[Read]:
+        """A large result and the residual that is added to it, if K is too short to hide them."""
+        contraction, (column,) = self.contraction, self.contraction.columns
+        if len(contraction.rows) != 1 or points(contraction.k_axes) > _SHORT_K:
+            return []
+        axes = set(self.nest.axes)
+        whole = (x for x in self._accesses if axes_in(x) == axes and not find(Dynamic, x))
+        found = [x for x in whole if stride_along(x.address, column) == 1]
+        return found if len(found) > 1 and points(self.nest.axes) >= _LARGE_RESULT else []
+
+    @cached_property
     def is_short(self) -> bool:
         """Whether K and the epilogue are so short that the epilogue is unrolled, on registers."""
         nest, (column,) = self.nest, self.contraction.columns
         if self.cut.blocks != 1 or self.span > 1 or not isinstance(column.extent, int):
             return False
-        accesses = set(find(Read, nest.store, nest.body)) - set(find(Read, self.contraction.total))
         return (
             points(self.contraction.k_axes) <= _SHORT_K
             and op_cycles(nest.body) <= _SHORT_EPILOGUE
-            and all(stride_along(access.address, column) in (0, 1) for access in accesses)
+            and all(stride_along(access.address, column) in (0, 1) for access in self._accesses)
         )
 
     @cached_property
@@ -361,7 +378,7 @@ class _Emitter:
             left = partial(self._left, [self._row_pointer(row, slot, start) for row in rows])
             readers = [self._right_operand(x, slot, start, is_widened=is_widened) for x in panels]
             right = partial(self._right, readers)
-            ahead = prefetch(tile, slot)
+            ahead = partial(self._fetch_ahead, prefetch(tile, slot), panel, tile)
             add_products(builder, sums, left, right, length, plan.segment, ahead)
         if plan.is_short:
             self._finish_in_registers(rows, panel, sums)
@@ -438,6 +455,22 @@ class _Emitter:
             return prefetch
 
         return share
+
+    def _fetch_ahead(
+        self, weights: Callable[[Index], None], panel: Index, tile: Index, number: Index
+    ) -> None:
+        """What one round of the unrolled loop prefetches: weights, and for the tile's epilogue."""
+        plan = self.plan
+        weights(number)
+        for access in plan.streamed:
+            line = 64 // access.dtype.size
+            across = ceil_div(plan.width, line)
+            step = ceil_div(plan.height * across, max(plan.segment // UNROLL, 1))
+            for n in range(min(step, _MOST_PREFETCHES)):
+                at = minimum(number * step + n, plan.height * across - 1)
+                place = self._at_row(tile * plan.height + at // across)
+                place[self.column] = panel * plan.width + at % across * line
+                self.builder.add(Prefetch(access.buffer, substitute(access.address, place)))
 
     def _finish(self, total: Register, row: Index, column: Index, bounds: Bounds) -> None:
         nest, at = self.plan.nest, self._at_row(row) | {self.column: column}

@@ -17,11 +17,12 @@ from math import inf
 
 from tilefit.ir.address import delinearize, unravel, volume
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import BOOL, F32
+from tilefit.ir.dtypes import BOOL, F32, I64
 from tilefit.ir.index import Axis, Index, ceildiv, minimum
-from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, Write
+from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, ThreadCount, Write
 from tilefit.ir.patterns.conv3x3 import TAPS, Conv3x3
-from tilefit.ir.scalar import Scalar, apply, const, select, within
+from tilefit.ir.rounding import ceil_div
+from tilefit.ir.scalar import Scalar, apply, const, dynamic, index_value, select, within
 from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.accumulating import across_lanes
 from tilefit.schedule.builder import KernelBuilder, in_bounds, less
@@ -81,6 +82,10 @@ class WinogradPlan(CpuPlan):
     def patches(self) -> int:
         return self.tiles * self.height
 
+    @property
+    def unroll(self) -> int:
+        return UNROLL if self.height * self.width < _LARGE_TILE * self.lanes else UNROLL // 2
+
     def _buffer(self, name: str, count: int, size: int) -> Buffer:
         """`count` parts, each padded by a cache line so that they map to different cache sets."""
         return Buffer(name, F32, count * (size + _LINE))
@@ -122,7 +127,8 @@ class WinogradPlan(CpuPlan):
         return *transformed, self.results, self.energies, self.is_stable
 
     def emit(self, builder: KernelBuilder) -> None:
-        _Emitter(self, builder).task()
+        emitter = _Emitter(self, builder)
+        builder.branch(emitter.leads_group, emitter.task)
 
 
 def _total(terms: Iterable[Scalar]) -> Scalar:
@@ -142,11 +148,28 @@ class _Emitter:
             ceildiv(self.patch_count, plan.patches),
             ceildiv(self.panel_count, plan.panels),
         )
-        batch, self.across, self.down = builder.parallel(
-            volume(self.contraction.batch), across, down
-        )
+        batches = volume(self.contraction.batch)
+        (task,) = builder.parallel(batches * across * down)
+        self.group = self._group(batches * down, across)
+        self.leads_group = less(task % self.group, 1)
+        shape = [batches, across // self.group, down]
+        batch, block, self.down = delinearize(task // self.group, shape)
+        self.first_panel = block * self.group * plan.panels
         self.batch = unravel(batch, self.contraction.batch)
         self.own = minimum(plan.patches, self.patch_count - self.down * plan.patches)
+
+    def _group(self, others: Index, across: Index) -> Index:
+        """How many tasks across act as one, so that their inputs are transformed only once.
+
+        It is the most that still gives each thread the same work. The first of them does it all.
+        """
+        if not isinstance(across, int) or across < 2:
+            return 1
+        more: Scalar = const(0, I64)
+        for size in (size for size in range(2, across + 1) if across % size == 0):
+            rest = apply("rem", index_value(others * (across // size)), ThreadCount())
+            more = select(rest <= 0, size - 1, more)
+        return 1 + dynamic(self.builder.let("more", more), across)
 
     def task(self) -> None:
         plan, builder = self.plan, self.builder
@@ -154,12 +177,15 @@ class _Emitter:
             for block in builder.loop("block", plan.blocks):
                 self._transform_inputs(patch, block)
             builder.add(Write(plan.is_stable.at(patch), self._is_stable(patch)))
-        for panel in builder.block_of("panel", self.panel_count, self.across, plan.panels):
+        end = self.first_panel + self.group * plan.panels
+        for panel in builder.loop("panel", self.panel_count, self.first_panel, end):
             for block in builder.loop("block", plan.blocks):
                 for row in builder.loop("row", plan.transforms[0].products):
                     self._transform_weights(panel, block, row)
                     for column in builder.loop("column", plan.transforms[1].products):
-                        self._multiply(block, row * plan.transforms[1].products + column, column)
+                        self._multiply(
+                            panel, block, row * plan.transforms[1].products + column, column
+                        )
             for patch in builder.loop("patch", plan.patches, stop=self.own):
                 self._finish(patch, panel)
 
@@ -313,7 +339,7 @@ class _Emitter:
     def _channels(self, block: Index) -> Index:
         return minimum(self.plan.block, self.conv.channel.extent - block * self.plan.block)
 
-    def _multiply(self, block: Index, point: Index, column: Index) -> None:
+    def _multiply(self, panel: Index, block: Index, point: Index, column: Index) -> None:
         """Patches beyond the task's own hold leftovers, whose sums no one reads."""
         plan, offsets = self.plan, range(0, self.plan.width, self.plan.lanes)
         for tile in self.builder.loop("tile", plan.tiles, stop=ceildiv(self.own, plan.height)):
@@ -322,10 +348,37 @@ class _Emitter:
                 point,
                 tile * plan.height,
                 [partial(self._weight, column, offset=x) for x in offsets],
+                self._weight_prefetcher(panel, block, point * plan.tiles + tile),
             )
 
+    def _weight_prefetcher(
+        self, panel: Index, block: Index, turn: Index
+    ) -> Callable[[Index], None]:
+        """The tiles of a block take turns to prefetch the next block's weights, tap by tap."""
+        plan, conv, rhs = self.plan, self.conv, self.contraction.rhs
+        if not isinstance(rhs, Read):
+            return lambda _: None
+        turns = plan.products * plan.tiles // TAPS**2  # for each tap
+        step = min(ceil_div(plan.width * plan.unroll, turns), 4 * _LINE)
+        tap, part = minimum(turn // turns, TAPS**2 - 1), turn % turns
+        at = self.batch | unravel(tap, conv.taps)
+        at[self.column] = (panel + (block + 1) // plan.blocks) * plan.width
+        at[conv.channel] = (block + 1) % plan.blocks * plan.block
+        first = substitute(rhs.address, at) + part * (plan.block // plan.unroll) * step
+
+        def prefetch(group: Index) -> None:
+            for line in range(0, step, _LINE):
+                self.builder.add(Prefetch(rhs.buffer, first + group * step + line))
+
+        return prefetch
+
     def _tile(
-        self, block: Index, point: Index, first: Index, weights: Sequence[Callable[[Index], Read]]
+        self,
+        block: Index,
+        point: Index,
+        first: Index,
+        weights: Sequence[Callable[[Index], Read]],
+        prefetch_weights: Callable[[Index], None],
     ) -> None:
         plan, builder, offsets = self.plan, self.builder, range(0, self.plan.width, self.plan.lanes)
         places = [self._sum(point, first + n, x) for n in range(plan.height) for x in offsets]
@@ -341,9 +394,10 @@ class _Emitter:
         def left(n: int, channel: Index) -> Read:
             return plan.inputs.at(self._input(block, point, first + n, channel).address)
 
-        unroll = UNROLL if len(totals) < _LARGE_TILE else UNROLL // 2
+        unroll = plan.unroll
 
         def prefetch(group: Index) -> None:
+            prefetch_weights(group)
             ahead = left(plan.height, group * plan.height * unroll).address
             for line in range(0, plan.height * unroll, _LINE):
                 builder.add(Prefetch(plan.inputs, ahead + line))
