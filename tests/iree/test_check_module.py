@@ -76,3 +76,13 @@ def test_a_check_in_a_branch_is_refused():
     }"""
     with pytest.raises(tilefit.Error, match="cannot stand in a branch"):
         tilefit.compile(text)
+
+
+def test_imaginary_parts_are_compared(check):
+    z = "tensor<complex<f32>>"
+    text = f"""func.func @f() {{
+      %z = util.unfoldable_constant dense<(1.0, 2.0)> : {z}
+      check.expect_almost_eq_const(%z, dense<(1.0, 3.0)> : {z}) : {z}
+      return
+    }}"""
+    assert "element 1 is 2, not 3" in check(text, 1).out

@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import tilefit
 from support.iree_tools import CPU, real
 from support.mlir import check, check_body, f32, function, i32, sample
 
@@ -122,3 +123,49 @@ def test_winograd_transforms_are_those_of_iree(tmp_path, monkeypatch):
     flags = [*(f"--input=@{x}.npy" for x in inputs), *(f"--output=@{r}.npy" for r in shapes)]
     real(f"run-module --module=m.vmfb {' '.join(flags)}")
     check(text, (inputs.values(), [np.load(f"{name}.npy") for name in shapes]))
+
+
+@pytest.mark.parametrize("bits", [8, 24, 64])
+def test_bit_counts(bits):
+    numbers = [0, 1, 12, 2 ** (bits - 1) - 4, 2**bits - 2]
+    digits, narrow = [f"{n:0{bits}b}" for n in numbers], f"tensor<5xi{bits}>"
+    results = {
+        "ctlz": [bits - len(text.lstrip("0")) for text in digits],
+        "cttz": [bits - len(text.rstrip("0")) for text in digits],
+        "ctpop": [text.count("1") for text in digits],
+    }
+    body = f"%n = arith.trunci %x : $x to {narrow}\n" + "".join(
+        f"%{op}n = math.{op} %n : {narrow}\n%{op} = arith.extui %{op}n : {narrow} to $x\n"
+        for op in results
+    )
+    x = np.array(numbers, np.uint64).view(np.int64)
+    check_body(body, {"x": x}, {op: np.array(counts) for op, counts in results.items()})
+
+
+def test_complex_numbers_in_a_reduction():
+    z, c = X + 1j * sample(3, 4, seed=1), "complex<f32>"
+    text = f"""func.func @main(%z: tensor<3x4x{c}>) -> (tensor<2x{c}>, tensor<2xf32>) {{
+      %rows = tensor.extract_slice %z[1, 0] [2, 4] [1, 1] : tensor<3x4x{c}> to tensor<2x4x{c}>
+      %k = complex.constant [1.0 : f32, -2.0 : f32] : {c}
+      %e = tensor.empty() : tensor<2x{c}>
+      %start = linalg.fill ins(%k : {c}) outs(%e : tensor<2x{c}>) -> tensor<2x{c}>
+      %zero = arith.constant dense<0.0> : tensor<2xf32>
+      %r:2 = linalg.generic {{iterator_types = ["parallel", "reduction"], indexing_maps = [
+          affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (i)>]}}
+          ins(%rows : tensor<2x4x{c}>) outs(%start, %zero : tensor<2x{c}>, tensor<2xf32>) {{
+      ^bb0(%x: {c}, %product: {c}, %sum: f32):
+        %size = complex.abs %x : {c}
+        %im = complex.im %x : {c}
+        %w = complex.create %im, %size : {c}
+        %y = complex.exp %w fastmath<fast> : {c}
+        %q = complex.div %y, %k : {c}
+        %next = complex.mul %product, %q : {c}
+        %more = arith.addf %sum, %size : f32
+        linalg.yield %next, %more : {c}, f32
+      }} -> (tensor<2x{c}>, tensor<2xf32>)
+      return %r#0, %r#1 : tensor<2x{c}>, tensor<2xf32>
+    }}"""
+    product, total = tilefit.load(tilefit.compile(text))(z)
+    factors = np.exp(z.imag + 1j * abs(z))[1:] / (1 - 2j)
+    np.testing.assert_allclose(product, factors.prod(1) * (1 - 2j), rtol=1e-5)
+    np.testing.assert_allclose(total, abs(z[1:]).sum(1), rtol=1e-5)

@@ -252,7 +252,7 @@ CUSTOM_FORMS: dict[str, Callable[[Operation, Items], None]] = {
     **dict.fromkeys(
         ["torch.constant.*", "torch.vtensor.literal", "torch.tensor.literal"], _constant
     ),
-    "flow.tensor.dynamic_constant": _constant,
+    **dict.fromkeys(["flow.tensor.dynamic_constant", "complex.constant"], _constant),
     "stablehlo.constant": _constant,
     "chlo.constant": _constant,
     "check.*": _check,

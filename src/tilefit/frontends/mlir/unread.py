@@ -27,7 +27,7 @@ _ON_ANY_OP = """
 _SYMBOL = "sym_name sym_visibility public private nested"
 _BY_OP = {
     # These allow a looser result, or promise something of the operands. The exact one serves.
-    "arith.* math.* index.* linalg.map linalg.reduce": (
+    "arith.* math.* complex.* index.* linalg.map linalg.reduce": (
         "fastmath overflow overflowFlags exact isExact nneg nonNeg"
     ),
     "util.assume.int": "assumptions umin umax udiv",

@@ -16,6 +16,7 @@ from tilefit.ir.expectations import Expectation
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Scalar, const
 from tilefit.ops.builder import builder, compute, fail
+from tilefit.ops.complex import AnyTensor, ComplexTensor, by_parts, to_pairs
 from tilefit.ops.flow.control import measure
 from tilefit.ops.serial import opaque
 
@@ -25,7 +26,7 @@ _ATOL = 1e-4
 def _hidden(value: Any) -> Any:
     if isinstance(value, Scalar):
         return opaque(compute((), lambda: value))[()]
-    return opaque(value) if isinstance(value, Tensor) else value
+    return by_parts(opaque, value) if isinstance(value, AnyTensor) else value
 
 
 @lowers("util.unfoldable_constant", takes="")
@@ -72,7 +73,8 @@ def _expect(op: Op, *values: Any) -> None:
     checked = op.scope.module.checked
     expectation = Expectation(len(checked), test, builder().location.line or 0, atol, rtol)
     for position, value in enumerate(values):
-        checked[expectation.result_name(position)] = value, type_
+        value = to_pairs(value) if isinstance(value, ComplexTensor) else value
+        checked[expectation.result_name(position)] = value, type_.stored
 
 
 @lowers("check.expect_true", "check.expect_false", "check.expect_all_true", takes="value")

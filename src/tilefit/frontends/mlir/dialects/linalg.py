@@ -16,9 +16,11 @@ from tilefit.ir.index import Index
 from tilefit.ir.scalar import Scalar, index_value
 from tilefit.ops.builder import compute, fail, normalize_axes
 from tilefit.ops.checks import only_value
+from tilefit.ops.complex import AnyTensor, ComplexTensor, from_parts
 from tilefit.ops.reductions import softmax
+from tilefit.ops.scalars.complex import Complex
 from tilefit.ops.structured import Body, IndexMap, structured
-from tilefit.wording import bare, quote
+from tilefit.wording import bare, counted, quote
 
 
 def indexing_maps(op: Op) -> tuple[int, list[IndexMap]]:
@@ -43,7 +45,7 @@ def ins_and_outs(op: Op) -> tuple[list[Any], list[Tensor]]:
     if (
         op.result_count == 0
         or count < 0
-        or not all(isinstance(x, Tensor) for x in op.operands[count:])
+        or not all(isinstance(x, AnyTensor) for x in op.operands[count:])
     ):
         fail("it needs one result for each tensor in `outs`; buffers are not supported")
     return op.operands[:count], op.operands[count:]
@@ -82,9 +84,32 @@ def _payload(op: Op, arrange: Any) -> Body:
     return lambda _, values: [formula(*arrange(values))]
 
 
-@lowers("linalg.generic")
-def generic(op: Op) -> tuple[Tensor, ...]:
-    return structured(*indexing_maps(op), *ins_and_outs(op), _body(op))
+def _parts(values: Sequence[Any]) -> list[Any]:
+    split = ((x.real, x.imag) if isinstance(x, Complex | ComplexTensor) else (x,) for x in values)
+    return [part for parts in split for part in parts]
+
+
+@lowers("linalg.generic", takes="any*")
+def generic(op: Op) -> tuple[AnyTensor, ...]:
+    """A complex operand is two real ones, with one map."""
+    (rank, maps), (inputs, outputs) = indexing_maps(op), ins_and_outs(op)
+    if not all(isinstance(x, Tensor | Scalar) for x in _parts(inputs)):
+        op.refuse_operands("it takes tensors and scalars")
+    are_complex = [isinstance(x, Complex | ComplexTensor) for x in op.operands]
+    count = len(op.syntax.regions[0].arguments) if op.syntax.regions else 0
+
+    def body(loops: Sequence[Index], values: list[Scalar]) -> Sequence[Scalar]:
+        rest = iter(values)
+        arguments = [Complex(next(rest), next(rest)) if z else next(rest) for z in are_complex]
+        results = op.run(0, arguments[:count], loop=loops)
+        kinds = [Complex if z else Scalar for z in are_complex[len(inputs) :]]
+        if len(results) != len(kinds) or not all(map(isinstance, results, kinds)):
+            fail(f"its body must give {counted(len(kinds), 'scalar')}")
+        return _parts(results)
+
+    maps = [each for each, z in zip(maps, are_complex, strict=True) for _ in range(1 + z)]
+    parts = structured(rank, maps, _parts(inputs), _parts(outputs), body)
+    return tuple(from_parts(parts, are_complex[len(inputs) :]))
 
 
 @lowers("linalg.index", takes="")

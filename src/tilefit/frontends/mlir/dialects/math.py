@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 from tilefit.frontends.mlir.dialects.arith import (
     as_signed,
+    as_unsigned,
     each,
+    narrowed,
     on_any,
     on_integers,
     register,
 )
 from tilefit.frontends.mlir.table import Op, lowers
-from tilefit.frontends.operands import primitive
+from tilefit.frontends.mlir.types import Type
+from tilefit.frontends.operands import primitive, with_arity
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.graph import Tensor
 from tilefit.ir.scalar import Scalar, is_nan
 from tilefit.ops.builder import fail
+from tilefit.ops.scalars import bits
 from tilefit.ops.scalars import formulas as ops
 from tilefit.ops.scalars.formulas import Formula
 
@@ -47,6 +52,19 @@ for _name, _formula in _TESTS.items():
     lowers(f"math.{_name}", takes="value")(partial(_test, _formula))
 register("math.absi", on_integers(as_signed, abs), is_float=False)
 register("math.ipowi", on_integers(as_signed, ops.power), is_float=False)
+
+
+def _counting(count: Callable[[Scalar, int], Scalar], type_: Type) -> Formula:
+    return with_arity(lambda x: narrowed(count(as_unsigned(x, type_), type_.bits), type_))
+
+
+_COUNTS: dict[str, Callable[[Scalar, int], Scalar]] = {
+    "ctlz": bits.leading_zeros,
+    "cttz": lambda x, width: bits.count_ones(~x & x - 1, width),
+    "ctpop": bits.count_ones,
+}
+for _name, _count in _COUNTS.items():
+    register(f"math.{_name}", partial(_counting, _count), is_float=False)
 
 
 @lowers("math.fpowi", takes="value value")
