@@ -8,13 +8,15 @@ from tilefit.ir.dtypes import I32, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index
 from tilefit.ir.reduction import SUM
-from tilefit.ir.scalar import Scalar, apply, cast, dynamic, select
-from tilefit.ops.builder import compute, over
+from tilefit.ir.scalar import Scalar, apply, cast, const, dynamic, select
+from tilefit.ops.builder import compute, over, require_at_most
+from tilefit.ops.checks import require_shape
 from tilefit.ops.elementwise import convert, full, number
 from tilefit.ops.flow.control import measure_all, repeat
-from tilefit.ops.movement import reshape
+from tilefit.ops.matrix import matmul
+from tilefit.ops.movement import narrow, reshape
 from tilefit.ops.selection import true_positions
-from tilefit.ops.serial import scatter, sorted_positions
+from tilefit.ops.serial import scatter, shift, sorted_positions
 
 _JITTER = 0.01  # of SparseMixer
 
@@ -77,3 +79,23 @@ def sparse_mixer_gates(logits: Tensor, chosen: Tensor) -> Tensor:
         return 1 / over(SUM, logits.shape[1:], power)
 
     return compute(chosen.shape, gate)
+
+
+def grouped_matmul(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each run of rows times its own matrix of `weights`. Rows after the last run give zeros."""
+    (rows, features), (count, _, columns) = x.shape, weights.shape
+    require_shape(weights, (ends.size, features, columns), "the weights")
+    starts = shift(ends, 0, lambda: const(0, ends.dtype))
+    used = true_positions(compute([count], lambda n: starts[n] < ends[n]))
+
+    def add_group(step: Index, results: Tensor) -> list[Tensor]:
+        own = dynamic(used[step], count)
+        values = used[step], cast(starts[own], I64), cast(ends[own] - starts[own], I64)
+        group, start, length = measure_all(values)
+        require_at_most(start + length, rows, "a group ends after the last row")
+        matrix = compute((features, columns), lambda k, n: weights[group, k, n])
+        product = matmul(narrow(x, 0, start, length), matrix)
+        return [scatter(results, product, 1, lambda row: [number(start + row, I64)])]
+
+    zeros = full((rows, columns), 0, x.dtype)
+    return repeat(used.size, [zeros], add_group, [(zeros.dtype, zeros.shape)])[0]

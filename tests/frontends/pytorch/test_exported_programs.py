@@ -161,6 +161,12 @@ def test_ops_that_only_graphs_have():
     check(function, randn(4, 4), torch.tensor([3, 0, 2, 2]))
 
 
+def test_grouped_products_skip_empty_groups():
+    x, weights = randn(7, 8).bfloat16(), randn(3, 8, 8, seed=1).bfloat16()
+    function = lambda x, ends: F.grouped_mm(x.bfloat16(), weights, offs=ends).float()  # noqa: E731
+    check(function, x.float(), torch.tensor([2, 2, 7], dtype=torch.int32))
+
+
 def test_a_scatter_to_places_that_a_reduction_gives():
     at = torch.tensor([[0, 1, 0], [2, 0, 1], [0, 0, 0], [1, 0, 0]])
     check(lambda x, at: x.scatter_add(0, at.sum(1), x), randn(4), at)

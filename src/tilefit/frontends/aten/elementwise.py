@@ -213,6 +213,14 @@ def add_product(op: Op, x: Tensor, a: Tensor, b: Tensor, factor: Number) -> Tens
     return mapped(lambda x, a, b, factor: x + _times(a, factor) * b, dtype, x, a, b, factor)
 
 
+@aten("round.decimals")
+def round_to(op: Op, x: Tensor, decimals: int) -> Tensor:
+    unit = 10.0 ** min(abs(decimals), 308)
+    if decimals < 0:
+        return _on_floats(lambda x: apply("round", x / unit) * unit, op, x)
+    return _on_floats(lambda x: apply("round", x * unit) / unit, op, x)
+
+
 @aten("gelu")
 def gelu(op: Op, x: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):

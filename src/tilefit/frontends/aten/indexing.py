@@ -75,6 +75,18 @@ def nonzero(op: Op, x: Tensor) -> Tensor:
     return ops.transpose(selection.nonzero(x), [1, 0])
 
 
+@aten("repeat_interleave.Tensor")
+def repeated_positions(op: Op, counts: Tensor, total: Size | None) -> Tensor:
+    """Each position of `counts`, as many times as it says."""
+    ends = serial.scan(convert(counts, I64), 0, Scalar.__add__)
+    size = over(SUM, counts.shape, lambda n: cast(counts[n], I64)) if total is None else total
+
+    def element(at: Index) -> Scalar:
+        return over(SUM, ends.shape, lambda n: cast(ends[n] <= index_value(at), counts.dtype))
+
+    return compute([op.extent(size)], element)
+
+
 @aten("masked_select")
 def masked_select(op: Op, x: Tensor, mask: Tensor) -> Tensor:
     shape = broadcast_shapes(x.shape, mask.shape)

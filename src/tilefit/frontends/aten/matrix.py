@@ -7,6 +7,7 @@ from tilefit.frontends.aten.promotion import (
     number,
     require_floats,
     require_same_type,
+    scalar_type,
 )
 from tilefit.frontends.aten.table import Number, Op, aten
 from tilefit.ir.graph import Tensor
@@ -18,6 +19,7 @@ from tilefit.ops.builder import fail
 from tilefit.ops.determinant import determinant
 from tilefit.ops.einsum import einsum
 from tilefit.ops.elementwise import broadcast_to, elementwise, full
+from tilefit.ops.experts import grouped_matmul
 from tilefit.ops.matrix import matmul, transpose_matrices
 from tilefit.ops.movement import reshape
 from tilefit.ops.reductions import reduce
@@ -118,3 +120,13 @@ def einstein_sum(op: Op, equation: str, tensors: list[Tensor], _path: list[int] 
 def matrix_determinant(op: Op, x: Tensor) -> Tensor:
     require_floats(x)
     return determinant(x)
+
+
+@aten("_grouped_mm", "transformers.grouped_mm_fallback")
+def grouped_product(
+    op: Op, x: Tensor, weights: Tensor, ends: Tensor, _bias: None = None, code: int | None = None
+) -> Tensor:
+    require_same_type(x, weights)
+    if (x.rank, weights.rank, ends.rank) != (2, 3, 1) or scalar_type(code, x.dtype) is not x.dtype:
+        fail("it is supported for a matrix and a stack of matrices, with a result of their type")
+    return grouped_matmul(x, weights, ends)

@@ -109,3 +109,18 @@ def dropout(op: Op, x: Tensor, probability: float, is_training: bool) -> Tensor:
 def permutation(op: Op, count: Size, code: int | None, *_placement: Hint) -> Tensor:
     keys = _uniform([op.extent(count)], F64)
     return convert(sorted_positions(keys, 0, keys.size, descending=False), scalar_type(code, I64))
+
+
+@aten("randint.low")
+def integers(
+    op: Op, low: Size, high: Size, shape: list[Size], code: int | None, *_placement: Hint
+) -> Tensor:
+    drawn, dtype = _uniform(op.extents(shape), F64), result_type(op, scalar_type(code, I64))
+    return convert(
+        mapped(lambda u, a, b: apply("floor", u * (b - a)) + a, F64, drawn, low, high), dtype
+    )
+
+
+@aten("randint")
+def naturals(op: Op, high: Size, shape: list[Size], code: int | None, *_placement: Hint) -> Tensor:
+    return integers(op, 0, high, shape, code)

@@ -308,6 +308,11 @@ def search_sorted(
     return compute(x.shape, element)
 
 
+@aten("bucketize.Tensor")
+def bucketize(op: Op, x: Tensor, bounds: Tensor, _gives_i32: Hint, right: bool) -> Tensor:
+    return search_sorted(op, bounds, x, None, right, None, None)
+
+
 @aten("histc")
 def histogram(op: Op, x: Tensor, bins: int, low: float, high: float) -> Tensor:
     if low >= high:

@@ -31,6 +31,7 @@ Operand: TypeAlias = Tensor | Number
 Hint: TypeAlias = int | str | None
 
 
+_NAMESPACES = "prim.", "prims.", "transformers."
 LOWERINGS: dict[str, Callable[..., Any]] = {}  # by PyTorch's name, such as `aten.add.Tensor`
 
 
@@ -77,12 +78,12 @@ class Op:
 def aten(*names: str) -> Callable[[F], F]:
     """The function takes the op, then its operands in the order of PyTorch's schema.
 
-    A name is in the namespace `aten`, unless it starts with `prim.` or `prims.`.
+    A name is in the namespace `aten`, unless it starts with another, such as `prims.`.
     """
 
     def register(function: F) -> F:
         for name in names:
-            LOWERINGS[name if name.startswith(("prim.", "prims.")) else f"aten.{name}"] = function
+            LOWERINGS[name if name.startswith(_NAMESPACES) else f"aten.{name}"] = function
         return function
 
     return register

@@ -181,7 +181,8 @@ def read_graph(module: GraphModule, file: str, prefix: str = "") -> Region:
             end.form = Call(returned, [])
             region.operations.append(end)
         elif node.target is operator.getitem:
-            values[node] = values[node.args[0]][node.args[1]]
+            items = values[node.args[0]]  # only ops that we refuse give lists within lists
+            values[node] = items[node.args[1]] if isinstance(items, list) else items
         else:
             name, operands = op_name(node.target), operand(_in_schema_order(node))
             if name.startswith("aten.as_strided"):

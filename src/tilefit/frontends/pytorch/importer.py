@@ -38,7 +38,9 @@ from tilefit.ops.flow.control import Kind, branch
 from tilefit.ops.movement import reshape, transpose
 
 _STARTED = "started"  # the state that is empty until the buffers have their first values
-_OWN = "constant", "aten._assert_scalar", "aten.as_strided"
+# PyTorch's layouts are not ours, so these give what it has inferred.
+_LAYOUT = "aten.sym_stride.int", "aten.sym_storage_offset", "aten.sym_is_contiguous"
+_OWN = "constant", "aten._assert_scalar", "aten.as_strided", *_LAYOUT
 
 
 def is_supported(name: str) -> bool:
@@ -189,6 +191,9 @@ class _Walker:
             return CONTROL[name](*operands)
         if name in sizes.OPERATORS:
             return [sizes.operate(name, *operands)]
+        if name in _LAYOUT:
+            number = self._number(declared[0])
+            return [fail("it depends on data") if number is None else number]
         if name == "constant":
             x = constant(np.array(operands[0]))
             return [from_pairs(x) if declared[0].is_complex else x]
