@@ -107,7 +107,7 @@ def _transcriber(engine: str, encoder_file: str, decoder_file: str) -> Run:
     return transcribe
 
 
-def _calls(run: Run, inputs: Inputs, seconds: float) -> list[float]:
+def call_times(run: Run, inputs: Inputs, seconds: float) -> list[float]:
     times, deadline = [], time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or not times:
         run(inputs)
@@ -132,7 +132,7 @@ def main(engine: str, model: str, inputs_file: str, output_file: str) -> None:
         if tokens:
             times = [seconds for seconds, _ in itertools.islice(tokens, _TOKENS_IN_A_TURN)]
         else:
-            times = _calls(run, inputs, float(line))
+            times = call_times(run, inputs, float(line))
         print(np.median(times), flush=True)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import statistics
 import sys
@@ -296,6 +297,24 @@ def _mlir(bench: Bench) -> Figures:
     return figures
 
 
+def _pytorch(bench: Bench) -> Figures:
+    """Against Inductor with freezing. Also `torch.export`'s time over that of the ONNX form."""
+    rows: list[list[object]] = []
+    figures, turns = {}, (bench.options.rounds, bench.options.seconds)
+    for name in bench.chosen(MODELS):
+        module = bench.module(bench.source(name))
+        ways = json.loads(run(sys.executable, HERE / "pytorch.py", name, module, *turns))
+        onnx, export, ours, theirs = ways.values()
+        figures[name], sooner = (theirs[key] / ours[key] for key in ("call", "first"))
+        times = [f"{each['call'] * 1e3:.4g}" for each in (ours, theirs)]
+        ratios = f"{figures[name]:.2f}x", f"{sooner:.1f}x", f"{export['call'] / onnx['call']:.2f}"
+        rows.append([name, *times, *ratios, bench.check(name, max(export["error"], ours["error"]))])
+    if rows:
+        heading = "torch.compile | tilefit, ms | Inductor | Speed-up | First call"
+        print_table(f"{heading} | Exported, over ONNX form | Error", rows)
+    return figures
+
+
 def _language_models(bench: Bench) -> Figures:
     figures: Figures = {}
     for name in bench.chosen(language_models.MODELS):
@@ -327,6 +346,7 @@ EXTRA_PARTS: dict[str, Callable[[Bench], Figures]] = {
     "whisper": partial(_programs, ["whisper"], "Transcription"),
     "layers": partial(_programs, programs.DECODER_LAYERS, "Layer"),
     "language": _language_models,
+    "pytorch": _pytorch,
     "sizes": _sizes,
     "mlir": _mlir,
 }
