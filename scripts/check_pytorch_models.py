@@ -6,10 +6,12 @@ Weights are random, so nothing is downloaded. timm's need torchvision, and are l
 import argparse
 import logging
 import re
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 import tilefit
+from tilefit.api import compile_quietly
 from tilefit.errors import InternalError
+from tilefit.generation.decoder import Decoder, request_for
+from tilefit.generation.folder import read_folder
+from tilefit.runtime.loading import open_module
 
 Case = tuple[torch.nn.Module, dict[str, Any], Any]  # with its inputs and their dynamic extents
 
@@ -44,7 +50,7 @@ TINY = {
     **dict.fromkeys(["num_experts", "num_local_experts"], 4),
     **dict.fromkeys(["head_dim", "d_kv", "rotary_dim"], 8),
 }
-STAGES = {"depths": [1] * 4, "hidden_sizes": [16, 16, 32, 32]}
+STAGES = {"depths": [1] * 4, "hidden_sizes": [16, 16, 32, 32], "num_stages": 4}
 SPECIAL = {
     **dict.fromkeys(["convnext", "convnextv2", "resnet", "poolformer"], STAGES),
     **dict.fromkeys(["wav2vec2", "hubert"], {"conv_dim": [16] * 7}),  # noqa: RUF024
@@ -159,22 +165,48 @@ def check(make: Callable[[], Case], through_dynamo: bool) -> tuple[str, str]:
         cause = getattr(error, "inner_exception", error)
         is_refusal = isinstance(cause, tilefit.Error) and not isinstance(cause, InternalError)
         return "refused" if is_refusal else "FAULT", str(cause)
-    pairs = zip(pytree.tree_leaves(results), (x.numpy() for x in expected), strict=True)
+    return judged(pytree.tree_leaves(results), [x.numpy() for x in expected])
+
+
+def judged(results: Any, expected: Any) -> tuple[str, str]:
+    pairs = zip(results, expected, strict=True)
     worst = max(np.abs(np.asarray(x) - y).max() / np.abs(y).max() for x, y in pairs)
     return "right" if worst < 1e-4 else "WRONG", f"{worst:.1e} of the largest value"
+
+
+def check_checkpoint(make: Callable[[], Case]) -> tuple[str, str]:
+    """Saves a decoder in bf16, and reads a prompt and then single tokens as `generate` does."""
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    net, tokens = AutoModelForCausalLM.from_config(make()[0].config), list(range(3, 23))
+    with tempfile.TemporaryDirectory() as path:
+        net.bfloat16().save_pretrained(path)
+        net = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+        expected, folder = net(torch.tensor([tokens])).logits[0].numpy(), read_folder(Path(path))
+        try:
+            contents = compile_quietly(request_for(folder, None, False))
+            decoder = Decoder(open_module(contents, None, None), folder)
+            results = [decoder.read(tokens[:count])[0] for count in (12, 13, 14, 20)]
+        except tilefit.Error as error:
+            return "FAULT" if isinstance(error, InternalError) else "refused", str(error)
+    return judged(results, expected[[11, 12, 13, 19]])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="of the architectures' names")
     parser.add_argument("--dynamo", action="store_true", help="go through `torch.compile`")
+    parser.add_argument("--generate", action="store_true", help="for decoders, as checkpoints")
     options, totals = parser.parse_args(), Counter[str]()
     warnings.simplefilter("ignore")
     logging.disable()
     torch.set_grad_enabled(False)
     for name, make in cases():
         if re.search(options.pattern, name):
-            outcome, detail = check(make, options.dynamo)
+            outcome, detail = (
+                check_checkpoint(make) if options.generate else check(make, options.dynamo)
+            )
             totals[outcome] += 1
             print(f"{outcome:13}{name}  {' '.join(detail.split())[:300]}", flush=True)
     print(dict(totals))

@@ -288,6 +288,7 @@ def compile(
     tuning: str | os.PathLike[str] | None = None,
     state: Mapping[str, str] | None = None,
     unusual_extents: bool = False,
+    quantize: str | None = None,
 ) -> Module:
     """Compile a model.
 
@@ -296,11 +297,12 @@ def compile(
     `precise`, convolutions are computed directly, which is slower and rounds less. `tuning` is a
     file that `tilefit tune` wrote. `state` names inputs, each with the result that replaces it at
     the next call: `{"past.*": "present.*"}`. With `unusual_extents`, a large ONNX model gets its
-    function for those now, so that a saved module has it too.
+    function for those now, so that a saved module has it too. `quantize`, "int8" or "int4", stores
+    the weights of matrix products in blocks of such integers.
     """
     from tilefit.compiler.unusual_extents import completable, with_unusual_extents
 
-    request = _request(source, target, limits, shapes, precise, tuning, state)
+    request = _request(source, target, limits, shapes, precise, tuning, state, quantize)
     if as_switch(unusual_extents, "unusual_extents"):
         request = with_unusual_extents(request)
     with new_ledger() as ledger:
@@ -308,9 +310,16 @@ def compile(
 
 
 def _request(
-    source: object, target: Any, limits: Any, shapes: Any, precise: Any, tuning: Any, state: Any
+    source: object,
+    target: Any,
+    limits: Any,
+    shapes: Any,
+    precise: Any,
+    tuning: Any,
+    state: Any,
+    quantize: Any,
 ) -> Request:
-    from tilefit.compiler.options import resolve_shapes
+    from tilefit.compiler.options import as_weight_bits, resolve_shapes
     from tilefit.compiler.request import Request
     from tilefit.frontends.options import ImportOptions
 
@@ -321,7 +330,7 @@ def _request(
         check_argument("state", result, str, "a mapping from inputs' names to results' names")
     shapes = resolve_shapes(_mapping(shapes, "shapes", "{'x': (1, 64)}"))
     tuning = None if tuning is None else _path(tuning, "tuning")
-    options = ImportOptions(shapes, state=state)
+    options = ImportOptions(shapes, state=state, weight_bits=as_weight_bits(quantize))
     return Request(source, target, limits, options, as_switch(precise, "precise"), tuning)
 
 
@@ -344,7 +353,7 @@ def _module_from_source(path: Path, device: Any, target: Any, *options: Any) -> 
 
 def _refuse_compiler_options(options: Sequence[Any]) -> None:
     if any(option is not None and option is not False for option in options):
-        keywords = "`target`, `limits`, `shapes`, `precise`, `tuning` and `state`"
+        keywords = "`target`, `limits`, `shapes`, `precise`, `tuning`, `state` and `quantize`"
         raise Error(f"the module is compiled already; {keywords} need the source model")
 
 
@@ -361,6 +370,7 @@ def load(
     precise: bool = False,
     tuning: str | os.PathLike[str] | None = None,
     state: Mapping[str, str] | None = None,
+    quantize: str | None = None,
 ) -> Model:
     """Make a module ready to run, on its target's device unless another is named.
 
@@ -374,7 +384,7 @@ def load(
     """
     keep_on_device = as_switch(keep_on_device, "keep_on_device")
     threads, sources = as_threads(threads), _parameters(parameters)
-    options = target, limits, shapes, as_switch(precise, "precise"), tuning, state
+    options = target, limits, shapes, as_switch(precise, "precise"), tuning, state, quantize
     if isinstance(module, Module):
         _refuse_compiler_options(options)
         path, contents = None, module._contents

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import names_a_module, read_module
+from tilefit.cli.flags import add_quantize_flag
 from tilefit.compiler.observer import will_dump
+from tilefit.compiler.options import as_weight_bits
 from tilefit.compiler.request import Request
 from tilefit.errors import Error
 from tilefit.frontends.options import ImportOptions
@@ -32,6 +34,7 @@ def add_compiler_flags(parser: ArgumentParser) -> None:
     about = "keep an input from call to call, and replace it by this result; * matches any text"
     add("--state", action="append", metavar="INPUT=RESULT", help=about)
     add("--precise", action="store_true", help="compute convolutions directly, with less rounding")
+    add_quantize_flag(parser)
     add("--tuning", type=Path, metavar="FILE", help="use the plans that `tilefit tune` measured")
     add("--dump-ir", type=Path, metavar="DIR", help="write the IR after each pass there")
 
@@ -56,11 +59,12 @@ def request_of(options: Namespace) -> Request:
     will_dump(options.dump_ir)
     shapes = _settings("--shape", options.shape, r"(\d{1,18}(x\d{1,18})*)?", "NAME=1x3x224x224")
     extents = {name: [int(n) for n in value.split("x") if n] for name, value in shapes.items()}
+    state = _settings("--state", options.state, ".+", "past=present")
     return Request(
         options.model,
         options.target or "cpu",
         limits_of(options),
-        ImportOptions(extents, state=_settings("--state", options.state, ".+", "past=present")),
+        ImportOptions(extents, state=state, weight_bits=as_weight_bits(options.quantize)),
         options.precise,
         options.tuning,
     )
@@ -89,7 +93,7 @@ def module_of(options: Namespace, to_call: bool = False) -> Contents:
     own = contents.header.target
     target = options.target not in (None, own, own.partition(":")[0])
     others = options.limit, options.shape, options.precise, options.tuning, options.dump_ir
-    if target or options.state or any(others):
-        flags = "--target, --limit, --shape, --state, --precise, --tuning and --dump-ir"
+    if target or options.state or options.quantize or any(others):
+        flags = "--target, --limit, --shape, --state, --precise, --quantize, --tuning and --dump-ir"
         raise Error(f"{path}: the module is compiled for {own}; {flags} need the source model")
     return contents

@@ -31,3 +31,8 @@ def add_device_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", help="cpu, vulkan, cuda, rocm (each with an optional :N) or simulator")
     add("--threads", type=count, metavar="N", help="the default is all that this process may use")
+
+
+def add_quantize_flag(parser: ArgumentParser) -> None:
+    about = "store the weights of matrix products in blocks of such integers"
+    parser.add_argument("--quantize", choices=("int8", "int4"), help=about)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tilefit.cli.flags import add_device_flags, count, not_negative, number_type
+from tilefit.cli.flags import add_device_flags, add_quantize_flag, count, not_negative, number_type
 from tilefit.errors import Error, warn
 from tilefit.files.pipes import STANDARD
 from tilefit.files.text import read_text
@@ -32,7 +32,7 @@ _seed = number_type(int, lambda n: n >= 0, "a whole number from 0 up")
 
 def configure(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    about = "from ONNX Runtime GenAI's builder or from Optimum; or one of the models in it"
+    about = "with an ONNX decoder or a transformers checkpoint; or its model, or a name on the Hub"
     add("folder", type=Path, metavar="FOLDER", help=about)
     about = "- reads it from standard input. Without one, each line that you type is a chat's turn"
     # With nargs="?", argparse would refuse a flag between the folder and the prompt.
@@ -47,6 +47,7 @@ def configure(parser: ArgumentParser) -> None:
     style("--system", metavar="TEXT", help="a system message, which comes before the user's")
     style("--raw", action="store_true", help="continue the prompt, without the chat template")
     add("--precise", action="store_true", help="as for `tilefit compile`")
+    add_quantize_flag(parser)
     add_device_flags(parser)
 
 
@@ -129,7 +130,9 @@ def execute(options: Namespace) -> int:
             generate(prompt)  # runs nothing yet, but refuses a prompt that is too long
         return compile_with_progress(request)
 
-    generator._load(compile_last, options.device, options.threads, options.precise)
+    generator._load(
+        compile_last, options.device, options.threads, options.precise, options.quantize
+    )
     if prompt is None:
         _chat(generate, messages)
     else:

@@ -21,7 +21,7 @@ from tilefit.artifact.contents import Contents
 from tilefit.artifact.file import decode_module, write_module
 from tilefit.compiler import release
 from tilefit.compiler.options import resolve_shapes, resolve_target
-from tilefit.compiler.request import Request
+from tilefit.compiler.request import Recipe, Request
 from tilefit.compiler.unusual_extents import Compile, completable
 from tilefit.errors import Error, recording_warnings, warn, working_on
 from tilefit.files import external
@@ -101,7 +101,7 @@ def _through(store: Store, compile: Compile, request: Request) -> Contents:
 def _is_cacheable(request: Request) -> bool:
     source = request.source
     is_file = isinstance(source, Path) and str(source) != STANDARD and os.path.isfile(source)
-    return (is_file or isinstance(source, bytes)) and request.options.on_demotion is None
+    return (is_file or isinstance(source, bytes | Recipe)) and request.options.on_demotion is None
 
 
 def _size_limit() -> int:
@@ -138,6 +138,9 @@ def _begin_key(request: Request, store: Store) -> _PendingKey | None:
         return None
     if isinstance(model, bytes):  # it has no folder, and so no external data
         content, paths, is_new = hashlib.sha256(model).hexdigest(), [], False
+    elif isinstance(model, Recipe):
+        content = digest_of((model.tools, [digest(path, "the model") for path in model.files]))
+        paths, is_new = [], False
     else:
         assert isinstance(model, Path)
         content = digest(model, "the model")

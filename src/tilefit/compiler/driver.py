@@ -78,6 +78,10 @@ def read_request(request: Request) -> tuple[Unit, Target]:
         unit = read_model(request.source, options)
         for result in options.last_position:
             unit = keep_last_position(unit, result)
+        if options.weight_bits:
+            from tilefit.transforms.quantize_weights import quantize_weights
+
+            unit = quantize_weights(unit, options.weight_bits)
     return unit, target
 
 

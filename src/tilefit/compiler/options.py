@@ -15,7 +15,7 @@ from tilefit.runtime import host
 from tilefit.runtime.devices import GPU_BACKENDS, open_device
 from tilefit.runtime.os.system import check_supported
 from tilefit.targets import Target, cpu
-from tilefit.wording import quote
+from tilefit.wording import bare, quote
 
 if TYPE_CHECKING:
     from tilefit.targets.gpu import GpuTarget
@@ -107,3 +107,9 @@ def resolve_shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, 
             raise Error(f"the shape of {quote(name)} must be a sequence of extents")
         resolved[name] = tuple(_count(n, f"an extent of {quote(name)}") for n in shape)
     return resolved
+
+
+def as_weight_bits(quantize: object) -> int | None:
+    if quantize is not None and (not isinstance(quantize, str) or quantize not in ("int8", "int4")):
+        raise Error(f"`quantize` must be 'int8' or 'int4', not {bare(repr(quantize))}")
+    return None if quantize is None else int(quantize.removeprefix("int"))

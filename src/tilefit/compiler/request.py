@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,8 +14,17 @@ from tilefit.runtime.devices import GPU_BACKENDS
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """A model that other tools make from files, which takes long enough to be worth caching."""
+
+    files: tuple[Path, ...]
+    tools: str  # their versions
+    make: Callable[[], object]
+
+
+@dataclass(frozen=True)
 class Request:
-    source: object  # a path, MLIR text, bytes or an onnx.ModelProto
+    source: object  # as for `tilefit.compile`, or a `Recipe` or a `SourceModel`
     target: str = "cpu"
     limits: Mapping[str, int] = field(default_factory=dict)
     options: ImportOptions = field(default_factory=ImportOptions)

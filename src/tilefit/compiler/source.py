@@ -6,6 +6,7 @@ import os
 import sys
 from pathlib import Path
 
+from tilefit.compiler.request import Recipe
 from tilefit.errors import Error
 from tilefit.files.foreign import MODEL
 from tilefit.files.pipes import STANDARD, display_name
@@ -40,6 +41,8 @@ def open_model(source: object, options: ImportOptions) -> SourceModel:
             _refuse_folder(path)
         folder = None if str(path) == STANDARD else path.parent
         return read_tree(read_file(path, "the model"), display_name(path), folder)
+    if isinstance(source, Recipe):
+        return open_model(source.make(), options)
     if isinstance(source, SourceModel):
         return source
     if (export := sys.modules.get("torch.export")) and isinstance(source, export.ExportedProgram):

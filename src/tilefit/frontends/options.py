@@ -22,4 +22,5 @@ class ImportOptions:
     # Inputs, each with the result that replaces it. A star stands for the same text in both.
     state: Mapping[str, str] = field(default_factory=dict)
     extents: Mapping[str, int] = field(default_factory=dict)  # of inputs, by the model's names
+    weight_bits: int | None = None  # to which the weights of products are quantised
     last_position: Sequence[str] = ()  # results of which the caller reads only the last position

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tilefit.compiler.options import as_weight_bits
 from tilefit.compiler.request import Request, target_for
 from tilefit.errors import Error
 from tilefit.frontends.options import ImportOptions
+from tilefit.generation.checkpoint import recipe_for
 from tilefit.generation.folder import Folder
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Port
@@ -34,12 +36,20 @@ _INPUTS: dict[str, Callable[[Sequence[int], int], object]] = {
 }
 
 
-def request_for(folder: Folder, device: str | None, precise: bool) -> Request:
+def request_for(
+    folder: Folder, device: str | None, precise: bool, quantize: str | None = None
+) -> Request:
     """For one sequence, and the logits of its last position alone."""
     logits = folder.names.get("logits", "logits")
-    options = ImportOptions(state=folder.state, extents=folder.extents, last_position=(logits,))
+    options = ImportOptions(
+        state=folder.state,
+        extents=folder.extents,
+        last_position=(logits,),
+        weight_bits=as_weight_bits(quantize),
+    )
     target = target_for(device, None) or "cpu"
-    return Request(folder.model, target, options=options, precise=precise)
+    source = recipe_for(folder.path) if folder.is_checkpoint else folder.model
+    return Request(source, target, options=options, precise=precise)
 
 
 class Decoder:

@@ -62,13 +62,17 @@ class _TransformersConfig(Struct):
 
 class Folder(Struct, kw_only=True):
     path: Path
-    model: Path
+    model: Path  # the folder itself, if it is a checkpoint of transformers
     state: dict[str, str]  # as for `tilefit.compile`
     extents: dict[str, int]  # by the names that the exporters give them
     names: dict[str, str] = {}  # of inputs and results, by their usual names, where they differ
     context_length: int | None
     end_tokens: set[int]
     sampling: SamplingDefaults
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.model == self.path
 
 
 def read_config(path: Path, record: type[_Record]) -> _Record:
@@ -83,6 +87,10 @@ def read_config(path: Path, record: type[_Record]) -> _Record:
 def read_folder(path: Path) -> Folder:
     """`path` is the folder, or one of the models in it or in its `onnx` folder."""
     model = None
+    if _is_hub_name(path):
+        from tilefit.generation.checkpoint import download
+
+        path = download(path)
     if os.path.isfile(path) and path.suffix.lower() == ".onnx":
         is_nested = path.absolute().parent.name == "onnx" and not _has_config(path.parent)
         model, path = path, path.absolute().parents[1] if is_nested else path.parent
@@ -97,6 +105,12 @@ def read_folder(path: Path) -> Folder:
     generation = read_config(path / "generation_config.json", _GenerationConfig)
     read = _read_genai if os.path.lexists(path / "genai_config.json") else _read_optimum
     return read(path, model, generation)
+
+
+def _is_hub_name(path: Path) -> bool:
+    """As in `owner/model`, where no file or folder here has the owner's name."""
+    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix(), re.ASCII)
+    return bool(is_name) and not os.path.lexists(path.parent)
 
 
 def _has_config(path: Path) -> bool:
@@ -139,10 +153,11 @@ def _read_optimum(path: Path, model: Path | None, generation: _GenerationConfig)
     config = read_config(path / "config.json", _TransformersConfig)
     if config.is_encoder_decoder:
         raise Error(f"{path}: the model has an encoder, and only a decoder alone generates text")
+    model = model or _find_model(path)
     return Folder(
         path=path,
-        model=model or _find_model(path),
-        state={"past_key_values.*": "present.*"},
+        model=model,
+        state={"past_*": "present_*"} if model == path else {"past_key_values.*": "present.*"},
         extents={"batch_size": 1},
         context_length=config.max_position_embeddings or config.n_positions or config.max_seq_len,
         end_tokens=_all_ids(config.eos_token_id, generation.eos_token_id),
@@ -155,11 +170,13 @@ def _find_model(path: Path) -> Path:
     usual = [model for name in _OPTIMUM_MODELS for model in models if model.name == name]
     if usual or len(models) == 1:
         return (usual or models)[0]
+    if any(path.glob("*.safetensors")):
+        return path
     if models:
         listed = some_of(map(quote, models))
         raise Error(f"{path}: name one of the folder's models in its place: {listed}")
     raise Error(
-        f"{path}: the folder has no ONNX model\n"
+        f"{path}: the folder has no ONNX model, and no checkpoint in safetensors\n"
         "  export one with `optimum-cli export onnx --task text-generation-with-past`,\n"
         "  or with `python -m onnxruntime_genai.models.builder`"
     )

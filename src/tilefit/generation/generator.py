@@ -117,6 +117,7 @@ class Generator:
         device: str | None,
         threads: int | None,
         precise: bool,
+        quantize: str | None,
     ) -> None:
         from tilefit.compiler.cache import cached_module
         from tilefit.generation.decoder import Decoder, request_for
@@ -128,7 +129,8 @@ class Generator:
             tokenizer.parsed()  # so that a damaged one costs no compilation
             return compile(request)
 
-        contents = cached_module(request_for(self._folder, device, precise), compile_last, device)
+        request = request_for(self._folder, device, precise, quantize)
+        contents = cached_module(request, compile_last, device)
         with naming(self._folder.model):
             self._decoder = Decoder(open_module(contents, device, threads), self._folder)
 
@@ -218,16 +220,19 @@ def load_generator(
     *,
     threads: int | None = None,
     precise: bool = False,
+    quantize: str | None = None,
 ) -> Generator:
     """Load a language model from a folder that ONNX Runtime GenAI's builder or Optimum wrote.
 
-    `device` and `threads` are as for `load`, and `precise` is as for `compile`.
+    It also takes a checkpoint of transformers, by its folder or its name on the Hugging Face Hub.
+    `device` and `threads` are as for `load`, and `precise` and `quantize` are as for `compile`.
     """
     check_argument("folder", folder, str | os.PathLike, "a path")
     check_argument("device", device, str | None, "a name such as 'cpu'")
     generator = Generator(read_folder(Path(os.fsdecode(folder))))
     from tilefit.api import as_switch, as_threads, compile_quietly
 
-    generator._load(compile_quietly, device, as_threads(threads), as_switch(precise, "precise"))
+    precise = as_switch(precise, "precise")
+    generator._load(compile_quietly, device, as_threads(threads), precise, quantize)
     generator._tokenizer.parsed()
     return generator

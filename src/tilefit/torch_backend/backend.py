@@ -28,7 +28,7 @@ from tilefit.torch_backend.views import split_views
 from tilefit.wording import quote
 
 _NAME = "torch.compile"
-_OPTIONS = ("precise",)
+_OPTIONS = "precise", "quantize"
 
 
 def backend(
