@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilefit.ir.index import COMPARISONS, Index, interval
+from tilefit.ir.index import COMPARISONS, FloorDiv, Index, interval
+from tilefit.ir.term import find
 
 
 class Guard(NamedTuple):
@@ -31,6 +32,11 @@ def fewest(extent: Index) -> int:
     """A lower bound on the extent, where it is not zero."""
     step = extent.items[0][1] if not isinstance(extent, int) and len(extent.items) == 1 else 1
     return max(interval(extent)[0], step)
+
+
+def is_often_one(extent: Index) -> bool:
+    """A model that divides an extent, as a strided window does, is given large inputs."""
+    return fewest(extent) <= 1 and not find(FloorDiv, extent)
 
 
 def guards(extent: Index, *limits: int) -> list[Guard]:

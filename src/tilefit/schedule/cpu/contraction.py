@@ -20,6 +20,7 @@ from typing import NamedTuple, TypeAlias
 from tilefit.ir.address import axes_in, delinearize, points, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
 from tilefit.ir.evaluation import estimate
+from tilefit.ir.guard import is_often_one
 from tilefit.ir.index import Axis, Index, at_most, ceildiv, clamp, interval, maximum, minimum, terms
 from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
 from tilefit.ir.patterns.contraction import Contraction
@@ -30,12 +31,13 @@ from tilefit.schedule.builder import FALSE, TRUE, KernelBuilder, in_bounds, less
 from tilefit.schedule.cpu.cost import FEW_ROWS, Sizes, op_cycles
 from tilefit.schedule.cpu.operands import Operands
 from tilefit.schedule.cpu.plan import CpuPlan
-from tilefit.schedule.cpu.register_tile import UNROLL, add_products, k_loop
+from tilefit.schedule.cpu.register_tile import UNROLL, add_products, k_loop, unrolling
 from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Bounds, Lanes
 
 _CYCLES_FROM_MEMORY = 8
+_LONG_EPILOGUE = 16  # cycles for a vector, beside which a loop costs nothing
 _SHORT_K = 160
 _LARGE_RESULT = 1 << 18  # elements
 _SHORT_EPILOGUE = 6  # cycles
@@ -265,7 +267,8 @@ class _Emitter:
         """Shorter tiles for the last rows, which would otherwise be computed several times."""
         height, rest = self.plan.height, self.row_count % self.plan.height
         if not isinstance(rest, int):
-            one = [] if self.plan.nest.guard else [1]  # a single row then has its own kernel
+            is_served = self.plan.nest.guard or not is_often_one(self.row_count)
+            one = [] if is_served else [1]  # under a guard, a single row has its own kernel
             return sorted({*one, ceil_div(height, 2), height})
         is_wasteful = rest and (height - rest) * 50 > estimate(self.row_count)
         return [rest, height] if is_wasteful else [height]
@@ -372,6 +375,9 @@ class _Emitter:
                 builder.assign(total, place)
 
         builder.branch(less(0, block), resume)
+        unroll = unrolling(len(places)) if height == plan.height else 1  # the others run seldom
+        if plan.prefetch or plan.streamed:
+            unroll = UNROLL  # which the prefetches count on
         panels = [panel, *(minimum(panel + n, self.panel_count - 1) for n in range(1, plan.span))]
         rows = [minimum(tile * plan.height + r, self.row_count - 1) for r in range(height)]
         for slot, start, length in self._segments(block):
@@ -379,7 +385,7 @@ class _Emitter:
             readers = [self._right_operand(x, slot, start, is_widened=is_widened) for x in panels]
             right = partial(self._right, readers)
             ahead = partial(self._fetch_ahead, prefetch(tile, slot), panel, tile)
-            add_products(builder, sums, left, right, length, plan.segment, ahead)
+            add_products(builder, sums, left, right, length, plan.segment, ahead, unroll)
         if plan.is_short:
             self._finish_in_registers(rows, panel, sums)
             return
@@ -498,6 +504,7 @@ class _Emitter:
         plan, builder, lanes = self.plan, self.builder, self.lanes
         first_row, first_column = tile * plan.height, panel * plan.width
         vectors_in_panel = plan.width // plan.lanes
+        unroll = vectors_in_panel if op_cycles(plan.nest.body) < _LONG_EPILOGUE else 1
 
         def write(row: Index, vectors: Sequence[Vector]) -> None:
             for vector in vectors:
@@ -508,7 +515,7 @@ class _Emitter:
         def store(columns: Index) -> None:
             for row in builder.loop("row", plan.height, stop=self.row_count - first_row):
                 if isinstance(columns, int):
-                    vector_loop(lanes, columns, vectors_in_panel, partial(write, row))
+                    vector_loop(lanes, columns, unroll, partial(write, row))
                     continue
                 for v in builder.loop("v", vectors_in_panel, stop=ceildiv(columns, plan.lanes)):
                     position = v * plan.lanes + lanes.lane

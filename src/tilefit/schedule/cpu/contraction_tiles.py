@@ -9,7 +9,9 @@ from dataclasses import replace
 
 from tilefit.ir.address import volume
 from tilefit.ir.evaluation import estimate
+from tilefit.ir.guard import is_often_one
 from tilefit.ir.index import at_most, ceildiv
+from tilefit.ir.patterns.contraction import packed_contraction
 from tilefit.ir.patterns.conv3x3 import match_conv3x3
 from tilefit.ir.rounding import ceil_div, even_part, round_up
 from tilefit.schedule.cpu import cost, winograd_tiles
@@ -39,7 +41,10 @@ _TASK_SCALES = (
 
 def specialize(nest: Nest) -> list[Nest]:
     """One row, as when a model decodes, becomes a nest without rows."""
-    return [nest] if nest.has_taps or nest.allows_winograd else nest.by_rows(1)
+    if nest.has_taps or nest.allows_winograd:
+        return [nest]
+    rows = volume(packed_contraction(nest.body, nest.axes).rows)
+    return nest.by_rows(1) if is_often_one(rows) else [nest]
 
 
 class _DirectPlans:

@@ -10,6 +10,12 @@ from tilefit.ir.scalar import Scalar, apply
 from tilefit.schedule.builder import KernelBuilder
 
 UNROLL = 4
+_LARGE_TILE = 16  # sums
+
+
+def unrolling(sums: int) -> int:
+    """A large tile needs little, which saves compile time."""
+    return UNROLL if sums < _LARGE_TILE else UNROLL // 2
 
 
 def add_products(

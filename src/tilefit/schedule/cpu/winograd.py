@@ -27,12 +27,11 @@ from tilefit.ir.term import rewrite, substitute
 from tilefit.schedule.accumulating import across_lanes
 from tilefit.schedule.builder import KernelBuilder, in_bounds, less
 from tilefit.schedule.cpu.plan import CpuPlan
-from tilefit.schedule.cpu.register_tile import UNROLL, add_products
+from tilefit.schedule.cpu.register_tile import add_products, unrolling
 from tilefit.schedule.cpu.winograd_transforms import Transform
 from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Lanes
 
-_LARGE_TILE = 16  # sums; it needs little unrolling, which saves compile time
 _LINE = 16  # elements in a cache line
 # The most energy (sum of squares) in a patch, as a multiple of that in its weakest window.
 _MOST_ENERGY = 256
@@ -84,7 +83,7 @@ class WinogradPlan(CpuPlan):
 
     @property
     def unroll(self) -> int:
-        return UNROLL if self.height * self.width < _LARGE_TILE * self.lanes else UNROLL // 2
+        return unrolling(self.height * self.width // self.lanes)
 
     def _buffer(self, name: str, count: int, size: int) -> Buffer:
         """`count` parts, each padded by a cache line so that they map to different cache sets."""
