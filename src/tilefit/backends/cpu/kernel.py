@@ -30,6 +30,8 @@ def kernel_function(kernel: k.Kernel, target: CpuTarget) -> str:
 
 
 class _Emitter(Polling):
+    hides_outer_loops = True
+
     def __init__(self, kernel: k.Kernel, target: CpuTarget) -> None:
         super().__init__(kernel, target)
         self.words = {x: n for n, x in enumerate((*kernel.parameters, *kernel.symbols), 1)}

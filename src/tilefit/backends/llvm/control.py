@@ -17,6 +17,8 @@ _GOES_ON = k.Register("goes_on", BOOL, 1)
 
 class Control(Values):
     hoists_from_branches = False
+    # LLVM reduces strength only in innermost loops, but is slow to analyse all that it can follow.
+    hides_outer_loops = False
 
     def __init__(self, kernel: k.Kernel) -> None:
         super().__init__(LlvmFunction(), kernel.index_bits)
@@ -107,7 +109,10 @@ class Control(Values):
             function.line(f"br label %{head}")
         enter(head, carried, entry, (region.label, last))
         function.region.lines += region.lines
-        function.line(f"{following} = add nsw {carried[axis]}, 1")
+        step = f"add nsw {carried[axis]}, 1"
+        if self.hides_outer_loops and any(isinstance(s, k.For) for s in k.statements(body)):
+            step = f"freeze {function.emit(start.type, step)}"
+        function.line(f"{following} = {step}")
         function.line(f"br {test('ne', last, end)}, label %{head}, label %{check}")
         if rounds:
             function.line(f"{check}:")
