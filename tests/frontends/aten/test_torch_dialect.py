@@ -225,3 +225,13 @@ def test_onnx_operators_follow_the_opset(opset, axes):
     results = {"r": softmax(np.maximum(X, X / 4).clip(None, 0.5), axes), "t": X.transpose(1, 2, 0)}
     attributes = f"attributes {{torch.onnx_meta.opset_version = {opset} : si64}}"
     check_body(body, {"x": X}, results, spell=torch_type_of, attributes=attributes)
+
+
+def test_a_rotation_by_complex_numbers():
+    x, y, z = sample(4, 2), sample(4, 2, seed=1), "!torch.vtensor<[4],complex<f32>>"
+    body = f"""%p = torch.aten.view_as_complex %x : $x -> {z}
+      %q = torch.aten.view_as_complex %y : $y -> {z}
+      %m = torch.aten.mul.Tensor %p, %q : {z}, {z} -> {z}
+      %r = torch.aten.view_as_real %m : {z} -> $r"""
+    expected = (x.view(np.complex64) * y.view(np.complex64)).view(np.float32)
+    check_body(body, {"x": x, "y": y}, {"r": expected}, spell=torch_type_of)
