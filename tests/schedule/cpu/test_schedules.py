@@ -23,6 +23,7 @@ extents = st.sampled_from([0, 1, 2, 3, 7, 8, 13, 16, 31, 64, 257])
 small = st.sampled_from([1, 2, 3, 5, 8, 13])
 targets = st.sampled_from(SCHEDULE_TARGETS)
 quick = settings(max_examples=40)
+WIDE_TARGETS = [target for target in SCHEDULE_TARGETS if target.vector_bytes >= 32]
 
 
 def declare(sizes, dynamic):
@@ -109,6 +110,24 @@ def test_a_depth_of_several_blocks(target, depth):
     results = net.MatMul(lhs, rhs), net.MatMul(net.Tanh(lhs), rhs)
     module = check(net, *results, sizes=[{"k": 4099}, {"k": 5}], target=target)
     assert any("staged" in kernel.plan for kernel in kernels(module))
+
+
+@pytest.mark.parametrize("target", WIDE_TARGETS, ids=lambda target: target.name)
+@pytest.mark.parametrize(("depth", "columns"), [(26, 3), (96, 12), (20_002, 11)])
+def test_few_columns_take_k_in_pairs(depth, columns, target):
+    net = Net()
+    product = net.MatMul(net.input("x", ("b", "m", depth)), net.weights(depth, columns))
+    sizes = [{"b": 1, "m": m} for m in (1, 2, 301)]
+    module = check(net, net.Add(product, net.weights(columns)), sizes=sizes, target=target)
+    assert all("dots of 2" in kernel.plan for kernel in kernels(module))
+
+
+@pytest.mark.parametrize("target", WIDE_TARGETS, ids=lambda target: target.name)
+def test_a_padded_convolution_takes_k_in_pairs(target):
+    net = Net()
+    y = net.Conv(net.input("x", (1, 26, 37, 35)), net.weights(9, 26, 3, 2), pads=[1, 2, 0, 1])
+    module = check(net, net.Tanh(y), target=target)
+    assert any("dots of 2" in kernel.plan for kernel in kernels(module))
 
 
 @pytest.mark.parametrize("rows", [2731, "m"])

@@ -22,7 +22,7 @@ from tilefit.ir.cached import cached_property
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.guard import is_often_one
 from tilefit.ir.index import Axis, Index, at_most, ceildiv, clamp, interval, maximum, minimum, terms
-from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, View, Write
+from tilefit.ir.kernel import Buffer, Prefetch, Read, Register, Shuffle, View, Write
 from tilefit.ir.patterns.contraction import Contraction
 from tilefit.ir.rounding import ceil_div, round_up
 from tilefit.ir.scalar import Dynamic, Scalar, Within, const, dynamic, index_value
@@ -31,7 +31,7 @@ from tilefit.schedule.builder import FALSE, TRUE, KernelBuilder, in_bounds, less
 from tilefit.schedule.cpu.cost import FEW_ROWS, Sizes, op_cycles
 from tilefit.schedule.cpu.operands import Operands
 from tilefit.schedule.cpu.plan import CpuPlan
-from tilefit.schedule.cpu.register_tile import UNROLL, add_products, k_loop, unrolling
+from tilefit.schedule.cpu.register_tile import UNROLL, add_pairs, add_products, k_loop, unrolling
 from tilefit.schedule.cpu.vector_loop import Vector, vector_loop
 from tilefit.schedule.plan import Parameters
 from tilefit.schedule.vectorize import Bounds, Lanes
@@ -374,10 +374,16 @@ class _Emitter:
             for total, place in places.items():
                 builder.assign(total, place)
 
-        builder.branch(less(0, block), resume)
         unroll = unrolling(len(places)) if height == plan.height else 1  # the others run seldom
         if plan.prefetch or plan.streamed:
             unroll = UNROLL  # which the prefetches count on
+        pairs = [
+            [builder.let("pairs", zero, 2 * plan.lanes) for _ in row]
+            for row in sums
+            if self.operands.has_float_pairs
+        ]
+        if not pairs:
+            builder.branch(less(0, block), resume)
         panels = [panel, *(minimum(panel + n, self.panel_count - 1) for n in range(1, plan.span))]
         rows = [minimum(tile * plan.height + r, self.row_count - 1) for r in range(height)]
         for slot, start, length in self._segments(block):
@@ -385,7 +391,10 @@ class _Emitter:
             readers = [self._right_operand(x, slot, start, is_widened=is_widened) for x in panels]
             right = partial(self._right, readers)
             ahead = partial(self._fetch_ahead, prefetch(tile, slot), panel, tile)
-            add_products(builder, sums, left, right, length, plan.segment, ahead, unroll)
+            add_products(builder, pairs or sums, left, right, length, plan.segment, ahead, unroll)
+        if pairs:
+            builder.branch(less(0, block), resume)
+            add_pairs(builder, sums, pairs)
         if plan.is_short:
             self._finish_in_registers(rows, panel, sums)
             return
@@ -394,7 +403,8 @@ class _Emitter:
 
     def _left(self, pointers: Sequence[tuple[Buffer, Index]], row: int, k: Index) -> Scalar:
         view, stride = pointers[row]
-        return Read(view, k * stride, self.operands.group, None)
+        read = Read(view, k * stride, self.operands.group, None)
+        return Shuffle(read, (0, 1) * self.plan.lanes) if self.operands.has_float_pairs else read
 
     def _right(
         self, readers: Sequence[Callable[[int, Index], Scalar]], vector: int, k: Index

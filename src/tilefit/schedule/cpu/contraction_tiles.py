@@ -55,10 +55,15 @@ class _DirectPlans:
         contraction = self.operands.contraction
         assert nest.panel is not None
         self.width, self.lanes = nest.panel, target.lanes(contraction.total.dtype)
+        self.lanes //= 2 if self.operands.has_float_pairs else 1
         self.vectors, self.sizes = self.width // self.lanes, cost.Sizes.of(contraction)
         if self.operands.is_decoded:
             self.sizes = replace(self.sizes, decoding=(1 + op_cycles(contraction.rhs)) / self.lanes)
-        self.target = cost.for_groups(target, self.operands.group)
+        self.target = (
+            target
+            if self.operands.has_float_pairs
+            else cost.for_groups(target, self.operands.group)
+        )
         weight_bytes = self.sizes.k * self.sizes.columns * self.sizes.element_bytes
         self.is_large = weight_bytes > target.l2_bytes // 4
         # Other kernels push smaller weights out of the cache too. Several tiles can hide that.

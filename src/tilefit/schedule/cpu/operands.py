@@ -28,7 +28,7 @@ class Operands:
         contraction = packed_contraction(nest.body, nest.axes)
         *steps, member = contraction.k_axes
         match contraction.lhs, contraction.rhs:
-            case Apply("cast", (lhs,)), Apply("cast", (Read() as rhs,)):
+            case (Apply("cast", (lhs,)), Apply("cast", (Read() as rhs,))) | (lhs, Read() as rhs):
                 if stride_along(rhs.address, member) == 1 and isinstance(member.extent, int):
                     first = {member: 0}
                     term = substitute(contraction.total.values[0], first)
@@ -49,6 +49,11 @@ class Operands:
         if stride is None or (guard.bounds and stride != self.group):
             return None
         return None if any(inner in axes_in(index) for index, _ in guard.bounds) else guard
+
+    @property
+    def has_float_pairs(self) -> bool:
+        """Whether a vector holds half as many columns, each for two steps of K."""
+        return self.group == 2 and self.contraction.total.dtype.is_float
 
     @property
     def is_decoded(self) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
 from tilefit.ir.index import Index
-from tilefit.ir.kernel import Dot, Register
+from tilefit.ir.kernel import Dot, Register, Shuffle
 from tilefit.ir.scalar import Scalar, apply
 from tilefit.schedule.builder import KernelBuilder
 
@@ -43,6 +44,16 @@ def add_products(
             for total, rhs in zip(row, vectors, strict=True):
                 new = Dot(total, lhs, rhs) if is_group else apply("fma", lhs, rhs, total)
                 builder.assign(total, new)
+
+
+def add_pairs(
+    builder: KernelBuilder, sums: Sequence[Sequence[Register]], pairs: Sequence[Sequence[Register]]
+) -> None:
+    """Adds two neighbouring lanes of `pairs` to each lane of `sums`."""
+    for total, both in zip(chain(*sums), chain(*pairs), strict=True):
+        even, odd = (Shuffle(both, tuple(range(n, both.lanes, 2))) for n in (0, 1))
+        # `even + odd` would be a horizontal add, for which x86 has only 16 registers.
+        builder.assign(total, total + even + odd)
 
 
 def k_loop(

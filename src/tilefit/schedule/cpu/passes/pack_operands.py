@@ -13,23 +13,31 @@ from tilefit.ir.address import (
     contiguous_run,
     outermost_first,
     points,
+    stride_along,
     unravel,
     volume,
 )
+from tilefit.ir.dtypes import F32
 from tilefit.ir.evaluation import estimate
 from tilefit.ir.graph import Compute, Graph, Load
 from tilefit.ir.index import Axis
-from tilefit.ir.patterns.accesses import main_address, main_load
+from tilefit.ir.patterns.accesses import is_constant, main_address, main_load
 from tilefit.ir.patterns.contraction import Contraction, match_contraction
+from tilefit.ir.patterns.conv3x3 import match_conv3x3
 from tilefit.ir.reduction import SUM, reduce
 from tilefit.ir.reindex import reindex
-from tilefit.ir.scalar import Scalar, cast
+from tilefit.ir.rounding import round_up
+from tilefit.ir.scalar import Const, Dynamic, Scalar, cast
 from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.cpu.passes.pack_bytes import group_bytes
 from tilefit.schedule.cpu.passes.panels import Panels, PanelWidths, stays_narrow
 from tilefit.targets.cpu import CpuTarget
 from tilefit.transforms.k_innermost import GOOD_RUN, with_k_innermost
 from tilefit.transforms.outline import Outliner, rewrite_nodes
+
+_WIDE = 8  # lanes
+_FEWEST_PAIRED_K = 24  # to pay for adding the pairs up
+_FEWEST_PAIRED_ROWS = 256
 
 
 def pack_operands(graph: Graph, target: CpuTarget, widths: PanelWidths) -> Graph:
@@ -53,6 +61,12 @@ def pack_operands(graph: Graph, target: CpuTarget, widths: PanelWidths) -> Graph
             panels = Panels(contraction.batch, column, k_axes, width, outliner)
             if stays_narrow(rhs, column):
                 lhs, rhs, k_axes = _merge_k_axes(lhs, panels.pack_narrow(rhs), k_axes)
+            elif _suits_pairs(node, contraction, lhs, k_axes[-1], target):
+                width = round_up(points([column]), target.lanes(F32) // 2)
+                pair, member = Axis("pair", k_axes[-1].extent // 2), Axis("member", 2)
+                lhs, rhs = (substitute(x, {k_axes[-1]: 2 * pair + member}) for x in (lhs, rhs))
+                k_axes = (*k_axes[:-1], pair, member)
+                rhs = replace(panels, k_axes=k_axes, width=width).pack(rhs, [member])
             else:
                 rhs = panels.pack(rhs)
         term = cast(lhs, contraction.total.dtype) * cast(rhs, contraction.total.dtype)
@@ -60,6 +74,30 @@ def pack_operands(graph: Graph, target: CpuTarget, widths: PanelWidths) -> Graph
         return reindex(replace(node, body=body, panel=width), merge, [column])
 
     return rewrite_nodes(graph, pack)
+
+
+def _suits_pairs(
+    node: Compute, contraction: Contraction, lhs: Scalar, inner: Axis, target: CpuTarget
+) -> bool:
+    """Whether to take K in pairs. With few columns, that saves broadcasts and idle lanes."""
+    lanes, columns = target.lanes(F32), volume(contraction.columns)
+    if not isinstance(columns, int) or not isinstance(inner.extent, int) or lanes < _WIDE:
+        return False
+    guard = replace(contraction, lhs=lhs).guarded_lhs
+    read = guard.value
+    if not isinstance(read, Load) or read.tensor.dtype is not F32 or find(Dynamic, guard):
+        return False
+    is_walked = stride_along(read.address, inner) == 1 and isinstance(guard.fill, Const)
+    return (
+        is_walked
+        and not any(inner in axes_in(index) for index, _ in guard.bounds)
+        and 2 * columns <= 3 * lanes
+        and inner.extent % 2 == 0
+        and inner.extent >= _FEWEST_PAIRED_K
+        and points(contraction.rows) >= _FEWEST_PAIRED_ROWS
+        and is_constant(contraction.rhs)
+        and not (node.allows_winograd and match_conv3x3(contraction))
+    )
 
 
 def _merge_k_axes(
