@@ -21,7 +21,7 @@ from tilefit.compiler import driver, release
 from tilefit.files import atomic, digests
 from tilefit.files.reading import read_file
 from tilefit.files.store import Store
-from tilefit.runtime.os import processor
+from tilefit.system import processor
 
 X = np.ones(4, np.float32)
 UNINITIALISED = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {

@@ -23,8 +23,8 @@ from support.user_files import (
 from tilefit.artifact.tuning import read_tuning
 from tilefit.files.parameters.files import read_parameters
 from tilefit.frontends.mlir.text import as_mlir
-from tilefit.tools.suite.expectations import read_expectations
-from tilefit.tools.suite.records import is_unfinished, read_results
+from tilefit.suite.expectations import read_expectations
+from tilefit.suite.records import is_unfinished, read_results
 
 pytestmark = pytest.mark.usefixtures("folder")
 

@@ -14,7 +14,7 @@ import pytest
 import tilefit
 from support import manual
 from support.paths import ROOT
-from tilefit.runtime.os import processor
+from tilefit.system import processor
 
 _, *SECTIONS = re.split(r"^## ", (ROOT / "docs" / "extending.md").read_text(), flags=re.M)
 GUIDES = dict(section.split("\n", 1) for section in SECTIONS)

@@ -17,8 +17,8 @@ from support.models import assert_close, kernels, onnx_runtime
 from support.paths import RELEASED
 from tilefit.artifact import file, tuning
 from tilefit.cli.main import main
-from tilefit.runtime.os import processor
-from tilefit.tools.suite import records
+from tilefit.suite import records
+from tilefit.system import processor
 
 FIRST = RELEASED / "1"
 MODEL = onnx.parser.parse_model((FIRST / "model.onnxtxt").read_text())

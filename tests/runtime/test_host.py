@@ -9,7 +9,7 @@ import pytest
 from support.models import HOST
 from support.processes import layer
 from tilefit.runtime import host
-from tilefit.runtime.os.limits import cpu_allowance, memory_allowance
+from tilefit.system.limits import cpu_allowance, memory_allowance
 
 
 def test_caches_are_the_machines_own(tmp_path):

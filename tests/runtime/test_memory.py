@@ -13,7 +13,7 @@ from support.gpu import lavapipe
 from support.models import Net, assert_close
 from support.processes import finish, layer, start
 from tilefit.files import reading
-from tilefit.runtime.os import memory
+from tilefit.system import memory
 
 
 def is_mapped(path):

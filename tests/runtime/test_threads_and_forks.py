@@ -10,7 +10,7 @@ def test_idle_workers_yield_their_cores_and_then_sleep(tmp_path):
     layer(tmp_path / "m.tfit", 256, 1)
     script = """
         import ctypes, threading
-        from tilefit.runtime.os import threads
+        from tilefit.system import threads
         yields, (sleep, wake, _) = [], threads.waiting_functions()
         note = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: yields.append(threading.get_native_id()) or 0)
         threads.waiting_functions = lambda: (sleep, wake, ctypes.cast(note, ctypes.c_void_p).value)
@@ -32,7 +32,7 @@ def test_idle_workers_yield_their_cores_and_then_sleep(tmp_path):
 def test_a_call_does_not_wait_for_workers_that_get_no_core(tmp_path):
     layer(tmp_path / "m.tfit", 256, 1)
     script = """
-        from tilefit.runtime.os import threads
+        from tilefit.system import threads
         starved = []
         threads.start_thread = lambda *thread: starved.append(thread) or True
         signal.alarm(60)

@@ -22,9 +22,9 @@ from tilefit.errors import InternalError
 from tilefit.frontends.options import ImportOptions
 from tilefit.ir.dtypes import F32, I32
 from tilefit.ir.program import Signature
+from tilefit.suite.discovery import find_cases
+from tilefit.suite.layouts import describe, onnx_tolerance, read_arrays
 from tilefit.tools.comparing import Tolerance, compare
-from tilefit.tools.suite.discovery import find_cases
-from tilefit.tools.suite.layouts import describe, onnx_tolerance, read_arrays
 from tilefit.tools.values import parse_value
 
 TARGET, DEVICE = os.environ.get("TILEFIT_TARGET", "cpu"), os.environ.get("TILEFIT_DEVICE")

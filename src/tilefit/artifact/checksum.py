@@ -6,7 +6,7 @@ import threading
 
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from tilefit.runtime.os.limits import cpu_allowance
+from tilefit.system.limits import cpu_allowance
 
 __all__ = ["crc32", "parallel_crc32"]
 

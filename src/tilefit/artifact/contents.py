@@ -13,7 +13,7 @@ from tilefit.ir.control import Function, State
 from tilefit.ir.frozen import frozen
 from tilefit.ir.graph import Parameter
 from tilefit.ir.program import Entry, Layout, Packing, Signature
-from tilefit.runtime.os.files import release_pages
+from tilefit.system.files import release_pages
 
 if TYPE_CHECKING:
     from tilefit.ir.kernel import Kernel

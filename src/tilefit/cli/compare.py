@@ -16,8 +16,8 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> int:
-    from tilefit.tools.suite.changes import find_changes
-    from tilefit.tools.suite.records import read_results
+    from tilefit.suite.changes import find_changes
+    from tilefit.suite.records import read_results
 
     changes = find_changes(read_results(options.old), read_results(options.new))
     for label, findings in (

@@ -40,10 +40,10 @@ def configure(parser: ArgumentParser) -> None:
 
 
 def execute(options: Namespace) -> int:
-    from tilefit.tools.suite import reports
-    from tilefit.tools.suite.expectations import read_expectations
-    from tilefit.tools.suite.records import Record, Settings
-    from tilefit.tools.suite.run import run_suite
+    from tilefit.suite import reports
+    from tilefit.suite.expectations import read_expectations
+    from tilefit.suite.records import Record, Settings
+    from tilefit.suite.run import run_suite
 
     if not 0 < options.timeout < math.inf:
         raise Error("--timeout must be a number of seconds above 0")

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from tilefit.cli.tables import print_table
 from tilefit.errors import Error
 from tilefit.runtime import devices, host
-from tilefit.runtime.os.limits import cpu_allowance
+from tilefit.system.limits import cpu_allowance
 from tilefit.targets import gpu
 from tilefit.targets.cpu import KIB, TARGETS
 

@@ -30,8 +30,8 @@ from tilefit.files.ledger import files_read, new_ledger, will_read
 from tilefit.files.pipes import STANDARD
 from tilefit.files.reading import read_file
 from tilefit.files.store import Store, digest_of
-from tilefit.runtime.os import processor
-from tilefit.runtime.os.system import check_supported
+from tilefit.system import processor
+from tilefit.system.platform import check_supported
 from tilefit.wording import quote, reason
 
 _DEFAULT_LIMIT = "10G"

@@ -13,9 +13,9 @@ from tilefit.artifact.contents import Streamed
 from tilefit.interpreter.deferred import slabs_of
 from tilefit.ir.dtypes import Array
 from tilefit.ir.graph import Tensor
-from tilefit.runtime.os.limits import cpu_allowance
-from tilefit.runtime.os.memory import allocate
 from tilefit.schedule.memory import Weights
+from tilefit.system.limits import cpu_allowance
+from tilefit.system.memory import allocate
 
 _MOST_GATHERED = 256 << 20
 _SLABS_AHEAD = 3

@@ -13,7 +13,7 @@ import numpy as np
 from tilefit.errors import Error
 from tilefit.runtime import host
 from tilefit.runtime.devices import GPU_BACKENDS, open_device
-from tilefit.runtime.os.system import check_supported
+from tilefit.system.platform import check_supported
 from tilefit.targets import Target, cpu
 from tilefit.wording import bare, quote
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tilefit.errors import Error
 from tilefit.files.ledger import enter_write
-from tilefit.runtime.os.files import copy_permissions, link_nameless, open_nameless
+from tilefit.system.files import copy_permissions, link_nameless, open_nameless
 from tilefit.wording import reason
 
 

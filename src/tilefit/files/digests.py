@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilefit.files.store import Store
-from tilefit.runtime.os.files import has_reliable_times
+from tilefit.system.files import has_reliable_times
 
 _SETTLING_SECONDS = 2
 _CHUNK_BYTES = 16 << 20  # after each, a thread may have to wait for the interpreter

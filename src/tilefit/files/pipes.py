@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from tilefit.errors import Error
-from tilefit.runtime.os.files import descriptor_path
-from tilefit.runtime.os.limits import memory_allowance
+from tilefit.system.files import descriptor_path
+from tilefit.system.limits import memory_allowance
 from tilefit.wording import reason
 
 STANDARD = "-"

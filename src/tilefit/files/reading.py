@@ -13,7 +13,7 @@ from pathlib import Path
 from tilefit.errors import Error
 from tilefit.files.ledger import will_read
 from tilefit.files.pipes import STANDARD, file_behind, read_standard_input, read_stream
-from tilefit.runtime.os.files import map_file
+from tilefit.system.files import map_file
 from tilefit.wording import reason
 
 _LEAST_MAPPED = 8 << 20  # reading this much takes a millisecond or two

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from tilefit.runtime.os.limits import cpu_allowance
+from tilefit.system.limits import cpu_allowance
 from tilefit.version import __version__
 
 UNITS = {"ns": 1e9, "us": 1e6, "ms": 1e3, "s": 1.0}  # in a second

@@ -6,7 +6,7 @@ import re
 
 from tilefit.errors import Error, warn
 from tilefit.iree.flags import Given, choose
-from tilefit.runtime.os import processor
+from tilefit.system import processor
 from tilefit.targets.cpu import TARGETS, CpuTarget
 from tilefit.wording import quote
 

@@ -19,9 +19,9 @@ from tilefit.iree.values import IGNORED, read_values
 from tilefit.runtime import devices
 from tilefit.runtime.arguments import in_order
 from tilefit.runtime.loading import open_module
-from tilefit.runtime.os.limits import cpu_allowance
 from tilefit.runtime.parameters import Parameters
 from tilefit.runtime.session import Session
+from tilefit.system.limits import cpu_allowance
 from tilefit.tools.calling import Call, choose_function
 from tilefit.wording import quote
 

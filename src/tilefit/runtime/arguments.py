@@ -10,7 +10,7 @@ import numpy as np
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array, DType, type_text
 from tilefit.ir.program import Port, Signature
-from tilefit.runtime.os.memory import check_fits
+from tilefit.system.memory import check_fits
 from tilefit.wording import quote, reason
 
 _CHEAP_TO_COPY = 16 << 10  # which is faster than finding the address of a read-only array

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilefit.errors import Error
-from tilefit.runtime.os import processor
+from tilefit.system import processor
 from tilefit.targets.cpu import TARGETS, CpuTarget
 
 

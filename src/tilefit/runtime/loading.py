@@ -11,9 +11,9 @@ from tilefit.artifact.contents import Contents
 from tilefit.errors import Error
 from tilefit.runtime import devices
 from tilefit.runtime.cpu.module import CpuModule
-from tilefit.runtime.os.system import check_supported
 from tilefit.runtime.parameters import Parameters
 from tilefit.runtime.session import InputShapes, Loaded
+from tilefit.system.platform import check_supported
 
 if TYPE_CHECKING:
     from tilefit.runtime.gpu.module import GpuModule

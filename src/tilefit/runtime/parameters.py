@@ -18,8 +18,8 @@ from tilefit.ir.graph import Parameter
 from tilefit.ir.packing import packed_size, unpack
 from tilefit.ir.program import Packing
 from tilefit.runtime.arguments import as_numpy
-from tilefit.runtime.os.files import release_pages
-from tilefit.runtime.os.memory import check_fits
+from tilefit.system.files import release_pages
+from tilefit.system.memory import check_fits
 from tilefit.wording import bare, counted, quote, reason, some_of
 
 

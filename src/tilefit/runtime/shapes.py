@@ -20,7 +20,7 @@ from tilefit.ir.index import Index, Symbol
 from tilefit.ir.names import as_declared
 from tilefit.ir.program import Entry, Port
 from tilefit.ir.term import find
-from tilefit.runtime.os.memory import check_fits
+from tilefit.system.memory import check_fits
 from tilefit.wording import quote
 
 Shapes = Sequence[tuple[int, ...]]

@@ -1,1 +1,1 @@
-"""What explains a model or watches it: the report, the debugger, the tuner and the suite."""
+"""What explains a model or watches it: the report, the debugger, the tuner and the shrinker."""

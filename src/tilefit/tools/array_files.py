@@ -21,7 +21,7 @@ from tilefit.files.reading import read_file
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, Array, DType, type_text
 from tilefit.ir.packing import pack, packed_size, unpack
 from tilefit.ir.program import Port
-from tilefit.runtime.os.memory import check_fits
+from tilefit.system.memory import check_fits
 from tilefit.wording import printable, quote, reason, some_of
 
 _NPY_MAGIC = b"\x93NUMPY"

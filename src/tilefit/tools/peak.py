@@ -9,7 +9,7 @@ from tilefit.backends.cpu.codegen import assemble, llvm_module
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import read_object
 from tilefit.ir.dtypes import F32
-from tilefit.runtime.os.memory import Executable
+from tilefit.system.memory import Executable
 from tilefit.targets.cpu import CpuTarget
 from tilefit.tools.timing import time_calls
 

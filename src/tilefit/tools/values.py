@@ -12,7 +12,7 @@ from tilefit.errors import Error
 from tilefit.ir.dtypes import BOOL, BY_NAME, F32, Array, DType, type_text
 from tilefit.ir.program import Port
 from tilefit.runtime.arguments import converted
-from tilefit.runtime.os.memory import check_fits
+from tilefit.system.memory import check_fits
 from tilefit.tools.array_files import open_for, open_value, read_array, read_typed
 from tilefit.wording import quote, reason
 

@@ -10,7 +10,7 @@ from support.models import fenced, forbid
 from tilefit.artifact.abi import Frame
 from tilefit.runtime.cpu.allocator import Allocator
 from tilefit.runtime.cpu.instance import Instance
-from tilefit.runtime.os.memory import address_of
+from tilefit.system.memory import address_of
 
 _JUNK = 0xFF  # NaN in every float type
 

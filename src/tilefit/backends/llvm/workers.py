@@ -21,7 +21,7 @@ from typing import Literal, Protocol
 
 from tilefit.backends.llvm import worker
 from tilefit.errors import InternalError
-from tilefit.runtime.os.limits import cpu_allowance
+from tilefit.system.limits import cpu_allowance
 
 _MOST_WORKERS = 8
 

@@ -14,7 +14,7 @@ from tilefit.backends.ptx import ptxas
 from tilefit.backends.ptx.dialect import DYNAMIC_SHARED, PtxEmitter
 from tilefit.errors import InternalError
 from tilefit.ir.kernel import Kernel
-from tilefit.runtime.os.limits import cpu_allowance
+from tilefit.system.limits import cpu_allowance
 from tilefit.targets.gpu import GpuTarget
 
 # LLVM takes the oldest PTX that knows the chip. These two got their matrix instructions later.

@@ -15,7 +15,7 @@ import onnx
 from tilefit.errors import Error, Location, warn
 from tilefit.frontends.onnx.parser import all_nodes
 from tilefit.frontends.onnx.reader import Source
-from tilefit.runtime.os import processor
+from tilefit.system import processor
 
 DOMAIN = "com.microsoft.nchwc"
 _SMALL, _LARGE = 8, 16

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
-from tilefit.runtime.os.memory import address_of, allocate
+from tilefit.system.memory import address_of, allocate
 
 LARGE_BYTES = 64 << 10
 _ALIGNMENT = 64

@@ -17,7 +17,7 @@ from tilefit.artifact.contents import Contents
 from tilefit.ir.dtypes import Array
 from tilefit.runtime.cpu.allocator import Allocator
 from tilefit.runtime.cpu.pool import thread_pool
-from tilefit.runtime.os.memory import Executable, address_of, allocate
+from tilefit.system.memory import Executable, address_of, allocate
 
 if TYPE_CHECKING:
     from tilefit.runtime.cpu.profile import Profile

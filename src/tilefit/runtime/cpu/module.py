@@ -22,12 +22,12 @@ from tilefit.runtime.arguments import as_array
 from tilefit.runtime.control import Run, run_function
 from tilefit.runtime.cpu.instance import LONG_CYCLES, Instance, Words
 from tilefit.runtime.cpu.native import NativeFunction, StateBuffer
-from tilefit.runtime.os import processor
-from tilefit.runtime.os.limits import cpu_allowance
-from tilefit.runtime.os.memory import address_of
 from tilefit.runtime.parameters import Binding, packings
 from tilefit.runtime.session import Callee, Complete
 from tilefit.runtime.shapes import new_result, resolve_sizes
+from tilefit.system import processor
+from tilefit.system.limits import cpu_allowance
+from tilefit.system.memory import address_of
 
 if TYPE_CHECKING:
     from tilefit.runtime.cpu.profile import Profile

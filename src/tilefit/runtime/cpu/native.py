@@ -22,8 +22,8 @@ from tilefit.ir.graph import Tensor
 from tilefit.runtime.control import extent_error
 from tilefit.runtime.cpu.allocator import LARGE_BYTES
 from tilefit.runtime.cpu.instance import LONG_CYCLES, Instance, Words
-from tilefit.runtime.os.memory import address_of, address_of_bytes
 from tilefit.runtime.shapes import Sizes, resolve_sizes
+from tilefit.system.memory import address_of, address_of_bytes
 
 _copy = np.ndarray.copy
 

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 
 from tilefit.artifact.abi import MOST_THREADS, Pool, Slot
-from tilefit.runtime.os import threads as native
-from tilefit.runtime.os.memory import Executable, address_of, allocate
+from tilefit.system import threads as native
+from tilefit.system.memory import Executable, address_of, allocate
 
 
 class ThreadPool:

@@ -16,7 +16,7 @@ from tilefit.ir.evaluation import evaluate
 from tilefit.ir.index import Symbol
 from tilefit.ir.program import Entry
 from tilefit.ir.term import find
-from tilefit.runtime.os.memory import address_of
+from tilefit.system.memory import address_of
 
 _RECORDS = 1 << 17
 

@@ -11,10 +11,10 @@ from typing import Any
 from tilefit.artifact.contents import KernelReport
 from tilefit.errors import Error
 from tilefit.runtime.gpu.device import Device
-from tilefit.runtime.os.system import loaded_libraries
 from tilefit.runtime.rocm.library import finding_versioned_names
 from tilefit.runtime.streams.device import open_on
 from tilefit.runtime.streams.driver import Driver, DriverError, Launch, LoadedKernel
+from tilefit.system.platform import loaded_libraries
 from tilefit.targets.gpu import TARGETS, WITH_RELATIVES, GpuTarget
 
 _RENAMED = {

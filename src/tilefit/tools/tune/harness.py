@@ -22,10 +22,10 @@ from tilefit.ir.index import Symbol
 from tilefit.runtime import devices, host
 from tilefit.runtime.cpu.module import CpuModule
 from tilefit.runtime.loading import open_module
-from tilefit.runtime.os.limits import cpu_allowance
 from tilefit.runtime.parameters import Parameters
 from tilefit.schedule.nest import Nest
 from tilefit.schedule.plan import Candidate
+from tilefit.system.limits import cpu_allowance
 from tilefit.targets import Target
 from tilefit.targets.cpu import CpuTarget
 from tilefit.tools.timing import sample_for, time_on_device

@@ -21,9 +21,9 @@ from tilefit.ir.dtypes import BF16, BY_NAME, F32, Array, DType
 from tilefit.ir.program import Port
 from tilefit.iree.flag_files import flag_file
 from tilefit.iree.values import read_values
+from tilefit.suite.discovery import CASE_FILE, DATA_SET, FLAG_FILE, Case
 from tilefit.tools.array_files import files_of, open_value, read_pb
 from tilefit.tools.comparing import Tolerance
-from tilefit.tools.suite.discovery import CASE_FILE, DATA_SET, FLAG_FILE, Case
 from tilefit.wording import quote, reason
 
 _ONNX_TOLERANCES = "data.json"

@@ -11,8 +11,8 @@ from msgspec.structs import asdict, replace
 from support.models import Net
 from support.suite import X, data_set, planted, tilefit, unary
 from tilefit.cli.main import main
-from tilefit.tools.suite.causes import normalized
-from tilefit.tools.suite.records import (
+from tilefit.suite.causes import normalized
+from tilefit.suite.records import (
     Budgets,
     CompileTime,
     Latency,
@@ -21,7 +21,7 @@ from tilefit.tools.suite.records import (
     Settings,
     write_results,
 )
-from tilefit.tools.suite.sketches import change, sketch
+from tilefit.suite.sketches import change, sketch
 
 # In contractions, each multiply-add squares one factor and drops the other.
 WRONG_KERNEL = """

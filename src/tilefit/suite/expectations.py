@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tilefit.errors import Error
 from tilefit.files.text import read_text
-from tilefit.tools.suite.records import STAGES, Record
+from tilefit.suite.records import STAGES, Record
 from tilefit.wording import quote, reason
 
 

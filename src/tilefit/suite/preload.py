@@ -10,10 +10,10 @@ from importlib import import_module
 
 from tilefit.compiler.release import code_digest
 from tilefit.runtime.devices import GPU_BACKENDS
-from tilefit.tools.suite.machine import machine_name
+from tilefit.suite.machine import machine_name
 
 _PACKAGES = "frontends", "transforms", "schedule", "backends", "compiler", "interpreter"
-_MODULES = "llvmlite.binding", "tilefit.runtime.gpu.module", "tilefit.tools.suite.runner"
+_MODULES = "llvmlite.binding", "tilefit.runtime.gpu.module", "tilefit.suite.runner"
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 

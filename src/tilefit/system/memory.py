@@ -14,8 +14,8 @@ import numpy as np
 
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
-from tilefit.runtime.os.limits import memory_allowance
-from tilefit.runtime.os.system import libc
+from tilefit.system.limits import memory_allowance
+from tilefit.system.platform import libc
 
 _HUGE_PAGE = 2 << 20
 _SURELY_FITS = 64 << 20

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Sequence
 
-from tilefit.tools.suite.records import CompileTime, Latency
+from tilefit.suite.records import CompileTime, Latency
 
 _LATENCY_FACTOR, _LATENCY_SECONDS = 1.3, 5e-6
 _COMPILE_FACTOR, _COMPILE_SECONDS = 1.5, 0.25

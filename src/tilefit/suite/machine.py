@@ -15,9 +15,9 @@ from tilefit.compiler.options import resolve_target
 from tilefit.compiler.release import code_digest
 from tilefit.errors import Error
 from tilefit.runtime import devices, host
-from tilefit.runtime.os.limits import cpu_allowance
+from tilefit.suite.records import Settings
+from tilefit.system.limits import cpu_allowance
 from tilefit.targets import cpu
-from tilefit.tools.suite.records import Settings
 from tilefit.wording import quote
 
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "nvidia-cuda-nvcc-cu12")

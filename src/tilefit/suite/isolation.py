@@ -24,10 +24,10 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from tilefit.errors import Error
-from tilefit.tools.suite import timing
-from tilefit.tools.suite.machine import machine_name
-from tilefit.tools.suite.records import Record
-from tilefit.tools.suite.runner import CaseRunner, Job
+from tilefit.suite import timing
+from tilefit.suite.machine import machine_name
+from tilefit.suite.records import Record
+from tilefit.suite.runner import CaseRunner, Job
 from tilefit.wording import reason
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.1, 5
@@ -193,7 +193,7 @@ def _describe_crash(exit_code: int, log: Path) -> str:
 
 def _child(job: Job, best_yardstick: float, writer: Connection, log: Path) -> None:
     _confine(job.settings.timeout, log)
-    from tilefit.tools.suite import preload
+    from tilefit.suite import preload
 
     if job.code != preload.CODE:
         writer.send(Error("tilefit's files have changed since the run began; start it again"))

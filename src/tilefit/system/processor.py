@@ -7,9 +7,9 @@ import platform
 from functools import cache
 from pathlib import Path
 
-from tilefit.runtime.os.limits import read_setting
-from tilefit.runtime.os.memory import Executable
-from tilefit.runtime.os.system import libc
+from tilefit.system.limits import read_setting
+from tilefit.system.memory import Executable
+from tilefit.system.platform import libc
 
 # These follow the System V calling convention.
 # void cpuid(uint32_t leaf, uint32_t out[4]), where out[0] is the subleaf at first:

@@ -27,7 +27,7 @@ def map_file(file: FileIO, size: int) -> mmap.mmap | None:
     """A mapping that no later write to the file changes, or None if the system has none."""
     if sys.platform != "linux":
         return None
-    from tilefit.runtime.os.leases import map_under_lease
+    from tilefit.system.leases import map_under_lease
 
     return map_under_lease(file, size)
 

@@ -12,8 +12,8 @@ from xml.etree import ElementTree
 
 from tilefit.errors import Error
 from tilefit.files.atomic import write_atomically
-from tilefit.tools.suite.causes import Finding, by_failure, normalized, one_line
-from tilefit.tools.suite.records import Record, Results
+from tilefit.suite.causes import Finding, by_failure, normalized, one_line
+from tilefit.suite.records import Record, Results
 from tilefit.wording import printable
 
 COLUMNS = "target", "passed", "ran unchecked", "compiled only", "failed as expected", "failed"

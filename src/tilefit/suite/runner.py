@@ -28,15 +28,15 @@ from tilefit.ir.term import find
 from tilefit.runtime import devices
 from tilefit.runtime.arguments import as_array, in_order
 from tilefit.runtime.initializers import OVERRIDING
+from tilefit.suite import timing
+from tilefit.suite.discovery import Case
+from tilefit.suite.layouts import Call, Description, describe, fingerprint, read_arrays
+from tilefit.suite.llvm_workers import llvm_workers
+from tilefit.suite.machine import machine_name, named_device, why_not_here
+from tilefit.suite.records import Budgets, CompileTime, Record, Settings, Stage
+from tilefit.suite.sketches import sketch
 from tilefit.tools.comparing import WrongType, compare
 from tilefit.tools.inputs import complete_inputs
-from tilefit.tools.suite import timing
-from tilefit.tools.suite.discovery import Case
-from tilefit.tools.suite.layouts import Call, Description, describe, fingerprint, read_arrays
-from tilefit.tools.suite.llvm_workers import llvm_workers
-from tilefit.tools.suite.machine import machine_name, named_device, why_not_here
-from tilefit.tools.suite.records import Budgets, CompileTime, Record, Settings, Stage
-from tilefit.tools.suite.sketches import sketch
 from tilefit.wording import quote, reason
 
 _RANDOM_OPS = ("Random", "Bernoulli", "Multinomial", "Dropout")

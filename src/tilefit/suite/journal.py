@@ -11,7 +11,7 @@ from typing import BinaryIO
 import msgspec
 
 from tilefit.errors import Error
-from tilefit.tools.suite.records import (
+from tilefit.suite.records import (
     Record,
     decode_record,
     encode_record,

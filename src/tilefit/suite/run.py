@@ -14,21 +14,21 @@ from pathlib import Path
 from tilefit.compiler.release import code_digest
 from tilefit.errors import Error
 from tilefit.files.ledger import will_write
-from tilefit.tools.suite.cluster import Cluster, open_cluster
-from tilefit.tools.suite.discovery import find_cases
-from tilefit.tools.suite.expectations import Expectation
-from tilefit.tools.suite.isolation import run_job, stop_run
-from tilefit.tools.suite.journal import journal_path, open_journal
-from tilefit.tools.suite.layouts import will_read_case
-from tilefit.tools.suite.machine import check_settings, environment
-from tilefit.tools.suite.records import KIND, Record, Results, Settings, write_results
-from tilefit.tools.suite.reports import (
+from tilefit.suite.cluster import Cluster, open_cluster
+from tilefit.suite.discovery import find_cases
+from tilefit.suite.expectations import Expectation
+from tilefit.suite.isolation import run_job, stop_run
+from tilefit.suite.journal import journal_path, open_journal
+from tilefit.suite.layouts import will_read_case
+from tilefit.suite.machine import check_settings, environment
+from tilefit.suite.records import KIND, Record, Results, Settings, write_results
+from tilefit.suite.reports import (
     check_report_paths,
     remove_reports,
     report_paths,
     write_reports,
 )
-from tilefit.tools.suite.runner import Job
+from tilefit.suite.runner import Job
 from tilefit.version import __version__
 
 _SECONDS_BETWEEN_CHECKS = 2

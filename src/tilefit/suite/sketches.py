@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilefit.ir.dtypes import BY_NAME, Array, type_text
-from tilefit.tools.suite.records import Sketch
+from tilefit.suite.records import Sketch
 
 _PARTS = 16
 _TOLERANCE, _NARROW_TOLERANCE, _INTEGER_TOLERANCE = 1e-3, 3e-2, 1e-9

@@ -11,9 +11,9 @@ from importlib import import_module
 from typing import Any
 
 from tilefit.errors import Error, warn
-from tilefit.tools.suite.isolation import stop_run
-from tilefit.tools.suite.machine import check_settings, environment
-from tilefit.tools.suite.records import Settings
+from tilefit.suite.isolation import stop_run
+from tilefit.suite.machine import check_settings, environment
+from tilefit.suite.records import Settings
 from tilefit.wording import quote, reason
 
 _SECONDS_TO_CONNECT = 10
@@ -75,7 +75,7 @@ def _usable_workers(client: Any, folder: str, code: str, settings: Settings) -> 
             return "it has no tilefit"
         try:
             from tilefit.compiler.release import code_digest
-            from tilefit.tools.suite.machine import first_code_digest
+            from tilefit.suite.machine import first_code_digest
 
             is_same = code_digest() == code
         except ImportError:

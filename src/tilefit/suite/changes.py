@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilefit.tools.suite import slowdowns
-from tilefit.tools.suite.causes import Finding, by_failure, by_trait
-from tilefit.tools.suite.records import STAGES, Record, Results, Settings
-from tilefit.tools.suite.reports import duration
-from tilefit.tools.suite.sketches import change
+from tilefit.suite import slowdowns
+from tilefit.suite.causes import Finding, by_failure, by_trait
+from tilefit.suite.records import STAGES, Record, Results, Settings
+from tilefit.suite.reports import duration
+from tilefit.suite.sketches import change
 from tilefit.wording import counted
 
 Pairs = Sequence[tuple[Record, Record]]

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from tilefit.errors import Error
-from tilefit.runtime.os.limits import read_setting
+from tilefit.system.limits import read_setting
 
 
 def check_supported() -> None:

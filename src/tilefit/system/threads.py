@@ -6,7 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable
 
-from tilefit.runtime.os.system import libc
+from tilefit.system.platform import libc
 
 
 def _function_address(library: ctypes.CDLL, name: str) -> int:

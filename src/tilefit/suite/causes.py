@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilefit.tools.suite.records import Record
+from tilefit.suite.records import Record
 from tilefit.wording import counted, printable, some_of
 
 _MOST_NAMED = 3

@@ -16,8 +16,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from tilefit.tools.suite.records import Latency
-from tilefit.tools.suite.slowdowns import FEWEST_ROUNDS
+from tilefit.suite.records import Latency
+from tilefit.suite.slowdowns import FEWEST_ROUNDS
 from tilefit.tools.timing import sample_for, time_calls
 
 _USUAL_ROUNDS, _MOST_ROUNDS = 5, 40

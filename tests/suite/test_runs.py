@@ -29,11 +29,11 @@ from tilefit.cli.main import main
 from tilefit.compiler.release import code_digest
 from tilefit.errors import Error
 from tilefit.ir.dtypes import BF16, F32
-from tilefit.tools.suite import cluster
-from tilefit.tools.suite.discovery import Case, find_cases
-from tilefit.tools.suite.journal import open_journal
-from tilefit.tools.suite.layouts import describe, fingerprint
-from tilefit.tools.suite.records import Record
+from tilefit.suite import cluster
+from tilefit.suite.discovery import Case, find_cases
+from tilefit.suite.journal import open_journal
+from tilefit.suite.layouts import describe, fingerprint
+from tilefit.suite.records import Record
 from tilefit.tools.values import parse_value
 
 ODD = "a|b <i>*c*\x1b[31m\n\udcff.onnx"
