@@ -70,6 +70,8 @@ class _Finder:
             is_private = all(self.readers[x] <= {*path, node.result} for x in path)
             if len(path) < 2 or not is_private or not self.pinned.isdisjoint(path):
                 continue
+            if any(step.allows_int8 for step in (*path.values(), node)):
+                continue  # a layer with quantised weights, which has a faster kernel of its own
             inlined = _inline(weights, path, total.axes)
             running = None if inlined is None else _running(inlined, value, total.axes)
             if running is None or any(x.tensor in path for x in find(Load, value)):

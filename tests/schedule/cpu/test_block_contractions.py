@@ -17,6 +17,7 @@ from support.models import (
     fenced,
     kernels,
     onnx_runtime,
+    optimized,
     reference,
 )
 from tilefit.ops.quantized import gguf
@@ -145,6 +146,19 @@ def test_a_gate_that_is_also_a_result():
         whole_bytes(9, 64),
     )
     assert_close(function(x), np.float32([x @ first, (x @ first) * (x @ second)]))
+
+
+@pytest.mark.parametrize("quantized", [0, 1], ids=["before", "after"])
+def test_a_product_beside_a_softmax_is_not_taken_for_attention(quantized):
+    net = Net(21)
+
+    def layer(x, number):
+        if number == quantized:
+            return n_bit_product(net, x, 64, 64)[0]
+        return net.MatMul(x, net.weights(64, 64))
+
+    result = layer(net.Softmax(layer(net.input("x", (16, 64)), 0)), 1)
+    assert "block_contraction" in {node.kind for node in optimized(model_of(net, result)).nodes}
 
 
 @pytest.mark.parametrize("rows", [1, 3, 9])
