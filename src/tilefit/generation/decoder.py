@@ -13,7 +13,7 @@ from tilefit.compiler.request import Request, target_for
 from tilefit.errors import Error
 from tilefit.frontends.options import ImportOptions
 from tilefit.generation.checkpoint import recipe_for
-from tilefit.generation.folder import Folder
+from tilefit.generation.folder import DecoderFolder
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Port
 from tilefit.runtime.session import Session
@@ -37,7 +37,7 @@ _INPUTS: dict[str, Callable[[Sequence[int], int], object]] = {
 
 
 def request_for(
-    folder: Folder, device: str | None, precise: bool, quantize: str | None = None
+    folder: DecoderFolder, device: str | None, precise: bool, quantize: str | None = None
 ) -> Request:
     """For one sequence, and the logits of its last position alone."""
     logits = folder.names.get("logits", "logits")
@@ -53,7 +53,7 @@ def request_for(
 
 
 class Decoder:
-    def __init__(self, module: Loaded, folder: Folder) -> None:
+    def __init__(self, module: Loaded, folder: DecoderFolder) -> None:
         signature = module.header.signatures[0]
         roles = {folder.names.get(role, role): role for role in _INPUTS}
         self._ports: dict[str, Port] = {}

@@ -60,7 +60,7 @@ class _TransformersConfig(Struct):
     max_seq_len: _Count | None = None
 
 
-class Folder(Struct, kw_only=True):
+class DecoderFolder(Struct, kw_only=True):
     path: Path
     model: Path  # the folder itself, if it is a checkpoint of transformers
     state: dict[str, str]  # as for `tilefit.compile`
@@ -84,7 +84,7 @@ def read_config(path: Path, record: type[_Record]) -> _Record:
         raise Error(f"{path}: the file is damaged: {reason(error)}") from None
 
 
-def read_folder(path: Path) -> Folder:
+def read_folder(path: Path) -> DecoderFolder:
     """`path` is the folder, or one of the models in it or in its `onnx` folder."""
     model = None
     if _is_hub_name(path):
@@ -122,7 +122,7 @@ def _all_ids(*groups: _TokenIds) -> set[int]:
     return set().union(*lists)
 
 
-def _read_genai(path: Path, model: Path | None, generation: _GenerationConfig) -> Folder:
+def _read_genai(path: Path, model: Path | None, generation: _GenerationConfig) -> DecoderFolder:
     config = read_config(path / "genai_config.json", _GenAiConfig)
     decoder = config.model.decoder
     names = {
@@ -137,7 +137,7 @@ def _read_genai(path: Path, model: Path | None, generation: _GenerationConfig) -
         if role.startswith("past") and (result := names.get(re.sub("^past", "present", role)))
     }
     head_size = {"kv_cache_dim": decoder.head_size} if decoder.head_size else {}
-    return Folder(
+    return DecoderFolder(
         path=path,
         model=model or path / decoder.filename,
         state=state or {"past_key_values.*": "present.*"},
@@ -149,12 +149,12 @@ def _read_genai(path: Path, model: Path | None, generation: _GenerationConfig) -
     )
 
 
-def _read_optimum(path: Path, model: Path | None, generation: _GenerationConfig) -> Folder:
+def _read_optimum(path: Path, model: Path | None, generation: _GenerationConfig) -> DecoderFolder:
     config = read_config(path / "config.json", _TransformersConfig)
     if config.is_encoder_decoder:
         raise Error(f"{path}: the model has an encoder, and only a decoder alone generates text")
     model = model or _find_model(path)
-    return Folder(
+    return DecoderFolder(
         path=path,
         model=model,
         state={"past_*": "present_*"} if model == path else {"past_key_values.*": "present.*"},

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tilefit.errors import Error, check_argument, naming
-from tilefit.generation.folder import Folder, read_folder
+from tilefit.generation.folder import DecoderFolder, read_folder
 from tilefit.ir.cached import cached_property
 from tilefit.wording import bare
 
@@ -97,9 +97,9 @@ class Reply:
 class Generator:
     """A language model with its tokenizer and its cache, as `load_generator` returns it."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: DecoderFolder) -> None:
         """`_load` then adds the model."""
-        if not isinstance(folder, Folder):
+        if not isinstance(folder, DecoderFolder):
             raise Error("a Generator is made by tilefit.load_generator")
         if not (find_spec("tokenizers") and find_spec("jinja2")):
             raise Error("generating text needs two packages: pip install 'tilefit[generate]'")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilefit.backends.mlir.function import Function
+from tilefit.backends.mlir.function import FunctionBuilder
 from tilefit.backends.mlir.spelling import is_affine
 from tilefit.ir import index as ix
 from tilefit.ir.dtypes import F8E8M0
@@ -24,7 +24,7 @@ def _is_inside(index: Index, extent: Index) -> bool:
     return (isinstance(index, Axis) and index.extent == extent) or ix.in_range(index, extent)
 
 
-def _fitted(function: Function, tensor: Tensor, indices: Sequence[Index]) -> Access:
+def _fitted(function: FunctionBuilder, tensor: Tensor, indices: Sequence[Index]) -> Access:
     """A loop that indexes a dimension directly must be just as long."""
     sides = zip(indices, tensor.shape, strict=True)
     shape = tuple(index.extent if isinstance(index, Axis) else n for index, n in sides)
@@ -33,7 +33,7 @@ def _fitted(function: Function, tensor: Tensor, indices: Sequence[Index]) -> Acc
     return Access(tensor, tuple(indices))
 
 
-def mapped(function: Function, load: Load, *, is_guarded: bool) -> Access | None:
+def mapped(function: FunctionBuilder, load: Load, *, is_guarded: bool) -> Access | None:
     """A map's whole range must lie in the tensor. Without divisions, the loops reach its ends."""
     for index, extent in zip(load.indices, load.tensor.shape, strict=True):
         if not is_affine(index):
@@ -43,7 +43,7 @@ def mapped(function: Function, load: Load, *, is_guarded: bool) -> Access | None
     return _fitted(function, load.tensor, load.indices)
 
 
-def padded(function: Function, guard: Within) -> Access | None:
+def padded(function: FunctionBuilder, guard: Within) -> Access | None:
     """A guard that is just a border around the tensor."""
     load, fill = guard.value, guard.fill
     if not isinstance(load, Load) or not isinstance(fill, Const):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilefit.backends.mlir.function import RETYPE, Function, operation
+from tilefit.backends.mlir.function import RETYPE, FunctionBuilder, operation
 from tilefit.backends.mlir.spelling import signless
 from tilefit.frontends.tree import Operation
 from tilefit.ir.dtypes import BOOL, BY_NAME, DType
@@ -21,7 +21,7 @@ _SIGNED_OR_NOT = ("div", "rem", "min", "max", "shr", "lt", "le")
 class Arithmetic:
     """The ops of a region. Integers are signless in it, and ops say how to read them."""
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: FunctionBuilder) -> None:
         self.function = function
         self.operations: list[Operation] = []
         self._count = 0

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tilefit.backends.mlir.accesses import Access, mapped, padded
 from tilefit.backends.mlir.arithmetic import Arithmetic
-from tilefit.backends.mlir.function import Function, affine_op, operation
+from tilefit.backends.mlir.function import FunctionBuilder, affine_op, operation
 from tilefit.backends.mlir.spelling import signless
 from tilefit.frontends.tree import Operation, Region
 from tilefit.ir import index as ix
@@ -22,7 +22,7 @@ class Body(Arithmetic):
 
     def __init__(
         self,
-        function: Function,
+        function: FunctionBuilder,
         loops: Sequence[Axis] = (),
         apart: Mapping[Term, Access] | None = None,
     ) -> None:

@@ -57,7 +57,7 @@ def _symbol_name(part: Expr) -> str | None:
     return part.name if isinstance(part, Symbol) else None
 
 
-class Function:
+class FunctionBuilder:
     """A dynamic extent is read from the first argument that has it.
 
     A symbol that follows from none gets a ruler: an argument whose length alone counts.

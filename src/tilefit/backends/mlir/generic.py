@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from tilefit.backends.mlir.accesses import Access
 from tilefit.backends.mlir.body import Body
-from tilefit.backends.mlir.function import Function
+from tilefit.backends.mlir.function import FunctionBuilder
 from tilefit.backends.mlir.spelling import indexing_map, signless
 from tilefit.frontends.tree import Operation
 from tilefit.ir.dtypes import BY_NAME, F32, DType
@@ -21,7 +21,7 @@ from tilefit.ir.term import Term, find, walk
 class Generics:
     """`stored` are the terms, besides reductions, that get an op of their own."""
 
-    def __init__(self, function: Function, stored: Collection[Scalar] = ()) -> None:
+    def __init__(self, function: FunctionBuilder, stored: Collection[Scalar] = ()) -> None:
         self.function, self.stored = function, stored
         self.apart: dict[Term, Access] = {}
 

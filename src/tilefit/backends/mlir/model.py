@@ -6,7 +6,7 @@ kernel writes, in the order of the addresses, and without the rest of a concaten
 
 from __future__ import annotations
 
-from tilefit.backends.mlir.function import Function
+from tilefit.backends.mlir.function import FunctionBuilder
 from tilefit.backends.mlir.generic import Generics
 from tilefit.backends.mlir.reducers import with_plain_reducers
 from tilefit.backends.mlir.serial import write_serial
@@ -17,14 +17,14 @@ from tilefit.ir.scalar import Scalar
 from tilefit.ir.term import Term, rewrite
 
 
-def write(*nodes: Node) -> tuple[Function, list[Tensor]]:
+def write(*nodes: Node) -> tuple[FunctionBuilder, list[Tensor]]:
     """The function, and a result for each node."""
     if not isinstance(nodes[0], Compute):
         function, result = write_serial(nodes[0])
         return function, [result]
     computes = [x for node in nodes if isinstance(node, Compute) for x in stored_apart(node)]
     loaded = dict.fromkeys(access.tensor for node in computes for access in node.loads)
-    function = Function(x for x in loaded if x not in {node.result for node in computes})
+    function = FunctionBuilder(x for x in loaded if x not in {node.result for node in computes})
     results: dict[Tensor, Tensor] = {}
 
     def step(term: Term) -> Scalar | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilefit.backends.mlir.body import Body
-from tilefit.backends.mlir.function import Function
+from tilefit.backends.mlir.function import FunctionBuilder
 from tilefit.backends.mlir.generic import Generics
 from tilefit.frontends.tree import Operation, Region
 from tilefit.ir.dtypes import I32, I64, DType
@@ -17,7 +17,7 @@ from tilefit.ir.scalar import Dynamic, Scalar, apply, cast, index_value, select
 from tilefit.ir.serial import Argument, Compact, Scan, Scatter, Sort, Suppress, applied
 
 
-def _region(function: Function, value: Scalar, arguments: Sequence[Argument]) -> Region:
+def _region(function: FunctionBuilder, value: Scalar, arguments: Sequence[Argument]) -> Region:
     body, names = Body(function), dict[str, DType]()
     for argument in arguments:
         names[f"in{argument.number}"] = argument.dtype
@@ -27,7 +27,7 @@ def _region(function: Function, value: Scalar, arguments: Sequence[Argument]) ->
 
 
 def _op(
-    function: Function,
+    function: FunctionBuilder,
     name: str,
     ins: list[Tensor],
     outs: list[Tensor],
@@ -47,16 +47,16 @@ def _axes(tensor: Tensor) -> tuple[Axis, ...]:
     return tuple(Axis(f"i{n}", extent) for n, extent in enumerate(tensor.shape))
 
 
-def _scan(node: Scan) -> tuple[Function, Tensor]:
+def _scan(node: Scan) -> tuple[FunctionBuilder, Tensor]:
     (x,), axis = node.operands, node.axis
-    function = Function([x])
+    function = FunctionBuilder([x])
     shapes = x.shape, (*x.shape[:axis], *x.shape[axis + 1 :])
     outs = [function.empty(shapes[0], x.dtype), function.filled(shapes[1], x.dtype, 0)]
     region = _region(function, node.combine, _pair(x.dtype))
     return function, _op(function, "scan", [x], outs, region, dimension=axis, inclusive=True)[0]
 
 
-def _scatter(node: Scatter) -> tuple[Function, Tensor]:
+def _scatter(node: Scatter) -> tuple[FunctionBuilder, Tensor]:
     """The operands are taken as lists of the runs that are written at once."""
     base, offsets, updates = node.operands
     run = updates.shape[offsets.rank :]
@@ -64,44 +64,44 @@ def _scatter(node: Scatter) -> tuple[Function, Tensor]:
         return _scatter_elements(node, product(run))
     base = Tensor(base.dtype, (product(base.shape[: base.rank - len(run)]), *run))
     offsets, updates = Tensor(I64, (offsets.size,)), Tensor(updates.dtype, (offsets.size, *run))
-    function, rows = Function([base, offsets, updates]), offsets
+    function, rows = FunctionBuilder([base, offsets, updates]), offsets
     if product(run) != 1:
         row = Load(offsets, _axes(offsets)) / index_value(product(run))
         rows = Generics(function).tensor(row, _axes(offsets), I64)
     return function, _scatter_op(function, node, base, rows, updates)
 
 
-def _scatter_elements(node: Scatter, run: Index) -> tuple[Function, Tensor]:
+def _scatter_elements(node: Scatter, run: Index) -> tuple[FunctionBuilder, Tensor]:
     """For runs that are no whole rows of the base."""
     base, offsets, updates = (Tensor(x.dtype, (x.size,)) for x in node.operands)
-    function, (at,) = Function([base, offsets, updates]), _axes(updates)
+    function, (at,) = FunctionBuilder([base, offsets, updates]), _axes(updates)
     place = Load(offsets, (at // run,)) + index_value(at % run)
     places = Generics(function).tensor(place, _axes(updates), I64)
     return function, _scatter_op(function, node, base, places, updates)
 
 
 def _scatter_op(
-    function: Function, node: Scatter, base: Tensor, rows: Tensor, updates: Tensor
+    function: FunctionBuilder, node: Scatter, base: Tensor, rows: Tensor, updates: Tensor
 ) -> Tensor:
     region = _region(function, node.combine, _pair(base.dtype)[::-1])
     attributes = {"dimension_map": [0], "unique_indices": False}
     return _op(function, "scatter", [updates, rows], [base], region, **attributes)[0]
 
 
-def _sort(node: Sort) -> tuple[Function, Tensor]:
+def _sort(node: Sort) -> tuple[FunctionBuilder, Tensor]:
     (x,) = node.operands
-    function, key = Function([x]), applied(node.key, Load(x, _axes(x)))
+    function, key = FunctionBuilder([x]), applied(node.key, Load(x, _axes(x)))
     keys = x if isinstance(key, Load) else Generics(function).tensor(key, _axes(x), key.dtype)
     return function, _least(function, keys, node.result.shape)
 
 
-def _compact(node: Compact) -> tuple[Function, Tensor]:
-    function, mask = Function(node.operands), node.operands[0]
+def _compact(node: Compact) -> tuple[FunctionBuilder, Tensor]:
+    function, mask = FunctionBuilder(node.operands), node.operands[0]
     keys = Generics(function).tensor(cast(~Load(mask, _axes(mask)), I32), _axes(mask), I32)
     return function, _least(function, keys, node.result.shape)
 
 
-def _least(function: Function, keys: Tensor, shape: Shape) -> Tensor:
+def _least(function: FunctionBuilder, keys: Tensor, shape: Shape) -> Tensor:
     left, right = _pair(keys.dtype)
     last = keys.rank - 1
     if shape == keys.shape:
@@ -116,9 +116,9 @@ def _least(function: Function, keys: Tensor, shape: Shape) -> Tensor:
     return Generics(function).tensor(widened, _axes(places), I64)
 
 
-def _suppress(node: Suppress) -> tuple[Function, Tensor]:
+def _suppress(node: Suppress) -> tuple[FunctionBuilder, Tensor]:
     """A round keeps the best item that is left in each row, and drops those in conflict with it."""
-    function, (scores, features, bound, parameter) = Function(node.operands), node.operands
+    function, (scores, features, bound, parameter) = FunctionBuilder(node.operands), node.operands
     batch, row, item = axes = _axes(scores)
     rank, other = _axes(node.result)[-1], Axis("r0", item.extent)
     length = index_value(item.extent)
@@ -153,7 +153,7 @@ def _suppress(node: Suppress) -> tuple[Function, Tensor]:
     return function, function.repeated(rank.extent, first, each)[-1]
 
 
-def write_serial(node: Serial) -> tuple[Function, Tensor]:
+def write_serial(node: Serial) -> tuple[FunctionBuilder, Tensor]:
     match node:
         case Scan():
             return _scan(node)

@@ -22,7 +22,7 @@ from tilefit.ops.builder import builder, is_avoidable, rule_out
 from tilefit.ops.flow import control
 
 if TYPE_CHECKING:
-    from tilefit.frontends.onnx.graphs import Scope
+    from tilefit.frontends.onnx.graphs import GraphScope
 
 _FIRST_TRIAL = 32  # nodes
 
@@ -47,13 +47,13 @@ class Walk:
         self._nodes, self._wanted = nodes, wanted
         self._last_use: dict[str, int] = {}
 
-    def run(self, scope: Scope, start: int = 0, stop: int | None = None) -> None:
+    def run(self, scope: GraphScope, start: int = 0, stop: int | None = None) -> None:
         stop = len(self._nodes) if stop is None else stop
         while start < stop:
             fork = scope.step(self._nodes[start])
             start = self._fork(scope, fork, start, stop) if fork else start + 1
 
-    def _fork(self, scope: Scope, fork: ForkError, start: int, stop: int) -> int:
+    def _fork(self, scope: GraphScope, fork: ForkError, start: int, stop: int) -> int:
         """Gives the number of the next node to lower."""
         location = builder().location
         if not self._last_use:
@@ -87,7 +87,7 @@ class Walk:
         return end
 
     def _plan(
-        self, scope: Scope, fork: ForkError, start: int, stop: int
+        self, scope: GraphScope, fork: ForkError, start: int, stop: int
     ) -> tuple[list[int], dict[int, Error], int]:
         """The sides that can run, why the others cannot, and the node at which they end."""
         numbers, errors, length = fork.numbers, dict[int, Error](), _FIRST_TRIAL
@@ -110,7 +110,9 @@ class Walk:
                 return list(trials), errors, first.stop
             numbers, length = list(trials), length * 4
 
-    def _try(self, scope: Scope, fork: ForkError, number: int, start: int, stop: int) -> _Trial:
+    def _try(
+        self, scope: GraphScope, fork: ForkError, number: int, start: int, stop: int
+    ) -> _Trial:
         trial, inner = _Trial(start), replace(scope, values=ChainMap({}, scope.values))
 
         def body() -> list[Tensor]:
@@ -144,7 +146,7 @@ class Walk:
         return None
 
     def _dependents(
-        self, scope: Scope, start: int, end: int
+        self, scope: GraphScope, start: int, end: int
     ) -> tuple[list[Operation], list[Operation]]:
         """The nodes for the sides, and those that can come before, where constants stay so."""
         inside, outside, names = [self._nodes[start]], [], set(self._nodes[start].results)
@@ -159,7 +161,7 @@ class Walk:
         return inside, outside
 
 
-def _type_of(x: Tensor, scope: Scope) -> Hashable:
+def _type_of(x: Tensor, scope: GraphScope) -> Hashable:
     """With its elements, if later nodes may need them while compiling."""
     is_small = not x.dtype.is_float and ix.at_most(x.size, MOST_RANK)
     return x.shape, tuple((is_small and scope.known.integers(x)) or ())

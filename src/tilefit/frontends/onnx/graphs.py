@@ -65,7 +65,7 @@ def _identity(op: Operation, operands: Sequence[Value]) -> Hashable | None:
 
 
 @dataclass(frozen=True)
-class Scope:
+class GraphScope:
     parser: Parser  # which knows the functions that may be called
     known: KnownValues
     opsets: Mapping[str, int]

@@ -25,7 +25,7 @@ from tilefit.frontends.onnx.channel_blocks import DOMAIN as NCHWC
 from tilefit.frontends.onnx.channel_blocks import with_block_sizes
 from tilefit.frontends.onnx.description import describe
 from tilefit.frontends.onnx.functions import expanded_operators
-from tilefit.frontends.onnx.graphs import Scope, opsets
+from tilefit.frontends.onnx.graphs import GraphScope, opsets
 from tilefit.frontends.onnx.packing import padded, ranks_of
 from tilefit.frontends.onnx.parser import Parser, nodes_of
 from tilefit.frontends.onnx.reader import Source
@@ -186,7 +186,7 @@ def _add_function(
 
     def read(builder: GraphBuilder, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         builder.ordered_sums, builder.for_cpu = options.ordered_sums, options.for_cpu
-        scope = Scope(
+        scope = GraphScope(
             model.parser, KnownValues(builder.producers), opsets(source.model.opset_import)
         )
         scope.values.update(constants)
@@ -213,7 +213,7 @@ def _add_function(
     return builder.has_guessed
 
 
-def _output(name: str, scope: Scope) -> Sequence[Tensor]:
+def _output(name: str, scope: GraphScope) -> Sequence[Tensor]:
     """A second tensor tells its rank, if that varies."""
     value = scope.value(name)
     if not (ranks := ranks_of(value)):

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from tilefit.errors import Error, Location
 from tilefit.frontends.boundary import make_inputs
 from tilefit.frontends.known_values import KnownValues
-from tilefit.frontends.onnx.graphs import Scope, opsets
+from tilefit.frontends.onnx.graphs import GraphScope, opsets
 from tilefit.frontends.onnx.importer import OnnxModel, declare
 from tilefit.frontends.onnx.parser import initializer, is_initializer, nodes_of
 from tilefit.frontends.onnx.table import TYPE_CODES
@@ -72,7 +72,7 @@ class OnnxFormat(Format):
 
         with GraphBuilder(Location(file, "graph")) as builder:
             known = KnownValues(builder.producers)
-            scope = Scope(self._model.parser, known, self._opsets, watch=watch)
+            scope = GraphScope(self._model.parser, known, self._opsets, watch=watch)
             with suppress(Exception):
                 replace(scope, values={**tensors}).run(nodes_of(graph))
             _import_the_rest(graph, replace(scope, values={**tensors}), tensors, found.imported)
@@ -187,7 +187,7 @@ def _formula(dtype: DType, shape: Array, opset: int) -> list[_Step]:
 
 
 def _import_the_rest(
-    graph: Region, scope: Scope, tensors: dict[str, Tensor], imported: set[str]
+    graph: Region, scope: GraphScope, tensors: dict[str, Tensor], imported: set[str]
 ) -> None:
     """One op at a time, for those past a fault or in a branch that is never taken."""
 

@@ -14,7 +14,7 @@ from tilefit.frontends.mlir.dialects.globals import assigned_by
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
 from tilefit.frontends.onnx.functions import expanded_operators
-from tilefit.frontends.onnx.graphs import Scope
+from tilefit.frontends.onnx.graphs import GraphScope
 from tilefit.frontends.onnx.parser import Parser
 from tilefit.frontends.onnx.reader import Source
 from tilefit.frontends.onnx.schema import check_schema
@@ -139,7 +139,7 @@ def operator(op: Op) -> tuple[Value, ...]:
         fail("it is not supported with regions")
     else:
         source = Source(onnx.ModelProto(), builder().location.file, None)
-        results = Scope(Parser(source), node.known, {}, can_fork=False).expand(
+        results = GraphScope(Parser(source), node.known, {}, can_fork=False).expand(
             proto, node.inputs, node.opset
         )
     return (*results[:wanted], *[None] * (op.result_count - wanted))
