@@ -238,3 +238,16 @@ def test_one_kernel_cuts_k_shorter_for_few_rows(k, window, target):
     y = net.Conv(x, net.weights(110, k, window), net.weights(110), pads=[window // 2] * 2)
     sizes = [{"n": n} for n in (2, 23, FEW_ROWS, FEW_ROWS + 1, 500)]
     check(net, net.Transpose(y, perm=[0, 2, 1]), sizes=sizes, target=target)
+
+
+@pytest.mark.parametrize("k", [0, 7, 700])
+def test_a_staged_product_whose_k_may_be_empty(k):
+    net, rng = Net(), np.random.default_rng(0)
+    steps = (np.array([n]) for n in (-1, -(2**62), 1, -1))
+    backwards = net.Pad(net.Slice(net.input("x", (20, "k")), *steps), np.array([0, 1, 0, -1]))
+    model = net.model(net.MatMul(backwards, net.input("y", ("k", 96))))
+    x, y = (rng.integers(-9, 9, shape).astype(np.float32) for shape in ((20, k), (k, 96)))
+    module = tilefit.compile(model)
+    assert any("staged" in kernel.plan for kernel in kernels(module))
+    expected = np.pad(x[:, ::-1], [(0, 0), (1, 0)])[:, :k] @ y
+    np.testing.assert_array_equal(tilefit.load(module)(x, y), expected)

@@ -306,7 +306,9 @@ class _Emitter:
             start = self._start(segment)
             # In this form the loop over K can see that it has no remainder.
             length = unit * minimum(cut.segment // unit, (whole - start[self.inner]) // unit)
-            yield segment - block * cut.segments, start, length
+            is_fixed = isinstance(cut.segments, int)  # a remainder then shows the slot's range
+            slot = segment % cut.segments if is_fixed else segment - block * cut.segments
+            yield slot, start, length
 
     def _at_row(self, row: Index) -> dict[Axis, Index]:
         return self.batch | unravel(row, self.contraction.rows)
