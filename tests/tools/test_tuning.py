@@ -14,6 +14,7 @@ import pytest
 import tilefit
 from support.gpu import assert_fits, lavapipe
 from support.models import HOST, Net, as_list, assert_close, kernels, onnx_runtime, optimized
+from support.quantized import MicrosoftNet
 from tilefit.artifact.tuning import PlanKey, TunedKernel, Tuning, read_tuning, write_tuning
 from tilefit.cli import main as cli
 from tilefit.cli.inspect_kernel import choice_as_json
@@ -277,6 +278,21 @@ def every_candidate_wins(candidate, incumbents):
 
 def entries():
     return json.loads(Path("t.json").read_text())["kernels"]
+
+
+@pytest.mark.skipif(not HOST.dot, reason="this CPU has no dot instruction")
+def test_a_block_contraction_is_not_timed_on_subnormals(command, monkeypatch):
+    """It reads the integers that start its sums as floats."""
+    net, workloads = MicrosoftNet(21), []
+    weights = net.rng.integers(0, 256, (16, 2, 16), np.uint8), net.weights(16, 2)
+    options = {"K": 64, "N": 16, "block_size": 32, "accuracy_level": 4}
+    y = net.ms("MatMulNBits", net.input("x", (9, 64)), *weights, **options)
+    onnx.save(net.model(y), "m.onnx")
+    monkeypatch.setattr(search.Search, "run", lambda _, found: workloads.extend(found))
+    command("tune m.onnx -o t.json --time 999")
+    (workload,) = (x for x in workloads if x.nest.family == "block_contraction")
+    (starts,) = (x for x in workload.operands() if x.dtype == np.int32)
+    assert starts.view(np.float32).min() > 1
 
 
 @pytest.mark.parametrize("device", ["cpu", "vulkan"])

@@ -110,18 +110,23 @@ def _fetch_operands(
         each.real = {x: np.asarray(next(results)) for x in _computed(each)}
 
 
-def _takes_indices(step: Step) -> bool:
+def _needs_real_operands(step: Step) -> bool:
+    """Random indices may be out of range.
+
+    A block contraction reads integers as floats. Random ones would be subnormal, and so slow.
+    """
     nest = step.job.nest
+    if nest.family == "block_contraction":
+        return True
     return bool(find(Dynamic, nest.store, nest.body) or find(Checked, nest.store, nest.body))
 
 
 def workloads_of(compiled: Compiled, harness: Harness, whole: Call) -> list[Workload]:
-    """Kernels that take indices from data get their real operands. Any values serve the rest."""
     calls, counts = _run_once(whole, harness)
     digests = {job: digest(job.nest) for job in compiled.first_steps}
     workloads: dict[str, Workload] = {}
     for number, call in calls.items():
-        scheduled, gathers = compiled.graphs[number], []
+        scheduled, exacting = compiled.graphs[number], []
         for step in (step for step in scheduled.steps if not step.unless):
             if evaluate(volume(step.nest.axes), call.symbols) == 0 or not step.runs(call.symbols):
                 continue
@@ -129,8 +134,8 @@ def workloads_of(compiled: Compiled, harness: Harness, whole: Call) -> list[Work
                 graph = isolated(list(map(_unconditional, step.nodes)))
                 nest = step.nest.with_pages([x.is_paged for x in step.job.nest.buffers])
                 workloads[key] = Workload(key, step.job, nest, step.nodes, graph, call.symbols)
-                if _takes_indices(step):
-                    gathers.append(workloads[key])
+                if _needs_real_operands(step):
+                    exacting.append(workloads[key])
             workloads[key].launches += counts[number]
-        _fetch_operands(scheduled.graph, call, gathers, harness)
+        _fetch_operands(scheduled.graph, call, exacting, harness)
     return list(workloads.values())
