@@ -161,6 +161,24 @@ def test_a_product_beside_a_softmax_is_not_taken_for_attention(quantized):
     assert "block_contraction" in {node.kind for node in optimized(model_of(net, result)).nodes}
 
 
+def test_a_gated_layer_under_a_tiny_stack_limit():
+    net = Net(21)
+    x = net.input("x", ("n", 64))
+    (gate, first), (up, second) = (n_bit_product(net, x, 64, 40) for _ in range(2))
+    module = tilefit.compile(model_of(net, net.Mul(net.Relu(gate), up)), limits={"stack": 128})
+    for x in (whole_bytes(count, 64) for count in (1, 3, 9)):
+        expected = np.maximum(x @ first, 0) * (x @ second)
+        assert_close([tilefit.load(module)(x)], [expected.astype(np.float32)])
+
+
+def test_odd_columns_straight_into_a_concatenation():
+    net = Net(21)
+    x = net.input("x", (3, 3, 48))
+    results, weights = zip(*(n_bit_product(net, x, 48, n) for n in (5, 19)), strict=True)
+    model = model_of(net, net.Concat(*results, axis=2))
+    assert uses_int8(check_exact(model, lambda x: x @ np.hstack(weights), [(3, 3, 48)]))
+
+
 @pytest.mark.parametrize("rows", [1, 3, 9])
 def test_static_rows(rows):
     net = Net(21)
