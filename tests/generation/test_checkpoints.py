@@ -48,3 +48,11 @@ def test_it_is_exported_again_only_when_it_has_changed(folder, monkeypatch):
     (folder / "config.json").write_text('{"n_positions": 99}')
     tilefit.load_generator(folder)
     assert len(exports) == 2
+    other = onnx.load(folder / "model.safetensors")
+    other.doc_string = "retrained"
+    onnx.save(other, folder / "new.safetensors")
+    tilefit.load_generator(folder)
+    (folder / "model.safetensors").rename(folder / "backup.safetensors")
+    (folder / "new.safetensors").rename(folder / "model.safetensors")
+    tilefit.load_generator(folder)  # the same contents in the same order, under other names
+    assert len(exports) == 4

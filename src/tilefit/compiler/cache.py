@@ -136,10 +136,12 @@ def _begin_key(request: Request, store: Store) -> _PendingKey | None:
     model, code = request.source, release.identity(store)
     if code is None:
         return None
+    paths: list[Path]
     if isinstance(model, bytes):  # it has no folder, and so no external data
         content, paths, is_new = hashlib.sha256(model).hexdigest(), [], False
     elif isinstance(model, Recipe):
-        content = digest_of((model.tools, [digest(path, "the model") for path in model.files]))
+        named = [(path.name, digest(path, "the model")) for path in model.files]
+        content = digest_of((model.tools, named))  # the tools pick files by their names
         paths, is_new = [], False
     else:
         assert isinstance(model, Path)
