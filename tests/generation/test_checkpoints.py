@@ -23,8 +23,9 @@ def test_it_names_the_packages_that_it_needs(folder, monkeypatch):
     for source in (folder, "owner/model"):
         with pytest.raises(tilefit.Error, match="pip install torch transformers"):
             tilefit.load_generator(source)
-    with pytest.raises(tilefit.Error, match="no such folder"):
-        tilefit.load_generator("model/missing")
+    for mistyped in ("model/missing", "modle/small"):
+        with pytest.raises(tilefit.Error, match="no such folder"):
+            tilefit.load_generator(mistyped)
 
 
 def test_it_is_exported_again_only_when_it_has_changed(folder, monkeypatch):

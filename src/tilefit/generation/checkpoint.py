@@ -15,13 +15,13 @@ from tilefit.wording import reason
 _HUB_FILES = ["*.json", "*.jinja", "model*.safetensors"]
 
 
-def _require_packages(path: Path) -> None:
+def _require_packages(path: Path, subject: str = "a checkpoint") -> None:
     if not (find_spec("torch") and find_spec("transformers")):
-        raise Error(f"{path}: a checkpoint needs two packages: pip install torch transformers")
+        raise Error(f"{path}: {subject} needs two packages: pip install torch transformers")
 
 
 def download(name: Path) -> Path:
-    _require_packages(name)
+    _require_packages(name, "there is no such folder, and a model from the Hugging Face Hub")
     import huggingface_hub
 
     try:
