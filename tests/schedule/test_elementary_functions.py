@@ -113,3 +113,12 @@ def test_floats_saturate_as_integers():
     np.testing.assert_array_equal(
         run("Cast", x, to=TensorProto.INT32), [1, -1, 2**31 - 1, -(2**31), 0]
     )
+
+
+@pytest.mark.parametrize("divisor", [math.sqrt(2), 0.6, 1.9])
+def test_erf_of_a_quotient_is_as_accurate(divisor):
+    x = np.concatenate([np.linspace(-8, 8, 40_000), SPECIAL]).astype(np.float32)
+    net = Net()
+    model = net.model(net.Erf(net.Div(net.input("x", x.shape), divisor)))
+    exact = np.vectorize(math.erf)(x.astype(np.float64) / np.float32(divisor))
+    assert_ulps(tilefit.load(compile_for(model))(x), exact, FUNCTIONS["Erf"][2])

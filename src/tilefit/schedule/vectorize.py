@@ -154,6 +154,9 @@ class Lowering:
                 return self._done[scalar]
             case Apply("add", (Const(1), Apply("exp", (power,)))) if scalar.dtype is F32:
                 return one_plus_exp(self.value(power))
+            case Apply("erf", (Apply("div", (x, Const(divisor))),)) if 0.5 < divisor < 2:
+                # As in GELU. Dividing is slow, and erf does not magnify the reciprocal's rounding.
+                return self.value(apply("erf", x * (1 / divisor)))
             case Apply(op, operands):
                 values = [self.value(operand) for operand in operands]
                 return _EXPANSIONS[op](*values) if op in _EXPANSIONS else scalar.rebuild(values)
