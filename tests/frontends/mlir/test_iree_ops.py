@@ -169,3 +169,13 @@ def test_complex_numbers_in_a_reduction():
     factors = np.exp(z.imag + 1j * abs(z))[1:] / (1 - 2j)
     np.testing.assert_allclose(product, factors.prod(1) * (1 - 2j), rtol=1e-5)
     np.testing.assert_allclose(total, abs(z[1:]).sum(1), rtol=1e-5)
+
+
+def test_top_k_without_positions():
+    body = """%e = tensor.empty() : $r
+      %r = iree_linalg_ext.topk_v2 dimension(1) is_sorted ins(%x : $x) outs(%e : $r) {
+      ^bb0(%a: f32, %b: f32):
+        %first = arith.cmpf olt, %a, %b : f32
+        iree_linalg_ext.yield %first : i1
+      } -> $r"""
+    check_body(body, {"x": X}, {"r": np.sort(X)[:, :2]})

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cmp_to_key
 
 from tilefit.frontends.mlir.dialects.linalg import ins_and_outs, picking
 from tilefit.frontends.mlir.table import Op, lowers
-from tilefit.ir.dtypes import BOOL
+from tilefit.ir.dtypes import BOOL, I64
 from tilefit.ir.graph import Load, Tensor
 from tilefit.ir.index import Index, at_most
 from tilefit.ir.reduction import ARGMAX, ARGMIN
@@ -17,7 +18,7 @@ from tilefit.ir.serial import Argument
 from tilefit.ir.term import Term, find, rewrite
 from tilefit.ops import movement, serial
 from tilefit.ops.builder import compute, fail, normalize_axis
-from tilefit.ops.elementwise import convert, elementwise
+from tilefit.ops.elementwise import convert, elementwise, full
 from tilefit.ops.indexing import take_along_axis
 from tilefit.ops.reductions import position_of
 from tilefit.ops.structured import structured
@@ -131,6 +132,17 @@ def top_k(op: Op) -> tuple[Tensor, Tensor]:
         labels = movement.concatenate([labels, places], axis)
     order = sorted_order(op, [x], axis, best.shape[axis])
     return take_along_axis(x, order, axis), take_along_axis(labels, order, axis)
+
+
+@lowers("iree_linalg_ext.topk_v2", takes="tensor tensor tensor? tensor?")
+def top_k_v2(op: Op) -> tuple[Tensor, Tensor]:
+    """It need not give positions. The results are always sorted."""
+    op.switch("is_sorted")
+    if op.result_count == 1 and len(op.operands) == 2:
+        op = replace(op, operands=[*op.operands, full(op[1].shape, 0, I64)])
+    elif op.result_count != 2 or len(op.operands) < 3:
+        op.refuse_operands("it needs one result for each tensor in `outs`")
+    return top_k(op)
 
 
 def _only_contenders(op: Op, x: Tensor, labels: Tensor, axis: int) -> list[Tensor]:
