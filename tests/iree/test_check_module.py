@@ -86,3 +86,8 @@ def test_imaginary_parts_are_compared(check):
       return
     }}"""
     assert "element 1 is 2, not 3" in check(text, 1).out
+
+
+def test_an_expected_value_must_be_a_tensor():
+    with pytest.raises(tilefit.Error, match="its value is not a tensor"):
+        tilefit.compile(f"func.func @f() {{ {VALUES} check.expect_eq_const(%x, [1.0]) return }}")

@@ -16,6 +16,7 @@ from support.mlir import (
     softmax,
     torch_type_of,
 )
+from tilefit import Error
 
 
 def assigned(array, where, part):
@@ -235,3 +236,5 @@ def test_a_rotation_by_complex_numbers():
       %r = torch.aten.view_as_real %m : {z} -> $r"""
     expected = (x.view(np.complex64) * y.view(np.complex64)).view(np.float32)
     check_body(body, {"x": x, "y": y}, {"r": expected}, spell=torch_type_of)
+    with pytest.raises(Error, match="wrong number of operands: 1"):
+        check_body(body.replace("%p, %q", "%p"), {"x": x, "y": y}, {"r": x}, spell=torch_type_of)

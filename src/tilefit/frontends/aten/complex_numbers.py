@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -147,6 +148,10 @@ def _joined(real: Any, imag: Any) -> Any:
 
 def _elementwise(formula: Callable[..., Any], op: Op) -> AnyTensor:
     operands = op.operands[:2] if op.operands[2:] == [1] else op.operands
+    try:
+        inspect.signature(formula).bind(*operands)
+    except TypeError:
+        fail(f"it has the wrong number of operands: {len(op.operands)}")
     tensors, result = [x for x in operands if isinstance(x, AnyTensor)], result_type(op, F32)
     is_wide = result is F64 or (result is BOOL and any(x.dtype is F64 for x in tensors))
     dtype = F64 if is_wide else F32

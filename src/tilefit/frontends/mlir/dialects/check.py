@@ -11,6 +11,7 @@ from typing import Any
 from tilefit.frontends.mlir.dialects.arith import constant
 from tilefit.frontends.mlir.table import Op, lowers
 from tilefit.frontends.mlir.types import parse_type
+from tilefit.frontends.tree import Elements
 from tilefit.ir.dtypes import I32
 from tilefit.ir.expectations import Expectation
 from tilefit.ir.graph import Tensor
@@ -46,9 +47,14 @@ def barrier(op: Op) -> tuple[Any, ...]:
     return tuple(_hidden(value) if is_known(value) else value for value in op.operands)
 
 
+def _literal(op: Op) -> Tensor:
+    value = op.attribute("value")
+    return op.tensor(value) if isinstance(value, Elements) else fail("its value is not a tensor")
+
+
 @lowers("flow.tensor.dynamic_constant", takes="")
 def dynamic_constant(op: Op) -> Tensor:
-    x, declared = _hidden(op.tensor(op.attribute("value"))), op.type.shape
+    x, declared = _hidden(_literal(op)), op.type.shape
     if len(declared) != x.rank:
         fail(f"its type does not suit {x}")
     shape = [
@@ -89,4 +95,4 @@ def expect_of_two(op: Op) -> None:
 
 @lowers("check.expect_eq_const", "check.expect_almost_eq_const", takes="any")
 def expect_constant(op: Op) -> None:
-    _expect(op, op[0], op.tensor(op.attribute("value")))
+    _expect(op, op[0], _literal(op))
