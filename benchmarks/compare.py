@@ -14,6 +14,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import jax_models
 import language_models
 import programs
 from measure import TOOLS, run
@@ -38,7 +39,13 @@ def _options() -> argparse.Namespace:
     add(
         "--models",
         nargs="+",
-        choices=[*MODELS, *OTHER_MODELS, *programs.MODELS, *language_models.MODELS],
+        choices=[
+            *MODELS,
+            *OTHER_MODELS,
+            *programs.MODELS,
+            *language_models.MODELS,
+            *jax_models.MODELS,
+        ],
         help="measure only these",
     )
     add("--rounds", type=int, default=5, help="turns that each engine gets")

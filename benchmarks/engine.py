@@ -68,7 +68,17 @@ def iree(path: str) -> Run:
     return lambda inputs: [module.main_graph(*inputs.values()).to_host()]
 
 
-ENGINES = {load.__name__: load for load in (tilefit, onnxruntime, session, openvino, iree)}
+def jax(name: str) -> Run:
+    """XLA takes as many threads as the process has cores."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
+    from jax import jit
+    from jax_models import MODELS, Twin
+
+    model = jit(MODELS[name](Twin())[0])
+    return lambda inputs: [model(*inputs.values()).block_until_ready()]
+
+
+ENGINES = {load.__name__: load for load in (jax, tilefit, onnxruntime, session, openvino, iree)}
 
 
 def _tokens(run: Run, prompt: Inputs) -> Iterator[tuple[float, Any]]:

@@ -26,7 +26,7 @@ class Cost(NamedTuple):
 
 class Speed(NamedTuple):
     seconds: float
-    error: float  # from ONNX Runtime's answer
+    error: float  # from ONNX Runtime's answer, or JAX's
     peak_bytes: float  # up to the end of the first call
 
 
@@ -117,7 +117,7 @@ def race(
             for name, engine in engines.items():
                 if name != "iree" or number == 0:  # it is far behind, and slow to measure
                     times[name].append(engine.ask(seconds))
-    expected = engines["onnxruntime"].answer
+    expected = engines["jax" if "jax" in engines else "onnxruntime"].answer
     return {
         name: Speed(
             min(times[name]), distance(engine.answer, expected), engine.first_run.peak_bytes

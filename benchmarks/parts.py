@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+import jax_models
 import language
 import language_models
 import numpy as np
@@ -64,7 +65,7 @@ class Bench:
         return [name for name in names if name in (self.options.models or [name])]
 
     def source(self, name: str, form: str = "onnx") -> Path:
-        script = next((x for x in (zoo, programs) if name in x.MODELS), None)
+        script = next((x for x in (zoo, programs, jax_models) if name in x.MODELS), None)
         cache: Path = self.options.cache / script.__name__ if script else self.options.cache
         path = cache / (f"{name}.onnx" if form == "onnx" else f"{name}.{form}.mlir")
         if not path.exists():
@@ -315,6 +316,30 @@ def _pytorch(bench: Bench) -> Figures:
     return figures
 
 
+def _jax(bench: Bench) -> Figures:
+    """Against `jax.jit`, and against our own module for the same model in ONNX."""
+    import tilefit
+    from tilefit.tools.timing import time_calls
+
+    rows: list[list[object]] = []
+    ratios, options = {}, bench.options
+    for name in bench.chosen(jax_models.MODELS):
+        modules = [bench.module(bench.source(name, form)) for form in ("stablehlo", "onnx")]
+        engines = {"tilefit": modules[0], "jax": Path(name)}
+        speeds = race(engines, bench.inputs(name), bench.folder, options.rounds, options.seconds)
+        ours, theirs = speeds.values()
+        ratios[name], inputs = theirs.seconds / ours.seconds, np.load(bench.inputs(name))["arg0"]
+        calls = [partial(tilefit.load(module, threads=THREADS), inputs) for module in modules]
+        turns = np.array([list(map(time_calls, calls)) for _ in range(10 * options.rounds)])
+        twin = np.median(turns[:, 0] / turns[:, 1])
+        error = bench.check(name, max(ours.error, distance(*(call() for call in calls))))
+        times = [f"{each.seconds * 1e3:.4g}" for each in (ours, theirs)]
+        rows.append([name, *times, f"{ratios[name]:.2f}x", f"{twin:.2f}", error])
+    if rows:
+        print_table("Model | tilefit, ms | JAX | Speed-up | Time over ONNX form's | Error", rows)
+    return ratios
+
+
 def _language_models(bench: Bench) -> Figures:
     figures: Figures = {}
     for name in bench.chosen(language_models.MODELS):
@@ -349,4 +374,5 @@ EXTRA_PARTS: dict[str, Callable[[Bench], Figures]] = {
     "pytorch": _pytorch,
     "sizes": _sizes,
     "mlir": _mlir,
+    "jax": _jax,
 }

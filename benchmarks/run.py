@@ -33,6 +33,8 @@ def _own_python() -> Path:
         ready.touch()
     if "language" in sys.argv:
         install(*FOR_LANGUAGE)
+    if "jax" in sys.argv:
+        install("jax")
     install(f"{HERE.parent}[vulkan,generate]", "matplotlib")  # the checkout as it is now
     return python
 

@@ -38,6 +38,8 @@ def print_summary(results: dict[str, Figures]) -> None:
     ):
         if part in results:
             rows.append([f"{title}, over ONNX Runtime", _spread(results[part])])
+    if "jax" in results:
+        rows.append(["StableHLO, over `jax.jit`", _spread(results["jax"])])
     for part, title in (("compile", "Compile time"), ("gpu-compile", "Compile time for GPUs")):
         if part in results:
             rows.append([f"{title}, over IREE", _spread(results[part])])

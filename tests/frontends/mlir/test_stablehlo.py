@@ -90,7 +90,7 @@ def test_moves():
         %d = @reverse %x, dims = [1] : $x
         %e = @dynamic_slice %x, %n, %n, sizes = [2, 2] : ($x, I, I) -> $e
         %f = @dynamic_update_slice %x, %a, %n, %n : ($x, $a, I, I) -> $x
-        %g = @iota dim = 1 : $g
+        %g = @iota dim = 1 : tensor <2x3xi32>
         %h = @concatenate %x, %d, dim = 0 : ($x, $x) -> $h
         """,
         {"x": X, "s": f32(X[0, 0]), "n": i32(3)},

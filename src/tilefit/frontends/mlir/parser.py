@@ -59,6 +59,7 @@ _OP_START = re.compile(
 _KEY = rb"(?!\w*\.?(?:return|yield)\s*\})(?:[A-Za-z_][\w$.]*+|%b)" % _STRING
 _DICTIONARY = re.compile(rb"%b(?:\}|%b%b[=,}])" % (_GAP, _KEY, _GAP))
 _PROPERTY = re.compile(rb"\s*\w+\s*=")  # custom forms list these as `<key = value, ...>`
+_SPACED = re.compile(rb" +(?=<)")
 _VALUE_LIST = re.compile(rb"\s*+%[^={}]*+\}")
 # It matches every name and string, so that no search starts anew inside one.
 _RESOURCE = re.compile(rb'(%b|%b)(?:\s*+:\s*+"0x([^"]*+)")?|"[^\n]*+' % (_STRING, _NAME))
@@ -224,6 +225,8 @@ class _Parser:
             return self.bracketed()
         if self.at("<") or (kind == "word" and bytes(self.data[end : end + 1]) == b"<"):
             return self.angled(start, start if kind == "sign" else end)
+        if value == "tensor" and kind == "word" and (spaced := _SPACED.match(self.data, end)):
+            return self.angled(start, spaced.end())
         if value in self.aliases and kind == "word":
             self.count(*self.alias_sizes[value])
         self.jump(end)

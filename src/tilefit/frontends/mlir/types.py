@@ -13,7 +13,7 @@ from tilefit.ops.builder import fail
 from tilefit.wording import quote
 
 _STARTS_A_TYPE = re.compile(
-    r"!|(?:tensor|vector|memref|complex|tuple)<|(?:[su]?i\d+|[bt]?f\d\w*+|index|none)$"
+    r"!|(?:tensor|vector|memref|complex|tuple)\s*<|(?:[su]?i\d+|[bt]?f\d\w*+|index|none)$"
 )
 _SHAPED = re.compile(
     r"(?:tensor|vector)<((?:(?:\d++|\?|\*)x)*+)(\w++(?:<\w+>)?)(?:,.*)?>", re.DOTALL

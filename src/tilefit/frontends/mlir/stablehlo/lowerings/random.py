@@ -12,21 +12,33 @@ from tilefit.ops.builder import fail
 from tilefit.ops.elementwise import elementwise
 from tilefit.ops.movement import vector
 
+_NARROW_ORDER = (
+    0,
+    1,
+    3,
+    2,
+)  # IREE also takes a state of four words, with the counter's high one first
+
 
 @stablehlo("rng_bit_generator", "@stablehlo.dynamic_rng_bit_generator", takes="tensor tensor?")
 def rng_bit_generator(op: Op) -> tuple[Tensor, Tensor]:
     """The default is Philox, as on XLA's CPU."""
     algorithm = choice(op, ("DEFAULT", "THREE_FRY", "PHILOX"), "rng_algorithm", "algorithm")
     state, is_wide = op[0], op[0].dtype.width == 64
-    lengths = {32: [(4,), (6,)], 64: [(2,), (3,)]}.get(state.dtype.width, [])
+    lengths = {32: [(4,)], 64: [(2,), (3,)]}.get(state.dtype.width, [])
     if state.shape not in lengths or not state.dtype.is_integer:
         fail(f"the state must be two or three 64-bit integers, not {state}")
     numbers = [cast(state[n], U64 if is_wide else U32) for n in range(state.size)]
-    words = [word for x in numbers for word in random_bits.halves(x)] if is_wide else numbers
+    if is_wide:
+        words = [word for x in numbers for word in random_bits.halves(x)]
+    else:
+        words = [numbers[n] for n in _NARROW_ORDER]
     draw = random_bits.threefry_bits if algorithm == "THREE_FRY" else random_bits.philox_bits
     after, bits = draw(words, result_shape(op, *op.operands[1:]), op.type.dtype)
     if is_wide:
         after = [random_bits.joined(after[n:]) for n in range(0, len(after), 2)]
+    else:
+        after = [after[n] for n in _NARROW_ORDER]
     return vector([cast(x, state.dtype) for x in after]), bits
 
 
