@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import tilefit.frontends.mlir.dialects
-import tilefit.frontends.mlir.stablehlo.lowerings  # noqa: F401
+import tilefit.frontends.mlir.stablehlo.lowerings
+import tilefit.frontends.mlir.tosa  # noqa: F401
 from tilefit.errors import Error
 from tilefit.frontends.boundary import (
     DeclaredInput,

@@ -33,6 +33,7 @@ _BY_OP = {
     "util.assume.int": "assumptions umin umax udiv",
     "*.scatter": "unique_indices",
     "stablehlo.*": "indices_are_sorted known_*expanding_dimensions result_accuracy",
+    "tosa.*": "acc_type local_bound",
     "stablehlo.dot* stablehlo.*conv*": "precision precision_config algorithm",
     "*.sort": "is_stable",
     "torch.symbolic_int torch.bind_symbolic_shape": (
