@@ -138,7 +138,7 @@ def _begin_key(request: Request, store: Store) -> _PendingKey | None:
         return None
     paths: list[Path]
     if isinstance(model, bytes):  # it has no folder, and so no external data
-        content, paths, is_new = hashlib.sha256(model).hexdigest(), [], False
+        content, paths, is_new = hashlib.sha256(model).hexdigest(), list[Path](), False
     elif isinstance(model, Recipe):
         named = [(path.name, digest(path, "the model")) for path in model.files]
         content = digest_of((model.tools, named))  # the tools pick files by their names

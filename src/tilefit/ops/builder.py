@@ -54,6 +54,7 @@ class GraphBuilder:
         self.location = location
         self.assumed = assumed  # each call checks them
         self.facts, self.ties = Facts(), Ties()
+        self.before_op: Callable[[], None] = lambda: None
         self.may_guess, self.has_guessed = True, False  # see `guess`
         self.lowered = ChainMap[Hashable, Sequence[Any]]()  # results of ops, in the open blocks
         self.producers: dict[Tensor, Node] = {}
@@ -111,6 +112,7 @@ class GraphBuilder:
 
     def count_op(self) -> None:
         """Front ends count a model's ops before they start. This covers what loops add."""
+        self.before_op()
         self._op_count += 1
         limits.check_op_count(self._op_count)
 

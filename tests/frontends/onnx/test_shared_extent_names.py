@@ -7,6 +7,7 @@ import tilefit
 from support.control_flow import graph
 from support.growing_models import caches
 from support.models import Net, as_list, assert_close, onnx_runtime
+from tilefit.ops.builder import GraphBuilder
 
 
 def agree(model, *calls):
@@ -101,3 +102,16 @@ def test_a_cache_whose_extents_are_all_placeholders_starts_empty():
 @pytest.mark.slow
 def test_caches_of_one_name_may_differ_in_length():
     agree(caches(3)[0], [(2, 3, 8), *((2, n, 8) for n in range(3))])
+
+
+def test_a_reading_ends_once_all_extents_of_a_name_are_tied(monkeypatch):
+    net = Net()
+    x = net.Concat(net.input("a", ("n", 2)), net.input("b", ("n", 3)), axis=1)
+    for _ in range(20):
+        x = net.Neg(x)
+    ops, count = [], GraphBuilder.count_op
+    monkeypatch.setattr(GraphBuilder, "count_op", lambda self: (count(self), ops.append(self)))
+    a, b = np.full((4, 2), 1, np.float32), np.full((4, 3), 2, np.float32)
+    result = tilefit.load(tilefit.compile(net.model(x)))(a, b)
+    np.testing.assert_array_equal(result, np.hstack([a, b]))
+    assert 21 <= len(ops) < 30

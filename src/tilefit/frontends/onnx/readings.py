@@ -29,6 +29,26 @@ def _renamed(inputs: Tensors, rename: Callable[[Index], Index]) -> Tensors:
     return {name: Tensor(x.dtype, tuple(map(rename, x.shape))) for name, x in inputs.items()}
 
 
+class _AllTied(BaseException):  # no failure, so nothing on the way may take it for one
+    pass
+
+
+def _stop_once_tied(builder: GraphBuilder, inputs: Tensors) -> None:
+    """When all extents of one name are tied, the rest of this reading would go to waste."""
+    symbols = find(Symbol, *(extent for x in inputs.values() for extent in x.shape))
+    possible, tied = (
+        len(symbols) - len(set(map(as_declared, symbols))),
+        builder.ties.parents.maps[0],
+    )
+
+    def check() -> None:
+        if len(tied) >= possible and all(x in symbols for x in tied):
+            raise _AllTied
+
+    if possible:
+        builder.before_op = check
+
+
 def cautious_reading(location: Location, inputs: Tensors, read: Read) -> Reading:
     """It serves every call that the model can, with slower kernels."""
     with GraphBuilder(location) as builder:
@@ -44,11 +64,19 @@ def settled_reading(location: Location, inputs: Tensors, read: Read) -> Reading:
     """
     assumed: frozenset[Precedence] = frozenset()
     has_guessed = False
-    for left in reversed(range(_MOST_READINGS)):
+    left = _MOST_READINGS
+    while True:
+        left -= 1
         with GraphBuilder(location, assumed) as builder:
             builder.has_guessed = has_guessed
+            if left == _MOST_READINGS - 1:
+                _stop_once_tied(builder, inputs)
             try:
                 outputs = read(builder, inputs)
+            except _AllTied:  # it happens only once, and does not count
+                inputs, has_guessed = _renamed(inputs, builder.ties.settled), builder.has_guessed
+                left += 1
+                continue
             except Error:  # the model may make sense only if its names are true
                 extents = (extent for x in inputs.values() for extent in x.shape)
                 if not left or all(as_declared(extent) == extent for extent in extents):

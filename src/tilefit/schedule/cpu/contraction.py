@@ -170,8 +170,14 @@ class ContractionPlan(CpuPlan):
         return (
             points(self.contraction.k_axes) <= _SHORT_K
             and op_cycles(nest.body) <= _SHORT_EPILOGUE
-            and all(stride_along(access.address, column) in (0, 1) for access in self._accesses)
+            and self.stores_vectors
         )
+
+    @cached_property
+    def stores_vectors(self) -> bool:
+        """Whether no access of the epilogue goes lane by lane."""
+        (column,) = self.contraction.columns
+        return all(stride_along(access.address, column) in (0, 1) for access in self._accesses)
 
     @cached_property
     def sums(self) -> Buffer:
@@ -516,7 +522,8 @@ class _Emitter:
         plan, builder, lanes = self.plan, self.builder, self.lanes
         first_row, first_column = tile * plan.height, panel * plan.width
         vectors_in_panel = plan.width // plan.lanes
-        unroll = vectors_in_panel if op_cycles(plan.nest.body) < _LONG_EPILOGUE else 1
+        is_brief = op_cycles(plan.nest.body) < _LONG_EPILOGUE and plan.stores_vectors
+        unroll = vectors_in_panel if is_brief else 1
 
         def write(row: Index, vectors: Sequence[Vector]) -> None:
             for vector in vectors:

@@ -101,7 +101,9 @@ def _tolerate_winograd(filters: Array) -> bool:
     if not largest.max() < _LARGEST_WEIGHT:
         return False
     is_small = sizes < largest * _SMALL
-    if _exceeds(is_small, _MOST_SMALL) or _exceeds(is_small & (sizes == 0), _MOST_ZERO):
+    if _exceeds(is_small, _MOST_SMALL):
+        return False
+    if sizes.min() == 0 and _exceeds(is_small & (sizes == 0), _MOST_ZERO):
         return False
     shifts = np.maximum(_GRID_BITS - np.frexp(largest)[1], 0)
     is_round = largest[:, 0] > 0
