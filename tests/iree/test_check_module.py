@@ -1,12 +1,17 @@
 """`tilefit iree check-module`, and the ops that IREE's tests are made of."""
 
+import random
+import runpy
+
 import pytest
 
 import tilefit
 from support.iree_tools import ours
 from support.messages import assert_mentions
+from support.paths import ROOT, SHARED
 from tilefit.cli.main import main
 
+SUITE = SHARED / "suites" / "iree_e2e"
 T = "tensor<2xf32>"
 # Whether each passes follows from the definitions of IREE's check dialect.
 CHECKS = {
@@ -91,3 +96,14 @@ def test_imaginary_parts_are_compared(check):
 def test_an_expected_value_must_be_a_tensor():
     with pytest.raises(tilefit.Error, match="its value is not a tensor"):
         tilefit.compile(f"func.func @f() {{ {VALUES} check.expect_eq_const(%x, [1.0]) return }}")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not SUITE.exists(), reason="the shared suites are absent")
+@pytest.mark.parametrize(("target", "device"), [("cpu", None), ("vulkan:rdna3", "simulator")])
+def test_a_sample_of_irees_own_tests(target, device):
+    problems = runpy.run_path(str(ROOT / "scripts" / "iree_e2e.py"))["problems"]
+    # Those of `stablehlo.rng` expect the very numbers that IREE draws.
+    files = sorted(x for x in SUITE.glob("*_ops/*.mlir") if not x.name.startswith("rng_"))
+    for file in random.Random(target).sample(files, 12):
+        assert problems(file, target, device) == [], file
