@@ -64,6 +64,8 @@ def k_loop(
     before_unrolled: Callable[[Index], None] = lambda number: None,
 ) -> Iterator[Index]:
     """An unrolled loop over K, and then its remainder."""
+    if isinstance(k_size, int) and k_size < unroll:
+        unroll = 1  # without a loop, LLVM finishes one sum after another, and spills the operands
     for number in builder.loop("k", k_bound // unroll, stop=k_size // unroll):
         before_unrolled(number)
         yield from (number * unroll + n for n in range(unroll))
