@@ -60,8 +60,12 @@ class _Emitter(Polling):
         varying, constant = split_constant(index)
         key, found = (pointer, element, varying), function.region.pointers
         if key not in found or find(Dynamic, varying):
-            for part in self.parts(varying):
+            *outer, inner = self.parts(varying) or [self.integer(0)]
+            for part in outer:
                 pointer = function.offset(pointer, element, part)
+            if inner.depth > pointer.depth > 0:  # or LLVM would try each way to regroup its terms
+                pointer = function.pure("ptr", f"freeze {pointer}", pointer)
+            pointer = function.offset(pointer, element, inner)
             found[key] = pointer
         return function.offset(found[key], element, self.integer(constant))
 
