@@ -86,7 +86,7 @@ def test_attention_with_each_extent_empty(target, limits, dtype):
     q, k, v = (net.input(name, shape, dtype) for name, shape in shapes.items())
     model = net.model(net.MatMul(net.Softmax(net.MatMul(q, k)), v))
     module = tilefit.compile(model, target, limits=limits)
-    assert "attention" in kernels(module)[-1].plan
+    assert any("attention" in kernel.plan for kernel in kernels(module))
     function, sizes = tilefit.load(module, "cpu" if is_cpu else "simulator"), {"keys": 5}
     sizes |= {"queries": 9, "head": 8, "width": 8}
     for name in sizes:

@@ -28,7 +28,7 @@ class Status(IntEnum):
     DONE = 0
     # Pauses
     ALLOCATE = 1  # slot SUBJECT needs AMOUNT bytes
-    GROW = 2  # likewise, and its old memory must last, since the graph copies from there
+    GROW = 2  # likewise, and a tensor that lies in its old memory must move to the new
     LONG = 3  # the next graph would take more than BUDGET
     LOG_FULL = 4
     # Errors

@@ -21,6 +21,7 @@ from tilefit.ir.index import (
     Index,
     Symbol,
     at_most,
+    exact_quotient,
     maximum,
 )
 from tilefit.ir.names import as_declared, is_placeholder
@@ -287,6 +288,19 @@ def trust_names(left: Index, right: Index) -> None:
     first: dict[Index, Index] = {}
     for option in (*options_of(canonical(left)), *options_of(canonical(right))):
         _tie_namesakes(first.setdefault(as_declared(option), option) - option)
+
+
+def trust_name(extent: Index, role: str) -> None:
+    """Counts on the extents of one name being equal, where ops give them the same role."""
+    (first,) = builder().lowered.setdefault((role, as_declared(extent)), [extent])
+    trust_names(first, extent)
+
+
+def trust_divisor(dividend: Index, divisor: Index) -> None:
+    """Where only their names say that a division is exact, it counts on them."""
+    sides = canonical(dividend), canonical(divisor)
+    if exact_quotient(*sides) is None and exact_quotient(*map(as_declared, sides)) is not None:
+        _tie_namesakes(sides[0] + sides[1])
 
 
 def _tie_namesakes(index: Index) -> None:

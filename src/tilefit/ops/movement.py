@@ -30,6 +30,7 @@ from tilefit.ops.builder import (
     require,
     require_equal,
     short,
+    trust_divisor,
 )
 from tilefit.ops.program.extents import without_choices
 
@@ -38,11 +39,11 @@ _MOST_SUMMED = 8
 
 def reshape(x: Tensor, shape: Sequence[Index]) -> Tensor:
     require_equal(x.size, ix.product(shape), "the element counts differ")
-    source = [n for n in x.shape if n != 1]
+    old, new = ([canonical(n) for n in each] for each in (x.shape, shape))
 
     def element(*at: Index) -> Scalar:
-        if source != [n for n in shape if n != 1]:
-            return x[delinearize(linearize(at, shape), x.shape)]
+        if [n for n in old if n != 1] != [n for n in new if n != 1]:
+            return x[delinearize(linearize(at, new), old)]
         moving = (index for index, n in zip(at, shape, strict=True) if n != 1)
         return x[[0 if n == 1 else next(moving) for n in x.shape]]
 
@@ -54,7 +55,12 @@ def complete_shape(extents: Sequence[Index], size: Index) -> list[Index]:
     if extents.count(-1) > 1:
         fail(f"the shape {list(extents)} leaves more than one extent open")
     rest = ix.product(extent for extent in extents if extent != -1)
-    return [ix.floordiv(size, rest) if extent == -1 else extent for extent in extents]
+    if -1 in extents:
+        trust_divisor(size, rest)
+    return [
+        ix.floordiv(canonical(size), canonical(rest)) if extent == -1 else extent
+        for extent in extents
+    ]
 
 
 def unsqueeze(x: Tensor, axes: Sequence[int]) -> Tensor:

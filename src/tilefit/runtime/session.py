@@ -274,6 +274,8 @@ class Session:
                 refuse_shapes(ports, shapes[: len(ports)])
             return callee(values, extents, [])
 
+        unheld = dict.fromkeys(function.state_names)
+
         def call_with_state(inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Value]:
             given = {name: value for name, value in named.items() if name in settable}
             others = {name: value for name, value in named.items() if name not in given}
@@ -292,6 +294,7 @@ class Session:
                     values.append(new_key(next(self._calls)))
                 if (extents := find([value.shape for value in (*values, *state)])) is None:
                     self._refuse(number, values, state, given)
+                self._state.update(unheld)  # or memory that the call outgrows would stay
                 try:
                     return callee(values, extents, state)
                 finally:

@@ -141,6 +141,17 @@ def _inlined(node: Compute) -> Compute | None:
     return replace(node, body=_without_uniform_loads(node.body)) if _decodes(node) else None
 
 
+def _without_messages(body: Scalar) -> Scalar:
+    """Where two ops make the same check, the first one's message is enough."""
+
+    def step(term: Term) -> Scalar | None:
+        if not isinstance(term, Checked):
+            return None
+        return Checked(rewrite(term.value, step), term.extent, "")
+
+    return rewrite(body, step) if find(Checked, body) else body
+
+
 def fold(graph: Graph) -> Graph:
     sources: dict[Tensor, Tensor] = {}
     first: dict[Hashable, Tensor] = {}
@@ -168,7 +179,7 @@ def fold(graph: Graph) -> Graph:
             node.result.dtype,
             node.result.shape,
             node.indices,
-            node.body,
+            _without_messages(node.body),
             base,
             node.allows_int8,
         )

@@ -342,17 +342,17 @@ class _Emitter(_Parts):
         self.leave_if(is_short, status, {Context.SUBJECT: slot, Context.AMOUNT: needed})
         self.store(self._frame(word), self.load(self._words.memory[slot]))
 
+    def _give(self, frame_words: Iterable[int], sources: Iterable[int]) -> None:
+        for word, source in zip(frame_words, sources, strict=True):
+            self.action()
+            self.store(self._frame(word), self.load(source))
+
     def _call(self, call: Call) -> None:
         entry, slot, words = self._entries[call.graph], self._slots.of, self._words
         layout, code = abi.frame_layout(entry), self.function
         self.action()
         self.store(Context.GRAPH, call.graph)
-        given = [self.symbols[x] for x in entry.symbols] + [
-            words.data[slot[x]] for x in call.operands
-        ]
-        for word, source in zip((*layout.symbols, *layout.inputs), given, strict=True):
-            self.action()
-            self.store(self._frame(word), self.load(source))
+        self._give(layout.symbols, [self.symbols[x] for x in entry.symbols])
         for requirement in entry.requirements:
             self.action()
             self.leave_if(self.test("ne", self.index(requirement.violation), 0), Status.REFUSED)
@@ -360,6 +360,7 @@ class _Emitter(_Parts):
         for position, (result, word) in enumerate(zip(call.results, layout.outputs, strict=True)):
             status = Status.GROW if position in donated else Status.ALLOCATE
             self._reserve(slot[result], result.bytes, status, word)
+        self._give(layout.inputs, [words.data[slot[x]] for x in call.operands])  # growth moves them
         if entry.arena_bytes != 0:
             self._reserve(self._slots.arena, entry.arena_bytes, Status.ALLOCATE, Frame.ARENA)
         self._spend(entry.cycles)

@@ -112,6 +112,22 @@ class Attention:
         """Whether each key and each value can be read in vectors, in a graph or in a nest."""
         return is_read_along(self.key, self.dot.axes) and is_read_along(self.value, self.columns)
 
+    @cached_property
+    def mask(self) -> Scalar:
+        """What is added to the products or takes their place, within the band. It may be 0."""
+
+        def without_dot(term: Scalar) -> Scalar:
+            if self.dot not in find(Reduce, term):
+                return term
+            match term:
+                case Apply("add" | "max" | "round_f16" | "round_bf16", operands):
+                    return term.rebuild(list(map(without_dot, operands)))
+                case Apply("select", (test, *sides)) if not find(Reduce, test):
+                    return term.rebuild([test, *map(without_dot, sides)])
+            return const(0, term.dtype)
+
+        return without_dot(self.band.score)
+
     def along_masks(self) -> Attention:
         """The rows that share one row of a mask, as grouped heads do, join the batch."""
         outside = rewrite(self.band.score, {self.dot: const(0, F32)}.get)

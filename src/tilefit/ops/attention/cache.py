@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilefit.ir.dtypes import I32, I64
 from tilefit.ir.graph import Tensor
 from tilefit.ir.index import Index, is_empty
-from tilefit.ir.scalar import Scalar, apply, cast, dynamic, select, within
+from tilefit.ir.scalar import Scalar, apply, cast, dynamic, index_value, select, within
 from tilefit.ops.builder import compute, require, require_at_most, settle, updated
 from tilefit.ops.checks import checked_index, extents_of, require_shape
 from tilefit.ops.elementwise import elementwise, full, number
@@ -35,13 +35,16 @@ def append_to_cache(past: Tensor | None, new: Tensor, starts: Tensor, length: In
         return select(token < 0, old, value)
 
     def spot(item: Index, head: Index, token: Index, feature: Index) -> tuple[Index, ...]:
-        start = checked_index(cast(starts[item], I64), length - tokens + 1)
-        return item, head, start + token, feature
+        return item, head, dynamic(firsts[item], choices) + token, feature
 
     shape = batch, heads, length, features
     if past is None:
         return compute(shape, element, new.dtype)
     require_at_most(tokens, length, "there are more new tokens than tokens in all")
+    choices = length - tokens + 1  # layers share this check, which is therefore a node of its own
+    firsts = compute(
+        [batch], lambda item: index_value(checked_index(cast(starts[item], I64), choices))
+    )
     room = full((batch, heads, length - past.shape[2], features), 0, new.dtype)
     return updated(concatenate([past, room], 2), new, spot, element)
 

@@ -63,7 +63,6 @@ class _Workspace:
         for word, extent in zip(at.extents, (n for x in results for n in x.shape), strict=True):
             words[word] = extent if isinstance(extent, int) else 0
         self.blocks: dict[int, Array] = {}  # by address, since native code moves them among slots
-        self.outgrown: dict[int, Array | None] = {}  # by slot; a graph may still copy from one
         self.emptied: list[tuple[int, int]] = []  # slots that the last results took, with sizes
         # Where a call left its results, and their extents. Most calls repeat the last one's.
         self.outcome = memoryview(words)[at.memory.start : at.extents.stop]
@@ -200,7 +199,7 @@ class NativeFunction:
         words = space.words
         slots.put(space, state)
         try:
-            self._serve(space, self._resume(space))
+            self._serve(space, self._resume(space), state)
             words[Context.HAS_WRITTEN] = 1
             state[:] = slots.take(space)
         except BaseException:
@@ -214,10 +213,14 @@ class NativeFunction:
             words[Context.LOG_END] = instance.profile.end
         return instance.call(self._native, words, self._at.frame, words[Context.BUDGET] < 0, space)
 
-    def _serve(self, space: _Workspace, status: int) -> None:
+    def _serve(
+        self, space: _Workspace, status: int, state: list[StateBuffer] | None = None
+    ) -> None:
         while status:
-            if status in (Status.ALLOCATE, Status.GROW):
-                self._allocate(space, keeps=status == Status.GROW)
+            if status == Status.ALLOCATE:
+                self._allocate(space, 1.5)
+            elif status == Status.GROW:
+                self._grow(space, state or [])
             elif status == Status.LONG:
                 space.words[Context.BUDGET] = -1
             elif status == Status.LOG_FULL and self._instance.profile:
@@ -225,18 +228,28 @@ class NativeFunction:
             else:
                 self._fail(space.words, status)
             status = self._resume(space)
-        space.outgrown.clear()
 
-    def _allocate(self, space: _Workspace, *, keeps: bool) -> None:
+    def _grow(self, space: _Workspace, state: list[StateBuffer]) -> None:
+        """Moves a tensor at once. So of a decoder's many caches, only one is ever there twice."""
+        words, slot = space.words, space.words[Context.SUBJECT]
+        address = words[self._at.memory[slot]]
+        old, new = space.blocks.get(address), self._allocate(space, 2)
+        if old is not None and words[self._at.data[slot]] == address:
+            new[: len(old)] = old
+            words[self._at.data[slot]] = moved = address_of(new)
+            state[:] = [
+                x._replace(block=new, address=moved) if x.block is old else x for x in state
+            ]
+
+    def _allocate(self, space: _Workspace, growth: float) -> Array:
         """Sizes that creep up, as a decoder's do, should not need new memory each time."""
         slot, size = space.words[Context.SUBJECT], space.words[Context.AMOUNT]
         before = space.words[self._at.capacity[slot]]
-        space.outgrown[slot] = space.take(slot)
-        if not keeps:
-            del space.outgrown[slot]
-        capacity = max(size + size // 4, 2 * before if keeps else before * 3 // 2)
+        space.take(slot)
+        capacity = max(size + size // 4, int(before * growth))
         try:
-            space.put(slot, self._instance.allocator.take(size, capacity))
+            space.put(slot, block := self._instance.allocator.take(size, capacity))
+            return block
         except Error:
             entry = self._instance.header.entries[space.words[Context.GRAPH]]
             for tensor, shape in zip(entry.outputs, self._sizes(space.words).outputs, strict=True):

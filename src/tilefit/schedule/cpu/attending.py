@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilefit.ir.address import unravel
+from tilefit.ir.address import points, unravel
 from tilefit.ir.dtypes import BOOL
 from tilefit.ir.index import Axis, Index
 from tilefit.ir.kernel import Shuffle, Stack
@@ -45,8 +45,12 @@ def write_row(
         for vector in vectors:
             weighted = lanes.builder.let("sums", lanes.value(sums(vector.position)))
             body = with_state(nest.body, (*statistics, weighted), halvings(attention))
-            for copy in lanes.builder.loops(attention.copies):
-                place = at | copy | unravel(vector.position, attention.columns)
+            for copy in range(points(attention.copies)):
+                place = (
+                    at
+                    | unravel(copy, attention.copies)
+                    | unravel(vector.position, attention.columns)
+                )
                 lanes.write(substitute(nest.store, place), substitute(body, place), vector.bounds)
 
     vector_loop(lanes, attention.sizes[4], 1, step)

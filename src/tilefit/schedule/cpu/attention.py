@@ -10,17 +10,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
-from tilefit.ir.address import points, unravel, volume
+from tilefit.ir.address import points, stride_along, unravel, volume
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import F32, I32
-from tilefit.ir.index import Axis, Index, ceildiv, maximum, minimum
-from tilefit.ir.kernel import Buffer, Read, Register, Write
-from tilefit.ir.patterns.attention import Attention
+from tilefit.ir.dtypes import F32, I32, I64
+from tilefit.ir.index import Axis, Index, ceildiv, maximum, minimum, terms
+from tilefit.ir.kernel import Buffer, CountTrue, Prefetch, Read, Register, Write
+from tilefit.ir.patterns.accesses import main_access
+from tilefit.ir.patterns.attention import Attention, is_read_along
 from tilefit.ir.rounding import ceil_div, round_up
-from tilefit.ir.scalar import Scalar, apply, cast, const, index_value, select
-from tilefit.ir.term import rewrite, substitute
+from tilefit.ir.scalar import Dynamic, Scalar, apply, cast, const, index_value, select, within
+from tilefit.ir.term import find, rewrite, substitute
 from tilefit.schedule.builder import TRUE, KernelBuilder, less, offset
 from tilefit.schedule.cpu import cost, few_queries
 from tilefit.schedule.cpu.attending import exchange, exp, write_row
@@ -33,9 +34,13 @@ from tilefit.schedule.softmax import START, OnlineSoftmax, halvings, larger
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
-_SCORE_BYTES = 24 * 1024  # of a block, which stays in the first cache
-_FEWEST_KEYS = 96  # in a block, since each block loads and stores all the sums
+_SCORE_BYTES = 12 * 1024  # of a block, which stays in the first cache
+_FEWEST_KEYS = 48  # in a block, since each block loads and stores all the sums
+_PLAIN_KEYS = 96
+_ALIASING_BYTES = 2048  # values that lie a multiple of this apart evict each other
 _VECTORS = range(1, 5)  # of queries, in a task
+_LOW = -1e38  # a mask below it leaves no weight, once the query has met an ordinary score
+_LINE_BYTES = 64
 _NARROW_HEIGHT = 8  # of a tile that is one vector wide
 
 
@@ -92,7 +97,12 @@ class AttentionPlan(CpuPlan):
 
     def stages(self, operand: Scalar) -> bool:
         """Whether each block of the keys, or of the values, is copied before it is used."""
-        return not isinstance(operand, Read)
+        if not isinstance(operand, Read):
+            return True
+        if operand is not self.attention.value or self.is_fallback:
+            return False
+        strides = terms(stride_along(operand.address, self.attention.keys[-1]) or 1).values()
+        return all(stride * F32.size % _ALIASING_BYTES == 0 for stride in strides)
 
     def scratch(self) -> tuple[Buffer, ...]:
         return self._buffers
@@ -159,7 +169,10 @@ class _Queries:
                 builder.add(Write(self._vector(self.sums, column, vector), const(0, F32)))
         first, length, common = self._find_bands()
         for number in builder.loop("block", ceildiv(self.keys, block), stop=ceildiv(length, block)):
-            self._add_block(first + number * block, minimum(block, length - number * block), common)
+            start = first + number * block
+            count = self._without_hidden_end(start, minimum(block, length - number * block))
+            for _ in builder.when(less(0, count)):
+                self._add_block(start, count, common)
         self._transpose(self.sums, self.columns)
         for query in builder.loop("query", self.width, stop=self.rows - self.first):
             at = self.at | unravel(self.first + query, self.attention.rows)
@@ -213,6 +226,27 @@ class _Queries:
         length = builder.let("keys", apply("max", hull[1] - hull[0], 0))
         return offset(hull[0]), offset(length), common
 
+    def _without_hidden_end(self, start: Index, count: Index) -> Index:
+        """How many of a block's keys are left without the last ones, if a mask hides those."""
+        builder, attention, mask = self.builder, self.attention, self.attention.mask
+        if self.plan.is_fallback or mask.free.isdisjoint(attention.keys):
+            return count
+        left, is_hidden = builder.let("left", index_value(count)), builder.let("hidden", TRUE)
+        for back in builder.loop("key", self.plan.block, stop=count, condition=is_hidden):
+            tests = []
+            for vector in range(self.vectors):
+                row = self.first + vector * self.lanes.count + self.lanes.lane
+                at = self._key_at(start + count - 1 - back) | unravel(row, attention.rows)
+                value = self.lanes.value(
+                    within([(row, self.rows)], substitute(mask, at), -math.inf)
+                )
+                largest = self._vector(self.largest, 0, vector)
+                tests.append(value <= select(largest > _LOW / 10, const(_LOW, F32), -math.inf))
+            hiding = CountTrue(reduce(Scalar.__and__, tests))
+            builder.assign(is_hidden, apply("eq", hiding, self.lanes.count))
+            builder.assign(left, left - cast(is_hidden, I64))
+        return offset(left)
+
     def _add_block(self, start: Index, count: Index, common: Sequence[Scalar]) -> None:
         builder, attention = self.builder, self.attention
         key = self._operand(attention.key, attention.dot.axes, start, count)
@@ -249,6 +283,26 @@ class _Queries:
             vector_loop(self.lanes, size, UNROLL, partial(copy, key))
         return staged
 
+    def _prefetch(
+        self,
+        operand: Scalar,
+        features: Sequence[Axis],
+        first: Index,
+        keys: int,
+        share: Index,
+        shares: int,
+    ) -> None:
+        """One of so many shares of the cache lines of some keys, or values."""
+        read = main_access(find(Read, operand))
+        if read is None or find(Dynamic, read) or not is_read_along(operand, tuple(features)):
+            return
+        step = _LINE_BYTES // read.buffer.dtype.size
+        lines = ceil_div(points(features), step)
+        each = ceil_div(keys * lines, max(shares, 1))
+        for line in (share * each + n for n in range(each)):
+            at = self._key_at(first + line // lines) | unravel(line % lines * step, features)
+            self.builder.add(Prefetch(read.buffer, substitute(read.address, at)))
+
     def _store(self, sums: list[list[Register]], buffer: Buffer, first: Index) -> None:
         for i, row in enumerate(sums):
             for j, total in enumerate(row):
@@ -270,7 +324,11 @@ class _Queries:
         def query(j: int, k: Index) -> Scalar:
             return self._vector(self.queries, k, j)
 
-        add_products(builder, sums, key, query, self.head, self.head)
+        def ahead(number: Index) -> None:
+            values = self.attention.value, self.attention.columns
+            self._prefetch(*values, start + first, len(keys), number, self.head // UNROLL)
+
+        add_products(builder, sums, key, query, self.head, self.head, ahead)
         self._store(sums, self.scores, first)
 
     def _softmax(self, start: Index, count: Index, is_whole: Scalar) -> None:
@@ -339,8 +397,13 @@ class _Queries:
         def weight(j: int, k: Index) -> Scalar:
             return self._vector(self.scores, k, j)
 
+        def ahead(number: Index) -> None:
+            keys = self.attention.key, self.attention.dot.axes
+            tiles = ceil_div(self.columns, self.tile_columns)
+            self._prefetch(*keys, start + count + number * UNROLL, UNROLL, tile, tiles)
+
         sums = [[rescaled(column, j) for j in range(self.vectors)] for column in columns]
-        add_products(builder, sums, value, weight, count, self.plan.block)
+        add_products(builder, sums, value, weight, count, self.plan.block, ahead)
         self._store(sums, self.sums, first)
 
 
@@ -372,13 +435,13 @@ def candidates(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     fitting = [planned(n, cost.fitting_heights(n, target)) for n in _VECTORS]
     spilling = [each for n in _VECTORS if (each := planned(n, cost.HEIGHTS)).excess]
     yield from sorted([*fitting, *spilling], key=lambda each: each.cycles or 0)
-    yield Candidate(AttentionPlan(nest, attention, 1, 1, 1, 1, _FEWEST_KEYS), PLAIN)
+    yield Candidate(AttentionPlan(nest, attention, 1, 1, 1, 1, _PLAIN_KEYS), PLAIN)
 
 
 def variants(nest: Nest, target: CpuTarget) -> Iterator[CpuCandidate]:
     """Longer and shorter blocks of keys."""
     tiled = [x for x in candidates(nest, target) if x.tier != PLAIN and not x.excess]
-    for each, scale in itertools.product(tiled, (2, 1 / 2, 4)):
+    for each, scale in itertools.product(tiled, (2, 1 / 2, 4, 8)):
         if isinstance(each.plan, AttentionPlan):
             block = round_up(int(each.plan.block * scale), each.plan.tile_keys)
             yield replace(each, plan=replace(each.plan, block=block))

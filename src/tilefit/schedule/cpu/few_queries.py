@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 from tilefit.ir.address import points, typical_stride, unravel, volume
 from tilefit.ir.cached import cached_property
-from tilefit.ir.dtypes import F32
+from tilefit.ir.dtypes import F32, I32
 from tilefit.ir.index import Axis, Index, ceildiv, maximum, minimum
-from tilefit.ir.kernel import Buffer, Read, Register, Shuffle, Write
+from tilefit.ir.kernel import Buffer, Prefetch, Read, Shuffle, Write
 from tilefit.ir.patterns.accesses import main_access
 from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.rounding import ceil_div, even_part, round_up
-from tilefit.ir.scalar import Scalar, apply, const, index_value, within
+from tilefit.ir.scalar import Dynamic, Scalar, apply, cast, const, index_value, select, within
 from tilefit.ir.term import find, free, rewrite, substitute
 from tilefit.schedule.builder import KernelBuilder, offset
 from tilefit.schedule.cpu import cost
@@ -34,7 +34,8 @@ from tilefit.schedule.softmax import START, OnlineSoftmax, halvings, larger
 from tilefit.schedule.vectorize import Lanes
 from tilefit.targets.cpu import CpuTarget
 
-_STREAMS = 8  # of values. Keys have one for each lane
+_QUAD = 4  # keys whose dots are summed together
+_UNROLL = 4
 _BLOCK_KEYS = 528  # 33 tiles of 16, since streams a power of two apart would evict each other
 _MOST_STATE = 1 << 14  # elements of the queries and sums of a task
 _BYTES_PER_CYCLE = 8
@@ -47,6 +48,7 @@ class FewQueriesPlan(CpuPlan):
     attention: Attention
     lanes: int
     heads: tuple[Axis, ...]  # of the batch, which a task loops over
+    dot_rows: int  # that are multiplied with each key as it is loaded
     tile_rows: int  # in a tile of results
     tile_vectors: int
     block: int  # keys at a time
@@ -80,18 +82,20 @@ class FewQueriesPlan(CpuPlan):
         _Task(self, builder, unravel(task, outer)).attend()
 
 
-class _Tile(NamedTuple):
-    """Keys of a block that lie far apart, so that successive tiles read many streams side by side.
+class _Block(NamedTuple):
+    """Keys that lie in a stretch for each lane. A *tile* has one key of each stretch.
 
-    The hardware prefetches those faster than one stream, and faster than instructions could.
+    So successive tiles read many streams side by side. The hardware prefetches those faster than
+    one stream. The scores lie in the order of the tiles.
     """
 
-    first: Index
-    step: Index
-    length: Index
+    start: Index
+    size: Index
+    tiles: Index
 
-    def at(self, position: Index) -> Index:
-        return self.first + position * self.step
+    def key(self, tile: Index, lane: Index) -> Index:
+        """Within the block. In the last stretches it may lie beyond the end."""
+        return lane * self.tiles + tile
 
 
 class _Task:
@@ -138,24 +142,27 @@ class _Task:
                 self.lanes, self.plan.nest, attention, self._query_at(query), statistics, sums
             )
 
-    def _add_block(self, start: Index, count: Index) -> None:
-        plan = self.plan
-        for keys, head in self._tiles(count, plan.lanes):
-            self._multiply_keys(start, count, list(map(keys.at, range(plan.lanes))), head)
-        for query in self.builder.loop("query", self.count):
-            self._softmax(start, count, query)
-        for keys, head in self._tiles(count, _STREAMS):
-            for top in range(0, self.rows, plan.tile_rows):
-                rows = range(top, min(top + plan.tile_rows, self.rows))
-                weigh = partial(self._multiply_values, start, keys, head, rows)
-                vector_loop(self.lanes, self.columns, plan.tile_vectors, weigh)
+    def _add_block(self, start: Index, size: Index) -> None:
+        builder, plan = self.builder, self.plan
+        block = _Block(start, size, ceildiv(size, plan.lanes))
+        for tile in self._tiles(block):
+            for quad in builder.loop("quad", plan.lanes // _QUAD):
+                for head in builder.loop("head", self.heads):
+                    for rows in self._row_tiles(plan.dot_rows):
+                        self._multiply_keys(block, tile, quad * _QUAD, head, rows)
+        for query in builder.loop("query", self.count):
+            self._softmax(block, query)
+        for tile in self._tiles(block):
+            for head in builder.loop("head", self.heads):
+                for rows in self._row_tiles(plan.tile_rows):
+                    weigh = partial(self._multiply_values, block, tile, head, rows)
+                    vector_loop(self.lanes, self.columns, plan.tile_vectors, weigh)
 
-    def _tiles(self, count: Index, size: int) -> Iterator[tuple[_Tile, Index]]:
-        """Each tile of a block, with each head."""
-        tiles = ceildiv(count, size)
-        for first in self.builder.loop("tile", self.plan.block // size, stop=tiles):
-            for head in self.builder.loop("head", self.heads):
-                yield _Tile(first, tiles, ceildiv(count - first, tiles)), head
+    def _tiles(self, block: _Block) -> Iterator[Index]:
+        return self.builder.loop("tile", self.plan.block // self.plan.lanes, stop=block.tiles)
+
+    def _row_tiles(self, height: int) -> list[range]:
+        return [range(self.rows)[top : top + height] for top in range(0, self.rows, height)]
 
     def _fill(
         self, buffer: Buffer, query: Index, size: int, value: Callable[[Index], Scalar]
@@ -179,67 +186,82 @@ class _Task:
             self.builder.add(Write(buffer.at(query), value))
 
     def _multiply_keys(
-        self, start: Index, count: Index, keys: Sequence[Index], head: Index
+        self, block: _Block, tile: Index, lane: Index, head: Index, rows: range
     ) -> None:
-        """The dots of a vector's worth of a block's keys, with each row."""
+        """The dots of some rows with four keys of a tile, from that lane on."""
         builder, lanes, attention = self.builder, self.lanes, self.attention
-        places = [self._key_at(head, start + minimum(key, count - 1)) for key in keys]
+        queries = [head * self.rows + row for row in rows]
+        keys = [minimum(block.key(tile, lane + n), block.size - 1) for n in range(_QUAD)]
+        dots = [[builder.let("dot", const(0, F32), lanes.count) for _ in keys] for _ in rows]
 
-        def step(query: Index, dots: Sequence[Register], vectors: Sequence[Vector]) -> None:
-            (vector,) = vectors
-            own = builder.let("q", lanes.value(self._in(self.queries, query, vector.position)))
-            for at, dot in zip(places, dots, strict=True):
-                key = substitute(attention.key, at | unravel(vector.position, attention.dot.axes))
-                key = lanes.value(within(vector.bounds, key, 0))
-                builder.assign(dot, apply("fma", own, key, dot))
+        def step(vectors: Sequence[Vector]) -> None:
+            for vector in vectors:
+                feature = unravel(vector.position, attention.dot.axes)
+                places = (self._in(self.queries, query, vector.position) for query in queries)
+                own = [builder.let("query", lanes.value(place)) for place in places]
+                for n, key in enumerate(keys):
+                    element = self._read(attention.key, feature, head, block.start + key, rows)
+                    element = builder.let("key", lanes.value(within(vector.bounds, element, 0)))
+                    for query, row in zip(own, dots, strict=True):
+                        builder.assign(row[n], apply("fma", query, element, row[n]))
 
-        for row in builder.loop("row", self.rows):
-            query = head * self.rows + row
-            dots = [builder.let("dot", const(0, F32), lanes.count) for _ in keys]
-            vector_loop(lanes, self.head, 1, partial(step, query, dots))
-            sums = self._sum_of_each(dots)
-            for lane, key in enumerate(keys):
-                builder.add(Write(self._in(self.scores, query, key), Shuffle(sums, (lane,))))
+        vector_loop(lanes, self.head, _UNROLL, step)
+        for query, (a, b, c, d) in zip(queries, dots, strict=True):
+            sums = self._add_pair(self._add_pair(a, c, 2), self._add_pair(b, d, 2), 1)
+            place = self._in(self.scores, query, tile * lanes.count + lane)
+            sums = self._reduce_lanes(Scalar.__add__, sums, _QUAD)
+            builder.add(Write(Read(place.buffer, place.address, _QUAD, None), sums))
 
-    def _sum_of_each(self, vectors: Sequence[Scalar]) -> Scalar:
-        """Lane `n` gets the sum of the lanes of vector `n`."""
-        while half := len(vectors) // 2:
-            pairs = (exchange(vectors[n], vectors[n + half], half) for n in range(half))
-            vectors = [self.builder.let("dots", a + b) for a, b in pairs]
-        return vectors[0]
+    def _read(
+        self, operand: Scalar, feature: dict[Axis, Index], head: Index, key: Index, rows: range
+    ) -> Scalar:
+        """Later rows find it in the cache. The last ones prefetch, to keep the memory busy."""
+        read = main_access(find(Read, operand))
+        if read is not None and not find(Dynamic, read) and rows.start and rows.stop == self.rows:
+            address = substitute(read.address, self._key_at(head, key + 1) | feature)
+            self.builder.add(Prefetch(read.buffer, substitute(address, {self.lanes.lane: 0})))
+        return substitute(operand, self._key_at(head, key) | feature)
 
-    def _reduce_lanes(self, combine: Callable[[Scalar, Scalar], Scalar], vector: Scalar) -> Scalar:
-        while half := vector.lanes // 2:
+    def _add_pair(self, a: Scalar, b: Scalar, distance: int) -> Scalar:
+        """Adds lanes that lie so far apart: the first gets `a`'s sum, and the other `b`'s."""
+        return self.builder.let("dots", Scalar.__add__(*exchange(a, b, distance)))
+
+    def _reduce_lanes(
+        self, combine: Callable[[Scalar, Scalar], Scalar], vector: Scalar, left: int = 1
+    ) -> Scalar:
+        while (half := vector.lanes // 2) >= left:
             low, high = (Shuffle(vector, tuple(range(n, n + half))) for n in (0, half))
             vector = self.builder.let("half", combine(low, high))
         return vector
 
-    def _softmax(self, start: Index, count: Index, query: Index) -> None:
+    def _softmax(self, block: _Block, query: Index) -> None:
         """Turns a block's dots into weights, and rescales the sums so far."""
         builder, lanes, attention = self.builder, self.lanes, self.attention
         state = self.largest.at(query), self.totals.at(query)
         softmax = OnlineSoftmax(builder, exp, halvings(attention), state)
         most = builder.let("most", softmax.largest, lanes.count)
+        stretches = builder.let(
+            "stretches", lanes.value(cast(index_value(block.key(0, lanes.lane)), I32))
+        )
         ends = free(attention.band.first) | free(attention.band.stop)
         formula = attention.band.score if ends.isdisjoint(attention.rows) else attention.score
 
-        def positions() -> Iterator[Index]:
-            vectors = self.plan.block // lanes.count
-            for vector in builder.loop("v", vectors, stop=ceildiv(count, lanes.count)):
-                yield vector * lanes.count + lanes.lane
-
-        for key in positions():
-            place = self._in(self.scores, query, key)
+        for tile in self._tiles(block):
+            place = self._in(self.scores, query, tile * lanes.count + lanes.lane)
+            key = block.key(tile, lanes.lane)
             score = rewrite(formula, {attention.dot: builder.let("dot", lanes.value(place))}.get)
-            score = substitute(score, self._query_at(query) | unravel(start + key, attention.keys))
-            score = lanes.value(within([(key, count)], score, -math.inf))
+            at = self._query_at(query) | unravel(
+                block.start + minimum(key, block.size - 1), attention.keys
+            )
+            is_inside = stretches < cast(index_value(block.size - tile), I32)
+            score = select(is_inside, lanes.value(substitute(score, at)), -math.inf)
             score = builder.let("score", score, lanes.count)
             lanes.write(place, score)
             builder.assign(most, larger(most, score))
         factor = softmax.rebase(self._reduce_lanes(larger, most))
         weights = builder.let("weights", const(0, F32), lanes.count)
-        for key in positions():
-            place = self._in(self.scores, query, key)
+        for tile in self._tiles(block):
+            place = self._in(self.scores, query, tile * lanes.count + lanes.lane)
             weight = softmax.weight(builder.let("score", lanes.value(place)))
             lanes.write(place, weight)
             builder.assign(weights, weights + weight)
@@ -249,7 +271,7 @@ class _Task:
         self._fill(self.sums, query, self.columns, lambda n: self._in(self.sums, query, n) * factor)
 
     def _multiply_values(
-        self, start: Index, keys: _Tile, head: Index, rows: range, vectors: Sequence[Vector]
+        self, block: _Block, tile: Index, head: Index, rows: range, vectors: Sequence[Vector]
     ) -> None:
         builder, lanes, attention = self.builder, self.lanes, self.attention
         queries = [head * self.rows + row for row in rows]
@@ -257,14 +279,17 @@ class _Task:
         sums = [[builder.let("sum", lanes.value(place)) for place in row] for row in places]
 
         def weight(i: int, k: Index) -> Scalar:
-            return self._in(self.scores, queries[i], keys.at(k))
+            return self._in(self.scores, queries[i], tile * lanes.count + k)
 
         def value(j: int, k: Index) -> Scalar:
-            at = self._key_at(head, start + keys.at(k))
-            at |= unravel(vectors[j].position, attention.columns)
-            return lanes.value(substitute(attention.value, at), vectors[j].bounds)
+            column = unravel(vectors[j].position, attention.columns)
+            key = block.start + block.key(tile, k)
+            return lanes.value(
+                self._read(attention.value, column, head, key, rows), vectors[j].bounds
+            )
 
-        add_products(builder, sums, weight, value, keys.length, _STREAMS, unroll=1)
+        keys = minimum(ceildiv(block.size - tile, block.tiles), lanes.count)
+        add_products(builder, sums, weight, value, keys, lanes.count, unroll=1)
         for row, totals in zip(places, sums, strict=True):
             for place, total in zip(row, totals, strict=True):
                 lanes.write(place, total)
@@ -296,6 +321,6 @@ def candidates(nest: Nest, attention: Attention, target: CpuTarget) -> Iterator[
     while vectors > 2 and max(cost.fitting_heights(vectors, target)) < min(rows, 4):
         vectors //= 2
     height = even_part(rows, max(cost.fitting_heights(vectors, target)))
-    yield Candidate(
-        FewQueriesPlan(nest, attention, lanes, heads, height, vectors, _BLOCK_KEYS), "streamed"
-    )
+    dot_rows = even_part(rows, (target.vector_registers - 1) // (_QUAD + 1))
+    plan = FewQueriesPlan(nest, attention, lanes, heads, dot_rows, height, vectors, _BLOCK_KEYS)
+    yield Candidate(plan, "streamed")

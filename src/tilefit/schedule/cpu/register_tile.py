@@ -71,5 +71,5 @@ def k_loop(
         yield from (number * unroll + n for n in range(unroll))
     if isinstance(k_size, int):
         yield from range(k_size - k_size % unroll, k_size)
-    else:
+    elif unroll > 1:
         yield from builder.loop("k", k_bound, k_size // unroll * unroll, k_size)

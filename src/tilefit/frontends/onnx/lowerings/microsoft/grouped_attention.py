@@ -17,7 +17,7 @@ from tilefit.ops.attention.cache import append_to_cache, evicted, without_oldest
 from tilefit.ops.attention.dot_product import Band, attention
 from tilefit.ops.attention.heads import merge_heads, share_heads, split_heads
 from tilefit.ops.attention.rotary import rotate
-from tilefit.ops.builder import compute, fail, over, require_at_most, require_equal
+from tilefit.ops.builder import compute, fail, over, require_at_most, require_equal, trust_name
 from tilefit.ops.checks import checked_index, extents_of, require_shape
 from tilefit.ops.elementwise import elementwise, full, number
 from tilefit.ops.movement import pad, reshape, split, unsqueeze
@@ -176,6 +176,8 @@ def group_query_attention(node: Node) -> list[Tensor]:
         positions = _positions(node.optional(9), starts, tokens, total)
         query, new[0] = _rotated(node, [query, new[0]], positions, 7)
     held = extents_of(node[3], 4, "past_key")[2] if node.optional(3) or node.optional(4) else 0
+    if node.optional(4):
+        require_equal(held, extents_of(node[4], 4, "past_value")[2], "the caches' lengths differ")
     window, room = node.get("local_window_size", -1), maximum(total, held)
     if is_windowed := node.get("sliding_window_cache"):
         if window < 1 or node.optional(10):
@@ -186,6 +188,8 @@ def group_query_attention(node: Node) -> list[Tensor]:
             elementwise(Scalar.__sub__, x, gone) for x in (starts, lengths, going)
         )
         room = capacity + tokens
+    else:  # so that all layers share their kernels, angles and offsets
+        trust_name(held, "the length of a cache")
     caches, operands = [], []
     for name, x in zip("kv", new, strict=True):
         stored = _CacheFormat.of(node, name, x)
