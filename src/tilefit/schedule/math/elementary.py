@@ -133,14 +133,14 @@ def log(x: Scalar) -> Scalar:
 
 
 def _saturating_ratio(x: Scalar, limit: float, fit: tuple[list[float], list[float]]) -> Scalar:
+    """At the limit the fit exceeds 1 by 14 ULPs, so however it rounds, it is clipped to 1."""
     x = clip(x, -limit, limit)
-    ratio = x * polynomial(x * x, fit[0]) / polynomial(x * x, fit[1])
-    return select(abs(x) >= limit, with_sign(const(1, F32), x), clip(ratio, -1, 1))
+    return clip(x * polynomial(x * x, fit[0]) / polynomial(x * x, fit[1]), -1, 1)
 
 
 def tanh(x: Scalar) -> Scalar:
     if x.dtype is F32:
-        return _saturating_ratio(x, 9.02, _TANH)
+        return _saturating_ratio(x, 10, _TANH)
     fraction, exponent = _exp_parts(2 * apply("min", abs(x), 20))
     scale = power_of_two(exponent)
     grown = _fma(fraction, scale, scale - 1)
@@ -149,7 +149,7 @@ def tanh(x: Scalar) -> Scalar:
 
 def erf(x: Scalar) -> Scalar:
     if x.dtype is F32:
-        return _saturating_ratio(x, 3.92, _ERF)
+        return _saturating_ratio(x, 4.2, _ERF)
     size = apply("min", abs(x), 6)
     series = [(-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]
     near = size * (2 / math.sqrt(math.pi)) * polynomial(size * size, series)
