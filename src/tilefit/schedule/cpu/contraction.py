@@ -11,6 +11,7 @@ are decoded in registers if one tile holds all the rows, and otherwise into scra
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ from tilefit.schedule.vectorize import Bounds, Lanes
 
 _CYCLES_FROM_MEMORY = 8
 _LONG_EPILOGUE = 16  # cycles for a vector, beside which a loop costs nothing
+_NARROW_PANEL = 24
 _SHORT_K = 160
 _LARGE_RESULT = 1 << 18  # elements
 _SHORT_EPILOGUE = 6  # cycles
@@ -394,6 +396,8 @@ class _Emitter:
             builder.branch(less(0, block), resume)
         panels = [panel, *(minimum(panel + n, self.panel_count - 1) for n in range(1, plan.span))]
         rows = [minimum(tile * plan.height + r, self.row_count - 1) for r in range(height)]
+        if plan.width <= _NARROW_PANEL and points(self.contraction.k_axes) > _SHORT_K:
+            self._prefetch_epilogue(rows, panel)
         for slot, start, length in self._segments(block):
             left = partial(self._left, [self._row_pointer(row, slot, start) for row in rows])
             readers = [self._right_operand(x, slot, start, is_widened=is_widened) for x in panels]
@@ -495,6 +499,18 @@ class _Emitter:
                 place = self._at_row(tile * plan.height + at // across)
                 place[self.column] = panel * plan.width + at % across * line
                 self.builder.add(Prefetch(access.buffer, substitute(access.address, place)))
+
+    def _prefetch_epilogue(self, rows: Sequence[Index], panel: Index) -> None:
+        """In a narrow panel a residual's lines lie far apart, so the hardware does not see them."""
+        contraction, width = self.contraction, self.plan.width
+        operands = find(Read, contraction.total)
+        for read in find(Read, self.plan.nest.body):
+            if read in operands or read.free.isdisjoint(contraction.rows) or find(Dynamic, read):
+                continue
+            if stride_along(read.address, self.column) == 1:
+                for row, column in itertools.product(rows, range(0, width, 64 // read.dtype.size)):
+                    at = self._at_row(row) | {self.column: panel * width + column}
+                    self.builder.add(Prefetch(read.buffer, substitute(read.address, at)))
 
     def _finish(self, total: Register, row: Index, column: Index, bounds: Bounds) -> None:
         nest, at = self.plan.nest, self._at_row(row) | {self.column: column}
