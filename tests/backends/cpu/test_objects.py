@@ -1,8 +1,12 @@
 """Object files from LLVM: their frames, their symbols, and the failure to make one."""
 
-import pytest
+import io
 
-from tilefit.backends.cpu.codegen import assemble, llvm_module
+import pytest
+from elftools.dwarf.callframe import FDE
+from elftools.elf.elffile import ELFFile
+
+from tilefit.backends.cpu.codegen import assemble, llvm_module, pool_module
 from tilefit.backends.cpu.link import link
 from tilefit.backends.cpu.objects import read_object
 from tilefit.errors import InternalError
@@ -21,6 +25,18 @@ def function_with_stack(size, target, body="store volatile i8 1, ptr %array"):
 @pytest.mark.parametrize("size", [100, 40_000])
 def test_stack_frames_are_read_from_the_binary(name, size):
     assert size <= function_with_stack(size, TARGETS[name]).frames["f"] <= size + 32
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_frames_and_functions_are_those_that_pyelftools_finds(name):
+    content = assemble(pool_module(TARGETS[name]), TARGETS[name]).result()
+    ours, elf = read_object(content), ELFFile(io.BytesIO(content))
+    entries = elf.get_dwarf_info(relocate_dwarf_sections=False).EH_CFI_entries()
+    tables = (x.get_decoded().table for x in entries if isinstance(x, FDE))
+    assert list(ours.frames.values()) == [max(row["cfa"].offset for row in x) for x in tables]
+    symbols = elf.get_section_by_name(".symtab").iter_symbols()
+    starts = {x.name: x["st_value"] for x in symbols if x["st_info"]["type"] == "STT_FUNC"}
+    assert {name: place.offset for name, place in ours.functions.items()} == starts
 
 
 def test_an_undefined_symbol_is_caught_before_it_is_called():

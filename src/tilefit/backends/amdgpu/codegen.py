@@ -11,9 +11,9 @@ import msgpack
 from elftools.elf.elffile import ELFFile
 
 from tilefit.backends.amdgpu.dialect import AmdEmitter, wave_size
+from tilefit.backends.amdgpu.elf import reading_elf
 from tilefit.backends.amdgpu.link import link
 from tilefit.backends.binary import Binary, Dump
-from tilefit.backends.elf import reading_elf
 from tilefit.backends.llvm import workers
 from tilefit.ir.kernel import Kernel
 from tilefit.targets.gpu import GpuTarget

@@ -13,7 +13,7 @@ from typing import Any
 from elftools.elf.elffile import ELFFile
 from elftools.elf.enums import ENUM_D_TAG, ENUM_P_TYPE_BASE, ENUM_SH_TYPE_BASE
 
-from tilefit.backends.elf import reading_elf
+from tilefit.backends.amdgpu.elf import reading_elf
 from tilefit.errors import InternalError
 
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
