@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import re
 import sys
 from collections.abc import Callable
 from ctypes import addressof
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
-from tilefit.system.limits import memory_allowance
+from tilefit.system.limits import memory_allowance, read_setting
 from tilefit.system.platform import libc
 
 _HUGE_PAGE = 2 << 20
@@ -69,3 +71,11 @@ class Executable:
         extent = ctypes.c_void_p(self.address), ctypes.c_size_t(len(image))
         if libc().mprotect(*extent, mmap.PROT_READ | mmap.PROT_EXEC):
             raise Error(f"the system forbids executable memory (errno {ctypes.get_errno()})")
+
+
+def private_file_maps() -> list[range]:
+    """The addresses at which files are mapped, such that a write never reaches the file."""
+    lines = re.findall(
+        r"^(\w+)-(\w+) ...p \S+ \S+ [1-9]", read_setting(Path("/proc/self/maps")), re.M
+    )
+    return [range(int(start, 16), int(end, 16)) for start, end in lines]

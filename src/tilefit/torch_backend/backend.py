@@ -68,6 +68,7 @@ def _forward(
     nodes = module.graph.find_nodes(op="placeholder")
     # With inputs merged or taken apart, their numbers no longer tell which tensors they are.
     kept = kept if len(nodes) == len(real) else set()
+    stamps.own_mapped(real[n] for n in kept if isinstance(real[n], torch.Tensor))
     weights = {n for n in kept if _can_pack(nodes[n].meta["val"], real[n])}
     inner, around = split_views(module, weights)
     return make_boxed_func(around(_Compiled(inner, weights, options).call).forward)
@@ -127,8 +128,10 @@ class _Compiled:
         return list(map(_from_array, results, self._results))
 
     def _model(self, weights: list[torch.Tensor]) -> api.Model:
-        contents = list(map(stamps.contents_of, weights))
-        watched = [each for each in contents if each]
+        watched = list(filter(None, map(stamps.contents_of, weights)))
+        if len(watched) < len(weights):  # as in a further module of the class
+            stamps.own_mapped(weights)
+            watched = list(filter(None, map(stamps.contents_of, weights)))
         places = (weight.storage_offset() for weight in weights)
         key: Any = torch.get_num_threads(), *(each.serial for each in watched), *places
         if model := self._models.get(key):

@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
+from torch.utils._mode_utils import no_dispatch
+
+from tilefit.system.memory import private_file_maps
 
 _serials = itertools.count()
 
@@ -23,15 +26,28 @@ class Contents:
 
 
 _known = weakref.WeakKeyDictionary[torch.UntypedStorage, Contents]()
+# Where storages lay before they were moved. NumPy arrays may still point there.
+_mapped = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
 
 
 def _mark(tensor: torch.Tensor) -> bool:
     try:
-        with torch.utils._mode_utils.no_dispatch():
+        with no_dispatch():
             torch._lazy_clone(tensor.detach())
     except RuntimeError:
         return False
     return True
+
+
+def own_mapped(tensors: Iterable[torch.Tensor]) -> None:
+    """Moves those that lie in a checkpoint's file, which cannot be marked, to PyTorch's memory."""
+    maps = private_file_maps()
+    for tensor in tensors:
+        storage = tensor.untyped_storage()
+        if not contents_of(tensor) and any(storage.data_ptr() in span for span in maps):
+            with no_dispatch():
+                storage._swap_data_ptr_(former := storage.clone())
+            _mapped[storage] = former
 
 
 def contents_of(tensor: torch.Tensor) -> Contents | None:

@@ -106,6 +106,14 @@ def test_a_call_that_python_would_have_branched_on_is_refused():
         model(randn(7))
 
 
+def test_an_integer_input():
+    function = lambda x, n: x.repeat(n) + n if n < 9 else x  # noqa: E731
+    model = check(function, randn(3), 2, dynamic=(None, Dim.DYNAMIC))
+    assert_agree(model, function, randn(3), 5)
+    with pytest.raises(tilefit.Error, match="exported for inputs with inputs_1 < 9"):
+        model(randn(3), 9)
+
+
 def test_branches_loops_and_sizes_from_data():
     def function(x):
         y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
@@ -207,8 +215,10 @@ def test_the_backend_leaves_no_product_to_pytorch():
 
 
 @torch.no_grad()
-def test_the_backend_sees_changed_weights(monkeypatch):
+def test_the_backend_sees_changed_weights(monkeypatch, tmp_path):
     net, x, loads = seeded(lambda: nn.Sequential(nn.Linear(8, 8))), randn(2, 8), []
+    torch.save(net.state_dict(), tmp_path / "weights.pt")
+    net.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
     load = tilefit.api.load
     monkeypatch.setattr(tilefit.api, "load", lambda *x, **y: loads.append(1) or load(*x, **y))
     fast, weight = compiled(net), net[0].weight
@@ -242,6 +252,18 @@ def test_the_backend_keeps_strides_aliases_and_updates():
     torch.testing.assert_close(total, x.sum())
     torch.testing.assert_close(results, function(x, total), check_stride=True)
     assert results[1].data_ptr() == x[1:].data_ptr()
+
+
+@torch.no_grad()
+def test_the_backend_takes_pytorchs_fused_layers():
+    layer = seeded(lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True))
+
+    def function(x, padding):
+        y = layer(x, src_key_padding_mask=padding)
+        return layer.self_attn(y, y, y, key_padding_mask=padding)
+
+    inputs = randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))
 
 
 def test_the_backend_refuses_gradients():

@@ -84,7 +84,7 @@ def size(op: Op, x: Tensor, axis: int) -> Index:
 
 
 @aten("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "cpu", "prim.unchecked_cast")
-@aten("resolve_conj", "resolve_neg")
+@aten("detach_", "resolve_conj", "resolve_neg")
 def same(op: Op, x: Any, _memory_format: Hint = None) -> Any:
     return x
 

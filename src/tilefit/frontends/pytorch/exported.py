@@ -91,8 +91,8 @@ def _read_inputs(exported: ExportedProgram, program: Program, file: str) -> None
     nodes, arrays = exported.graph.find_nodes(op="placeholder"), dict[object, Array]()
     for spec, node in zip(exported.graph_signature.input_specs, nodes, strict=True):
         value = value_of(node.meta.get("val"))
-        if isinstance(spec.arg, ConstantArgument):
-            program.implied[node.name] = spec.arg.value
+        if isinstance(spec.arg, ConstantArgument) or spec.kind is InputKind.TOKEN:
+            program.implied[node.name] = getattr(spec.arg, "value", None)
             continue
         if value is None or spec.kind not in (*_WEIGHTS, InputKind.USER_INPUT):
             raise Error(f"{file}: input {quote(node.name)} is neither a tensor nor a number")
@@ -118,7 +118,7 @@ def _read_outputs(exported: ExportedProgram, program: Program, file: str) -> Non
             program.outputs.append(f"new_{spec.target}")
         elif spec.kind is OutputKind.USER_OUTPUT:
             program.outputs.append(next(names))
-        else:
+        elif spec.kind is not OutputKind.TOKEN:  # the op that gives one is refused by its name
             raise Error(f"{file}: an output of the kind {spec.kind.name} is not supported")
 
 

@@ -21,6 +21,7 @@ from tilefit.wording import printable
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n +(.*)')
 _TORCH_FOLDER = re.compile(r"(^|/)torch/")
 _LONGEST_EXCERPT = 100
+_DYNAMO_WORDS = "L", "self", "_modules", "getattr"  # as in `L['self']._modules['head']`
 _CODES = {dtype.numpy_name: code for code, dtype in SCALAR_TYPES.items()}
 _CODES |= {"complex32": 8, "complex64": 9, "complex128": 10}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -82,9 +83,9 @@ def op_name(target: Any) -> str:
 def _location(node: Node, file: str) -> Location:
     """The module that holds the op, and the last line outside PyTorch on the way to it."""
     modules = list((node.meta.get("nn_module_stack") or {}).values())
-    path = modules[-1][0] if modules else ""
-    path = re.sub(r"^L\['self'\]|\._modules\['|'\]", lambda m: "." * ("_mod" in m[0]), path)
-    op = op_name(node.target) + (f" in {path.lstrip('.')}" if path else "")
+    words = re.findall(r"\w+", modules[-1][0]) if modules else []
+    path = ".".join(word for word in words if word not in _DYNAMO_WORDS)
+    op = op_name(node.target) + (f" in {path}" if path else "")
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [x for x in frames if not _TORCH_FOLDER.search(x[0].replace(os.sep, "/"))]
     if not own:
@@ -185,6 +186,10 @@ def read_graph(module: GraphModule, file: str, prefix: str = "") -> Region:
             values[node] = items[node.args[1]] if isinstance(items, list) else items
         else:
             name, operands = op_name(node.target), operand(_in_schema_order(node))
+            if name == "wrap_with_autocast" and not operands[2]:  # as around rotary embeddings
+                name, operands = "wrap_with_set_grad_enabled", operands[3:]
+            if name == "with_effects":
+                name = f"{op_name(node.args[1])}, which has side effects"
             if name.startswith("aten.as_strided"):
                 operands.append(_storage_order(node.args[0].meta["val"]))
             add(node, name, operands, example)

@@ -78,11 +78,15 @@ def declared_extents(x: Tensor, value: Value, symbols: dict[str, Index]) -> list
     return extents
 
 
-def check_guards(program: Program, symbols: dict[str, Index], file: str) -> None:
+def check_guards(
+    program: Program, inputs: dict[str, Tensor], symbols: dict[str, Index], file: str
+) -> None:
+    numbers = {x.formula: name for name, x in program.inputs.items() if x.extents is None}
+    values = {formula: inputs[name][()] for formula, name in numbers.items()} | symbols
     for guard in program.guards:
-        if (holds := evaluate(guard, symbols)) is None:
+        if (holds := evaluate(guard, values)) is None:
             warn(f"{file}: it was exported for inputs with {quote(guard)}, which is not checked")
         else:
-            for name, extent in symbols.items():
+            for name, extent in (numbers | symbols).items():
                 guard = guard.replace(f"({name})", str(extent).strip("'"))
             demand(holds, f"it was exported for inputs with {guard}")
