@@ -19,7 +19,7 @@ import language_models
 import programs
 from measure import TOOLS, run
 from models import MODELS
-from parts import EXTRA_PARTS, OTHER_MODELS, PARTS, Bench, Figures
+from parts import EXTRA_PARTS, INT8_MODELS, OTHER_MODELS, PARTS, Bench, Figures
 from summary import draw_chart, print_summary
 
 import tilefit
@@ -42,6 +42,7 @@ def _options() -> argparse.Namespace:
         choices=[
             *MODELS,
             *OTHER_MODELS,
+            *INT8_MODELS,
             *programs.MODELS,
             *language_models.MODELS,
             *jax_models.MODELS,

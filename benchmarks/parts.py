@@ -35,6 +35,7 @@ from measure import (
 from models import MODELS, OTHERS
 
 OTHER_MODELS = [*OTHERS, "detr", "whisper_encoder", "piper", "t5_small"]
+INT8_MODELS = ["resnet50_int8", "minilm_int8"]
 IREE_TARGETS = {
     "cpu": [
         "--iree-hal-target-device=local",
@@ -356,7 +357,7 @@ def _language_models(bench: Bench) -> Figures:
 PARTS: dict[str, Callable[[Bench], Figures]] = {
     "models": partial(_models, MODELS, "Model"),
     "others": partial(_models, OTHER_MODELS, "Other model"),
-    "int8": partial(_models, ["resnet50_int8", "minilm_int8"], "Quantised"),
+    "int8": partial(_models, INT8_MODELS, "Quantised"),
     "decoder": partial(_models, ["distilgpt2"], "For each token"),
     "call": partial(_models, ["one_op"], "For each call"),
     "recurrent": partial(_programs, programs.RECURRENT, "Recurrent model"),
