@@ -34,7 +34,7 @@ def download(name: Path) -> Path:
 
 def recipe_for(folder: Path) -> Recipe:
     _require_packages(folder)
-    files = folder / "config.json", *sorted(folder.glob("*.safetensors*"))
+    files = tuple(sorted((*folder.glob("*config.json"), *folder.glob("*.safetensors*"))))
     tools = f"torch {version('torch')}, transformers {version('transformers')}"
     return Recipe(files, tools, lambda: _read(folder))
 
