@@ -24,7 +24,7 @@ from tilefit.ops.scalars.formulas import copy_sign
 Batch = tuple[Index, ...]
 
 
-def _matrices(x: Tensor, *, is_square: bool = False) -> Tensor:
+def float_matrices(x: Tensor, *, is_square: bool = False) -> Tensor:
     if x.rank < 2 or not x.dtype.is_float:
         fail(f"{x} holds no matrices of floats")
     if is_square:
@@ -58,7 +58,7 @@ def first_failure(x: Tensor, is_fine: Callable[[Scalar], Scalar]) -> Tensor:
 
 def cholesky(x: Tensor, *, lower: bool) -> Tensor:
     """The factor replaces that triangle. The other one is neither read nor changed."""
-    a = _matrices(x, is_square=True)
+    a = float_matrices(x, is_square=True)
     if not lower:
         return transpose_matrices(cholesky(transpose_matrices(x), lower=True))
 
@@ -75,7 +75,7 @@ def cholesky(x: Tensor, *, lower: bool) -> Tensor:
 
 def solve_triangular(a: Tensor, b: Tensor, *, left: bool, lower: bool, unit: bool) -> Tensor:
     """The `x` of `a @ x = b`, or of `x @ a = b` if not `left`. A `unit` diagonal is not read."""
-    a, first = _matrices(a, is_square=True), _matrices(b)
+    a, first = float_matrices(a, is_square=True), float_matrices(b)
     if not left:
         a, b = transpose_matrices(a), transpose_matrices(b)
         return transpose_matrices(solve_triangular(a, b, left=True, lower=not lower, unit=unit))
@@ -97,7 +97,7 @@ def solve_triangular(a: Tensor, b: Tensor, *, left: bool, lower: bool, unit: boo
 
 def lu(x: Tensor) -> tuple[Tensor, Tensor]:
     """Both factors in one matrix, and the row that each step exchanged with its own."""
-    first = _matrices(x)
+    first = float_matrices(x)
     rows = x.shape[-2]
 
     def step(k: Index, a: Tensor) -> list[Tensor]:
@@ -137,7 +137,7 @@ def _reflected(x: Tensor, vectors: Tensor, k: Index, scale: Callable[[Batch], Sc
 
 def qr(x: Tensor) -> tuple[Tensor, Tensor]:
     """R, with Householder's vectors below it, and the scale of each reflection."""
-    first = _matrices(x)
+    first = float_matrices(x)
     batch, rows = x.shape[:-2], x.shape[-2]
 
     def step(k: Index, a: Tensor) -> list[Tensor]:
@@ -174,7 +174,7 @@ def qr(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def householder_product(x: Tensor, scales: Tensor) -> Tensor:
     """The first columns of Q, from what `qr` gives."""
-    vectors, count = _matrices(x), (0, *scales.shape)[-1]
+    vectors, count = float_matrices(x), (0, *scales.shape)[-1]
     require_shape(scales, (*x.shape[:-2], count), "taus")
     require_at_most(count, x.shape[-1], "there are more reflections than columns")
     require_at_most(x.shape[-1], x.shape[-2], "there are more columns than rows")

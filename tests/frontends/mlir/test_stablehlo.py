@@ -40,12 +40,14 @@ def test_floats():
         %d = "@atan2"(%x, %y) : ($x, $x) -> $d
         %e = chlo.erfc %x : $x -> $x
         %f = @convert %x : ($x) -> $f
+        %k = @convert %big : ($big) -> tensor<2xi4>
+        %l = @convert %k : (tensor<2xi4>) -> $l
         %g = @reduce_precision %x, format = e5m10 : $x
         %h = @bitcast_convert %x : ($x) -> $h
         %i = @bitcast_convert %h : ($h) -> $x
         %j = chlo.broadcast_add %x, %row {broadcast_dimensions = array<i64: 0>} : ($x, $row) -> $x
         """,
-        {"x": X, "y": Y, "row": Y[:, 0]},
+        {"x": X, "y": Y, "row": Y[:, 0], "big": f32([9, -20])},
         a=np.minimum(np.maximum(X, 0.5), Y),
         b=X < Y,
         c=np.minimum(X, Y),
@@ -56,6 +58,7 @@ def test_floats():
         h=X[..., None].view(np.uint8),
         i=X,
         j=X + Y[:, :1],
+        l=i32([7, -8]),
     )
 
 
@@ -386,6 +389,32 @@ def test_factorisations():
     )
 
 
+def test_eigenvalues_and_singular_values():
+    wide = np.stack([X, np.outer(X[:, 0], Y[0]) * 1e20, X * 0])
+    square, four = wide[:, :, :4], sample(3, 4)
+    body = """
+        %v, %w, %i = @custom_call @lapack_ssyevd_ffi(%a, %shape) {mhlo.backend_config = {uplo = 76},
+            indices_of_shape_operands = dense<1> : tensor<1xi64>} : ($a, $shape) -> ($a, $w, $i)
+        %0, %s, %u, %t, %j = @custom_call @lapack_sgesdd_ffi(%x) {mhlo.backend_config = {mode = 65}}
+            : ($x) -> ($x, $w, $a, $t, $i)"""
+    inputs = {"a": square, "x": wide, "shape": i32([3, 4, 4])}
+    results = {"v": square, "w": four, "s": four, "u": square, "t": sample(3, 6, 6)}
+    text = function(hlo(body), inputs, results | {"i": i32([0] * 3)})
+    v, w, s, u, t, info = tilefit.load(tilefit.compile(text))(*inputs.values())
+    unit = np.array([1, 1e20, 1])[:, None]
+    symmetric = np.tril(square) + np.tril(square, -1).swapaxes(1, 2)
+    pairs = [
+        (w / unit, np.linalg.eigvalsh(symmetric / unit[..., None])),
+        (s / unit, np.linalg.svd(wide / unit[..., None], compute_uv=False)),
+        (v * (w / unit)[:, None] @ v.swapaxes(1, 2), symmetric / unit[..., None]),
+        (u * (s / unit)[:, None] @ t[:, :4], wide / unit[..., None]),
+        *((q @ q.swapaxes(1, 2) - np.eye(q.shape[1]), 0) for q in (v, u, t)),
+        (info, 0),
+    ]
+    for got, wanted in pairs:
+        np.testing.assert_allclose(got, wanted, atol=2e-5)
+
+
 EXPORTED = hlo("""
 func.func public @main(%x: tensor<?x6xf32>) -> (tensor<?xf32>, tensor<?x6xf32>) {
   %n = @get_dimension_size %x, dim = 0 : (tensor<?x6xf32>) -> I
@@ -420,7 +449,7 @@ def test_an_export_with_dynamic_shapes():
 @pytest.mark.parametrize(
     ("line", "problem"),
     [
-        ("@custom_call @lapack_ssyevd_ffi(%x) : ($x) -> $x", "custom_call @lapack_ssyevd_ffi"),
+        ("@custom_call @lapack_sgeev_ffi(%x) : ($x) -> $x", "custom_call @lapack_sgeev_ffi"),
         ('"@all_reduce"(%x) : ($x) -> $x', "stablehlo.all_reduce"),
         ("@popcnt %x : $x", "does not work on f32"),
         ("@slice %x [0:4, 1:7] : ($x) -> $x", "ends beyond the data"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, overload
 
 from tilefit.frontends.mlir.dialects.functions import inlined
@@ -31,8 +32,23 @@ _FIELD = re.compile(r"(\w+)\s*=\s*(\[[^\]]*\]|-?\d+)")
 
 def stablehlo(*names: str, takes: str) -> Callable[[Lowering], Lowering]:
     """As `lowers`. A name that starts with `@` is the target of a custom call."""
-    full = (f"stablehlo.{'custom_call ' * name.startswith('@')}{name}" for name in names)
-    return lowers(*full, takes=takes)
+
+    def register(lowering: Lowering) -> Lowering:
+        for name in names:
+            full = f"stablehlo.{'custom_call ' * name.startswith('@')}{name}"
+            lowers(full, takes=takes)(lowering)
+            if name.startswith("@"):
+                LOWERINGS[full] = partial(_without_shapes, LOWERINGS[full])
+        return lowering
+
+    return register
+
+
+def _without_shapes(lowering: Lowering, op: Op) -> Any:
+    """An export gives a custom call its results' shapes, which follow from the other operands."""
+    name = "indices_of_shape_operands"
+    shapes = [] if op.get(name) is None else op.integers(name)
+    return lowering(replace(op, operands=[x for n, x in enumerate(op.operands) if n not in shapes]))
 
 
 def choice(op: Op, options: Sequence[str], *names: str, default: str | None = None) -> str:

@@ -225,7 +225,9 @@ def _select(op: Op) -> Any:
     return each(op, formula)
 
 
-def converted(x: Scalar, dtype: DType) -> Scalar:
+def _converted(x: Scalar, dtype: DType) -> Scalar:
+    if x.dtype.is_float and dtype.is_integer and dtype.is_narrow:  # as the wider ones saturate
+        x = formulas.clip(x, dtype.lowest, dtype.highest)
     return round_to(x, dtype, Rounding.TO_NEAREST_EVEN) if dtype.is_float else cast(x, dtype)
 
 
@@ -235,8 +237,8 @@ def convert(op: Op) -> Any:
 
     def formula(x: Number) -> Number:
         z = complexes.as_complex(x, x.dtype)
-        real = converted(z.real, dtype)
-        return Complex(real, converted(z.imag, dtype)) if op.type.is_complex else real
+        real = _converted(z.real, dtype)
+        return Complex(real, _converted(z.imag, dtype)) if op.type.is_complex else real
 
     return op[0] if op.type.element == op.operand_type(0).element else each(op, formula)
 
@@ -312,6 +314,7 @@ for _name, _lowering in _LOWERINGS.items():
     lowers(f"{'chlo' if _name in _CHLO_ONLY else 'stablehlo'}.{_name}", takes="any+")(_lowering)
 for _name in _CHLO_BINARY.split():
     lowers(f"chlo.broadcast_{_name}", takes="array+")(partial(_broadcasting, _LOWERINGS[_name]))
-lowers("chlo.tan", "stablehlo.custom_call @mhlo.tan", takes="any")(_LOWERINGS["tan"])
+lowers("chlo.tan", takes="any")(_LOWERINGS["tan"])
+stablehlo("@mhlo.tan", takes="any")(_LOWERINGS["tan"])
 stablehlo("@mhlo.erf", takes="any")(_LOWERINGS["erf"])
 lowers("stablehlo.constant", "chlo.constant", takes="")(constant)

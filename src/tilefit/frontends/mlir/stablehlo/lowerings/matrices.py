@@ -6,11 +6,13 @@ from tilefit.frontends.mlir.stablehlo.operands import choice, stablehlo
 from tilefit.frontends.mlir.table import Op
 from tilefit.ir.dtypes import I32
 from tilefit.ir.graph import Tensor
-from tilefit.ir.scalar import apply, cast
-from tilefit.ops import linear_algebra
+from tilefit.ir.reduction import MAX
+from tilefit.ir.scalar import apply, cast, is_nan
+from tilefit.ops import linear_algebra, reductions, spectra
 from tilefit.ops.builder import fail
-from tilefit.ops.elementwise import elementwise
+from tilefit.ops.elementwise import convert, elementwise
 from tilefit.ops.matrix import transpose_matrices
+from tilefit.ops.movement import squeeze
 
 
 def _lapack(routine: str) -> list[str]:
@@ -73,3 +75,22 @@ def geqrf(op: Op) -> tuple[Tensor, Tensor]:
 @stablehlo(*_lapack("orgqr"), "@ProductOfElementaryHouseholderReflectors", takes="tensor tensor")
 def orgqr(op: Op) -> Tensor:
     return linear_algebra.householder_product(op[0], op[1])
+
+
+def _info(values: Tensor) -> Tensor:
+    """It is not zero where the values are no numbers."""
+    is_lost = reductions.reduce(MAX, elementwise(is_nan, values), [-1])
+    return convert(squeeze(is_lost, [-1]), I32)
+
+
+@stablehlo(*_lapack("syevd"), takes="tensor")
+def syevd(op: Op) -> tuple[Tensor, ...]:
+    values, vectors = spectra.eigh(op[0], lower=_is_set(op, "uplo", "L"))
+    return vectors, values, _info(values)
+
+
+@stablehlo(*_lapack("gesdd"), *_lapack("gesvd"), takes="tensor")
+def gesdd(op: Op) -> tuple[Tensor, ...]:
+    """The first result is workspace."""
+    u, values, v = spectra.svd(op[0], full_matrices=not _is_set(op, "mode", "S"))
+    return op[0], values, u, transpose_matrices(v), _info(values)
