@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from tilefit.ir.address import axes_in, volume
 from tilefit.ir.graph import Tensor
-from tilefit.ir.index import Index, Symbol, minimum, total
+from tilefit.ir.index import Axis, Index, Symbol, minimum, total
 from tilefit.ir.kernel import Buffer, Read
+from tilefit.ir.patterns.attention import Attention
 from tilefit.ir.patterns.computed_image import match_computed_image
 from tilefit.ir.program import Program, Work
 from tilefit.ir.reduction import Reduce
@@ -18,17 +19,26 @@ from tilefit.ir.term import Term, find, rewrite, walk
 from tilefit.schedule.nest import Nest
 
 
+def _parts_of_keys(nest: Nest) -> set[Axis]:
+    """The axes along which `split-keys` has shared out one attention's work."""
+    attention = Attention.of(nest.body, nest.axes) if nest.family == "attention" else None
+    if not attention or not attention.copies:
+        return set()
+    return {axis for axis in attention.batch if axis not in attention.dot.free}
+
+
 def operations(nest: Nest) -> Index:
     """Each operation counts once for each point of the axes that its value depends on."""
     counts, bodies = [], [nest.body]
     if nest.family == "band" and (image := match_computed_image(nest.body, nest.axes)):
         pixel = Buffer("image", image.term.dtype).at(total(axes_in(image.term)))
         bodies = [image.value, rewrite(nest.body, {image.term: pixel}.get)]  # each pixel once
+    parts = _parts_of_keys(nest)
     for term in walk(*bodies):
         if isinstance(term, Reduce):
-            counts.append(volume(axes_in(term).union(term.axes)))
+            counts.append(volume(axes_in(term).union(term.axes) - parts))
         elif isinstance(term, Apply):
-            counts.append(volume(axes_in(term)))
+            counts.append(volume(axes_in(term) - parts))
     return total(counts)
 
 

@@ -231,3 +231,10 @@ def test_heads_that_a_branch_merges_with_the_batch_are_fused():
     assert any(kernel.name.startswith("attention") for kernel in kernels(module))
     inputs = [np.array(True), *(rng.standard_normal((3, 2, n, 8), np.float32) for n in (1, 200))]
     assert_close([tilefit.load(module)(*inputs)], onnx_runtime(source, inputs))
+
+
+def test_the_parts_of_the_keys_count_as_work_once():
+    net, keys, size = Net(opset=23), 4000, 64
+    q, k = net.input("q", (1, 1, 1, size)), net.input("k", (1, 1, keys, size))
+    (entry,) = compile_for(net.model(net.Attention(q, k, k)))._contents.header.entries
+    assert 3 <= sum(work.operations for work in entry.work) / (keys * size) < 6
