@@ -1,6 +1,6 @@
 """Checks architectures of transformers, diffusers and timm against PyTorch, at tiny sizes.
 
-Weights are random, so nothing is downloaded. timm's need torchvision, and are left out without it.
+Weights are random, so nothing is downloaded. timm needs torchvision.
 """
 
 import argparse

@@ -54,7 +54,6 @@ def _read(folder: Path) -> object:
 
 def _export(folder: Path) -> Any:
     import torch
-    import torch.fx.experimental._config
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -88,7 +87,7 @@ def _export(folder: Path) -> Any:
         return torch.arange(start, stop)[None], torch.arange(start, stop)[None]
 
     new, old = torch.export.Dim("new", min=1), torch.export.Dim("old")
-    with torch.no_grad(), torch.fx.experimental._config.patch(backed_size_oblivious=True):
+    with torch.no_grad():
         _, *past = Step()(*tokens(0, 5), []).values()
         if not past or any(x is None or x.shape[2] != 5 for x in past):
             raise Error(f"{folder}: only models whose cache holds keys and values are supported")
