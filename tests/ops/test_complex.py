@@ -8,6 +8,7 @@ import pytest
 import tilefit
 from support.library import run_ops
 from support.mlir import refusal, sample
+from tilefit.cli.main import main
 from tilefit.ops.complex import bilinear, elementwise_any, from_pairs, to_pairs
 from tilefit.ops.matrix import matmul
 from tilefit.ops.scalars import complex as scalars
@@ -67,3 +68,16 @@ def test_callers_pass_and_get_complex_arrays(tmp_path):
 @pytest.mark.parametrize("wrong", [np.zeros(3, np.complex128), np.zeros(2, np.float32)])
 def test_other_arrays_are_refused(wrong):
     assert "input 'z' must be" in refusal(SWAP, wrong)
+
+
+def test_commands_read_compare_and_save_complex_files(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "swap.mlir").write_text(SWAP)
+    np.save("z.npy", z := as_complex(Z)[1])
+    np.save("conjugate.npy", z.conj())
+    run = ["run", "swap.mlir", "--input", "@z.npy"]
+    assert main([*run, "--output", "@c.npy", "@same.npy"]) == 0
+    np.testing.assert_array_equal(np.load("same.npy"), z, strict=True)
+    assert main([*run, "--expect", "@c.npy", "@z.npy"]) == 0
+    assert main([*run, "--expect", "@c.npy", "@conjugate.npy"]) == 1
+    assert "mismatch: result 'result1'" in capsys.readouterr().err

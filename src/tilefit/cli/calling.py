@@ -20,6 +20,7 @@ from tilefit.ir.program import Port
 from tilefit.runtime.cpu.module import CpuModule
 from tilefit.runtime.loading import open_module
 from tilefit.runtime.parameters import Parameters
+from tilefit.runtime.session import as_complex
 from tilefit.tools.array_files import (
     is_archive,
     save_arrays,
@@ -124,7 +125,8 @@ class ResultHandler:
 
     def _save(self, results: Sequence[Array]) -> None:
         archives: dict[Path, list[tuple[str, Array]]] = {}
-        for path, port, result in zip(self._paths, self._ports, results, strict=False):
+        for path, port, stored in zip(self._paths, self._ports, results, strict=False):
+            result = as_complex(stored) if port.is_complex else stored
             if is_archive(path):
                 archives.setdefault(path, []).append((port.name, result))
             else:

@@ -76,8 +76,9 @@ def complex_type(part: np.dtype[Any]) -> np.dtype[Any]:
     return np.result_type(part, np.complex64)
 
 
-def _as_pairs(array: Array) -> Array:
-    return array[..., None].view(array.real.dtype)
+def as_pairs(array: Array) -> Array:
+    """A complex array as its two parts along a last axis. Any other stays as it is."""
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
 
 
 def as_array(port: Port, value: Any) -> Array:
@@ -95,7 +96,7 @@ def as_array(port: Port, value: Any) -> Array:
         array = as_numpy(value)
         is_literal = type(value) in (bool, int, float, complex, list, tuple)
         if port.is_complex and array.dtype.kind == "c":
-            array = _as_pairs(array.astype(complex_type(dtype)) if is_literal else array)
+            array = as_pairs(array.astype(complex_type(dtype)) if is_literal else array)
         if is_literal and array.dtype.kind in _convertible_kinds(port.dtype):
             return converted(array, port.dtype)
     except (ValueError, TypeError, OverflowError, RuntimeError, BufferError) as error:

@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tilefit import api
 from tilefit.errors import Error
 from tilefit.ir.dtypes import Array
 from tilefit.ir.program import Port, Signature, default_function, function_number
-from tilefit.runtime.arguments import as_array, describe_ports, in_order
+from tilefit.runtime.arguments import as_array, as_pairs, describe_ports, in_order
 from tilefit.runtime.initializers import Initializers
 from tilefit.runtime.session import Session
 from tilefit.tools.array_files import is_archive, open_members, read_array
@@ -47,8 +49,10 @@ class Call:
         self._call: Callable[[], Any] = partial(api.Function(self._session, function), *arguments)
 
     def run(self) -> tuple[Any, ...]:
+        """Complex results are pairs, as their ports describe them."""
         results = self._call()
-        return results if isinstance(results, tuple) else (results,)
+        listed = results if isinstance(results, tuple) else (results,)
+        return tuple(as_pairs(x) if isinstance(x, np.ndarray) else x for x in listed)
 
     def time(self) -> CallTime:
         """Each timed call starts from the first state, or caches would grow."""

@@ -11,7 +11,7 @@ import numpy as np
 from tilefit.errors import Error
 from tilefit.ir.dtypes import BOOL, BY_NAME, F32, Array, DType, type_text
 from tilefit.ir.program import Port
-from tilefit.runtime.arguments import converted
+from tilefit.runtime.arguments import as_pairs, converted
 from tilefit.system.memory import check_fits
 from tilefit.tools.array_files import open_for, open_value, read_array, read_typed
 from tilefit.wording import quote, reason
@@ -56,7 +56,9 @@ def parse_for(texts: Sequence[str], ports: Sequence[Port]) -> list[Array]:
     for text in texts:
         if text.startswith("@"):
             for file in open_for(text[1:], ports, len(values)):
-                values.append(read_array(file, text[1:], wanted()))
+                array = read_array(file, text[1:], wanted())
+                is_complex = len(values) < len(ports) and ports[len(values)].is_complex
+                values.append(as_pairs(array) if is_complex else array)
         else:
             values.append(parse_value(text, wanted()))
     return values
