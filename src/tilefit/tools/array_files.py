@@ -21,6 +21,7 @@ from tilefit.files.reading import read_file
 from tilefit.ir.dtypes import BF16, BY_NUMPY_NAME, F16, Array, DType, type_text
 from tilefit.ir.packing import pack, packed_size, unpack
 from tilefit.ir.program import Port
+from tilefit.runtime.arguments import as_pairs
 from tilefit.system.memory import check_fits
 from tilefit.wording import printable, quote, reason, some_of
 
@@ -213,8 +214,8 @@ def _is_nameless(dtype: DType) -> bool:
 
 def write_array(file: io.BytesIO, array: Array, *, as_npy: bool) -> None:
     if not as_npy:
-        file.write(pack(array))
-    elif _is_nameless(BY_NUMPY_NAME[array.dtype.name]):
+        file.write(pack(as_pairs(array)))
+    elif array.dtype.kind != "c" and _is_nameless(BY_NUMPY_NAME[array.dtype.name]):
         np.save(file, array.view(f"V{array.itemsize}"), allow_pickle=False)
     else:
         np.save(file, array, allow_pickle=False)
