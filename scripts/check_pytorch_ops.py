@@ -51,7 +51,8 @@ class Samples(torch.nn.Module):
 
 def check(name: str, net: Samples, interprets: bool) -> tuple[str, str]:
     try:
-        expected = list(map(as_array, net(*net.tensors())))
+        tensors = net(*net.tensors())
+        expected = list(map(as_array, tensors))
         again = list(map(as_array, net(*net.tensors())))  # differs if a sample has dropout
         inputs = [np.array(as_array(x), order="C") for x in net.tensors()]
         program = torch.export.export(net, net.tensors())
@@ -65,13 +66,14 @@ def check(name: str, net: Samples, interprets: bool) -> tuple[str, str]:
             results = results if isinstance(results, tuple) else [results]
     except tilefit.Error as error:
         return "FAULT" if isinstance(error, InternalError) else "refused", str(error)
-    for result, wanted, other in zip(
-        results, expected, again, strict=False
-    ):  # updated inputs follow
+    rows = zip(results, expected, again, tensors, strict=False)  # updated inputs follow
+    for result, wanted, other, x in rows:
         own = np.stack([result.real, result.imag], -1) if np.iscomplexobj(result) else result
         if (own.shape, own.dtype) != (wanted.shape, wanted.dtype):
             return "WRONG", f"{own.shape} {own.dtype}, not {wanted.shape} {wanted.dtype}"
         repeats = not UNREPEATABLE.search(name) and np.array_equal(wanted, other, True)
+        if x.is_complex():  # an error counts against the whole number, not against its part
+            own, wanted = (y[..., 0] + 1j * y[..., 1] for y in (own, wanted))
         if repeats and not np.allclose(own, wanted, 1e-4, 1e-4, True):
             return "WRONG", f"{own.ravel()[:4]}, not {wanted.ravel()[:4]}"
     return "right", ""

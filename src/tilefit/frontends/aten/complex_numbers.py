@@ -99,7 +99,7 @@ _LINEAR: dict[str, tuple[int, ...]] = _by_name(
         "zeros empty.memory_format": (),
         "full": (1,),
         "copy slice_scatter select_scatter full_like fill.Scalar type_as": (0, 1),
-        "constant_pad_nd index_put masked_fill.Scalar": (0, 2),
+        "constant_pad_nd index_put masked_fill.Scalar masked_fill.Tensor": (0, 2),
         "pad": (0, 3),
         "where.self": (1, 2),
     }
