@@ -62,8 +62,9 @@ def _refuse_gradients(*_: object) -> None:
 def _forward(
     real: Sequence[Any], options: Mapping[str, Any], module: GraphModule, _: Sequence[Any]
 ) -> Any:
-    facts = torch._guards.TracingContext.get().fw_metadata
-    assert facts
+    context = torch._guards.TracingContext.get()
+    # If Inductor's freezing is on, Dynamo leaves the weights out of the examples.
+    facts, real = context.fw_metadata, [*(context.params_flat or ()), *real]
     kept = set(facts.static_input_indices).difference(facts.mutated_inp_runtime_indices)
     nodes = module.graph.find_nodes(op="placeholder")
     # With inputs merged or taken apart, their numbers no longer tell which tensors they are.

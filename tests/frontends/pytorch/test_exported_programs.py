@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -214,8 +215,14 @@ def test_the_backend_leaves_no_product_to_pytorch():
     assert not any(word in names for word in ("mm", "conv1d", "convolution", "attention", "copy"))
 
 
+@pytest.fixture(params=[False, True])
+def freezing(request):
+    with import_module("torch._inductor.config").patch(freezing=request.param):
+        yield
+
+
 @torch.no_grad()
-def test_the_backend_sees_changed_weights(monkeypatch, tmp_path):
+def test_the_backend_sees_changed_weights(monkeypatch, tmp_path, freezing):
     net, x, loads = seeded(lambda: nn.Sequential(nn.Linear(8, 8))), randn(2, 8), []
     torch.save(net.state_dict(), tmp_path / "weights.pt")
     net.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
