@@ -83,11 +83,12 @@ def test_a_child_forked_while_a_binary_is_read_back_can_compile(tmp_path):
                 time.sleep(0.5)
             return compute(elf)
         names.func = slowly
-        threading.Thread(target=tilefit.compile, args=(text,)).start()
+        threading.Thread(target=tilefit.compile, args=(text, "rocm:gfx942")).start()
         assert inside.wait(100)
         if (child := os.fork()) == 0:
             signal.alarm(30)
-            print(tilefit.load(tilefit.compile(text))(np.ones(3, "f")).sum(), flush=True)
+            model = tilefit.load(tilefit.compile(text, "rocm:gfx942"), "simulator")
+            print(np.asarray(model(np.ones(3, "f"))).sum(), flush=True)
             os._exit(0)
         os.waitpid(child, 0)
     """
