@@ -30,8 +30,9 @@ def _read_mlir(content: memoryview, name: str, folder: Path | None) -> SourceMod
 
 
 def _read_pt2(content: memoryview, name: str, folder: Path | None) -> SourceModel | None:
-    """The end of a zip archive lists its files."""
-    if bytes(content[:4]) != b"PK\x03\x04" or b"/archive_format" not in bytes(content[-_LISTING:]):
+    """The end of a zip archive lists its files. If that is cut off, only the name tells."""
+    is_pt2 = b"/archive_format" in bytes(content[-_LISTING:]) or name.endswith(".pt2")
+    if bytes(content[:4]) != b"PK\x03\x04" or not is_pt2:
         return None
     if not find_spec("torch"):
         raise Error(f"{name}: reading a .pt2 file needs PyTorch: pip install torch")

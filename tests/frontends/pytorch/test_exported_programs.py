@@ -279,3 +279,9 @@ def test_the_backend_refuses_gradients():
     torch.testing.assert_close(result, net(x)["out"])
     with pytest.raises(tilefit.Error, match="computes no gradients"):
         result.sum().backward()
+
+
+def test_a_file_that_is_cut_short_is_called_damaged(saved, tmp_path):
+    (tmp_path / "cut.pt2").write_bytes(saved[1].read_bytes()[:1000])
+    with pytest.raises(tilefit.Error, match="damaged"):
+        tilefit.compile(tmp_path / "cut.pt2")
