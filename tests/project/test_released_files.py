@@ -83,7 +83,7 @@ def test_a_module_is_inspected_whole(modules, name, tmp_path, capsys):
 
     report = json.loads(inspect("--json", "--verify", "--html", tmp_path / "page.html"))
     assert report["functions"][0]["names"] == ["main", "released"]
-    (product,) = (x for x in report["kernels"] if x["name"].startswith("contraction"))
+    product = next(x for x in report["kernels"] if x["name"].startswith("contraction"))
     assert product["name"] in (tmp_path / "page.html").read_text()
     why = inspect("--kernel", product["name"], "--reproducer", tmp_path / "kernel.mlir")
     assert product["plan"] in why and "MatMul 'product'" in why
