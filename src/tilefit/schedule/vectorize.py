@@ -175,7 +175,8 @@ class Lowering:
                 if isinstance(stride, Expr) and in_range(stride, 2):
                     return self._maybe_broadcast(scalar, stride)
                 if stride not in (0, 1):
-                    permuted = self._permuted(scalar)
+                    may_permute = stride is None and self.bounds == ()
+                    permuted = self._permuted(scalar) if may_permute else None
                     return self.lane_by_lane(scalar) if permuted is None else permuted
                 mask = self.mask(self.bounds) if stride else self._any_lane()
                 width = self.count if stride else 1
@@ -220,7 +221,7 @@ class Lowering:
         """A read whose lanes take consecutive elements, in another order."""
         addresses = [substitute(read.address, {self.lanes.lane: n}) for n in range(self.count)]
         picks = tuple(n for x in addresses if isinstance(n := x - addresses[0], int))
-        if self.bounds != () or sorted(picks) != list(range(self.count)):
+        if sorted(picks) != list(range(self.count)):
             return None
         return Shuffle(self.value(read.buffer.at(addresses[0] + self.lanes.lane)), picks)
 

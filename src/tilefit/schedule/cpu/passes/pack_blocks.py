@@ -26,7 +26,7 @@ from tilefit.ir.reduction import MAX, SUM, Reduce
 from tilefit.ir.reindex import reindex
 from tilefit.ir.rounding import round_up
 from tilefit.ir.scalar import Apply, Dynamic, Scalar, apply, bitcast, cast, const, index_value
-from tilefit.ir.term import Term, find, rewrite, substitute
+from tilefit.ir.term import find, rewrite, substitute
 from tilefit.ir.value_range import MAGIC, MAGIC_BITS, value_range
 from tilefit.ops.quantized.affine import bit_field
 from tilefit.schedule.cpu.passes.block_weights import BlockWeights, block_weights
@@ -77,15 +77,15 @@ def _find_blocks(contraction: Contraction, target: CpuTarget) -> _Blocks | None:
     k_size, column = volume(contraction.k_axes), Axis("n", volume(contraction.columns))
     if not isinstance(k_size, int) or not isinstance(column.extent, int):
         return None
-    if not is_constant(contraction.rhs) or isinstance(contraction.rhs, Load):
+    rhs = contraction.rhs
+    if isinstance(rhs, Load) or not is_constant(rhs) or find(Dynamic, rhs):
         return None
     k_axes = outermost_first(contraction.k_axes, main_address(contraction.lhs))
     longest = _LONGEST_PAIRED if target.dot == (I16, I16) else _BLOCK_SIZES[0]
     for size in (n for n in _BLOCK_SIZES if k_size % n == 0 and n <= min(longest, k_size // 2)):
         block, position = Axis("block", k_size // size), Axis("position", size)
         at = unravel(block * size + position, k_axes) | unravel(column, contraction.columns)
-        weights = block_weights(simplified(substitute(contraction.rhs, at)), position)
-        if weights and not find(Dynamic, contraction.rhs):
+        if weights := block_weights(simplified(substitute(rhs, at)), position):
             lhs = substitute(contraction.lhs, at)
             return _Blocks(
                 contraction.batch, contraction.rows, column, block, position, lhs, weights
@@ -221,9 +221,9 @@ class _Packer:
     def _per_block(self, value: Scalar) -> Scalar:
         """Packs the narrow parts of a scale or an offset. The kernel does the arithmetic."""
 
-        def step(term: Term) -> Scalar | None:
-            if not isinstance(term, Scalar) or self.blocks.column not in term.free:
-                return term if isinstance(term, Scalar) else None
+        def step(term: Scalar) -> Scalar | None:
+            if self.blocks.column not in term.free:
+                return term
             if term.dtype.is_integer:
                 if isinstance(term, Apply) and len(find(Load, term)) == 1:
                     return None  # its byte may hold other fields too
