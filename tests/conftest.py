@@ -49,8 +49,8 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(params=["cpu", "vulkan", "cuda", "rocm"])
-def load_anywhere(request):
-    """Compiles and loads a model on each back end. The simulator stands in for AMD's chips."""
+def each_backend(request):
+    """The target and the device of each back end. The simulator stands in for AMD's chips."""
     from support.gpu import lavapipe  # only once its assertions are to be rewritten
 
     target, device = "cpu", None
@@ -60,6 +60,13 @@ def load_anywhere(request):
         target, device = "cuda:sm_80", request.getfixturevalue("fake_cuda").device("sm_80")
     elif request.param == "rocm":
         target, device = "rocm:gfx942", "simulator"
+    return target, device
+
+
+@pytest.fixture
+def load_anywhere(each_backend):
+    """Compiles and loads a model on each back end."""
+    target, device = each_backend
     return lambda model, **options: tilefit.load(tilefit.compile(model, target, **options), device)
 
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import tilefit
-from support.gpu import lavapipe
 from support.iree_tools import CPU, ours, real
 from support.models import assert_close, kernels
 from support.parameter_files import gguf, irpa, safetensors
@@ -41,16 +40,10 @@ def module(source=MODEL):
     return tilefit.compile(source)
 
 
-@pytest.fixture(params=["cpu", "vulkan", "cuda", "rocm"])
-def run_anywhere(request, tmp_path):
+@pytest.fixture
+def run_anywhere(each_backend, tmp_path):
     """Through a file, on each back end."""
-    target, device = "cpu", None
-    if request.param == "vulkan":
-        target, device = "vulkan:lavapipe", lavapipe()
-    elif request.param == "cuda":
-        target, device = "cuda:sm_80", request.getfixturevalue("fake_cuda").device("sm_80")
-    elif request.param == "rocm":
-        target, device = "rocm:gfx942", "simulator"
+    target, device = each_backend
 
     def load(source, arrays):
         compiled = tilefit.compile(source, target)
